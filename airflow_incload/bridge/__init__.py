@@ -1,0 +1,1 @@
+"""Everything that jobs need of Airflow. Airflow is imported only when something is asked of it."""

@@ -1,0 +1,92 @@
+"""Airflow connections as endpoints. The hooks' own URIs drop or mangle settings, TLS among them."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import URL, make_url
+
+from airflow_incload.core.errors import ConfigError, TransientError, require
+from airflow_incload.core.ports import Endpoint
+
+if TYPE_CHECKING:
+    from airflow.sdk import Connection
+
+
+def get(conn_id: str) -> Connection:
+    from airflow.sdk import BaseHook
+    from airflow.sdk.exceptions import AirflowNotFoundException
+
+    try:
+        return BaseHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        # Airflow says the same when its API server or a secrets backend is down, so a retry may help.
+        raise TransientError(f"Airflow found no connection named {conn_id}.") from None
+
+
+def endpoint(conn_id: str) -> Endpoint:
+    connection = get(conn_id)
+    match connection.conn_type:
+        case "postgres" | "postgresql":
+            hook = require("airflow.providers.postgres.hooks.postgres", "postgres").PostgresHook(connection=connection)
+            return Endpoint(_url("postgresql+psycopg", connection, {}), hook.get_conn)
+        case "mysql" | "mariadb":
+            return Endpoint(_mysql_url(connection))
+        case "sqlite" | "duckdb":
+            return Endpoint(_file_url(connection))
+    return _through_hook(connection)
+
+
+def _url(driver: str, connection: Connection, extras: dict[str, Any]) -> URL:
+    login = (connection.login or None, connection.password or None)
+    return URL.create(
+        driver, *login, connection.host or None, connection.port, connection.schema or None, _as_query(extras)
+    )
+
+
+def _as_query(extras: dict[str, Any]) -> dict[str, str]:
+    given = {name: value for name, value in extras.items() if value not in (None, "")}
+    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in given.items()}
+
+
+def _mysql_url(connection: Connection) -> URL:
+    extras = dict(connection.extra_dejson)
+    iam = extras.pop("iam", False)
+    extras.pop("aws_conn_id", None)
+    url = _url("mysql+pymysql", connection, extras)
+    if not iam:
+        return url
+    token, port = _hook(connection).get_iam_token(connection)
+    return url.set(password=token, port=port)
+
+
+def _file_url(connection: Connection) -> URL:
+    """The path is in the host or, for a connection that was given as a URI, goes on in the schema."""
+    extras = dict(connection.extra_dejson)
+    path = (
+        extras.pop("database", None) or f"{connection.host or ''}{f'/{connection.schema}' if connection.schema else ''}"
+    )
+    extras |= extras.pop("settings", {})
+    path = f"/{path.lstrip('/')}" if path.startswith("/") else path
+    return URL.create(str(connection.conn_type), database=path, query=_as_query(extras))
+
+
+def _hook(connection: Connection) -> Any:
+    from airflow.sdk.exceptions import AirflowException
+
+    try:
+        return connection.get_hook()
+    except (AirflowException, ImportError):
+        raise ConfigError(
+            f"The connection {connection.conn_id} needs Airflow's {connection.conn_type} provider. Install it."
+        ) from None
+
+
+def _through_hook(connection: Connection) -> Endpoint:
+    hook = _hook(connection)
+    if not hasattr(hook, "get_sqlalchemy_engine"):
+        raise ConfigError(
+            f"The connection {connection.conn_id} is of type {connection.conn_type}, which is not a database."
+        )
+    return Endpoint(make_url(hook.get_sqlalchemy_engine().url), hook.get_conn)

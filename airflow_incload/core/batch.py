@@ -1,0 +1,95 @@
+"""The rows of one extraction, with all that a load must know of how they were read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from airflow_incload.core.cursor import Cursor, Window
+from airflow_incload.core.schema import Schema
+from airflow_incload.core.watermark import Position, Start, Stream, digest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Chunks: TypeAlias = "Iterable[pa.RecordBatch]"
+"""Rows in pieces of about ``CHUNK_BYTES``, to be iterated once.
+
+A chunk has the schema's columns in order. Each is an array of its column's Arrow type or, when some value
+does not fit that (NaN in a decimal, an infinite or zero date), of text. ``core.values`` converts both.
+After those it may have the columns named below.
+"""
+
+CHUNK_BYTES = 4 * 2**20
+
+ORIGIN = "_incload_origin"
+"""Text: where each row came from, such as ``orders.csv line 7``."""
+BROKEN = "_incload_broken"
+"""Text: why a record could not be split into fields, and NULL for the others. Its columns are all NULL."""
+RAW = "_incload_raw"
+"""Text: a broken record as it was read."""
+
+
+def absent(column: str) -> str:
+    """The name of a sparse column's boolean companion, which is true where a record omits it."""
+    return f"_incload_absent_{digest(column, length=8)}"
+
+
+@dataclass
+class Reading:
+    """The facts of one read. A source may update them until its last chunk is taken."""
+
+    read_at: datetime
+    """When the read began, by the source's clock. It orders overlapping runs."""
+    position: Position = field(default_factory=Position)
+    """Where the next read starts once these rows are loaded."""
+    cursor: Cursor | None = None
+    """The column of these rows that orders the versions of a key."""
+    range: str = "all rows"
+    """What was asked for, for the log."""
+    complete: bool = False
+    """These are all the rows that the source has."""
+    current: bool = False
+    """The rows show the source as it is now, so a row is right even where its cursor went back."""
+    rereads: bool = True
+    """Rows of earlier loads may be among them, and an append must look for those."""
+    null_cursors: int = 0
+    derived: tuple[str, ...] = ()
+    """Columns that a transform made. They may come out differently when a row is read again."""
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """What a source hands over."""
+
+    schema: Schema
+    chunks: Chunks
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class Header:
+    """All of a batch but its rows. A staged batch stores it beside them."""
+
+    id: str
+    stream: Stream
+    definition: str
+    start: Start
+    schema: Schema
+    reading: Reading
+    receipt: str
+    """The same on every try of a task in a run. It guards loads that cannot recognise their own rows."""
+    window: Window | None = None
+    """Set for a backfill."""
+    source: dict[str, Any] | None = None
+    """The source's arguments, if they hold no credential, for a later task that must ask it again."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    header: Header
+    chunks: Chunks
+    set_aside: int = 0
+    """How many of the rows a dedupe found unchanged. The table may have changed since, so they come along."""

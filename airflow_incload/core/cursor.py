@@ -1,0 +1,151 @@
+"""Arithmetic on cursor values: reading what people type, and where a read starts and ends."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.schema import MOMENTS, NUMBERS, Kind
+from airflow_incload.core.stored import Value, in_utc
+
+DEFAULT_LOOKBACK = timedelta(minutes=1)
+CURSOR_KINDS = MOMENTS | NUMBERS | {Kind.TEXT, Kind.UUID}
+Lookback = timedelta | int | float | str
+
+_SECONDS = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86_400),
+    **dict.fromkeys(["w", "week", "weeks"], 7 * 86_400),
+    **dict.fromkeys(["y", "year", "years"], 365 * 86_400),
+}
+
+
+def parse_duration(value: object, what: str) -> timedelta:
+    """A timedelta, or text such as ``90s``, ``10 minutes`` or ``365d``. A bare number has no unit."""
+    if isinstance(value, timedelta) and value >= timedelta(0):
+        return value
+    if str(value).strip() == "0":
+        return timedelta(0)
+    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([a-z]+)\s*", str(value).lower())
+    if match and match[2] in _SECONDS and float(match[1]) * _SECONDS[match[2]] <= 1000 * _SECONDS["y"]:
+        return timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
+    raise ConfigError(f"{what} is {value!r}, which is not a duration such as '90s', '12 hours' or '365d'.")
+
+
+def parse_zone(name: str | None) -> ZoneInfo:
+    try:
+        return ZoneInfo(name or "UTC")
+    except (ZoneInfoNotFoundError, ValueError):
+        raise ConfigError(f"cursor_timezone is {name!r}, which is no zone such as 'Europe/Paris'.") from None
+
+
+@dataclass(frozen=True)
+class Window:
+    """The cursor range of a backfill: from ``start`` up to but not including ``end``."""
+
+    start: Value = None
+    end: Value = None
+
+    def __post_init__(self) -> None:
+        if self.start is None and self.end is None:
+            raise ConfigError("A backfill needs a start, an end or both.")
+
+
+@dataclass(frozen=True)
+class Cursor:
+    name: str
+    kind: Kind
+    lookback: Lookback | None = None
+    timezone: str | None = None
+    """The zone of a column that stores local time. UTC when not given."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in CURSOR_KINDS:
+            raise ConfigError(
+                f"The cursor {self.name} is of type {self.kind}. "
+                "Choose a timestamp, date, integer, decimal or text column."
+            )
+
+    def parse(self, value: Any, what: str) -> Any:
+        """A value that a person typed, or that was saved, as a value of this cursor."""
+        if value is None:
+            return None
+        try:
+            if self.kind in MOMENTS:
+                return self._moment(value)
+            if self.kind is Kind.FLOAT:
+                return float(value)
+            if self.kind in NUMBERS:
+                number = Decimal(str(value))
+                return int(number) if self.kind is Kind.INTEGER and number == int(number) else number
+        except (ValueError, ArithmeticError):
+            example = "'2026-03-01 10:00:00'" if self.kind in MOMENTS else "1000"
+            raise ConfigError(
+                f"{what} is {str(value)!r}, but the cursor {self.name} is of type {self.kind}. "
+                f"Give a value such as {example}."
+            ) from None
+        return str(value)
+
+    def bounds(self, window: Window) -> tuple[Any, Any]:
+        start = self.parse(window.start, "The backfill's start")
+        end = self.parse(window.end, "The backfill's end")
+        if start is not None and end is not None and start >= end:
+            raise ConfigError(f"The backfill's range of {self.name} is empty: from {start} up to {end}.")
+        return start, end
+
+    def ceiling(self, now: datetime) -> Any:
+        """The watermark stays below this, so that a row from the future hides no other."""
+        if self.kind not in MOMENTS:
+            return None
+        return self._moment(now) + (timedelta(days=1) if self.kind is Kind.DATE else datetime.resolution)
+
+    def reread_from(self, watermark: Any, floor: Any = None) -> Any:
+        """Where a read starts, inclusive: the watermark less the lookback, but not below ``floor``."""
+        if watermark is None:
+            return floor
+        start = self._step_back(watermark)
+        if floor is not None and start != watermark and start < floor <= watermark:
+            return floor
+        return start
+
+    def _step_back(self, watermark: Any) -> Any:
+        if self.kind not in MOMENTS:
+            if not self.lookback:
+                return watermark
+            if self.kind not in NUMBERS or isinstance(self.lookback, timedelta):
+                raise ConfigError(f"lookback={self.lookback} does not suit the {self.kind} {self.name}.")
+            return watermark - abs(self.parse(self.lookback, "lookback"))
+        lookback = DEFAULT_LOOKBACK if self.lookback is None else parse_duration(self.lookback, "lookback")
+        moment = watermark if isinstance(watermark, datetime) else datetime.combine(watermark, time())
+        try:
+            return self._moment(moment - lookback - self._clock_change(moment, lookback))
+        except OverflowError:
+            return watermark
+
+    def _clock_change(self, moment: datetime, lookback: timedelta) -> timedelta:
+        """How far local clocks jump around ``moment``. Local stamps repeat or skip by as much."""
+        if self.kind is not Kind.TIMESTAMP:
+            return timedelta(0)
+        zone, margin = parse_zone(self.timezone), timedelta(hours=2)
+        before, after = zone.utcoffset(moment - lookback - margin), zone.utcoffset(moment + margin)
+        return abs((after or timedelta(0)) - (before or timedelta(0)))
+
+    def _moment(self, value: Any) -> date:
+        if not isinstance(value, datetime):
+            value = datetime.fromisoformat(str(value).strip().removesuffix(" UTC"))
+        zone = parse_zone(self.timezone)
+        if self.kind is Kind.TIMESTAMPTZ:
+            return in_utc(value if value.tzinfo else value.replace(tzinfo=zone))
+        local: datetime = in_utc(value).astimezone(zone) if value.tzinfo else value
+        return local.date() if self.kind is Kind.DATE else datetime.combine(local.date(), local.time())
+
+
+def now() -> datetime:
+    return datetime.now(UTC)

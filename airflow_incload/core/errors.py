@@ -1,0 +1,52 @@
+"""Every error that the package raises. A message says what was found and what to do, and holds no secret."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+class IncloadError(Exception):
+    """The root of all errors raised here."""
+
+
+class TransientError(IncloadError):
+    """Trying again may work: a lost connection, a lock, a deadlock."""
+
+
+class CancelledError(TransientError):
+    """The run was stopped from outside, and committed nothing more."""
+
+
+class PermanentError(IncloadError):
+    """Trying again changes nothing until someone mends the cause."""
+
+
+class ConfigError(PermanentError, ValueError):
+    """An argument, setting or stored checkpoint is wrong."""
+
+
+class SchemaError(PermanentError):
+    """The source's columns do not go into the target's."""
+
+
+class DataError(PermanentError):
+    """The rows themselves cannot be loaded."""
+
+
+class PrivilegeError(PermanentError):
+    """The database role lacks a privilege."""
+
+
+class RefusedError(PermanentError):
+    """The request is unsafe, or the target cannot honour it."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with an extra, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{module} is not installed. Install the '{extra}' extra: pip install 'airflow-incload[{extra}]'"
+        ) from error

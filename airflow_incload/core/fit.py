@@ -1,0 +1,103 @@
+"""Checks each value against the column that it goes to, before any database can round or cut it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.schema import Column, ColumnType, Kind
+from airflow_incload.core.values import MISFIT, as_text, convert, is_text
+
+Misfits = Iterator[tuple["pa.BooleanArray", str]]
+"""Which values fail a check, and the reason, worded to follow the value."""
+
+
+class Limits(Protocol):
+    """What an engine's columns hold, beyond what their types say."""
+
+    def literals(self, type_: ColumnType) -> Sequence[str]:
+        """Values without an Arrow form that it takes as text, such as ``infinity``."""
+
+    def misfits(self, array: pa.Array, type_: ColumnType) -> Misfits: ...
+
+
+@dataclass(frozen=True)
+class Reject:
+    row: int
+    """Counts from 0 within the chunk."""
+    column: str
+    reason: str
+
+
+def fit(
+    chunk: pa.RecordBatch, pairs: Sequence[tuple[Column, Column]], limits: Limits
+) -> tuple[pa.RecordBatch, list[Reject]]:
+    """Convert each source column to its target column. Rejected rows are still there, for the caller."""
+    arrays, rejects = [], []
+    for source, target in pairs:
+        original = chunk.column(source.name)
+        array, misfits = _fit_array(original, source.type, target.type, limits)
+        if not target.nullable and original.null_count:
+            misfits.append((original.is_null(), "is not allowed in a key or required column"))
+        for mask, reason in misfits:
+            for row in pc.indices_nonzero(mask).to_pylist():
+                rejects.append(Reject(row, target.name, f"{_show(original, row)} {reason}"))
+        arrays.append(array)
+    fitted = pa.RecordBatch.from_arrays(arrays, [target.name for _, target in pairs])
+    return fitted, sorted(rejects, key=lambda reject: reject.row)
+
+
+def _fit_array(
+    array: pa.Array, source: ColumnType, target: ColumnType, limits: Limits
+) -> tuple[pa.Array, list[tuple[pa.BooleanArray, str]]]:
+    if source.same_as(target):
+        return array, []
+    literal = None
+    if is_text(array) and (literals := limits.literals(target)):
+        literal = pc.is_in(array, pa.array(literals))
+    ordinary = array if literal is None else pc.if_else(literal, None, array)
+    converted = _convert_or_null(ordinary, lambda part: convert(part, target))
+    misfits = [*_too_big(converted, target), *limits.misfits(converted, target)]
+    if converted.null_count > ordinary.null_count:
+        misfits.append((pc.and_(converted.is_null(), ordinary.is_valid()), f"is not exactly a {target}"))
+    if literal is not None and literal.true_count:
+        converted = pc.if_else(literal, array, as_text(converted))
+    return converted, misfits
+
+
+def _convert_or_null(array: pa.Array, conversion: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Arrow fails a whole array for one value, so halve it until those values are found."""
+    try:
+        return conversion(array)
+    except MISFIT:
+        if len(array) == 1:
+            return pa.nulls(1, conversion(pa.array([], pa.string())).type)
+    half = len(array) // 2
+    return pa.concat_arrays([_convert_or_null(part, conversion) for part in (array[:half], array[half:])])
+
+
+def _too_big(array: pa.Array, type_: ColumnType) -> Misfits:
+    if type_.labels:
+        known = pc.is_in(array, pa.array(type_.labels))
+        yield pc.and_(pc.invert(known), array.is_valid()), f"is not a label of {type_}"
+    elif type_.kind in (Kind.TEXT, Kind.BINARY) and type_.size is not None:
+        length = pc.utf8_length if type_.kind is Kind.TEXT else pc.binary_length
+        yield pc.greater(length(array), type_.size), f"is too long for {type_}"
+    elif type_.kind is Kind.INTEGER and type_.size != array.type.bit_width:
+        low, high = type_.integer_range
+        yield pc.or_(pc.less(array, low), pc.greater(array, high)), f"is out of range for {type_}"
+    elif type_.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and (type_.scale or 0) < 6:
+        step, ticks = 10 ** (6 - (type_.scale or 0)), array.view(pa.int64())
+        yield pc.not_equal(pc.multiply(pc.divide(ticks, step), step), ticks), f"is finer than {type_}"
+
+
+def _show(array: pa.Array, row: int) -> str:
+    if not array[row].is_valid:
+        return "NULL"
+    one = array[row : row + 1]
+    shown = repr((one if pa.types.is_binary(one.type) else as_text(one))[0].as_py())
+    return shown if len(shown) <= 60 else f"{shown[:57]}..."

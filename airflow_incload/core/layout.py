@@ -1,0 +1,117 @@
+"""Pairs a batch's columns with a table's, and works out which changes the table needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from airflow_incload.core.errors import SchemaError
+from airflow_incload.core.modes import OnSchemaChange
+from airflow_incload.core.schema import Column, ColumnType, Kind, Schema
+
+StoreType = Callable[[ColumnType, int], ColumnType]
+"""The type that an engine stores a type in, given how many columns share its index (0 for none)."""
+
+
+@dataclass
+class Layout:
+    keys: list[str] = field(default_factory=list)
+    """By the target's names, as is ``cursor``."""
+    cursor: str | None = None
+    pairs: list[tuple[Column, Column]] = field(default_factory=list)
+    """Each source column, and the target column as it will be."""
+    added: list[Column] = field(default_factory=list)
+    widened: list[Column] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    """In words, for the log."""
+
+    @property
+    def columns(self) -> list[Column]:
+        return [target for _, target in self.pairs]
+
+    @property
+    def text_keys(self) -> list[str]:
+        return [name for name in self.keys if self.column(name).type.kind is Kind.TEXT]
+
+    def column(self, name: str) -> Column:
+        return next(column for column in self.columns if column.name == name)
+
+    def source_names(self, names: Sequence[str]) -> list[str]:
+        by_target = {target.name: source.name for source, target in self.pairs}
+        return [by_target[name] for name in names]
+
+
+def choose_keys(table: str, declared: Sequence[str], source: Schema, existing: Schema | None) -> list[str]:
+    """The declared keys, else the target's primary key, else the source's, by the source's names."""
+    if not declared and existing and existing.key and all(map(source.find, existing.key)):
+        declared = existing.key
+    return [source.get(name, f"{table}: the key").name for name in declared or source.key]
+
+
+def plan_layout(
+    table: str,
+    source: Schema,
+    existing: Schema | None,
+    *,
+    keys: Sequence[str],
+    keys_required: bool,
+    cursor: str | None,
+    previous: Mapping[str, ColumnType],
+    store: StoreType,
+    on_change: OnSchemaChange,
+) -> Layout:
+    """``previous`` has the source's types at the last load. Only a change from those alters a column."""
+    layout = Layout()
+    if keys_required and not keys:
+        raise SchemaError(
+            f"{table}: neither the target nor the source has a primary key to match rows on. "
+            "Set keys on the target (primaryKeys in a pipeline file); nothing was loaded."
+        )
+    for column in source.columns:
+        is_key, is_cursor = column.name in keys, column.name == cursor and not keys_required
+        wanted = store(column.type, len(keys) if is_key else int(is_cursor))
+        target = existing.find(column.name) if existing else None
+        before = previous.get(column.name, column.type)
+        if target is None:
+            target = Column(column.name, wanted)
+            if existing:
+                layout.added.append(target)
+                layout.changes.append(f"new column {column.name} ({wanted})")
+        elif target.generated and not is_key:
+            continue
+        elif target.type.inferred:  # a column without a type takes any
+            target = replace(target, type=wanted)
+        elif _must_widen(table, column, before, wanted, target.type):
+            layout.changes.append(f"{column.name} widened from {target.type} to {wanted}")
+            target = replace(target, type=wanted)
+            layout.widened.append(target)
+        elif before != column.type and not column.type.inferred:
+            layout.changes.append(f"{column.name} changed from {before} to {column.type} in the source")
+        layout.pairs.append((column, replace(target, nullable=False) if is_key and keys_required else target))
+    names = {column.name: target.name for column, target in layout.pairs}
+    layout.keys, layout.cursor = [names[key] for key in keys], names.get(cursor or "")
+    layout.changes += [f"{name} is gone from the source" for name in previous if not source.find(name)]
+    if layout.changes and on_change == "fail":
+        raise SchemaError(
+            f"{table}: the schema changed ({'; '.join(layout.changes)}) and on_schema_change is 'fail'. "
+            "Run once with 'evolve' to accept it; nothing was loaded."
+        )
+    return layout
+
+
+def _must_widen(table: str, column: Column, before: ColumnType, wanted: ColumnType, has: ColumnType) -> bool:
+    now = column.type
+    if has.holds(wanted):
+        return False
+    if now.inferred:
+        return before != now and has.kind is not Kind.TEXT and wanted.holds(has)
+    if before == now or before.holds(now):
+        if has.accepts(now):
+            return False
+    elif now.holds(before) and wanted.holds(has):
+        return True
+    was = "" if before == now else f" (it was {before})"
+    raise SchemaError(
+        f"{table}.{column.name}: the source is {now}{was} but the target is {has}. "
+        "Change the target column or cast it in the query; nothing was loaded."
+    )

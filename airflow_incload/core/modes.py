@@ -1,0 +1,127 @@
+"""The ways to put a batch into a table, and the other choices that go with a load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, get_args
+
+from airflow_incload.core.errors import ConfigError
+
+OnSchemaChange = Literal["evolve", "fail"]
+Deletes = Literal["hard", "soft"]
+DedupeOn = Literal["changes", "keys"]
+
+DELETED_AT = "_incload_deleted_at"
+"""The column in which soft deletes mark a row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mode:
+    name: ClassVar[str]
+    needs_keys: ClassVar[bool] = True
+    reads_everything: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upsert(Mode):
+    """Insert new keys, update changed rows and leave the rest alone."""
+
+    name = "upsert"
+
+    ignore_case: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Append(Mode):
+    """Add every incoming row, exactly once."""
+
+    name = "append"
+    needs_keys = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppendNew(Mode):
+    """Add the rows whose keys the table lacks, and leave its own rows alone."""
+
+    name = "append_new"
+
+    ignore_case: bool = False
+    keep_duplicates: bool = False
+
+
+@dataclass(frozen=True)
+class AppendHigher(Mode):
+    """Add the rows in which every one of ``fields`` is above that field's stored maximum."""
+
+    name = "append_higher"
+    needs_keys = False
+
+    fields: Sequence[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", tuple(names(self.fields)))
+        if not self.fields:
+            raise ConfigError("append_higher needs at least one field to compare.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replace(Mode):
+    """Make the table the source's full contents."""
+
+    name = "replace"
+    needs_keys = False
+    reads_everything = True
+
+    allow_empty: bool = False
+    discard_edits: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class History(Mode):
+    """Keep every version of a row, with the time from and until which it was current."""
+
+    name = "history"
+
+    valid_from: str = "valid_from"
+    valid_to: str = "valid_to"
+
+
+def names(given: str | Sequence[str] | None) -> list[str]:
+    """One name is a list of one, not of its letters."""
+    return [given] if isinstance(given, str) else list(given or ())
+
+
+def check_choice(what: str, value: object, choices: object) -> None:
+    """Refuse a value that the Literal type ``choices`` does not list."""
+    if value not in get_args(choices):
+        raise ConfigError(f"{what} is {value!r}. Choose one of: {', '.join(map(repr, get_args(choices)))}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    mode: Mode = field(default_factory=Upsert)
+    on_schema_change: OnSchemaChange = "evolve"
+    deletes: Deletes | None = None
+    max_delete_share: float = 0.5
+    max_rejects: int | float = 0
+    """A count or, as a float below 1, a share of the rows read."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.mode, Mode):
+            raise ConfigError(f"mode is {self.mode!r}. Give a mode such as Upsert() or Append().")
+        check_choice("on_schema_change", self.on_schema_change, OnSchemaChange)
+        if not 0 <= self.max_delete_share <= 1:
+            raise ConfigError(f"max_delete_share is {self.max_delete_share}. Give a share from 0 to 1.")
+        if self.max_rejects < 0 or (self.max_rejects > 1 and self.max_rejects % 1):
+            raise ConfigError(f"max_rejects is {self.max_rejects}. Give a count, or a share such as 0.01.")
+        if self.deletes is not None:
+            check_choice("deletes", self.deletes, Deletes)
+            if not isinstance(self.mode, Upsert | History):
+                raise ConfigError(f"deletes works with upsert and history, not with {self.mode.name}.")
+            if self.ignore_case:
+                raise ConfigError("deletes matches keys exactly, so it cannot be combined with ignore_case.")
+
+    @property
+    def ignore_case(self) -> bool:
+        return isinstance(self.mode, Upsert | AppendNew) and self.mode.ignore_case

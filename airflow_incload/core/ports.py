@@ -1,0 +1,176 @@
+"""The contracts between jobs and the sources, targets and services that they use.
+
+Sources and targets are made while a DAG is parsed. Their constructors do no I/O and their modules import no
+pyarrow, pandas or driver; all that waits for ``open``.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from airflow_incload.core.batch import Batch, Extraction
+from airflow_incload.core.cursor import Window
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.modes import DedupeOn, LoadOptions
+from airflow_incload.core.results import CompactResult, LoadResult, RetentionResult
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import Schema
+from airflow_incload.core.watermark import Identity, Position, Stream, StreamState
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from airflow.sdk import Connection
+    from sqlalchemy import URL
+    from upath import UPath
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """How to reach a database."""
+
+    url: URL = field(repr=False)
+    connect: Callable[[], Any] | None = None
+    """Opens a driver connection with settings that a URL cannot carry."""
+
+
+class Variables(Protocol):
+    def get(self, key: str) -> str | None:
+        """None means that there is no such Variable. An outage raises."""
+
+    def set(self, key: str, value: str) -> None: ...
+
+
+class Services(Protocol):
+    """What jobs need of Airflow."""
+
+    @property
+    def variables(self) -> Variables | None:
+        """None outside a task, where the ledger alone keeps the watermark."""
+
+    def database(self, conn_id: str) -> Endpoint: ...
+
+    def connection(self, conn_id: str) -> Connection:
+        """An Airflow connection as it is stored, for what is not a database."""
+
+    def path(self, uri: str, conn_id: str | None = None) -> UPath:
+        """A local path or one in an object store."""
+
+    def staging(self) -> UPath:
+        """The folder for batches between tasks."""
+
+    @property
+    def staging_days(self) -> int: ...
+
+
+class Place(ABC):
+    """A source or a target, as a DAG author declares it."""
+
+    template_fields: ClassVar[Sequence[str]] = ()
+
+    @abstractmethod
+    def identity(self) -> Identity: ...
+
+    def secrets(self) -> list[str]:
+        """Credentials among its own fields, to be masked in logs."""
+        return []
+
+
+class Source(Place):
+    @abstractmethod
+    def open(self, run: Run) -> AbstractContextManager[Reader]: ...
+
+    def arguments(self) -> dict[str, Any] | None:
+        """JSON from which a later task can make this source again, or None if that needs a credential."""
+        return None
+
+
+class Reader(ABC):
+    """An open source."""
+
+    @property
+    @abstractmethod
+    def definition(self) -> str:
+        """A digest that changes whenever a saved position would no longer apply."""
+
+    @abstractmethod
+    def read(self, position: Position) -> Extraction:
+        """Every row that is new or changed since ``position``. Some may have been read before."""
+
+    def read_all(self) -> Extraction:
+        """The source's full contents, whatever its initial value."""
+        return self.read(Position())
+
+    def read_window(self, window: Window) -> Extraction:
+        raise RefusedError("This source cannot read a range of its cursor, which a backfill needs.")
+
+    def read_keys(self, keys: Sequence[str]) -> Extraction:
+        """Every key that the source has now, whether or not the stream's filter lets it through."""
+        raise RefusedError("This source cannot list the keys that it has, which deletes need.")
+
+    @property
+    def scope(self) -> Scope:
+        return Scope()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which of a target's rows a stream answers for."""
+
+    where: str | None = None
+    floor: Any = None
+    """The cursor value at which the stream began."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retention:
+    column: str
+    cutoff: datetime
+    chunk_rows: int = 50_000
+    dry_run: bool = False
+    allow_empty: bool = False
+    log_cutoff: datetime | None = None
+
+
+class Target(Place):
+    @abstractmethod
+    def open(self, run: Run) -> AbstractContextManager[Store]: ...
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """What a dedupe found."""
+
+    schema: Schema
+    """The batch's, with the key that the remaining rows are unique on."""
+    dropped: Iterator[pa.RecordBatch]
+    """The rows to drop, in order: ``row`` counts from 0, and ``duplicate`` tells those from held ones."""
+
+
+class Store(Protocol):
+    """An open target: one table and its ledger."""
+
+    def state(self, stream: Stream) -> tuple[StreamState | None, bool]:
+        """The stream's state, and whether the table still holds the rows that it speaks of."""
+
+    def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
+        """Commit rows, state and log entry together, or nothing. ``source`` is given for deletes."""
+
+    def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> Verdicts:
+        """Find repeats within the batch, and rows that the table holds. Writes nothing."""
+
+    def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
+        """Move the watermark. None is the beginning."""
+
+    def expire(self, retention: Retention) -> RetentionResult: ...
+
+    def compacted_at(self) -> datetime | None: ...
+
+    def compact(self, full: bool) -> CompactResult: ...
+
+    def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
+        """Note an event that is no load, such as a failure, if the ledger exists."""

@@ -1,0 +1,91 @@
+"""One attempt at one job: who asked for it, what it may reach, how far it is, and how to stop it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from airflow_incload.core.errors import CancelledError
+
+if TYPE_CHECKING:
+    from airflow_incload.core.ports import Services
+
+log = logging.getLogger("airflow_incload")
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The task instance that a job runs in. Outside Airflow there is only a run id."""
+
+    dag_id: str | None = None
+    task_id: str | None = None
+    run_id: str = field(default_factory=new_id)
+    map_index: int = -1
+
+
+class Run:
+    def __init__(self, services: Services, caller: Caller | None = None) -> None:
+        self.services = services
+        self.caller = caller or Caller()
+        self.activity = "starting"
+        self.rows = 0
+        self._cancelled = threading.Event()
+        self._interrupts: list[Callable[[], None]] = []
+
+    def doing(self, activity: str) -> None:
+        self.check()
+        self.activity, self.rows = activity, 0
+
+    def advance(self, rows: int) -> None:
+        self.check()
+        self.rows += rows
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise CancelledError(f"Stopped while {self.activity}; that work was not committed.")
+
+    def sleep(self, seconds: float) -> None:
+        self._cancelled.wait(seconds)
+        self.check()
+
+    def cancel(self) -> None:
+        """Stop the job and the statements that it waits for. Call it from any thread, as often as needed."""
+        self._cancelled.set()
+        for interrupt in list(self._interrupts):
+            try:
+                interrupt()
+            except Exception as error:  # one dead connection must not spare the others
+                log.warning("Could not cancel a statement: %s", type(error).__name__)
+
+    @contextmanager
+    def briefly(self, seconds: float = 5) -> Iterator[Run]:
+        """A run for a side matter, which is cancelled rather than waited for."""
+        self.check()
+        brief = Run(self.services, self.caller)
+        timer = threading.Timer(seconds, brief.cancel)
+        timer.start()
+        try:
+            yield brief
+        finally:
+            timer.cancel()
+
+    @contextmanager
+    def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        self._interrupts.append(interrupt)
+        try:
+            yield
+        finally:
+            self._interrupts.remove(interrupt)

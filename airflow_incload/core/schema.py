@@ -1,0 +1,177 @@
+"""Column types, independent of any engine, and which of them can hold which."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from airflow_incload.core.errors import ConfigError
+
+
+class Kind(StrEnum):
+    BOOLEAN = "boolean"
+    INTEGER = "integer"
+    FLOAT = "float"
+    DECIMAL = "decimal"
+    TEXT = "text"
+    BINARY = "binary"
+    DATE = "date"
+    TIME = "time"
+    TIMESTAMP = "timestamp"
+    TIMESTAMPTZ = "timestamptz"
+    UUID = "uuid"
+    JSON = "json"
+    OTHER = "other"  # arrays, intervals and the like, which travel in their engine's text form
+
+
+NUMBERS = frozenset({Kind.INTEGER, Kind.FLOAT, Kind.DECIMAL})
+MOMENTS = frozenset({Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ})
+_FLOAT_MANTISSA = {32: 24, 64: 53}
+
+
+@dataclass(frozen=True)
+class ColumnType:
+    kind: Kind
+    size: int | None = None
+    """Bits of an integer or float, digits of a decimal, length of text or bytes. None is unbounded."""
+    scale: int | None = None
+    """Digits after the point, of a decimal or of seconds."""
+    unsigned: bool = False
+    labels: tuple[str, ...] = ()
+    """The values of an enum, whose kind is text."""
+    engine: str = ""
+    native: str = ""
+    """How ``engine`` declares this type."""
+    collation: str = ""
+    inferred: bool = False
+    """Guessed from values, as for a CSV file. The target's type then decides, value by value."""
+
+    def __str__(self) -> str:
+        if self.native:
+            return self.native
+        if self.kind is Kind.DECIMAL and self.size:
+            return f"decimal({self.size},{self.scale})"
+        return self.kind.value
+
+    @property
+    def integer_range(self) -> tuple[int, int]:
+        bits = self.size or 64
+        return (0, 2**bits - 1) if self.unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+    @property
+    def whole_digits(self) -> int:
+        """Digits before the point, of an integer or a bounded decimal."""
+        if self.kind is Kind.INTEGER:
+            return len(str(self.integer_range[1]))
+        return (self.size or 0) - (self.scale or 0)
+
+    def same_as(self, other: ColumnType) -> bool:
+        """Whether both are one engine's same type, so that every value passes unchecked."""
+        mine = (self.engine, self.native, self.labels)
+        return bool(self.engine) and mine == (other.engine, other.native, other.labels)
+
+    def holds(self, other: ColumnType) -> bool:
+        """Whether every value of ``other`` is, unchanged, a value of this type."""
+        match self.kind, other.kind:
+            case Kind.INTEGER, Kind.INTEGER:
+                (low, high), (other_low, other_high) = self.integer_range, other.integer_range
+                return low <= other_low and other_high <= high
+            case Kind.DECIMAL, Kind.INTEGER | Kind.DECIMAL:
+                if self.size is None or other.size is None:
+                    return self.size is None
+                return self.whole_digits >= other.whole_digits and (self.scale or 0) >= (other.scale or 0)
+            case Kind.FLOAT, Kind.INTEGER:
+                return (other.size or 64) <= _FLOAT_MANTISSA[self.size or 64]
+            case Kind.TIMESTAMP, Kind.DATE:
+                return True
+            case Kind.OTHER, Kind.OTHER:
+                return self.same_as(other)
+        if self.kind is not other.kind:
+            return False
+        if self.labels:
+            return bool(other.labels) and set(other.labels) <= set(self.labels)
+        long_enough = self.size is None or (other.size is not None and other.size <= self.size)
+        return long_enough and (self.scale or 0) >= (other.scale or 0)
+
+    def accepts(self, other: ColumnType) -> bool:
+        """Whether values of ``other`` may go into this type, each checked on its way."""
+        if self.kind is other.kind or other.inferred:
+            return True
+        if self.kind is Kind.TEXT:
+            return other.kind is not Kind.BINARY
+        return other.kind in _ACCEPTS.get(self.kind, ())
+
+
+# Text never goes into a number (007 is not 7), nor a timestamp without a zone into one with a zone.
+_ACCEPTS: dict[Kind, Iterable[Kind]] = {
+    Kind.BOOLEAN: {Kind.INTEGER},
+    Kind.INTEGER: NUMBERS | {Kind.BOOLEAN},
+    Kind.FLOAT: NUMBERS,
+    Kind.DECIMAL: NUMBERS,
+    Kind.DATE: {Kind.TEXT, Kind.TIMESTAMP},
+    Kind.TIME: {Kind.TEXT},
+    Kind.TIMESTAMP: MOMENTS | {Kind.TEXT},
+    Kind.TIMESTAMPTZ: {Kind.TEXT},
+    Kind.UUID: {Kind.TEXT},
+    Kind.JSON: {Kind.TEXT},
+    Kind.OTHER: {Kind.TEXT},
+}
+
+TEXT = ColumnType(Kind.TEXT)
+BIGINT = ColumnType(Kind.INTEGER, 64)
+DOUBLE = ColumnType(Kind.FLOAT, 64)
+TIMESTAMP = ColumnType(Kind.TIMESTAMP, scale=6)
+TIMESTAMPTZ = ColumnType(Kind.TIMESTAMPTZ, scale=6)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: ColumnType
+    nullable: bool = True
+    generated: bool = False
+    """Computed by the database, which takes no value for it."""
+    sparse: bool = False
+    """Some records omit it, which is not the same as setting it to NULL."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: tuple[Column, ...]
+    key: tuple[str, ...] = ()
+    """Columns known to be unique together: a table's primary key."""
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def find(self, name: str) -> Column | None:
+        """The column of that name or, failing that, the only one that differs by letter case."""
+        alike = [column for column in self.columns if column.name.lower() == name.lower()]
+        exact = [column for column in alike if column.name == name]
+        return (exact or alike)[0] if exact or len(alike) == 1 else None
+
+    def get(self, name: str, what: str) -> Column:
+        if (column := self.find(name)) is None:
+            raise ConfigError(f"{what} {name} is not among the columns: {', '.join(self.names)}.")
+        return column
+
+    def unique_on(self, keys: Sequence[str]) -> bool:
+        return bool(self.key) and set(self.key) <= set(keys)
+
+
+@dataclass(frozen=True)
+class TableName:
+    name: str
+    schema: str | None = None
+
+    @classmethod
+    def parse(cls, table: str, schema: str | None = None) -> TableName:
+        """``sales.orders`` names a schema too, unless one is given apart."""
+        if schema is None and "." in table:
+            schema, table = table.split(".", 1)
+        return cls(table, schema or None)
+
+    def __str__(self) -> str:
+        return f"{self.schema}.{self.name}" if self.schema else self.name

@@ -1,0 +1,201 @@
+"""Arrow arrays for columns, and conversions between types that never alter a value."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.schema import Column, ColumnType, Kind
+
+MISFIT = (pa.ArrowException, ValueError, TypeError, ArithmeticError)
+"""What a conversion raises for a value that it cannot carry over."""
+
+_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+_ZONED = r"\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)$"
+
+
+def arrow_type(type_: ColumnType) -> pa.DataType:
+    unit = "ns" if (type_.scale or 0) > 6 else "us"
+    match type_.kind:
+        case Kind.BOOLEAN:
+            return pa.bool_()
+        case Kind.INTEGER:
+            bits = next(bits for bits in (8, 16, 32, 64) if bits >= (type_.size or 64))
+            return pa.type_for_alias(f"{'u' if type_.unsigned else ''}int{bits}")
+        case Kind.FLOAT:
+            return pa.float32() if type_.size == 32 else pa.float64()
+        case Kind.DECIMAL if type_.size and 0 <= (type_.scale or 0) <= type_.size <= 76:
+            return (pa.decimal128 if type_.size <= 38 else pa.decimal256)(type_.size, type_.scale or 0)
+        case Kind.BINARY:
+            return pa.binary()
+        case Kind.DATE:
+            return pa.date32()
+        case Kind.TIME:
+            return pa.time64(unit)
+        case Kind.TIMESTAMP:
+            return pa.timestamp(unit)
+        case Kind.TIMESTAMPTZ:
+            return pa.timestamp(unit, "UTC")
+    return pa.string()
+
+
+def type_of(arrow: pa.DataType) -> ColumnType:
+    """The inverse of ``arrow_type``. Nested values count as JSON."""
+    types = pa.types
+    if types.is_dictionary(arrow):
+        return type_of(arrow.value_type)
+    if types.is_integer(arrow):
+        return ColumnType(Kind.INTEGER, arrow.bit_width, unsigned=types.is_unsigned_integer(arrow))
+    if types.is_floating(arrow):
+        return ColumnType(Kind.FLOAT, max(arrow.bit_width, 32))
+    if types.is_decimal(arrow):
+        return ColumnType(Kind.DECIMAL, arrow.precision, arrow.scale)
+    if types.is_timestamp(arrow) or types.is_time(arrow):
+        kind = Kind.TIME if types.is_time(arrow) else Kind.TIMESTAMPTZ if arrow.tz else Kind.TIMESTAMP
+        return ColumnType(kind, scale=9 if arrow.unit == "ns" else 6)
+    if types.is_binary(arrow) or types.is_large_binary(arrow) or types.is_fixed_size_binary(arrow):
+        return ColumnType(Kind.BINARY)
+    plain = {Kind.BOOLEAN: types.is_boolean, Kind.DATE: types.is_date, Kind.JSON: types.is_nested}
+    plain[Kind.UUID] = pa.uuid().equals
+    return ColumnType(next((kind for kind, matches in plain.items() if matches(arrow)), Kind.TEXT))
+
+
+def is_text(array: pa.Array) -> bool:
+    return bool(pa.types.is_string(array.type))
+
+
+def each(array: pa.Array, function: Callable[[Any], Any], type_: pa.DataType) -> pa.Array:
+    """Apply a Python function to the values that are not NULL. Slow: for what Arrow has no kernel for."""
+    return pa.array([None if value is None else function(value) for value in array.to_pylist()], type_)
+
+
+def as_text(array: pa.Array) -> pa.Array:
+    """The text form of values, from which ``convert`` gets them back."""
+    if pa.types.is_timestamp(array.type) and array.type.tz:
+        # Arrow looks the zone up for each value, which takes several times as long as this.
+        naive = array.view(pa.timestamp(array.type.unit)).cast(pa.string())
+        return pc.binary_replace_slice(naive, 2**30, 2**30, "+00:00")
+    text = array.cast(pa.string())
+    if pa.types.is_decimal(array.type) and array.type.scale > 6:  # Arrow writes 1E-7
+        return each(text, lambda value: format(Decimal(value), "f"), pa.string())
+    return text
+
+
+def natural(array: pa.Array, type_: ColumnType) -> pa.Array:
+    """An engine's own text for values of ``type_`` in their Arrow type or, if one does not fit, as it is."""
+    wanted = arrow_type(type_)
+    if array.type == wanted:
+        return array
+    try:
+        plain = type_.kind in (Kind.INTEGER, Kind.FLOAT) or not is_text(array)
+        return array.cast(wanted) if plain else _parse(array, wanted)
+    except MISFIT:
+        return as_text(array)
+
+
+def from_python(values: Sequence[Any], type_: ColumnType) -> pa.Array:
+    """A driver's values for a column. Arrow would cut 1.5 to 1 if told the type, so it is not told."""
+    if type_.kind is Kind.BINARY:
+        return pa.array(values, pa.binary())
+    try:
+        array = pa.array(values)
+        if array.null_count == len(array):
+            return pa.nulls(len(array), arrow_type(type_))
+        if pa.types.is_binary(array.type):
+            raise TypeError("bytes among other values")
+        return natural(array, type_) if is_text(array) else convert(array, type_)
+    except MISFIT:
+        if any(isinstance(value, bytes) for value in values):
+            raise TypeError(f"it is of type {type_} but holds bytes") from None
+        return texts(values)
+
+
+def texts(values: Sequence[Any]) -> pa.Array:
+    return pa.array([None if value is None else str(value) for value in values], pa.string())
+
+
+def chunk_of(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays(list(arrays), [column.name for column in columns])
+
+
+def convert(array: pa.Array, type_: ColumnType) -> pa.Array:
+    """The same values in the Arrow type of ``type_``. Raises one of ``MISFIT`` if any would change."""
+    wanted = arrow_type(type_)
+    if pa.types.is_string(wanted):
+        return _checked_text(as_text(array), type_.kind)
+    if array.type == wanted:
+        return array
+    if is_text(array):
+        return _parse(array, wanted)
+    if pa.types.is_null(array.type):
+        return array.cast(wanted)
+    if pa.types.is_temporal(wanted) != pa.types.is_temporal(array.type):
+        raise TypeError("a number has no unit of time")
+    if pa.types.is_decimal(wanted) or pa.types.is_decimal(array.type):
+        return _by_digits(array, wanted)
+    converted = array.cast(wanted)
+    back = converted.cast(array.type)
+    if not back.equals(array) and pc.any(pc.and_(pc.not_equal(back, array), pc.equal(array, array))).as_py():
+        raise ValueError("the value would be rounded")
+    return converted
+
+
+def _by_digits(array: pa.Array, wanted: pa.DataType) -> pa.Array:
+    """Decimals and floats are the same number when they are written with the same digits."""
+    if pa.types.is_integer(wanted) or (pa.types.is_decimal(wanted) and pa.types.is_decimal(array.type)):
+        return array.cast(wanted)
+    return _parse(array.cast(pa.string()), wanted)
+
+
+def _parse(text: pa.Array, wanted: pa.DataType) -> pa.Array:
+    if pa.types.is_timestamp(wanted):
+        return _parse_timestamps(text, wanted)
+    if pa.types.is_time(wanted):
+        return pc.binary_replace_slice(text, 0, 0, "1970-01-01 ").cast(pa.timestamp(wanted.unit)).cast(wanted)
+    if pa.types.is_decimal(wanted):
+        return _parse_decimals(text, wanted)
+    parsed = text.cast(wanted)
+    if pa.types.is_integer(wanted) and not parsed.cast(pa.string()).equals(text):
+        raise ValueError("the text is not a plain integer")
+    if pa.types.is_floating(wanted):
+        for before, after in zip(text.to_pylist(), parsed.cast(pa.string()).to_pylist(), strict=True):
+            if before != after and after != "nan" and Decimal(before) != Decimal(after):
+                raise ValueError("the value would be rounded")
+    return parsed
+
+
+def _parse_decimals(text: pa.Array, wanted: pa.DataType) -> pa.Array:
+    # Arrow's parser overflows without an error when the scaled value has more digits than its integers.
+    longest = pc.max(pc.binary_length(text)).as_py() or 0
+    if longest + wanted.scale > 38 or pc.any(pc.match_substring_regex(text, "[eE]")).as_py():
+        return each(text, Decimal, wanted)
+    return text.cast(wanted)
+
+
+def _parse_timestamps(text: pa.Array, wanted: pa.DataType) -> pa.Array:
+    """A column without a zone takes a time with an offset as UTC. One with a zone needs the offset."""
+    try:
+        return text.cast(wanted)
+    except pa.ArrowInvalid:
+        if wanted.tz:
+            raise
+    zoned = pc.match_substring_regex(text, _ZONED)
+    nothing = pa.nulls(len(text), pa.string())
+    instants = pc.if_else(zoned, text, nothing).cast(pa.timestamp(wanted.unit, "UTC")).cast(wanted)
+    return pc.coalesce(instants, pc.if_else(zoned, nothing, text).cast(wanted))
+
+
+def _checked_text(text: pa.Array, kind: Kind) -> pa.Array:
+    if kind is Kind.UUID and pc.all(pc.match_substring_regex(text, _UUID)).as_py() is False:
+        return each(text, lambda value: str(uuid.UUID(value)), pa.string())
+    if kind in (Kind.JSON, Kind.DECIMAL):
+        check: Callable[[str], object] = json.loads if kind is Kind.JSON else Decimal
+        for value in text.drop_null().to_pylist():
+            check(value)
+    return text

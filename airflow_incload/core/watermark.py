@@ -1,0 +1,179 @@
+"""A stream's identity and position, and the rules that settle where its next read starts."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from airflow_incload.core import stored
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.core.stored import Value
+
+
+def digest(*parts: object, length: int = 16) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:length]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What names a source or target. It holds no host and no password, so both may change."""
+
+    label: str
+    """For people, as in ``shop.orders``."""
+    place: str
+    """Where the rows live, in full."""
+    scope: str = ""
+    """Which of them are read: a filter or a query."""
+    is_query: bool = False
+    """Two queries at one place may read different tables."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    source: Identity
+    target: Identity | None
+
+    @classmethod
+    def between(cls, source: Identity, target: Identity | None, name: str | None = None) -> Stream:
+        if name is None:
+            words = f"{source.label}.to.{target.label}" if target else source.label
+            # Variable keys are short and go into URLs unescaped. The digest keeps apart what this merges.
+            readable = re.sub(r"[^\w.-]+", "_", words, flags=re.ASCII)[:150]
+            name = f"{readable}-{digest(source.place, source.scope, target and target.place, length=8)}"
+        elif not re.fullmatch(r"[\w.-]{1,180}", name, flags=re.ASCII):
+            raise ConfigError(f"stream is {name!r}. Use up to 180 letters, digits, '.', '_' and '-'.")
+        return cls(name, source, target)
+
+    @property
+    def variable(self) -> str:
+        return f"incload.{self.name}"
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a stream has read. The empty position is the beginning."""
+
+    watermark: Value = None
+    held: str | None = None
+    """Why the watermark stays behind the rows that were read."""
+    held_since: datetime | None = None
+    memo: dict[str, Any] = field(default_factory=dict)
+    """Whatever else the source needs to go on, as JSON."""
+
+
+@dataclass(frozen=True)
+class StreamState:
+    """What the ledger knows of a stream."""
+
+    stream: Stream
+    definition: str
+    revision: str
+    """Changes with every write to this state."""
+    load_id: str
+    """The load that last set the position."""
+    position: Position
+    read_at: datetime
+    """When the latest read that was loaded began, by the source's clock."""
+    mode: str
+    cursor: str | None = None
+    cursor_kind: Kind | None = None
+    columns: dict[str, ColumnType] = field(default_factory=dict)
+    """The source's types at the last load."""
+    first_columns: tuple[str, ...] = ()
+    """The columns that all of this stream's rows were loaded with."""
+    keys: tuple[str, ...] = ()
+    witness: dict[str, Value] | None = None
+    """Key and cursor of a row that the last load wrote. If it is gone, the table has lost rows."""
+    highest: Value = None
+    """The highest cursor ever loaded, as the target stores it."""
+    retired: bool = False
+    """Another filter or query on the same source has taken over this stream's rows."""
+    dag_id: str | None = None
+    task_id: str | None = None
+
+    @property
+    def watermark_kind(self) -> Kind | None:
+        if tagged := stored.tag(self.position.watermark):
+            return Kind(tagged["type"])
+        return self.cursor_kind
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The content of a stream's Variable."""
+
+    watermark: Value
+    load_id: str
+    cursor: str | None = None
+    held: str | None = None
+
+    @classmethod
+    def of(cls, state: StreamState) -> Checkpoint:
+        return cls(state.position.watermark, state.load_id, state.cursor, state.position.held)
+
+
+@dataclass(frozen=True)
+class SoleCheckpoint(Checkpoint):
+    """The Variable of a stream with no target, which must hold what a ledger would."""
+
+    definition: str = ""
+    read_at: datetime | None = None
+    saved: Position = field(default_factory=Position)
+    delivered: str = ""
+    """Fingerprints of rows that the next read will see again."""
+
+
+def parse_checkpoint(stream: Stream, text: str) -> Checkpoint:
+    try:
+        return stored.parse(Checkpoint if stream.target else SoleCheckpoint, text)
+    except ValueError:
+        example = Checkpoint(datetime.fromisoformat("2026-03-01T10:00:00Z"), "<leave as it was>", "updated_at")
+        way_out = "to restore it from the ledger" if stream.target else "to start from the beginning"
+        raise ConfigError(
+            f"The Variable {stream.variable} is unreadable. Expected JSON such as {stored.dump(example)}. "
+            f"Mend it, or delete it {way_out}."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a read starts, and on whose word."""
+
+    position: Position = field(default_factory=Position)
+    revision: str | None = None
+    """Of the state that it was taken from."""
+    edited: bool = False
+    note: str | None = None
+    """Why it does not simply go on from the last load."""
+
+    @property
+    def at_beginning(self) -> bool:
+        return self.position.watermark is None and not self.position.memo
+
+
+def choose_start(state: StreamState | None, checkpoint: Checkpoint | None, definition: str, intact: bool) -> Start:
+    """The ledger decides, unless a person edited the Variable or the saved position no longer applies."""
+    if state is None:
+        return Start(note="the ledger does not know the Variable's load" if checkpoint else None)
+    if not intact:
+        return Start(revision=state.revision, note="the target has lost rows that were loaded")
+    if state.retired:
+        return Start(revision=state.revision, note="another query has loaded these rows since")
+    if state.definition != definition:
+        return Start(revision=state.revision, note="the cursor, the columns or the source database changed")
+    if checkpoint and checkpoint.load_id == state.load_id:
+        return edited_start(state.position, checkpoint, state.revision)
+    return Start(state.position, state.revision)
+
+
+def edited_start(saved: Position, checkpoint: Checkpoint, revision: str) -> Start:
+    if checkpoint.watermark == saved.watermark:
+        return Start(saved, revision)
+    note = f"the Variable was edited from {saved.watermark} to {checkpoint.watermark}"
+    return Start(Position(checkpoint.watermark), revision, edited=True, note=note)

@@ -1,0 +1,1 @@
+"""What differs between databases. Sources and targets share these, and name no engine themselves."""

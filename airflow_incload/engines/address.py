@@ -1,0 +1,90 @@
+"""A database as a DAG author names it: by connection id or by URL."""
+
+from __future__ import annotations
+
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.ports import Endpoint, Place
+from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Identity
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+    from airflow_incload.engines.database import Database
+
+_FILE_BACKENDS = ("sqlite", "duckdb")
+_SECRET = re.compile(r"://[^:/]*:(.+)@|[?&;]\w*(?:password|passwd|pwd|token|secret|key|connect)\w*=([^&;]+)", re.I)
+
+
+def parse_url(text: str) -> URL:
+    from sqlalchemy import make_url
+    from sqlalchemy.exc import ArgumentError
+
+    try:
+        url = make_url(re.sub("^postgres://", "postgresql://", text))
+    except (ArgumentError, ValueError):
+        url = None
+    if url is None or "@" in (url.host or ""):
+        # The text is not shown, since a password may be anywhere in it.
+        raise ConfigError(
+            "url is not a SQLAlchemy URL such as postgresql://user:password@host/database or "
+            "sqlite:///shop.db. Percent-encode any '@' or '/' in the password."
+        )
+    return url
+
+
+def secrets_in(url: str) -> list[str]:
+    found = [secret for groups in _SECRET.findall(url) for secret in groups if secret]
+    return [*found, *map(unquote, found)]
+
+
+class SqlPlace(Place):
+    """What SQL sources and targets have in common."""
+
+    def __init__(self, conn_id: str | None, url: str | URL | None, portable: bool) -> None:
+        if (conn_id is None) == (url is None):
+            raise ConfigError(f"{type(self).__name__} needs either conn_id or url.")
+        self.conn_id = conn_id
+        self.url = url if url is None or isinstance(url, str) else url.render_as_string(hide_password=False)
+        self.portable = portable
+
+    def secrets(self) -> list[str]:
+        return secrets_in(self.url or "")
+
+    def connect(self, run: Run, *, writable: bool) -> AbstractContextManager[Database]:
+        from airflow_incload.engines.registry import connect
+
+        endpoint = run.services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))
+        return connect(endpoint, run, writable=writable, portable=self.portable)
+
+    def _identity(self, table: str) -> Identity:
+        label = place = self.conn_id or ""
+        if not self.conn_id:
+            url = parse_url(self.url or "")
+            label = place = url.database or url.get_backend_name()
+            if url.get_backend_name() in _FILE_BACKENDS:
+                label, place = Path(place).stem, str(Path(place).resolve())
+        return Identity(f"{label}.{table}", f"{place}/{table}")
+
+    def __repr__(self) -> str:
+        """Airflow stores this as the rendered field."""
+        shown: dict[str, Any] = {name: value for name, value in vars(self).items() if value}
+        if self.url:
+            shown["url"] = re.sub(r"://.*@", "://***@", self.url, flags=re.DOTALL).partition("?")[0]
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+
+def database_file(url: URL, must_exist: bool) -> Path:
+    """The file of an embedded database. Its driver would quietly open an empty one in memory."""
+    if not url.database or url.database.startswith(":memory:"):
+        raise ConfigError(f"The {url.get_backend_name()} connection names no file, so its rows would be lost.")
+    path = Path(url.database.removeprefix("file:")).expanduser().absolute()
+    if not (path if must_exist else path.parent).exists():
+        raise ConfigError(f"There is no {'database file' if must_exist else 'folder for the file'} {path}.")
+    return path

@@ -1,0 +1,51 @@
+"""Keeps the watermark behind InnoDB's uncommitted rows, with no privilege beyond SELECT.
+
+A second connection reads at READ UNCOMMITTED after the snapshot was taken. The watermark stays at the lowest
+cursor where it sees something that the snapshot does not. ``innodb_trx`` is cached, and misses transactions.
+"""
+
+from __future__ import annotations
+
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core.schema import TEXT, Column
+from airflow_incload.engines.fence import Fence, Scan
+from airflow_incload.engines.registry import connect
+from airflow_incload.engines.statements import Query, bind
+
+if TYPE_CHECKING:
+    from airflow_incload.engines.database import Database
+
+
+def fence(db: Database, scan: Scan) -> Fence:
+    db.begin_read()
+    candidate = scan.highest()
+    if (stamps := scan.stamps) is None or candidate in (None, scan.saved.watermark):
+        return Fence(candidate)
+    cursor = stamps.query.selected_columns[0]
+    row = sa.func.concat_ws("|", *(sa.func.hex(sa.func.concat(part)) for part in stamps.key), cursor)
+    mark = sa.func.concat(sa.func.count(), "/", sa.func.sum(sa.func.crc32(row)))
+    passed = stamps.query.where(cursor <= bind(candidate))
+    with connect(db.endpoint, db.run, writable=False) as dirty:
+        dirty.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
+        overall = passed.with_only_columns(mark)
+        if dirty.scalar(overall) == db.scalar(overall):
+            return Fence(candidate)
+        by_cursor = passed.with_only_columns(cursor, mark).group_by(cursor).order_by(cursor)
+        lowest = _lowest_difference(db, dirty, by_cursor, [stamps.column, Column("_incload_mark", TEXT)])
+    if lowest is None:
+        return Fence(candidate)
+    return Fence(stamps.cursor.parse(lowest, "A cursor"), f"rows from {lowest} on were not committed yet")
+
+
+def _lowest_difference(db: Database, dirty: Database, query: Query, columns: list[Column]) -> Any:
+    """Below the first group that differs, the dirty read has nothing that the snapshot lacks."""
+    seen, written = ((row for chunk in side.read(query, columns) for row in chunk.to_pylist()) for side in (db, dirty))
+    lowest = None
+    for ours, theirs in zip_longest(seen, written):  # to the end, which frees the connections
+        if lowest is None and theirs is not None and ours != theirs:
+            lowest = theirs[columns[0].name]
+    return lowest

@@ -1,0 +1,44 @@
+"""Multi-row INSERTs, escaped a column at a time. LOAD DATA is often off, and turns errors into warnings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.values import each
+
+_STATEMENT_BYTES = 2**20
+
+
+def value_lists(chunk: pa.RecordBatch) -> Iterator[bytes]:
+    """``(1,'a'),(2,'b')``, in pieces that fit a packet. The session must honour backslash escapes."""
+    rows = pc.binary_join_element_wise(*map(_literals, chunk.columns), ",").cast(pa.binary()).to_pylist()
+    piece: list[bytes] = []
+    size = 0
+    for row in rows:
+        if piece and size + len(row) > _STATEMENT_BYTES:
+            yield b"(%b)" % b"),(".join(piece)
+            piece, size = [], 0
+        piece.append(row)
+        size += len(row)
+    if piece:
+        yield b"(%b)" % b"),(".join(piece)
+
+
+def _literals(array: pa.Array) -> pa.Array:
+    type_ = array.type
+    if pa.types.is_binary(type_):
+        text = each(array, lambda value: f"x'{value.hex()}'", pa.string())
+    elif pa.types.is_integer(type_) or pa.types.is_boolean(type_):
+        text = array.cast(pa.string())
+    else:
+        if pa.types.is_string(type_):
+            array = pc.replace_substring(pc.replace_substring(array, "\\", "\\\\"), "'", "''")
+        elif pa.types.is_timestamp(type_):
+            array = array.view(pa.timestamp(type_.unit))
+        elif pa.types.is_floating(type_):
+            array = array.cast(pa.float64())
+        text = pc.binary_join_element_wise("'", array.cast(pa.string()), "'", "")
+    return text.fill_null("NULL")

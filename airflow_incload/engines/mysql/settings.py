@@ -1,0 +1,77 @@
+"""Turns the settings of a URL or an Airflow connection into PyMySQL's arguments."""
+
+from __future__ import annotations
+
+import json
+import ssl
+from typing import Any
+
+from sqlalchemy import URL
+
+from airflow_incload.core.errors import ConfigError
+
+_MODES = ("DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY")
+_TLS_FILES = ("ca", "capath", "cert", "key", "cipher", "password")
+_TEXTS = ("unix_socket", "init_command", "read_default_file", "read_default_group", "bind_address", "sql_mode")
+_NUMBERS = ("connect_timeout", "read_timeout", "write_timeout")
+_NOT_OURS = ("charset", "collation", "cursor", "client", "local_infile", "use_unicode", "autocommit")
+"""These choose how a client sees results. Rows always travel as utf8mb4 here."""
+
+
+def arguments(url: URL) -> dict[str, Any]:
+    given = {name: str(value) for name, value in url.query.items() if name not in _NOT_OURS}
+    text = given.pop("ssl", "").strip()
+    tls: dict[str, Any] = json.loads(text) if text.startswith("{") else {}
+    if text.lower() in ("true", "1", "yes"):
+        tls["mode"] = "REQUIRED"
+    tls |= {name[4:]: given.pop(name) for name in list(given) if name.startswith(("ssl_", "ssl-"))}
+    _refuse_unknown([name for name in given if name not in _TEXTS + _NUMBERS])
+    return {
+        **url.translate_connect_args(username="user"),
+        **{name: int(value) if name in _NUMBERS else value for name, value in given.items()},
+        **_tls_arguments(tls),
+    }
+
+
+def _tls_arguments(tls: dict[str, Any]) -> dict[str, Any]:
+    def says(name: str) -> bool | None:
+        return str(tls.pop(name)).lower() in ("true", "1", "yes") if name in tls else None
+
+    files = {name: tls.pop(name) for name in _TLS_FILES if name in tls}
+    certificate, disabled = says("verify_cert"), says("disabled")
+    identity = says("verify_identity") if "verify_identity" in tls else says("check_hostname")
+    if identity:
+        implied = "VERIFY_IDENTITY"
+    elif certificate or (certificate is None and files.keys() & {"ca", "capath"}):
+        implied = "VERIFY_CA"
+    else:
+        implied = "DISABLED" if disabled else "REQUIRED" if files else "PREFERRED"
+    mode = str(tls.pop("mode", implied)).upper()
+    _refuse_unknown([f"ssl_{name}" for name in tls] + [f"ssl_mode={mode}"] * (mode not in _MODES))
+    if mode in ("DISABLED", "PREFERRED") and not files:
+        return {"ssl_disabled": mode == "DISABLED"}
+    return {"ssl": _context(files, mode)}
+
+
+def _context(files: dict[str, str], mode: str) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=files.get("ca"), capath=files.get("capath"))
+        if "cert" in files:
+            context.load_cert_chain(files["cert"], files.get("key"), files.get("password"))
+        if "cipher" in files:
+            context.set_ciphers(files["cipher"])
+    except OSError as error:
+        raise ConfigError(f"MySQL: the connection's TLS files cannot be used: {error}") from None
+    # The certificates that MySQL makes for itself fail Python's strict checks.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.check_hostname = mode == "VERIFY_IDENTITY"
+    context.verify_mode = ssl.CERT_REQUIRED if mode.startswith("VERIFY") else ssl.CERT_NONE
+    return context
+
+
+def _refuse_unknown(names: list[str]) -> None:
+    if names:
+        raise ConfigError(
+            f"MySQL: the connection sets {', '.join(names)}, which cannot be honoured. The settings are "
+            f"ssl, ssl_mode ({', '.join(_MODES)}), ssl_ca, ssl_cert, ssl_key, {', '.join(_TEXTS + _NUMBERS)}."
+        )

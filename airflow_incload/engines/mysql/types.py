@@ -1,0 +1,126 @@
+"""The types of MySQL and MariaDB, and what they would round or cut without an error."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.fit import Misfits
+from airflow_incload.core.schema import ColumnType, Kind
+
+ENGINE = "mysql"
+_INDEX_CHARACTERS = 760  # InnoDB indexes 3,072 bytes, at four to a character
+_INTEGERS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}
+_LOB_BYTES = {"tiny": 255, "": 65_535, "medium": 16_777_215, "long": None}
+_SIZED = {
+    **{name: (Kind.INTEGER, bits) for name, bits in _INTEGERS.items()},
+    **{f"{prefix}text": (Kind.TEXT, size) for prefix, size in _LOB_BYTES.items()},
+    **{f"{prefix}blob": (Kind.BINARY, size) for prefix, size in _LOB_BYTES.items()},
+    "year": (Kind.INTEGER, 16),
+    "float": (Kind.FLOAT, 32),
+    "double": (Kind.FLOAT, 64),
+    "date": (Kind.DATE, None),
+    "json": (Kind.JSON, None),
+    "uuid": (Kind.UUID, None),
+}
+_STRINGS = {"char": Kind.TEXT, "varchar": Kind.TEXT, "binary": Kind.BINARY, "varbinary": Kind.BINARY}
+_CLOCKS = {"time": Kind.TIME, "datetime": Kind.TIMESTAMP, "timestamp": Kind.TIMESTAMPTZ}
+
+
+def parse(native: str, collation: str = "") -> ColumnType:
+    """``native`` is what SHOW COLUMNS gives."""
+    base = re.split(r"\W", native)[0]
+    numbers = [int(number) for number in re.findall(r"(?<=[(,])\d+", native)]
+    kind, size, scale, labels = Kind.OTHER, None, None, []
+    if base in _SIZED:
+        kind, size = _SIZED[base]
+    elif base in _STRINGS or base == "bit":
+        kind, size = _STRINGS.get(base, Kind.INTEGER), numbers[0]
+    elif base in _CLOCKS:
+        kind, scale = _CLOCKS[base], numbers[0] if numbers else 0
+    elif base == "decimal":
+        kind, size, scale = Kind.DECIMAL, *numbers
+    elif base == "enum":
+        quoted = re.findall(r"'((?:[^']|'')*)'", native)
+        kind, labels = Kind.TEXT, [label.replace("''", "'").replace("\\\\", "\\") for label in quoted]
+    elif re.search("geom|point|linestring|polygon|vector", base):
+        kind = Kind.BINARY
+    unsigned = kind is Kind.INTEGER and ("unsigned" in native or base == "bit")
+    return ColumnType(kind, size, scale, unsigned, tuple(labels), ENGINE, native, collation)
+
+
+def store(type_: ColumnType, index_width: int) -> str:
+    if index_width and type_.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER) and not type_.labels:
+        room = _INDEX_CHARACTERS // index_width
+        length = min(type_.size or room, room)
+        return f"varbinary({length})" if type_.kind is Kind.BINARY else f"varchar({length})"
+    if type_.engine == ENGINE and type_.kind not in (Kind.UUID, Kind.JSON):
+        return type_.native
+    size, scale = type_.size or 0, type_.scale or 0
+    match type_.kind:
+        case Kind.BOOLEAN:
+            return "tinyint(1)"
+        case Kind.INTEGER:
+            name = next(name for name, bits in _INTEGERS.items() if bits >= (size or 64))
+            return f"{name} unsigned" if type_.unsigned else name
+        case Kind.FLOAT:
+            return "double"  # a float is printed with six digits, whatever it holds
+        case Kind.DECIMAL if 0 < size <= 65 and 0 <= scale <= min(size, 30):
+            return f"decimal({size},{scale})"
+        case Kind.TEXT if 0 < size <= 255:
+            return f"varchar({size})"
+        case Kind.BINARY:
+            return "longblob"
+        case Kind.DATE:
+            return "date"
+        case Kind.TIME if scale <= 6:
+            return "time(6)"
+        case Kind.TIMESTAMP | Kind.TIMESTAMPTZ if scale <= 6:
+            return "datetime(6)"  # a timestamp ends in 2038
+        case Kind.UUID:
+            return "char(36)"
+    # JSON too, since MySQL's own type rounds long numbers.
+    return f"varchar({_INDEX_CHARACTERS // index_width})" if index_width else "longtext"
+
+
+_BY_CODE = {1: "tinyint", 2: "smallint", 3: "int", 8: "bigint", 9: "mediumint", 4: "float", 5: "double"}
+_BY_CODE |= {10: "date", 13: "year", 245: "json", 255: "geometry"}
+_CLOCKS_BY_CODE = {7: "timestamp", 11: "time", 12: "datetime"}
+_BINARY_CHARSET, _UNSIGNED_FLAG = 63, 32
+
+
+def of_field(field: Any) -> ColumnType:
+    """The type of a query's column, from the protocol's description of it."""
+    code, unsigned = field.type_code, bool(field.flags & _UNSIGNED_FLAG)
+    if code in _BY_CODE:
+        return parse(_BY_CODE[code] + " unsigned" * (unsigned and _BY_CODE[code] in _INTEGERS))
+    if code in _CLOCKS_BY_CODE:
+        return parse(f"{_CLOCKS_BY_CODE[code]}({min(field.scale, 6)})")
+    if code in (0, 246):
+        digits = field.length - (not unsigned) - bool(field.scale)
+        return parse(f"decimal({min(digits, 65)},{field.scale})")
+    if code == 16:
+        return parse("bigint unsigned")
+    if field.charsetnr == _BINARY_CHARSET and code != 6:
+        return parse("longblob")
+    characters = field.length // 4
+    return parse(f"varchar({characters})" if 0 < characters <= 255 else "longtext")
+
+
+def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
+    base = re.split(r"\W", type_.native)[0]
+    if type_.kind is Kind.FLOAT:
+        yield pc.invert(pc.is_finite(array)), "is not a number that MySQL can hold"
+        if digits := re.search(r",(\d+)\)", type_.native):
+            yield pc.not_equal(pc.round(array, int(digits[1])), array), f"would be rounded by {type_}"
+    elif base == "char":
+        yield pc.ends_with(array, " "), f"would lose its trailing space in {type_}"
+    elif base == "binary":
+        yield pc.less(pc.binary_length(array), type_.size), f"would be padded by {type_}"
+    elif base.endswith("text") and type_.size:
+        yield pc.greater(pc.binary_length(array), type_.size), f"is too long for {type_}"
+    elif base == "year":
+        yield pc.or_(pc.less(array, 1901), pc.greater(array, 2155)), "is out of range for year"

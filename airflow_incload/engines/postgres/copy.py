@@ -1,0 +1,80 @@
+"""COPY in both directions. Its CSV form is exact for every type, and Arrow reads and writes it in bulk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psycopg
+import pyarrow as pa
+import pyarrow.compute as pc
+from psycopg.pq import ExecStatus
+from pyarrow import csv
+
+from airflow_incload.core.schema import Column, ColumnType, Kind
+from airflow_incload.core.values import as_text, chunk_of, each, natural
+
+OUT_FORMAT = r"(FORMAT csv, NULL '\N')"
+IN_FORMAT = "(FORMAT csv)"
+
+
+def copy_out(connection: psycopg.Connection[Any], sql: str, size: int) -> Iterator[bytearray]:
+    """Whole rows, about ``size`` bytes at a time. psycopg's own loop over rows takes four times as long."""
+    raw = connection.pgconn
+    result = raw.exec_(sql.encode())
+    if result.status != ExecStatus.COPY_OUT:
+        raise psycopg.errors.error_from_result(result)
+    next_row, block = raw.get_copy_data, bytearray()
+    while True:
+        length, row = next_row(0)
+        if length < 0:
+            break
+        block += row
+        if len(block) >= size:
+            yield block
+            block = bytearray()
+    for ending in list(iter(raw.get_result, None)):
+        if ending.status != ExecStatus.COMMAND_OK:
+            raise psycopg.errors.error_from_result(ending)
+    if block:
+        yield block
+
+
+def decode(block: bytearray, columns: Sequence[Column]) -> pa.RecordBatch:
+    names = [str(number) for number in range(len(columns))]
+    data = b"\n" + block  # or Arrow would drop a byte-order mark that begins the first value
+    table = csv.read_csv(
+        pa.BufferReader(data),
+        csv.ReadOptions(column_names=names, skip_rows=1, use_threads=False, block_size=len(data) + 1),
+        csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+        csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[r"\N"],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    pairs = zip(table.columns, columns, strict=True)
+    return chunk_of(columns, [_typed(text.combine_chunks(), column.type) for text, column in pairs])
+
+
+def _typed(text: pa.Array, type_: ColumnType) -> pa.Array:
+    if type_.kind is Kind.BOOLEAN:
+        return pc.starts_with(text, "t")
+    if type_.kind is Kind.BINARY:
+        return each(text, lambda value: bytes.fromhex(value[2:]), pa.binary())
+    return natural(text, type_)
+
+
+def encode(chunk: pa.RecordBatch) -> memoryview:
+    """Arrow quotes all text and leaves NULL bare, which is how COPY tells them apart."""
+    sink = pa.BufferOutputStream()
+    writable = pa.RecordBatch.from_arrays([_writable(array) for array in chunk.columns], chunk.schema.names)
+    csv.write_csv(writable, sink, csv.WriteOptions(include_header=False, batch_size=8192))
+    return memoryview(sink.getvalue())
+
+
+def _writable(array: pa.Array) -> pa.Array:
+    if pa.types.is_binary(array.type):
+        return each(array, lambda value: rf"\x{value.hex()}", pa.string())
+    return as_text(array) if pa.types.is_timestamp(array.type) else array

@@ -1,0 +1,65 @@
+"""PostgreSQL's types."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from airflow_incload.core.schema import ColumnType, Kind
+
+ENGINE = "postgresql"
+_PLAIN = {
+    "boolean": (Kind.BOOLEAN, None),
+    "smallint": (Kind.INTEGER, 16),
+    "integer": (Kind.INTEGER, 32),
+    "bigint": (Kind.INTEGER, 64),
+    "real": (Kind.FLOAT, 32),
+    "double precision": (Kind.FLOAT, 64),
+    "numeric": (Kind.DECIMAL, None),
+    "text": (Kind.TEXT, None),
+    "bytea": (Kind.BINARY, None),
+    "date": (Kind.DATE, None),
+    "uuid": (Kind.UUID, None),
+    "json": (Kind.JSON, None),
+    "jsonb": (Kind.JSON, None),
+}
+_CLOCKS = {
+    "time without time zone": Kind.TIME,
+    "timestamp without time zone": Kind.TIMESTAMP,
+    "timestamp with time zone": Kind.TIMESTAMPTZ,
+}
+_TEXTS = ("character varying", "character", "bpchar", "name", "citext", "public.citext")
+
+
+def parse(native: str, labels: Sequence[str] = ()) -> ColumnType:
+    """``native`` is what ``format_type`` gives."""
+    base = re.sub(r"\(.*\)", "", native)
+    numbers = [int(number) for number in re.findall(r"(?<=[(,])-?\d+", native)]
+    kind, size, scale = Kind.OTHER, None, None
+    if base.endswith("[]"):
+        pass
+    elif labels or base in _TEXTS:
+        kind, size = Kind.TEXT, numbers[0] if numbers and not labels else None
+    elif base == "numeric" and numbers:
+        kind, size, scale = Kind.DECIMAL, *numbers
+    elif base in _CLOCKS:
+        kind, scale = _CLOCKS[base], numbers[0] if numbers else 6
+    elif base in _PLAIN:
+        kind, size = _PLAIN[base]
+    return ColumnType(kind, size, scale, labels=tuple(labels), engine=ENGINE, native=native)
+
+
+def store(type_: ColumnType) -> ColumnType:
+    """For a type of another engine."""
+    match type_.kind:
+        case Kind.INTEGER | Kind.FLOAT:
+            names = ("smallint", "integer", "bigint", "numeric(20,0)")
+            candidates = map(parse, names if type_.kind is Kind.INTEGER else ("real", "double precision"))
+            return next(each for each in candidates if each.holds(type_))
+        case Kind.DECIMAL if type_.size:
+            return parse(f"numeric({type_.size},{type_.scale})")
+        case Kind.TEXT if type_.size and type_.size < 65_535 and not type_.labels:
+            return parse(f"character varying({type_.size})")
+        case Kind.TIME | Kind.TIMESTAMP | Kind.TIMESTAMPTZ if (type_.scale or 0) <= 6:
+            return parse(next(name for name, kind in _CLOCKS.items() if kind is type_.kind))
+    return parse(next((name for name, (kind, _) in _PLAIN.items() if kind is type_.kind), "text"))

@@ -1,0 +1,138 @@
+"""SQLite's types. A declared type only suggests one, and its affinity may rewrite a value."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.fit import Misfits
+from airflow_incload.core.schema import MOMENTS, NUMBERS, ColumnType, Kind
+from airflow_incload.core.stored import in_utc
+from airflow_incload.core.values import as_text, each, from_python, is_text, texts
+
+ENGINE = "sqlite"
+_REAL_DIGITS = 15
+_CLOCKS = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+_PATTERNS = {
+    "^BOOL": Kind.BOOLEAN,
+    "^(TIMESTAMP|DATETIME) ?(TZ|WITH TIME ZONE)": Kind.TIMESTAMPTZ,
+    "^(TIMESTAMP|DATETIME)": Kind.TIMESTAMP,
+    "^DATE": Kind.DATE,
+    "^TIME": Kind.TIME,
+    "^UUID": Kind.UUID,
+    "^JSON": Kind.JSON,
+    "^(DEC|NUM)": Kind.DECIMAL,
+    r"INT(EGER|\d+)?\b": Kind.INTEGER,
+    "CHAR|CLOB|TEXT": Kind.TEXT,
+    "BLOB|BINARY|BYTEA": Kind.BINARY,
+    "REAL|FLOA|DOUB": Kind.FLOAT,
+}
+# A name with TEXT in it keeps SQLite from reading the value as a number.
+_DECLARED = {
+    Kind.FLOAT: "REAL",
+    Kind.BINARY: "BLOB",
+    Kind.OTHER: "TEXT",
+    Kind.UUID: "UUID_TEXT",
+    Kind.JSON: "JSON_TEXT",
+}
+_NUMBER = r"^\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*$"
+
+
+def parse(native: str) -> ColumnType:
+    kind = next((kind for pattern, kind in _PATTERNS.items() if re.search(pattern, native.upper())), None)
+    numbers = [int(number) for number in re.findall(r"(?<=[(,])\s*\d+", native)]
+    size, scale = (64 if kind in (Kind.INTEGER, Kind.FLOAT) else None), None
+    if kind is Kind.DECIMAL and numbers:
+        size, scale = [*numbers, 0][:2]
+    elif kind in _CLOCKS:
+        scale = max([6, *numbers])
+    return ColumnType(kind or Kind.TEXT, size, scale, engine=ENGINE, native=native, inferred=kind is None)
+
+
+def observed(type_: ColumnType, storage_classes: set[str]) -> ColumnType:
+    """The type of a column that declares none, from its first values."""
+    name = "REAL" if storage_classes == {"integer", "real"} else max(storage_classes, default="text")
+    return replace(parse(name), native=type_.native, inferred=True)
+
+
+def store(type_: ColumnType) -> ColumnType:
+    if type_.engine == ENGINE:
+        return type_
+    if type_.kind is Kind.INTEGER and not parse("INTEGER").holds(type_):
+        return parse("DECIMAL_TEXT(20,0)")
+    if type_.kind is Kind.DECIMAL:
+        if not type_.size or not 0 <= (type_.scale or 0) <= type_.size:
+            return parse("DECIMAL_TEXT")
+        return parse(f"{'NUMERIC' if type_.size <= _REAL_DIGITS else 'DECIMAL_TEXT'}({type_.size},{type_.scale})")
+    finer = f"({type_.scale})" if (type_.scale or 0) > 6 else ""
+    return parse(_DECLARED.get(type_.kind, type_.kind.upper()) + finer)
+
+
+def _reads_numbers(type_: ColumnType) -> bool:
+    """Whether the column's affinity turns text that looks like a number into one."""
+    native = type_.native.upper()
+    return "INT" in native or not (native in ("", "ANY") or re.search("CHAR|CLOB|TEXT|BLOB", native))
+
+
+def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
+    if not _reads_numbers(type_):
+        return
+    if type_.kind is Kind.DECIMAL and (type_.size or 99) > _REAL_DIGITS:
+        rounded = each(
+            as_text(array), lambda text: Decimal(str(_number(text))) != Decimal(text) and text != "NaN", pa.bool_()
+        )
+        yield rounded, f"would be rounded by {type_}; DECIMAL_TEXT keeps it"
+    elif is_text(array) and type_.kind not in NUMBERS:
+        yield pc.match_substring_regex(array, _NUMBER), f"would be stored as a number by {type_}"
+
+
+def from_cells(values: Sequence[Any], type_: ColumnType) -> pa.Array:
+    classes = set(map(type, values)) - {type(None)}
+    expected: set[type] = {bytes} if type_.kind is Kind.BINARY else {str} if type_.kind is Kind.TEXT else {int, float}
+    strict = type_.inferred or bytes in classes or type_.kind is Kind.BINARY
+    if strict and not classes <= expected:
+        raise TypeError(f"it mixes {' and '.join(sorted(each.__name__ for each in classes | expected))} values")
+    if classes <= {str} and type_.kind is not Kind.BINARY and classes:
+        return pa.array(values, pa.string())
+    # Times stay as they were written, so that another SQLite file gets the same text.
+    return (
+        texts(values)
+        if str in classes or type_.kind in MOMENTS or type_.kind is Kind.TIME
+        else from_python(values, type_)
+    )
+
+
+def to_cells(array: pa.Array, type_: ColumnType) -> list[Any]:
+    if pa.types.is_floating(array.type) and pc.any(pc.is_nan(array)).as_py():  # SQLite would store NULL
+        return ["NaN" if value != value else value for value in array.to_pylist()]
+    if pa.types.is_decimal(array.type) or pa.types.is_temporal(array.type):
+        array = as_text(array)
+    cells: list[Any] = array.to_pylist()
+    if is_text(array) and type_.kind in NUMBERS and (_reads_numbers(type_) or type_.inferred):
+        return [cell and _number(cell) for cell in cells]
+    return cells
+
+
+def _number(text: str) -> int | float | str:
+    """Python rounds correctly where SQLite's own parser may be off by a bit."""
+    if re.fullmatch(r"-?\d+(\.0*)?", text) and -(2**63) <= (whole := int(text.partition(".")[0])) < 2**63:
+        return whole
+    return float(text) if re.match(_NUMBER, text) or text in ("inf", "-inf") else text
+
+
+def instant(value: object) -> str | None:
+    """An ISO time in one spelling, in UTC, so that ``T``, offsets and fractions sort rightly."""
+    if not isinstance(value, str) or value[4:5] != "-":
+        return None
+    try:
+        moment = datetime.fromisoformat(value.removesuffix(" UTC"))
+        return (in_utc(moment).replace(tzinfo=None) if moment.tzinfo else moment).isoformat(" ", "microseconds")
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,70 @@
+"""The few SQL constructs that SQLAlchemy Core lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql import quoted_name
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.expression import ClauseElement, ColumnElement, Executable
+
+from airflow_incload.core.schema import TableName
+
+Expr: TypeAlias = ColumnElement[Any]
+Query: TypeAlias = "sa.Select[*tuple[Any, ...]]"
+Table: TypeAlias = sa.TableClause
+
+
+class Sql(Executable, ColumnElement[Any]):
+    """Text and expressions in a row. The text goes through as written, with no ``:name`` or ``%`` read in it."""
+
+    inherit_cache = False
+
+    def __init__(self, *parts: str | ClauseElement) -> None:
+        self.parts = parts
+
+    @property
+    def _from_objects(self) -> list[sa.FromClause]:
+        return [table for part in self.parts if isinstance(part, ColumnElement) for table in part._from_objects]
+
+
+@compiles(Sql)
+def _compile(element: Sql, compiler: SQLCompiler, **options: Any) -> str:
+    def text(part: str | ClauseElement) -> str:
+        if isinstance(part, str):
+            return str(compiler.post_process_text(part))
+        if isinstance(part, sa.TableClause):
+            return compiler.preparer.format_table(part)
+        return compiler.process(part, **{**options, "within_columns_clause": False})
+
+    return "".join(map(text, element.parts))
+
+
+def bind(value: Any) -> Expr:
+    return sa.bindparam(None, value)
+
+
+def column(name: str) -> sa.ColumnClause[Any]:
+    return sa.column(quoted_name(name, True))
+
+
+def table(name: TableName, columns: Iterable[str] = ()) -> Table:
+    schema = quoted_name(name.schema, True) if name.schema else None
+    return sa.table(quoted_name(name.name, True), *map(column, columns), schema=schema)
+
+
+def subquery(text: Sql, name: str, columns: Iterable[str]) -> sa.Subquery:
+    """An author's query as a relation. The line break ends a trailing comment."""
+    return sa.TextualSelect(Sql(text, "\n"), [column(name) for name in columns]).subquery(name)  # type: ignore[arg-type]
+
+
+def count(relation: sa.FromClause, *conditions: Expr) -> Query:
+    return sa.select(sa.func.count()).select_from(relation).where(*conditions)
+
+
+def flag(condition: Expr) -> Expr:
+    """1 or 0, for engines that have no boolean values."""
+    return sa.case((condition, sa.literal_column("1")), else_=sa.literal_column("0"))

@@ -1,0 +1,44 @@
+"""Keeps a stream's Variable in step with the ledger."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from airflow_incload.core import stored
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.watermark import Checkpoint, Start, Stream, parse_checkpoint
+
+
+def read(run: Run, stream: Stream) -> Checkpoint | None:
+    variables = run.services.variables
+    text = variables.get(stream.variable) if variables else None
+    return None if text is None else parse_checkpoint(stream, text)
+
+
+def write(run: Run, stream: Stream, checkpoint: Checkpoint) -> str | None:
+    """Returns the trouble, if the write did not take."""
+    if (variables := run.services.variables) is None:
+        return None
+    variables.set(stream.variable, stored.dump(checkpoint, indent=2))
+    if read(run, stream) == checkpoint:
+        return None
+    return (
+        f"The Variable {stream.variable} does not read back as it was written. "
+        "Remove the environment variable or the secrets backend's entry that hides it."
+    )
+
+
+def publish(run: Run, start: Start, result: LoadResult) -> None:
+    stream, before = result.state.stream, result.before
+    current, wanted = read(run, stream), Checkpoint.of(result.state)
+    if current and before and current.load_id == before.load_id and current.watermark != before.position.watermark:
+        honoured = start.edited and start.position.watermark == current.watermark and wanted.load_id != before.load_id
+        if not honoured:  # edited while this run was under way: it is for the next
+            wanted = replace(wanted, watermark=current.watermark)
+    if current == wanted:
+        return
+    if before and (current is None or current.load_id != before.load_id):
+        log.info("Repairing the Variable %s from the ledger", stream.variable)
+    if trouble := write(run, stream, wanted):
+        log.warning("%s Loads go on from the ledger.", trouble)

@@ -1,0 +1,62 @@
+"""Drops a staged batch's repeats, and the rows that its target already holds."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_incload.core.batch import Batch, Chunks
+from airflow_incload.core.modes import DedupeOn, check_choice
+from airflow_incload.core.ports import Target
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.spool import Spool
+from airflow_incload.jobs.staging import Manifest, Staged, Staging
+
+_KEPT, _HELD, _DUPLICATE = range(3)
+
+
+def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes", ignore_case: bool = False) -> Staged:
+    check_choice("on", on, DedupeOn)
+    began, staging = time.monotonic(), Staging(run)
+    with target.open(run) as store:
+        verdicts = store.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
+        dropped = Spool(verdicts.dropped)
+    folder, read, totals = staging.new_folder(), manifest.rows, Counter[int]()
+    if dropped.rows:
+        # Filtering the files, rather than reading the rows back from the target, leaves their values as they were.
+        with staging.writer(folder) as kept, staging.writer(folder, "held") as held:
+            for chunk, fates in _with_fates(staging.chunks(manifest.parts), iter(dropped)):
+                totals.update(dict(enumerate(np.bincount(fates).tolist())))
+                kept.add(chunk.filter(fates == _KEPT))
+                if on == "changes":
+                    held.add(chunk.filter(fates == _HELD))
+        manifest = replace(manifest, parts=tuple(kept.parts), set_aside=(*manifest.set_aside, *held.parts))
+    header = replace(manifest.header, schema=verdicts.schema, reading=replace(manifest.header.reading, complete=False))
+    counts = {"read": read, "duplicates": totals[_DUPLICATE], "unchanged": totals[_HELD]}
+    staged = staging.publish(folder, replace(manifest, header=header, counts=counts))
+    account = ", ".join(f"{name} {count:,}" for name, count in {**counts, "kept": manifest.rows}.items())
+    log.info("%s: %s in %.1f s", target.identity().label, account, time.monotonic() - began)
+    return staged
+
+
+def _with_fates(chunks: Chunks, dropped: Iterator[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """Walk the rows and the ordered list of dropped ones side by side."""
+    start, pending = 0, next(dropped, None)
+    for chunk in chunks:
+        fates, end = np.full(chunk.num_rows, _KEPT), start + chunk.num_rows
+        while pending is not None:
+            rows = pending["row"].to_numpy()
+            here = int(np.searchsorted(rows, end))
+            duplicate = pending["duplicate"][:here].to_numpy(zero_copy_only=False)
+            fates[rows[:here] - start] = np.where(duplicate, _DUPLICATE, _HELD)
+            if here < len(rows):
+                pending = pending[here:]
+                break
+            pending = next(dropped, None)
+        yield chunk, fates
+        start = end

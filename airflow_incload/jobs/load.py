@@ -1,0 +1,86 @@
+"""Loads a batch into a target, from a source directly or from staged files."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+
+from airflow_incload.core.batch import Batch, Header
+from airflow_incload.core.errors import ConfigError, IncloadError
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.watermark import Stream, choose_start
+from airflow_incload.jobs import checkpoints
+from airflow_incload.jobs.extract import Flow, begin, log_hold
+from airflow_incload.jobs.staging import Manifest, Staging
+from airflow_incload.sources.sql.source import SqlSource
+
+
+def load_source(
+    run: Run, flow: Flow, options: LoadOptions, rework: Callable[[Batch], Batch] | None = None
+) -> LoadResult:
+    """Extract and load in one stream, with no files in between."""
+    assert flow.target
+    began, stream = time.monotonic(), flow.stream
+    with _failure_recorded(run, flow.target, stream):
+        # The Variable first, so that it is never from a later load than the ledger shows.
+        checkpoint = checkpoints.read(run, stream)
+        with flow.target.open(run) as store, flow.source.open(run) as reader:
+            state, intact = store.state(stream)
+            start = choose_start(state, checkpoint, reader.definition, intact)
+            batch = begin(run, flow, reader, start, options.mode.reads_everything)
+            result = store.load(rework(batch) if rework else batch, options, reader)
+    return _finish(run, batch.header, replace(result, seconds=time.monotonic() - began))
+
+
+def load_staged(
+    run: Run, manifest: Manifest, target: Target, options: LoadOptions, source: Source | None = None
+) -> LoadResult:
+    header = manifest.header
+    if header.stream.target is None or header.stream.target.place != target.identity().place:
+        meant_for = f"for {header.stream.target.label}" if header.stream.target else "without a target"
+        raise ConfigError(
+            f"This batch was extracted {meant_for}, so its watermark says nothing of {target.identity().label}. "
+            "Give the extract and the load the same target; nothing was loaded."
+        )
+    source = (source or _source_of(header)) if options.deletes else None
+    with (
+        _failure_recorded(run, target, header.stream),
+        target.open(run) as store,
+        source.open(run) if source else nullcontext() as reader,
+    ):
+        result = store.load(Staging(run).batch(manifest), options, reader)
+    return _finish(run, header, result)
+
+
+def _source_of(header: Header) -> Source:
+    if header.source is None:
+        raise ConfigError(
+            "deletes must ask the source for its keys. Give the load the extract's source too: source=..."
+        )
+    return SqlSource(**header.source)
+
+
+def _finish(run: Run, header: Header, result: LoadResult) -> LoadResult:
+    log.info("%s", result)
+    for note in result.notes:
+        log.info("%s: %s", result.table, note)
+    log_hold(header)
+    checkpoints.publish(run, header.start, result)
+    return result
+
+
+@contextmanager
+def _failure_recorded(run: Run, target: Target, stream: Stream) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Only our own messages are known to hold no credential.
+        reason = str(error) if isinstance(error, IncloadError) else type(error).__name__
+        with suppress(IncloadError), run.briefly() as brief, target.open(brief) as store:
+            store.record("failure", stream, {"error": reason, "class": type(error).__name__})
+        raise

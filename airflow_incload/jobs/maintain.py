@@ -1,0 +1,66 @@
+"""Retention, compaction, and moving a watermark by hand."""
+
+from __future__ import annotations
+
+from datetime import date, datetime, timedelta
+from typing import Any
+
+from airflow_incload.core.cursor import Cursor, now, parse_duration
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.ports import Retention, Target
+from airflow_incload.core.results import CompactResult, RetentionResult
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.schema import Kind
+from airflow_incload.core.watermark import Checkpoint, Stream, StreamState
+from airflow_incload.jobs import checkpoints
+
+Age = timedelta | date | str
+
+
+def cutoff(keep: Age, what: str) -> datetime:
+    """A duration counts back from now. A date or time stands for itself, in UTC unless it has a zone."""
+    if isinstance(keep, date) or (isinstance(keep, str) and keep.strip()[4:5] == "-"):
+        moment: datetime = Cursor(what, Kind.TIMESTAMPTZ).parse(keep, what)
+        return moment
+    return now() - parse_duration(keep, what)
+
+
+def expire(run: Run, target: Target, retention: Retention) -> RetentionResult:
+    if retention.chunk_rows < 1:
+        raise ConfigError(f"chunk_rows is {retention.chunk_rows}. It must be at least 1.")
+    with target.open(run) as store:
+        result = store.expire(retention)
+    log.info("%s", result)
+    return result
+
+
+def compact(run: Run, target: Target, full: bool = False, min_interval: timedelta | str | None = None) -> CompactResult:
+    interval = None if min_interval is None else parse_duration(min_interval, "min_interval")
+    with target.open(run) as store:
+        last = store.compacted_at() if interval else None
+        if last and interval and now() - last < interval:
+            skipped = f"it was compacted at {last:%Y-%m-%d %H:%M:%SZ}, and min_interval is {interval}"
+            result = CompactResult(target.identity().label, skipped=skipped)
+        else:
+            result = store.compact(full)
+    log.info("%s", result)
+    return result
+
+
+def reset(run: Run, target: Target, stream: Stream, to: Any = None, by: str | None = None) -> StreamState:
+    """The next run reads from ``to`` or, without it, from the beginning."""
+    with target.open(run) as store:
+        state, _ = store.state(stream)
+        if state is None:
+            raise ConfigError(f"The stream {stream.name} has not been loaded yet, so there is nothing to reset.")
+        if to is not None and state.watermark_kind is None:
+            raise ConfigError(f"The stream {stream.name} has no cursor. It can only be reset to the beginning.")
+        watermark = (
+            Cursor(state.cursor or "", state.watermark_kind).parse(to, "The new watermark")
+            if state.watermark_kind
+            else None
+        )
+        state = store.reset(stream, watermark, by)
+    checkpoints.write(run, stream, Checkpoint.of(state))
+    log.info("%s: the next run reads from %s", stream.name, "the beginning" if to is None else watermark)
+    return state

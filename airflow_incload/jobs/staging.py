@@ -1,0 +1,148 @@
+"""Batches between tasks: a folder of Parquet files, and a manifest that is written last."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_incload.core import stored
+from airflow_incload.core.batch import CHUNK_BYTES, Batch, Chunks, Header
+from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import ConfigError, TransientError
+from airflow_incload.core.run import Run, log, new_id
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+_MANIFEST = "batch.json"
+_DAY_FOLDER = re.compile(r"incload-(\d{4}-\d\d-\d\d)")
+
+
+@dataclass(frozen=True)
+class Part:
+    path: str
+    """Under the staging folder."""
+    rows: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    header: Header
+    parts: tuple[Part, ...]
+    set_aside: tuple[Part, ...] = ()
+    counts: dict[str, int] = field(default_factory=dict)
+    """What the step that wrote it read and dropped."""
+    delivered: str = ""
+    """For a stream with no target, what its Variable is to remember of these rows."""
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Staged:
+    folder: str
+    """Under the staging folder, so that workers may mount that in different places."""
+    manifest: Manifest
+
+
+class Staging:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.root: UPath = run.services.staging()
+
+    @contextmanager
+    def _io(self, path: str) -> Iterator[UPath]:
+        try:
+            yield self.root / path
+        except FileNotFoundError:
+            raise ConfigError(
+                f"This worker cannot see the staged batch {self.root / path}. Set [incload] staging_uri to a "
+                "folder or bucket that all workers share. If the batch is older than [incload] staging_days, "
+                "it was swept: clear the extract task."
+            ) from None
+        except PermissionError as error:
+            raise ConfigError(f"Cannot use [incload] staging_uri: {error}") from None
+        except OSError as error:
+            raise TransientError(f"Cannot use the staging folder {self.root}: {error}") from None
+
+    def new_folder(self) -> str:
+        folder = f"incload-{now():%Y-%m-%d}/{new_id()}"
+        with self._io(folder) as path:
+            path.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    @contextmanager
+    def writer(self, folder: str, name: str = "part") -> Iterator[PartWriter]:
+        with self._io(folder), ExitStack() as files:
+            yield PartWriter(self.root, f"{folder}/{name}", files)
+
+    def write(self, folder: str, chunks: Chunks) -> tuple[Part, ...]:
+        with self.writer(folder) as writer:
+            for chunk in chunks:
+                writer.add(chunk)
+                self.run.advance(chunk.num_rows)
+        return tuple(writer.parts)
+
+    def publish(self, folder: str, manifest: Manifest) -> Staged:
+        self.run.check()
+        with self._io(f"{folder}/{_MANIFEST}") as path:
+            path.write_bytes(stored.dump(manifest).encode())
+        return Staged(folder, manifest)
+
+    def open(self, folder: str) -> Staged:
+        with self._io(f"{folder}/{_MANIFEST}") as path:
+            return Staged(folder, stored.parse(Manifest, path.read_bytes()))
+
+    def chunks(self, parts: tuple[Part, ...]) -> Iterator[pa.RecordBatch]:
+        for part in parts:
+            with self._io(part.path) as path, path.open("rb") as file:
+                parquet = pq.ParquetFile(file, pre_buffer=False)
+                for group in range(parquet.num_row_groups):
+                    yield from parquet.read_row_group(group, use_threads=False).to_batches()
+
+    def batch(self, manifest: Manifest) -> Batch:
+        """For a load, which looks at the rows that were set aside once more."""
+        chunks = chain(self.chunks(manifest.parts), self.chunks(manifest.set_aside))
+        return Batch(manifest.header, chunks, sum(part.rows for part in manifest.set_aside))
+
+    def sweep(self) -> None:
+        """Remove old days. Nothing else in the folder is ours to touch."""
+        oldest = f"{now() - timedelta(days=self.run.services.staging_days):%Y-%m-%d}"
+        try:
+            self.root.fs.invalidate_cache()
+            for day in self.root.iterdir():
+                if (match := _DAY_FOLDER.fullmatch(day.name)) and match[1] < oldest:
+                    day.fs.rm(day.path, recursive=True)
+        except OSError as error:  # most likely another worker is sweeping too
+            log.warning("Could not sweep %s: %s", self.root, error)
+
+
+class PartWriter:
+    """Starts a new file whenever the chunks' Arrow types change. A chunk is a row group."""
+
+    def __init__(self, root: UPath, prefix: str, files: ExitStack) -> None:
+        self.root, self.prefix, self.files = root, prefix, files
+        self.parts: list[Part] = []
+        self._writer: pq.ParquetWriter | None = None
+
+    def add(self, chunk: pa.RecordBatch) -> None:
+        if not chunk.num_rows:
+            return
+        if self._writer is None or self._writer.schema != chunk.schema:
+            self.files.close()
+            self.parts.append(Part(f"{self.prefix}-{len(self.parts):05}.parquet", 0))
+            file = self.files.enter_context((self.root / self.parts[-1].path).open("wb"))
+            options = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
+            self._writer = self.files.enter_context(pq.ParquetWriter(file, chunk.schema, **options))
+        self._writer.write_batch(chunk, row_group_size=max(1, chunk.num_rows * 2 * CHUNK_BYTES // (chunk.nbytes + 1)))
+        self.parts[-1] = replace(self.parts[-1], rows=self.parts[-1].rows + chunk.num_rows)

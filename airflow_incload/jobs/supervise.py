@@ -1,0 +1,47 @@
+"""Runs a job on a thread of its own, so that a signal or a timeout can stop it inside any driver's call."""
+
+from __future__ import annotations
+
+import contextvars
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from threading import Thread
+from typing import TypeVar
+
+from airflow_incload.core.run import Run, log
+
+T = TypeVar("T")
+_STOP_SECONDS = 30
+
+
+def log_progress(run: Run, seconds: float) -> None:
+    rows = f": {run.rows:,} rows" if run.rows else ""
+    log.info("Still %s%s after %.0f s", run.activity, rows, seconds)
+
+
+def supervise(
+    run: Run, job: Callable[[], T], report: Callable[[Run, float], None] = log_progress, every: float = 15
+) -> T:
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    began = reported = time.monotonic()
+    Thread(target=contextvars.copy_context().run, args=[work], name="incload-job", daemon=True).start()
+    try:
+        while not wait([outcome], min(every, 0.5)).done:
+            if run.cancelled:  # again, for a statement that began just as the last one was cancelled
+                run.cancel()
+            elif (now := time.monotonic()) - reported >= every:
+                report(run, (reported := now) - began)
+    finally:
+        deadline = time.monotonic() + _STOP_SECONDS
+        while not outcome.done() and time.monotonic() < deadline:
+            run.cancel()
+            wait([outcome], 0.5)
+    return outcome.result()

@@ -1,0 +1,22 @@
+"""The operators. Each renders its fields, calls one job and returns what that reports."""
+
+from airflow_incload.operators.extract import (
+    AntiJoinDedupeOperator,
+    CommitWatermarkOperator,
+    IncrementalExtractOperator,
+)
+from airflow_incload.operators.load import IncrementalLoadOperator, LoadOperator, UpsertLoadOperator
+from airflow_incload.operators.maintain import CompactOperator, RetentionOperator
+from airflow_incload.operators.reference import BatchRef
+
+__all__ = [
+    "AntiJoinDedupeOperator",
+    "BatchRef",
+    "CommitWatermarkOperator",
+    "CompactOperator",
+    "IncrementalExtractOperator",
+    "IncrementalLoadOperator",
+    "LoadOperator",
+    "RetentionOperator",
+    "UpsertLoadOperator",
+]

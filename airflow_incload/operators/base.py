@@ -1,0 +1,52 @@
+"""What all the operators share: rendering, stopping, and telling Airflow whether to retry."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseOperator
+from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.log import mask_secret
+
+from airflow_incload.bridge.services import AirflowServices, TaskVariables
+from airflow_incload.core.errors import PermanentError
+from airflow_incload.core.ports import Place
+from airflow_incload.core.run import Caller, Run
+from airflow_incload.jobs.supervise import supervise
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+
+class JobOperator(BaseOperator):
+    """Jobs are imported inside ``job``, so that parsing a DAG imports no pyarrow and no driver."""
+
+    template_ext = (".sql",)
+    ui_color = "#d7ecf5"
+    _run: Run | None = None
+
+    def job(self, run: Run, context: Context) -> Any:
+        raise NotImplementedError
+
+    def execute(self, context: Context) -> Any:
+        ti = context["ti"]
+        caller = Caller(ti.dag_id, ti.task_id, ti.run_id, -1 if ti.map_index is None else ti.map_index)
+        self._run = run = Run(AirflowServices(TaskVariables()), caller)
+        try:
+            return supervise(run, lambda: self.job(run, context))
+        except PermanentError as error:
+            raise AirflowFailException(str(error)) from error.__cause__
+        finally:
+            self._run = None
+
+    def on_kill(self) -> None:
+        if self._run:
+            self._run.cancel()
+
+    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(content, Place):
+            for secret in content.secrets():
+                mask_secret(secret)
+            content = copy.copy(content)  # Airflow renders in place, and tasks share their sources and targets
+        return super().render_template(content, *args, **kwargs)

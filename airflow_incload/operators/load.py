@@ -1,0 +1,113 @@
+"""Operators that commit rows to a target. Each returns the load's counts and watermark."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core.modes import Deletes, LoadOptions, Mode, OnSchemaChange, Upsert
+from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import Run
+from airflow_incload.operators.backfill import Backfill, window
+from airflow_incload.operators.base import JobOperator
+from airflow_incload.operators.reference import open_batch
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+
+class BaseLoadOperator(JobOperator):
+    """The arguments of every load.
+
+    :param target: The table to load.
+    :param mode: ``Upsert()`` by default, or ``Append()``, ``AppendNew()``, ``AppendHigher(fields)``,
+        ``Replace()`` or ``History()``.
+    :param on_schema_change: ``"evolve"`` adds and widens columns. ``"fail"`` refuses any change.
+    :param deletes: ``"hard"`` removes the rows that are gone from the source, and ``"soft"`` marks them.
+    :param max_delete_share: Refuse to delete more than this share of the table at once.
+    :param max_rejects: How many rows, or what share, may be set aside in the ledger before the load fails.
+    """
+
+    def __init__(
+        self,
+        *,
+        target: Target,
+        mode: Mode | None = None,
+        on_schema_change: OnSchemaChange = "evolve",
+        deletes: Deletes | None = None,
+        max_delete_share: float = LoadOptions.max_delete_share,
+        max_rejects: int | float = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.target = target
+        self.options = LoadOptions(
+            mode=mode or Upsert(),
+            on_schema_change=on_schema_change,
+            deletes=deletes,
+            max_delete_share=max_delete_share,
+            max_rejects=max_rejects,
+        )
+
+    def load(self, run: Run, context: Context) -> LoadResult:
+        raise NotImplementedError
+
+    def job(self, run: Run, context: Context) -> dict[str, Any]:
+        return self.load(run, context).as_json()
+
+
+class LoadOperator(BaseLoadOperator):
+    """Commit a staged batch, its watermark and its log entry in one transaction.
+
+    :param batch: An earlier task's output.
+    :param source: For ``deletes``, when the extract's source has a password in its URL.
+    """
+
+    template_fields = ("batch", "target", "source")
+
+    def __init__(self, *, batch: Any, source: Source | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.batch = batch
+        self.source = source
+
+    def load(self, run: Run, context: Context) -> LoadResult:
+        from airflow_incload.jobs.load import load_staged
+
+        return load_staged(run, open_batch(run, self.batch), self.target, self.options, self.source)
+
+
+class UpsertLoadOperator(LoadOperator):
+    """Merge a staged batch into the target by key. Unchanged rows are not rewritten.
+
+    :param ignore_case: Match text keys without regard to case.
+    """
+
+    def __init__(self, *, ignore_case: bool = False, **kwargs: Any) -> None:
+        super().__init__(mode=Upsert(ignore_case=ignore_case), **kwargs)
+
+
+class IncrementalLoadOperator(BaseLoadOperator):
+    """Extract, dedupe and load in one task that streams, with no files in between.
+
+    :param source: Where the rows come from.
+    :param stream: A name for the stream, in place of the one made from source and target.
+    :param backfill: ``(start, end)`` or ``"data_interval"``: load that range and leave the watermark alone.
+    """
+
+    template_fields = ("source", "target", "stream", "backfill")
+
+    def __init__(
+        self, *, source: Source, stream: str | None = None, backfill: Backfill | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.source = source
+        self.stream = stream
+        self.backfill = backfill
+
+    def load(self, run: Run, context: Context) -> LoadResult:
+        from airflow_incload.jobs.extract import Flow
+        from airflow_incload.jobs.load import load_source
+
+        return load_source(
+            run, Flow(self.source, self.target, self.stream, window(self.backfill, context)), self.options
+        )

@@ -1,0 +1,88 @@
+"""Operators that keep a table small."""
+
+from __future__ import annotations
+
+from datetime import date, timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core.ports import Retention, Target
+from airflow_incload.core.run import Run
+from airflow_incload.jobs import maintain
+from airflow_incload.operators.base import JobOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+
+class RetentionOperator(JobOperator):
+    """Delete old rows, a chunk to a transaction. Later loads, replays and repairs do not bring them back.
+
+    :param target: The table.
+    :param column: The date or timestamp that tells a row's age. Rows where it is NULL stay.
+    :param keep: A duration such as ``timedelta(days=365)`` or ``"365d"``, or the first date to keep.
+    :param keep_log: The same for the table's entries in the load log. By default they stay.
+    :param chunk_rows: How many rows one transaction deletes.
+    :param dry_run: Count, and delete nothing.
+    :param allow_empty: Go on even if no row would be left.
+    """
+
+    template_fields = ("target", "column", "keep", "keep_log")
+
+    def __init__(
+        self,
+        *,
+        target: Target,
+        column: str,
+        keep: timedelta | date | str,
+        keep_log: timedelta | date | str | None = None,
+        chunk_rows: int = Retention.chunk_rows,
+        dry_run: bool = False,
+        allow_empty: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.target = target
+        self.column = column
+        self.keep = keep
+        self.keep_log = keep_log
+        self.chunk_rows = chunk_rows
+        self.dry_run_only = dry_run  # BaseOperator has a method of that name
+        self.allow_empty = allow_empty
+
+    def job(self, run: Run, context: Context) -> dict[str, Any]:
+        retention = Retention(
+            column=self.column,
+            cutoff=maintain.cutoff(self.keep, "keep"),
+            log_cutoff=None if self.keep_log is None else maintain.cutoff(self.keep_log, "keep_log"),
+            chunk_rows=self.chunk_rows,
+            dry_run=self.dry_run_only,
+            allow_empty=self.allow_empty,
+        )
+        return maintain.expire(run, self.target, retention).as_json()
+
+
+class CompactOperator(JobOperator):
+    """Reclaim a table's space in its engine's own way, and report its size before and after.
+
+    :param target: The table.
+    :param full: Use the thorough form, which may block readers.
+    :param min_interval: Do nothing if the table was compacted more recently than this.
+    """
+
+    template_fields = ("target", "min_interval")
+
+    def __init__(
+        self,
+        *,
+        target: Target,
+        full: bool = False,
+        min_interval: timedelta | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.target = target
+        self.full = full
+        self.min_interval = min_interval
+
+    def job(self, run: Run, context: Context) -> dict[str, Any]:
+        return maintain.compact(run, self.target, self.full, self.min_interval).as_json()

@@ -1,0 +1,1 @@
+"""The pipeline file: its model, and running it in process."""

@@ -1,0 +1,1 @@
+"""A table or query in a SQL database."""

@@ -1,0 +1,50 @@
+"""``$LastRunDate`` and ``$LastRunTime`` in an author's SQL, which become bound parameters."""
+
+from __future__ import annotations
+
+import re
+from datetime import UTC, datetime
+
+from airflow_incload.core.cursor import Cursor
+from airflow_incload.core.schema import Kind
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Sql, bind
+
+BEGINNING = datetime(1000, 1, 2, tzinfo=UTC)
+"""What they stand for until a load has succeeded: about the earliest time that every engine knows."""
+
+_NAME = r"""(?:[A-Za-z_]\w*|"(?:[^"]|"")+"|`[^`]+`|\[[^\]]+\])"""
+_TOKENS = re.compile(
+    rf"""(?P<lead>(?:^|\(|\b(?:where|and|or|on|having)\b)\s*)(?P<column>{_NAME}(?:\.{_NAME})*)\s*>=?\s*
+            \$LastRun(?P<plain>Date|Time)(?=\s*(?:$|\)|--)|\s+(?!at\b)[A-Za-z])
+      | '(?:[^']|'')*' | "(?:[^"]|"")*" | --[^\n]* | /\*.*?\*/
+      | (?P<above>(?<!<)>\s*)?\$LastRun(?P<unit>Date|Time)\b(?P<below>\s*<(?![=>]))?""",
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+
+
+def mentioned(text: str | None) -> bool:
+    return any(match["plain"] or match["unit"] for match in _TOKENS.finditer(text or ""))
+
+
+def bound(db: Database, text: str, moment: datetime, timezone: str | None) -> Sql:
+    """The text with its parameters bound.
+
+    Comparisons with them are made inclusive, or ``modified > $LastRunDate`` would lose what changed later
+    on that day. A plain ``column > $LastRun...`` also lets NULL through, as a cursor does.
+    """
+    text = text.strip().rstrip(";")
+    parts: list[str | Expr] = []
+    done = 0
+    for match in _TOKENS.finditer(text):
+        if not (unit := match["plain"] or match["unit"]):
+            continue
+        kind = Kind.DATE if unit.lower() == "date" else Kind.TIMESTAMP if timezone else Kind.TIMESTAMPTZ
+        value = Cursor(unit, kind, timezone=timezone).parse(moment, unit)
+        parts.append(text[done : match.start()])
+        if column := match["column"]:
+            parts += [match["lead"], "(", db.at_least(Sql(column), kind, value), f" OR {column} IS NULL)"]
+        else:
+            parts += [">= " if match["above"] else "", bind(value), " <=" if match["below"] else ""]
+        done = match.end()
+    return Sql(*parts, text[done:])

@@ -1,0 +1,204 @@
+"""Reads a SQL source from a position on, in one snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import Extraction, Reading
+from airflow_incload.core.cursor import Cursor, Window
+from airflow_incload.core.errors import ConfigError, RefusedError
+from airflow_incload.core.ports import Reader, Scope
+from airflow_incload.core.schema import NUMBERS, Column, Kind, Schema, TableName
+from airflow_incload.core.stored import in_utc, tag, untag
+from airflow_incload.core.watermark import Position, digest
+from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database, QueryRows
+from airflow_incload.engines.fence import Fence, Scan, Stamps
+from airflow_incload.engines.statements import Expr, Query, Sql
+from airflow_incload.sources.sql import last_run
+
+if TYPE_CHECKING:
+    from airflow_incload.sources.sql.source import SqlSource
+
+
+class SqlReader(Reader):
+    def __init__(self, source: SqlSource, db: Database) -> None:
+        self.source, self.db = source, db
+        self.name = db.resolve(TableName.parse(source.table, source.schema)) if source.table else None
+        self.available = self._describe()
+        self.table = statements.table(self.name, self.available.names) if self.name else None
+        self.uses_last_run = last_run.mentioned(source.query) or last_run.mentioned(source.where)
+        self._bind(last_run.BEGINNING)
+        self.column: Column | None = None
+        self.cursor: Cursor | None = None
+        if source.cursor and not db.is_row_version(self.table, source.cursor):
+            self.column = self.available.get(source.cursor, "The cursor")
+            kind = db.cursor_kind(self.relation, self.column)
+            self.cursor = Cursor(self.column.name, kind, source.lookback, source.cursor_timezone)
+        self.schema = self._chosen(
+            [*source.columns, *([self.column.name] if self.column else [])] if source.columns else []
+        )
+
+    def _describe(self) -> Schema:
+        if self.name is None:
+            schema = Schema(tuple(self.db.describe_query(self._sql(self.source.query, last_run.BEGINNING))))
+            if repeated := {name for name in schema.names if schema.names.count(name) > 1}:
+                raise ConfigError(f"The query has more than one column named {min(repeated)}. Give each an alias.")
+            return schema
+        if (found := self.db.describe_source(self.name)) is None:
+            raise ConfigError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
+        return found
+
+    def _sql(self, text: str | None, since: datetime) -> Sql:
+        return last_run.bound(self.db, text or "", since, self.source.cursor_timezone)
+
+    def _bind(self, since: datetime) -> None:
+        """Set ``relation`` and ``filters`` for a given last run."""
+        self.relation: sa.FromClause
+        if self.table is not None:
+            self.relation = self.table
+        else:
+            self.relation = statements.subquery(self._sql(self.source.query, since), "query", self.available.names)
+        self.filters: list[Expr] = [Sql("(", self._sql(self.source.where, since), "\n)")] if self.source.where else []
+
+    def _chosen(self, wanted: Sequence[str]) -> Schema:
+        if not wanted:
+            return self.available
+        columns = tuple(dict.fromkeys(self.available.get(name, "The column") for name in wanted))
+        has_key = set(self.available.key) <= {column.name for column in columns}
+        return Schema(columns, self.available.key if has_key else ())
+
+    def select(self, names: Sequence[str], *conditions: Expr) -> Query:
+        return sa.select(*(self.relation.c[name] for name in names)).where(*self.filters, *conditions)
+
+    @cached_property
+    def definition(self) -> str:
+        source = self.source
+        cursor = (self.cursor.name, self.cursor.kind) if self.cursor else source.cursor
+        place = source.identity()
+        return digest(
+            cursor, sorted(source.columns), source.cursor_timezone, place.place, place.scope, self.db.fingerprint()
+        )
+
+    @property
+    def scope(self) -> Scope:
+        floor = self.cursor and self.cursor.parse(self.source.initial_value, "initial_value")
+        return Scope(None if self.uses_last_run else self.source.where, floor)
+
+    def read(self, position: Position) -> Extraction:
+        return self._read(position, self.scope.floor)
+
+    def read_all(self) -> Extraction:
+        return self._read(Position(), None)
+
+    def _read(self, saved: Position, floor: Any) -> Extraction:
+        if self.cursor and self.column:
+            return self._by_cursor(self.cursor, self.column, saved, floor)
+        if self.source.cursor:
+            return self._by_row_version(self.source.cursor, saved)
+        if self.uses_last_run:
+            return self._by_last_run(saved)
+        self.db.begin_read()
+        return self._extraction(Reading(self.db.now(), complete=True, current=True, rereads=False))
+
+    def _by_cursor(self, cursor: Cursor, column: Column, saved: Position, floor: Any) -> Extraction:
+        db, began = self.db, self.db.now()
+        since = self._go_back(untag(saved.memo.get("last_run")))
+        saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"))
+        start = cursor.reread_from(saved.watermark, floor)
+        value = self.relation.c[column.name]
+        unstamped = db.unstamped(value, column, cursor.kind)
+        from_start = sa.true() if start is None else db.at_least(value, cursor.kind, start)
+        stamped = self.select([column.name], from_start, sa.not_(unstamped))
+        if (ceiling := cursor.ceiling(began)) is not None:
+            stamped = stamped.where(db.below(value, cursor.kind, ceiling))
+        lowest = floor if saved.watermark is None else saved.watermark
+        stamps = Stamps(cursor, column, stamped, [self.relation.c[name] for name in self.available.key])
+        fence = self._fence(saved, lambda: self._highest(cursor, column, stamped, lowest), stamps)
+        fence = replace(fence, watermark=lowest if fence.watermark is None else fence.watermark)
+        if self.uses_last_run:
+            fence.memo["last_run"] = saved.memo.get("last_run") if fence.held else tag(began)
+        reading = self._reading(saved, fence, cursor.name, start)
+        reading.complete &= since is None
+        reading.null_cursors = db.scalar(statements.count(self.relation, *self.filters, unstamped))
+        return self._extraction(
+            reading, sa.or_(from_start, unstamped, sa.false() if fence.also is None else fence.also)
+        )
+
+    def _highest(self, cursor: Cursor, column: Column, stamped: Query, lowest: Any) -> Any:
+        value = self.relation.c[column.name]
+        if not (rows := self.db.records(self.db.top(stamped, value, column.type, cursor.kind), [column])):
+            return lowest
+        top = rows[0][column.name]
+        if cursor.kind in NUMBERS and not Decimal(top).is_finite():  # NaN sorts above every number
+            return self._highest(cursor, column, stamped.where(value < statements.bind(top)), lowest)
+        top = cursor.parse(top, f"A value of {cursor.name}")
+        return top if lowest is None or isinstance(top, str) else max(top, lowest)
+
+    def _by_row_version(self, name: str, saved: Position) -> Extraction:
+        versions = self.db.row_versions()
+        start = Cursor(name, Kind.INTEGER).parse(saved.watermark, "The watermark")
+        reading = self._reading(saved, Fence(versions.watermark), name, start)
+        return self._extraction(reading, sa.true() if start is None else versions.since(start))
+
+    def _by_last_run(self, saved: Position) -> Extraction:
+        """The watermark is the time at which the last load began to read."""
+        began = self.db.now()
+        saved = replace(
+            saved, watermark=Cursor("$LastRunTime", Kind.TIMESTAMPTZ).parse(saved.watermark, "The watermark")
+        )
+        since = self._go_back(saved.watermark)
+        return self._extraction(self._reading(saved, self._fence(saved, lambda: began), "$LastRunTime", since))
+
+    def _go_back(self, last: datetime | None) -> datetime | None:
+        """Bind the last run's time, less the lookback."""
+        since = None
+        if last is not None:
+            lookback = None if self.cursor and self.cursor.kind in NUMBERS else self.source.lookback
+            zone = self.source.cursor_timezone
+            local = Cursor("$LastRunTime", Kind.TIMESTAMP, lookback, zone)
+            here = local.parse(last, "The last run")
+            since = in_utc(last) - (here - local.reread_from(here))
+        self._bind(since or last_run.BEGINNING)
+        return since
+
+    def _fence(self, saved: Position, highest: Callable[[], Any], stamps: Stamps | None = None) -> Fence:
+        conn_id = self.source.primary_conn_id
+        primary = self.db.run.services.database(conn_id) if conn_id else None
+        return self.db.fence(Scan(saved, highest, self.table, stamps, primary))
+
+    def _reading(self, saved: Position, fence: Fence, name: str, start: Any) -> Reading:
+        now = self.db.now()
+        still_held = saved.held_since if fence.watermark == saved.watermark else None
+        position = Position(fence.watermark, fence.held, (still_held or now) if fence.held else None, fence.memo)
+        range_ = "all rows" if start is None else f"{name} >= {start}"
+        return Reading(now, position, self.cursor, range_, complete=start is None, current=True)
+
+    def read_window(self, window: Window) -> Extraction:
+        if self.cursor is None:
+            raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor column.")
+        cursor, value = self.cursor, self.relation.c[self.cursor.name]
+        start, end = cursor.bounds(window)
+        sides = {f"{cursor.name} >= {start}": self.db.at_least(value, cursor.kind, start)} if start is not None else {}
+        sides |= {f"{cursor.name} < {end}": self.db.below(value, cursor.kind, end)} if end is not None else {}
+        self.db.begin_read()
+        reading = Reading(self.db.now(), cursor=cursor, range=f"backfill of {' and '.join(sides)}")
+        return self._extraction(reading, *sides.values())
+
+    def read_keys(self, keys: Sequence[str]) -> Extraction:
+        self._bind(last_run.BEGINNING)
+        schema = Schema(tuple(self.available.get(name, "The key") for name in keys))
+        self.db.begin_read()
+        query = sa.select(*(self.relation.c[name] for name in schema.names))
+        return Extraction(schema, QueryRows(self.db, query, schema.columns), Reading(self.db.now()))
+
+    def _extraction(self, reading: Reading, *conditions: Expr) -> Extraction:
+        rows = QueryRows(self.db, self.select(self.schema.names, *conditions), self.schema.columns)
+        return Extraction(self.schema, rows, reading)

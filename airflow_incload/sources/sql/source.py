@@ -1,0 +1,97 @@
+"""A SQL source, as a DAG author declares it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core.cursor import Lookback
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import names
+from airflow_incload.core.ports import Reader, Source
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import Identity
+from airflow_incload.engines.address import SqlPlace
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+
+class SqlSource(SqlPlace, Source):
+    """A table or a query. Reading it takes no privilege beyond SELECT.
+
+    :param conn_id: An Airflow connection. Give this or ``url``.
+    :param url: A SQLAlchemy URL, or ``duckdb:///file``.
+    :param table: A table or view, as ``orders`` or ``sales.orders``. Give this or ``query``.
+    :param schema: The table's schema. When it is set, a dot in ``table`` is part of the name.
+    :param query: A SELECT statement.
+    :param where: A condition on the rows, in the source's SQL.
+    :param columns: The columns to read. The cursor is always read.
+    :param cursor: The column that tells new rows from old. Without one, every run reads every row.
+    :param initial_value: The cursor value at which the first run starts, inclusive.
+    :param lookback: How far before the watermark each run starts: one minute for times, else nothing.
+    :param cursor_timezone: The zone of a cursor that stores local time.
+    :param primary_conn_id: The primary, when ``conn_id`` is a PostgreSQL replica.
+    :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
+    """
+
+    template_fields = (
+        *("conn_id", "url", "table", "schema", "query", "where", "columns"),
+        *("cursor", "initial_value", "lookback", "cursor_timezone", "primary_conn_id"),
+    )
+
+    def __init__(
+        self,
+        *,
+        conn_id: str | None = None,
+        url: str | URL | None = None,
+        table: str | None = None,
+        schema: str | None = None,
+        query: str | None = None,
+        where: str | None = None,
+        columns: Sequence[str] | None = None,
+        cursor: str | None = None,
+        initial_value: Any = None,
+        lookback: Lookback | None = None,
+        cursor_timezone: str | None = None,
+        primary_conn_id: str | None = None,
+        portable: bool = False,
+    ) -> None:
+        super().__init__(conn_id, url, portable)
+        if (table is None) == (query is None):
+            raise ConfigError("SqlSource needs either table or query.")
+        if initial_value is not None and cursor is None:
+            raise ConfigError("initial_value is a value of the cursor, but no cursor is set.")
+        self.table = table
+        self.schema = schema
+        self.query = query
+        self.where = where
+        self.columns = names(columns)
+        self.cursor = cursor
+        self.initial_value = initial_value
+        self.lookback = lookback
+        self.cursor_timezone = cursor_timezone
+        self.primary_conn_id = primary_conn_id
+
+    def identity(self) -> Identity:
+        table = str(TableName.parse(self.table, self.schema)) if self.table else "query"
+        scope = "\n".join(text.strip() for text in (self.query, self.where) if text)
+        return replace(self._identity(table), scope=scope, is_query=self.query is not None)
+
+    def arguments(self) -> dict[str, Any] | None:
+        if self.secrets():
+            return None
+        lookback = f"{self.lookback.total_seconds()}s" if isinstance(self.lookback, timedelta) else self.lookback
+        initial = None if self.initial_value is None else str(self.initial_value)
+        return {**vars(self), "lookback": lookback, "initial_value": initial}
+
+    @contextmanager
+    def open(self, run: Run) -> Iterator[Reader]:
+        from airflow_incload.sources.sql.reader import SqlReader
+
+        with self.connect(run, writable=False) as db:
+            yield SqlReader(self, db)

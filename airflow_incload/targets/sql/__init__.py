@@ -1,0 +1,1 @@
+"""A table in a SQL database, and the ledger beside it."""

@@ -1,0 +1,97 @@
+"""Gets a batch's rows into a table of the target's database, each value checked on its way."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.batch import Chunks, absent
+from airflow_incload.core.fit import fit
+from airflow_incload.core.layout import Layout
+from airflow_incload.core.prefetch import prefetched
+from airflow_incload.core.rejects import Rejects
+from airflow_incload.core.schema import BIGINT, Column, ColumnType, Kind
+from airflow_incload.engines.database import Database, QueryRows
+from airflow_incload.engines.statements import Table
+
+ROW = "_incload_row"
+"""A row's place in its batch, from 0."""
+FOLD = "_incload_fold"
+"""A digest of the text keys with their case folded."""
+FOLD_TYPE = ColumnType(Kind.TEXT, 32)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows in a table, under the target's column names."""
+
+    table: Table
+    count: int
+    extra: Sequence[Column] = ()
+    """Its columns beyond the target's."""
+
+
+class Intake:
+    def __init__(self, db: Database, layout: Layout, rejects: Rejects | None) -> None:
+        """Without ``rejects``, rows that do not fit are left out."""
+        self.db, self.layout, self.rejects = db, layout, rejects
+        self.read = 0
+        self.refused = 0
+
+    def stage(self, chunks: Chunks, *, numbered: bool = False, folded: bool = False) -> Rows:
+        number = self.db.store_type(BIGINT)
+        sparse = [absent(target.name) for source, target in self.layout.pairs if source.sparse]
+        extra = [Column(name, number) for name in [ROW] * (numbered or folded) + sparse]
+        extra += [Column(FOLD, self.db.store_type(FOLD_TYPE))] * folded
+        table = self.db.scratch([*self.layout.columns, *extra])
+        return Rows(table, self.write(chunks, table, extra), extra)
+
+    def write(self, chunks: Chunks, table: Table, extra: Sequence[Column] = ()) -> int:
+        pipes = isinstance(chunks, QueryRows) and not extra and self._needs_no_checks(chunks)
+        if pipes and (piped := self.db.pipe(cast("QueryRows", chunks), table, self.layout.columns)) is not None:
+            self.read = piped
+            return piped
+        names = [column.name for column in extra]
+        fitted = (self._fit(chunk, names) for chunk in prefetched(chunks))
+        return self.db.write(table, [*self.layout.columns, *extra], fitted)
+
+    def _needs_no_checks(self, rows: QueryRows) -> bool:
+        pairs = self.layout.pairs
+        return len(pairs) == len(rows.columns) and all(
+            source.type.same_as(target.type) and (target.nullable or not source.nullable) for source, target in pairs
+        )
+
+    def _fit(self, chunk: pa.RecordBatch, extra: Sequence[str]) -> pa.RecordBatch:
+        fitted, ugly = fit(chunk, self.layout.pairs, self.db)
+        for name, array in self._extras(chunk, fitted, extra):
+            fitted = fitted.append_column(name, array)
+        rejects = self.rejects or Rejects("", limit=1.0)
+        good = rejects.take(chunk, [source.name for source, _ in self.layout.pairs], ugly, self.read)
+        fitted = fitted if good is None else fitted.filter(good)
+        self.read += chunk.num_rows
+        self.refused += chunk.num_rows - fitted.num_rows
+        self.db.run.advance(chunk.num_rows)
+        return fitted
+
+    def _extras(
+        self, chunk: pa.RecordBatch, fitted: pa.RecordBatch, extra: Sequence[str]
+    ) -> Iterator[tuple[str, pa.Array]]:
+        if ROW in extra:
+            yield ROW, pc.cumulative_sum(pa.repeat(1, chunk.num_rows), start=self.read - 1)
+        for source, target in self.layout.pairs:
+            if absent(target.name) in extra:
+                yield absent(target.name), chunk[absent(source.name)].cast(pa.int64())
+        if FOLD in extra:
+            yield FOLD, fold(fitted, self.layout.text_keys)
+
+
+def fold(chunk: pa.RecordBatch, names: Sequence[str]) -> pa.Array:
+    """Each engine's own lower() knows other letters, so Python folds the case for all of them."""
+    rows = zip(*(chunk[name].to_pylist() for name in names), strict=True)
+    folded = (repr([text and text.casefold() for text in row]).encode() for row in rows)
+    return pa.array([hashlib.blake2b(key, digest_size=16).hexdigest() for key in folded], pa.string())

@@ -1,0 +1,190 @@
+"""Reads and writes the ledger, in whatever transaction is open."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core import stored
+from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import DataError, PrivilegeError, TransientError
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import BIGINT, Column, Kind, TableName
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Table
+from airflow_incload.targets.sql.ledger_tables import ALWAYS, COUNT_COLUMNS, EVENTS, LOADS, STREAMS, TABLES, LedgerTable
+
+
+@dataclass(frozen=True)
+class TableState:
+    horizons: dict[str, datetime] = field(default_factory=dict)
+    """By column, the cutoff of the last retention. Older rows are not loaded again."""
+    compacted_at: datetime | None = None
+
+
+class Ledger:
+    """The part of the ledger that concerns one table."""
+
+    def __init__(self, db: Database, table: TableName, schema: str | None) -> None:
+        self.db = db
+        self.schema = db.resolve(TableName(STREAMS.name, schema)).schema if schema else table.schema
+        # Without the schema where it can be, so that a backup restored under another name still matches.
+        self.target_table = table.name if self.schema == table.schema else str(table)
+        self._present: set[str] = set()
+
+    def table(self, which: LedgerTable) -> Table:
+        return statements.table(TableName(which.name, self.schema), [*which.columns, "format"])
+
+    def columns(self, which: LedgerTable) -> list[Column]:
+        columns = []
+        for name, type_ in {**which.columns, "format": BIGINT}.items():
+            columns.append(Column(name, self.db.store_type(type_), nullable=name not in which.key))
+        return columns
+
+    def has(self, which: LedgerTable) -> bool:
+        if which.name not in self._present and self.db.has_table(TableName(which.name, self.schema)):
+            self._present.add(which.name)
+        return which.name in self._present
+
+    def ensure(self, *more: LedgerTable) -> None:
+        missing = [which for which in (*ALWAYS, *more) if not self.has(which)]
+        if missing:
+            self.db.lock(f"the ledger in {self.schema}")
+        try:
+            for which in missing:
+                if not self.has(which):
+                    self.db.create_table(self.table(which), self.columns(which), which.key)
+                    if which.index:
+                        self.db.add_index(self.table(which), which.index)
+        except PrivilegeError as error:
+            raise PrivilegeError(f"Cannot create the ledger. {error} Or set ledger_schema.") from None
+
+    def _where(self, table: Table, equal: Mapping[str, Any]) -> list[Expr]:
+        return [table.c[name] == value for name, value in equal.items()]
+
+    def select(
+        self, which: LedgerTable, *, newest: str | None = None, limit: int | None = None, **equal: Any
+    ) -> list[dict[str, Any]]:
+        if not self.has(which):
+            return []
+        table = self.table(which)
+        query = sa.select(table).where(*self._where(table, equal)).limit(limit)
+        rows = self.db.rows(query.order_by(table.c[newest].desc()) if newest else query)
+        return [self._decode(which, row) for row in rows]
+
+    def _decode(self, which: LedgerTable, row: Any) -> dict[str, Any]:
+        *cells, format_ = row
+        stored.check_format(format_)
+        readers: dict[Kind, Any] = {
+            Kind.TIMESTAMP: lambda cell: stored.in_utc(datetime.fromisoformat(str(cell))),
+            Kind.FLOAT: float,
+        }
+        pairs = zip(which.columns.items(), cells, strict=True)
+        return {
+            name: readers[type_.kind](cell) if cell is not None and type_.kind in readers else cell
+            for (name, type_), cell in pairs
+        }
+
+    def count(self, which: LedgerTable, **equal: Any) -> int:
+        table = self.table(which)
+        return int(self.db.scalar(statements.count(table, *self._where(table, equal)))) if self.has(which) else 0
+
+    def insert(self, which: LedgerTable, **values: Any) -> None:
+        self.db.execute(sa.insert(self.table(which)).values(_cells({**values, "format": stored.FORMAT})))
+
+    def update(self, which: LedgerTable, values: Mapping[str, Any], **equal: Any) -> int:
+        table = self.table(which)
+        return self.db.execute(sa.update(table).where(*self._where(table, equal)).values(_cells(values)))
+
+    def delete(self, which: LedgerTable, **equal: Any) -> int:
+        table = self.table(which)
+        return self.db.execute(sa.delete(table).where(*self._where(table, equal))) if self.has(which) else 0
+
+    def states(self) -> dict[str, StreamState]:
+        """Of all the streams that feed the table."""
+        rows = self.select(STREAMS, target_table=self.target_table)
+        return {row["stream"]: stored.parse(StreamState, row["state"]) for row in rows}
+
+    def save(self, state: StreamState, replacing: StreamState | None) -> StreamState:
+        """Give the state a new revision and store it, unless another writer got there first."""
+        state = replace(state, revision=new_id())
+        watermark, name = state.position.watermark, state.stream.name
+        values = {"revision": state.revision, "state": stored.dump(state), "updated_at": now()}
+        values["watermark"] = None if watermark is None else str(watermark)
+        try:
+            if replacing is None:
+                self.insert(STREAMS, stream=name, target_table=self.target_table, **values)
+            if replacing is None or self.update(STREAMS, values, stream=name, revision=replacing.revision):
+                return state
+        except DataError:
+            pass
+        raise TransientError(
+            f"Another run of the stream {name} committed first, or that name feeds another table; nothing was loaded."
+        )
+
+    def table_state(self) -> TableState:
+        rows = self.select(TABLES, target_table=self.target_table)
+        return stored.parse(TableState, rows[0]["state"]) if rows else TableState()
+
+    def save_table_state(self, state: TableState) -> None:
+        if not self.update(TABLES, {"state": stored.dump(state)}, target_table=self.target_table):
+            self.insert(TABLES, target_table=self.target_table, state=stored.dump(state))
+
+    def log(self, result: LoadResult, schema_changes: list[str], partition: str | None = None) -> None:
+        state = result.state
+        detail = {
+            "range": result.range,
+            "notes": result.notes,
+            "schema_changes": schema_changes,
+            "held": state.position.held,
+        }
+        self._append(
+            LOADS,
+            detail,
+            load_id=result.load_id,
+            stream=state.stream.name,
+            mode=state.mode,
+            seconds=result.seconds,
+            watermark=None if state.position.watermark is None else str(state.position.watermark),
+            partition_name=partition,
+            **{COUNT_COLUMNS[name]: count for name, count in asdict(result.counts).items()},
+        )
+
+    def event(self, kind: str, stream: str | None, detail: Mapping[str, Any]) -> None:
+        self._append(EVENTS, detail, event_id=new_id(), stream=stream, kind=kind)
+
+    def _append(self, which: LedgerTable, detail: Mapping[str, Any], **values: Any) -> None:
+        common = {"target_table": self.target_table, "finished_at": now(), **asdict(self.db.run.caller)}
+        self.insert(which, **common, **values, detail=json.dumps(detail, default=str))
+
+    def prune_log(self, before: datetime, dry_run: bool = False) -> int:
+        """Nothing depends on the log: not the rows, the counts, nor loading exactly once."""
+        pruned = 0
+        for table in [self.table(which) for which in (LOADS, EVENTS) if self.has(which)]:
+            old = [table.c.target_table == self.target_table, table.c.finished_at < _naive(before)]
+            pruned += (
+                self.db.scalar(statements.count(table, *old))
+                if dry_run
+                else self.db.execute(sa.delete(table).where(*old))
+            )
+        return pruned
+
+
+def _naive(moment: datetime) -> datetime:
+    return stored.in_utc(moment).replace(tzinfo=None)
+
+
+def _cells(values: Mapping[str, Any]) -> dict[str, Any]:
+    present = {name: sa.null() if value is None else value for name, value in values.items()}
+    return {
+        name: statements.bind(_naive(value)) if isinstance(value, datetime) else value
+        for name, value in present.items()
+    }

@@ -1,0 +1,123 @@
+"""The modes that only add rows."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+
+from airflow_incload.core.errors import RefusedError, TransientError
+from airflow_incload.core.modes import Append, AppendHigher, AppendNew
+from airflow_incload.core.schema import Kind
+from airflow_incload.core.watermark import Position
+from airflow_incload.engines.statements import Expr, bind
+from airflow_incload.targets.sql.intake import Rows
+from airflow_incload.targets.sql.ledger_tables import RECEIPTS
+from airflow_incload.targets.sql.load import Load
+
+
+def append(load: Load, mode: Append) -> None:
+    index = [load.layout.cursor] if load.layout.cursor else []
+    receipt = Receipt(load)
+    if receipt.seen:
+        load.counts.unchanged = load.stage().count
+    elif not load.fill_new_table(index=index):
+        rows = load.stage()
+        fresh = not_yet_appended(load, rows)
+        load.prepare(index=index)
+        load.counts.inserted = load.insert(fresh)
+    receipt.file()
+
+
+def not_yet_appended(load: Load, rows: Rows, *among: Expr) -> Rows:
+    """Rows that were read again are found in the table itself, which also survives a replay."""
+    trusted = load.trusted
+    taking_over = trusted is None or trusted.mode != load.options.mode.name
+    if not (load.existing and rows.count and (load.header.reading.rereads or taking_over)):
+        return rows
+    place = load.header.stream.source.place
+    if any(other.mode == Append.name and other.stream.source.place != place for other in load.others):
+        # Another source's rows may look the same. Only those up to this stream's highest cursor can be ours.
+        if load.state is None:
+            return rows
+        if load.layout.cursor and trusted and trusted.highest is not None:
+            stored, order = load.target.c[load.layout.cursor], load.compare.order
+            among = (*among, sa.or_(stored.is_(None), order(stored) <= order(bind(trusted.highest))))
+    # Older rows hold NULL in a column that was added since.
+    always = trusted.first_columns if trusted else load.header.schema.names
+    compared = [
+        t.name
+        for s, t in load.layout.pairs
+        if s.name in always and load.existing.find(t.name) and s.name not in load.header.reading.derived
+    ]
+    fresh = load.compare.surplus(rows, compared, *among) if compared else rows
+    load.counts.unchanged += rows.count - fresh.count
+    return fresh
+
+
+class Receipt:
+    """Loads a batch once, when its rows cannot be told from equal ones that are rightly there."""
+
+    def __init__(self, load: Load) -> None:
+        self.load, header = load, load.header
+        self.needed = not header.reading.rereads
+        # A source without a position gives all its rows again on a retry, in a new batch.
+        self.id = header.receipt if header.reading.position == Position() else header.id
+        self.seen = self.needed and load.trusted is not None and bool(load.ledger.count(RECEIPTS, receipt=self.id))
+        if self.seen:
+            load.notes.append("these rows were already loaded")
+        elif self.needed:
+            load.ledger_tables.append(RECEIPTS)
+            if self.id == header.id and load.trusted and load.trusted.revision != header.start.revision:
+                raise TransientError(
+                    f"{load.name.name}: another run loaded this source after this batch was read, so some of its "
+                    "rows may be there already. Run the extraction again; nothing was loaded."
+                )
+
+    def file(self) -> None:
+        if self.needed and not self.seen and self.load.counts.read:
+            self.load.ledger.ensure(RECEIPTS)
+            self.load.ledger.delete(RECEIPTS, receipt=self.id)
+            self.load.ledger.insert(RECEIPTS, receipt=self.id, stream=self.load.header.stream.name)
+
+
+def append_new(load: Load, mode: AppendNew) -> None:
+    keys = load.layout.keys
+    if mode.keep_duplicates and load.existing and load.existing.unique_on(keys):
+        raise RefusedError(
+            f"{load.name.name} has a primary key on {', '.join(keys)}, so it cannot keep duplicates; "
+            "nothing was loaded."
+        )
+    key, index = ((), keys) if mode.keep_duplicates else (keys, ())
+    if load.fill_new_table(key=key, index=index):
+        return
+    rows = load.compare.respelt(load.stage()) if mode.keep_duplicates else load.latest()
+    unseen = load.compare.unseen(rows)
+    load.counts.unchanged = rows.count - unseen.count
+    load.prepare(key=key, index=index)
+    load.counts.inserted = load.insert(unseen)
+
+
+def append_higher(load: Load, mode: AppendHigher) -> None:
+    fields = [load.header.schema.get(name, f"{load.name.name}: the field") for name in mode.fields]
+    stored_as = {source.name: target.name for source, target in load.layout.pairs}
+    index = [stored_as[fields[0].name]]
+    if load.fill_new_table(index=index):
+        return
+    rows = load.stage()
+    above = [_above_maximum(load, rows, stored_as[field.name], field.type.kind) for field in fields]
+    higher = load.compare.derive(sa.select(*load.compare.values(rows.table)).where(*above))
+    load.counts.skipped = rows.count - higher.count
+    load.prepare(index=index)
+    load.counts.inserted = load.insert(higher)
+
+
+def _above_maximum(load: Load, rows: Rows, name: str, kind: Kind) -> Expr:
+    db, column = load.db, load.layout.column(name)
+    if not (load.existing and load.existing.find(name)):
+        return sa.true()
+    stored = load.target.c[name]
+    if kind is Kind.TEXT:  # by code point, on every engine
+        highest = sa.select(sa.func.max(db.exact(stored, column.type))).scalar_subquery()
+        return sa.or_(highest.is_(None), db.exact(rows.table.c[name], column.type) > highest)
+    if not (top := db.records(db.top(sa.select(stored), stored, column.type, kind), [column])):
+        return sa.true()
+    return db.ordered(rows.table.c[name], column.type, kind) > db.ordered(bind(top[0][name]), column.type, kind)

@@ -1,0 +1,47 @@
+"""History: every version of a row, with the time from and until which it was current."""
+
+from __future__ import annotations
+
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.modes import History
+from airflow_incload.core.schema import TIMESTAMPTZ
+from airflow_incload.engines.statements import bind
+from airflow_incload.targets.sql.compare import NEW
+from airflow_incload.targets.sql.deletes import Deletes
+from airflow_incload.targets.sql.load import Load
+
+
+def history(load: Load, mode: History, deletes: Deletes | None) -> None:
+    _check(load, mode)
+    valid_from, valid_to = (load.own_column(name, TIMESTAMPTZ) for name in (mode.valid_from, mode.valid_to))
+    rows = load.latest()
+    if load.standing.stale:
+        # A touched row keeps its old cursor here, so the cursor cannot tell which of two versions is newer.
+        load.counts.unchanged = rows.count
+        return
+    current = load.compare.stored(mode.valid_to).is_(None)
+    changes = load.changes(rows, load.compare.differs(rows.table, but=load.layout.cursor), among=current)
+    gone = deletes.find(load) if deletes and load.existing else None
+    load.prepare(index=load.layout.keys)
+    at = load.header.reading.read_at
+    load.counts.updated = load.update(changes, {valid_to: bind(at)}, valid_to.is_(None))
+    load.insert_new(changes, also={valid_from: at})
+    if changes.changed:
+        load.insert(changes.rows, changes.rows.table.c[NEW] == 0, also={valid_from: at}, even_expired=True)
+    if gone:
+        gone.mark(valid_to, bind(at))
+
+
+def _check(load: Load, mode: History) -> None:
+    table = load.name.name
+    for name in (mode.valid_from, mode.valid_to):
+        if load.header.schema.find(name):
+            raise RefusedError(
+                f"{table}: the source has a column {name} of its own. Name history's columns otherwise, "
+                "with History(valid_from=..., valid_to=...); nothing was loaded."
+            )
+    if load.existing and load.existing.unique_on(load.layout.keys):
+        raise RefusedError(
+            f"{table} has a primary key on {', '.join(load.existing.key)}, so it cannot hold two versions of "
+            "a row. Drop that key or load another table; nothing was loaded."
+        )

@@ -1,0 +1,61 @@
+"""A SQL target, as a DAG author declares it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from airflow_incload.core.modes import names
+from airflow_incload.core.ports import Target
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import Identity
+from airflow_incload.engines.address import SqlPlace
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+    from airflow_incload.targets.sql.store import SqlStore
+
+
+class SqlTarget(SqlPlace, Target):
+    """A table, which the first load creates if it is missing.
+
+    :param conn_id: An Airflow connection. Give this or ``url``.
+    :param url: A SQLAlchemy URL, or ``duckdb:///file``.
+    :param table: As ``orders`` or ``sales.orders``.
+    :param schema: The table's schema. When it is set, a dot in ``table`` is part of the name.
+    :param keys: The columns that identify a row. By default the target's primary key, else the source's.
+    :param ledger_schema: Where the ``_incload_*`` tables go. By default beside the table.
+    :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
+    """
+
+    template_fields = ("conn_id", "url", "table", "schema", "keys", "ledger_schema")
+
+    def __init__(
+        self,
+        *,
+        table: str,
+        conn_id: str | None = None,
+        url: str | URL | None = None,
+        schema: str | None = None,
+        keys: Sequence[str] | None = None,
+        ledger_schema: str | None = None,
+        portable: bool = False,
+    ) -> None:
+        super().__init__(conn_id, url, portable)
+        self.table = table
+        self.schema = schema
+        self.keys = names(keys)
+        self.ledger_schema = ledger_schema
+
+    def identity(self) -> Identity:
+        return self._identity(str(TableName.parse(self.table, self.schema)))
+
+    @contextmanager
+    def open(self, run: Run) -> Iterator[SqlStore]:
+        from airflow_incload.targets.sql.store import SqlStore
+
+        with self.connect(run, writable=True) as db:
+            yield SqlStore(db, TableName.parse(self.table, self.schema), names(self.keys), self.ledger_schema)

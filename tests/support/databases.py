@@ -1,0 +1,101 @@
+"""Empty databases on each engine, reached through a driver and not through the product."""
+
+import sqlite3
+import uuid
+from contextlib import closing
+from datetime import UTC, datetime
+
+import duckdb
+
+from airflow_incload import SqlSource, SqlTarget
+
+ENGINES = ["sqlite", "duckdb", "postgres", "mysql"]
+PORTABLE = "portable"
+"""PostgreSQL, with the product told to use SQLAlchemy alone."""
+
+_TYPES = {
+    "mysql": {"timestamp": "datetime(6)", "key": "varchar(100) collate utf8mb4_nopad_bin", "bytes": "longblob"},
+    "postgres": {"bytes": "bytea"},
+}
+
+
+class Db:
+    def __init__(self, engine, folder, server=None):
+        self.portable = engine == PORTABLE
+        self.engine, self.server = "postgres" if self.portable else engine, server
+        self.name = f"t{uuid.uuid4().hex[:10]}"
+        if server:
+            with closing(server.connect()) as admin:
+                admin.cursor().execute(f"create database {self.name}")
+            self.url = server.url(self.name)
+        else:
+            self.path = folder / f"{self.name}.{engine}"
+            self.url = f"{engine}:///{self.path}"
+            self.connect().close()
+
+    def connect(self):
+        if self.engine == "sqlite":
+            return sqlite3.connect(self.path, isolation_level=None, timeout=30, check_same_thread=False)
+        return duckdb.connect(self.path) if self.engine == "duckdb" else self.server.connect(self.name)
+
+    def sql(self, *statements):
+        """Returns the last statement's rows. <timestamp>, <key> and <bytes> stand for the engine's types."""
+        types = {"timestamp": "timestamp", "key": "text", "bytes": "blob", **_TYPES.get(self.engine, {})}
+        with closing(self.connect()) as connection:
+            cursor = connection if self.engine == "duckdb" else connection.cursor()
+            for statement in statements:
+                for name, declared in types.items():
+                    statement = statement.replace(f"<{name}>", declared)
+                cursor.execute(statement)
+            return [tuple(row) for row in cursor.fetchall()] if cursor.description else []
+
+    def one(self, query):
+        return self.sql(query)[0][0]
+
+    def insert(self, table, *rows):
+        marks = ", ".join(["%s" if self.server else "?"] * len(rows[0]))
+        if self.engine == "sqlite":
+            rows = [[str(cell) if isinstance(cell, datetime) else cell for cell in row] for row in rows]
+        with closing(self.connect()) as connection:
+            cursor = connection if self.engine == "duckdb" else connection.cursor()
+            cursor.execute("begin")
+            cursor.executemany(f"insert into {table} values ({marks})", rows)
+            cursor.execute("commit")
+
+    def rows(self, table, columns="*"):
+        return sorted(self.sql(f"select {columns} from {table}"), key=lambda row: [(c is None, c) for c in row])
+
+    def tables(self):
+        schema = {"mysql": "database()"}.get(self.engine, "current_schema()")
+        listed = f"select table_name from information_schema.tables where table_schema = {schema}"
+        return {
+            row[0]
+            for row in self.sql(
+                "select name from sqlite_master where type = 'table'" if self.engine == "sqlite" else listed
+            )
+        }
+
+    def loads(self):
+        return self.one("select count(*) from _incload_loads")
+
+    def source(self, table="orders", **options):
+        if "query" not in options:
+            options["table"] = table
+        return SqlSource(url=self.url, portable=self.portable, **options)
+
+    def target(self, table="orders", **options):
+        return SqlTarget(url=self.url, table=table, portable=self.portable, **options)
+
+    def drop(self):
+        if self.server:
+            with closing(self.server.connect()) as admin:
+                admin.cursor().execute(f"drop database {self.name}" + " with (force)" * (self.engine == "postgres"))
+
+
+def at(minute, second=0, microsecond=0):
+    """A time on a fixed day in the past."""
+    return datetime(2024, 3, 1, 10 + minute // 60, minute % 60, second, microsecond)
+
+
+def utc_now():
+    return datetime.now(UTC).replace(tzinfo=None)

@@ -1,0 +1,65 @@
+"""Calls the jobs as the operators do, for tests that are about databases and not about Airflow."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from upath import UPath
+
+from airflow_incload.bridge.services import AirflowServices
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.ports import Endpoint, Retention
+from airflow_incload.core.run import Caller, Run
+from airflow_incload.engines.address import parse_url
+from airflow_incload.jobs import dedupe, extract, load, maintain
+
+
+class MemoryVariables(dict):
+    def set(self, key, value):
+        self[key] = value
+
+
+@dataclass(frozen=True)
+class LocalServices(AirflowServices):
+    """A connection id is a URL here."""
+
+    folder: Path = field(default_factory=Path)
+    staging_days = 7
+
+    def database(self, conn_id):
+        return Endpoint(parse_url(conn_id))
+
+    def staging(self):
+        return UPath(self.folder)
+
+
+class Harness:
+    def __init__(self, folder):
+        self.variables = MemoryVariables()
+        self.services = LocalServices(self.variables, folder)
+
+    def run(self, run_id=None):
+        return Run(self.services, Caller("dag", "task", run_id) if run_id else None)
+
+    def load(self, source, target, *, window=None, stream=None, run_id=None, **options):
+        return load.load_source(self.run(run_id), extract.Flow(source, target, stream, window), LoadOptions(**options))
+
+    def extract(self, source, target=None, *, window=None):
+        return extract.extract(self.run(), extract.Flow(source, target, window=window)).manifest
+
+    def dedupe(self, batch, target, **options):
+        return dedupe.dedupe(self.run(), batch, target, **options).manifest
+
+    def commit(self, batch, target, **options):
+        return load.load_staged(self.run(), batch, target, LoadOptions(**options))
+
+    def in_steps(self, source, target, **options):
+        return self.commit(self.dedupe(self.extract(source, target), target), target, **options)
+
+    def expire(self, target, column, keep, **options):
+        retention = Retention(column=column, cutoff=maintain.cutoff(keep, "keep"), **options)
+        return maintain.expire(self.run(), target, retention)
+
+
+def counts(result):
+    """The counts that are not zero."""
+    return {name: count for name, count in vars(result.counts).items() if count}
