@@ -6,6 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from airflow_incload.bridge.calls import list_edits as list_edits
+    from airflow_incload.bridge.calls import list_partitions as list_partitions
+    from airflow_incload.bridge.calls import revert_edits as revert_edits
+    from airflow_incload.bridge.calls import save_edits as save_edits
+    from airflow_incload.bridge.signals import asset_of as asset_of
+    from airflow_incload.core.edits import Edit as Edit
     from airflow_incload.core.errors import IncloadError as IncloadError
     from airflow_incload.core.modes import Append as Append
     from airflow_incload.core.modes import AppendHigher as AppendHigher
@@ -13,13 +19,24 @@ if TYPE_CHECKING:
     from airflow_incload.core.modes import History as History
     from airflow_incload.core.modes import Replace as Replace
     from airflow_incload.core.modes import Upsert as Upsert
+    from airflow_incload.sources.files.source import FileSource as FileSource
+    from airflow_incload.sources.http.source import HttpSource as HttpSource
+    from airflow_incload.sources.python.source import PythonSource as PythonSource
     from airflow_incload.sources.sql.source import SqlSource as SqlSource
+    from airflow_incload.targets.delta.target import DeltaTarget as DeltaTarget
     from airflow_incload.targets.sql.target import SqlTarget as SqlTarget
 
 __version__ = "0.1.0"
 
 _HOMES = {
     **dict.fromkeys(["Append", "AppendHigher", "AppendNew", "History", "Replace", "Upsert"], "core.modes"),
+    **dict.fromkeys(["list_edits", "list_partitions", "revert_edits", "save_edits"], "bridge.calls"),
+    "asset_of": "bridge.signals",
+    "Edit": "core.edits",
+    "DeltaTarget": "targets.delta.target",
+    "FileSource": "sources.files.source",
+    "HttpSource": "sources.http.source",
+    "PythonSource": "sources.python.source",
     "IncloadError": "core.errors",
     "SqlSource": "sources.sql.source",
     "SqlTarget": "targets.sql.target",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from airflow_incload.core.cursor import Cursor, Window
 from airflow_incload.core.schema import Schema
-from airflow_incload.core.watermark import Position, Start, Stream, digest
+from airflow_incload.core.watermark import Dataset, Position, Start, Stream, digest
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -56,6 +56,8 @@ class Reading:
     rereads: bool = True
     """Rows of earlier loads may be among them, and an append must look for those."""
     null_cursors: int = 0
+    by_row_version: bool = False
+    transformed: bool = False
     derived: tuple[str, ...] = ()
     """Columns that a transform made. They may come out differently when a row is read again."""
 
@@ -83,8 +85,17 @@ class Header:
     """The same on every try of a task in a run. It guards loads that cannot recognise their own rows."""
     window: Window | None = None
     """Set for a backfill."""
+    replays: tuple[str, ...] = ()
+    """The ids of the rejected rows that this batch loads again."""
+    repairs: bool = False
+    dataset: Dataset | None = None
     source: dict[str, Any] | None = None
     """The source's arguments, if they hold no credential, for a later task that must ask it again."""
+
+    @property
+    def is_aside(self) -> bool:
+        """A backfill, a repair or a replay, which leaves the stream's position alone."""
+        return bool(self.window or self.replays or self.repairs)
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,14 @@ class Cursor:
             raise ConfigError(f"The backfill's range of {self.name} is empty: from {start} up to {end}.")
         return start, end
 
+    def span(self, value: Any) -> tuple[Any, Any]:
+        """The range that one value stands for, where a date stands for its day. A number has no end."""
+        start = self.parse(value, "The partition's value")
+        if self.kind not in MOMENTS:
+            return start, None
+        whole_day = self.kind is Kind.DATE or len(str(value).strip()) <= len("2026-03-01")
+        return start, start + (timedelta(days=1) if whole_day else datetime.resolution)
+
     def ceiling(self, now: datetime) -> Any:
         """The watermark stays below this, so that a row from the future hides no other."""
         if self.kind not in MOMENTS:

@@ -42,6 +42,10 @@ class RefusedError(PermanentError):
     """The request is unsafe, or the target cannot honour it."""
 
 
+class DifferenceError(PermanentError):
+    """A reconciliation found that the target differs from the source."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import a module that comes with an extra, or say how to install it."""
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_incload.core.schema import Column, ColumnType, Kind
-from airflow_incload.core.values import MISFIT, as_text, convert, is_text
+from airflow_incload.core.values import as_text, convert_or_null, is_text
 
 Misfits = Iterator[tuple["pa.BooleanArray", str]]
 """Which values fail a check, and the reason, worded to follow the value."""
@@ -60,24 +60,13 @@ def _fit_array(
     if is_text(array) and (literals := limits.literals(target)):
         literal = pc.is_in(array, pa.array(literals))
     ordinary = array if literal is None else pc.if_else(literal, None, array)
-    converted = _convert_or_null(ordinary, lambda part: convert(part, target))
+    converted = convert_or_null(ordinary, target)
     misfits = [*_too_big(converted, target), *limits.misfits(converted, target)]
     if converted.null_count > ordinary.null_count:
         misfits.append((pc.and_(converted.is_null(), ordinary.is_valid()), f"is not exactly a {target}"))
     if literal is not None and literal.true_count:
         converted = pc.if_else(literal, array, as_text(converted))
     return converted, misfits
-
-
-def _convert_or_null(array: pa.Array, conversion: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    """Arrow fails a whole array for one value, so halve it until those values are found."""
-    try:
-        return conversion(array)
-    except MISFIT:
-        if len(array) == 1:
-            return pa.nulls(1, conversion(pa.array([], pa.string())).type)
-    half = len(array) // 2
-    return pa.concat_arrays([_convert_or_null(part, conversion) for part in (array[:half], array[half:])])
 
 
 def _too_big(array: pa.Array, type_: ColumnType) -> Misfits:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal, get_args
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, Literal, get_args
 
 from airflow_incload.core.errors import ConfigError
 
@@ -14,13 +14,27 @@ DedupeOn = Literal["changes", "keys"]
 
 DELETED_AT = "_incload_deleted_at"
 """The column in which soft deletes mark a row."""
+LOAD_NUMBER = "_incload_load"
+"""The column in which a target that tracks changes numbers its rows by load."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mode:
     name: ClassVar[str]
     needs_keys: ClassVar[bool] = True
-    reads_everything: ClassVar[bool] = False
+
+    @property
+    def reads_everything(self) -> bool:
+        return False
+
+    @property
+    def stores_rows(self) -> bool:
+        return True
+
+    @property
+    def label(self) -> str:
+        """For the log."""
+        return self.name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +85,13 @@ class Replace(Mode):
 
     name = "replace"
     needs_keys = False
-    reads_everything = True
 
     allow_empty: bool = False
     discard_edits: bool = False
+
+    @property
+    def reads_everything(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +102,19 @@ class History(Mode):
 
     valid_from: str = "valid_from"
     valid_to: str = "valid_to"
+
+
+_RECALLED = {mode.name: mode for mode in (Upsert, Append, AppendNew, History)}
+
+
+def mode_fields(mode: Mode) -> dict[str, Any]:
+    """What ``recall_mode`` needs, for the ledger."""
+    return asdict(mode) if mode.name in _RECALLED else {}
+
+
+def recall_mode(name: str, fields: dict[str, Any]) -> Mode | None:
+    """A stream's last mode, if it is one that a repair or a replay can be loaded in."""
+    return _RECALLED[name](**fields) if name in _RECALLED else None
 
 
 def names(given: str | Sequence[str] | None) -> list[str]:

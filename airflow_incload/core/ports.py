@@ -13,14 +13,16 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from airflow_incload.core.batch import Batch, Extraction
+from airflow_incload.core.batch import Batch, Extraction, Header, Reading
 from airflow_incload.core.cursor import Window
+from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import DedupeOn, LoadOptions
-from airflow_incload.core.results import CompactResult, LoadResult, RetentionResult
+from airflow_incload.core.partition import Partition
+from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Schema
-from airflow_incload.core.watermark import Identity, Position, Stream, StreamState
+from airflow_incload.core.watermark import Dataset, Identity, Position, Stream, StreamState
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -75,6 +77,10 @@ class Place(ABC):
     @abstractmethod
     def identity(self) -> Identity: ...
 
+    def dataset(self, services: Services) -> Dataset | None:
+        """How lineage and assets name it."""
+        return None
+
     def secrets(self) -> list[str]:
         """Credentials among its own fields, to be masked in logs."""
         return []
@@ -112,6 +118,14 @@ class Reader(ABC):
         """Every key that the source has now, whether or not the stream's filter lets it through."""
         raise RefusedError("This source cannot list the keys that it has, which deletes need.")
 
+    def has_new_rows(self, position: Position) -> bool:
+        extraction = self.read(position)
+        rows = sum(chunk.num_rows for chunk in extraction.chunks)
+        return bool(rows) and extraction.reading.position != position
+
+    def audit(self, saved: Position | None) -> Audit:
+        raise RefusedError("Only a SQL source can be reconciled.")
+
     @property
     def scope(self) -> Scope:
         return Scope()
@@ -126,14 +140,53 @@ class Scope:
     """The cursor value at which the stream began."""
 
 
+Ranges = Sequence[int] | None
+"""Ranges of the key's hash, or None for all."""
+
+
+class Audit(Protocol):
+    """One snapshot of a source, for a reconciliation. ``by`` names the columns that place a row in a range."""
+
+    schema: Schema
+    scope: Scope
+    reading: Reading
+
+    def summary(self, by: Sequence[str], names: Sequence[str]) -> dict[int, tuple[int, int]] | None:
+        """The count and checksum of the stream's rows in each range, if the database can compute them."""
+
+    def rows(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        """Those that should have been loaded by now."""
+
+    def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        """Of all rows, in or out of the stream's scope."""
+
+    def pending(self) -> int: ...
+
+    def is_empty(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Retention:
-    column: str
-    cutoff: datetime
+    """What to delete: rows by a column's age, whole partitions, log entries, or several of these."""
+
+    column: str | None = None
+    cutoff: datetime | None = None
+    partitions: int | datetime | None = None
+    """How many to keep, or the time since which they must have been loaded."""
+    log_cutoff: datetime | None = None
     chunk_rows: int = 50_000
     dry_run: bool = False
     allow_empty: bool = False
-    log_cutoff: datetime | None = None
+
+    def __str__(self) -> str:
+        rules = [f"{self.column} < {self.cutoff:%Y-%m-%d %H:%M:%SZ}"] if self.cutoff else []
+        if isinstance(self.partitions, datetime):
+            rules.append(f"partitions from before {self.partitions:%Y-%m-%d %H:%M:%SZ}")
+        elif self.partitions is not None:
+            rules.append(f"all but the last {self.partitions} partitions")
+        return " and ".join(rules) or "the log"
 
 
 class Target(Place):
@@ -151,26 +204,60 @@ class Verdicts:
     """The rows to drop, in order: ``row`` counts from 0, and ``duplicate`` tells those from held ones."""
 
 
-class Store(Protocol):
-    """An open target: one table and its ledger."""
+class Store(ABC):
+    """An open target: one table and its ledger. What a kind of target cannot do, it refuses by name."""
 
+    @abstractmethod
     def state(self, stream: Stream) -> tuple[StreamState | None, bool]:
         """The stream's state, and whether the table still holds the rows that it speaks of."""
 
+    @abstractmethod
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
-        """Commit rows, state and log entry together, or nothing. ``source`` is given for deletes."""
+        """Commit rows, state and log entry together, or nothing. ``source`` is asked for deletes."""
 
+    @abstractmethod
+    def preview(self, header: Header, options: LoadOptions) -> list[str]:
+        """The changes that a load would make to the table's schema. Raises if it would refuse them."""
+
+    @abstractmethod
     def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> Verdicts:
         """Find repeats within the batch, and rows that the table holds. Writes nothing."""
 
+    @abstractmethod
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
-        """Move the watermark. None is the beginning."""
+        """Move the watermark of a stream that has a state. None is the beginning."""
 
+    @abstractmethod
     def expire(self, retention: Retention) -> RetentionResult: ...
 
+    @abstractmethod
     def compacted_at(self) -> datetime | None: ...
 
+    @abstractmethod
     def compact(self, full: bool) -> CompactResult: ...
 
+    @abstractmethod
+    def partitions(self) -> list[Partition]:
+        """The latest first."""
+
+    @abstractmethod
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
         """Note an event that is no load, such as a failure, if the ledger exists."""
+
+    def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
+        raise self._cannot("be reconciled")
+
+    def replay(self, stream: Stream) -> list[LoadResult]:
+        raise self._cannot("replay rejected rows")
+
+    def edits(self) -> list[SavedEdit]:
+        return []
+
+    def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+        raise self._cannot("keep edits")
+
+    def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+        raise self._cannot("keep edits")
+
+    def _cannot(self, what: str) -> RefusedError:
+        return RefusedError(f"Only a SQL target can {what}; nothing was changed.")

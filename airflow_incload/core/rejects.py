@@ -13,7 +13,7 @@ from airflow_incload.core.batch import BROKEN, ORIGIN, RAW
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.fit import Reject
 from airflow_incload.core.spool import Spool
-from airflow_incload.core.values import as_text, each
+from airflow_incload.core.values import spelt_out
 
 _SHOWN = 5
 
@@ -37,9 +37,10 @@ _SCHEMA = pa.schema(dict.fromkeys(Rejected.__dataclass_fields__, pa.string()))
 class Rejects:
     """Collects a load's rejected rows on disk, and fails it when they are too many."""
 
-    def __init__(self, table: str, limit: float, known: int = 0) -> None:
+    def __init__(self, table: str, limit: float | None, known: int = 0) -> None:
         """``known`` rows were rejected by earlier loads. They may be read again, and do not count twice."""
-        self.table, self.limit, self.known = table, limit, known
+        self.table, self.limit, self.known = table, limit or 0, known
+        self._optional = limit is not None
         self.spool = Spool()
         self._first: list[Rejected] = []
 
@@ -56,7 +57,7 @@ class Rejects:
         if not (rows := sorted({*reasons, *broken})):
             return None
         found = []
-        for row, cells in zip(rows, _as_texts(chunk.take(rows)).to_pylist(), strict=True):
+        for row, cells in zip(rows, spelt_out(chunk.take(rows)).to_pylist(), strict=True):
             origin = cells.get(ORIGIN) or f"row {rows_before + row + 1:,}"
             if cells.get(BROKEN):
                 found.append(Rejected("bad", origin, None, cells[BROKEN], cells[RAW] or ""))
@@ -78,12 +79,5 @@ class Rejects:
     def _refusal(self, count: int) -> DataError:
         more = f"; and at least {count - _SHOWN:,} more" if count > _SHOWN else ""
         advice = f"raise max_rejects (now {self.limit})" if self.limit else "set max_rejects to set them aside"
-        return DataError(
-            f"{self.table} cannot take some rows: {'; '.join(map(str, self._first))}{more}. "
-            f"Mend them, change the target column or {advice}; nothing was loaded."
-        )
-
-
-def _as_texts(chunk: pa.RecordBatch) -> pa.RecordBatch:
-    arrays = [each(a, bytes.hex, pa.string()) if pa.types.is_binary(a.type) else as_text(a) for a in chunk.columns]
-    return pa.RecordBatch.from_arrays(arrays, chunk.schema.names)
+        way_out = f" Mend them, change the target column or {advice}; nothing was loaded." * self._optional
+        return DataError(f"{self.table} cannot take some rows: {'; '.join(map(str, self._first))}{more}.{way_out}")

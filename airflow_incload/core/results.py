@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from datetime import datetime
 from typing import Any
 
 from airflow_incload.core.errors import TransientError
 from airflow_incload.core.stored import tag
-from airflow_incload.core.watermark import StreamState
+from airflow_incload.core.watermark import Dataset, StreamState
 
 
 @dataclass
@@ -53,12 +52,17 @@ class LoadResult:
     """Of the log entry. None when there was nothing to commit."""
     notes: tuple[str, ...] = ()
     before: StreamState | None = None
+    partition: str | None = None
+    source: Dataset | None = None
+    repeats: bool = False
+    """An earlier try of the same task committed rows, and may have died before it could say so."""
 
     def as_json(self) -> dict[str, Any]:
         return {
             "stream": self.state.stream.name,
             "table": self.table,
             "load_id": self.load_id,
+            "partition": self.partition,
             **asdict(self.counts),
             "watermark": tag(self.state.position.watermark),
             "held": self.state.position.held,
@@ -67,25 +71,70 @@ class LoadResult:
         }
 
     def __str__(self) -> str:
-        return f"{self.table}: {self.range}: {self.counts} in {self.seconds:.1f} s"
+        partition = f", partition {self.partition}" if self.partition else ""
+        return f"{self.table}{partition}: {self.range}: {self.counts} in {self.seconds:.1f} s"
+
+
+@dataclass(frozen=True)
+class Difference:
+    rows: int = 0
+    keys: tuple[dict[str, Any], ...] = ()
+    """Of the first few."""
+
+
+@dataclass(frozen=True)
+class ReconcileResult:
+    table: str
+    missing: Difference
+    extra: Difference
+    different: Difference
+    pending: int
+    """Rows that the next load reads anyway, and that were not judged."""
+    fetched: int
+    extra_checked: bool = True
+    repaired: bool = False
+
+    @property
+    def differences(self) -> dict[str, Difference]:
+        return {"missing": self.missing, "extra": self.extra, "different": self.different}
+
+    @property
+    def agrees(self) -> bool:
+        return self.repaired or not any(found.rows for found in self.differences.values())
+
+    def as_json(self) -> dict[str, Any]:
+        counts = {name: found.rows for name, found in self.differences.items()}
+        samples = {name: list(found.keys) for name, found in self.differences.items()}
+        return {**asdict(self), **counts, "sample_keys": samples, "agrees": self.agrees}
+
+    def __str__(self) -> str:
+        def keys(found: Difference) -> str:
+            shown = "; ".join(", ".join(f"{name}={value}" for name, value in key.items()) for key in found.keys[:3])
+            return f" ({shown}{'; ...' if found.rows > 3 else ''})" if shown else ""
+
+        parts = [f"{found.rows:,} {name}{keys(found)}" for name, found in self.differences.items() if found.rows]
+        verdict = f"{'repaired ' * self.repaired}{', '.join(parts)}" if parts else "no difference"
+        pending = f", {self.pending:,} left to the next load" if self.pending else ""
+        return f"{self.table}: {verdict}{pending}{'' if self.extra_checked else ', extra rows not looked for'}"
 
 
 @dataclass(frozen=True)
 class RetentionResult:
     table: str
-    column: str
-    cutoff: datetime
-    expired: int
+    rule: str
     dry_run: bool
+    expired: int = 0
+    partitions: tuple[str, ...] = ()
     log_entries: int = 0
 
     def as_json(self) -> dict[str, Any]:
-        return {**asdict(self), "cutoff": self.cutoff.isoformat(), "deleted": 0 if self.dry_run else self.expired}
+        return {**asdict(self), "partitions": list(self.partitions), "deleted": 0 if self.dry_run else self.expired}
 
     def __str__(self) -> str:
-        verb = "would delete" if self.dry_run else "deleted"
+        partitions = f" in {len(self.partitions):,} partitions" if self.partitions else ""
         log = f" and {self.log_entries:,} log entries" if self.log_entries else ""
-        return f"{self.table}: {self.column} < {self.cutoff:%Y-%m-%d %H:%M:%SZ}: {verb} {self.expired:,} rows{log}"
+        verb = "would delete" if self.dry_run else "deleted"
+        return f"{self.table}: {self.rule}: {verb} {self.expired:,} rows{partitions}{log}"
 
 
 @dataclass(frozen=True)

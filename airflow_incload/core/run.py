@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from airflow_incload.core.errors import CancelledError
@@ -33,9 +34,11 @@ class Caller:
 
 
 class Run:
-    def __init__(self, services: Services, caller: Caller | None = None) -> None:
+    def __init__(self, services: Services, caller: Caller | None = None, started_at: datetime | None = None) -> None:
         self.services = services
         self.caller = caller or Caller()
+        self.started_at = started_at or datetime.now(UTC)
+        """The same for all tasks and tries of a DAG run."""
         self.activity = "starting"
         self.rows = 0
         self._cancelled = threading.Event()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from airflow_incload.core.batch import Header
+from airflow_incload.core.modes import LoadOptions, mode_fields
+from airflow_incload.core.results import Counts
+from airflow_incload.core.run import Caller
 from airflow_incload.core.watermark import Position, StreamState
 
 
@@ -16,24 +19,21 @@ class Standing:
     """The position to save in place of the batch's own."""
     note: str | None = None
 
-    def position(self, header: Header) -> Position:
-        return self.fixed or header.reading.position
-
 
 def judge(header: Header, state: StreamState | None, intact: bool) -> Standing:
     """Call this under the table's lock. ``intact`` says that the table still has what was loaded."""
-    whole = header.start.at_beginning and header.window is None
+    whole = header.start.at_beginning and not header.is_aside
     if state is None or not intact:
         if whole:
             return Standing()
-        if state is None and header.window:
+        if state is None and header.is_aside:
             return Standing(fixed=Position())
         return Standing(fixed=Position(), note="the target has lost rows, so the next run reads everything")
     overtaken = state.revision != header.start.revision
     if overtaken and state.read_at > header.reading.read_at:
         return Standing(stale=True, fixed=state.position, note="a later read was loaded first")
-    if header.window:
-        return Standing(fixed=state.position)
+    if header.is_aside:  # a rejected version may be older than a stored one with the same cursor
+        return Standing(stale=bool(header.replays and header.reading.cursor), fixed=state.position)
     if overtaken and not whole and not _joins(header, state):
         return Standing(fixed=state.position, note="the watermark was moved after this read, and stays there")
     return Standing()
@@ -46,3 +46,50 @@ def _joins(header: Header, state: StreamState) -> bool:
         return False
     # Only the source knows how its text is ordered.
     return bool(start == saved if isinstance(start, str) else start <= saved)
+
+
+def next_state(
+    load_id: str,
+    header: Header,
+    options: LoadOptions,
+    standing: Standing,
+    before: StreamState | None,
+    caller: Caller,
+    counts: Counts,
+) -> StreamState:
+    """The stream's state once the batch is loaded. ``before`` is None unless the table was intact."""
+    changed_by = header.receipt if counts.changed else before.changed_by if before else None
+    reading, mode = header.reading, options.mode
+    goes_on = before is not None and not mode.reads_everything
+    state = StreamState(
+        stream=header.stream,
+        definition=header.definition,
+        revision=before.revision if before else "",
+        load_id=load_id,
+        position=standing.fixed or reading.position,
+        read_at=reading.read_at,
+        mode=mode.label,
+        mode_fields=mode_fields(mode),
+        deletes=options.deletes,
+        transformed=reading.transformed,
+        stores_rows=mode.stores_rows,
+        cursor=reading.cursor.name if reading.cursor else None,
+        cursor_kind=reading.cursor.kind if reading.cursor else None,
+        columns={column.name: column.type for column in header.schema.columns},
+        first_columns=before.first_columns if before and goes_on else tuple(header.schema.names),
+        changed_by=changed_by,
+        dag_id=caller.dag_id or (before.dag_id if before else None),
+        task_id=caller.task_id or (before.task_id if before else None),
+    )
+    if before is None or standing.fixed is None:
+        return state
+    # The position is another load's, and so is all that gives it meaning.
+    if standing.stale or header.replays:
+        return replace(before, changed_by=changed_by)
+    return replace(before, read_at=max(before.read_at, reading.read_at), columns=state.columns, changed_by=changed_by)
+
+
+def has_moved(before: StreamState, after: StreamState) -> bool:
+    """Whether the state is worth a commit, when no row has changed."""
+    incidental = {name: getattr(before, name) for name in ("load_id", "read_at", "dag_id", "task_id")}
+    return replace(after, **incidental) != before

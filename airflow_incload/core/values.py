@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import Column, ColumnType, Kind
 
 MISFIT = (pa.ArrowException, ValueError, TypeError, ArithmeticError)
@@ -87,6 +88,27 @@ def as_text(array: pa.Array) -> pa.Array:
     return text
 
 
+def spelt_out(chunk: pa.RecordBatch) -> pa.RecordBatch:
+    """Every value as text, and bytes in hex, for the ledger and for people."""
+    arrays = [each(a, bytes.hex, pa.string()) if pa.types.is_binary(a.type) else as_text(a) for a in chunk.columns]
+    return pa.RecordBatch.from_arrays(arrays, chunk.schema.names)
+
+
+def spell(value: Any) -> str | None:
+    """A Python value as ``spelt_out`` would have it."""
+    if isinstance(value, bool | dict | list):
+        return json.dumps(value)
+    return None if value is None else value.hex() if isinstance(value, bytes) else str(value)
+
+
+def from_spelling(values: Sequence[str | None], type_: ColumnType) -> pa.Array:
+    text = pa.array(values, pa.string())
+    try:
+        return each(text, bytes.fromhex, pa.binary()) if type_.kind is Kind.BINARY else text
+    except ValueError:
+        raise DataError("Bytes must be written in hex, such as 00ff.") from None
+
+
 def natural(array: pa.Array, type_: ColumnType) -> pa.Array:
     """An engine's own text for values of ``type_`` in their Arrow type or, if one does not fit, as it is."""
     wanted = arrow_type(type_)
@@ -144,6 +166,17 @@ def convert(array: pa.Array, type_: ColumnType) -> pa.Array:
     if not back.equals(array) and pc.any(pc.and_(pc.not_equal(back, array), pc.equal(array, array))).as_py():
         raise ValueError("the value would be rounded")
     return converted
+
+
+def convert_or_null(array: pa.Array, type_: ColumnType) -> pa.Array:
+    """Arrow fails a whole array for one value, so halve it until those values are found."""
+    try:
+        return convert(array, type_)
+    except MISFIT:
+        if len(array) <= 1:
+            return pa.nulls(len(array), arrow_type(type_))
+    half = len(array) // 2
+    return pa.concat_arrays([convert_or_null(part, type_) for part in (array[:half], array[half:])])
 
 
 def _by_digits(array: pa.Array, wanted: pa.DataType) -> pa.Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -31,6 +31,14 @@ class Identity:
     """Which of them are read: a filter or a query."""
     is_query: bool = False
     """Two queries at one place may read different tables."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A source or target by OpenLineage's conventions, as in ``postgres://host:5432`` and ``shop.public.orders``."""
+
+    namespace: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,10 @@ class StreamState:
     read_at: datetime
     """When the latest read that was loaded began, by the source's clock."""
     mode: str
+    mode_fields: dict[str, Any] = field(default_factory=dict)
+    deletes: str | None = None
+    transformed: bool = False
+    stores_rows: bool = True
     cursor: str | None = None
     cursor_kind: Kind | None = None
     columns: dict[str, ColumnType] = field(default_factory=dict)
@@ -92,6 +104,10 @@ class StreamState:
     """Key and cursor of a row that the last load wrote. If it is gone, the table has lost rows."""
     highest: Value = None
     """The highest cursor ever loaded, as the target stores it."""
+    changed_by: str | None = None
+    """The receipt of the last load that changed rows."""
+    delivered: str = ""
+    """For a stream that stores no rows, fingerprints of those that the next read will see again."""
     retired: bool = False
     """Another filter or query on the same source has taken over this stream's rows."""
     dag_id: str | None = None
@@ -148,6 +164,7 @@ class Start:
     position: Position = field(default_factory=Position)
     revision: str | None = None
     """Of the state that it was taken from."""
+    load_id: str | None = None
     edited: bool = False
     note: str | None = None
     """Why it does not simply go on from the last load."""
@@ -161,19 +178,20 @@ def choose_start(state: StreamState | None, checkpoint: Checkpoint | None, defin
     """The ledger decides, unless a person edited the Variable or the saved position no longer applies."""
     if state is None:
         return Start(note="the ledger does not know the Variable's load" if checkpoint else None)
+    anew = Start(revision=state.revision, load_id=state.load_id)
     if not intact:
-        return Start(revision=state.revision, note="the target has lost rows that were loaded")
+        return replace(anew, note="the target has lost rows that were loaded")
     if state.retired:
-        return Start(revision=state.revision, note="another query has loaded these rows since")
+        return replace(anew, note="another query has loaded these rows since")
     if state.definition != definition:
-        return Start(revision=state.revision, note="the cursor, the columns or the source database changed")
-    if checkpoint and checkpoint.load_id == state.load_id:
-        return edited_start(state.position, checkpoint, state.revision)
-    return Start(state.position, state.revision)
+        return replace(anew, note="the cursor, the columns or the source database changed")
+    start = replace(anew, position=state.position)
+    return with_edit(start, checkpoint) if checkpoint and checkpoint.load_id == state.load_id else start
 
 
-def edited_start(saved: Position, checkpoint: Checkpoint, revision: str) -> Start:
-    if checkpoint.watermark == saved.watermark:
-        return Start(saved, revision)
-    note = f"the Variable was edited from {saved.watermark} to {checkpoint.watermark}"
-    return Start(Position(checkpoint.watermark), revision, edited=True, note=note)
+def with_edit(start: Start, checkpoint: Checkpoint) -> Start:
+    """``checkpoint`` is from the load that ``start`` follows, so any other value in it is a person's."""
+    if checkpoint.watermark == start.position.watermark:
+        return start
+    note = f"the Variable was edited from {start.position.watermark} to {checkpoint.watermark}"
+    return replace(start, position=Position(checkpoint.watermark), edited=True, note=note)

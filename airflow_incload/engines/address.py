@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.ports import Endpoint, Place
+from airflow_incload.core.ports import Endpoint, Place, Services
 from airflow_incload.core.run import Run
-from airflow_incload.core.watermark import Identity
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import Dataset, Identity
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
     from airflow_incload.engines.database import Database
 
 _FILE_BACKENDS = ("sqlite", "duckdb")
+# Scheme, default port and default schema.
+_LINEAGE = {
+    "postgresql": ("postgres", 5432, "public"),
+    "mysql": ("mysql", 3306, None),
+    "mariadb": ("mysql", 3306, None),
+}
 _SECRET = re.compile(r"://[^:/]*:(.+)@|[?&;]\w*(?:password|passwd|pwd|token|secret|key|connect)\w*=([^&;]+)", re.I)
 
 
@@ -60,8 +67,20 @@ class SqlPlace(Place):
     def connect(self, run: Run, *, writable: bool) -> AbstractContextManager[Database]:
         from airflow_incload.engines.registry import connect
 
-        endpoint = run.services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))
-        return connect(endpoint, run, writable=writable, portable=self.portable)
+        return connect(self._endpoint(run.services), run, writable=writable, portable=self.portable)
+
+    def _endpoint(self, services: Services) -> Endpoint:
+        return services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))
+
+    def _dataset(self, services: Services, table: TableName) -> Dataset:
+        url = self._endpoint(services).url
+        backend = url.get_backend_name()
+        if backend in _FILE_BACKENDS:
+            return Dataset(f"{backend}://{Path(url.database or '').resolve()}", str(table))
+        scheme, port, schema = _LINEAGE.get(backend, (backend, None, None))
+        path = [url.database, table.schema or schema] if schema or not port else [table.schema or url.database]
+        address = ":".join(str(part) for part in (url.host, url.port or port) if part)
+        return Dataset(f"{scheme}://{address}", ".".join(filter(None, [*path, table.name])))
 
     def _identity(self, table: str) -> Identity:
         label = place = self.conn_id or ""

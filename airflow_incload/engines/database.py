@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,10 +39,20 @@ class QueryRows:
     db: Database
     query: Query
     columns: Sequence[Column]
+    last: bool = True
+    """The snapshot ends with these rows."""
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
-        yield from self.db.read(self.query, self.columns)
-        self.db.rollback()  # the snapshot may hold a lock that the load is about to need
+        chunks = self.db.read(self.query, self.columns)
+        while True:
+            with self.db.reading:
+                if (chunk := next(chunks, None)) is None:
+                    return self.done()
+            yield chunk
+
+    def done(self) -> None:
+        if self.last:  # the snapshot may hold a lock that the load is about to need
+            self.db.rollback()
 
 
 class Database(ABC):
@@ -55,12 +66,15 @@ class Database(ABC):
     commits_on_ddl: ClassVar[bool] = False
     loads_directly: ClassVar[bool] = True
     """Rows may stream into a new table while the source is being read."""
+    has_checksums: ClassVar[bool] = True
     longest_name: ClassVar[int | None] = None
     scratch_suffix: ClassVar[str] = ""
 
     def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
         self.endpoint, self.run, self.writable = endpoint, run, writable
         self.in_transaction = False
+        self.reading = threading.Lock()
+        """Held while a thread reads ahead. The connection must not be closed under it."""
         with self.errors("connect"):
             self.connection = self._connect()
 
@@ -174,6 +188,10 @@ class Database(ABC):
 
     def check_target(self, name: TableName) -> None:  # noqa: B027
         """Refuse an existing table that cannot be loaded atomically."""
+
+    def is_same(self, other: Database) -> bool:
+        """Whether the other connection's queries would give the same rows on this one."""
+        return type(self) is type(other) and self.endpoint.url == other.endpoint.url
 
     def fingerprint(self) -> str:
         """Tells this database from another of the same name, whatever host name leads to it."""
@@ -316,6 +334,20 @@ class Database(ABC):
     def top(self, query: Query, value: Expr, type_: ColumnType, kind: Kind) -> Query:
         """The query's row with the highest ``value``."""
         return query.where(value.is_not(None)).order_by(self.ordered(value, type_, kind).desc()).limit(1)
+
+    # Checksums
+
+    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
+        """A value as text: bytes in capital hex, booleans as digits, times in UTC with no zone."""
+        plain = {Kind.BOOLEAN: "integer", Kind.FLOAT: "double precision", Kind.TIMESTAMPTZ: "timestamp"}
+        return sa.cast(Sql("CAST(", value, f" AS {plain[type_.kind]})") if type_.kind in plain else value, sa.Text)
+
+    def without_trailing_zeros(self, text: Expr) -> Expr:
+        return sa.case((text.like(Sql("'%.%'")), Sql("rtrim(rtrim(", text, ", '0'), '.')")), else_=text)
+
+    def hash(self, text: Expr) -> Expr:
+        """The first 40 bits of the text's MD5, as an integer."""
+        raise NotImplementedError
 
     # Late commits
 

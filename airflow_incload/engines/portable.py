@@ -49,6 +49,7 @@ class Portable(Database):
     driver_error = exc.SQLAlchemyError
     loads_directly = False
     commits_on_ddl = True
+    has_checksums = False
 
     def _connect(self) -> sa.Connection:
         creator: dict[str, Any] = {"creator": self.endpoint.connect} if self.endpoint.connect else {}
@@ -87,6 +88,9 @@ class Portable(Database):
 
     def _stream(self, query: Query) -> Any:
         return self._cursor(query.execution_options(stream_results=True))
+
+    def is_same(self, other: Database) -> bool:
+        return False  # nothing is known of what its snapshots and locks would do
 
     def _begin(self, sql: str) -> None:
         self._end("ROLLBACK")

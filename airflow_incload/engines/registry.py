@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from airflow_incload.core.errors import require
 from airflow_incload.core.ports import Endpoint
@@ -34,4 +34,8 @@ def connect(endpoint: Endpoint, run: Run, *, writable: bool, portable: bool = Fa
         with run.interruptible(db.cancel):
             yield db
     finally:
-        db.close()
+        if db.reading.locked():
+            with suppress(Exception):
+                db.cancel()
+        with db.reading:
+            db.close()

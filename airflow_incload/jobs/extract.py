@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from airflow_incload.core.batch import Batch, Header
@@ -10,7 +12,7 @@ from airflow_incload.core.cursor import Window
 from airflow_incload.core.ports import Reader, Source, Target
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log, new_id
-from airflow_incload.core.watermark import Start, Stream, choose_start, digest
+from airflow_incload.core.watermark import Checkpoint, Start, Stream, choose_start, digest
 from airflow_incload.jobs import checkpoints, sole
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
@@ -30,24 +32,37 @@ class Flow:
         return Stream.between(self.source.identity(), self.target.identity() if self.target else None, self.name)
 
 
+@contextmanager
+def opened(run: Run, flow: Flow) -> Iterator[tuple[Reader, Start, Checkpoint | None]]:
+    """The source, and where its next read starts. The target is closed again, since DuckDB's file locks others out."""
+    # The Variable first, so that it is never from a later load than the ledger shows.
+    checkpoint = checkpoints.read(run, flow.stream)
+    if flow.target:
+        with flow.target.open(run) as store:
+            state, intact = store.state(flow.stream)
+    with flow.source.open(run) as reader:
+        if flow.target:
+            yield reader, choose_start(state, checkpoint, reader.definition, intact), checkpoint
+        else:
+            yield reader, sole.choose_start(checkpoint, reader.definition), checkpoint
+
+
 def begin(run: Run, flow: Flow, reader: Reader, start: Start, everything: bool = False) -> Batch:
     """Start the read. Its rows come as the batch's chunks are taken."""
     stream, caller = flow.stream, run.caller
     run.doing(f"reading {stream.source.label}")
     if flow.window:
-        start, extraction = Start(start.position, start.revision), reader.read_window(flow.window)
+        start, extraction = Start(start.position, start.revision, start.load_id), reader.read_window(flow.window)
     elif everything:
-        start, extraction = Start(revision=start.revision), reader.read_all()
+        start, extraction = Start(revision=start.revision, load_id=start.load_id), reader.read_all()
     else:
         if start.note:
             whence = "from the beginning" if start.at_beginning else "from there"
             log.warning("%s: %s. Reading %s.", stream.source.label, start.note, whence)
         extraction = reader.read(start.position)
     receipt = digest(stream.name, caller, length=32)
-    header = Header(
-        new_id(), stream, reader.definition, start, extraction.schema, extraction.reading, receipt, flow.window
-    )
-    return Batch(header, extraction.chunks)
+    header = Header(new_id(), stream, reader.definition, start, extraction.schema, extraction.reading, receipt)
+    return Batch(replace(header, window=flow.window, dataset=flow.source.dataset(run.services)), extraction.chunks)
 
 
 def log_hold(header: Header) -> None:
@@ -60,22 +75,14 @@ def log_hold(header: Header) -> None:
         )
 
 
-def extract(run: Run, flow: Flow) -> Staged:
+def extract(run: Run, flow: Flow, everything: bool = False) -> Staged:
     began, stream, staging = time.monotonic(), flow.stream, Staging(run)
-    checkpoint = checkpoints.read(run, stream)
-    if flow.target:  # closed again before the read, since an open DuckDB file locks other tasks out
-        with flow.target.open(run) as store:
-            state, intact = store.state(stream)
-    with flow.source.open(run) as reader:
-        if flow.target:
-            start = choose_start(state, checkpoint, reader.definition, intact)
-        else:
-            start = sole.choose_start(checkpoint, reader.definition)
-        batch = begin(run, flow, reader, start)
-        repeats = None if flow.target or flow.window else sole.Repeats(batch.header, checkpoint)
+    with opened(run, flow) as (reader, start, checkpoint):
+        batch = begin(run, flow, reader, start, everything)
+        repeats = None if flow.target or flow.window or everything else sole.repeats(batch.header, checkpoint)
         folder = staging.new_folder()
         chunks = prefetched(batch.chunks)
-        parts = staging.write(folder, repeats.dropped(chunks) if repeats else chunks)
+        parts = staging.write(folder, repeats.filtered(chunks) if repeats else chunks)
     header = replace(batch.header, source=flow.source.arguments())
     staged = staging.publish(folder, Manifest(header, parts, delivered=repeats.remembered() if repeats else ""))
     nulls = f", NULL cursors {header.reading.null_cursors:,}" if header.reading.null_cursors else ""

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from typing import Any
 
-from airflow_incload.core.batch import Batch, Header
+from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError, IncloadError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Source, Target
@@ -21,7 +22,7 @@ from airflow_incload.sources.sql.source import SqlSource
 
 
 def load_source(
-    run: Run, flow: Flow, options: LoadOptions, rework: Callable[[Batch], Batch] | None = None
+    run: Run, flow: Flow, options: LoadOptions, transform: Callable[[Any], Any] | None = None
 ) -> LoadResult:
     """Extract and load in one stream, with no files in between."""
     assert flow.target
@@ -33,7 +34,11 @@ def load_source(
             state, intact = store.state(stream)
             start = choose_start(state, checkpoint, reader.definition, intact)
             batch = begin(run, flow, reader, start, options.mode.reads_everything)
-            result = store.load(rework(batch) if rework else batch, options, reader)
+            if transform:
+                from airflow_incload.jobs.transform import transformed
+
+                batch = transformed(run, batch, transform)
+            result = store.load(batch, options, reader)
     return _finish(run, batch.header, replace(result, seconds=time.monotonic() - began))
 
 
@@ -66,6 +71,8 @@ def _source_of(header: Header) -> Source:
 
 
 def _finish(run: Run, header: Header, result: LoadResult) -> LoadResult:
+    repeats = not result.counts.changed and result.state.changed_by == header.receipt
+    result = replace(result, source=header.dataset, repeats=repeats)
     log.info("%s", result)
     for note in result.notes:
         log.info("%s: %s", result.table, note)

@@ -25,6 +25,24 @@ def cutoff(keep: Age, what: str) -> datetime:
     return now() - parse_duration(keep, what)
 
 
+def retention(
+    column: str | None, keep: Age | None, keep_partitions: int | Age | None = None, keep_log: Age | None = None
+) -> Retention:
+    if (column is None) != (keep is None) or (keep, keep_partitions, keep_log) == (None, None, None):
+        raise ConfigError("Retention needs column and keep together, or keep_partitions, or keep_log.")
+    if isinstance(keep_partitions, str) and keep_partitions.isdigit():
+        keep_partitions = int(keep_partitions)
+    if isinstance(keep_partitions, int) and keep_partitions < 0:
+        raise ConfigError(f"keep_partitions is {keep_partitions}, but it counts the partitions to keep.")
+    by_count = keep_partitions is None or isinstance(keep_partitions, int)
+    return Retention(
+        column=column,
+        cutoff=None if keep is None else cutoff(keep, "keep"),
+        partitions=keep_partitions if by_count else cutoff(keep_partitions, "keep_partitions"),  # type: ignore[arg-type]
+        log_cutoff=None if keep_log is None else cutoff(keep_log, "keep_log"),
+    )
+
+
 def expire(run: Run, target: Target, retention: Retention) -> RetentionResult:
     if retention.chunk_rows < 1:
         raise ConfigError(f"chunk_rows is {retention.chunk_rows}. It must be at least 1.")

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections import Counter
-from collections.abc import Iterator
-
-import pyarrow as pa
-
-from airflow_incload.core.batch import Chunks, Header
+from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.repeats import Repeats
 from airflow_incload.core.run import Run, log
-from airflow_incload.core.values import as_text
-from airflow_incload.core.watermark import Checkpoint, SoleCheckpoint, Start, edited_start
+from airflow_incload.core.watermark import Checkpoint, SoleCheckpoint, Start, with_edit
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.staging import Manifest
 
 MOST_REMEMBERED = 3_500
 """Rows. Their fingerprints fill most of the 64 KB that a Variable holds on MySQL, once it is encrypted."""
-_DIGITS = 12
 
 
 def choose_start(checkpoint: Checkpoint | None, definition: str) -> Start:
@@ -26,7 +19,7 @@ def choose_start(checkpoint: Checkpoint | None, definition: str) -> Start:
         return Start()
     if checkpoint.definition not in ("", definition):
         return Start(revision=checkpoint.load_id, note="the cursor, the columns or the source database changed")
-    return edited_start(checkpoint.saved, checkpoint, checkpoint.load_id)
+    return with_edit(Start(checkpoint.saved, checkpoint.load_id), checkpoint)
 
 
 def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
@@ -71,60 +64,6 @@ def _superseded(header: Header, current: Checkpoint | None) -> str | None:
     return None
 
 
-class Repeats:
-    """Every read starts a little before the last one ended. With no table to look in, the Variable remembers."""
-
-    def __init__(self, header: Header, checkpoint: Checkpoint | None) -> None:
-        goes_on = isinstance(checkpoint, SoleCheckpoint) and not header.start.note
-        text = checkpoint.delivered if goes_on and isinstance(checkpoint, SoleCheckpoint) else ""
-        self.known = Counter(text[at : at + _DIGITS] for at in range(0, len(text), _DIGITS))
-        self.header = header
-        self.next: list[str] = []
-
-    def dropped(self, chunks: Chunks) -> Iterator[pa.RecordBatch]:
-        reading = self.header.reading
-        for chunk in chunks:
-            if reading.cursor is None or not reading.rereads:
-                yield chunk
-                continue
-            again = self._read_again(chunk[reading.cursor.name])
-            marks = _fingerprints(chunk if +self.known else chunk.filter(again))
-            self.next += [m for m, keep in zip(marks, again, strict=True) if keep] if +self.known else marks
-            del self.next[MOST_REMEMBERED + 1 :]
-            yield chunk.filter([self._is_new(mark) for mark in marks]) if +self.known else chunk
-
-    def _is_new(self, mark: str) -> bool:
-        if self.known[mark] <= 0:
-            return True
-        self.known[mark] -= 1
-        return False
-
-    def _read_again(self, cursors: pa.Array) -> list[bool]:
-        reading = self.header.reading
-        assert reading.cursor
-        # A source that learns its position from the rows does not know it yet, so all of them may return.
-        start = reading.cursor.reread_from(reading.position.watermark)
-
-        def returns(value: object) -> bool:
-            try:
-                return (
-                    value is None or start is None or bool(reading.cursor and reading.cursor.parse(value, "") >= start)
-                )
-            except ConfigError:
-                return True
-
-        return [returns(value) for value in cursors.to_pylist()]
-
-    def remembered(self) -> str:
-        if len(self.next) > MOST_REMEMBERED:
-            log.warning(
-                "%s: over %s rows lie at the watermark or in the lookback, so the next run hands some over again",
-                *(self.header.stream.name, f"{MOST_REMEMBERED:,}"),
-            )
-        return "".join(self.next[:MOST_REMEMBERED])
-
-
-def _fingerprints(chunk: pa.RecordBatch) -> list[str]:
-    columns = [(array if pa.types.is_binary(array.type) else as_text(array)).to_pylist() for array in chunk.columns]
-    rows = zip(*columns, strict=True)
-    return [hashlib.blake2b(repr(row).encode(), digest_size=_DIGITS // 2).hexdigest() for row in rows]
+def repeats(header: Header, checkpoint: Checkpoint | None) -> Repeats:
+    remembered = checkpoint.delivered if isinstance(checkpoint, SoleCheckpoint) and not header.start.note else ""
+    return Repeats(header, remembered, MOST_REMEMBERED)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
@@ -13,6 +14,7 @@ from airflow_incload.bridge.services import AirflowServices, TaskVariables
 from airflow_incload.core.errors import PermanentError
 from airflow_incload.core.ports import Place
 from airflow_incload.core.run import Caller, Run
+from airflow_incload.core.stored import in_utc
 from airflow_incload.jobs.supervise import supervise
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 class JobOperator(BaseOperator):
     """Jobs are imported inside ``job``, so that parsing a DAG imports no pyarrow and no driver."""
 
-    template_ext = (".sql",)
+    template_ext: Sequence[str] = (".sql",)
     ui_color = "#d7ecf5"
     _run: Run | None = None
 
@@ -30,9 +32,12 @@ class JobOperator(BaseOperator):
         raise NotImplementedError
 
     def execute(self, context: Context) -> Any:
+        return self.run_job(context)
+
+    def run_job(self, context: Context) -> Any:
         ti = context["ti"]
         caller = Caller(ti.dag_id, ti.task_id, ti.run_id, -1 if ti.map_index is None else ti.map_index)
-        self._run = run = Run(AirflowServices(TaskVariables()), caller)
+        self._run = run = Run(AirflowServices(TaskVariables()), caller, in_utc(context["dag_run"].run_after))
         try:
             return supervise(run, lambda: self.job(run, context))
         except PermanentError as error:

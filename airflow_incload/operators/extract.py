@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from airflow_incload.bridge.registry import announce
 from airflow_incload.core.modes import DedupeOn, check_choice
 from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.run import Run
@@ -24,6 +25,7 @@ class IncrementalExtractOperator(JobOperator):
         ``CommitWatermarkOperator`` moves the watermark.
     :param stream: A name for the stream, in place of the one made from source and target.
     :param backfill: ``(start, end)`` or ``"data_interval"``: read that range and leave the watermark alone.
+    :param full: Read all of the source's rows, as a replace or an overwrite needs.
     """
 
     template_fields = ("source", "target", "stream", "backfill")
@@ -35,6 +37,7 @@ class IncrementalExtractOperator(JobOperator):
         target: Target | None = None,
         stream: str | None = None,
         backfill: Backfill | None = None,
+        full: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -42,11 +45,14 @@ class IncrementalExtractOperator(JobOperator):
         self.target = target
         self.stream = stream
         self.backfill = backfill
+        self.full = full
 
     def job(self, run: Run, context: Context) -> BatchRef:
         from airflow_incload.jobs.extract import Flow, extract
 
-        return BatchRef.of(extract(run, Flow(self.source, self.target, self.stream, window(self.backfill, context))))
+        flow = Flow(self.source, self.target, self.stream, window(self.backfill, context))
+        announce(context, flow.stream, self.target)
+        return BatchRef.of(extract(run, flow, self.full))
 
 
 class AntiJoinDedupeOperator(JobOperator):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_incload.bridge import signals
+from airflow_incload.bridge.registry import announce
 from airflow_incload.core.modes import Deletes, LoadOptions, Mode, OnSchemaChange, Upsert
 from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Dataset
 from airflow_incload.operators.backfill import Backfill, window
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.operators.reference import open_batch
@@ -41,6 +45,8 @@ class BaseLoadOperator(JobOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.target = target
+        self.outlets = [*(outlet for outlet in self.outlets if outlet != signals.LOADS), signals.LOADS]
+        self._lineage: tuple[Dataset | None, LoadResult] | None = None
         self.options = LoadOptions(
             mode=mode or Upsert(),
             on_schema_change=on_schema_change,
@@ -49,11 +55,21 @@ class BaseLoadOperator(JobOperator):
             max_rejects=max_rejects,
         )
 
+    def rendered_options(self) -> LoadOptions:
+        return self.options
+
     def load(self, run: Run, context: Context) -> LoadResult:
         raise NotImplementedError
 
     def job(self, run: Run, context: Context) -> dict[str, Any]:
-        return self.load(run, context).as_json()
+        result = self.load(run, context)
+        signals.emit_asset_event(context, self.target, result)
+        signals.send_metrics(result)
+        self._lineage = (self.target.dataset(run.services), result)
+        return result.as_json()
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        return self._lineage and signals.lineage(*self._lineage)
 
 
 class LoadOperator(BaseLoadOperator):
@@ -63,7 +79,7 @@ class LoadOperator(BaseLoadOperator):
     :param source: For ``deletes``, when the extract's source has a password in its URL.
     """
 
-    template_fields = ("batch", "target", "source")
+    template_fields: Sequence[str] = ("batch", "target", "source")
 
     def __init__(self, *, batch: Any, source: Source | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -73,7 +89,9 @@ class LoadOperator(BaseLoadOperator):
     def load(self, run: Run, context: Context) -> LoadResult:
         from airflow_incload.jobs.load import load_staged
 
-        return load_staged(run, open_batch(run, self.batch), self.target, self.options, self.source)
+        manifest = open_batch(run, self.batch)
+        announce(context, manifest.header.stream, self.target)
+        return load_staged(run, manifest, self.target, self.rendered_options(), self.source)
 
 
 class UpsertLoadOperator(LoadOperator):
@@ -92,22 +110,30 @@ class IncrementalLoadOperator(BaseLoadOperator):
     :param source: Where the rows come from.
     :param stream: A name for the stream, in place of the one made from source and target.
     :param backfill: ``(start, end)`` or ``"data_interval"``: load that range and leave the watermark alone.
+    :param transform: A function from DataFrame to DataFrame, applied to each chunk on its way.
     """
 
     template_fields = ("source", "target", "stream", "backfill")
 
     def __init__(
-        self, *, source: Source, stream: str | None = None, backfill: Backfill | None = None, **kwargs: Any
+        self,
+        *,
+        source: Source,
+        stream: str | None = None,
+        backfill: Backfill | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.source = source
         self.stream = stream
         self.backfill = backfill
+        self.transform = transform
 
     def load(self, run: Run, context: Context) -> LoadResult:
         from airflow_incload.jobs.extract import Flow
         from airflow_incload.jobs.load import load_source
 
-        return load_source(
-            run, Flow(self.source, self.target, self.stream, window(self.backfill, context)), self.options
-        )
+        flow = Flow(self.source, self.target, self.stream, window(self.backfill, context))
+        announce(context, flow.stream, self.target)
+        return load_source(run, flow, self.rendered_options(), self.transform)

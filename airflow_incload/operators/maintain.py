@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from datetime import date, timedelta
+from dataclasses import replace
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.ports import Retention, Target
@@ -20,21 +21,23 @@ class RetentionOperator(JobOperator):
     :param target: The table.
     :param column: The date or timestamp that tells a row's age. Rows where it is NULL stay.
     :param keep: A duration such as ``timedelta(days=365)`` or ``"365d"``, or the first date to keep.
+    :param keep_partitions: Drop whole partitions, but for the last so many, or those loaded within a duration.
     :param keep_log: The same for the table's entries in the load log. By default they stay.
     :param chunk_rows: How many rows one transaction deletes.
     :param dry_run: Count, and delete nothing.
     :param allow_empty: Go on even if no row would be left.
     """
 
-    template_fields = ("target", "column", "keep", "keep_log")
+    template_fields = ("target", "column", "keep", "keep_partitions", "keep_log")
 
     def __init__(
         self,
         *,
         target: Target,
-        column: str,
-        keep: timedelta | date | str,
-        keep_log: timedelta | date | str | None = None,
+        column: str | None = None,
+        keep: maintain.Age | None = None,
+        keep_partitions: int | maintain.Age | None = None,
+        keep_log: maintain.Age | None = None,
         chunk_rows: int = Retention.chunk_rows,
         dry_run: bool = False,
         allow_empty: bool = False,
@@ -44,20 +47,15 @@ class RetentionOperator(JobOperator):
         self.target = target
         self.column = column
         self.keep = keep
+        self.keep_partitions = keep_partitions
         self.keep_log = keep_log
         self.chunk_rows = chunk_rows
         self.dry_run_only = dry_run  # BaseOperator has a method of that name
         self.allow_empty = allow_empty
 
     def job(self, run: Run, context: Context) -> dict[str, Any]:
-        retention = Retention(
-            column=self.column,
-            cutoff=maintain.cutoff(self.keep, "keep"),
-            log_cutoff=None if self.keep_log is None else maintain.cutoff(self.keep_log, "keep_log"),
-            chunk_rows=self.chunk_rows,
-            dry_run=self.dry_run_only,
-            allow_empty=self.allow_empty,
-        )
+        rules = maintain.retention(self.column, self.keep, self.keep_partitions, self.keep_log)
+        retention = replace(rules, chunk_rows=self.chunk_rows, dry_run=self.dry_run_only, allow_empty=self.allow_empty)
         return maintain.expire(run, self.target, retention).as_json()
 
 

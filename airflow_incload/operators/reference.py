@@ -9,8 +9,10 @@ from airflow.sdk import serde
 
 from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.core import stored
+from airflow_incload.core.batch import Chunks
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.run import Run
+from airflow_incload.core.schema import Schema
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,20 +44,26 @@ class BatchRef(Mapping[str, Any]):
 
     def to_pandas(self) -> pd.DataFrame:
         """All the rows at once. For a large batch, use ``iter_pandas``."""
-        return next(self._frames(whole=True))
+        from airflow_incload.core.frames import to_frame
+
+        return to_frame(*self._open())
 
     def iter_pandas(self) -> Iterator[pd.DataFrame]:
-        return self._frames(whole=False)
-
-    def _frames(self, whole: bool) -> Iterator[pd.DataFrame]:
         from airflow_incload.core.frames import to_frame
+
+        schema, chunks = self._open()
+        return (to_frame(schema, [chunk]) for chunk in chunks)
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        schema, chunks = self._open()
+        return (row for chunk in chunks for row in chunk.select(schema.names).to_pylist())
+
+    def _open(self) -> tuple[Schema, Chunks]:
         from airflow_incload.jobs.staging import Staging
 
         run = Run(AirflowServices())
         manifest = open_batch(run, self)
-        chunks = Staging(run).chunks(manifest.parts)
-        for piece in [chunks] if whole else ([chunk] for chunk in chunks):
-            yield to_frame(manifest.header.schema, piece)
+        return manifest.header.schema, Staging(run).chunks(manifest.parts)
 
     def serialize(self) -> dict[str, Any]:
         return self._fields

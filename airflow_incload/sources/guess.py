@@ -12,7 +12,7 @@ from airflow_incload.core.schema import BIGINT, DOUBLE, NUMBERS, ColumnType, Kin
 from airflow_incload.core.values import as_text
 from airflow_incload.sources.cells import Cells, common_kind
 
-_FLOAT_SCALE = 10
+_FLOAT_SCALE = 15
 """A number with this many digits after the point was most likely printed from a float, and the next has more."""
 _MOST_DIGITS = 76
 
@@ -51,6 +51,7 @@ class Guess:
         return unsettled and all(each.kind in NUMBERS for each in types)
 
     def measure(self, array: pa.Array) -> None:
+        self.floats = self.floats and not pa.types.is_decimal(array.type)
         for number in map(Decimal, as_text(array.drop_null().unique()).to_pylist()):
             if number.is_finite():
                 self.whole = max(self.whole, number.adjusted() + 1)

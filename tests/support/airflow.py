@@ -14,7 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 _IMPORTS = """
 from datetime import *
 from airflow.sdk import DAG, Asset, task
-from airflow_incload import *
+from airflow_incload import Append, AppendHigher, AppendNew, History, Replace, SqlSource, SqlTarget, Upsert
 from airflow_incload.operators import *
 """
 
@@ -78,7 +78,7 @@ class Airflow:
         )
 
     def dag(self, body, options=""):
-        """A DAG whose tasks ``body`` makes, with all our public names imported."""
+        """A DAG whose tasks ``body`` makes, with the operators, modes, SqlSource and SqlTarget imported."""
         dag_id = f"dag_{uuid.uuid4().hex[:8]}"
         body = textwrap.indent(textwrap.dedent(body), "    ")
         return self._install(dag_id, f"{_IMPORTS}\nwith DAG({dag_id!r}, {options}) as dag:\n{body}")[0]

@@ -40,8 +40,10 @@ class Harness:
     def run(self, run_id=None):
         return Run(self.services, Caller("dag", "task", run_id) if run_id else None)
 
-    def load(self, source, target, *, window=None, stream=None, run_id=None, **options):
-        return load.load_source(self.run(run_id), extract.Flow(source, target, stream, window), LoadOptions(**options))
+    def load(self, source, target, *, window=None, stream=None, run_id=None, transform=None, **options):
+        return load.load_source(
+            self.run(run_id), extract.Flow(source, target, stream, window), LoadOptions(**options), transform
+        )
 
     def extract(self, source, target=None, *, window=None):
         return extract.extract(self.run(), extract.Flow(source, target, window=window)).manifest

@@ -171,6 +171,12 @@ class DuckDB(Database):
         loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER)
         return Sql("encode(", sa.cast(value, sa.Text), ")") if loose else value
 
+    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
+        return sa.func.hex(value) if type_.kind is Kind.BINARY else super().spelling(value, type_)
+
+    def hash(self, text: Expr) -> Expr:
+        return Sql("('0x' || substr(md5(", text, "), 1, 10))::bigint")
+
     def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
         some = sa.select(Sql("rowid")).select_from(table).where(condition).limit(limit).correlate(None)
         return self.execute(sa.delete(table).where(Sql("rowid IN (", some, ")"), condition))

@@ -223,6 +223,17 @@ class MySQL(Database):
     def ordered(self, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
         return Sql("CAST(", value, " AS DECIMAL(65,30))") if kind in NUMBERS and type_.kind is Kind.TEXT else value
 
+    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
+        value = sa.func.hex(value) if type_.kind is Kind.BINARY else self._readable(value, type_)
+        return Sql("CAST(", value, " AS CHAR CHARACTER SET utf8mb4)")
+
+    def without_trailing_zeros(self, text: Expr) -> Expr:
+        trimmed = Sql("TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM ", text, "))")
+        return sa.case((text.like(Sql("'%.%'")), trimmed), else_=text)
+
+    def hash(self, text: Expr) -> Expr:
+        return Sql("CAST(CONV(SUBSTR(MD5(", text, "), 1, 10), 16, 10) AS UNSIGNED)")
+
     def fence(self, scan: Scan) -> Fence:
         return fence.fence(self, scan)
 

@@ -237,9 +237,7 @@ class Postgres(Database):
         # The binary form of an array or composite holds type ids, which differ between databases.
         if not isinstance(rows.db, Postgres) or any(each.type.kind is Kind.OTHER for each in columns):
             return None
-        piped = self._copy_in(table, columns, "(FORMAT binary)", rows.db._blocks(rows.query, "(FORMAT binary)", 2**16))
-        rows.db.rollback()
-        return piped
+        return self._copy_in(table, columns, "(FORMAT binary)", rows.db._blocks(rows.query, "(FORMAT binary)", 2**16))
 
     def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
         return super().insert_from(table, names, Sql("OVERRIDING SYSTEM VALUE ", query))
@@ -248,6 +246,12 @@ class Postgres(Database):
         # json has no equality, and 1.0 = 1.00, '1 day' = '24 hours'.
         loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER) or type_.native == "numeric"
         return Sql("(", value, '::text COLLATE "C")') if loose else value
+
+    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
+        return Sql("upper(encode(", value, ", 'hex'))") if type_.kind is Kind.BINARY else super().spelling(value, type_)
+
+    def hash(self, text: Expr) -> Expr:
+        return Sql("('x' || substr(md5(", text, "), 1, 10))::bit(40)::bigint")
 
     def fence(self, scan: Scan) -> Fence:
         return fence.fence(self, scan)

@@ -74,7 +74,12 @@ def _behind_open_transactions(db: Database, primary: Database, scan: Scan, also:
         watermark = untag(earlier["candidate"])
     elif earlier:  # keep the older candidate, or a steady overlap of transactions would hold it for ever
         pending = earlier
-    return Fence(watermark, _reason(still_open), {**scan.saved.memo, "pending": pending}, also)
+    return Fence(
+        watermark,
+        _reason(still_open),
+        {**({"xmin": scan.saved.memo["xmin"]} if also is not None else {}), "pending": pending},
+        also,
+    )
 
 
 def _reason(still_open: dict[str, Any]) -> str:

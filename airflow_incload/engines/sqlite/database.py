@@ -48,7 +48,8 @@ class SQLite(Database):
         uri = f"file:{quote(str(self.path))}?{urlencode(options)}"
         # The wait is short, and repeated, because SQLite cannot be interrupted while it waits.
         connection = sqlite3.connect(uri, timeout=0.25, uri=True, isolation_level=None, check_same_thread=False)
-        connection.create_function("incload_instant", 1, types.instant, deterministic=True)
+        for name, function in types.FUNCTIONS.items():
+            connection.create_function(name, 1, function, deterministic=True)
         if is_new:  # only an empty file can be told to give space back without a rewrite
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         return connection
@@ -209,6 +210,13 @@ class SQLite(Database):
             if last := types.instant(self.scalar(dated.order_by(value.desc()).limit(1))):
                 query = query.where(value >= _day(datetime.fromisoformat(last), -2))
         return super().top(query, value, type_, kind)
+
+    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
+        is_time = type_.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and (type_.scale or 0) <= 6
+        return sa.func.incload_spelling(sa.func.coalesce(sa.func.incload_instant(value), value) if is_time else value)
+
+    def hash(self, text: Expr) -> Expr:
+        return sa.func.incload_hash(text)
 
     def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
         without_rowid = self.scalar(Sql("SELECT wr FROM pragma_table_list(", bind(table.name), ")"))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
@@ -136,3 +137,19 @@ def instant(value: object) -> str | None:
         return (in_utc(moment).replace(tzinfo=None) if moment.tzinfo else moment).isoformat(" ", "microseconds")
     except (ValueError, OverflowError):
         return None
+
+
+def _spelling(value: object) -> str | None:
+    """SQLite's own cast cuts a float to 15 digits."""
+    return None if value is None else value.hex().upper() if isinstance(value, bytes) else str(value)
+
+
+def _hash(text: str | None) -> int | None:
+    return None if text is None else int(hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:10], 16)
+
+
+FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "incload_instant": instant,
+    "incload_spelling": _spelling,
+    "incload_hash": _hash,
+}

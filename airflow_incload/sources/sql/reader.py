@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
-from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +13,18 @@ import sqlalchemy as sa
 from airflow_incload.core.batch import Extraction, Reading
 from airflow_incload.core.cursor import Cursor, Window
 from airflow_incload.core.errors import ConfigError, RefusedError
-from airflow_incload.core.ports import Reader, Scope
-from airflow_incload.core.schema import NUMBERS, Column, Kind, Schema, TableName
+from airflow_incload.core.partition import PARTITION
+from airflow_incload.core.ports import Audit, Reader, Scope
+from airflow_incload.core.schema import NUMBERS, Kind, Schema, TableName
 from airflow_incload.core.stored import in_utc, tag, untag
 from airflow_incload.core.watermark import Position, digest
-from airflow_incload.engines import statements
+from airflow_incload.engines import checksums, statements
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.fence import Fence, Scan, Stamps
 from airflow_incload.engines.statements import Expr, Query, Sql
 from airflow_incload.sources.sql import last_run
+from airflow_incload.sources.sql.audit import SqlAudit
+from airflow_incload.sources.sql.stamp import StampColumn
 
 if TYPE_CHECKING:
     from airflow_incload.sources.sql.source import SqlSource
@@ -36,15 +38,15 @@ class SqlReader(Reader):
         self.table = statements.table(self.name, self.available.names) if self.name else None
         self.uses_last_run = last_run.mentioned(source.query) or last_run.mentioned(source.where)
         self._bind(last_run.BEGINNING)
-        self.column: Column | None = None
-        self.cursor: Cursor | None = None
+        self.stamp: StampColumn | None = None
         if source.cursor and not db.is_row_version(self.table, source.cursor):
-            self.column = self.available.get(source.cursor, "The cursor")
-            kind = db.cursor_kind(self.relation, self.column)
-            self.cursor = Cursor(self.column.name, kind, source.lookback, source.cursor_timezone)
-        self.schema = self._chosen(
-            [*source.columns, *([self.column.name] if self.column else [])] if source.columns else []
-        )
+            column = self.available.get(source.cursor, "The cursor")
+            kind = db.cursor_kind(self.relation, column)
+            self.stamp = StampColumn(self, column, Cursor(column.name, kind, source.lookback, source.cursor_timezone))
+        self.cursor = self.stamp.cursor if self.stamp else None
+        self.schema = self._chosen()
+        if source.partition is not None and not db.exists(self.relation, self.filters[-1]):
+            raise ConfigError(f"{self.name} has no rows in a partition named {source.partition}.")
 
     def _describe(self) -> Schema:
         if self.name is None:
@@ -67,10 +69,15 @@ class SqlReader(Reader):
         else:
             self.relation = statements.subquery(self._sql(self.source.query, since), "query", self.available.names)
         self.filters: list[Expr] = [Sql("(", self._sql(self.source.where, since), "\n)")] if self.source.where else []
+        if self.source.partition is not None:
+            self.filters.append(
+                self.relation.c[self.available.get(PARTITION, "The column").name] == self.source.partition
+            )
 
-    def _chosen(self, wanted: Sequence[str]) -> Schema:
-        if not wanted:
-            return self.available
+    def _chosen(self) -> Schema:
+        wanted = [*self.source.columns, *([self.cursor.name] if self.cursor else [])]
+        if not self.source.columns:  # a partition's name is not one of its rows' values
+            wanted = [name for name in self.available.names if name != PARTITION or self.source.partition is None]
         columns = tuple(dict.fromkeys(self.available.get(name, "The column") for name in wanted))
         has_key = set(self.available.key) <= {column.name for column in columns}
         return Schema(columns, self.available.key if has_key else ())
@@ -99,8 +106,8 @@ class SqlReader(Reader):
         return self._read(Position(), None)
 
     def _read(self, saved: Position, floor: Any) -> Extraction:
-        if self.cursor and self.column:
-            return self._by_cursor(self.cursor, self.column, saved, floor)
+        if self.stamp:
+            return self._by_cursor(self.stamp, saved, floor)
         if self.source.cursor:
             return self._by_row_version(self.source.cursor, saved)
         if self.uses_last_run:
@@ -108,44 +115,52 @@ class SqlReader(Reader):
         self.db.begin_read()
         return self._extraction(Reading(self.db.now(), complete=True, current=True, rereads=False))
 
-    def _by_cursor(self, cursor: Cursor, column: Column, saved: Position, floor: Any) -> Extraction:
-        db, began = self.db, self.db.now()
+    def _by_cursor(self, stamp: StampColumn, saved: Position, floor: Any) -> Extraction:
+        began, cursor = self.db.now(), stamp.cursor
         since = self._go_back(untag(saved.memo.get("last_run")))
         saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"))
-        start = cursor.reread_from(saved.watermark, floor)
-        value = self.relation.c[column.name]
-        unstamped = db.unstamped(value, column, cursor.kind)
-        from_start = sa.true() if start is None else db.at_least(value, cursor.kind, start)
-        stamped = self.select([column.name], from_start, sa.not_(unstamped))
-        if (ceiling := cursor.ceiling(began)) is not None:
-            stamped = stamped.where(db.below(value, cursor.kind, ceiling))
+        start = stamp.start(saved.watermark, floor)
         lowest = floor if saved.watermark is None else saved.watermark
-        stamps = Stamps(cursor, column, stamped, [self.relation.c[name] for name in self.available.key])
-        fence = self._fence(saved, lambda: self._highest(cursor, column, stamped, lowest), stamps)
-        fence = replace(fence, watermark=lowest if fence.watermark is None else fence.watermark)
-        if self.uses_last_run:
-            fence.memo["last_run"] = saved.memo.get("last_run") if fence.held else tag(began)
-        reading = self._reading(saved, fence, cursor.name, start)
-        reading.complete &= since is None
-        reading.null_cursors = db.scalar(statements.count(self.relation, *self.filters, unstamped))
-        return self._extraction(
-            reading, sa.or_(from_start, unstamped, sa.false() if fence.also is None else fence.also)
+        stamps = Stamps(
+            cursor, stamp.column, stamp.present(start, began), [self.relation.c[n] for n in self.available.key]
         )
+        fence = self._fence(saved, lambda: stamp.highest(stamps.query, lowest), stamps)
+        watermark = lowest if fence.watermark is None else fence.watermark
+        memo = fence.memo | stamp.edge(watermark)
+        if self.uses_last_run:
+            memo["last_run"] = saved.memo.get("last_run") if fence.held else tag(began)
+        reading = self._reading(saved, replace(fence, watermark=watermark, memo=memo), cursor.name, start)
+        reading.complete &= since is None
+        reading.null_cursors = stamp.count(stamp.unstamped)
+        return self._extraction(reading, sa.or_(stamp.read_from(start), *([] if fence.also is None else [fence.also])))
 
-    def _highest(self, cursor: Cursor, column: Column, stamped: Query, lowest: Any) -> Any:
-        value = self.relation.c[column.name]
-        if not (rows := self.db.records(self.db.top(stamped, value, column.type, cursor.kind), [column])):
-            return lowest
-        top = rows[0][column.name]
-        if cursor.kind in NUMBERS and not Decimal(top).is_finite():  # NaN sorts above every number
-            return self._highest(cursor, column, stamped.where(value < statements.bind(top)), lowest)
-        top = cursor.parse(top, f"A value of {cursor.name}")
-        return top if lowest is None or isinstance(top, str) else max(top, lowest)
+    def pending(self, saved: Position) -> Expr:
+        """Rows that may have changed since the load that saved this position."""
+        if not self.source.cursor:
+            return sa.false()
+        if saved.watermark is None:
+            return sa.true()
+        return self.stamp.pending(saved) if self.stamp else self.db.row_versions().since(saved.watermark)
+
+    def has_new_rows(self, position: Position) -> bool:
+        if self.uses_last_run:
+            self._go_back(untag(position.memo.get("last_run")) if self.source.cursor else position.watermark)
+        self.db.begin_read()
+        if self.stamp:
+            return self.stamp.has_new_rows(position, self.scope.floor)
+        return self.db.exists(self.relation, *self.filters, self.pending(position) if self.source.cursor else sa.true())
+
+    def cells(self, names: Sequence[str]) -> list[checksums.Cell]:
+        columns = [self.schema.get(name, "The column") for name in names]
+        return [(self.relation.c[column.name], column.type, column.type.kind) for column in columns]
+
+    def audit(self, saved: Position | None) -> Audit:
+        return SqlAudit(self, saved)
 
     def _by_row_version(self, name: str, saved: Position) -> Extraction:
         versions = self.db.row_versions()
         start = Cursor(name, Kind.INTEGER).parse(saved.watermark, "The watermark")
-        reading = self._reading(saved, Fence(versions.watermark), name, start)
+        reading = replace(self._reading(saved, Fence(versions.watermark), name, start), by_row_version=True)
         return self._extraction(reading, sa.true() if start is None else versions.since(start))
 
     def _by_last_run(self, saved: Position) -> Extraction:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import names
-from airflow_incload.core.ports import Reader, Source
+from airflow_incload.core.ports import Reader, Services, Source
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
-from airflow_incload.core.watermark import Identity
+from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import SqlPlace
 
 if TYPE_CHECKING:
@@ -36,12 +36,13 @@ class SqlSource(SqlPlace, Source):
     :param lookback: How far before the watermark each run starts: one minute for times, else nothing.
     :param cursor_timezone: The zone of a cursor that stores local time.
     :param primary_conn_id: The primary, when ``conn_id`` is a PostgreSQL replica.
+    :param partition: Read one partition of a table that ``PartitionLoadOperator`` fills.
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
     """
 
     template_fields = (
         *("conn_id", "url", "table", "schema", "query", "where", "columns"),
-        *("cursor", "initial_value", "lookback", "cursor_timezone", "primary_conn_id"),
+        *("cursor", "initial_value", "lookback", "cursor_timezone", "primary_conn_id", "partition"),
     )
 
     def __init__(
@@ -59,6 +60,7 @@ class SqlSource(SqlPlace, Source):
         lookback: Lookback | None = None,
         cursor_timezone: str | None = None,
         primary_conn_id: str | None = None,
+        partition: str | None = None,
         portable: bool = False,
     ) -> None:
         super().__init__(conn_id, url, portable)
@@ -76,11 +78,15 @@ class SqlSource(SqlPlace, Source):
         self.lookback = lookback
         self.cursor_timezone = cursor_timezone
         self.primary_conn_id = primary_conn_id
+        self.partition = partition
 
     def identity(self) -> Identity:
         table = str(TableName.parse(self.table, self.schema)) if self.table else "query"
-        scope = "\n".join(text.strip() for text in (self.query, self.where) if text)
+        scope = "\n".join(text.strip() for text in (self.query, self.where, self.partition) if text)
         return replace(self._identity(table), scope=scope, is_query=self.query is not None)
+
+    def dataset(self, services: Services) -> Dataset | None:
+        return self._dataset(services, TableName.parse(self.table, self.schema)) if self.table else None
 
     def arguments(self) -> dict[str, Any] | None:
         if self.secrets():

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 from airflow_incload.core.results import LoadResult
+from airflow_incload.core.standing import has_moved, next_state
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.targets.sql import witness
 from airflow_incload.targets.sql.load import Load
@@ -20,59 +21,35 @@ def commit(load: Load, began: float) -> LoadResult:
     new_rejects = load.reject_log.keep(load.id, counts.read, load.partition)
     state = _next_state(load)
     notes = (*filter(None, [header.start.note, load.standing.note]), *load.notes, *load.layout.changes)
-    result = LoadResult(
-        load.name.name, header.reading.range, counts, state, time.monotonic() - began, load.id, notes, before
+    result = LoadResult(load.name.name, header.reading.range, counts, state, 0, load.id, notes, before, load.partition)
+    news = (
+        counts.changed,
+        new_rejects,
+        load.recorded,
+        header.start.note,
+        header.replays,
+        load.edits and load.edits.has_news,
     )
-    if before and not (counts.changed or new_rejects or load.recorded or header.start.note or _moved(before, state)):
+    if before and not (any(news) or has_moved(before, state)):
         load.db.rollback()
-        return replace(result, state=before, load_id=None)
+        return replace(result, state=before, seconds=time.monotonic() - began, load_id=None, partition=None)
     load.ledger.ensure()
+    for write in (*load.at_commit, *([load.edits.write] if load.edits else [])):
+        write()
     _retire_predecessors(load)
-    result = replace(result, state=load.ledger.save(state, before))
-    load.ledger.log(result, load.layout.changes, load.partition)
+    result = replace(result, state=load.ledger.save(state, before), seconds=time.monotonic() - began)
+    load.ledger.log(result, "repair" if header.repairs else load.options.mode.label, load.layout.changes)
     load.db.commit()
     return result
 
 
-def _moved(before: StreamState, after: StreamState) -> bool:
-    incidental = {name: getattr(before, name) for name in ("load_id", "read_at", "dag_id", "task_id")}
-    return replace(after, **incidental) != before
-
-
 def _next_state(load: Load) -> StreamState:
-    header, before, caller = load.header, load.state, load.db.run.caller
-    reading, trusted = header.reading, load.trusted
-    state = StreamState(
-        stream=header.stream,
-        definition=header.definition,
-        revision=before.revision if before else "",
-        load_id=load.id,
-        position=load.standing.position(header),
-        read_at=reading.read_at,
-        mode=load.options.mode.name,
-        cursor=reading.cursor.name if reading.cursor else None,
-        cursor_kind=reading.cursor.kind if reading.cursor else None,
-        columns={column.name: column.type for column in header.schema.columns},
-        first_columns=trusted.first_columns
-        if trusted and not load.options.mode.reads_everything
-        else tuple(header.schema.names),
-        keys=tuple(load.layout.keys),
-        witness=load.witness,
-        highest=load.highest,
-        dag_id=caller.dag_id or (before.dag_id if before else None),
-        task_id=caller.task_id or (before.task_id if before else None),
+    state = next_state(load.id, load.header, load.options, load.standing, load.trusted, load.db.run.caller, load.counts)
+    state = replace(
+        state, keys=tuple(load.layout.keys), witness=load.witness, highest=load.highest, delivered=load.delivered
     )
-    if trusted and load.standing.fixed is not None:
-        # The position is another load's, and so is all that gives it meaning.
-        kept = (
-            "definition",
-            "load_id",
-            "retired",
-            "dag_id",
-            "task_id",
-            *(("read_at", "columns") if load.standing.stale else ()),
-        )
-        state = replace(state, **{name: getattr(trusted, name) for name in kept})
+    if not state.stores_rows:
+        return state
     unwitnessed = state.witness is None and load.counts.unchanged
     if unwitnessed or (load.counts.deleted and not witness.is_intact(load.db, load.target, load.schema_now, state)):
         state = replace(state, witness=witness.pick(load.db, load.target, load.witness_columns))

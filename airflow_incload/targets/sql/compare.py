@@ -169,11 +169,14 @@ class Comparer:
     def surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> Rows:
         """The rows beyond those that the table has: of three equal rows, where it has one, two."""
         db, table, target = self.db, rows.table, self.target
+        if not compared:
+            return rows
         # Equal rows have equal cursors, which narrows the search to what an index finds.
         searches: list[Expr] = [sa.true()]
-        if name := self.layout.cursor:
+        if (name := self.layout.cursor) and name in compared:
             searches = [target.c[name].in_(sa.select(table.c[name])), target.c[name].is_(None)]
-        held = [self.derive(sa.select(*self.values(target)).where(search, *among)) for search in searches]
+        stored = [self.stored(column.name) for column in self.layout.columns]
+        held = [self.derive(sa.select(*stored).select_from(target).where(search, *among)) for search in searches]
         if not any(part.count for part in held):
             return rows
         sides = [sa.select(*self.values(part.table), Sql("0").label(NEW)) for part in held]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks, absent
 from airflow_incload.core.fit import fit
@@ -42,6 +42,8 @@ class Intake:
         self.db, self.layout, self.rejects = db, layout, rejects
         self.read = 0
         self.refused = 0
+        self.tap: Callable[[pa.RecordBatch], None] | None = None
+        """Sees each chunk of good rows."""
 
     def stage(self, chunks: Chunks, *, numbered: bool = False, folded: bool = False) -> Rows:
         number = self.db.store_type(BIGINT)
@@ -52,19 +54,31 @@ class Intake:
         return Rows(table, self.write(chunks, table, extra), extra)
 
     def write(self, chunks: Chunks, table: Table, extra: Sequence[Column] = ()) -> int:
-        pipes = isinstance(chunks, QueryRows) and not extra and self._needs_no_checks(chunks)
-        if pipes and (piped := self.db.pipe(cast("QueryRows", chunks), table, self.layout.columns)) is not None:
-            self.read = piped
-            return piped
         names = [column.name for column in extra]
-        fitted = (self._fit(chunk, names) for chunk in prefetched(chunks))
-        return self.db.write(table, [*self.layout.columns, *extra], fitted)
+        if isinstance(chunks, QueryRows) and (moved := self._move(chunks, table, names)) is not None:
+            chunks.done()
+            self.read = moved
+            return moved
+        return self.db.write(table, [*self.layout.columns, *extra], self.fitted(chunks, names))
 
-    def _needs_no_checks(self, rows: QueryRows) -> bool:
-        pairs = self.layout.pairs
-        return len(pairs) == len(rows.columns) and all(
-            source.type.same_as(target.type) and (target.nullable or not source.nullable) for source, target in pairs
-        )
+    def _move(self, rows: QueryRows, table: Table, extra: Sequence[str]) -> int | None:
+        """Rows of equal types need no checks, and so need not pass through this process."""
+        pairs, query = self.layout.pairs, rows.query
+        if self.tap or set(extra) - {ROW} or len(pairs) != len(rows.columns):
+            return None
+        if not all(source.type.same_as(target.type) for source, target in pairs):
+            return None
+        values = zip(query.selected_columns, pairs, strict=True)
+        nulls = [value.is_(None) for value, (source, target) in values if source.nullable and not target.nullable]
+        if not self.db.is_same(rows.db):
+            return None if nulls or extra else self.db.pipe(rows, table, self.layout.columns)
+        if nulls and rows.db.exists(query.where(sa.or_(*nulls)).subquery("nulls")):
+            return None
+        query = query.add_columns(sa.func.row_number().over()) if extra else query
+        return self.db.insert_from(table, [*(column.name for column in self.layout.columns), *extra], query)
+
+    def fitted(self, chunks: Chunks, extra: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
+        return (self._fit(chunk, extra) for chunk in prefetched(chunks))
 
     def _fit(self, chunk: pa.RecordBatch, extra: Sequence[str]) -> pa.RecordBatch:
         fitted, ugly = fit(chunk, self.layout.pairs, self.db)
@@ -76,6 +90,8 @@ class Intake:
         self.read += chunk.num_rows
         self.refused += chunk.num_rows - fitted.num_rows
         self.db.run.advance(chunk.num_rows)
+        if self.tap:
+            self.tap(fitted)
         return fitted
 
     def _extras(

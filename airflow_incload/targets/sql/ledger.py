@@ -138,7 +138,7 @@ class Ledger:
         if not self.update(TABLES, {"state": stored.dump(state)}, target_table=self.target_table):
             self.insert(TABLES, target_table=self.target_table, state=stored.dump(state))
 
-    def log(self, result: LoadResult, schema_changes: list[str], partition: str | None = None) -> None:
+    def log(self, result: LoadResult, mode: str, schema_changes: list[str]) -> None:
         state = result.state
         detail = {
             "range": result.range,
@@ -151,10 +151,10 @@ class Ledger:
             detail,
             load_id=result.load_id,
             stream=state.stream.name,
-            mode=state.mode,
+            mode=mode,
             seconds=result.seconds,
             watermark=None if state.position.watermark is None else str(state.position.watermark),
-            partition_name=partition,
+            partition_name=result.partition,
             **{COUNT_COLUMNS[name]: count for name, count in asdict(result.counts).items()},
         )
 

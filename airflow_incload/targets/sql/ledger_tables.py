@@ -80,5 +80,28 @@ REJECTS = LedgerTable(
     index=("stream", "rejected_at"),
 )
 
+PARTITIONS = LedgerTable(
+    "_incload_partitions",
+    {"target_table": NAME, "partition_name": NAME, "created_at": TIMESTAMP, "record_count": BIGINT, "state": TEXT},
+    key=("target_table", "partition_name"),
+)
+EDITS = LedgerTable(
+    "_incload_edits",
+    {
+        "edit_id": ID,
+        "target_table": NAME,
+        "row_key": TEXT,
+        "column_name": TEXT,
+        "revision": ID,
+        "edited_value": TEXT,
+        "original_value": TEXT,
+        "source_value": TEXT,
+        "edited_by": TEXT,
+        "edited_at": TIMESTAMP,
+    },
+    key=("edit_id",),
+    index=("target_table",),
+)
+
 ALWAYS = (STREAMS, LOADS, EVENTS, TABLES)
 """Made by the first load. The others are made when a load first needs them."""

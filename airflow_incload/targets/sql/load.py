@@ -2,75 +2,124 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Batch
-from airflow_incload.core.layout import choose_keys, plan_layout
-from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.layout import Layout, choose_keys, plan_layout
+from airflow_incload.core.modes import LOAD_NUMBER, LoadOptions
 from airflow_incload.core.results import Counts
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
+from airflow_incload.core.schema import BIGINT, Column, ColumnType, Schema, TableName
 from airflow_incload.core.standing import judge
 from airflow_incload.engines import statements
-from airflow_incload.engines.statements import Expr, Table, bind
+from airflow_incload.engines.statements import Expr, Sql, Table, bind, flag
 from airflow_incload.targets.sql import witness
 from airflow_incload.targets.sql.compare import NEW, Changes, Comparer
+from airflow_incload.targets.sql.edits import KEEP_EDITS, Edits
 from airflow_incload.targets.sql.intake import Intake, Rows
 from airflow_incload.targets.sql.ledger import Ledger
-from airflow_incload.targets.sql.ledger_tables import REJECTS, LedgerTable
+from airflow_incload.targets.sql.ledger_tables import EDITS, REJECTS, LedgerTable
 from airflow_incload.targets.sql.reject_log import RejectLog
+from airflow_incload.targets.sql.tracking import next_number
+
+
+@dataclass(frozen=True)
+class TargetTable:
+    ledger: Ledger
+    name: TableName
+    keys: Sequence[str]
+    track_changes: bool
 
 
 class Load:
     """A mode stages and compares first, then writes. Some engines commit on DDL, so none may follow a write."""
 
-    def __init__(
-        self, ledger: Ledger, name: TableName, keys: Sequence[str], batch: Batch, options: LoadOptions
-    ) -> None:
+    def __init__(self, table: TargetTable, batch: Batch, options: LoadOptions) -> None:
         self.id = new_id()
-        self.db, self.ledger, self.name = ledger.db, ledger, name
+        self.db, self.ledger, self.name = table.ledger.db, table.ledger, table.name
         self.batch, self.header, self.options = batch, batch.header, options
-        self.existing = self.db.describe(name)
-        self.counts = Counts(null_cursors=self.header.reading.null_cursors)
-        self.notes: list[str] = []
-        self.partition: str | None = None
-        self.recorded = False
-        """The mode wrote to the ledger, so there is something to commit even if no row changed."""
-        self.ledger_tables: list[LedgerTable] = [REJECTS] if options.max_rejects else []
+        self.existing = self.db.describe(self.name)
+        self.target = statements.table(self.name, self.existing.names if self.existing else ())
 
-        states = ledger.states()
+        states = self.ledger.states()
         self.state = states.pop(self.header.stream.name, None)
         self.others = [state for state in states.values() if not state.retired]
-        stored = statements.table(name, self.existing.names if self.existing else ())
-        intact = witness.is_intact(self.db, stored, self.existing, self.state)
+        intact = witness.is_intact(self.db, self.target, self.existing, self.state)
         self.standing = judge(self.header, self.state, intact)
         self.trusted = self.state if intact else None
         """The state, if the table still has the rows that it speaks of."""
-        self.witness = self.trusted.witness if self.trusted else None
 
-        schema, cursor = self.header.schema, self.header.reading.cursor
-        self.layout = plan_layout(
-            name.name,
-            schema,
-            self.existing,
-            keys=choose_keys(name.name, keys, schema, self.existing),
-            keys_required=options.mode.needs_keys,
-            cursor=cursor.name if cursor else None,
-            previous=self.state.columns if self.state and self.existing else {},
-            store=self.db.store_type,
-            on_change=options.on_schema_change,
-        )
+        self.layout = self._plan(table.keys)
+        for column in self.layout.added if self.existing else self.layout.columns:
+            self.target.append_column(statements.column(column.name))
+        cursor, horizons = self.header.reading.cursor, self.ledger.table_state().horizons
+        self.compare = Comparer(self.db, self.layout, self.target, self.existing, cursor, horizons)
+        self.reject_log = RejectLog(self.ledger, self.header, options.max_rejects)
+        self.intake = Intake(self.db, self.layout, self.reject_log.rejects)
+        self.edits = self._edits()
+        self._own: list[Column] = []
+        self.stamp = self._stamp(table.track_changes)
+        """What to set on every row that is written."""
+        self.overrules = False
+        """Incoming rows replace stored ones whatever their cursors."""
+
+        # For the commit
+        self.counts = Counts(null_cursors=self.header.reading.null_cursors)
+        self.notes: list[str] = []
+        self.partition: str | None = None
+        self.delivered = ""
+        self.witness = self.trusted.witness if self.trusted else None
         same_cursor = self.trusted and self.trusted.cursor == (cursor and cursor.name)
         self.highest: Any = self.trusted.highest if self.trusted and same_cursor else None
         self._reach = self.highest if self.header.reading.current and not self.others else None
-        self._own: list[Column] = []
-        self.target = statements.table(name, {*stored.c.keys(), *(column.name for column in self.layout.columns)})
-        self.compare = Comparer(self.db, self.layout, self.target, self.existing, cursor, ledger.table_state().horizons)
-        self.reject_log = RejectLog(ledger, self.header.stream.name, options.max_rejects)
-        self.intake = Intake(self.db, self.layout, self.reject_log.rejects)
+        self.ledger_tables: list[LedgerTable] = [REJECTS] if options.max_rejects else []
+        self.at_commit: list[Callable[[], object]] = []
+        self.recorded = False
+        """There is something to commit even if no row changed."""
+
+    def _plan(self, declared_keys: Sequence[str]) -> Layout:
+        schema, cursor = self.header.schema, self.header.reading.cursor
+        return plan_layout(
+            self.name.name,
+            schema,
+            self.existing,
+            keys=choose_keys(
+                self.name.name,
+                declared_keys or (self.state.keys if self.state and self.header.replays else ()),
+                schema,
+                self.existing,
+            ),
+            keys_required=self.options.mode.needs_keys,
+            cursor=cursor.name if cursor else None,
+            previous=self.state.columns if self.state and self.existing and not self.header.replays else {},
+            store=self.db.store_type,
+            on_change=self.options.on_schema_change,
+        )
+
+    def _edits(self) -> Edits | None:
+        if not self.ledger.count(EDITS, target_table=self.ledger.target_table):
+            return None
+        if self.options.mode.name not in KEEP_EDITS:
+            raise RefusedError(
+                f"{self.name.name} has edited cells, which {self.options.mode.name} cannot keep. Revert them first; "
+                "nothing was loaded."
+            )
+        return Edits(self.ledger, self.target, Schema(tuple(self.layout.columns)), self.layout.keys)
+
+    def _stamp(self, wanted: bool) -> dict[Expr, Expr]:
+        tracked = bool(self.existing and self.existing.find(LOAD_NUMBER))
+        if self.header.schema.find(LOAD_NUMBER):
+            if wanted:
+                raise RefusedError(f"{self.name.name} cannot track changes, since its source has {LOAD_NUMBER} too.")
+            return {}
+        if not (wanted or tracked):
+            return {}
+        return {self.own_column(LOAD_NUMBER, BIGINT): bind(next_number(self.db, self.target, tracked))}
 
     def own_column(self, name: str, type_: ColumnType) -> Expr:
         """A column that the mode keeps for itself, beside the source's."""
@@ -102,11 +151,28 @@ class Load:
         rows = rows or self.stage(numbered=not self.is_unique)
         latest = rows if self.is_unique else self.compare.latest(rows)
         self.counts.duplicates = rows.count - latest.count
-        return self.compare.respelt(latest)
+        latest = self.compare.respelt(latest)
+        if self.edits:
+            outdated = (
+                sa.select(Sql("1"))
+                .select_from(self.target)
+                .where(self.compare.same_key(self.target, latest.table), flag(self.may_replace(latest.table)) == 0)
+            )
+            self.edits.lay_over(latest.table, *([~sa.exists(outdated)] if self.existing else []))
+        return latest
+
+    @property
+    def appended_columns(self) -> list[str]:
+        """Those by which a row that is read again is known. Older rows hold NULL in a column added since."""
+        always = self.trusted.first_columns if self.trusted else self.header.schema.names
+        known = [source.name for source, _ in self.layout.pairs if source.name not in self.header.reading.derived]
+        names = [target.name for source, target in self.layout.pairs if source.name in always and source.name in known]
+        return [name for name in names if self.existing and self.existing.find(name)]
 
     def fill_new_table(self, *, key: Sequence[str] = (), index: Sequence[str] = ()) -> bool:
         """The short way for a first load: straight into the table. False if it is not open to this load."""
-        if self.existing or not self.db.loads_directly or self.compare.horizons or (key and not self.is_unique):
+        plain = not (self.compare.horizons or self.edits or self.stamp) and (not key or self.is_unique)
+        if self.existing or not self.db.loads_directly or not plain:
             return False
         late = self.db.keys_after_load
         self.prepare(key=() if late else key, index=() if late else index)
@@ -145,14 +211,18 @@ class Load:
             db.create_table(self.target, [*self.layout.columns, *self._own], key)
             if index:
                 db.add_index(self.target, index)
-            return
-        for column in (*self.layout.added, *self._own):
-            db.add_column(self.target, column)
-        for column in self.layout.widened:
-            db.widen_column(self.target, column)
+        else:
+            for column in (*self.layout.added, *self._own):
+                db.add_column(self.target, column)
+            for column in self.layout.widened:
+                db.widen_column(self.target, column)
+            self.recorded |= bool(self.layout.added or self._own)
+        if any(column.name == LOAD_NUMBER for column in self._own):
+            db.add_index(self.target, [LOAD_NUMBER])
+            db.execute(sa.update(self.target).values(self.stamp))
 
     def may_replace(self, rows: sa.FromClause) -> Expr:
-        if self.options.mode.reads_everything:
+        if self.overrules:
             return sa.true()
         return self.compare.not_older(rows, stale=self.standing.stale, reach=self._reach)
 
@@ -167,12 +237,12 @@ class Load:
         self, rows: Rows, *conditions: Expr, also: dict[Expr, Any] | None = None, even_expired: bool = False
     ) -> int:
         """Add rows, but for those that retention has deleted. ``also`` gives values of the mode's own columns."""
-        table, wanted, also = rows.table, list(conditions), also or {}
+        table, wanted, also = rows.table, list(conditions), {**(also or {}), **self.stamp}
         if not even_expired and (expired := self.compare.expired(table)) is not None:
             self.counts.skipped += self.db.scalar(statements.count(table, *wanted, expired))
             wanted.append(sa.not_(expired))
         names = [*(column.name for column in self.layout.columns), *(str(column.key) for column in also)]
-        query = sa.select(*self.compare.values(table), *map(bind, also.values())).where(*wanted)
+        query = sa.select(*self.compare.values(table), *also.values()).where(*wanted)
         inserted = self.db.insert_from(self.target, names, query) if rows.count else 0
         if inserted:
             self._wrote(table, *wanted)
@@ -190,14 +260,9 @@ class Load:
         table = changes.rows.table
         # The cursor is compared again, since the lock does not keep other programs out.
         matches = (table.c[NEW] == 0, self.compare.same_key(self.target, table), self.may_replace(table))
-        updated = self.db.execute(sa.update(self.target).where(*matches, *conditions).values(values))
+        updated = self.db.execute(sa.update(self.target).where(*matches, *conditions).values(values | self.stamp))
         self._wrote(table, table.c[NEW] == 0)
         return updated
-
-    def incoming(self, changes: Changes) -> dict[Any, Any]:
-        """For ``update``: every column but the keys takes the incoming value."""
-        names = [column.name for column in self.layout.columns if column.name not in self.layout.keys]
-        return {self.target.c[name]: changes.rows.table.c[name] for name in names}
 
     # The witness
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core import stored
+from airflow_incload.core.batch import Header
 from airflow_incload.core.cursor import now
 from airflow_incload.core.rejects import Rejects
 from airflow_incload.core.schema import BIGINT
@@ -20,15 +21,18 @@ from airflow_incload.targets.sql.ledger_tables import REJECTS
 
 
 class RejectLog:
-    def __init__(self, ledger: Ledger, stream: str, limit: float) -> None:
-        self.ledger, self.stream = ledger, stream
-        self.rejects = Rejects(ledger.target_table, limit, ledger.count(REJECTS, stream=stream) if limit else 0)
+    def __init__(self, ledger: Ledger, header: Header, limit: float) -> None:
+        self.ledger, self.stream, self.replayed = ledger, header.stream.name, header.replays
+        known = ledger.count(REJECTS, stream=self.stream) if limit else 0
+        self.rejects = Rejects(ledger.target_table, limit, known)
         self.salt = ""
         """Set it where an equal record in another load is another row, and not the same one read again."""
         self._found = ledger.db.scratch(ledger.columns(REJECTS)) if limit else None
 
     def keep(self, load_id: str, read: int, partition: str | None) -> int:
         """Returns how many of the rows no earlier load had rejected."""
+        for reject_id in self.replayed:
+            self.ledger.delete(REJECTS, reject_id=reject_id)
         if self._found is None or not self.rejects.spool.rows:
             return 0
         ledger, found = self.ledger, self._found

@@ -9,41 +9,42 @@ from datetime import datetime
 from typing import Any
 
 from airflow_incload.core import modes
-from airflow_incload.core.batch import Batch
+from airflow_incload.core.batch import Batch, Header
+from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import ConfigError, RefusedError
-from airflow_incload.core.modes import DedupeOn, LoadOptions
-from airflow_incload.core.ports import Reader, Retention, Verdicts
-from airflow_incload.core.results import CompactResult, LoadResult, RetentionResult
+from airflow_incload.core.modes import LOAD_NUMBER, DedupeOn, LoadOptions, recall_mode
+from airflow_incload.core.partition import IntoPartition, Partition
+from airflow_incload.core.ports import Reader, Retention, Store, Verdicts
+from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Schema, TableName
-from airflow_incload.core.watermark import Position, Stream, StreamState
+from airflow_incload.core.watermark import Position, Start, Stream, StreamState
 from airflow_incload.engines import statements
-from airflow_incload.engines.database import Database
 from airflow_incload.targets.sql import upkeep, witness
 from airflow_incload.targets.sql.commit import commit
 from airflow_incload.targets.sql.dedupe import dedupe
-from airflow_incload.targets.sql.deletes import Deletes
-from airflow_incload.targets.sql.ledger import Ledger
+from airflow_incload.targets.sql.deletes import Deletes, filter_on_target
+from airflow_incload.targets.sql.edits import KEEP_EDITS, Edits, saved_edits
 from airflow_incload.targets.sql.ledger_tables import EVENTS
-from airflow_incload.targets.sql.load import Load
+from airflow_incload.targets.sql.load import Load, TargetTable
 from airflow_incload.targets.sql.modes.append import append, append_higher, append_new
 from airflow_incload.targets.sql.modes.history import history
 from airflow_incload.targets.sql.modes.replace import replace_all
 from airflow_incload.targets.sql.modes.upsert import upsert
+from airflow_incload.targets.sql.partitions import Partitions
+from airflow_incload.targets.sql.reconcile import Reconciliation
+from airflow_incload.targets.sql.replay import replays
+from airflow_incload.targets.sql.tracking import next_number
 
 
-class SqlStore:
-    """Implements ``core.ports.Store``."""
-
-    def __init__(self, db: Database, name: TableName, keys: Sequence[str], ledger_schema: str | None) -> None:
-        self.db, self.name, self.keys = db, db.resolve(name), keys
-        self.ledger = Ledger(db, self.name, ledger_schema)
+class SqlStore(Store):
+    def __init__(self, table: TargetTable) -> None:
+        self.table, self.ledger, self.db, self.name = table, table.ledger, table.ledger.db, table.name
 
     def state(self, stream: Stream) -> tuple[StreamState | None, bool]:
         self.db.begin_read()
         state, schema = self.ledger.states().get(stream.name), self.db.describe(self.name)
-        table = statements.table(self.name, schema.names if schema else ())
-        intact = witness.is_intact(self.db, table, schema, state)
+        intact = witness.is_intact(self.db, statements.table(self.name, schema.names if schema else ()), schema, state)
         self.db.rollback()
         return state, intact
 
@@ -52,21 +53,30 @@ class SqlStore:
         deletes = Deletes(self.db, self.name, source) if source and options.deletes else None
         load = self._begin(batch, options)
         match options.mode:
-            case modes.Upsert() as mode:
-                upsert(load, mode, deletes)
+            case modes.Upsert():
+                upsert(load, deletes)
             case modes.History() as mode:
                 history(load, mode, deletes)
-            case modes.Append() as mode:
-                append(load, mode)
+            case modes.Append():
+                append(load)
             case modes.AppendNew() as mode:
                 append_new(load, mode)
             case modes.AppendHigher() as mode:
                 append_higher(load, mode)
             case modes.Replace() as mode:
                 replace_all(load, mode)
+            case IntoPartition() as mode:
+                from airflow_incload.targets.sql.modes.partition import into_partition  # profiles import pandas
+
+                into_partition(load, mode)
             case mode:
                 raise RefusedError(f"A SQL target has no mode {type(mode).__name__}; nothing was loaded.")
         return commit(load, began)
+
+    def preview(self, header: Header, options: LoadOptions) -> list[str]:
+        load = Load(self.table, Batch(header, ()), replace(options, max_rejects=0))
+        columns = ", ".join(f"{column.name} {column.type}" for column in load.layout.columns)
+        return load.layout.changes if load.existing else [f"new table ({columns})"]
 
     def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> Verdicts:
         return dedupe(self._begin(batch, LoadOptions(mode=modes.Upsert(ignore_case=ignore_case))), on)
@@ -74,13 +84,46 @@ class SqlStore:
     def _begin(self, batch: Batch, options: LoadOptions) -> Load:
         self.db.check_target(self.name)
         self.db.admit(batch.header.schema.columns)
+        self._lock()
+        self.db.run.doing(f"reading rows for {self.name.name}")
+        return Load(self.table, batch, options)
+
+    def _lock(self) -> None:
         self.db.run.doing(f"waiting for other loads of {self.name.name}")
         self.db.begin_write(self.name)
-        self.db.run.doing(f"reading rows for {self.name.name}")
-        return Load(self.ledger, self.name, self.keys, batch, options)
+
+    def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
+        began = time.monotonic()
+        self._schema()
+        source_filter = filter_on_target(self.db, self.name, source.scope)
+        self._lock()  # before the source's snapshot, so that the table has nothing newer than that
+        state = self.ledger.states().get(stream.name)
+        mode = modes.Upsert() if state is None else recall_mode(state.mode, state.mode_fields)
+        if state and state.mode == modes.Replace.name:
+            mode = modes.Upsert() if state.keys else modes.Append()
+        if mode is None or (state and state.transformed):
+            how = "through a transform" if mode else f"with {state.mode if state else ''}"
+            raise RefusedError(f"{self.name.name} is loaded {how}, so it is not meant to equal its source.")
+        audit = source.audit(state.position if state else None)
+        start = Start(state.position, state.revision, state.load_id) if state else Start()
+        header = Header(new_id(), stream, source.definition, start, audit.schema, audit.reading, new_id(), repairs=True)
+        load = Load(self.table, Batch(header, ()), LoadOptions(mode=mode, max_delete_share=max_delete_share))
+        reconciliation = Reconciliation(load, audit, source_filter)
+        result = reconciliation.result()
+        audit.close()
+        if not repair or result.agrees:
+            self.db.rollback()
+            return result
+        reconciliation.repair()
+        commit(load, began)
+        return replace(result, repaired=not load.counts.rejected or reconciliation.knows_rejects)
+
+    def replay(self, stream: Stream) -> list[LoadResult]:
+        state, _ = self.state(stream)
+        return [self.load(batch, options, None) for batch, options in (replays(self.ledger, state) if state else ())]
 
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
-        self.db.begin_write(self.name)
+        self._lock()
         before = self.ledger.states()[stream.name]
         state = self.ledger.save(replace(before, load_id=new_id(), position=Position(watermark)), before)
         self.ledger.event("reset", stream.name, {"from": before.position.watermark, "to": watermark, "by": by})
@@ -93,7 +136,8 @@ class SqlStore:
         return schema
 
     def expire(self, retention: Retention) -> RetentionResult:
-        return upkeep.expire(self.ledger, self.name, self._schema(), retention)
+        tableless = not self.db.has_table(self.name) and Partitions(self.ledger).list(limit=1)
+        return upkeep.expire(self.ledger, self.name, None if tableless else self._schema(), retention)
 
     def compacted_at(self) -> datetime | None:
         return self.ledger.table_state().compacted_at
@@ -101,6 +145,41 @@ class SqlStore:
     def compact(self, full: bool) -> CompactResult:
         self._schema()
         return upkeep.compact(self.ledger, self.name, full)
+
+    def partitions(self) -> list[Partition]:
+        return Partitions(self.ledger).list()
+
+    def edits(self) -> list[SavedEdit]:
+        return saved_edits(self.ledger)
+
+    def row_key(self) -> Sequence[str]:
+        """The columns by which an edit names a row."""
+        loaded_by = next((state.keys for state in self.ledger.states().values() if state.keys), ())
+        return loaded_by or self.table.keys or self._schema().key
+
+    def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+        editor, stamp = self._editor()
+        streams = [state for state in self.ledger.states().values() if not state.retired]
+        if other := next((state.mode for state in streams if state.mode not in KEEP_EDITS), None):
+            raise RefusedError(f"{self.name.name} is loaded with {other}, which cannot keep edits; nothing was saved.")
+        saved = editor.save(edits, [state.cursor for state in streams if state.cursor], stamp)
+        self.db.commit()
+        return saved
+
+    def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+        editor, stamp = self._editor()
+        reverted = editor.revert(edits, stamp)
+        self.db.commit()
+        return reverted
+
+    def _editor(self) -> tuple[Edits, dict[Any, Any]]:
+        self._lock()
+        schema = self._schema()
+        if not (keys := self.row_key()):
+            raise ConfigError(f"{self.name.name} has no primary key to name a row by. Set keys on the target.")
+        table = statements.table(self.name, schema.names)
+        stamp = {table.c[LOAD_NUMBER]: next_number(self.db, table, True)} if LOAD_NUMBER in table.c else {}
+        return Edits(self.ledger, table, schema, keys), stamp
 
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
         if self.ledger.has(EVENTS):

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from airflow_incload.core.modes import names
-from airflow_incload.core.ports import Target
+from airflow_incload.core.ports import Services, Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
-from airflow_incload.core.watermark import Identity
+from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import SqlPlace
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ class SqlTarget(SqlPlace, Target):
     :param schema: The table's schema. When it is set, a dot in ``table`` is part of the name.
     :param keys: The columns that identify a row. By default the target's primary key, else the source's.
     :param ledger_schema: Where the ``_incload_*`` tables go. By default beside the table.
+    :param track_changes: Number the rows by load in ``_incload_load``, so that other DAGs can read what changed.
+    :param show_rows: Let the DAG's readers see row values in Airflow's UI, and its editors edit them.
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
     """
 
@@ -42,6 +44,8 @@ class SqlTarget(SqlPlace, Target):
         schema: str | None = None,
         keys: Sequence[str] | None = None,
         ledger_schema: str | None = None,
+        track_changes: bool = False,
+        show_rows: bool = False,
         portable: bool = False,
     ) -> None:
         super().__init__(conn_id, url, portable)
@@ -49,13 +53,23 @@ class SqlTarget(SqlPlace, Target):
         self.schema = schema
         self.keys = names(keys)
         self.ledger_schema = ledger_schema
+        self.track_changes = track_changes
+        self.show_rows = show_rows
 
     def identity(self) -> Identity:
         return self._identity(str(TableName.parse(self.table, self.schema)))
 
+    def dataset(self, services: Services) -> Dataset:
+        return self._dataset(services, TableName.parse(self.table, self.schema))
+
     @contextmanager
     def open(self, run: Run) -> Iterator[SqlStore]:
+        from airflow_incload.targets.sql.ledger import Ledger
+        from airflow_incload.targets.sql.load import TargetTable
         from airflow_incload.targets.sql.store import SqlStore
 
         with self.connect(run, writable=True) as db:
-            yield SqlStore(db, TableName.parse(self.table, self.schema), names(self.keys), self.ledger_schema)
+            name = db.resolve(TableName.parse(self.table, self.schema))
+            yield SqlStore(
+                TargetTable(Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes)
+            )

@@ -32,7 +32,7 @@ def pick(db: Database, rows: sa.FromClause, columns: Sequence[Column], *conditio
 
 
 def is_intact(db: Database, table: Table, schema: Schema | None, state: StreamState | None, *also: Expr) -> bool:
-    if state is None:
+    if state is None or not state.stores_rows:
         return True
     if schema is None or state.witness is None:
         return schema is not None or not state.columns

@@ -14,7 +14,7 @@ from airflow_incload.targets.sql.ledger_tables import RECEIPTS
 from airflow_incload.targets.sql.load import Load
 
 
-def append(load: Load, mode: Append) -> None:
+def append(load: Load) -> None:
     index = [load.layout.cursor] if load.layout.cursor else []
     receipt = Receipt(load)
     if receipt.seen:
@@ -30,10 +30,15 @@ def append(load: Load, mode: Append) -> None:
 def not_yet_appended(load: Load, rows: Rows, *among: Expr) -> Rows:
     """Rows that were read again are found in the table itself, which also survives a replay."""
     trusted = load.trusted
-    taking_over = trusted is None or trusted.mode != load.options.mode.name
+    taking_over = trusted is None or trusted.mode != load.options.mode.label
     if not (load.existing and rows.count and (load.header.reading.rereads or taking_over)):
         return rows
-    place = load.header.stream.source.place
+    reading, place = load.header.reading, load.header.stream.source.place
+    if reading.by_row_version and not load.header.schema.key:
+        raise RefusedError(
+            f"{load.name.name}: a row read again by its version looks like an equal, new one. Append by a cursor "
+            "column, or read the source's primary key too; nothing was loaded."
+        )
     if any(other.mode == Append.name and other.stream.source.place != place for other in load.others):
         # Another source's rows may look the same. Only those up to this stream's highest cursor can be ours.
         if load.state is None:
@@ -41,14 +46,7 @@ def not_yet_appended(load: Load, rows: Rows, *among: Expr) -> Rows:
         if load.layout.cursor and trusted and trusted.highest is not None:
             stored, order = load.target.c[load.layout.cursor], load.compare.order
             among = (*among, sa.or_(stored.is_(None), order(stored) <= order(bind(trusted.highest))))
-    # Older rows hold NULL in a column that was added since.
-    always = trusted.first_columns if trusted else load.header.schema.names
-    compared = [
-        t.name
-        for s, t in load.layout.pairs
-        if s.name in always and load.existing.find(t.name) and s.name not in load.header.reading.derived
-    ]
-    fresh = load.compare.surplus(rows, compared, *among) if compared else rows
+    fresh = load.compare.surplus(rows, load.appended_columns, *among)
     load.counts.unchanged += rows.count - fresh.count
     return fresh
 
@@ -56,21 +54,27 @@ def not_yet_appended(load: Load, rows: Rows, *among: Expr) -> Rows:
 class Receipt:
     """Loads a batch once, when its rows cannot be told from equal ones that are rightly there."""
 
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, needed: bool = True) -> None:
         self.load, header = load, load.header
-        self.needed = not header.reading.rereads
+        self.needed = needed and not header.reading.rereads and not header.replays
         # A source without a position gives all its rows again on a retry, in a new batch.
         self.id = header.receipt if header.reading.position == Position() else header.id
         self.seen = self.needed and load.trusted is not None and bool(load.ledger.count(RECEIPTS, receipt=self.id))
+        if self.needed:
+            load.ledger_tables.append(RECEIPTS)
+            load.reject_log.salt = self.id
         if self.seen:
             load.notes.append("these rows were already loaded")
-        elif self.needed:
-            load.ledger_tables.append(RECEIPTS)
-            if self.id == header.id and load.trusted and load.trusted.revision != header.start.revision:
-                raise TransientError(
-                    f"{load.name.name}: another run loaded this source after this batch was read, so some of its "
-                    "rows may be there already. Run the extraction again; nothing was loaded."
-                )
+        elif self.needed and self.id == header.id:
+            self.refuse_if_overtaken()
+
+    def refuse_if_overtaken(self) -> None:
+        load = self.load
+        if load.trusted and load.trusted.load_id != load.header.start.load_id:
+            raise TransientError(
+                f"{load.name.name}: another load of this source was committed after this batch was read, so some of "
+                "its rows may be there already. Run the extraction again; nothing was loaded."
+            )
 
     def file(self) -> None:
         if self.needed and not self.seen and self.load.counts.read:

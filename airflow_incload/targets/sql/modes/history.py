@@ -6,30 +6,40 @@ from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import History
 from airflow_incload.core.schema import TIMESTAMPTZ
 from airflow_incload.engines.statements import bind
-from airflow_incload.targets.sql.compare import NEW
+from airflow_incload.targets.sql.compare import NEW, Changes
 from airflow_incload.targets.sql.deletes import Deletes
+from airflow_incload.targets.sql.intake import Rows
 from airflow_incload.targets.sql.load import Load
 
 
 def history(load: Load, mode: History, deletes: Deletes | None) -> None:
     _check(load, mode)
-    valid_from, valid_to = (load.own_column(name, TIMESTAMPTZ) for name in (mode.valid_from, mode.valid_to))
+    _, valid_to = (load.own_column(name, TIMESTAMPTZ) for name in (mode.valid_from, mode.valid_to))
     rows = load.latest()
-    if load.standing.stale:
+    if load.standing.stale and not load.header.replays:
         # A touched row keeps its old cursor here, so the cursor cannot tell which of two versions is newer.
         load.counts.unchanged = rows.count
         return
-    current = load.compare.stored(mode.valid_to).is_(None)
-    changes = load.changes(rows, load.compare.differs(rows.table, but=load.layout.cursor), among=current)
+    found = changes(load, mode, rows)
     gone = deletes.find(load) if deletes and load.existing else None
     load.prepare(index=load.layout.keys)
-    at = load.header.reading.read_at
-    load.counts.updated = load.update(changes, {valid_to: bind(at)}, valid_to.is_(None))
-    load.insert_new(changes, also={valid_from: at})
-    if changes.changed:
-        load.insert(changes.rows, changes.rows.table.c[NEW] == 0, also={valid_from: at}, even_expired=True)
+    write(load, mode, found)
     if gone:
-        gone.mark(valid_to, bind(at))
+        gone.mark(valid_to, bind(load.header.reading.read_at))
+
+
+def changes(load: Load, mode: History, rows: Rows) -> Changes:
+    current = load.compare.stored(mode.valid_to).is_(None)
+    return load.changes(rows, load.compare.differs(rows.table, but=load.layout.cursor), among=current)
+
+
+def write(load: Load, mode: History, found: Changes) -> None:
+    valid_from, valid_to = load.target.c[mode.valid_from], load.target.c[mode.valid_to]
+    at = bind(load.header.reading.read_at)
+    load.counts.updated = load.update(found, {valid_to: at}, valid_to.is_(None))
+    load.insert_new(found, also={valid_from: at})
+    if found.changed:
+        load.insert(found.rows, found.rows.table.c[NEW] == 0, also={valid_from: at}, even_expired=True)
 
 
 def _check(load: Load, mode: History) -> None:

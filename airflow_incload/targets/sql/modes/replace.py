@@ -8,6 +8,7 @@ from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import Replace
 from airflow_incload.targets.sql.deletes import Gone
 from airflow_incload.targets.sql.load import Load
+from airflow_incload.targets.sql.modes import upsert
 
 
 def replace_all(load: Load, mode: Replace) -> None:
@@ -18,6 +19,15 @@ def replace_all(load: Load, mode: Replace) -> None:
             "table with it would lose the rest. Extract without a cursor or a dedupe, or use "
             "IncrementalLoadOperator; nothing was loaded."
         )
+    edits, load.edits, load.overrules = load.edits, None, True
+    if edits and not mode.discard_edits:
+        raise RefusedError(
+            f"{table} has edited cells, which replacing it would discard. Revert them or set discard_edits; "
+            "nothing was loaded."
+        )
+    if edits and not load.standing.stale:
+        load.recorded = True
+        load.at_commit.append(edits.discard)
     # No primary key, so that the table can go on in any other mode.
     if load.fill_new_table(index=keys):
         return
@@ -29,13 +39,11 @@ def replace_all(load: Load, mode: Replace) -> None:
     if not rows.count and not mode.allow_empty and load.existing and load.db.exists(load.target):
         raise RefusedError(f"{table}: the source has no rows. Set allow_empty to empty the table; nothing was loaded.")
     if by_key:  # rows that stay are not deleted, so nothing cascades from them
-        changes = load.changes(rows, load.compare.differs(rows.table))
+        changes = load.changes(rows, upsert.differs(load, rows.table))
         gone = Gone(load, rows.table)
         load.prepare()
         gone.delete()
-        if changes.changed:
-            load.counts.updated = load.update(changes, load.incoming(changes))
-        load.insert_new(changes)
+        upsert.write(load, changes)
     else:
         load.prepare(index=keys)
         load.counts.deleted = load.db.execute(sa.delete(load.target))

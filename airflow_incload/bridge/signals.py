@@ -1,0 +1,76 @@
+"""How a load shows in the rest of Airflow: an asset event, metrics and lineage."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from datetime import date, datetime, time, timedelta
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from airflow.sdk import Asset, AssetAlias
+from airflow.sdk.observability import stats
+
+from airflow_incload.core.cursor import now
+from airflow_incload.core.ports import Target
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.stored import in_utc
+from airflow_incload.core.watermark import Dataset
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+LOADS = AssetAlias("incload")
+"""Every load's outlet. An asset that is an outlet itself would get an event from a run that changed nothing."""
+
+
+def asset_of(target: Target) -> Asset:
+    """The asset that gets an event when a load changes the target's rows. Schedule other DAGs on it."""
+    identity = target.identity()
+    return Asset(f"incload://{quote(identity.place.lstrip('/'))}")
+
+
+def emit_asset_event(context: Context, target: Target, result: LoadResult) -> None:
+    if result.counts.changed or result.repeats:
+        context["outlet_events"][LOADS].add(asset_of(target), extra=result.as_json())
+
+
+def lag(watermark: Any) -> timedelta | None:
+    if not isinstance(watermark, date):
+        return None
+    return now() - in_utc(watermark if isinstance(watermark, datetime) else datetime.combine(watermark, time()))
+
+
+def send_metrics(result: LoadResult) -> None:
+    """The stream is in each name, since plain StatsD drops tags."""
+    client: Any = stats if hasattr(stats, "incr") else stats.Stats
+    stream = result.state.stream.name.replace(".", "_")
+    for name, count in asdict(result.counts).items():
+        client.incr(f"incload.{stream}.rows_{name}", count)
+    client.timing(f"incload.{stream}.duration", timedelta(seconds=result.seconds))
+    if (behind := lag(result.state.position.watermark)) is not None:
+        client.gauge(f"incload.{stream}.watermark_lag", behind.total_seconds())
+
+
+def lineage(target: Dataset | None, result: LoadResult) -> Any:
+    """Only OpenLineage's provider calls this, so it is installed."""
+    from airflow.providers.openlineage.extractors import OperatorLineage
+    from openlineage.client import event_v2 as event
+    from openlineage.client.facet_v2 import input_statistics_input_dataset as read
+    from openlineage.client.facet_v2 import output_statistics_output_dataset as written
+    from openlineage.client.facet_v2 import schema_dataset as schema
+
+    source = result.source
+    fields = [schema.SchemaDatasetFacetFields(name, str(type_)) for name, type_ in result.state.columns.items()]
+    facets: dict[str, Any] = {"schema": schema.SchemaDatasetFacet(fields)}
+    rows_in: dict[str, Any] = {"inputStatistics": read.InputStatisticsInputDatasetFacet(rowCount=result.counts.read)}
+    rows_out: dict[str, Any] = {
+        "outputStatistics": written.OutputStatisticsOutputDatasetFacet(rowCount=result.counts.changed)
+    }
+    return OperatorLineage(
+        inputs=[event.InputDataset(source.namespace, source.name, facets=facets, inputFacets=rows_in)]
+        if source
+        else [],
+        outputs=[event.OutputDataset(target.namespace, target.name, facets=facets, outputFacets=rows_out)]
+        if target
+        else [],
+    )

@@ -1,0 +1,67 @@
+"""Corrections that people make to single cells of a target, and that later loads keep."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from airflow_incload.core.errors import ConfigError
+
+MOST_EDITS = 1_000_000
+"""In one table. Every load reads them all."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    key: Any
+    """The row's key: a value, the values in the key's order, or a mapping from column to value."""
+    column: str
+    value: Any = None
+    by: str | None = None
+    at: datetime | None = None
+    seen: str | None = None
+    """The ``revision`` of the edit that this one replaces, or "" for none. If that is outdated, it is refused."""
+
+    @classmethod
+    def of(cls, given: Edit | Mapping[str, Any], by: str | None = None) -> Edit:
+        if isinstance(given, Edit):
+            return given
+        if not isinstance(given, Mapping) or not {"key", "column", "value"} <= given.keys():
+            raise ConfigError(f"An edit needs key, column and value, and may have who and when. Found {given!r:.200}.")
+        when = given.get("when")
+        try:
+            at = datetime.fromisoformat(when) if isinstance(when, str) else when
+        except ValueError:
+            raise ConfigError(f"An edit's when is {when!r}, which is no time such as 2026-03-01 10:00.") from None
+        return cls(given["key"], given["column"], given["value"], given.get("who") or by, at)
+
+    def key_values(self, keys: Sequence[str]) -> list[Any]:
+        if isinstance(self.key, Mapping):
+            values = [self.key[name] for name in keys if name in self.key]
+        else:
+            values = list(self.key) if isinstance(self.key, list | tuple) else [self.key]
+        if len(values) != len(keys):
+            raise ConfigError(f"An edit's key is {self.key!r}, but the table's key is {', '.join(keys)}.")
+        return values
+
+
+@dataclass(frozen=True)
+class SavedEdit:
+    """Its values are in their text form."""
+
+    key: dict[str, str]
+    column: str
+    value: str | None
+    original: str | None
+    """What the source had when the cell was edited."""
+    source_value: str | None
+    """What it had at the last load."""
+    by: str | None
+    at: datetime
+    revision: str
+
+    @property
+    def conflict(self) -> bool:
+        return self.source_value not in (self.original, self.value)

@@ -1,0 +1,147 @@
+"""Partitions: the load mode that fills them, what is known of each, and which loads may go into one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from airflow_incload.core.batch import Header
+from airflow_incload.core.errors import ConfigError, RefusedError, SchemaError
+from airflow_incload.core.modes import Mode, check_choice
+from airflow_incload.core.schema import ColumnType
+from airflow_incload.core.stored import Value
+
+Action = Literal["new", "append", "overwrite"]
+Level = Literal["managed", "registered", "addressed"]
+
+PARTITION = "_incload_partition"
+"""The column that holds a row's partition, unless partitions are ranges of one of its own columns."""
+LONGEST_NAME = 180
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The rows in which a column has one value, or lies from ``start`` up to but not including ``end``."""
+
+    column: str
+    value: str | None = None
+    start: str | None = None
+    end: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.value is None) == (self.start is None or self.end is None):
+            raise ConfigError(f"A partition by {self.column} needs either a value or a range with both its ends.")
+
+    @classmethod
+    def of(cls, column: str, value: Any, range_: Sequence[Any] | None) -> Slice:
+        if range_ is not None and (isinstance(range_, str) or len(range_) != 2):
+            raise ConfigError(f"A partition's range is {range_!r}. Give (start, end).")
+        # As text, so that the same slice is equal however it was typed.
+        return cls(column, *(None if each is None else str(each) for each in (value, *(range_ or ()))))
+
+    def __str__(self) -> str:
+        return f"{self.column}={f'{self.start}..{self.end}' if self.value is None else self.value}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntoPartition(Mode):
+    needs_keys = False
+    name = "partition"
+
+    action: Action = "new"
+    partition: str | None = None
+    """By default a slice's own name, else the run's time for a new partition, else the latest partition."""
+    level: Level = "managed"
+    slice: Slice | None = None
+    allow_empty: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("The partition's mode", self.action, Action)
+        check_choice("level", self.level, Level)
+        if self.level == "addressed" and self.action != "new":
+            raise ConfigError(f"An addressed partition has only a schema, so there is nothing to {self.action}.")
+        if self.partition is not None and not 0 < len(self.partition) <= LONGEST_NAME:
+            raise ConfigError(f"A partition's name has from 1 to {LONGEST_NAME} characters.")
+
+    @property
+    def reads_everything(self) -> bool:
+        return self.action == "overwrite"
+
+    @property
+    def stores_rows(self) -> bool:
+        return self.level == "managed"
+
+    @property
+    def label(self) -> str:
+        return f"partition_{self.action}"
+
+
+@dataclass(frozen=True)
+class ColumnProfile:
+    rows: int
+    nulls: int
+    min: Value
+    max: Value
+    distinct: int
+    """An estimate."""
+    sketch: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Partition:
+    name: str
+    level: Level
+    created_at: datetime
+    updated_at: datetime
+    receipt: str
+    """Of the task that made it, whose retries may find it there."""
+    columns: dict[str, ColumnType]
+    read_at: datetime
+    slice: Slice | None = None
+    rows: int = 0
+    bad: int = 0
+    ugly: int = 0
+    profile: dict[str, ColumnProfile] = field(default_factory=dict)
+    sample: tuple[dict[str, Any], ...] = ()
+
+
+def choose_name(mode: IntoPartition, run_time: datetime, latest: str | None) -> str:
+    if name := mode.partition or (mode.slice and str(mode.slice)):
+        return name[:LONGEST_NAME]
+    if mode.action != "new" and latest:
+        return latest
+    return run_time.isoformat().replace("+00:00", "Z")
+
+
+def check_entry(table: str, mode: IntoPartition, header: Header, existing: Partition | None) -> None:
+    """Refuse a load that must not go into the partition."""
+    if mode.action == "overwrite" and not (header.reading.complete or header.window):
+        raise RefusedError(
+            f"{table}: this batch has only what changed ({header.reading.range}), so overwriting a partition with it "
+            "would lose rows. Extract with full=True or a backfill range, and no dedupe; nothing was loaded."
+        )
+    if existing is None:
+        return
+    about = f"{table}: the partition {existing.name}"
+    if mode.action == "new" and existing.receipt != header.receipt:
+        raise RefusedError(f"{about} exists already. Append to it or overwrite it; nothing was loaded.")
+    if existing.level != mode.level:
+        raise RefusedError(f"{about} is {existing.level}, but this load is {mode.level}; nothing was loaded.")
+    if existing.slice != mode.slice:
+        raise RefusedError(f"{about} covers other rows ({existing.slice or 'by name'}); nothing was loaded.")
+    for column in header.schema.columns if mode.action != "overwrite" else ():
+        had = existing.columns.get(column.name, column.type)
+        if had != column.type and not (column.type.inferred and had.accepts(column.type)):
+            raise SchemaError(
+                f"{about} has {column.name} as {had}, but this batch has it as {column.type}. "
+                "Load it into a new partition, or overwrite this one; nothing was loaded."
+            )
+
+
+def expired(partitions: Sequence[Partition], keep: int | datetime) -> list[Partition]:
+    """All but the last ``keep`` that were made, or those last loaded before ``keep``."""
+    if isinstance(keep, datetime):
+        return [partition for partition in partitions if partition.updated_at < keep]
+    return sorted(partitions, key=lambda partition: partition.created_at, reverse=True)[keep:]

@@ -1,0 +1,57 @@
+"""Checksums of rows, computed in the database, that come out alike on every engine for all ordinary values.
+
+Where two engines spell a value differently, its range only looks different. Its rows are then fetched and
+compared exactly, so the cost is time and never a wrong answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+import sqlalchemy as sa
+
+from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Query, Sql
+
+RANGES = 16_384
+Cell = tuple[Expr, ColumnType, Kind]
+"""A stored value, its type there, and its kind in the source."""
+
+_FRACTIONS = (Kind.DECIMAL, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+_FREE_FORM = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER)
+
+
+def checksum(db: Database, cells: Sequence[Cell]) -> Expr:
+    parts: list[Expr] = [sa.func.coalesce(_spelling(db, *cell), Sql("'-'"), type_=sa.Text) for cell in cells]
+    return db.hash(reduce(lambda text, part: text.concat(Sql("'|'")).concat(part), parts or [Sql("''")]))
+
+
+def _spelling(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
+    text = db.spelling(value, type_)
+    if kind in _FREE_FORM:  # it could hold the separator
+        return db.spelling(db.hash(text), ColumnType(Kind.INTEGER))
+    if kind is Kind.FLOAT:  # the zeros of an exponent count, and engines write it in their own ways
+        return sa.case((text.like(Sql("'%.0'")), db.without_trailing_zeros(text)), else_=text)
+    return db.without_trailing_zeros(text) if kind in _FRACTIONS else text
+
+
+def key_range(db: Database, key: Sequence[Cell]) -> Expr:
+    """Ranges are of the key's hash, because engines disagree on the order of text."""
+    return Sql("(", checksum(db, key), f" % {RANGES})")
+
+
+def in_ranges(db: Database, key: Sequence[Cell], ranges: Sequence[int] | None) -> Expr:
+    if ranges is None:
+        return sa.true()
+    return Sql("(", key_range(db, key), f" IN ({', '.join(map(str, ranges))}))") if ranges else sa.false()
+
+
+def summary(db: Database, rows: Query, key: Sequence[Cell], cells: Sequence[Cell]) -> dict[int, tuple[int, int]]:
+    """The count and checksum of each range that has rows."""
+    each = rows.with_only_columns(
+        key_range(db, key).label("part"), checksum(db, cells).label("mark"), maintain_column_froms=True
+    ).subquery("marks")
+    query = sa.select(each.c.part, sa.func.count(), sa.func.sum(each.c.mark)).group_by(each.c.part)
+    return {int(part): (int(count), int(total)) for part, count, total in db.rows(query)}

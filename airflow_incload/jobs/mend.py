@@ -1,0 +1,39 @@
+"""What people do to a loaded table: edit cells, revert them, and replay rejected rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from airflow_incload.core.edits import Edit, SavedEdit
+from airflow_incload.core.ports import Target
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.watermark import Stream
+
+Edits = Iterable[Edit | Mapping[str, Any]]
+
+
+def save_edits(run: Run, target: Target, edits: Edits, by: str | None = None) -> list[SavedEdit]:
+    if not (wanted := [Edit.of(edit, by) for edit in edits]):
+        return []
+    with target.open(run) as store:
+        saved = store.save_edits(wanted)
+    log.info("%s: saved %s edits", target.identity().label, len(saved))
+    return saved
+
+
+def revert_edits(run: Run, target: Target, edits: Edits, by: str | None = None) -> list[SavedEdit]:
+    cells = [edit if isinstance(edit, Edit) else Edit.of({"value": None, **edit}, by) for edit in edits]
+    with target.open(run) as store:
+        reverted = store.revert_edits(cells)
+    log.info("%s: reverted %s edits", target.identity().label, len(reverted))
+    return reverted
+
+
+def replay_rejects(run: Run, target: Target, stream: Stream) -> list[LoadResult]:
+    with target.open(run) as store:
+        results = store.replay(stream)
+    for result in results:
+        log.info("%s", result)
+    return results

@@ -1,0 +1,108 @@
+"""Operators that check a loaded table, and mend it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Stream
+from airflow_incload.jobs import mend
+from airflow_incload.operators.base import JobOperator
+from airflow_incload.operators.reference import BatchRef
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+
+class ReconcileOperator(JobOperator):
+    """Compare a target with its source, and fail if rows are missing, extra or different.
+
+    :param source: The same as the load's.
+    :param target: The same as the load's.
+    :param stream: The same as the load's, if that sets one.
+    :param repair: Mend the differences, and succeed.
+    :param max_delete_share: A repair refuses to delete more than this share of the table.
+    """
+
+    template_fields = ("source", "target", "stream")
+
+    def __init__(
+        self,
+        *,
+        source: Source,
+        target: Target,
+        stream: str | None = None,
+        repair: bool = False,
+        max_delete_share: float = LoadOptions.max_delete_share,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.source = source
+        self.target = target
+        self.stream = stream
+        self.repair = repair
+        self.max_delete_share = max_delete_share
+
+    def job(self, run: Run, context: Context) -> dict[str, Any]:
+        from airflow_incload.jobs.extract import Flow
+        from airflow_incload.jobs.reconcile import reconcile, require_agreement
+
+        result = reconcile(run, Flow(self.source, self.target, self.stream), self.repair, self.max_delete_share)
+        require_agreement(result)
+        return result.as_json()
+
+
+class SaveEditsOperator(JobOperator):
+    """Save corrections to single cells. They apply at once, and later upserts keep them.
+
+    :param target: The table.
+    :param edits: A list of ``{"key": ..., "column": ..., "value": ..., "who": ..., "when": ...}``, or a batch
+        with those columns. By default, the list under ``edits`` in the run's conf.
+    :param revert: Put the source's latest values back into those cells instead.
+    """
+
+    template_fields = ("target", "edits")
+    template_ext = ()
+
+    def __init__(self, *, target: Target, edits: Any = None, revert: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.target = target
+        self.edits = edits
+        self.revert = revert
+
+    def job(self, run: Run, context: Context) -> dict[str, int]:
+        dag_run = context["dag_run"]
+        edits = (dag_run.conf or {}).get("edits", []) if self.edits is None else self.edits
+        if isinstance(edits, BatchRef):
+            edits = edits.records()
+        elif isinstance(edits, str | Mapping):
+            raise ConfigError("edits must be a list of edits, or a batch.")
+        by = getattr(dag_run, "triggering_user_name", None) or f"DAG {run.caller.dag_id}"
+        if self.revert:
+            return {"reverted": len(mend.revert_edits(run, self.target, edits, by))}
+        return {"saved": len(mend.save_edits(run, self.target, edits, by))}
+
+
+class ReplayRejectsOperator(JobOperator):
+    """Load a stream's rejected rows again, once they or the target have been mended.
+
+    :param source: The same as the load's. It only names the stream, and is not read.
+    :param target: The same as the load's.
+    :param stream: The same as the load's, if that sets one.
+    """
+
+    template_fields = ("source", "target", "stream")
+
+    def __init__(self, *, source: Source, target: Target, stream: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.source = source
+        self.target = target
+        self.stream = stream
+
+    def job(self, run: Run, context: Context) -> list[dict[str, Any]]:
+        stream = Stream.between(self.source.identity(), self.target.identity(), self.stream)
+        return [result.as_json() for result in mend.replay_rejects(run, self.target, stream)]

@@ -1,0 +1,52 @@
+"""Loading into partitions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.partition import Action, IntoPartition, Level, Slice
+from airflow_incload.operators.load import LoadOperator
+
+
+class PartitionLoadOperator(LoadOperator):
+    """Load a staged batch into a partition of the target, and profile its columns.
+
+    :param mode: ``"new"`` makes a partition, ``"append"`` adds to one and ``"overwrite"`` replaces one.
+    :param name: The partition. By default the run's time for a new one, and the latest for the others.
+    :param level: ``"managed"`` stores rows and profile, ``"registered"`` only counts and profile, and
+        ``"addressed"`` only the schema.
+    :param column: Partition by this column's ``value``, or by its ``range`` as ``(start, end)``.
+    :param allow_empty: Let a batch with no rows overwrite a partition.
+    """
+
+    template_fields = (*LoadOperator.template_fields, "name", "value", "range")
+
+    def __init__(
+        self,
+        *,
+        mode: Action = "new",
+        name: str | None = None,
+        level: Level = "managed",
+        column: str | None = None,
+        value: Any = None,
+        range: Sequence[Any] | None = None,
+        allow_empty: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._into = IntoPartition(action=mode, level=level, allow_empty=allow_empty)
+        super().__init__(mode=self._into, **kwargs)
+        if column is None and (value is not None or range is not None):
+            raise ConfigError("A partition's value or range needs its column.")
+        self.name = name
+        self.column = column
+        self.value = value
+        self.range = range
+
+    def rendered_options(self) -> LoadOptions:
+        slice_ = Slice.of(self.column, self.value, self.range) if self.column else None
+        name = None if self.name is None else str(self.name)
+        return replace(self.options, mode=replace(self._into, partition=name, slice=slice_))

@@ -1,0 +1,109 @@
+"""Waiting for a source to have something new."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseSensorOperator
+from airflow.sdk.configuration import conf
+from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+from asgiref.sync import sync_to_async
+
+from airflow_incload.bridge.services import AirflowServices
+from airflow_incload.core import stored
+from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Position
+from airflow_incload.operators.base import JobOperator
+from airflow_incload.sources.sql.source import SqlSource
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+
+class NewRowsSensor(BaseSensorOperator, JobOperator):
+    """Wait until a source has rows that its stream has not loaded.
+
+    :param source: The same as the load's.
+    :param target: The same as the load's, or nothing for an extract without one.
+    :param stream: The same as the load's, if that sets one.
+    :param deferrable: Wait in the triggerer, and hold no worker.
+    """
+
+    template_fields = ("source", "target", "stream")
+
+    def __init__(
+        self,
+        *,
+        source: Source,
+        target: Target | None = None,
+        stream: str | None = None,
+        deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.source = source
+        self.target = target
+        self.stream = stream
+        self.deferrable = deferrable
+
+    def job(self, run: Run, context: Context) -> tuple[bool, Position]:
+        from airflow_incload.jobs.extract import Flow
+        from airflow_incload.jobs.probe import unread
+
+        return unread(run, Flow(self.source, self.target, self.stream))
+
+    def poke(self, context: Context) -> bool:
+        return bool(self.run_job(context)[0])
+
+    def execute(self, context: Context) -> None:
+        if self.deferrable:
+            self.look(context, deadline=(now() + timedelta(seconds=self.timeout)).timestamp())
+        else:
+            super().execute(context)
+
+    def look(self, context: Context, deadline: float, event: Any = None) -> None:
+        """The trigger only wakes the task. The answer is the task's, which knows the stream's position now."""
+        found, position = self.run_job(context)
+        if found:
+            return
+        if now().timestamp() >= deadline:
+            raise (AirflowSkipException if self.soft_fail else AirflowSensorTimeout)(
+                f"No new rows in {self.timeout} s."
+            )
+        trigger = NewRowsTrigger(self.source.arguments(), stored.dump(position), self.poke_interval, deadline)
+        self.defer(trigger=trigger, method_name="look", kwargs={"deadline": deadline})
+
+
+class NewRowsTrigger(BaseTrigger):
+    """Polls a SQL source. One that cannot be sent here, as with a password in its URL, is left to the task."""
+
+    def __init__(self, source: dict[str, Any] | None, position: str, interval: float, deadline: float) -> None:
+        super().__init__()
+        self.source, self.position, self.interval, self.deadline = source, position, interval, deadline
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        fields = {name: getattr(self, name) for name in ("source", "position", "interval", "deadline")}
+        return f"{__name__}.{type(self).__name__}", fields
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        while (left := self.deadline - now().timestamp()) > 0:
+            await asyncio.sleep(min(self.interval, left))
+            if await sync_to_async(self._worth_a_look, thread_sensitive=False)():
+                break
+        yield TriggerEvent("look")
+
+    def _worth_a_look(self) -> bool:
+        if self.source is None:
+            return True
+        try:
+            with SqlSource(**self.source).open(Run(AirflowServices())) as reader:
+                return reader.has_new_rows(stored.parse(Position, self.position))
+        except IncloadError:
+            return True  # the task meets it too, and reports it
