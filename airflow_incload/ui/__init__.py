@@ -1,0 +1,1 @@
+"""Pages inside Airflow's UI. Every task imports ``plugin``, so the rest is imported by the first request."""
