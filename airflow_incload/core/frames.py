@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from decimal import Decimal
+
 import pandas as pd
 import pyarrow as pa
 
-from airflow_incload.core.batch import Chunks
-from airflow_incload.core.schema import Schema
-from airflow_incload.core.values import arrow_type, as_text, is_text, natural
+from airflow_incload.core.batch import BROKEN, Chunks
+from airflow_incload.core.schema import Column, Kind, Schema
+from airflow_incload.core.values import MISFIT, arrow_type, as_text, is_text, natural
+
+_ROOMY_DIGITS = 18
+"""Arrow multiplies a longer decimal by an integer only in its 256-bit form."""
 
 
 def to_frame(schema: Schema, chunks: Chunks) -> pd.DataFrame:
-    """A column is text if any of its values has no Arrow form, such as an infinite date."""
-    pieces = list(chunks)
-    columns = {}
-    for column in schema.columns:
-        arrays = [natural(chunk[column.name], column.type) for chunk in pieces]
-        if any(map(is_text, arrays)):
-            columns[column.name] = pa.chunked_array(map(as_text, arrays), pa.string())
-        else:
-            columns[column.name] = pa.chunked_array(arrays, arrow_type(column.type))
-    return pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype)
+    """A column is text if any of its values has no Arrow form, such as an infinite date. Broken rows are left out."""
+    return to_table(schema, chunks).to_pandas(types_mapper=pd.ArrowDtype)
+
+
+def to_table(schema: Schema, chunks: Chunks) -> pa.Table:
+    pieces = [chunk.filter(chunk[BROKEN].is_null()) if BROKEN in chunk.schema.names else chunk for chunk in chunks]
+    return pa.table({column.name: _values(column, pieces) for column in schema.columns})
+
+
+def _values(column: Column, pieces: list[pa.RecordBatch]) -> pa.ChunkedArray:
+    arrays = [natural(chunk[column.name], column.type) for chunk in pieces]
+    if any(map(is_text, arrays)):
+        values = pa.chunked_array(map(as_text, arrays), pa.string())
+    else:
+        values = pa.chunked_array(arrays, arrow_type(column.type))
+    return _for_arithmetic(values) if column.type.kind is Kind.DECIMAL else values
+
+
+def _for_arithmetic(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A decimal without bounds travels as text, which times two would be the text twice."""
+    if is_text(values):
+        with suppress(*MISFIT):
+            numbers = pa.array([None if text is None else Decimal(text) for text in values.to_pylist()])
+            values = pa.chunked_array([numbers.cast(pa.decimal128(1)) if pa.types.is_null(numbers.type) else numbers])
+    if pa.types.is_decimal(values.type) and values.type.precision > _ROOMY_DIGITS:
+        return values.cast(pa.decimal256(values.type.precision, values.type.scale))
+    return values

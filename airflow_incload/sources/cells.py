@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import NUMBERS, ColumnType, Kind
-from airflow_incload.core.values import arrow_type, as_text, each, texts, type_of
+from airflow_incload.core.values import arrow_type, as_text, each, is_text, texts, type_of
 
 
 class Json(str):
@@ -121,13 +121,13 @@ def common_kind(name: str, kinds: set[Kind]) -> Kind:
     if Kind.BINARY in kinds:
         raise DataError(f"The column {name} mixes {' and '.join(sorted(kinds))} values. Decode the bytes.")
     if kinds <= NUMBERS:
-        return Kind.DECIMAL
+        return Kind.FLOAT if Kind.FLOAT in kinds else Kind.DECIMAL
     return Kind.JSON if Kind.JSON in kinds else Kind.TEXT
 
 
 def as_json(cells: Cells) -> pa.Array:
-    if cells.type and cells.type.kind in (Kind.JSON, Kind.DECIMAL):
-        return as_text(cells.array)
+    if cells.type and cells.type.kind in (Kind.JSON, *NUMBERS) and is_text(cells.array):
+        return cells.array
     return each(cells.array, to_json, pa.string())
 
 

@@ -47,7 +47,7 @@ class Guess:
     def needs_digits(self) -> bool:
         """Whether the values must be measured before ``type`` is asked for."""
         types = self._types
-        unsettled = len(types) > 1 or any(each.kind is Kind.DECIMAL and each.inferred for each in self.seen)
+        unsettled = len(types) > 1 or any(t.inferred and (t.kind is Kind.DECIMAL or not t.size) for t in self.seen)
         return unsettled and all(each.kind in NUMBERS for each in types)
 
     def measure(self, array: pa.Array) -> None:

@@ -44,11 +44,12 @@ class Records:
     """
 
     def __init__(self, known: Mapping[str, ColumnType | None] | None = None) -> None:
+        self.known = known or {}
         self.rows = 0
-        self._guesses = {name: Guess(name, type_) for name, type_ in (known or {}).items()}
+        self.broken = 0
+        self._guesses = {name: Guess(name, type_) for name, type_ in self.known.items()}
         self._spool = Spool()
         self._piece_types: list[dict[str, ColumnType | None]] = []
-        self._records = 0
         self._filled: dict[str, int] = {}
         """How many records have each field."""
         self._notes: set[str] = set()
@@ -80,6 +81,7 @@ class Records:
             "".join([*record, *(value for value in sized if isinstance(value, str))]).encode()
         except UnicodeEncodeError:
             return self.add(Broken("its text has half of a surrogate pair", cells.to_json(record)), origin)
+        self.rows, self.broken = self.rows + 1, self.broken + (BROKEN in record)
         self._pending.append(record | {ORIGIN: origin} if origin else record)
         self._pending_bytes += _CELL_BYTES * (len(record) + 1) + sum(map(len, sized))
         return self._flush() if self._pending_bytes >= CHUNK_BYTES else None
@@ -99,8 +101,10 @@ class Records:
     def add_columns(self, columns: Mapping[str, Cells]) -> None:
         """Take one chunk's worth of rows. ``ORIGIN``, ``BROKEN`` and ``RAW`` may be among the columns."""
         self._flush()
-        if columns:
-            self._park(columns, len(next(iter(columns.values())).array))
+        rows = max((len(column.array) for column in columns.values()), default=0)
+        self.rows += rows
+        self.broken += rows - columns[BROKEN].array.null_count if BROKEN in columns else 0
+        self._park(columns, rows)
 
     def _park(self, columns: Mapping[str, Cells], rows: int) -> None:
         records = columns[BROKEN].array.null_count if BROKEN in columns else rows
@@ -114,7 +118,6 @@ class Records:
             self._filled[name] = self._filled.get(name, 0) + records - omitted
             arrays |= {absent(name): column.absent} if omitted else {}
         _check_width(len(self._guesses))
-        self.rows, self._records = self.rows + rows, self._records + records
         if rows:
             self._spool.add(pa.record_batch(arrays or {ORIGIN: pa.nulls(rows)}))
             types = {name: column.type for name, column in columns.items()}
@@ -134,9 +137,10 @@ class Records:
     @cached_property
     def schema(self) -> Schema:
         """A column that never had a value is text, which takes whatever comes later."""
+        records = self.rows - self.broken
         return Schema(
             tuple(
-                Column(name, type_ or cells.guessed(Kind.TEXT), sparse=self._filled.get(name, 0) < self._records)
+                Column(name, type_ or cells.guessed(Kind.TEXT), sparse=self._filled.get(name, 0) < records)
                 for name, type_ in self.types.items()
             )
         )

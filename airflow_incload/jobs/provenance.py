@@ -1,0 +1,69 @@
+"""Finds out, from the values alone, which columns and rows of a chunk a transform left as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.values import MISFIT, type_of
+
+
+class Provenance:
+    """A column is left alone if each resulting row still has it together with the others, as some given row did.
+
+    The index cannot tell that, since a merge or a ``reset_index`` numbers the rows anew.
+
+    :param first: The given columns to try first. One that changed must not make them look changed.
+    """
+
+    def __init__(self, given: pa.Table, result: Mapping[str, pa.Array], first: Sequence[str]) -> None:
+        self._given_groups = np.zeros(given.num_rows, np.int64)
+        self._result_groups = np.zeros(max(map(len, result.values()), default=0), np.int64)
+        self.sources: dict[str, str] = {}
+        """The resulting columns that were left alone, each with the name that it had."""
+        for name in dict.fromkeys([*first, *given.column_names]):
+            # An empty result says nothing of where a new name came from.
+            renamed = [new for new in result if new not in given.column_names and len(self._result_groups)]
+            for new in [name] if name in result else renamed:
+                if new not in self.sources and self._joins(given[name].combine_chunks(), result[new], new == name):
+                    self.sources[new] = name
+                    break
+
+    def _joins(self, given: pa.Array, result: pa.Array, same_name: bool) -> bool:
+        """Rows are grouped by the columns accepted so far. This one joins if no resulting row needs a new group."""
+        if result.null_count == len(result) and (same_name or given.type == result.type):
+            result = pa.nulls(len(result), given.type)
+        if given.type != result.type:
+            if type_of(given.type).kind is not type_of(result.type).kind:
+                return False
+            try:
+                result = result.cast(given.type)
+            except MISFIT:
+                return False
+        values = given.unique()
+        if (codes := pc.index_in(result, values)).null_count:
+            return False
+        given_groups, pairs = pd.factorize(self._given_groups * len(values) + pc.index_in(given, values).to_numpy())
+        result_groups = pd.Index(pairs).get_indexer(self._result_groups * len(values) + codes.to_numpy())
+        if (result_groups < 0).any():
+            return False
+        self._given_groups, self._result_groups = given_groups, result_groups
+        return True
+
+    @property
+    def repeats_rows(self) -> bool:
+        return not pd.Index(self._result_groups).is_unique
+
+    def rows(self, index: pd.Index) -> np.ndarray:
+        """For each resulting row, a given one that it agrees with. The result's index settles a tie, where it can."""
+        groups = self._given_groups
+        if pd.api.types.is_integer_dtype(index) and index.isin(range(len(groups))).all():
+            rows: np.ndarray = index.to_numpy(np.int64)
+            if (groups[rows] == self._result_groups).all():
+                return rows
+        firsts: np.ndarray = np.unique(groups, return_index=True)[1]
+        return firsts[self._result_groups]

@@ -1,0 +1,146 @@
+"""Applies an author's pandas function to a batch, chunk by chunk."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.batch import BROKEN, ORIGIN, RAW, Batch, Header, absent
+from airflow_incload.core.errors import DataError, RefusedError
+from airflow_incload.core.frames import to_table
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.schema import Column, Kind
+from airflow_incload.core.values import MISFIT, convert, is_text
+from airflow_incload.jobs.provenance import Provenance
+from airflow_incload.jobs.staging import Manifest, Staged, Staging
+from airflow_incload.sources import cells
+from airflow_incload.sources.cells import Cells
+from airflow_incload.sources.records import Records
+
+Transform = Callable[[pd.DataFrame], pd.DataFrame]
+
+
+def transformed(run: Run, batch: Batch, transform: Transform) -> Batch:
+    """The function runs to the end first, since only its last result settles the types."""
+    run.doing(f"transforming {batch.header.stream.source.label}")
+    results = _Results(batch.header, transform)
+    for chunk in batch.chunks:
+        results.add(chunk)
+        run.advance(chunk.num_rows)
+    return Batch(results.header(), results.records)
+
+
+def transform_staged(run: Run, manifest: Manifest, transform: Transform) -> Staged:
+    """Rows that a dedupe set aside are dropped: they were held against the target as they were before."""
+    began, staging = time.monotonic(), Staging(run)
+    batch = transformed(run, Batch(manifest.header, staging.chunks(manifest.parts)), transform)
+    folder = staging.new_folder()
+    run.doing("staging the transformed rows")
+    parts = staging.write(folder, batch.chunks)
+    result = replace(manifest, header=batch.header, parts=parts, set_aside=(), counts={"read": manifest.rows})
+    staged = staging.publish(folder, result)
+    label, seconds = manifest.header.stream.source.label, time.monotonic() - began
+    log.info("%s: transformed %s rows into %s in %.1f s", label, f"{manifest.rows:,}", f"{result.rows:,}", seconds)
+    return staged
+
+
+class _Results:
+    def __init__(self, header: Header, transform: Transform) -> None:
+        self.given, self.schema, self.transform = header, header.schema, transform
+        self.records = Records()
+        self.sources: dict[str, str] | None = None
+        """The columns that every result with rows has left alone, each with the name that it had."""
+        self.empty: pd.DataFrame | None = None
+        """A result without rows. Its columns count only if there is no other, since its types are accidents."""
+        self.repeats_rows = False
+
+    def add(self, chunk: pa.RecordBatch) -> None:
+        if BROKEN in chunk.schema.names:
+            broken = chunk.filter(chunk[BROKEN].is_valid())
+            self.records.add_columns(
+                {n: Cells(broken[n], None) for n in (ORIGIN, BROKEN, RAW) if n in chunk.schema.names}
+            )
+            chunk = chunk.filter(chunk[BROKEN].is_null())
+        if not chunk.num_rows:
+            return
+        table = to_table(self.schema, [chunk])
+        if len(frame := self._call(table)):
+            self._take(chunk, table, frame)
+        elif self.empty is None or len(frame.columns):
+            self.empty = frame
+
+    def _call(self, table: pa.Table) -> pd.DataFrame:
+        frame = self.transform(table.to_pandas(types_mapper=pd.ArrowDtype))
+        if not isinstance(frame, pd.DataFrame):
+            raise DataError(f"The transform returned {type(frame).__name__}. It must return a DataFrame.")
+        return frame
+
+    def _take(self, chunk: pa.RecordBatch, table: pa.Table, frame: pd.DataFrame) -> None:
+        if not (columns := cells.of_frame(frame)):
+            raise DataError("The transform returned rows without columns. Keep at least one.")
+        cursor = self.given.reading.cursor
+        first = [*([cursor.name] if cursor else []), *self.schema.key, *(self.sources or {}).values()]
+        found = Provenance(table, {name: column.array for name, column in columns.items()}, first)
+        self.sources = dict(found.sources.items() & (found.sources if self.sources is None else self.sources).items())
+        self.repeats_rows |= found.repeats_rows
+        self._check_cursor(self.sources)
+        given = chunk.take(found.rows(frame.index))
+        for name, column in columns.items():
+            if source := self.schema.find(found.sources.get(name, name)):
+                columns[name] = _with_source(column, source, given, name in found.sources)
+        if ORIGIN in chunk.schema.names and found.sources:
+            columns[ORIGIN] = Cells(given[ORIGIN], None)
+        self.records.add_columns(columns)
+
+    def _check_cursor(self, sources: dict[str, str]) -> None:
+        if (cursor := self.given.reading.cursor) and cursor.name not in sources.values():
+            raise RefusedError(
+                f"The transform dropped or changed the cursor {cursor.name}. A load needs it as it was read, to know "
+                "a row that it has from a new one, and an old version from a newer. Keep it, under any name, and "
+                "put changed values into another column; nothing was loaded."
+            )
+
+    def header(self) -> Header:
+        sources = self._without_rows() if self.sources is None else self.sources
+        reading, now_named = self.given.reading, {old: new for new, old in sources.items()}
+        schema = self.records.schema
+        cursor = reading.cursor if reading.cursor and reading.cursor.name in now_named else None
+        key = tuple(now_named.get(name, name) for name in self.schema.key)
+        unique = not self.repeats_rows and set(self.schema.key) <= set(now_named)
+        derived = [name for name in schema.names if name not in sources or sources[name] in reading.derived]
+        reading = replace(
+            reading,
+            cursor=cursor and replace(cursor, name=now_named[cursor.name]),
+            transformed=True,
+            # With nothing left alone, an append can only know its rows by what the function makes of them.
+            derived=tuple(derived) if len(derived) < len(schema.columns) else (),
+        )
+        return replace(self.given, schema=replace(schema, key=key if unique else ()), reading=reading)
+
+    def _without_rows(self) -> dict[str, str]:
+        """Learn the columns from an empty result."""
+        if self.empty is None and self.schema.columns:
+            with suppress(Exception):  # a function need not work on no rows, and ``apply`` does not
+                self.empty = self._call(to_table(self.schema, []))
+        columns = {} if self.empty is None else cells.of_frame(self.empty)
+        sources = {name: name for name in columns if name in self.schema.names}
+        types = {name: self.schema.get(name, "The column").type for name in sources}
+        self.records.add_columns({name: replace(c, type=types.get(name, c.type)) for name, c in columns.items()})
+        return sources
+
+
+def _with_source(result: Cells, source: Column, given: pa.RecordBatch, left_alone: bool) -> Cells:
+    """What a DataFrame cannot carry: the exact type and spelling, and which records omit the field."""
+    omitted = given[absent(source.name)] if source.sparse else None
+    if left_alone:
+        return Cells(given[source.name], source.type, omitted)
+    if source.type.kind in (Kind.JSON, Kind.UUID) and is_text(result.array):
+        with suppress(*MISFIT):
+            result = Cells(convert(result.array, source.type), cells.guessed(source.type.kind))
+    return result if omitted is None else replace(result, absent=pc.and_(omitted, result.array.is_null()))

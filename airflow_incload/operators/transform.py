@@ -1,0 +1,36 @@
+"""The operator that passes a staged batch through a pandas function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.run import Run
+from airflow_incload.operators.base import JobOperator
+from airflow_incload.operators.reference import BatchRef, open_batch
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+
+class TransformOperator(JobOperator):
+    """Apply a function to a staged batch, chunk by chunk, and stage the result with the same watermark.
+
+    :param batch: An earlier task's output.
+    :param transform: A function from DataFrame to DataFrame. It must keep the cursor's values.
+    """
+
+    template_fields = ("batch",)  # not the function, which Airflow would call
+
+    def __init__(self, *, batch: Any, transform: Callable[[Any], Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not callable(transform):
+            raise ConfigError(f"transform must be a function, not {type(transform).__name__}.")
+        self.batch = batch
+        self.transform = transform
+
+    def job(self, run: Run, context: Context) -> BatchRef:
+        from airflow_incload.jobs.transform import transform_staged
+
+        return BatchRef.of(transform_staged(run, open_batch(run, self.batch), self.transform))

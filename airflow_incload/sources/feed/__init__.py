@@ -1,0 +1,1 @@
+"""What HTTP and Python sources share: records that are asked for from a cursor value on."""

@@ -1,0 +1,147 @@
+"""Reads a feed from a position on, and learns the next position from the records."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import date, datetime
+from typing import Any
+
+from airflow_incload.core.batch import Extraction, Reading
+from airflow_incload.core.cursor import Window, now
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.ports import Reader
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.core.stored import tag, untag
+from airflow_incload.core.watermark import Position, digest
+from airflow_incload.sources.feed.source import FeedSource
+from airflow_incload.sources.feed.stamped import Stamped, Survey
+from airflow_incload.sources.feed.stamps import Stamps, kind_of, read_text
+from airflow_incload.sources.records import Records
+
+
+@dataclass(frozen=True)
+class Fetched:
+    clock: datetime | None = None
+    """The source's own time when the read began, if it told."""
+    at_once: int | None = None
+    """How many of the first rows show one instant. None is all."""
+    shifted: bool = False
+    """The records moved about while they were read, so one may have been missed."""
+
+
+class FeedReader(Reader):
+    is_told = True
+    """Whether the source selects by ``since`` itself."""
+    server = ""
+    """What else a position depends on, beyond the stream's identity."""
+
+    def __init__(self, source: FeedSource, run: Run) -> None:
+        self.feed, self.run = source, run
+
+    @abstractmethod
+    def fetch(self, records: Records, since: Any, until: Any) -> Fetched:
+        """Add the records whose cursor is ``since`` or later. Others may come too, and either bound may be None."""
+
+    @property
+    def definition(self) -> str:
+        feed, identity = self.feed, self.feed.identity()
+        cursor = (feed.cursor, feed.cursor_timezone, feed.cursor_format, feed.cursor_unit)
+        return digest(cursor, identity.place, identity.scope, self.server)
+
+    def read(self, position: Position) -> Extraction:
+        return self._read(position, self.feed.initial_value)
+
+    def read_all(self) -> Extraction:
+        return self._read(Position(), None)
+
+    def _read(self, saved: Position, initial: Any) -> Extraction:
+        began, records = now(), Records(_recall(saved.memo.get("columns", {})))
+        if self.feed.cursor is None:
+            self.fetch(records, None, None)
+            return Extraction(records.schema, records, Reading(began, complete=True, current=True, rereads=False))
+        since = self._since(saved.watermark, initial)
+        fetched = self.fetch(records, since, None)
+        reading = Reading(began, saved, range="all rows" if since is None else f"{self.feed.cursor} >= {since}")
+        reading.complete = since is None
+        if not (records.rows or records.schema.find(self.feed.cursor)):
+            return Extraction(records.schema, records, reading)
+        rows = Stamped(self.feed, records, saved, since)
+        stamps, start = rows.stamps, rows.stamps.parse(since, "The watermark")
+        rows.keep(self._lowest_wanted(start, stamps.parse(initial, "initial_value")))
+        survey = rows.survey(stamps.ceiling(min(began, fetched.clock or began)), fetched.at_once)
+        reading.cursor, reading.null_cursors = stamps.cursor, survey.unstamped
+        # Older records than were asked for may be older versions, which must not replace what is stored.
+        reading.current = start is None or survey.lowest is None or survey.lowest >= start
+        saved = replace(saved, watermark=stamps.parse(saved.watermark, "The watermark"))
+        position = _advance(saved, survey, fetched.shifted, began)
+        reading.position = replace(position, memo={**position.memo, "columns": _remember(rows.types)})
+        return Extraction(rows.schema, rows, reading)
+
+    def _lowest_wanted(self, start: Any, floor: Any) -> Any:
+        """A source that was told where to start may know of a late record, so only the floor keeps one out."""
+        if not self.is_told:
+            return start
+        return None if floor is None else min(floor, start)
+
+    def _since(self, watermark: Any, initial: Any) -> Any:
+        if watermark is None:
+            return self._given(initial, "initial_value")
+        stamps = self._stamps_like(watermark)
+        return stamps.cursor.reread_from(stamps.parse(watermark, ""), stamps.parse(initial, "initial_value"))
+
+    def _given(self, value: Any, what: str) -> Any:
+        """Before any record has come, a value's own form tells what kind of cursor it is."""
+        if value is None:
+            return None
+        return self._stamps_like(read_text(value, self.feed.cursor_format)).parse(value, what)
+
+    def _stamps_like(self, value: Any) -> Stamps:
+        kind = Kind.INTEGER if self.feed.cursor_unit and isinstance(value, date) else kind_of(value)
+        return Stamps(self.feed, self.feed.cursor or "", kind, [value])
+
+    def read_window(self, window: Window) -> Extraction:
+        if (name := self.feed.cursor) is None:
+            raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor.")
+        began, records = now(), Records()
+        since, until = self._given(window.start, "The backfill's start"), self._given(window.end, "The backfill's end")
+        self.fetch(records, since, until)
+        sides = [f"{name} {sign} {bound}" for sign, bound in ((">=", since), ("<", until)) if bound is not None]
+        reading = Reading(began, range=f"backfill of {' and '.join(sides)}")
+        if not records.rows:
+            return Extraction(records.schema, records, reading)
+        rows = Stamped(self.feed, records, Position(), None)
+        stamps = rows.stamps
+        bounds = Window(stamps.parse(window.start, "The backfill's start"), stamps.parse(window.end, "Its end"))
+        rows.keep(*stamps.cursor.bounds(bounds), unstamped=False)
+        reading.cursor = stamps.cursor
+        return Extraction(rows.schema, rows, reading)
+
+
+def _advance(saved: Position, survey: Survey, shifted: bool, began: datetime) -> Position:
+    """A read that may have missed a record proposes a watermark, and the next, from the same start, confirms it."""
+    highest = max(_present(saved.watermark, survey.highest), default=None)
+    confirmed = untag(saved.memo.get("unconfirmed"))
+    sure = max(_present(saved.watermark, confirmed, None if shifted else survey.sure), default=None)
+    if highest is None or (sure is not None and sure >= highest):
+        return Position(sure)
+    reason = "shifted while they were read" if shifted else "were not in the cursor's order"
+    return Position(sure, f"the pages {reason}, so the next run reads them again", began, {"unconfirmed": tag(highest)})
+
+
+def _present(*values: Any) -> Iterator[Any]:
+    return (value for value in values if value is not None)
+
+
+def _remember(types: dict[str, ColumnType | None]) -> dict[str, list[Any] | None]:
+    """A few records, or none, do not show every column. The position carries them from read to read."""
+    return {name: [t.kind.value, t.size, t.scale, t.unsigned, t.inferred] if t else None for name, t in types.items()}
+
+
+def _recall(memo: dict[str, list[Any] | None]) -> dict[str, ColumnType | None]:
+    return {
+        name: ColumnType(Kind(t[0]), t[1], t[2], unsigned=t[3], inferred=t[4]) if t else None
+        for name, t in memo.items()
+    }

@@ -1,0 +1,86 @@
+"""The arguments of a source whose cursor is known only from its values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from airflow_incload.core.cursor import Lookback
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import check_choice
+from airflow_incload.core.ports import Source
+
+CursorUnit = Literal["s", "ms", "us", "count"]
+CURSOR_FIELDS = ("cursor", "initial_value", "lookback", "cursor_timezone", "cursor_format")
+
+_CREDENTIAL = re.compile(
+    r"(.*(token|secret|password|passwd|pwd|signature|authorization|(api|access|subscription)[-_]?key)|auth|cookie)",
+    re.IGNORECASE,
+)
+_MAYBE_CREDENTIAL = re.compile(rf"{_CREDENTIAL.pattern}|key|sig|code|app_?id", re.IGNORECASE)
+
+
+class FeedSource(Source):
+    """
+    :param cursor: The field that tells new records from old. Without one, every run reads every record.
+    :param initial_value: The cursor value at which the first run starts, inclusive.
+    :param lookback: How far before the watermark each run starts: one minute for times, else nothing.
+    :param cursor_timezone: The zone of a cursor that holds local time.
+    :param cursor_format: A ``strftime`` format, for times that are not in ISO 8601.
+    :param cursor_unit: What a numeric cursor counts: ``"s"``, ``"ms"`` or ``"us"`` since 1970, or ``"count"`` if
+        it is no time. By default its size tells.
+    """
+
+    def __init__(
+        self,
+        cursor: str | None,
+        initial_value: Any,
+        lookback: Lookback | None,
+        cursor_timezone: str | None,
+        cursor_format: str | None,
+        cursor_unit: CursorUnit | None,
+    ) -> None:
+        if cursor_unit is not None:
+            check_choice("cursor_unit", cursor_unit, CursorUnit)
+        if initial_value is not None and cursor is None:
+            raise ConfigError("initial_value is a value of the cursor, but no cursor is set.")
+        self.cursor = cursor
+        self.initial_value = initial_value
+        self.lookback = lookback
+        self.cursor_timezone = cursor_timezone
+        self.cursor_format = cursor_format
+        self.cursor_unit = cursor_unit
+
+    def shown(self) -> dict[str, Any]:
+        """Of a mapping only the names, since a credential may be under any."""
+        given = {name: value for name, value in vars(self).items() if value not in (None, "", {})}
+        return {name: dict.fromkeys(v, "***") if isinstance(v, Mapping) else v for name, v in given.items()}
+
+    def __repr__(self) -> str:
+        """Airflow stores this as the rendered field."""
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.shown().items())})"
+
+
+def mapping(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise ConfigError(f"{what} must be a mapping of names to values, not {type(value).__name__}.")
+    return {str(name): item for name, item in (value or {}).items()}
+
+
+def may_be_credential(name: str) -> bool:
+    return bool(_MAYBE_CREDENTIAL.fullmatch(name))
+
+
+def credentials(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from credentials(value)
+        elif value and may_be_credential(str(name)):
+            yield from {str(value), re.sub(r"(?i)^(bearer|basic|token) +", "", str(value))}
+
+
+def without_credentials(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """What selects the rows. A doubtful name stays, or two different selections might share a watermark."""
+    kept = sorted((name for name in options if not _CREDENTIAL.fullmatch(str(name))), key=str)
+    return [(n, without_credentials(options[n]) if isinstance(options[n], Mapping) else options[n]) for n in kept]

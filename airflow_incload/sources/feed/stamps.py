@@ -1,0 +1,109 @@
+"""Works out what a cursor's values are, times, numbers or text, from the values themselves."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+from airflow_incload.core.cursor import DEFAULT_LOOKBACK, Cursor, now, parse_duration
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.schema import NUMBERS, Kind
+from airflow_incload.sources.feed.source import FeedSource
+
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?P<clock>[T ].+)?")
+_NUMERAL = re.compile(r"-?(0|[1-9]\d{0,75})(?P<fraction>\.\d+)?")
+_OTHER_TIME = re.compile(r"^\d{1,4}[/.-](\d\d?|[A-Za-z]{3})[/.-]\d{1,4}\b|\b\d\d?:\d\d\b|^[A-Za-z]+ \d\d?, \d{4}")
+_TICKS = {"s": 1, "ms": 10**3, "us": 10**6}
+_EARLIEST = 10**9
+"""September 2001, in seconds. A smaller number is not taken for a time unless ``cursor_unit`` says so."""
+_KINDS = {int: Kind.INTEGER, Decimal: Kind.DECIMAL, float: Kind.FLOAT, date: Kind.DATE}
+
+
+def read_text(value: Any, form: str | None) -> Any:
+    """The time or number that text spells, if it does."""
+    if not isinstance(value, str):
+        return value
+    if form:
+        with suppress(ValueError):
+            return datetime.strptime(value, form)
+    if match := _ISO.fullmatch(value.strip()):
+        with suppress(ValueError):
+            return (datetime if match["clock"] else date).fromisoformat(match[0].removesuffix(" UTC"))
+    if match := _NUMERAL.fullmatch(value):
+        return Decimal(value) if match["fraction"] else int(value)
+    return value
+
+
+def kind_of(value: Any) -> Kind:
+    if isinstance(value, datetime):
+        return Kind.TIMESTAMPTZ if value.tzinfo else Kind.TIMESTAMP
+    return _KINDS.get(type(value), Kind.TEXT)
+
+
+def kind_of_texts(source: FeedSource, texts: Iterable[str], before: Kind | None) -> Kind:
+    """The widest kind among them. ``before`` is the watermark's, which a stray value does not overturn."""
+    kinds = {before} if before else set()
+    for text in texts:
+        kinds.add(kind := kind_of(read_text(text, source.cursor_format)))
+        if kind is Kind.TEXT and _OTHER_TIME.search(text) and not text.startswith("0000-"):
+            raise ConfigError(
+                f"The cursor {source.cursor} holds {text[:60]!r}, a time that would sort wrongly as text. "
+                "Set cursor_format, such as '%d/%m/%Y %H:%M:%S'."
+            )
+    times, numbers = [Kind.TIMESTAMPTZ, Kind.TIMESTAMP, Kind.DATE], [Kind.DECIMAL, Kind.FLOAT, Kind.INTEGER]
+    families = [family for family in (times, [Kind.TEXT], numbers) if before is None or before in family]
+    return next((kind for family in families for kind in family if kind in kinds), Kind.TEXT)
+
+
+class Stamps:
+    """A cursor, and whether its numbers are times, which get a lookback and a ceiling as other times do."""
+
+    def __init__(self, source: FeedSource, name: str, kind: Kind, samples: Iterable[Any]) -> None:
+        self.form, self.ticks = source.cursor_format, None
+        self.cursor = Cursor(name, kind, source.lookback, source.cursor_timezone)
+        if kind in NUMBERS:
+            numbers = filter(None, map(self.of, islice(samples, 10_000)))
+            self.ticks = _TICKS.get(source.cursor_unit) if source.cursor_unit else _ticks_per_second(numbers)
+        if self.ticks:
+            self.cursor = Cursor(name, kind, self._in_ticks(source.lookback, self.ticks))
+
+    @staticmethod
+    def _in_ticks(lookback: Any, ticks: int) -> Any:
+        if not isinstance(read_text(lookback, None), str | timedelta | None):
+            return lookback
+        duration = DEFAULT_LOOKBACK if lookback is None else parse_duration(lookback, "lookback")
+        return math.ceil(duration.total_seconds() * ticks)
+
+    def ceiling(self, moment: datetime) -> Any:
+        return self._at(moment) + 1 if self.ticks else self.cursor.ceiling(moment)
+
+    def _at(self, moment: datetime) -> int:
+        return math.floor(moment.timestamp() * (self.ticks or 1))
+
+    def parse(self, value: Any, what: str) -> Any:
+        """A value that a person gave. A time will do for a cursor that counts from 1970."""
+        if self.cursor.kind is Kind.TEXT:
+            return self.cursor.parse(value, what)
+        value = read_text(value, self.form)
+        if self.ticks and isinstance(value, date):
+            value = self._at(Cursor(self.cursor.name, Kind.TIMESTAMPTZ).parse(value, what))
+        return self.cursor.parse(value, what)
+
+    def of(self, value: Any) -> Any:
+        """A record's value, or None if it says nothing: NULL, NaN, or text such as a zero date."""
+        try:
+            stamp = self.parse(value, "")
+        except ConfigError:
+            return None
+        return stamp if not isinstance(stamp, float | Decimal) or math.isfinite(stamp) else None
+
+
+def _ticks_per_second(numbers: Iterable[Any]) -> int | None:
+    latest = (now() + timedelta(days=1)).timestamp()
+    return next((t for number in numbers for t in _TICKS.values() if _EARLIEST * t <= number <= latest * t), None)

@@ -1,0 +1,72 @@
+"""A Python source, as a DAG author declares it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from airflow_incload.core.cursor import Lookback
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.ports import Reader
+from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Identity, digest
+from airflow_incload.sources.feed.source import (
+    CURSOR_FIELDS,
+    CursorUnit,
+    FeedSource,
+    credentials,
+    mapping,
+    without_credentials,
+)
+
+
+class PythonSource(FeedSource):
+    """A function that yields dicts, DataFrames or Arrow batches. The cursor's arguments are ``FeedSource``'s.
+
+    :param function: Called as ``function(since, **kwargs)``, for the records whose cursor is ``since`` or later.
+        None means all. If it has a parameter ``until``, that gets a backfill's end, and else None.
+    :param name: Names the stream, which a function's own name cannot: it may be a lambda, or be one of many.
+    :param kwargs: Further arguments of the function. Other values make another stream.
+    """
+
+    template_fields = ("name", "kwargs", *CURSOR_FIELDS)  # not the function, which Airflow would call
+
+    def __init__(
+        self,
+        *,
+        function: Callable[..., Any],
+        name: str,
+        kwargs: Mapping[str, Any] | None = None,
+        cursor: str | None = None,
+        initial_value: Any = None,
+        lookback: Lookback | None = None,
+        cursor_timezone: str | None = None,
+        cursor_format: str | None = None,
+        cursor_unit: CursorUnit | None = None,
+    ) -> None:
+        if not callable(function):
+            raise ConfigError(f"function must be callable, not {type(function).__name__}. Pass it without calling it.")
+        if not name:
+            raise ConfigError("PythonSource needs a name, such as 'shop.orders'.")
+        self.function = function
+        self.name = name
+        self.kwargs = mapping(kwargs, "kwargs")
+        super().__init__(cursor, initial_value, lookback, cursor_timezone, cursor_format, cursor_unit)
+
+    def identity(self) -> Identity:
+        scope = without_credentials(self.kwargs)
+        return Identity(self.name, f"python/{self.name}", digest(scope) if scope else "")
+
+    def secrets(self) -> list[str]:
+        return list(credentials(self.kwargs))
+
+    def shown(self) -> dict[str, Any]:
+        """A partial's repr has its arguments, and a function's an address that differs with every parse."""
+        return {**super().shown(), "function": getattr(self.function, "__name__", type(self.function).__name__)}
+
+    @contextmanager
+    def open(self, run: Run) -> Iterator[Reader]:
+        from airflow_incload.sources.python.reader import PythonReader
+
+        yield PythonReader(self, run)

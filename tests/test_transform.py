@@ -1,0 +1,150 @@
+from decimal import Decimal
+from uuid import uuid4
+
+import pandas as pd
+import pytest
+
+from airflow_incload import Append, PythonSource
+from airflow_incload.core.errors import DataError, RefusedError
+from airflow_incload.jobs.transform import transform_staged
+from airflow_incload.sources import records
+from airflow_incload.sources.records import Broken
+from tests.support.databases import at
+from tests.support.harness import counts
+
+
+@pytest.fixture
+def engine():
+    return "sqlite"
+
+
+@pytest.fixture(params=["at_once", "staged"])
+def load(request, jobs):
+    def staged(source, target, transform, **options):
+        batch = transform_staged(jobs.run(), jobs.extract(source, target), transform).manifest
+        return jobs.commit(batch, target, **options)
+
+    return staged if request.param == "staged" else jobs.load
+
+
+def feed(*items):
+    return PythonSource(function=lambda since: items, name="feed", cursor="at")
+
+
+def test_the_sources_key_and_the_new_columns_arrive(load, warehouse, source, target):
+    def shout(orders):
+        return orders.assign(status=orders["status"].str.upper(), double=orders["id"] * 2)
+
+    assert load(source, target, transform=shout).state.keys == ("id",)
+    assert warehouse.rows("orders", "id, status, double") == [(1, "NEW", 2), (2, "NEW", 4), (3, "NEW", 6)]
+    assert load(source, target, transform=shout).load_id is None
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_columns_that_are_left_alone_keep_their_types(load, shop, warehouse):
+    shop.sql(
+        "create table t (id uuid primary key, doc jsonb, n numeric, m numeric(30,2), v varchar(3), l int[], at date)",
+        """insert into t select gen_random_uuid(), '{"a": 12345678901234567890123}', n, 1, 'abc', '{1}', at
+           from (values (1.5, date '2024-03-01'), (2.125, 'infinity'), (null, null)) as v (n, at)""",
+    )
+
+    def rework(rows):
+        rows = rows.merge(pd.DataFrame({"v": ["abc"], "label": ["x"]})).iloc[::-1].reset_index(drop=True)
+        return rows.rename(columns={"id": "key"}).assign(twice=rows["n"] * 2, cents=rows["m"] * 100)
+
+    result = load(shop.source("t", cursor="at"), warehouse.target("t"), transform=rework)
+    types = "select format_type(atttypid, atttypmod) from pg_attribute where attrelid = 't'::regclass and attnum > 0"
+    assert warehouse.sql(f"{types} order by attnum")[:7] == shop.sql(f"{types} order by attnum")
+    assert warehouse.rows("t", "key, doc::text, n::text, at::text") == shop.rows(
+        "t", "id, doc::text, n::text, at::text"
+    )
+    assert warehouse.rows("t", "twice, cents") == [(3, 100), (Decimal("4.25"), 100), (None, 100)]
+    assert result.state.keys == ("key",)
+
+
+def test_filtering_everything_out_advances_the_watermark(load, warehouse, source, target):
+    result = load(source, target, transform=lambda orders: orders[orders["id"] > 9])
+    assert (counts(result), result.state.position.watermark) == ({}, at(120))
+    assert warehouse.rows("orders") == []
+
+
+def test_a_function_that_repeats_rows_loads_one_per_key(load, warehouse, source):
+    result = load(source, warehouse.target(keys=["id"]), transform=lambda orders: pd.concat([orders, orders]))
+    assert counts(result) == {"read": 6, "inserted": 3, "duplicates": 3}
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "duckdb"])
+def test_an_append_does_not_compare_what_the_function_made(load, shop, warehouse, source, target):
+    def stamp(orders):
+        return orders.rename(columns={"updated_at": "at", "id": "n"}).assign(status=uuid4().hex, run=uuid4().hex)
+
+    load(source, target, transform=stamp, mode=Append())
+    shop.insert("orders", (0, "new", at(120)), (4, "new", at(120)))
+    load(source, target, transform=stamp, mode=Append())
+    assert warehouse.rows("orders", "n") == [(0,), (1,), (2,), (3,), (4,)]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda orders: orders.drop(columns="updated_at"),
+        lambda orders: orders.assign(updated_at=orders["updated_at"].dt.floor("D")),
+        lambda orders: orders.assign(updated_at=pd.Timestamp.now()),
+    ],
+)
+def test_a_dropped_or_changed_cursor_is_refused(load, warehouse, source, target, transform):
+    with pytest.raises(RefusedError, match="dropped or changed the cursor updated_at"):
+        load(source, target, transform=transform, mode=Append())
+    assert "orders" not in warehouse.tables()
+
+
+def test_a_later_chunk_may_change_a_type(load, warehouse, monkeypatch):
+    def halve(rows):
+        sizes.append(len(rows))
+        return rows.assign(half=[id / 2 if id % 2 else id // 2 for id in rows["id"]])
+
+    sizes = []
+    monkeypatch.setattr(records, "CHUNK_BYTES", 1)
+    load(feed({"id": 2, "at": 1}, {"id": 3, "at": 1}), warehouse.target(keys=["id"]), transform=halve)
+    assert (sizes, warehouse.rows("orders", "half")) == ([1, 1], [(1,), (1.5,)])
+
+
+def test_omitted_fields_stay_omitted(load, warehouse):
+    def shout(rows):
+        return rows.assign(b=rows["b"].str.upper()).sort_values("id", ascending=False, ignore_index=True)
+
+    target = warehouse.target(keys=["id"])
+    load(feed(*({"id": id, "at": 1, "a": "x", "b": "y"} for id in (1, 2))), target, transform=shout)
+    load(feed({"id": 1, "at": 2, "b": "z"}, {"id": 2, "at": 2, "a": None}), target, transform=shout)
+    assert warehouse.rows("orders", "id, a, b") == [(1, "x", "Z"), (2, None, "Y")]
+
+
+def test_broken_rows_pass_the_function_by(load, warehouse):
+    source = feed({"id": 1, "at": 1}, Broken("it is cut short", "{"))
+    result = load(source, warehouse.target(keys=["id"]), transform=lambda rows: rows.assign(n=len(rows)), max_rejects=1)
+    assert (result.counts.rejected, warehouse.rows("orders", "id, n")) == (1, [(1, 1)])
+
+
+def test_rows_that_a_dedupe_set_aside_are_dropped(jobs, shop, source, target):
+    jobs.load(source, target)
+    shop.insert("orders", (4, "new", at(180)))
+    deduped = jobs.dedupe(jobs.extract(source, target), target)
+    batch = transform_staged(jobs.run(), deduped, lambda orders: orders.assign(n=1)).manifest
+    assert (len(deduped.set_aside), batch.set_aside) == (1, ())
+    assert counts(jobs.commit(batch, target)) == {"read": 1, "inserted": 1}
+
+
+def test_a_function_must_return_a_frame(load, source, target):
+    with pytest.raises(DataError, match="returned NoneType"):
+        load(source, target, transform=lambda orders: None)
+
+
+def test_the_example(airflow, shop, warehouse):
+    shop.insert("orders", (4, "paid", at(130)), (5, "test", at(140)))
+    airflow.connect("shop", shop)
+    airflow.connect("warehouse", warehouse)
+    run = airflow.run(airflow.example("orders_transformed"))
+    assert [run.xcom("tidy")[name] for name in ("read", "rows")] == [5, 4]
+    assert run.xcom("load")["watermark"] == run.xcom("at_once")["watermark"] == run.xcom("extract")["watermark"]
+    for table in ("orders", "orders_copy"):
+        assert warehouse.rows(table, "id, is_paid") == [(1, 0), (2, 0), (3, 0), (4, 1)]
