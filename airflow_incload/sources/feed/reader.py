@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_incload.core.batch import Extraction, Reading
 from airflow_incload.core.cursor import Window, now
-from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import ColumnType, Kind
@@ -51,6 +51,12 @@ class FeedReader(Reader):
         cursor = (feed.cursor, feed.cursor_timezone, feed.cursor_format, feed.cursor_unit)
         return digest(cursor, identity.place, identity.scope, self.server)
 
+    def _take(self, records: Records, since: Any = None, until: Any = None) -> Fetched:
+        fetched = self.fetch(records, since, until)
+        if records.rows and not records.schema.columns:
+            raise DataError(f"{self.feed.identity().label}: none of the records is an object with fields.")
+        return fetched
+
     def read(self, position: Position) -> Extraction:
         return self._read(position, self.feed.initial_value)
 
@@ -60,10 +66,10 @@ class FeedReader(Reader):
     def _read(self, saved: Position, initial: Any) -> Extraction:
         began, records = now(), Records(_recall(saved.memo.get("columns", {})))
         if self.feed.cursor is None:
-            self.fetch(records, None, None)
+            self._take(records)
             return Extraction(records.schema, records, Reading(began, complete=True, current=True, rereads=False))
         since = self._since(saved.watermark, initial)
-        fetched = self.fetch(records, since, None)
+        fetched = self._take(records, since)
         reading = Reading(began, saved, range="all rows" if since is None else f"{self.feed.cursor} >= {since}")
         reading.complete = since is None
         if not (records.rows or records.schema.find(self.feed.cursor)):
@@ -107,7 +113,7 @@ class FeedReader(Reader):
             raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor.")
         began, records = now(), Records()
         since, until = self._given(window.start, "The backfill's start"), self._given(window.end, "The backfill's end")
-        self.fetch(records, since, until)
+        self._take(records, since, until)
         sides = [f"{name} {sign} {bound}" for sign, bound in ((">=", since), ("<", until)) if bound is not None]
         reading = Reading(began, range=f"backfill of {' and '.join(sides)}")
         if not records.rows:

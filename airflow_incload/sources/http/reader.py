@@ -77,7 +77,9 @@ class HttpReader(FeedReader):
             count += len(page.records)
             may_shift = paging.recheck and before.records and following.counts_on_from(before.request)
             again = self._get(before.request, number) if may_shift else before
-            if page.records and shifts.marks(page.records) == shifts.marks(again.records):
+            if page.records and shifts.marks(page.records) == shifts.marks(before.records) == shifts.marks(
+                again.records
+            ):
                 raise self._loop(f"page {number + 1} has the same records as the one before")
             what = f"{self.label}, page {number}"
             yield shifts.realigned(before.records, again.records, page.records, what) if may_shift else page.records
