@@ -172,6 +172,8 @@ def _as_type(found: Cells, type_: ColumnType) -> pa.Array:
         return cells.as_json(found)
     if found.type.kind is Kind.JSON:
         return each(array, lambda text: json.loads(text) if text[0] == '"' else text, pa.string())
+    if type_.kind is Kind.DECIMAL:  # as written: a target that keeps it as text must not see 1.5 turn into 1.50
+        return as_text(array)
     try:
         return convert(array, type_)
     except MISFIT:

@@ -81,7 +81,7 @@ def test_frames_and_arrow_batches(jobs, feed, warehouse, target):
     ("values", "kind", "expected"),
     [
         ([1, 2.5], Kind.FLOAT, [1.0, 2.5]),
-        ([2**60 + 1, 2.5], Kind.DECIMAL, [2**60 + 1, Decimal("2.5")]),
+        ([2**60 + 1, 2.5], Kind.DECIMAL, [str(2**60 + 1), "2.5"]),
         ([Decimal("0.30000000000000004"), 1], Kind.FLOAT, [0.30000000000000004, 1.0]),
         ([Decimal("1E+999"), 1], Kind.DECIMAL, ["1E+999", "1"]),
         ([True, 1, "x"], Kind.TEXT, ["true", "1", "x"]),
