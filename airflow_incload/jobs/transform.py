@@ -15,7 +15,7 @@ from airflow_incload.core.batch import BROKEN, ORIGIN, RAW, Batch, Header, absen
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.frames import to_table
 from airflow_incload.core.run import Run, log
-from airflow_incload.core.schema import Column, Kind
+from airflow_incload.core.schema import Column, ColumnType, Kind, Schema
 from airflow_incload.core.values import MISFIT, convert, is_text
 from airflow_incload.jobs.provenance import Provenance
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
@@ -57,7 +57,7 @@ class _Results:
         self.sources: dict[str, str] | None = None
         """The columns that every result with rows has left alone, each with the name that it had."""
         self.empty: pd.DataFrame | None = None
-        """A result without rows. Its columns count only if there is no other, since its types are accidents."""
+        """A result without rows. Its columns count only if there is no other result, and its types never do."""
         self.repeats_rows = False
 
     def add(self, chunk: pa.RecordBatch) -> None:
@@ -109,7 +109,7 @@ class _Results:
     def header(self) -> Header:
         sources = self._without_rows() if self.sources is None else self.sources
         reading, now_named = self.given.reading, {old: new for new, old in sources.items()}
-        schema = self.records.schema
+        schema = Schema(tuple(self._as_given(c, sources.get(c.name)) for c in self.records.schema.columns))
         cursor = reading.cursor if reading.cursor and reading.cursor.name in now_named else None
         key = tuple(now_named.get(name, name) for name in self.schema.key)
         unique = not self.repeats_rows and set(self.schema.key) <= set(now_named)
@@ -123,23 +123,34 @@ class _Results:
         )
         return replace(self.given, schema=replace(schema, key=key if unique else ()), reading=reading)
 
+    def _as_given(self, column: Column, source: str | None) -> Column:
+        if source is None:
+            return column
+        return replace(self.schema.get(source, "The column"), name=column.name, nullable=True, sparse=column.sparse)
+
     def _without_rows(self) -> dict[str, str]:
         """Learn the columns from an empty result."""
         if self.empty is None and self.schema.columns:
             with suppress(Exception):  # a function need not work on no rows, and ``apply`` does not
                 self.empty = self._call(to_table(self.schema, []))
-        columns = {} if self.empty is None else cells.of_frame(self.empty)
-        sources = {name: name for name in columns if name in self.schema.names}
-        types = {name: self.schema.get(name, "The column").type for name in sources}
-        self.records.add_columns({name: replace(c, type=types.get(name, c.type)) for name, c in columns.items()})
-        return sources
+        names = [] if self.empty is None else list(cells.of_frame(self.empty))
+        if self.records.broken and not names:
+            raise DataError("Every row is broken, so the transform has none to show its columns. Mend the source.")
+        types = {column.name: _settled(column) for column in self.schema.columns if column.name in names}
+        self.records.add_columns({name: Cells(pa.nulls(0), types.get(name)) for name in names})
+        return {name: name for name in types}
+
+
+def _settled(column: Column) -> ColumnType:
+    """Its type, such that it is not guessed anew."""
+    return replace(column.type, inferred=False)
 
 
 def _with_source(result: Cells, source: Column, given: pa.RecordBatch, left_alone: bool) -> Cells:
     """What a DataFrame cannot carry: the exact type and spelling, and which records omit the field."""
     omitted = given[absent(source.name)] if source.sparse else None
     if left_alone:
-        return Cells(given[source.name], source.type, omitted)
+        return Cells(given[source.name], _settled(source), omitted)
     if source.type.kind in (Kind.JSON, Kind.UUID) and is_text(result.array):
         with suppress(*MISFIT):
             result = Cells(convert(result.array, source.type), cells.guessed(source.type.kind))
