@@ -1,0 +1,221 @@
+"""CSV and TSV. Arrow reads the values, once the records are known to be well formed.
+
+Left to itself, Arrow would let a stray quote swallow the lines after it, and it counts no lines.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
+
+from airflow_incload.core.errors import DataError
+from airflow_incload.sources.files.content import LONGEST_RECORD, Content, count_lines
+from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, Header, Row, find_header
+from airflow_incload.sources.files.piece import Broken, Piece, Written, numbered
+
+_SAMPLE_BYTES = 2**17
+_DELIMITERS = ",;\t|"
+_LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
+_QUOTED = rb'"(?:[^"]++|"")*+'
+
+
+def read(content: Content) -> Iterator[Piece]:
+    table = _sniff(content)
+    for block in content.lines():
+        if table is None:
+            _take_blank(content, block)
+            continue
+        content.decode(block)
+        above = 0
+        for _ in range(table.header_end - content.line + 1):
+            above = _line_at(block, above).end()
+        content.take(above)
+        yield table.piece(content, block[above:])
+
+
+def _take_blank(content: Content, block: bytes) -> None:
+    if re.search(rf'[^\s"{_DELIMITERS}]', content.decode(block)):
+        raise DataError(f"{content.file.name} has no header where one should be. Check header; nothing was loaded.")
+    content.take(len(block))
+
+
+def _line_at(block: bytes, at: int) -> re.Match[bytes]:
+    match = _LINE.match(block, at)
+    assert match
+    return match
+
+
+def _sniff(content: Content) -> _Table | None:
+    """Takes the delimiter under which most rows are as wide as the header.
+
+    The sniffers of DuckDB and Python skip or misjudge the first rows when a later one is broken.
+    """
+    options, head = content.options, content.peek(_SAMPLE_BYTES)
+    if b"\0" in head[:4]:  # as UTF-16 has
+        raise content.misencoded(content.file.name)
+    sample = head.decode(errors="replace")
+    if told := re.match(r"sep=(.)\r?\n", sample):  # Excel's own note
+        sample = "\n" + sample[told.end() :]
+    usual = "\t" + _DELIMITERS if content.format == "tsv" else _DELIMITERS
+    best: tuple[tuple[int, int], str, Row, list[Row]] | None = None
+    for delimiter in options.delimiter or (told[1] if told else usual):
+        if best and delimiter not in sample:
+            continue
+        rows = _rows(sample, delimiter, SAMPLE_ROWS + (options.header_line or 0))
+        if first := find_header(rows, options):
+            width = len(options.column_names or first.cells)
+            score = (sum(len(row.cells) == width for row in rows) if width > 1 else 0, width)
+            if best is None or score > best[0]:
+                best = score, delimiter, first, rows
+    if best is None:
+        return None
+    _, delimiter, first, rows = best
+    header = Header.of(content.file.name, first, rows, options)
+    return _Table(delimiter, header, first, sample)
+
+
+def _rows(sample: str, delimiter: str, count: int) -> list[Row]:
+    reader = csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter)
+    rows, number = [], 1
+    with suppress(csv.Error):
+        for cells in islice(reader, count):
+            rows.append(Row(number, cells))
+            number = reader.line_num + 1
+    return rows
+
+
+@dataclass
+class _Sorted:
+    """A block's records."""
+
+    good: list[bytes] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    broken: list[Broken] = field(default_factory=list)
+    end: int = 0
+
+
+class _Table:
+    def __init__(self, delimiter: str, header: Header, first: Row, sample: str) -> None:
+        self.delimiter, self.header, self.width = delimiter, header, len(header.cells)
+        self.header_end = header.number and header.number + count_lines(" ".join(first.cells).encode())
+        self.padded = bool(header.number) and self.width > 1 and all(cell[:1] == " " for cell in first.cells[1:])
+        """Each delimiter has a space after it."""
+        sep = rb"\x%02x" % ord(delimiter)
+        self._gap = gap = sep + b" *" * self.padded
+        bare = rb'[^"\r\n%s][^\r\n%s]*' % (sep, sep)
+        simple = rb'(?:"(?:[^"\r\n]|"")*"|%s|)' % bare
+        self._one_to_a_line = (rb"\A(?:%s(?:%s%s)*\r?\n)*\z" % (simple, sep, simple)).decode()
+        cell, gap = rb'(?>%s"|%s|)' % (_QUOTED, bare), rb"(?>%s)" % gap
+        self._cell = re.compile(rb"(%s)(?:%s|\Z)" % (cell, gap))
+        self._record = re.compile(rb"(%s(?:%s%s){%d})(?:\r\n?|\n|\Z)" % (cell, gap, cell, self.width - 1))
+        self._any_record = re.compile(rb"(%s(?:%s%s)*+)(?:\r\n?|\n|\Z)" % (cell, gap, cell))
+        self._open_quote = re.compile(rb"(?:%s%s)*+%s\Z" % (cell, gap, _QUOTED))
+        self.quotes_all = self._quotes_all(sample)
+
+    def _quotes_all(self, sample: str) -> bool:
+        """A writer that quotes even numbers, and leaves no field bare, has no other way than "" to write NULL."""
+        gap = self._gap.decode()
+        bare = rf"(?m)^{gap}|{gap}{gap}|{gap}\r?$|{gap}\d|^\d"
+        return bool(re.search(r'"-?[\d.,]*\d"', sample)) and not re.search(bare, re.sub(r'"[^"]*"', "q", sample))
+
+    def piece(self, content: Content, block: bytes) -> Piece:
+        """Takes the block's records from the content, as far as they are whole."""
+        first = content.line
+        if (arrays := self._parse_regular(block)) is not None:
+            content.take(len(block))
+            numbers, broken = numbered(first, len(arrays[0])), []
+        else:
+            records = self._sort(content, block)
+            content.take(records.end)
+            arrays = self._parse(b"\n".join([*records.good, b""]))
+            numbers, broken = pa.array(records.numbers, pa.int64()), records.broken
+        form = Written.AMID_SEMICOLONS if self.delimiter == ";" else Written.UNTOLD
+        piece = self.header.piece(numbers, arrays, [form] * self.width, "line")
+        return replace(piece, broken=[*broken, *piece.broken])
+
+    def _parse_regular(self, block: bytes) -> list[pa.Array] | None:
+        """The short way, for a block with one good record on each line."""
+        if self.padded or not block.endswith(b"\n"):
+            return None
+        if b'"' in block and not pc.match_substring_regex(pa.array([block]), self._one_to_a_line).true_count:
+            return None
+        try:
+            return self._parse(block)
+        except pa.ArrowInvalid:
+            return None
+
+    def _parse(self, records: bytes) -> list[pa.Array]:
+        names = [str(at) for at in range(self.width)]
+        if not records:
+            return [pa.array([], pa.string())] * self.width
+        table = arrow_csv.read_csv(
+            pa.BufferReader(b"\n" + records),  # or Arrow would drop a byte-order mark that begins the first value
+            arrow_csv.ReadOptions(column_names=names, skip_rows=1, use_threads=False, block_size=len(records) + 2),
+            arrow_csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=self.quotes_all,
+                check_utf8=False,
+            ),
+        )
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+
+    def _sort(self, content: Content, block: bytes) -> _Sorted:
+        records, at, line = _Sorted(), 0, content.line
+        while at < len(block):
+            if match := self._record.match(block, at):
+                records.good.append(self._joined(self._cells(match[1])) if self.padded else match[1])
+                records.numbers.append(line)
+            elif self._goes_on(content, block, at):
+                break
+            else:
+                match = self._sort_odd(block, at, line, records)
+            at, line = match.end(), line + count_lines(match[0])
+        records.end = at
+        return records
+
+    def _goes_on(self, content: Content, block: bytes, at: int) -> bool:
+        """Whether the rest of a record is in the next block, or is yet to be written."""
+        if not content.at_end:
+            return len(block) - at < LONGEST_RECORD // 4 and bool(self._open_quote.match(block, at))
+        mid_line = not block.endswith((b"\n", b"\r"))
+        if mid_line and _line_at(block, at).end() == len(block):
+            return content.may_grow
+        return (mid_line or content.is_tail) and bool(self._open_quote.match(block, at)) and content.may_grow
+
+    def _sort_odd(self, block: bytes, at: int, line: int, records: _Sorted) -> re.Match[bytes]:
+        if match := self._any_record.match(block, at):
+            cells = self._cells(match[1])
+            if not any(cell.strip(b'" \t\x1a') for cell in cells):
+                return match
+            if len(cells) > self.width and not any(cells[self.width :]):  # a delimiter ends the line
+                records.good.append(self._joined(cells[: self.width]))
+                records.numbers.append(line)
+                return match
+            reason = f"has {len(cells)} field{'s' * (len(cells) > 1)} where the header has {self.width}"
+        else:
+            match, reason = _line_at(block, at), "has a quote that is not closed, or text after a closing quote"
+        records.broken.append(Broken(line, reason, match[0].decode().rstrip("\r\n")))
+        return match
+
+    def _cells(self, record: bytes) -> list[bytes]:
+        cells = []
+        for match in self._cell.finditer(record):
+            cells.append(match[1])
+            if match[1] == match[0]:
+                break
+        return cells
+
+    def _joined(self, cells: Sequence[bytes]) -> bytes:
+        return self.delimiter.encode().join(cells)

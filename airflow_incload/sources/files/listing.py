@@ -1,0 +1,108 @@
+"""Finds the files that a path matches, and opens them."""
+
+from __future__ import annotations
+
+import glob
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from airflow_incload.core.batch import CHUNK_BYTES
+from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import ConfigError, DataError, PrivilegeError, TransientError
+from airflow_incload.core.run import Run
+from airflow_incload.core.stored import in_utc
+from airflow_incload.core.watermark import digest
+
+QUIET_MINUTES = 10
+"""A file that has not changed for this long is taken to be finished."""
+
+_WILDCARD = re.compile(r"[*?[]")
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|_SUCCESS$|_temporary/)")
+# Every store has its own names for these.
+_TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime", "modify")
+_VERSIONS = ("ETag", "etag", "generation", "md5Hash", "created")
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    fs: Any
+    path: str
+    name: str
+    """Below the folder in which the wildcards begin."""
+    size: int | None
+    stamp: str
+    """A digest of its size and time, which a rename keeps."""
+    version: str
+    """A digest of all that the store changes when it is written. Empty if the store tells nothing of the kind."""
+
+    def blocks(self) -> Iterator[bytes]:
+        """Its bytes, unzipped."""
+        with _store_errors(self.name), self.fs.open(self.path, "rb") as stored:
+            stream = gzip.GzipFile(fileobj=stored) if self.name.lower().endswith(".gz") else stored
+            try:
+                while block := stream.read(CHUNK_BYTES):
+                    yield block
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise self.unreadable("gzip", error) from None
+
+    def is_recent(self) -> bool:
+        try:
+            with _store_errors(self.name):
+                return now() - in_utc(self.fs.modified(self.path)) < timedelta(minutes=QUIET_MINUTES)
+        except NotImplementedError:
+            return False
+
+    def unreadable(self, format_: str, reason: object) -> DataError:
+        return DataError(
+            f"{self.name} cannot be read as {format_}: {str(reason).rstrip('.')}. If it is still being written, run "
+            "again later. Otherwise mend it, set format, or narrow path to leave it out; nothing was loaded."
+        )
+
+
+def list_files(run: Run, location: str, conn_id: str | None) -> list[File]:
+    """In the order of their names, with ``part-9`` before ``part-10``."""
+    # The wildcards stay out of the URI, where a question mark would begin a query.
+    wildcard = _WILDCARD.search(location)
+    folder = location[: wildcard.start()].rpartition("/")[0] + "/" if wildcard else location
+    with _store_errors(location):
+        try:
+            base = run.services.path(folder, conn_id)
+            fs, root, pattern = base.fs, base.path.rstrip("/"), location[len(folder) :]
+        except (ImportError, ValueError) as error:
+            raise ConfigError(f"Cannot open {location}: {error}") from None
+        fs.invalidate_cache()
+        if fs.isfile(literal := f"{root}/{pattern}".rstrip("/")):  # as is "report [1].csv"
+            return [_file(fs, literal, literal.rpartition("/")[2], fs.info(literal))]
+        matches = fs.glob(f"{glob.escape(root)}/{pattern or '*'}", detail=True)
+        files = []
+        for path, info in matches.items():
+            name = path.removeprefix(root).lstrip("/")
+            if _HIDDEN.search(name) and not _HIDDEN.search(pattern):
+                continue
+            details = fs.info(path) if info.get("islink") else info  # a listing has the link's own time
+            if details["type"] == "file":
+                files.append(_file(fs, path, name, details))
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+
+
+def _file(fs: Any, path: str, name: str, info: dict[str, Any]) -> File:
+    times, versions = [info.get(key) for key in _TIMES], [info.get(key) for key in _VERSIONS]
+    stamp = digest(info.get("size"), times, length=8)
+    version = digest(stamp, versions, length=10) if any((*times, *versions)) else ""
+    return File(fs, path, name, info.get("size"), stamp, version)
+
+
+@contextmanager
+def _store_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise PrivilegeError(f"Not allowed to read {what}: {error}") from None
+    except OSError as error:  # among them a file that went after it was listed
+        raise TransientError(f"Cannot read {what}: {error}") from None

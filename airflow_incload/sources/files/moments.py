@@ -1,0 +1,107 @@
+"""Dates and times as people write them."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime
+from functools import lru_cache
+from zoneinfo import ZoneInfo
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.schema import TIMESTAMP, ColumnType, Kind
+from airflow_incload.core.values import each
+
+_ISO_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_ISO = rf"^{_ISO_DATE}([T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{{1,6}})?(Z|[+-]\d\d(:?\d\d)?)?)?$"
+_ZONED = r":\d\d(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)$"
+
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name[:end]: number for number, name in enumerate(_MONTHS.split(), 1) for end in (3, 4, None)}
+_YEAR, _DAY = r"(?P<year>\d{4}|\d\d)", r"(?P<day>\d\d?)(st|nd|rd|th)?"
+_DATES = [
+    re.compile(rf"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{pattern}")
+    for pattern in (
+        r"(?P<year>\d{4})(?P<gap>[-/.])(?P<month>\d\d?)(?P=gap)(?P<day>\d\d?)",
+        rf"(?P<one>\d\d?)(?P<gap>/)(?P<other>\d\d?)/{_YEAR}",
+        r"(?P<one>\d\d?)(?P<gap>[-.])(?P<other>\d\d?)(?P=gap)(?P<year>\d{4})",
+        r"(?P<one>\d\d)(?P<gap>\.)(?P<other>\d\d)\.(?P<year>\d\d)",
+        rf"{_DAY}\.?[- /](?P<month>[a-z]+)[.,]?[- /]{_YEAR}",
+        rf"(?P<month>[a-z]+)\.? {_DAY},? {_YEAR}",
+    )
+]
+_CLOCK = re.compile(
+    r"(?:t|,?\s+)(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{1,9}))?)?"
+    r"\s?(?P<half>[ap]m)?\s?(?:(?P<utc>z|utc|gmt)|(?P<offset>[+-]\d\d(?::?\d\d)?))?$"
+)
+
+DAY_FIRST, MONTH_FIRST = "day first", "month first"
+PLAIN = {DAY_FIRST: _ISO, MONTH_FIRST: _ISO}
+
+
+def respell(values: pa.Array, order: str) -> pa.Array:
+    """ISO text, and NULL for what is no date.
+
+    The 30th of February passes, for the load to reject: it should not turn its column into text.
+    """
+    distinct = values.dictionary_encode()
+    return each(distinct.dictionary, lambda text: _moment(text.lower(), order), pa.string()).take(distinct.indices)
+
+
+def _moment(text: str, order: str) -> str | None:
+    if ":" not in text:
+        return _date(text, order)
+    if not (clock := _CLOCK.search(text)) or not (date := _date(text[: clock.start()], order)):
+        return None
+    hour = int(clock["hour"])
+    if hour > (12 if clock["half"] else 23):
+        return None
+    if clock["half"]:
+        hour = hour % 12 + 12 * (clock["half"] == "pm")
+    fraction = f".{clock['fraction'] or ''}".rstrip("0").rstrip(".")
+    zone = "Z" if clock["utc"] else clock["offset"] or ""
+    return f"{date} {hour:02}:{clock['minute']}:{clock['second'] or '00'}{fraction}{zone}"
+
+
+@lru_cache(8192)
+def _date(text: str, order: str) -> str | None:
+    if not (match := next(filter(None, (pattern.fullmatch(text) for pattern in _DATES)), None)):
+        return None
+    parts = match.groupdict()
+    if "one" in parts:
+        day_first = order == DAY_FIRST or parts["gap"] == "."  # nobody writes the month first with points
+        parts["day"], parts["month"] = (parts["one"], parts["other"])[:: 1 if day_first else -1]
+    year, day = int(parts["year"]), int(parts["day"])
+    month = int(parts["month"]) if parts["month"].isdigit() else _MONTH_NUMBERS.get(parts["month"], 0)
+    if len(parts["year"]) == 2:
+        year += 1900 if year >= 69 else 2000  # as strptime has it
+    return f"{year:04}-{month:02}-{day:02}" if 1 <= month <= 12 and 1 <= day <= 31 else None
+
+
+def measure(moments: pa.Array) -> ColumnType:
+    longest = pc.max(pc.binary_length(moments)).as_py()
+    if longest == len("2024-03-01"):
+        return ColumnType(Kind.DATE)
+    if longest == len("2024-03-01 10:00:00"):
+        return TIMESTAMP
+    zoned = pc.match_substring_regex(moments, _ZONED).true_count
+    finer = longest > len("2024-03-01 10:00:00.123456") and pc.match_substring_regex(moments, r"\.\d{7}").true_count
+    return ColumnType(Kind.TIMESTAMPTZ if zoned else Kind.TIMESTAMP, scale=9 if finer else 6)
+
+
+def in_zone(moments: pa.Array, name: str) -> pa.Array:
+    """Give an offset to those that have none. An hour that the clocks repeat is taken as its first."""
+    local = pc.and_(
+        pc.match_substring_regex(moments, f"^{_ISO_DATE}"), pc.invert(pc.match_substring_regex(moments, _ZONED))
+    )
+    local, zone = local.fill_null(False), ZoneInfo(name)
+
+    def with_offset(text: str) -> str:
+        try:
+            offset = datetime.fromisoformat(text).replace(tzinfo=zone).strftime("%z")
+        except ValueError:
+            return text
+        return f"{text}{'' if ':' in text else ' 00:00:00'}{offset}"
+
+    return pc.replace_with_mask(moments, local, each(moments.filter(local), with_offset, pa.string()))

@@ -1,0 +1,69 @@
+"""Numbers as people write them."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.schema import BIGINT, ColumnType, Kind
+from airflow_incload.core.values import MISFIT, each
+
+_MOST_DIGITS = 38
+_LEAST_WHOLE_DIGITS = 10
+"""Room to grow, so that a column is seldom widened."""
+
+# A zero or a plus sign in front marks a code or a telephone number, which is text.
+PLAIN = {".": r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d+)$", ",": r"^(0|-?[1-9]\d*)$"}
+_MINUS = "\N{MINUS SIGN}"
+
+
+def _pattern(point: str, thousands: str) -> str:
+    fraction, gaps = rf"[{point}]\d+", "'\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+    # Without a fraction, 555 123 456 may be a telephone number and 192.168.100.200 an address.
+    groups = rf"([{gaps}{thousands}]\d{{3}}){{1,{2 if thousands == '.' else 9}}}"
+    whole = rf"0|[1-9]\d*|[1-9]\d{{0,2}}{groups}"
+    broken = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}([ {gaps}{thousands}]\d{{3}})+)?{fraction}"
+    # 12E345 is more often a product's code.
+    scientific = rf"\d({fraction})?[eE][+-]\d{{1,3}}|\d{fraction}[eE]\d{{1,3}}|\de\d{{1,2}}"
+    return rf"^([-{_MINUS}]?({whole}|{broken}|{scientific})|\({broken}\)|{broken}-)$"
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def respell(values: pa.Array, point: str) -> pa.Array:
+    """Plain digits with a decimal point, and NULL for what is no number."""
+    numbers = pc.if_else(pc.match_substring_regex(values, _PATTERNS[point]), values, None)
+    numbers = pc.replace_substring_regex(numbers, rf"^[({_MINUS}](.*)|^(.*)-$", r"-\1\2")
+    numbers = pc.replace_substring(pc.replace_substring_regex(numbers, rf"[^\deE+{point}-]", ""), point, ".")
+    odd = pc.match_substring_regex(numbers, r"[eE]|^-?\.|^-0$").fill_null(False)
+    if not odd.true_count:
+        return numbers
+    plain = each(numbers.filter(odd), lambda text: format(Decimal(text) or abs(Decimal(text)), "f"), pa.string())
+    return pc.replace_with_mask(numbers, odd, plain)
+
+
+def measure(numbers: pa.Array) -> ColumnType:
+    """The type that holds these plain numbers exactly. That is never a float."""
+    lengths, points = pc.binary_length(numbers), pc.find_substring(numbers, ".")
+    whole = pc.less(points, 0)
+    if not whole.false_count and ((longest := pc.max(lengths).as_py()) < 19 or _fit_64_bits(numbers)):
+        return ColumnType(Kind.INTEGER, 32) if longest < 10 else BIGINT  # the first fits any column of decimals
+    scale = pc.max(pc.if_else(whole, 0, pc.subtract(lengths, pc.add(points, 1)))).as_py()
+    return decimal(max(pc.max(pc.if_else(whole, lengths, points)).as_py(), _LEAST_WHOLE_DIGITS), scale)
+
+
+def decimal(whole_digits: int, scale: int) -> ColumnType:
+    if whole_digits + scale > _MOST_DIGITS:
+        return ColumnType(Kind.DECIMAL)
+    return ColumnType(Kind.DECIMAL, whole_digits + scale, scale)
+
+
+def _fit_64_bits(numbers: pa.Array) -> bool:
+    try:
+        numbers.cast(pa.int64())
+    except MISFIT:
+        return False
+    return True

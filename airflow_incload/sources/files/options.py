@@ -1,0 +1,116 @@
+"""A file source's options, checked once their templates are rendered."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+from zoneinfo import available_timezones
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import check_choice
+from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
+
+if TYPE_CHECKING:
+    from airflow_incload.sources.files.source import FileSource
+
+Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "excel"]
+
+_SYNONYMS = {"txt": "csv", "psv": "csv", "tab": "tsv", "ndjson": "jsonl", "xlsx": "excel", "xlsm": "excel"}
+_FORMATS = {**{name: name for name in ("csv", "tsv", "jsonl", "json", "parquet")}, **_SYNONYMS}
+_TYPES = {
+    **{kind.value: ColumnType(kind) for kind in (Kind.TEXT, Kind.BOOLEAN, Kind.DECIMAL, Kind.DATE, Kind.UUID)},
+    "json": ColumnType(Kind.JSON),
+    "integer": BIGINT,
+    "float": DOUBLE,
+    "time": ColumnType(Kind.TIME, scale=6),
+    "timestamp": TIMESTAMP,
+    "timestamptz": TIMESTAMPTZ,
+}
+_EVERY_COLUMN = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    format: str | None
+    encoding: str
+    delimiter: str | None
+    header_line: int | None
+    column_names: tuple[str, ...]
+    types: Mapping[str, ColumnType]
+    """By column name in lower case."""
+    decimal: str | None
+    day_first: bool | None
+    timezone: str | None
+    null_values: tuple[str, ...]
+    file_column: str | None
+    sheet: str | None
+    records: str | None
+
+    @classmethod
+    def of(cls, source: FileSource) -> Options:
+        format_ = source.format and _SYNONYMS.get(source.format.lower(), source.format.lower())
+        if format_:
+            check_choice("format", format_, Format)
+        check_choice("decimal", source.decimal, Literal[".", ",", None])
+        check_choice("day_first", source.day_first, Literal[True, False, None])
+        if source.timezone and source.timezone not in available_timezones():
+            raise ConfigError(f"timezone is {source.timezone!r}, which is no zone such as 'UTC' or 'Europe/Paris'.")
+        header = source.header
+        if isinstance(header, str | bool) or (isinstance(header, int) and header < 1):
+            raise ConfigError(f"header is {header!r}. Give its line, counted from 1, or a list of the columns' names.")
+        types = source.types if isinstance(source.types, Mapping | None) else {_EVERY_COLUMN: source.types}
+        return cls(
+            format=format_,
+            encoding=_encoding(source.encoding),
+            delimiter=_delimiter(source.delimiter),
+            header_line=header if isinstance(header, int) else None,
+            column_names=() if isinstance(header, int) else tuple(map(str, header or ())),
+            types={str(name).lower(): _type(str(text)) for name, text in (types or {}).items()},
+            decimal=source.decimal,
+            day_first=source.day_first,
+            timezone=source.timezone,
+            null_values=tuple(map(str, source.null_values)),
+            file_column=source.file_column,
+            sheet=None if source.sheet is None else str(source.sheet),
+            records=source.records,
+        )
+
+    def format_of(self, name: str) -> str:
+        """The last suffix that tells one counts, as in ``orders.jsonl.1.gz``."""
+        told = (_FORMATS.get(suffix) for suffix in reversed(name.lower().rpartition("/")[2].split(".")[1:]))
+        if found := self.format or next(filter(None, told), None):
+            return found
+        raise ConfigError(
+            f"{name}: its suffix is none of .csv, .tsv, .jsonl, .json, .parquet and .xlsx. "
+            "Set format, or narrow path to leave this file out."
+        )
+
+    def type_of(self, column: str) -> ColumnType | None:
+        return self.types.get(column.lower(), self.types.get(_EVERY_COLUMN))
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ConfigError(f"encoding is {name!r}, which is none such as 'utf-8', 'cp1252' or 'utf-16'.") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
+def _delimiter(text: str | None) -> str | None:
+    delimiter = "\t" if text == r"\t" else text
+    if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0'):
+        raise ConfigError(f"delimiter is {text!r}. Give one ASCII character, such as ';'.")
+    return delimiter
+
+
+def _type(text: str) -> ColumnType:
+    digits = re.fullmatch(r"decimal\((\d+), *(\d+)\)", text.lower())
+    if digits and int(digits[2]) <= int(digits[1]) and 0 < int(digits[1]) <= 38:
+        return ColumnType(Kind.DECIMAL, int(digits[1]), int(digits[2]))
+    if text.lower() not in _TYPES:
+        raise ConfigError(f"types names {text!r}. Choose among: {', '.join(_TYPES)} and such as decimal(12,2).")
+    return _TYPES[text.lower()]

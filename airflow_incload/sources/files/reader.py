@@ -1,0 +1,143 @@
+"""Reads what is new in a source's files."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from airflow_incload.core.batch import CHUNK_BYTES, Chunks, Extraction, Reading
+from airflow_incload.core.cursor import Cursor, now
+from airflow_incload.core.errors import DataError, RefusedError
+from airflow_incload.core.ports import Reader
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.schema import Schema
+from airflow_incload.core.watermark import Position, digest
+from airflow_incload.sources.files.content import Content
+from airflow_incload.sources.files.cursors import followed
+from airflow_incload.sources.files.harvest import Harvest
+from airflow_incload.sources.files.listing import QUIET_MINUTES, File, list_files
+from airflow_incload.sources.files.memo import Memo
+from airflow_incload.sources.files.options import Options
+from airflow_incload.sources.files.survey import Survey, Unread, survey
+
+if TYPE_CHECKING:
+    from airflow_incload.sources.files.source import FileSource
+
+_MOST_JOINED = 500
+
+
+class FileReader(Reader):
+    def __init__(self, source: FileSource, options: Options, run: Run) -> None:
+        self.source, self.options, self.run = source, options, run
+
+    @property
+    def definition(self) -> str:
+        """Without the path, so that a named stream keeps what it knows when its glob changes."""
+        return digest("files", self.source.cursor, self.options.sheet, self.options.records)
+
+    def read(self, position: Position) -> Extraction:
+        # A watermark without a memo was set by a person, to replay from there.
+        replay = position.watermark if self.source.cursor and not position.memo else None
+        return self._read(position, self.source.initial_value if replay is None else replay, patient=True)
+
+    def read_all(self) -> Extraction:
+        extraction = self._read(Position(), None, patient=False)
+        if not extraction.schema.columns:
+            raise RefusedError(f"No file that matches {self.source.location} has a column; nothing was loaded.")
+        return extraction
+
+    def _read(self, position: Position, floor: Any, patient: bool) -> Extraction:
+        reading, before = Reading(now(), position), Memo.parse(position.memo)
+        found = survey(list_files(self.run, self.source.location, self.source.conn_id), before.files, self._content)
+        harvest = Harvest(before.columns, self.options)
+        finished = [self._gather(harvest, found, unread, patient) for unread in found.unread]
+        schema, after = self._checked(harvest), Memo(found.entries, harvest.known)
+        reading.range = _in_words(found)
+        reading.complete = all(finished) and floor is None and not before.files
+        reading.rereads = found.repeats or not (before.files and found.unread)
+        if patient and not (before.files or harvest.rows or harvest.first_broken):
+            log.warning("No file that matches %s has a row yet", self.source.location)
+            return Extraction(Schema(()), (), reading)  # a header alone would make a table whose columns are all text
+        if after != before:
+            # Without a cursor, the watermark tells when files were last read.
+            moved = not self.source.cursor and (found.unread or position.watermark is None)
+            reading.position = Position(reading.read_at if moved else position.watermark, memo=after.dump())
+
+        chunks: Chunks = harvest.chunks(schema)
+        if found.repeats and found.loaded and not self.options.file_column:
+            chunks = chain(self._twins(harvest, found), chunks)
+        chunks = _joined(chunks)
+        if self.source.cursor and schema.columns:
+            column = schema.get(self.source.cursor, "The cursor")
+            reading.cursor, reading.null_cursors = Cursor(column.name, column.type.kind), harvest.nulls(column.name)
+            chunks = followed(chunks, reading, column, reading.cursor.parse(floor, "The start"))
+        return Extraction(schema, chunks, reading)
+
+    def _content(self, file: File, patient: bool = False) -> Content:
+        return Content(self.run, file, self.options, patient=patient)
+
+    def _gather(self, harvest: Harvest, found: Survey, unread: Unread, patient: bool) -> bool:
+        """Returns whether the file was read to its end."""
+        file = unread.file
+        self.run.doing(f"reading {file.name}")
+        content = self._content(file, patient)
+        content.start = unread.start
+        harvest.add(content)
+        found.note(unread, content.mark, unfinished=content.left_over)
+        if content.left_over:
+            log.warning(
+                "%s line %s may be half written. It is loaded once it ends, or the file has been still for %s minutes.",
+                *(file.name, content.line, QUIET_MINUTES),
+            )
+        return not content.left_over
+
+    def _checked(self, harvest: Harvest) -> Schema:
+        schema = harvest.schema
+        if harvest.first_broken and not schema.columns:
+            raise DataError(f"No record could be read: {harvest.first_broken}. Check format; nothing was loaded.")
+        unknown = {*self.options.types} - {"", *(column.name.lower() for column in harvest.known)}
+        if unknown and schema.columns:
+            log.warning("types names %s, which the files do not have.", ", ".join(sorted(unknown)))
+        return schema
+
+    def _twins(self, harvest: Harvest, found: Survey) -> Iterator[pa.RecordBatch]:
+        from airflow_incload.sources.files.twins import twins
+
+        schema = harvest.schema
+
+        def loaded() -> Iterator[pa.RecordBatch]:
+            for file, mark in found.loaded:
+                content, again = self._content(file), Harvest(harvest.known, self.options)
+                content.stop = mark
+                again.add(content)
+                yield from again.chunks(schema)
+
+        return twins(schema, harvest.chunks(schema), loaded())
+
+
+def _in_words(found: Survey) -> str:
+    counts = Counter(unread.state.replace("resumed", "rewritten") for unread in found.unread)
+    parts = [f"{count:,} {word} file{'s' * (count > 1)}" for word, count in sorted(counts.items())]
+    return ", ".join(parts) or "no new files"
+
+
+def _joined(chunks: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Small files would otherwise cost a statement each."""
+    waiting: list[pa.RecordBatch] = []
+    size = 0
+    for chunk in filter(len, chunks):
+        if waiting and (size >= CHUNK_BYTES // 2 or len(waiting) >= _MOST_JOINED or chunk.schema != waiting[0].schema):
+            yield _one(waiting)
+            waiting, size = [], 0
+        waiting.append(chunk)
+        size += chunk.nbytes
+    if waiting:
+        yield _one(waiting)
+
+
+def _one(chunks: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return chunks[0] if len(chunks) == 1 else pa.concat_batches(chunks)

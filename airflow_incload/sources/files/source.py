@@ -1,0 +1,121 @@
+"""A source of files, as a DAG author declares it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import names
+from airflow_incload.core.ports import Reader, Services, Source
+from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Dataset, Identity
+from airflow_incload.sources.files.options import Options
+
+_CREDENTIAL = re.compile(r"://[^/:@{]*:([^/]+)@|://[^?]*\?([\w-]+=.*)", re.DOTALL)
+
+
+class FileSource(Source):
+    """The files that match a glob. Each is loaded once, and again when it changes.
+
+    :param path: A file, a folder or a glob, local or in an object store: ``s3://drop/orders/**/*.csv.gz``.
+    :param conn_id: The Airflow connection of the object store.
+    :param format: ``csv``, ``tsv``, ``jsonl``, ``json``, ``parquet`` or ``excel``. By default, each file's suffix.
+    :param cursor: The column that orders the versions of a key. It does not decide which rows are new.
+    :param initial_value: Rows whose cursor is below this are left out.
+    :param types: Types for columns, as ``{"zip": "text"}``, or one type for all. The others are guessed.
+    :param file_column: The name of a column to add, which holds the name of each row's file.
+    :param encoding: Of text files.
+    :param delimiter: Between the fields of a CSV file. By default, whichever of ``, ; |`` and tab fits.
+    :param header: The number of the header's line or, for files without one, the names of the columns.
+    :param decimal: ``"."`` or ``","``, for files whose numbers do not show which it is.
+    :param day_first: Whether 01/02/2024 is in February, for files whose dates do not show it.
+    :param timezone: The zone of times that have no offset. They are then loaded as instants.
+    :param null_values: Text that stands for NULL in every column.
+    :param sheet: The name of an Excel sheet. By default, the first that holds a table.
+    :param records: Where a JSON document has its list of records, as ``data.orders``.
+    """
+
+    template_fields = (
+        *("path", "conn_id", "format", "cursor", "initial_value"),
+        *("encoding", "delimiter", "timezone", "sheet", "records"),
+    )
+
+    def __init__(
+        self,
+        *,
+        path: str | os.PathLike[str],
+        conn_id: str | None = None,
+        format: str | None = None,
+        cursor: str | None = None,
+        initial_value: Any = None,
+        types: Mapping[str, str] | str | None = None,
+        file_column: str | None = None,
+        encoding: str = "utf-8",
+        delimiter: str | None = None,
+        header: int | Sequence[str] | None = None,
+        decimal: str | None = None,
+        day_first: bool | None = None,
+        timezone: str | None = None,
+        null_values: Sequence[str] | None = None,
+        sheet: str | None = None,
+        records: str | None = None,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or not str(path).strip():
+            raise ConfigError("FileSource needs a path, such as /data/orders/*.csv or s3://drop/orders/*.csv.")
+        if initial_value is not None and cursor is None:
+            raise ConfigError("initial_value is a value of the cursor, but no cursor is set.")
+        self.path = str(path)
+        self.conn_id = conn_id
+        self.format = format
+        self.cursor = cursor
+        self.initial_value = initial_value
+        self.types = types
+        self.file_column = file_column
+        self.encoding = encoding
+        self.delimiter = delimiter
+        self.header = header
+        self.decimal = decimal
+        self.day_first = day_first
+        self.timezone = timezone
+        self.null_values = names(null_values)
+        self.sheet = sheet
+        self.records = records
+
+    @property
+    def location(self) -> str:
+        """The path, in one spelling. It goes into the ledger and into messages."""
+        if self.secrets():
+            raise ConfigError("path holds a password or a signed query. Keep those in a connection, and set conn_id.")
+        local = self.path.removeprefix("file://") if self.path.startswith("file:///") else self.path
+        # Links are not followed: pointing one at another folder starts no new stream.
+        return local if "://" in local else os.path.abspath(os.path.expanduser(local))  # noqa: PTH100, PTH111
+
+    def identity(self) -> Identity:
+        label = "/".join(self.location.rstrip("/").split("/")[-2:])
+        part = self.sheet or self.records
+        return Identity(label, f"{self.conn_id or ''}/{self.location}{f'#{part}' if part else ''}")
+
+    def dataset(self, services: Services) -> Dataset:
+        scheme, _, rest = self.location.rpartition("://")
+        authority, _, key = rest.partition("/")
+        return Dataset(f"{scheme}://{authority.rpartition('@')[2]}", key) if scheme else Dataset("file", rest)
+
+    def secrets(self) -> list[str]:
+        return [secret for groups in _CREDENTIAL.findall(self.path) for secret in groups if secret]
+
+    @contextmanager
+    def open(self, run: Run) -> Iterator[Reader]:
+        from airflow_incload.sources.files.reader import FileReader
+
+        yield FileReader(self, Options.of(self), run)
+
+    def __repr__(self) -> str:
+        """Airflow stores this as the rendered field."""
+        shown = {name: value for name, value in vars(self).items() if value not in (None, [], "utf-8")}
+        for secret in self.secrets():
+            shown["path"] = shown["path"].replace(secret, "***")
+        return f"FileSource({', '.join(f'{name}={value!r}' for name, value in shown.items())})"

@@ -1,0 +1,152 @@
+import csv
+import gzip
+import io
+import random
+from datetime import date
+from decimal import Decimal
+
+import pytest
+
+from airflow_incload.core.errors import ConfigError, DataError
+
+CLEAN = "id,name,amount,day\n1,Zoë,1234.50,2024-03-25\n2,Bo,,2024-03-01\n"
+ROWS = [(1, "Zoë", Decimal("1234.50"), date(2024, 3, 25)), (2, "Bo", None, date(2024, 3, 1))]
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": "id;name;amount;day\n1;Zoë;1.234,50;25.03.2024\n2;Bo;;01.03.2024\n",
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "title": f"Orders, March\n\n{CLEAN}",
+    "padded title": f"Orders,,,\nExported,2024-04-01,,\n,,,\n{CLEAN}",
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "blank rows": CLEAN.replace("\n", "\n\n,,,\n  \n"),
+    "spaces": CLEAN.replace(",", ", "),
+    "delimiter ends each line": CLEAN.replace("\n", ",\n"),
+    "delimiter ends each row": CLEAN.replace("5\n", "5,\n").replace("1\n", "1,\n"),
+    "all quoted": '"id","name","amount","day"\n"1","Zoë","1,234.50","3/25/2024"\n"2","Bo","","3/1/2024"\n',
+    "NA": CLEAN.replace(",,", ",NA,"),
+    "header again": CLEAN.replace("2,Bo", "id,name,amount,day\n2,Bo"),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_files_as_people_save_them(read, how):
+    found = read(SAVED[how])
+    assert (list(found.types), found.rows, found.bad) == (["id", "name", "amount", "day"], ROWS, {})
+
+
+def test_gzip(read):
+    assert read(gzip.compress(CLEAN.encode()), "a.csv.gz").rows == ROWS
+    with pytest.raises(DataError, match=r"a\.csv\.gz cannot be read as gzip"):
+        read(gzip.compress(CLEAN.encode())[:-9], "a.csv.gz")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_wrong_encoding_names_the_file_and_the_option(read, encoding):
+    with pytest.raises(DataError, match=r"a\.csv.* is not utf-8 text\. Set encoding"):
+        read(CLEAN.encode(encoding))
+    assert read(encoding=encoding).rows == ROWS
+
+
+def test_empty_text_and_words_for_null_stay_apart(read):
+    found = read('id,note\n1,""\n2,\n3,NULL\n4,None\n5,\\N\n6,NA\n7, x \n')
+    assert [note for _, note in found.rows] == ["", None, "NULL", "None", "\\N", "NA", " x "]
+    assert [note for _, note in read(null_values=["NULL", "NA"]).rows] == ["", None, None, "None", "\\N", None, " x "]
+
+
+def test_broken_lines_have_their_numbers(read):
+    found = read('id,note\n1,"two\nlines"\n2\n\n3,a,b\n4,"open\n5,5" pipe"x\n6,"a"b\n7,fine\n')
+    assert found.rows == [(1, "two\nlines"), (5, '5" pipe"x'), (7, "fine")]
+    assert found.origins == ["a.csv line 2", "a.csv line 8", "a.csv line 10"]
+    quote = "has a quote that is not closed, or text after a closing quote"
+    assert found.bad == {
+        "a.csv line 4": "has 1 field where the header has 2",
+        "a.csv line 6": "has 3 fields where the header has 2",
+        "a.csv line 7": quote,
+        "a.csv line 9": quote,
+    }
+    assert found.raw == ["2", "3,a,b", '4,"open', '6,"a"b']
+
+
+def test_a_quote_left_open_swallows_no_line(read):
+    found = read('id,note\n1,"open\n2,b\n3,c\n')
+    assert (found.rows, list(found.bad)) == ([(2, "b"), (3, "c")], ["a.csv line 2"])
+
+
+def test_a_row_of_totals_is_a_bad_row(read):
+    found = read("id,qty\n1,2\n2,3\nTotal,5\n")
+    assert (found.rows, found.bad) == ([(1, 2), (2, 3)], {"a.csv line 4": "is a row of totals"})
+
+
+def test_one_column(read):
+    found = read("name\nLee\nname\nSmith, J\nKim\n")
+    assert (found.rows, list(found.bad)) == ([("Lee",), ("name",), ("Kim",)], ["a.csv line 4"])
+
+
+def test_a_file_without_a_header_loses_no_row(read):
+    with pytest.raises(DataError, match=r"a\.csv line 1 begins with '1'.* Set header"):
+        read("1,a\n2,b\n")
+    assert read(header=["id", "name"]).rows == [(1, "a"), (2, "b")]
+
+
+def test_header_and_delimiter_can_be_told(read):
+    found = read("a:b\nc:d\n2023:2024\n5:6\n", header=3, delimiter=":")
+    assert (list(found.types), found.rows) == (["2023", "2024"], [(5, 6)])
+
+
+def test_column_names(read):
+    assert list(read(',userId,user id,"a""b",50%\n0,1,2,3,4\n').types) == [
+        "column_1",
+        "userId",
+        "user id",
+        'a"b',
+        "50%",
+    ]
+    with pytest.raises(DataError, match="more than one column named id"):
+        read("id,ID\n1,2\n")
+
+
+def test_limits(read, monkeypatch):
+    with pytest.raises(DataError, match="2,000 is the most"):
+        read(",".join(f"c{n}" for n in range(2001)) + "\n")
+    monkeypatch.setattr("airflow_incload.sources.files.content.LONGEST_RECORD", 2**20)
+    with pytest.raises(DataError, match="record of over 1 MiB"):
+        read("id,note\n1," + "x" * 2**21)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"format": "xml"},
+        {"encoding": "rot13"},
+        {"delimiter": "::"},
+        {"decimal": ";"},
+        {"day_first": "no"},
+        {"header": 0},
+        {"timezone": "Mars"},
+        {"types": {"id": "number"}},
+    ],
+    ids=str,
+)
+def test_a_wrong_option_is_named(read, option):
+    with pytest.raises(ConfigError, match=f"^{next(iter(option))} "):
+        read(CLEAN, **option)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_a_csv_writer_wrote_comes_back(read, seed):
+    chance, text = random.Random(seed), io.StringIO()
+    delimiter, ending = chance.choice(",;\t"), chance.choice(["\n", "\r\n"])
+    parts = ['"', ",", ";", "\t", "\n", "\r\n", " ", "é", "😀", "\ufeff", "x", "\\"]
+    rows = [(n, *("".join(chance.choices(parts, k=chance.randint(1, 6))) for _ in "ab")) for n in range(40)]
+    writer, lines = csv.writer(text, delimiter=delimiter, lineterminator=ending), []
+    writer.writerow(["id", "a", "b"])
+    for row in rows:
+        lines.append(text.getvalue().count("\n") + 1)
+        writer.writerow(row)
+    found = read(text.getvalue())
+    assert (found.rows, found.origins) == (rows, [f"a.csv line {line}" for line in lines])
