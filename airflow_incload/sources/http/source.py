@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -103,7 +104,7 @@ class HttpSource(FeedSource):
 
     @property
     def _query(self) -> str:
-        return f"{self.address.query}&{split(self.endpoint, 'endpoint').query}"
+        return "&".join(text.partition("?")[2] for text in (self.url or "", self.endpoint))
 
     def identity(self) -> Identity:
         selection = [
@@ -114,18 +115,17 @@ class HttpSource(FeedSource):
         return Identity(".".join(filter(None, [origin, self.path])), f"{origin}/{self.path}", scope)
 
     def secrets(self) -> list[str]:
+        """Asked for before the fields are rendered, when ``url`` need not be a URL yet."""
         options = (dict(parse_qsl(self._query)), self.params, self.headers, self.body or {})
-        login = self.address.password or self.address.username  # some APIs take their key as the user's name
-        return [
-            *(secret for each in options for secret in credentials(each)),
-            *filter(None, {login, unquote(login or "")}),
-        ]
+        # A login without a password is a key.
+        logins = re.findall(r"^\w+://(?:[^:/@]*:(?!@))?([^/]+?):?@", self.url or "")
+        return [*(secret for each in options for secret in credentials(each)), *logins, *map(unquote, logins)]
 
     def shown(self) -> dict[str, Any]:
         shown = {**super().shown(), "endpoint": self.endpoint.partition("?")[0]}
         if self.url:
-            scheme, mark, rest = self.url.partition("://")
-            shown["url"] = (scheme + mark + rest.rpartition("@")[2]).partition("?")[0] if mark else "***"
+            address, _, query = self.url.partition("?")
+            shown["url"] = "***" if "@" in query else re.sub(r"(?s)(^|(?<=://))(?!\w+://).*@", "***@", address)
         return shown
 
     @contextmanager
@@ -140,6 +140,8 @@ class HttpSource(FeedSource):
 
 def split(url: str, what: str) -> SplitResult:
     try:
-        return urlsplit(url)
+        parts = urlsplit(url)
+        parts.port  # noqa: B018  it raises where a password was cut at a slash
     except ValueError:  # the text is not shown, since a password may be anywhere in it
         raise ConfigError(f"{what} is not a valid URL. Percent-encode any '[', '/' or '@' in a password.") from None
+    return parts

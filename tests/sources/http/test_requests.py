@@ -118,6 +118,34 @@ def test_credentials_stay_out_of_reprs_logs_and_the_ledger(jobs, api, warehouse,
     assert jobs.load(source("other"), target).counts.read == 1
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://hush@a.invalid/x",
+        "https://hush:@a.invalid/x",
+        "https://me:hush@{{ params['host'] }}/x",
+        "https://a.invalid/x?mail=me@b.invalid&token=hush",
+    ],
+)
+def test_a_credential_anywhere_in_the_url_is_hidden(url):
+    source = HttpSource(url=url)
+    assert (set(source.secrets()), "hush" in repr(source)) == ({"hush"}, False)
+
+
+def test_a_slash_in_a_password_is_refused_unseen():
+    source = HttpSource(url="https://me:pass/hush@a.invalid/x")
+    with pytest.raises(ConfigError, match="Percent-encode") as refusal:
+        source.identity()
+    assert "hush" not in f"{source} {refusal.value}"
+
+
+def test_the_connections_proxy_is_used(jobs, airflow, api, new_api, target):
+    server = new_api()
+    airflow.connect("api", conn_type="http", host=server.url, extra={"proxies": {"http": api.url}, "trust_env": False})
+    assert jobs.load(api.source(conn_id="api", endpoint="orders"), target).counts.inserted == 5
+    assert (server.seen, api.seen[0].headers["Host"]) == ([], f"127.0.0.1:{server.port}")
+
+
 def test_identity_follows_the_selection_and_not_the_host():
     def name(url, **options):
         return Stream.between(HttpSource(url=url, **options).identity(), None).name
