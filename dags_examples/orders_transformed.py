@@ -7,6 +7,7 @@ from airflow_incload.operators import (
     IncrementalExtractOperator,
     IncrementalLoadOperator,
     TransformOperator,
+    TransformOperator,
     UpsertLoadOperator,
 )
 
