@@ -7,7 +7,6 @@ from airflow_incload.operators import (
     IncrementalExtractOperator,
     IncrementalLoadOperator,
     TransformOperator,
-    TransformOperator,
     UpsertLoadOperator,
 )
 
