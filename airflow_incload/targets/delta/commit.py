@@ -1,0 +1,143 @@
+"""Turns a working copy into one Delta commit: the files that it dropped, its draft as new files, and its ledger."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+from deltalake import (
+    CommitProperties,
+    Schema,
+    TableFeatures,
+    Transaction,
+    WriterProperties,
+    write_deltalake,
+)
+from deltalake.exceptions import DeltaError
+from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
+
+from airflow_incload.core.errors import DataError
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.schema import Kind
+from airflow_incload.targets.delta import ledger, types
+from airflow_incload.targets.delta.scan import quote
+from airflow_incload.targets.delta.storage import ConflictError, Storage
+from airflow_incload.targets.delta.working_copy import WorkingCopy
+
+# A writer holds a row group in memory, and a lookup by key reads one.
+WRITER = WriterProperties(compression="SNAPPY", max_row_group_size=2**17)
+
+
+class Commit:
+    """It is made on the very version that the working copy was read from, or not at all."""
+
+    def __init__(self, copy: WorkingCopy, storage: Storage, run: Run, scratch: Path) -> None:
+        self.copy, self.table, self.storage, self.run, self.scratch = copy, copy.table, storage, run, scratch
+        self.partition_by = self.table.metadata().partition_columns if self.table else []
+        self.stored = {field.name: field for field in self.table.schema().fields} if self.table else {}
+        unchanged = {name: field for name, field in self.stored.items() if name not in [c.name for c in copy.widened]}
+        self.schema = Schema([unchanged.get(column.name) or types.field(column) for column in copy.columns])
+
+    def make(self, ledger_tables: list[str]) -> None:
+        files = self._write_draft()
+        self._check_unmoved()  # an upload is costly, and deltalake does not notice a table that was made anew
+        self.storage.create()
+        for file in files:
+            self.run.check()
+            self.storage.upload(self.scratch / "draft" / file.path, file.path)
+        before, number = ledger.number_in(self.table), None
+        try:
+            self._prepare_schema()
+            number = ledger.new_number(self.table.version() + 1 if self.table else 0)
+            ledger.write(self.copy.connection, self.storage, ledger_tables, number, self.scratch)
+            self.run.check()
+            self._commit(files, _exclusive(app_transactions=[Transaction(ledger.APP_ID, number)]))
+        except (DeltaError, OSError):
+            # The answer can be lost, or the checkpoint that follows can fail, when the commit itself was made.
+            if number is None or ledger.number_in(self.storage.latest()) != number:
+                self._check_unmoved()
+                raise
+        try:
+            ledger.sweep(self.storage, before or 0)  # the last one stays, for readers that have just opened the table
+        except (DeltaError, OSError) as error:
+            log.warning("Could not delete old ledger files. %s", self.storage.explain(error))
+
+    def _check_unmoved(self) -> None:
+        if self.storage.has_moved(self.table):
+            raise ConflictError(f"{self.copy.name}: another writer committed first; nothing was changed.")
+
+    def _write_draft(self) -> list[AddAction]:
+        """deltalake cannot write files without committing them, so it writes a table of their own in scratch."""
+        connection, draft = self.copy.connection, self.copy.draft
+        if not connection.execute(f"SELECT 1 FROM {draft} LIMIT 1").fetchall():
+            return []
+        self._refuse_empty_partition_values()
+        schema, folder = pa.schema(self.schema.to_arrow()), self.scratch / "draft"
+        rows = pa.RecordBatchReader.from_batches(schema, self._draft_rows(schema))
+        settings = self.table.metadata().configuration if self.table else {}
+        write_deltalake(
+            folder,
+            rows,
+            partition_by=self.partition_by,
+            configuration={name: value for name, value in settings.items() if name == "delta.targetFileSize"},
+            writer_properties=WRITER,
+        )
+        self.run.check()
+        actions = map(json.loads, next(folder.glob("_delta_log/*.json")).read_bytes().splitlines())
+        return [
+            AddAction(unquote(add["path"]), add["size"], add["partitionValues"], _now(), True, add["stats"])
+            for action in actions
+            if (add := action.get("add"))
+        ]
+
+    def _draft_rows(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        for chunk in self.copy.connection.sql(f"FROM {self.copy.draft}").to_arrow_reader(8192):
+            self.run.check()
+            yield chunk.cast(schema)
+
+    def _refuse_empty_partition_values(self) -> None:
+        for column in self.copy.columns:
+            if column.name in self.partition_by and column.type.kind is Kind.TEXT:
+                empty = f"SELECT 1 FROM {self.copy.draft} WHERE {quote(column.name)} = '' LIMIT 1"
+                if self.copy.connection.execute(empty).fetchall():
+                    raise DataError(
+                        f"{self.copy.name}.{column.name} partitions the table, so Delta would read '' back as NULL. "
+                        "Give those rows another value in the query; nothing was loaded."
+                    )
+
+    def _prepare_schema(self) -> None:
+        """These need commits of their own. They change no value, so a crash after them does no harm."""
+        if self.table is None:
+            return
+        if added := [field for field in self.schema.fields if field.name not in self.stored]:
+            self.table.alter.add_columns(added, commit_properties=_exclusive())
+        if any(column.type.native == types.NAIVE_TIMESTAMP for column in self.copy.widened):
+            # An overwrite would not declare the feature, and would leave a table that nothing can open.
+            self.table.alter.add_feature(TableFeatures.TimestampWithoutTimezone, True, commit_properties=_exclusive())
+
+    def _commit(self, files: list[AddAction], properties: CommitProperties) -> None:
+        if self.table is None:
+            uri, options = self.storage.uri, self.storage.options
+            create_table_with_add_actions(
+                uri, self.schema, files, storage_options=options, commit_properties=properties
+            )
+            return
+        mode = "overwrite" if self.copy.widened else "append"
+        removed = [RemoveAction(file.path, True, _now(), file.size) for file in self.copy.dropped if mode == "append"]
+        self.table.create_write_transaction(
+            [*removed, *files], mode, self.schema, self.partition_by, commit_properties=properties
+        )
+
+
+def _exclusive(**properties: Any) -> CommitProperties:
+    """Left to itself, deltalake would lay the commit over later ones whose files it does not touch."""
+    return CommitProperties(max_commit_retries=0, **properties)
+
+
+def _now() -> int:
+    return time.time_ns() // 10**6

@@ -1,0 +1,68 @@
+"""The storage options that ``deltalake`` takes, from an Airflow connection and from the target's own."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from airflow.sdk import Connection
+
+_SECRET = re.compile("key|secret|token|password|sas", re.I)
+# By connection type, the option that each field or extra stands for.
+_OPTIONS = {
+    "aws": {
+        "login": "aws_access_key_id",
+        "password": "aws_secret_access_key",
+        "aws_access_key_id": "aws_access_key_id",
+        "aws_secret_access_key": "aws_secret_access_key",
+        "aws_session_token": "aws_session_token",
+        "region_name": "aws_region",
+        "endpoint_url": "aws_endpoint_url",
+    },
+    "google_cloud_platform": {"key_path": "google_service_account", "keyfile_dict": "google_service_account_key"},
+    "wasb": {
+        "login": "azure_storage_account_name",
+        "password": "azure_storage_account_key",
+        "shared_access_key": "azure_storage_account_key",
+        "sas_token": "azure_storage_sas_token",
+    },
+}
+# To pass over one of these would be to write as someone else.
+_OTHER_LOGINS = ("role_arn", "profile_name", "impersonation_chain", "key_secret_name", "tenant_id", "connection_string")
+
+
+def gather(connection: Connection | None, own: Mapping[str, Any]) -> dict[str, str]:
+    given = [*(_of(connection) if connection else {}).items(), *own.items()]
+    options = {name.lower(): value if isinstance(value, str) else json.dumps(value) for name, value in given}
+    if options.get("aws_s3_allow_unsafe_rename", "false").lower() != "false":
+        raise ConfigError(
+            "With AWS_S3_ALLOW_UNSAFE_RENAME, two loads can overwrite each other's commit. "
+            "Remove it, and use a store that has conditional writes."
+        )
+    return options
+
+
+def _of(connection: Connection) -> dict[str, Any]:
+    extras = connection.extra_dejson
+    if "storage_options" in extras:
+        return dict(extras["storage_options"])
+    known = _OPTIONS.get(connection.conn_type or "")
+    other_login = next((name for name in _OTHER_LOGINS if extras.get(name)), None)
+    if known is None or other_login:
+        found = f"logs in by {other_login}" if other_login else f"is of type {connection.conn_type}"
+        raise ConfigError(
+            f"The connection {connection.conn_id} {found}, which a Delta target cannot use. "
+            'Give deltalake\'s own options in its extras, as {"storage_options": {...}}.'
+        )
+    fields = {"login": connection.login, "password": connection.password, **extras}
+    options = {option: fields[name] for name, option in known.items() if fields.get(name)}
+    return options | ({"allow_http": "true"} if options.get("aws_endpoint_url", "").startswith("http://") else {})
+
+
+def secrets_in(options: Mapping[str, Any]) -> list[str]:
+    return [str(value) for name, value in options.items() if value and _SECRET.search(name)]

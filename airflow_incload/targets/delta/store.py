@@ -1,0 +1,112 @@
+"""An open Delta target: the SQL target's work, done again whenever another writer commits first."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ParamSpec, TypeVar
+
+import pyarrow as pa
+
+from airflow_incload.core.batch import Batch, Chunks, Header
+from airflow_incload.core.edits import Edit, SavedEdit
+from airflow_incload.core.errors import TransientError
+from airflow_incload.core.modes import AppendNew, LoadOptions, Upsert
+from airflow_incload.core.ports import Reader, Retention
+from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
+from airflow_incload.core.run import log
+from airflow_incload.core.spool import Spool
+from airflow_incload.core.watermark import Stream, StreamState
+from airflow_incload.targets.delta import upkeep
+from airflow_incload.targets.delta.database import DeltaDatabase
+from airflow_incload.targets.delta.ledger import DeltaLedger
+from airflow_incload.targets.delta.storage import ConflictError
+from airflow_incload.targets.sql.load import TargetTable
+from airflow_incload.targets.sql.store import SqlStore
+
+P = ParamSpec("P")
+T = TypeVar("T")
+TRIES = 20
+
+
+class DeltaStore(SqlStore):
+    db: DeltaDatabase
+
+    def __init__(self, db: DeltaDatabase, keys: Sequence[str]) -> None:
+        super().__init__(TargetTable(DeltaLedger(db, db.table_name, None), db.table_name, keys, track_changes=False))
+
+    def _lock(self) -> None:
+        """Delta has no primary key to tell the keys that the table was filled by, so its ledger does."""
+        super()._lock()
+        if not self.table.keys:
+            keyed = (state for state in self.ledger.states().values() if state.mode in (Upsert.name, AppendNew.name))
+            self.table = replace(self.table, keys=next((state.keys for state in keyed), ()))
+
+    def preview(self, header: Header, options: LoadOptions) -> list[str]:
+        self._lock()
+        return super().preview(header, options)
+
+    def _until_first(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        for tried in range(TRIES):
+            try:
+                return work(*args, **kwargs)
+            except ConflictError:
+                log.info("%s: another writer committed first; going on from its version", self.name)
+                self.db.run.sleep(random.uniform(0, 0.1 * tried))
+        raise TransientError(f"{self.name}: other writers committed first {TRIES} times in a row; nothing was changed.")
+
+    def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
+        return self._until_first(super().load, replace(batch, chunks=_Repeatable(batch.chunks)), options, source)
+
+    def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
+        return self._until_first(super().reconcile, stream, source, repair, max_delete_share)
+
+    def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
+        return self._until_first(super().reset, stream, watermark, by)
+
+    def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+        return self._until_first(super().save_edits, edits)
+
+    def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+        return self._until_first(super().revert_edits, edits)
+
+    def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
+        self._until_first(super().record, kind, stream, detail)
+
+    def expire(self, retention: Retention) -> RetentionResult:
+        result = self._until_first(self._expire_at_once, retention)
+        if not retention.dry_run:
+            self._vacuum()
+        return result
+
+    def _expire_at_once(self, retention: Retention) -> RetentionResult:
+        with self.db.as_one_commit():
+            result = super().expire(retention)
+        if not retention.dry_run:
+            self.db.commit()
+        return result
+
+    def compact(self, full: bool) -> CompactResult:
+        result = self._until_first(super().compact, full)
+        self._vacuum()
+        return result
+
+    def _vacuum(self) -> None:
+        self.db.run.doing(f"vacuuming {self.name}")
+        with self.db.storage.errors():
+            if table := self.db.storage.latest():
+                log.info("%s: vacuumed %s files", self.name, f"{upkeep.vacuum(table):,}")
+
+
+class _Repeatable:
+    """Chunks that a second try can go through again, since a source gives them only once."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._taken, self._rest = Spool(), iter(chunks)
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        yield from self._taken
+        for chunk in self._rest:
+            self._taken.add(chunk)
+            yield chunk

@@ -1,0 +1,102 @@
+"""A Delta Lake target, as a DAG author declares it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+from airflow_incload.core.errors import ConfigError, require
+from airflow_incload.core.modes import names
+from airflow_incload.core.ports import Services, Target
+from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Dataset, Identity
+from airflow_incload.engines.address import secrets_in
+from airflow_incload.targets.delta import options
+
+if TYPE_CHECKING:
+    from airflow_incload.targets.delta.store import DeltaStore
+
+# Stores that can write a file only if it is not there yet, on which a commit depends.
+_SCHEMES = ("file", "s3", "s3a", "gs", "az", "abfs", "abfss")
+
+
+class DeltaTarget(Target):
+    """A Delta table, which the first load creates if it is missing.
+
+    :param uri: The folder that holds the tables: a path, or a URI such as ``s3://lake/shop``.
+    :param table: The table's own folder in it.
+    :param keys: The columns that identify a row. By default those of earlier loads, else the source's primary key.
+    :param conn_id: An Airflow connection with the credentials of the object store.
+    :param storage_options: As ``deltalake`` takes them. They come before the connection's.
+    :param show_rows: Let the DAG's readers see row values in Airflow's UI, and its editors edit them.
+    """
+
+    template_fields = ("uri", "table", "keys", "conn_id", "storage_options")
+
+    def __init__(
+        self,
+        *,
+        uri: str | Path,
+        table: str,
+        keys: Sequence[str] | None = None,
+        conn_id: str | None = None,
+        storage_options: Mapping[str, str] | None = None,
+        show_rows: bool = False,
+    ) -> None:
+        self.uri = str(uri)
+        self.table = table
+        self.keys = names(keys)
+        self.conn_id = conn_id
+        self.storage_options = dict(storage_options or {})
+        self.show_rows = show_rows
+
+    def _folder(self) -> Path | str:
+        """Checked here and not on construction, since a template may yet become anything."""
+        if self.table in ("", ".", "..") or "/" in self.table or self.table.lower().startswith("_incload"):
+            raise ConfigError(f"table is {self.table!r}. Give one folder's name, and the folders above it in uri.")
+        if not self.uri:
+            raise ConfigError("uri is empty. Give the folder that holds the Delta tables.")
+        if "://" not in self.uri:
+            return Path(self.uri).expanduser().resolve()
+        if "?" in self.uri or secrets_in(self.uri):
+            raise ConfigError("uri has a password or a query. Put credentials in conn_id or storage_options.")
+        parts = urlsplit(self.uri)
+        if parts.scheme not in _SCHEMES:
+            raise ConfigError(f"uri is {self.uri}. Give a path, or a URI of one of: {', '.join(_SCHEMES)}.")
+        return Path(unquote(parts.netloc + parts.path)).resolve() if parts.scheme == "file" else self.uri.rstrip("/")
+
+    def identity(self) -> Identity:
+        folder = str(self._folder())
+        return Identity(f"{folder.rpartition('/')[2]}.{self.table}", f"{folder}/{self.table}")
+
+    def dataset(self, services: Services) -> Dataset:
+        if isinstance(folder := self._folder(), Path):
+            return Dataset("file", str(folder / self.table))
+        parts = urlsplit(folder)
+        return Dataset(f"{parts.scheme}://{parts.netloc}", f"{parts.path}/{self.table}".lstrip("/"))
+
+    def secrets(self) -> list[str]:
+        return [*secrets_in(self.uri), *options.secrets_in(self.storage_options)]
+
+    @contextmanager
+    def open(self, run: Run) -> Iterator[DeltaStore]:
+        require("deltalake", "delta")
+        from airflow_incload.targets.delta.database import connect
+        from airflow_incload.targets.delta.storage import Storage
+        from airflow_incload.targets.delta.store import DeltaStore
+
+        connection = run.services.connection(self.conn_id) if self.conn_id else None
+        storage = Storage(self._folder(), self.table, options.gather(connection, self.storage_options))
+        with connect(storage, run) as db:
+            yield DeltaStore(db, names(self.keys))
+
+    def __repr__(self) -> str:
+        """Airflow stores this as the rendered field."""
+        shown = {name: value for name, value in vars(self).items() if value}
+        shown["uri"] = "***" if secrets_in(self.uri) else self.uri.partition("?")[0]
+        if self.storage_options:
+            shown["storage_options"] = dict.fromkeys(self.storage_options, "***")
+        return f"DeltaTarget({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
