@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from airflow_incload.core.modes import History as History
     from airflow_incload.core.modes import Replace as Replace
     from airflow_incload.core.modes import Upsert as Upsert
+    from airflow_incload.core.partition import IntoPartition as IntoPartition
+    from airflow_incload.operators.dags import build_dags as build_dags
     from airflow_incload.sources.files.source import FileSource as FileSource
     from airflow_incload.sources.http.source import HttpSource as HttpSource
     from airflow_incload.sources.python.source import PythonSource as PythonSource
@@ -32,6 +34,8 @@ _HOMES = {
     **dict.fromkeys(["Append", "AppendHigher", "AppendNew", "History", "Replace", "Upsert"], "core.modes"),
     **dict.fromkeys(["list_edits", "list_partitions", "revert_edits", "save_edits"], "bridge.calls"),
     "asset_of": "bridge.signals",
+    "build_dags": "operators.dags",
+    "IntoPartition": "core.partition",
     "Edit": "core.edits",
     "DeltaTarget": "targets.delta.target",
     "FileSource": "sources.files.source",

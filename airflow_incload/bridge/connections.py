@@ -6,6 +6,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, make_url
+from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_incload.core.errors import ConfigError, TransientError, require
 from airflow_incload.core.ports import Endpoint
@@ -21,8 +22,27 @@ def get(conn_id: str) -> Connection:
     try:
         return BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:
+        if (stored := _from_metadata_database(conn_id)) is not None:
+            return stored
         # Airflow says the same when its API server or a secrets backend is down, so a retry may help.
         raise TransientError(f"Airflow found no connection named {conn_id}.") from None
+
+
+def _from_metadata_database(conn_id: str) -> Connection | None:
+    """Outside a task, the SDK looks only at the environment and at secrets backends."""
+    from airflow.sdk import Connection
+    from airflow.sdk.execution_time import task_runner
+
+    if getattr(task_runner, "SUPERVISOR_COMMS", None):
+        return None
+    from airflow.secrets.metastore import MetastoreBackend
+
+    try:
+        found = MetastoreBackend().get_connection(conn_id)
+    except SQLAlchemyError:  # there is no such database here
+        return None
+    fields = ("conn_type", "host", "port", "login", "password", "schema", "extra")
+    return Connection(conn_id=conn_id, **{name: getattr(found, name) for name in fields}) if found else None
 
 
 def endpoint(conn_id: str) -> Endpoint:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from airflow_incload.core.cursor import Cursor, Window
 from airflow_incload.core.schema import Schema
+from airflow_incload.core.stored import Value
 from airflow_incload.core.watermark import Dataset, Position, Start, Stream, digest
 
 if TYPE_CHECKING:
@@ -69,6 +70,15 @@ class Extraction:
     schema: Schema
     chunks: Chunks
     reading: Reading
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The rows of a read from ``low`` up to but not including ``high``. None is no bound."""
+
+    column: str
+    low: Value
+    high: Value
 
 
 @dataclass(frozen=True)

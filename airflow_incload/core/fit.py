@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_incload.core.schema import Column, ColumnType, Kind
-from airflow_incload.core.values import as_text, convert_or_null, is_text
+from airflow_incload.core.schema import MOMENTS, Column, ColumnType, Kind
+from airflow_incload.core.values import arrow_type, as_text, convert_or_null, is_text
 
 Misfits = Iterator[tuple["pa.BooleanArray", str]]
 """Which values fail a check, and the reason, worded to follow the value."""
@@ -60,7 +60,9 @@ def _fit_array(
     if is_text(array) and (literals := limits.literals(target)):
         literal = pc.is_in(array, pa.array(literals))
     ordinary = array if literal is None else pc.if_else(literal, None, array)
-    converted = convert_or_null(ordinary, target)
+    zoneless = target.kind is Kind.TIMESTAMPTZ and source.kind in MOMENTS and not source.inferred
+    converted = convert_or_null(ordinary, replace(target, kind=Kind.TIMESTAMP) if zoneless else target)
+    converted = converted.cast(arrow_type(target))
     misfits = [*_too_big(converted, target), *limits.misfits(converted, target)]
     if converted.null_count > ordinary.null_count:
         misfits.append((pc.and_(converted.is_null(), ordinary.is_valid()), f"is not exactly a {target}"))

@@ -72,6 +72,8 @@ def plan_layout(
         wanted = store(column.type, len(keys) if is_key else int(is_cursor))
         target = existing.find(column.name) if existing else None
         before = previous.get(column.name, column.type)
+        if target is None and column.blank and not is_key and column.name != cursor:
+            continue
         if target is None:
             target = Column(column.name, wanted)
             if existing:
@@ -80,12 +82,12 @@ def plan_layout(
         elif target.generated and not is_key:
             continue
         elif target.type.inferred:  # a column without a type takes any
-            target = replace(target, type=wanted)
+            target = replace(target, type=replace(wanted, native=target.type.native))
         elif _must_widen(table, column, before, wanted, target.type):
             layout.changes.append(f"{column.name} widened from {target.type} to {wanted}")
             target = replace(target, type=wanted)
             layout.widened.append(target)
-        elif before != column.type and not column.type.inferred:
+        elif before != column.type and not (column.type.inferred or before.inferred):
             layout.changes.append(f"{column.name} changed from {before} to {column.type} in the source")
         layout.pairs.append((column, replace(target, nullable=False) if is_key and keys_required else target))
     names = {column.name: target.name for column, target in layout.pairs}
@@ -101,11 +103,11 @@ def plan_layout(
 
 def _must_widen(table: str, column: Column, before: ColumnType, wanted: ColumnType, has: ColumnType) -> bool:
     now = column.type
-    if has.holds(wanted):
+    if has.holds(wanted) or column.blank:
         return False
     if now.inferred:
         return before != now and has.kind is not Kind.TEXT and wanted.holds(has)
-    if before == now or before.holds(now):
+    if before == now or before.inferred or before.holds(now):
         if has.accepts(now):
             return False
     elif now.holds(before) and wanted.holds(has):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Literal, get_args
 
@@ -30,6 +30,10 @@ class Mode:
     @property
     def stores_rows(self) -> bool:
         return True
+
+    def rendered(self, render: Callable[[Any], Any]) -> Mode:
+        """With its templates filled in."""
+        return self
 
     @property
     def label(self) -> str:

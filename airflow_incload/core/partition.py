@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -35,7 +35,11 @@ class Slice:
             raise ConfigError(f"A partition by {self.column} needs either a value or a range with both its ends.")
 
     @classmethod
-    def of(cls, column: str, value: Any, range_: Sequence[Any] | None) -> Slice:
+    def of(cls, column: str | None, value: Any, range_: Sequence[Any] | None) -> Slice | None:
+        if column is None:
+            if value is not None or range_ is not None:
+                raise ConfigError("A partition's value or range needs its column.")
+            return None
         if range_ is not None and (isinstance(range_, str) or len(range_) != 2):
             raise ConfigError(f"A partition's range is {range_!r}. Give (start, end).")
         # As text, so that the same slice is equal however it was typed.
@@ -72,6 +76,15 @@ class IntoPartition(Mode):
     @property
     def stores_rows(self) -> bool:
         return self.level == "managed"
+
+    def rendered(self, render: Callable[[Any], Any]) -> IntoPartition:
+        def text(template: str | None) -> str | None:
+            return None if template is None else str(render(template))
+
+        slice_ = self.slice and Slice(
+            self.slice.column, *map(text, (self.slice.value, self.slice.start, self.slice.end))
+        )
+        return replace(self, partition=text(self.partition), slice=slice_)
 
     @property
     def label(self) -> str:

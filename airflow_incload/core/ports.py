@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from airflow_incload.core.batch import Batch, Extraction, Header, Reading
+from airflow_incload.core.batch import Batch, Chunks, Extraction, Header, Reading, Shard
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import RefusedError
@@ -117,6 +117,13 @@ class Reader(ABC):
     def read_keys(self, keys: Sequence[str]) -> Extraction:
         """Every key that the source has now, whether or not the stream's filter lets it through."""
         raise RefusedError("This source cannot list the keys that it has, which deletes need.")
+
+    def split(self, chunks: Chunks, shards: int) -> list[Shard]:
+        """Ranges that cover the chunks of one of this reader's reads, which are not taken."""
+        raise RefusedError("Only a SQL source can be split into shards.")
+
+    def narrow(self, chunks: Chunks, shard: Shard) -> Chunks:
+        raise NotImplementedError
 
     def has_new_rows(self, position: Position) -> bool:
         extraction = self.read(position)

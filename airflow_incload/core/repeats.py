@@ -9,7 +9,7 @@ from itertools import compress
 
 import pyarrow as pa
 
-from airflow_incload.core.batch import Chunks, Header
+from airflow_incload.core.batch import RAW, Chunks, Header
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.run import log
 from airflow_incload.core.values import spelt_out
@@ -73,5 +73,9 @@ class Repeats:
 
 
 def _fingerprints(chunk: pa.RecordBatch) -> list[str]:
-    rows = zip(*(array.to_pylist() for array in spelt_out(chunk).columns), strict=True)
+    """Of the values alone: which columns a batch of records has depends on its other rows."""
+    named = spelt_out(
+        chunk.select([name for name in chunk.schema.names if name == RAW or not name.startswith("_incload_")])
+    )
+    rows = (sorted(item for item in row.items() if item[1] is not None) for row in named.to_pylist())
     return [hashlib.blake2b(repr(row).encode(), digest_size=_DIGITS // 2).hexdigest() for row in rows]

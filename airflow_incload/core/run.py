@@ -56,6 +56,10 @@ class Run:
     def cancelled(self) -> bool:
         return self._cancelled.is_set()
 
+    @property
+    def progress(self) -> str:
+        return f"{self.activity}: {self.rows:,} rows" if self.rows else self.activity
+
     def check(self) -> None:
         if self.cancelled:
             raise CancelledError(f"Stopped while {self.activity}; that work was not committed.")

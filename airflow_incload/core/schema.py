@@ -103,7 +103,7 @@ class ColumnType:
         return other.kind in _ACCEPTS.get(self.kind, ())
 
 
-# Text never goes into a number (007 is not 7), nor a timestamp without a zone into one with a zone.
+# Text never goes into a number: 007 is not 7. A time without a zone is UTC.
 _ACCEPTS: dict[Kind, Iterable[Kind]] = {
     Kind.BOOLEAN: {Kind.INTEGER},
     Kind.INTEGER: NUMBERS | {Kind.BOOLEAN},
@@ -112,7 +112,7 @@ _ACCEPTS: dict[Kind, Iterable[Kind]] = {
     Kind.DATE: {Kind.TEXT, Kind.TIMESTAMP},
     Kind.TIME: {Kind.TEXT},
     Kind.TIMESTAMP: MOMENTS | {Kind.TEXT},
-    Kind.TIMESTAMPTZ: {Kind.TEXT},
+    Kind.TIMESTAMPTZ: MOMENTS | {Kind.TEXT},
     Kind.UUID: {Kind.TEXT},
     Kind.JSON: {Kind.TEXT},
     Kind.OTHER: {Kind.TEXT},
@@ -134,13 +134,17 @@ class Column:
     """Computed by the database, which takes no value for it."""
     sparse: bool = False
     """Some records omit it, which is not the same as setting it to NULL."""
+    blank: bool = False
+    """It has had no value, so its type is not known. A table gains it with its first value."""
 
 
 @dataclass(frozen=True)
 class Schema:
     columns: tuple[Column, ...]
     key: tuple[str, ...] = ()
-    """Columns known to be unique together: a table's primary key."""
+    """The columns that name a row: a table's primary key."""
+    unique: bool = True
+    """False where a transform may have repeated a key."""
 
     @property
     def names(self) -> list[str]:
@@ -158,7 +162,7 @@ class Schema:
         return column
 
     def unique_on(self, keys: Sequence[str]) -> bool:
-        return bool(self.key) and set(self.key) <= set(keys)
+        return self.unique and bool(self.key) and set(self.key) <= set(keys)
 
 
 @dataclass(frozen=True)

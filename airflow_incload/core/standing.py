@@ -60,7 +60,7 @@ def next_state(
     """The stream's state once the batch is loaded. ``before`` is None unless the table was intact."""
     changed_by = header.receipt if counts.changed else before.changed_by if before else None
     reading, mode = header.reading, options.mode
-    goes_on = before is not None and not mode.reads_everything
+    goes_on = before is not None and bool(before.first_columns) and not mode.reads_everything
     state = StreamState(
         stream=header.stream,
         definition=header.definition,
@@ -81,6 +81,10 @@ def next_state(
         dag_id=caller.dag_id or (before.dag_id if before else None),
         task_id=caller.task_id or (before.task_id if before else None),
     )
+    if before and not header.schema.columns:  # it says nothing of them, so what was known stands
+        kept = ["mode", "mode_fields", "cursor", "cursor_kind", "columns", "first_columns", "keys"]
+        kept += ["highest", "delivered"]
+        state = replace(state, **{name: getattr(before, name) for name in kept})
     if before is None or standing.fixed is None:
         return state
     # The position is another load's, and so is all that gives it meaning.

@@ -60,7 +60,12 @@ class Portable(Database):
         self.dialect = engine.dialect
         self._scratch: list[Table] = []
         self._schema: str | None = None
-        return engine.connect()
+        connection = engine.connect()
+        with suppress(exc.DBAPIError):  # standard SQL, which not every database knows
+            connection.exec_driver_sql("SET TIME ZONE 'UTC'")
+            connection.commit()
+        connection.rollback()
+        return connection
 
     def close(self) -> None:
         with suppress(exc.SQLAlchemyError):

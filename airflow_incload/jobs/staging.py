@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_incload.core import stored
-from airflow_incload.core.batch import CHUNK_BYTES, Batch, Chunks, Header
+from airflow_incload.core.batch import CHUNK_BYTES, Batch, Chunks, Header, Shard
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.run import Run, log, new_id
@@ -40,6 +40,8 @@ class Manifest:
     set_aside: tuple[Part, ...] = ()
     counts: dict[str, int] = field(default_factory=dict)
     """What the step that wrote it read and dropped."""
+    shards: tuple[Shard, ...] = ()
+    """The ranges of a plan, or the one that a shard has read."""
     delivered: str = ""
     """For a stream with no target, what its Variable is to remember of these rows."""
 

@@ -16,8 +16,7 @@ _STOP_SECONDS = 30
 
 
 def log_progress(run: Run, seconds: float) -> None:
-    rows = f": {run.rows:,} rows" if run.rows else ""
-    log.info("Still %s%s after %.0f s", run.activity, rows, seconds)
+    log.info("Still %s after %.0f s", run.progress, seconds)
 
 
 def supervise(

@@ -2,57 +2,77 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+from airflow.sdk import BaseOperator, TriggerRule
 
 from airflow_incload.bridge.registry import announce
+from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import DedupeOn, check_choice
-from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.stored import tag
-from airflow_incload.operators.backfill import Backfill, window
 from airflow_incload.operators.base import JobOperator
+from airflow_incload.operators.flow import FlowOperator
 from airflow_incload.operators.reference import BatchRef, open_batch
+from airflow_incload.operators.shards import MOST_SHARDS, PlanShardsOperator, ReadShardOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 
-class IncrementalExtractOperator(JobOperator):
+class IncrementalExtractOperator(FlowOperator):
     """Read a source from its watermark on, stage the rows as Parquet and return the batch's reference.
 
-    :param source: Where the rows come from.
-    :param target: Where they will be loaded. Without it the batch is for your own tasks, and
-        ``CommitWatermarkOperator`` moves the watermark.
-    :param stream: A name for the stream, in place of the one made from source and target.
-    :param backfill: ``(start, end)`` or ``"data_interval"``: read that range and leave the watermark alone.
+    Without a ``target`` the batch is for your own tasks, and ``CommitWatermarkOperator`` moves the watermark.
+
     :param full: Read all of the source's rows, as a replace or an overwrite needs.
+    :param shards: Read in this many mapped tasks, which this one adds before itself and then gathers.
     """
 
-    template_fields = ("source", "target", "stream", "backfill")
-
-    def __init__(
-        self,
-        *,
-        source: Source,
-        target: Target | None = None,
-        stream: str | None = None,
-        backfill: Backfill | None = None,
-        full: bool = False,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, full: bool = False, shards: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.source = source
-        self.target = target
-        self.stream = stream
-        self.backfill = backfill
         self.full = full
+        self.shards = shards
+        if not isinstance(shards, int) or not 1 <= shards <= MOST_SHARDS:
+            raise ConfigError(f"shards is {shards!r}. Give a number from 1 to {MOST_SHARDS:,}.")
+        if shards > 1:
+            if kwargs.get("_airflow_from_mapped") or not self.has_dag():
+                raise ConfigError("An extract with shards adds tasks to its DAG, so it needs one and cannot be mapped.")
+            self._add_shard_tasks(kwargs)
+
+    def _add_shard_tasks(self, kwargs: dict[str, Any]) -> None:
+        own = ("task_id", "outlets", "trigger_rule", "task_display_name", "default_args")
+        shared = {name: value for name, value in kwargs.items() if name not in own} | {"full": self.full}
+        name = kwargs["task_id"]
+        plan = PlanShardsOperator(task_id=f"{name}_plan", shards=self.shards, trigger_rule=self.trigger_rule, **shared)
+        shard = ReadShardOperator.partial(task_id=f"{name}_shard", **shared).expand(shard=plan.output)
+        super().set_upstream(shard)
+        self.trigger_rule = TriggerRule.ALL_SUCCESS
+        self._shard_tasks = (plan.task_id, shard.task_id)
+
+    _shard_tasks: tuple[str, str] | None = None
+
+    @property
+    def roots(self) -> list[BaseOperator]:
+        """Whatever is to run before the extract must run before its shards."""
+        return [cast("BaseOperator", self.dag.get_task(self._shard_tasks[0]))] if self._shard_tasks else [self]
+
+    def set_upstream(self, *args: Any, **kwargs: Any) -> None:
+        BaseOperator.set_upstream(self.roots[0], *args, **kwargs)
 
     def job(self, run: Run, context: Context) -> BatchRef:
-        from airflow_incload.jobs.extract import Flow, extract
+        from airflow_incload.jobs.extract import extract
+        from airflow_incload.jobs.shards import gather
 
-        flow = Flow(self.source, self.target, self.stream, window(self.backfill, context))
+        flow = self.flow(context)
         announce(context, flow.stream, self.target)
-        return BatchRef.of(extract(run, flow, self.full))
+        if self._shard_tasks is None:
+            return BatchRef.of(extract(run, flow, self.full))
+        pull, (plan, shard) = context["ti"].xcom_pull, self._shard_tasks
+        planned = pull(plan)
+        found = [pull(shard, map_indexes=number) for number in range(len(planned))]
+        return BatchRef.of(gather(run, open_batch(run, planned[0]), [open_batch(run, ref) for ref in found if ref]))
 
 
 class AntiJoinDedupeOperator(JobOperator):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.bridge import signals
@@ -55,8 +56,8 @@ class BaseLoadOperator(JobOperator):
             max_rejects=max_rejects,
         )
 
-    def rendered_options(self) -> LoadOptions:
-        return self.options
+    def rendered_options(self, context: Context) -> LoadOptions:
+        return replace(self.options, mode=self.options.mode.rendered(lambda text: self.render_template(text, context)))
 
     def load(self, run: Run, context: Context) -> LoadResult:
         raise NotImplementedError
@@ -91,7 +92,7 @@ class LoadOperator(BaseLoadOperator):
 
         manifest = open_batch(run, self.batch)
         announce(context, manifest.header.stream, self.target)
-        return load_staged(run, manifest, self.target, self.rendered_options(), self.source)
+        return load_staged(run, manifest, self.target, self.rendered_options(context), self.source)
 
 
 class UpsertLoadOperator(LoadOperator):
@@ -136,4 +137,4 @@ class IncrementalLoadOperator(BaseLoadOperator):
 
         flow = Flow(self.source, self.target, self.stream, window(self.backfill, context))
         announce(context, flow.stream, self.target)
-        return load_source(run, flow, self.rendered_options(), self.transform)
+        return load_source(run, flow, self.rendered_options(context), self.transform)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.partition import Action, IntoPartition, Level, Slice
 from airflow_incload.operators.load import LoadOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
 
 
 class PartitionLoadOperator(LoadOperator):
@@ -37,16 +39,14 @@ class PartitionLoadOperator(LoadOperator):
         allow_empty: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._into = IntoPartition(action=mode, level=level, allow_empty=allow_empty)
-        super().__init__(mode=self._into, **kwargs)
-        if column is None and (value is not None or range is not None):
-            raise ConfigError("A partition's value or range needs its column.")
+        super().__init__(mode=IntoPartition(action=mode, level=level, allow_empty=allow_empty), **kwargs)
         self.name = name
         self.column = column
         self.value = value
         self.range = range
 
-    def rendered_options(self) -> LoadOptions:
-        slice_ = Slice.of(self.column, self.value, self.range) if self.column else None
-        name = None if self.name is None else str(self.name)
-        return replace(self.options, mode=replace(self._into, partition=name, slice=slice_))
+    def rendered_options(self, context: Context) -> LoadOptions:
+        name, slice_ = None if self.name is None else str(self.name), Slice.of(self.column, self.value, self.range)
+        return replace(
+            self.options, mode=replace(cast("IntoPartition", self.options.mode), partition=name, slice=slice_)
+        )

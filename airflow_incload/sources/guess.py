@@ -44,6 +44,10 @@ class Guess:
         return self.seen if declared or self.known is None else {*self.seen, self.known}
 
     @property
+    def is_blank(self) -> bool:
+        return not self._types and (self.hint is None or self.hint.inferred)
+
+    @property
     def needs_digits(self) -> bool:
         """Whether the values must be measured before ``type`` is asked for."""
         types = self._types

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -54,6 +55,14 @@ class DagRun:
         value = json.loads(value) if isinstance(value, str) and value[:1] in "{[" else value
         return value.get("__data__", value) if isinstance(value, dict) else value
 
+    def asset_events(self):
+        from airflow.models.asset import AssetEvent
+        from airflow.utils.session import create_session
+
+        with create_session() as session:
+            events = session.query(AssetEvent).filter_by(source_dag_id=self.run.dag_id, source_run_id=self.run.run_id)
+            return [(event.asset.uri, event.extra) for event in events]
+
 
 class Airflow:
     def __init__(self, monkeypatch):
@@ -84,6 +93,7 @@ class Airflow:
         return self._install(dag_id, f"{_IMPORTS}\nwith DAG({dag_id!r}, {options}) as dag:\n{body}")[0]
 
     def example(self, name, dag_id=None):
+        shutil.copytree(EXAMPLES / "pipelines", self.dags / "pipelines", dirs_exist_ok=True)
         found = self._install(name, (EXAMPLES / f"{name}.py").read_text())
         return next(dag for dag in found if dag.dag_id == (dag_id or name))
 

@@ -86,6 +86,28 @@ class Db:
     def target(self, table="orders", **options):
         return SqlTarget(url=self.url, table=table, portable=self.portable, **options)
 
+    def user(self, *grants, database=None):
+        """A new role with only those privileges. ``database`` is for MySQL, which has none by default."""
+        name = f"u{uuid.uuid4().hex[:10]}"
+        who = name if self.engine == "postgres" else f"{name}@'127.0.0.1'"
+        grants = (*grants, f"{database} on *") if database and self.engine == "mysql" else grants
+        self.sql(f"create user {who}", *(f"grant {grant} to {who}" for grant in grants))
+        return name
+
+    def url_as(self, user):
+        return self.server.url(self.name, user)
+
+    def sleepers(self):
+        """The sessions of this database that are asleep in a statement."""
+        if self.engine == "postgres":
+            return self.sql(
+                "select pid from pg_stat_activity where datname = current_database() and wait_event = 'PgSleep'"
+            )
+        return self.sql("select id from information_schema.processlist where db = database() and state = 'User sleep'")
+
+    def disconnect(self, session):
+        self.sql(f"select pg_terminate_backend({session[0]})" if self.engine == "postgres" else f"kill {session[0]}")
+
     def drop(self):
         if self.server:
             with closing(self.server.connect()) as admin:

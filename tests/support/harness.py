@@ -10,7 +10,7 @@ from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Endpoint, Retention
 from airflow_incload.core.run import Caller, Run
 from airflow_incload.engines.address import parse_url
-from airflow_incload.jobs import dedupe, extract, load, maintain
+from airflow_incload.jobs import dedupe, extract, load, maintain, reconcile
 
 
 class MemoryVariables(dict):
@@ -56,6 +56,9 @@ class Harness:
 
     def in_steps(self, source, target, **options):
         return self.commit(self.dedupe(self.extract(source, target), target), target, **options)
+
+    def reconcile(self, source, target, **options):
+        return reconcile.reconcile(self.run(), extract.Flow(source, target), **options)
 
     def expire(self, target, column, keep, **options):
         retention = Retention(column=column, cutoff=maintain.cutoff(keep, "keep"), **options)

@@ -129,7 +129,12 @@ class MariaDB(Server):
         self.run(program("mariadb-install-db"), *data, "--auth-root-authentication-method=normal", "--skip-test-db")
         self.cert, key = self.certificate()
         options = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.home / 'socket'}"]
-        options += [f"--ssl-cert={self.cert}", f"--ssl-key={key}", "--character-set-server=utf8mb4"]
+        options += [
+            f"--ssl-cert={self.cert}",
+            f"--ssl-key={key}",
+            "--character-set-server=utf8mb4",
+            "--skip-name-resolve",
+        ]
         options += (
             [] if durable else ["--innodb-flush-log-at-trx-commit=0", "--debug-no-sync", "--default-time-zone=+05:45"]
         )

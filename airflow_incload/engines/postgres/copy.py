@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import psycopg
@@ -16,28 +17,32 @@ from airflow_incload.core.values import as_text, chunk_of, each, natural
 
 OUT_FORMAT = r"(FORMAT csv, NULL '\N')"
 IN_FORMAT = "(FORMAT csv)"
+BINARY = "(FORMAT binary)"
 
 
-def copy_out(connection: psycopg.Connection[Any], sql: str, size: int) -> Iterator[bytearray]:
-    """Whole rows, about ``size`` bytes at a time. psycopg's own loop over rows takes four times as long."""
+def copy_out(connection: psycopg.Connection[Any], sql: str, size: int) -> Iterator[tuple[bytearray, int]]:
+    """Whole rows and their count, about ``size`` bytes at a time. psycopg's own loop is four times slower."""
     raw = connection.pgconn
     result = raw.exec_(sql.encode())
     if result.status != ExecStatus.COPY_OUT:
         raise psycopg.errors.error_from_result(result)
-    next_row, block = raw.get_copy_data, bytearray()
-    while True:
-        length, row = next_row(0)
-        if length < 0:
-            break
-        block += row
-        if len(block) >= size:
-            yield block
-            block = bytearray()
+    next_row, length = raw.get_copy_data, 0
+    while length >= 0:
+        block = bytearray()
+        for rows in count():  # noqa: B007
+            length, row = next_row(0)
+            if length < 0:
+                break
+            block += row
+            if len(block) >= size:
+                break
+        if length >= 0:
+            yield block, rows + 1
     for ending in list(iter(raw.get_result, None)):
         if ending.status != ExecStatus.COMMAND_OK:
             raise psycopg.errors.error_from_result(ending)
     if block:
-        yield block
+        yield block, rows
 
 
 def decode(block: bytearray, columns: Sequence[Column]) -> pa.RecordBatch:

@@ -201,7 +201,7 @@ class Postgres(Database):
         if is_text(array) and b"\0" in (array.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
             yield pc.match_substring(array, "\0"), "has a NUL byte, which PostgreSQL's text cannot hold"
 
-    def _blocks(self, query: Query, form: str, size: int) -> Iterator[bytearray]:
+    def _blocks(self, query: Query, form: str, size: int) -> Iterator[tuple[bytearray, int]]:
         alone = not self.in_transaction
         if alone:
             self.begin_read()
@@ -213,7 +213,7 @@ class Postgres(Database):
             self.rollback()
 
     def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
-        for block in self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES):
+        for block, _ in self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES):
             yield copy.decode(block, columns)
 
     def _copy_in(self, table: Table, columns: Sequence[Column], form: str, blocks: Iterator[Any]) -> int:
@@ -237,7 +237,14 @@ class Postgres(Database):
         # The binary form of an array or composite holds type ids, which differ between databases.
         if not isinstance(rows.db, Postgres) or any(each.type.kind is Kind.OTHER for each in columns):
             return None
-        return self._copy_in(table, columns, "(FORMAT binary)", rows.db._blocks(rows.query, "(FORMAT binary)", 2**16))
+        source = rows.db
+
+        def blocks() -> Iterator[bytearray]:
+            for block, count in source._blocks(rows.query, copy.BINARY, 2**16):
+                self.run.advance(count)
+                yield block
+
+        return self._copy_in(table, columns, copy.BINARY, blocks())
 
     def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
         return super().insert_from(table, names, Sql("OVERRIDING SYSTEM VALUE ", query))

@@ -44,7 +44,7 @@ class SQLite(Database):
     def _connect(self) -> sqlite3.Connection:
         self.path = database_file(self.endpoint.url, must_exist=not self.writable)
         options = {name: value for name, value in self.endpoint.url.query.items() if name not in ("uri", "timeout")}
-        is_new = not self.path.exists()
+        is_new = self.writable and not (self.path.exists() and self.path.stat().st_size)
         uri = f"file:{quote(str(self.path))}?{urlencode(options)}"
         # The wait is short, and repeated, because SQLite cannot be interrupted while it waits.
         connection = sqlite3.connect(uri, timeout=0.25, uri=True, isolation_level=None, check_same_thread=False)
@@ -122,7 +122,7 @@ class SQLite(Database):
             # An expression is listed with its affinity, or as BLOB if it has none.
             schema = self.describe(TableName(view)) or Schema(())
             loose = types.parse("")
-            columns = [replace(c, type=loose) if c.type.native in ("BLOB", "NUM") else c for c in schema.columns]
+            columns = [replace(c, type=loose) if c.type.native == "BLOB" else c for c in schema.columns]
             return [self._observed(statements.table(TableName(view)), column) for column in columns]
         finally:
             self.execute(f"DROP VIEW {view}")
@@ -161,6 +161,8 @@ class SQLite(Database):
         return self.execute(Sql("INSERT OR ABORT INTO ", table, f" ({self.quote(*names)}) ", query))
 
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
+        if type_.kind is Kind.DECIMAL and "TEXT" in type_.native.upper():
+            return sa.func.incload_digits(value)
         return Sql("(", value, " COLLATE BINARY)") if type_.kind is Kind.TEXT else value
 
     def cursor_kind(self, relation: sa.FromClause, column: Column) -> Kind:

@@ -29,7 +29,7 @@ _PATTERNS = {
     "^TIME": Kind.TIME,
     "^UUID": Kind.UUID,
     "^JSON": Kind.JSON,
-    "^(DEC|NUM)": Kind.DECIMAL,
+    "^(DEC|NUMERIC|NUMBER)": Kind.DECIMAL,
     r"INT(EGER|\d+)?\b": Kind.INTEGER,
     "CHAR|CLOB|TEXT": Kind.TEXT,
     "BLOB|BINARY|BYTEA": Kind.BINARY,
@@ -144,6 +144,11 @@ def _spelling(value: object) -> str | None:
     return None if value is None else value.hex().upper() if isinstance(value, bytes) else str(value)
 
 
+def _digits(value: object) -> str | None:
+    """A decimal without trailing zeros, of which it gains some when its column is widened."""
+    return None if value is None else re.sub(r"\.0*$|(\.\d*[1-9])0+$", r"\1", str(value))
+
+
 def _hash(text: str | None) -> int | None:
     return None if text is None else int(hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:10], 16)
 
@@ -151,5 +156,6 @@ def _hash(text: str | None) -> int | None:
 FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "incload_instant": instant,
     "incload_spelling": _spelling,
+    "incload_digits": _digits,
     "incload_hash": _hash,
 }

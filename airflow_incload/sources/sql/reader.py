@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import Extraction, Reading
+from airflow_incload.core.batch import Chunks, Extraction, Reading, Shard
 from airflow_incload.core.cursor import Cursor, Window
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.partition import PARTITION
@@ -22,7 +22,7 @@ from airflow_incload.engines import checksums, statements
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.fence import Fence, Scan, Stamps
 from airflow_incload.engines.statements import Expr, Query, Sql
-from airflow_incload.sources.sql import last_run
+from airflow_incload.sources.sql import last_run, sharding
 from airflow_incload.sources.sql.audit import SqlAudit
 from airflow_incload.sources.sql.stamp import StampColumn
 
@@ -153,6 +153,15 @@ class SqlReader(Reader):
     def cells(self, names: Sequence[str]) -> list[checksums.Cell]:
         columns = [self.schema.get(name, "The column") for name in names]
         return [(self.relation.c[column.name], column.type, column.type.kind) for column in columns]
+
+    def split(self, chunks: Chunks, shards: int) -> list[Shard]:
+        """By the key if there is one, since a row that changes then stays in its shard."""
+        if not (names := [*self.schema.key, *([self.cursor.name] if self.cursor else [])]):
+            raise RefusedError("A source needs a primary key or a cursor column to be split into shards.")
+        return sharding.split(cast("QueryRows", chunks), names[0], shards)
+
+    def narrow(self, chunks: Chunks, shard: Shard) -> Chunks:
+        return sharding.narrow(cast("QueryRows", chunks), shard)
 
     def audit(self, saved: Position | None) -> Audit:
         return SqlAudit(self, saved)

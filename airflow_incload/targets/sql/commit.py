@@ -45,6 +45,8 @@ def commit(load: Load, began: float) -> LoadResult:
 
 def _next_state(load: Load) -> StreamState:
     state = next_state(load.id, load.header, load.options, load.standing, load.trusted, load.db.run.caller, load.counts)
+    if not load.header.schema.columns:
+        return replace(state, witness=load.witness)
     state = replace(
         state, keys=tuple(load.layout.keys), witness=load.witness, highest=load.highest, delivered=load.delivered
     )

@@ -168,7 +168,7 @@ class Comparer:
 
     def surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> Rows:
         """The rows beyond those that the table has: of three equal rows, where it has one, two."""
-        db, table, target = self.db, rows.table, self.target
+        table, target = rows.table, self.target
         if not compared:
             return rows
         # Equal rows have equal cursors, which narrows the search to what an index finds.
@@ -181,11 +181,20 @@ class Comparer:
             return rows
         sides = [sa.select(*self.values(part.table), Sql("0").label(NEW)) for part in held]
         both = sa.union_all(sa.select(*self.values(table), Sql("1").label(NEW)), *sides).subquery("sides")
-        equal = [db.grouped(both.c[name], self.layout.column(name).type) for name in compared]
-        # Stored rows count down and incoming rows up, so the balance is positive from the first surplus row on.
-        balance = sa.func.sum(both.c[NEW] * 2 - 1).over(partition_by=equal, order_by=both.c[NEW], rows=(None, 0))
-        ranked = sa.select(both, balance.label(_RANK)).subquery("ranked")
+        # Among rows that are equal as compared, those that are equal throughout are the ones that the table has.
+        names = [column.name for column in self.layout.columns]
+        ranked = self._balanced(both, names)
+        if len(compared) < len(names):
+            ranked = self._balanced(ranked, compared, ranked.c[_RANK])
         return self.derive(sa.select(*self.values(ranked)).where(ranked.c[_RANK] > 0))
+
+    def _balanced(self, sides: sa.FromClause, names: Sequence[str], *order: Expr) -> sa.FromClause:
+        """Stored rows count down and incoming rows up, so the balance is positive from the first surplus row on."""
+        equal = [self._grouped(sides, name) for name in names]
+        balance = sa.func.sum(sides.c[NEW] * 2 - 1).over(
+            partition_by=equal, order_by=[sides.c[NEW], *order], rows=(None, 0)
+        )
+        return sa.select(*self.values(sides), sides.c[NEW], balance.label(_RANK)).subquery()
 
     def expired(self, rows: sa.FromClause) -> Expr | None:
         """Rows that retention has deleted, or would."""

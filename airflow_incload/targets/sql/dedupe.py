@@ -21,7 +21,7 @@ from airflow_incload.targets.sql.modes.upsert import differs
 
 def dedupe(load: Load, on: DedupeOn) -> Verdicts:
     schema = load.header.schema
-    if load.existing is None and load.is_unique:
+    if not schema.columns or (load.existing is None and load.is_unique):
         return Verdicts(schema, iter(()))
     load.intake.rejects = None  # rows that do not fit stay in the batch, for the load to rule on
     staged = load.stage(numbered=True)
@@ -33,7 +33,7 @@ def dedupe(load: Load, on: DedupeOn) -> Verdicts:
     else:
         wanted = latest if sparse else load.changes(latest, differs(load, latest.table)).rows
     if not (load.counts.rejected or sparse):
-        schema = replace(schema, key=tuple(load.layout.source_names(load.layout.keys)))
+        schema = replace(schema, key=tuple(load.layout.source_names(load.layout.keys)), unique=True)
     return Verdicts(schema, _dropped(load.db, staged, latest, wanted) if wanted.count < staged.count else iter(()))
 
 

@@ -20,7 +20,7 @@ from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Table
-from airflow_incload.targets.sql.ledger_tables import ALWAYS, COUNT_COLUMNS, EVENTS, LOADS, STREAMS, TABLES, LedgerTable
+from airflow_incload.targets.sql.ledger_tables import COUNT_COLUMNS, EVENTS, LOADS, STREAMS, TABLES, LedgerTable
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class Ledger:
             self._present.add(which.name)
         return which.name in self._present
 
-    def ensure(self, *more: LedgerTable) -> None:
+    def ensure(self) -> None:
+        """All its tables at once, so that one set of grants covers every later need."""
         missing = [which for which in (*ALWAYS, *more) if not self.has(which)]
         if missing:
             self.db.lock(f"the ledger in {self.schema}")

@@ -103,5 +103,4 @@ EDITS = LedgerTable(
     index=("target_table",),
 )
 
-ALWAYS = (STREAMS, LOADS, EVENTS, TABLES)
-"""Made by the first load. The others are made when a load first needs them."""
+ALL = (STREAMS, LOADS, EVENTS, TABLES, RECEIPTS, REJECTS, PARTITIONS, EDITS)

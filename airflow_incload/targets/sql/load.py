@@ -84,6 +84,8 @@ class Load:
 
     def _plan(self, declared_keys: Sequence[str]) -> Layout:
         schema, cursor = self.header.schema, self.header.reading.cursor
+        if not schema.columns:
+            return Layout()
         return plan_layout(
             self.name.name,
             schema,
@@ -102,7 +104,7 @@ class Load:
         )
 
     def _edits(self) -> Edits | None:
-        if not self.ledger.count(EDITS, target_table=self.ledger.target_table):
+        if not (self.layout.pairs and self.ledger.count(EDITS, target_table=self.ledger.target_table)):
             return None
         if self.options.mode.name not in KEEP_EDITS:
             raise RefusedError(
@@ -164,7 +166,7 @@ class Load:
     @property
     def appended_columns(self) -> list[str]:
         """Those by which a row that is read again is known. Older rows hold NULL in a column added since."""
-        always = self.trusted.first_columns if self.trusted else self.header.schema.names
+        always = (self.trusted and self.trusted.first_columns) or self.header.schema.names
         known = [source.name for source, _ in self.layout.pairs if source.name not in self.header.reading.derived]
         names = [target.name for source, target in self.layout.pairs if source.name in always and source.name in known]
         return [name for name in names if self.existing and self.existing.find(name)]
@@ -224,6 +226,8 @@ class Load:
     def may_replace(self, rows: sa.FromClause) -> Expr:
         if self.overrules:
             return sa.true()
+        if self.standing.stale and self.header.reading.current:
+            return sa.false()  # the later read saw every row as it is, whatever its cursor says
         return self.compare.not_older(rows, stale=self.standing.stale, reach=self._reach)
 
     def changes(self, rows: Rows, differs: Expr, among: Expr | None = None) -> Changes:

@@ -30,6 +30,7 @@ from airflow_incload.targets.sql.load import Load, TargetTable
 from airflow_incload.targets.sql.modes.append import append, append_higher, append_new
 from airflow_incload.targets.sql.modes.history import history
 from airflow_incload.targets.sql.modes.replace import replace_all
+from airflow_incload.targets.sql.modes.unshaped import load_nothing
 from airflow_incload.targets.sql.modes.upsert import upsert
 from airflow_incload.targets.sql.partitions import Partitions
 from airflow_incload.targets.sql.reconcile import Reconciliation
@@ -53,6 +54,8 @@ class SqlStore(Store):
         deletes = Deletes(self.db, self.name, source) if source and options.deletes else None
         load = self._begin(batch, options)
         match options.mode:
+            case _ if not batch.header.schema.columns:
+                load_nothing(load)
             case modes.Upsert():
                 upsert(load, deletes)
             case modes.History() as mode:
@@ -135,14 +138,19 @@ class SqlStore(Store):
             raise ConfigError(f"The target has no table {self.name}. Load it first, or check its name.")
         return schema
 
+    def _has_no_table(self) -> bool:
+        """Rightly so: its streams have found nothing yet, or store no rows."""
+        return not self.db.has_table(self.name) and bool(self.ledger.states())
+
     def expire(self, retention: Retention) -> RetentionResult:
-        tableless = not self.db.has_table(self.name) and Partitions(self.ledger).list(limit=1)
-        return upkeep.expire(self.ledger, self.name, None if tableless else self._schema(), retention)
+        return upkeep.expire(self.ledger, self.name, None if self._has_no_table() else self._schema(), retention)
 
     def compacted_at(self) -> datetime | None:
         return self.ledger.table_state().compacted_at
 
     def compact(self, full: bool) -> CompactResult:
+        if self._has_no_table():
+            return CompactResult(self.name.name, skipped="its loads have stored no rows")
         self._schema()
         return upkeep.compact(self.ledger, self.name, full)
 

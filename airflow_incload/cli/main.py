@@ -1,0 +1,75 @@
+"""The ``incload`` command's arguments. It exits with 1 on a failure or a difference, and 2 on bad input."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from airflow_incload import __version__
+from airflow_incload.core.errors import IncloadError
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="incload", description="Load tables incrementally, as a pipeline file says.")
+    root.add_argument("--version", action="version", version=__version__)
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    # --json works before the command too, and the command's own must not undo that.
+    root.add_argument("--json", action="store_true", help="print the results as JSON")
+
+    def on_a_file(name: str, help_: str, tables: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=help_, description=help_)
+        command.add_argument("file", type=Path, metavar="FILE", help="the pipeline file")
+        command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the results as JSON")
+        if tables:
+            command.add_argument(
+                "--table", dest="tables", action="append", default=[], help="only this table; may be repeated"
+            )
+        return command
+
+    run = on_a_file("run", "load what is new, then expire and compact")
+    run.add_argument("--dry-run", action="store_true", help="show the range and the schema changes, and write nothing")
+    run.add_argument("--backfill", nargs=2, metavar=("START", "END"), help="load this range, and leave the watermark")
+    on_a_file("status", "show each table's watermark")
+    check = on_a_file("check", "compare each target with its source")
+    check.add_argument("--repair", action="store_true", help="mend the differences")
+    reset = on_a_file("reset", "move a table's watermark back", tables=False)
+    reset.add_argument("tables", nargs=1, metavar="TABLE")
+    reset.add_argument("--to", metavar="VALUE", help="where the next run starts; by default, the beginning")
+    on_a_file("replay", "load the rejected rows again")
+    commands.add_parser("schema", help="print the pipeline file's JSON Schema")
+    commands.add_parser("demo", help="run an example DAG three times in a throwaway Airflow")
+    return root
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _dispatch(arguments)
+    except IncloadError as error:
+        print(f"incload: {error}", file=sys.stderr)
+        if arguments.json:
+            print(json.dumps({"ok": False, "error": str(error)}))
+        return 2
+    except KeyboardInterrupt:
+        print("incload: stopped; the load in progress was not committed", file=sys.stderr)
+        return 130
+
+
+def _dispatch(arguments: argparse.Namespace) -> int:
+    if arguments.command == "demo":
+        from airflow_incload.cli.demo import demo
+
+        return demo()
+    if arguments.command == "schema":
+        from airflow_incload.pipeline.parse import json_schema
+
+        print(json.dumps(json_schema(), indent=2))
+        return 0
+    from airflow_incload.cli.tables import for_each_table
+
+    return for_each_table(arguments)

@@ -1,0 +1,57 @@
+"""One extraction, split over several tasks.
+
+The plan fixes the watermark before any shard reads. Each shard then reads its own snapshot, so a row that changes
+meanwhile may be read in either version. Its new cursor is above the watermark, and the next run reads it again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from airflow_incload.core.errors import ConfigError, TransientError
+from airflow_incload.core.prefetch import prefetched
+from airflow_incload.core.run import Run, log
+from airflow_incload.jobs.extract import Flow, begin, log_hold, opened
+from airflow_incload.jobs.staging import Manifest, Staged, Staging
+
+
+def plan(run: Run, flow: Flow, shards: int, everything: bool = False) -> Staged:
+    if flow.target is None:
+        raise ConfigError("An extract with shards needs a target.")
+    staging = Staging(run)
+    with opened(run, flow) as (reader, start, _):
+        batch = begin(run, flow, reader, start, everything)
+        pieces = reader.split(batch.chunks, shards)
+    header = replace(batch.header, source=flow.source.arguments())
+    log.info("%s: %s, in %s shards", flow.stream.source.label, header.reading.range, len(pieces))
+    log_hold(header)
+    staged = staging.publish(staging.new_folder(), Manifest(header, (), shards=tuple(pieces)))
+    staging.sweep()
+    return staged
+
+
+def read_shard(run: Run, flow: Flow, planned: Manifest, number: int, everything: bool = False) -> Staged:
+    """Each try writes to a folder of its own, so one that was given up for dead can do no harm."""
+    staging = Staging(run)
+    with flow.source.open(run) as reader:
+        batch = begin(run, flow, reader, replace(planned.header.start, note=None), everything)
+        if (batch.header.schema, batch.header.definition) != (planned.header.schema, planned.header.definition):
+            raise TransientError("The source changed its columns after the shards were planned. Clear the plan task.")
+        folder = staging.new_folder()
+        parts = staging.write(folder, prefetched(reader.narrow(batch.chunks, planned.shards[number])))
+    staged = staging.publish(folder, Manifest(planned.header, parts, shards=(planned.shards[number],)))
+    log.info("%s: shard %s: read %s", flow.stream.source.label, number, f"{staged.manifest.rows:,}")
+    return staged
+
+
+def gather(run: Run, planned: Manifest, shards: Sequence[Manifest]) -> Staged:
+    ours = [shard for shard in shards if shard.header.id == planned.header.id]
+    if [piece for shard in ours for piece in shard.shards] != list(planned.shards):
+        raise ConfigError(
+            f"Only {len(ours)} of {len(planned.shards)} shards were read for this plan, and the watermark would pass "
+            "the others' rows. Clear the shard tasks."
+        )
+    staging = Staging(run)
+    parts = tuple(part for shard in ours for part in shard.parts)
+    return staging.publish(staging.new_folder(), Manifest(planned.header, parts))

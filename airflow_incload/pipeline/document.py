@@ -1,0 +1,90 @@
+"""Reads a pipeline file's YAML, and remembers the line of each key for error messages."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from airflow_incload.core.errors import ConfigError
+
+Place = tuple[str | int, ...]
+
+MOST_BYTES = 5_000_000
+_MOST_VALUES = 500_000
+_DEEPEST = 20
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Place, int] = {}
+        try:
+            if path.stat().st_size > MOST_BYTES:
+                raise ConfigError(f"{path}: a pipeline file has at most {MOST_BYTES:,} bytes.")
+            root = yaml.compose(path.read_bytes(), _LOADER)
+            self.data = None if root is None else self._value(root, ())
+        except OSError as error:
+            raise ConfigError(f"{path}: {error.strerror}.") from None
+        except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a password
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise ConfigError(
+                f"{path}, line {line}: {error.problem}. Check the indentation and quotes there."
+            ) from None
+        except yaml.YAMLError:
+            raise ConfigError(f"{path} is not text in UTF-8. Save it as that.") from None
+
+    def error(self, place: Place, problem: str) -> ConfigError:
+        line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), 1)
+        where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
+        return ConfigError(f"{self.path}, line {line}{f', {where}' if where else ''}: {problem}")
+
+    def _value(self, node: yaml.Node, place: Place) -> Any:
+        self._lines.setdefault(place, node.start_mark.line + 1)
+        if len(self._lines) > _MOST_VALUES or len(place) > _DEEPEST:
+            raise self.error(place[:2], "it is nested too deeply, or its aliases repeat too much.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, (*place, number)) for number, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, place)
+        text = re.sub(r"\$\{(\w+)\}", lambda match: self._variable(match[1], place), node.value)
+        return text if getattr(node, "style", None) else _plain(text)
+
+    def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
+        own = set()
+        for key, _ in node.value:
+            self._lines[(*place, str(key.value))] = key.start_mark.line + 1
+            if str(key.value) in own:
+                raise self.error((*place, key.value), "this key is given twice. Is a '-' missing before it?")
+            own.add(str(key.value))
+        merged = yaml.MappingNode(node.tag, list(node.value))
+        yaml.constructor.SafeConstructor().flatten_mapping(merged)
+        return {str(key.value): self._value(value, (*place, str(key.value))) for key, value in merged.value}
+
+    def _variable(self, name: str, place: Place) -> str:
+        if name not in os.environ:
+            raise self.error(place, f"the environment variable {name} is not set.")
+        return os.environ[name]
+
+
+def _plain(text: str) -> Any:
+    """Only what reads back the same is typed. YAML's own rules make 7 of 007, and false of a column named no."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if re.fullmatch(r"-?\d{1,30}(\.\d+)?", text):
+        number = float(text) if "." in text else int(text)
+        return number if str(number) == text else text
+    return text
+
+
+def nearest(key: str, valid: Iterable[str]) -> str:
+    by_fold = {name.lower(): name for name in valid}
+    close = get_close_matches(key.lower(), by_fold, n=1, cutoff=0.5)
+    return f"Did you mean {by_fold[close[0]]}?" if close else f"The keys here are {', '.join(by_fold.values())}."

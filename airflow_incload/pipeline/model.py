@@ -1,0 +1,124 @@
+"""The keys of a pipeline file."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+
+from airflow_incload.core.modes import Deletes, LoadOptions, OnSchemaChange
+from airflow_incload.core.partition import Action, Level
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower().replace("-", "_") if isinstance(value, str) else value)
+Names = Annotated[
+    list[str],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=list[str] | str),
+]
+LoadMethod = Annotated[Literal["upsert", "append", "append_new", "append_higher", "replace", "history"], AnyCase]
+Keys = Annotated[Names, Field(validation_alias=AliasChoices("primaryKeys", "primary_key"))]
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class TargetBlock(Block):
+    conn_id: str | None = None
+    url: str | None = None
+    """A SQLAlchemy URL, or duckdb:///file."""
+    delta: str | None = None
+    """The folder that holds the Delta tables."""
+    schema_: str | None = Field(None, alias="schema")
+    ledger_schema: str | None = None
+    storage_options: dict[str, str] | None = None
+    portable: bool = False
+
+
+class PartitionBlock(Block):
+    mode: Annotated[Action, AnyCase] = "new"
+    name: str | None = None
+    column: str | None = None
+    value: str | None = None
+    range: tuple[str, str] | None = None
+
+
+class RetentionBlock(Block):
+    column: str | None = None
+    keep: str | None = None
+    """A duration such as 365d, or the first date to keep."""
+    keep_partitions: str | None = None
+    """A count, or a duration."""
+    keep_log: str | None = None
+    allow_empty: bool = False
+
+
+class CompactBlock(Block):
+    min_interval: str | None = None
+    full: bool = False
+
+
+class MetadataBlock(Block):
+    keys: Keys
+
+
+class TableBlock(Block):
+    name: str
+    """The source table, and the target table unless target_table is set."""
+    target_table: str | None = None
+    replication_method: Annotated[Literal["incremental", "full_table"], AnyCase] | None = None
+    replication_key: str | None = None
+    """The cursor."""
+    replication_value: str | None = None
+    """Where the first run starts, inclusive."""
+    keys: Keys = Field(default_factory=list)
+    load_method: LoadMethod | None = None
+    source: dict[str, Any] = Field(default_factory=dict)
+    """Laid over the file's source, for this table."""
+    query: str | None = None
+    where: str | None = None
+    columns: Names | None = None
+    lookback: str | None = None
+    cursor_timezone: str | None = None
+    stream: str | None = None
+    shards: int = Field(1, ge=1)
+    ignore_case: bool = False
+    keep_duplicates: bool = False
+    higher_fields: Names = Field(default_factory=list)
+    allow_empty: bool = False
+    discard_edits: bool = False
+    partition: PartitionBlock | None = None
+    level: Annotated[Level, AnyCase] | None = None
+    max_rejects: int | float = 0
+    deletes: Annotated[Deletes, AnyCase] | None = None
+    max_delete_share: float = LoadOptions.max_delete_share
+    on_schema_change: Annotated[OnSchemaChange, AnyCase] = "evolve"
+    track_changes: bool = False
+    show_rows: bool = False
+    retention: RetentionBlock | None = None
+    compact: Annotated[
+        CompactBlock | None,
+        BeforeValidator(
+            lambda value: ({} if value else None) if isinstance(value, bool) else value,
+            json_schema_input_type=CompactBlock | bool,
+        ),
+    ] = None
+
+
+class PipelineFile(Block):
+    """A pipeline of airflow-incload."""
+
+    name: str = Field(pattern=r"^[\w.-]{1,200}$")
+    """The DAG id."""
+    schedule: str | None = None
+    start_date: datetime | None = None
+    retries: int = Field(2, ge=0)
+    tags: Names = Field(default_factory=list)
+    source: dict[str, Any]
+    """conn_id or url for a database, path for files, or http; and that source's other arguments."""
+    target: TargetBlock
+    load_method: LoadMethod = "upsert"
+    tables: list[TableBlock] = Field(min_length=1)
+    metadata: dict[str, MetadataBlock] = Field(default_factory=dict)

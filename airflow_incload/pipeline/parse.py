@@ -1,0 +1,77 @@
+"""Checks a pipeline file against its model, and words what is wrong for the person who typed it."""
+
+from __future__ import annotations
+
+from typing import Any, get_args
+
+from pydantic import AliasChoices, BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.pipeline.document import Document, Place, nearest
+from airflow_incload.pipeline.model import PipelineFile, TableBlock
+
+
+def parse(document: Document) -> PipelineFile:
+    try:
+        return PipelineFile.model_validate(document.data)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and explains it.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        worded = [str(document.error(problem["loc"], _words(problem))) for problem in problems[:5]]
+        raise ConfigError("\n".join(worded)) from None
+
+
+def _words(problem: Any) -> str:
+    *block, key = problem["loc"] or [""]
+    match problem["type"]:
+        case "extra_forbidden":
+            valid = _keys(_model_at(tuple(block)))
+            if key in valid:
+                return "this is another name for a key that is given already."
+            if key in _keys(TableBlock) or key in _keys(PipelineFile):
+                home = "a table" if key in _keys(TableBlock) else "the top level"
+                return f"this key belongs to {home}. Check its indentation."
+            return f"unknown key. {nearest(str(key), valid)}"
+        case "missing":
+            return "this key is missing."
+        case "model_type" | "dict_type":
+            return "expected keys with values, indented beneath it."
+        case "list_type":
+            return "expected a list, with a '-' before each item."
+    return f"{problem['msg'][0].lower()}{problem['msg'][1:]}."
+
+
+def _spellings(name: str, field: FieldInfo) -> list[str]:
+    alias = field.validation_alias
+    return [str(choice) for choice in alias.choices] if isinstance(alias, AliasChoices) else [field.alias or name]
+
+
+def _keys(model: type[BaseModel]) -> list[str]:
+    return [key for name, field in model.model_fields.items() for key in _spellings(name, field)]
+
+
+def _model_at(place: Place) -> type[BaseModel]:
+    model: type[BaseModel] = PipelineFile
+    for step in place:
+        if field := model.model_fields.get(str(step)):
+            kinds = (field.annotation, *get_args(field.annotation))
+            model = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), model)
+    return model
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors. It lists each spelling of a key, and each choice in capitals too."""
+    schema = PipelineFile.model_json_schema()
+    for block in (schema, *schema["$defs"].values()):
+        keys = block["properties"]
+        if "primaryKeys" in keys:
+            keys["primary_key"] = keys["primaryKeys"]
+            block["required"] = [key for key in block.get("required", []) if key != "primaryKeys"]
+        for key in keys.values():
+            for form in key.get("anyOf", [key]):
+                if "enum" in form:
+                    form["enum"] = [*form["enum"], *map(str.upper, form["enum"])]
+                elif form.get("type") == "string":
+                    form["type"] = ["string", "number"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,0 +1,96 @@
+"""What each command does to one table of a pipeline, through the same jobs as the operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from airflow_incload.core.cursor import Window
+from airflow_incload.core.run import Run
+from airflow_incload.core.stored import tag
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.jobs import maintain, mend, probe
+from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs.load import load_source
+from airflow_incload.jobs.reconcile import reconcile
+from airflow_incload.pipeline.plan import TablePlan
+
+
+class Outcome(NamedTuple):
+    text: str
+    fields: dict[str, Any]
+    ok: bool = True
+
+
+Outcomes = Iterator[Outcome]
+
+
+def _flow(plan: TablePlan, window: Window | None = None) -> Flow:
+    return Flow(plan.source, plan.target, plan.block.stream, window)
+
+
+def load(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
+    result = load_source(run, _flow(plan, window), plan.options)
+    yield Outcome("\n".join([str(result), *(f"  {note}" for note in result.notes)]), result.as_json())
+    if rules := plan.block.retention:
+        retention = maintain.retention(rules.column, rules.keep, rules.keep_partitions, rules.keep_log)
+        expired = maintain.expire(run, plan.target, replace(retention, allow_empty=rules.allow_empty))
+        yield Outcome(str(expired), {"retention": expired.as_json()})
+    if compact := plan.block.compact:
+        compacted = maintain.compact(run, plan.target, compact.full, compact.min_interval)
+        yield Outcome(str(compacted), {"compaction": compacted.as_json()})
+
+
+def dry_run(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
+    found = probe.preview(run, _flow(plan, window), plan.options)
+    lines = [*filter(None, [found.note]), *(found.schema_changes or ["no schema change"])]
+    yield Outcome("\n  ".join([f"{plan.name}: would read {found.range}", *lines]), asdict(found))
+
+
+def status(run: Run, plan: TablePlan) -> Outcomes:
+    stream = _flow(plan).stream
+    state, intact = probe.state(run, plan.target, stream)
+    if state is None:
+        yield Outcome(f"{plan.name}: not loaded yet", {"stream": stream.name, "watermark": None, "load_id": None})
+        return
+    held = (
+        f", held since {state.position.held_since:%Y-%m-%d %H:%M:%SZ}: {state.position.held}"
+        if state.position.held
+        else ""
+    )
+    lost = "" if intact else ", but the table has lost rows and the next run reads everything"
+    text = f"{plan.name}: {state.mode}, {_position(state)}, last loaded {state.read_at:%Y-%m-%d %H:%M:%SZ}{held}{lost}"
+    yield Outcome(text, _fields(state) | {"read_at": state.read_at.isoformat(), "intact": intact})
+
+
+def check(run: Run, plan: TablePlan, repair: bool) -> Outcomes:
+    result = reconcile(run, _flow(plan), repair, plan.options.max_delete_share)
+    yield Outcome(str(result), result.as_json(), result.agrees)
+
+
+def reset(run: Run, plan: TablePlan, to: str | None) -> Outcomes:
+    state = maintain.reset(run, plan.target, _flow(plan).stream, to, by="incload reset")
+    start = "the beginning" if to is None else state.position.watermark
+    yield Outcome(f"{plan.name}: the next run reads from {start}", _fields(state))
+
+
+def replay(run: Run, plan: TablePlan) -> Outcomes:
+    results = mend.replay_rejects(run, plan.target, _flow(plan).stream)
+    text = "\n".join(map(str, results)) or f"{plan.name}: no rejected rows"
+    yield Outcome(text, {"loads": [result.as_json() for result in results]})
+
+
+def _position(state: StreamState) -> str:
+    return "no watermark" if state.position.watermark is None else f"watermark {state.position.watermark}"
+
+
+def _fields(state: StreamState) -> dict[str, Any]:
+    position = state.position
+    return {
+        "stream": state.stream.name,
+        "mode": state.mode,
+        "load_id": state.load_id,
+        "watermark": tag(position.watermark),
+        "held": position.held,
+    }

@@ -1,0 +1,36 @@
+"""Splits a read into ranges of one column, each with about as many rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import Shard
+from airflow_incload.engines.database import QueryRows
+from airflow_incload.engines.statements import Sql, bind
+
+
+def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
+    number = [column.name for column in rows.columns].index(name)
+    value = rows.query.selected_columns[number]
+    tile = sa.func.ntile(Sql(f"{shards:d}")).over(order_by=value)
+    tiles = (
+        rows.query.with_only_columns(value.label("edge"), tile.label("tile"))
+        .where(value.is_not(None))
+        .subquery("tiles")
+    )
+    # Not min(), which some types lack.
+    rank = sa.func.row_number().over(partition_by=tiles.c.tile, order_by=tiles.c.edge)
+    ranked = sa.select(tiles, rank.label("place")).subquery("ranked")
+    firsts = sa.select(ranked.c.edge).where(ranked.c.place == 1, ranked.c.tile > 1).order_by(ranked.c.tile)
+    edges = list(dict.fromkeys(row[name] for row in rows.db.records(firsts, [rows.columns[number]])))
+    return [Shard(name, low, high) for low, high in zip([None, *edges], [*edges, None], strict=True)]
+
+
+def narrow(rows: QueryRows, shard: Shard) -> QueryRows:
+    value = rows.query.selected_columns[[column.name for column in rows.columns].index(shard.column)]
+    query = rows.query if shard.low is None else rows.query.where(value >= bind(shard.low))
+    if shard.high is not None:  # the first shard has the NULLs
+        query = query.where(sa.or_(value < bind(shard.high), value.is_(None) if shard.low is None else sa.false()))
+    return replace(rows, query=query)

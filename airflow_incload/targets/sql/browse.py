@@ -1,0 +1,283 @@
+"""What Airflow's UI reads of a table and its ledger. Nothing here writes, or creates a missing database file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core import stored
+from airflow_incload.core.edits import SavedEdit
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.partition import Partition
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import NUMBERS, TEXT, Column, Kind, Schema, TableName
+from airflow_incload.core.values import spelt_out
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Query, Table, bind
+from airflow_incload.targets.sql.edits import KEEP_EDITS
+from airflow_incload.targets.sql.ledger import Ledger
+from airflow_incload.targets.sql.ledger_tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, STREAMS, LedgerTable
+from airflow_incload.targets.sql.load import TargetTable
+from airflow_incload.targets.sql.store import SqlStore
+from airflow_incload.targets.sql.target import SqlTarget
+
+Record = dict[str, Any]
+"""A row of the ledger, with its ``detail`` parsed."""
+REJECT_FIELDS = ("rejected_at", "kind", "origin", "column_name", "reason", "record", "partition_name", "load_id")
+UNSORTED = (Kind.JSON, Kind.OTHER, Kind.BINARY)
+_NAMES_PER_QUERY = 900
+
+
+@dataclass
+class Summary:
+    """The latest news of a stream."""
+
+    state: StreamState | None = None
+    load: Record | None = None
+    failure: Record | None = None
+    reconciliation: Record | None = None
+    rejects: int = 0
+
+
+@dataclass(frozen=True)
+class View:
+    """Which rows of the table to show."""
+
+    search: str = ""
+    column: str = ""
+    """Where to search. By default in the text columns, and for an equal value in the numeric ones."""
+    sort: str = ""
+    descending: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: dict[str, str | None]
+    key: dict[str, str | None]
+    edits: dict[str, SavedEdit]
+
+
+@dataclass(frozen=True)
+class Grid:
+    schema: Schema
+    keys: Sequence[str]
+    editable: set[str]
+    rows: list[Row]
+
+
+def _store(db: Database, target: SqlTarget) -> SqlStore:
+    name = db.resolve(TableName.parse(target.table, target.schema))
+    return SqlStore(TargetTable(Ledger(db, name, target.ledger_schema), name, target.keys, target.track_changes))
+
+
+@contextmanager
+def browse(run: Run, target: SqlTarget, stream: str) -> Iterator[Browser]:
+    with target.connect(run, writable=False) as db:
+        yield Browser(_store(db, target), stream)
+
+
+def summaries(run: Run, targets: Mapping[str, SqlTarget]) -> dict[str, Summary]:
+    """Of streams whose targets share a database, by name, in a few queries for each ledger."""
+    found: dict[str, Summary] = {}
+    asked = set()
+    with next(iter(targets.values())).connect(run, writable=False) as db:
+        for name, target in targets.items():
+            if name in found or (ledger := _store(db, target).ledger).schema in asked:
+                continue
+            asked.add(ledger.schema)
+            names = [each for each in targets if each not in found]
+            for start in range(0, len(names), _NAMES_PER_QUERY):
+                found |= _summaries(ledger, {each: targets[each] for each in names[start : start + _NAMES_PER_QUERY]})
+    return found
+
+
+def _summaries(ledger: Ledger, targets: Mapping[str, SqlTarget]) -> dict[str, Summary]:
+    streams, loads, events, rejects = map(ledger.table, (STREAMS, LOADS, EVENTS, REJECTS))
+    names = list(targets)
+    found = {name: Summary() for name in names}
+    for row in _records(ledger, STREAMS, sa.select(streams).where(streams.c.stream.in_(names))):
+        found[row["stream"]].state = stored.parse(StreamState, row["state"])
+
+    newest = sa.select(sa.func.max(loads.c.finished_at)).where(loads.c.stream == streams.c.stream).scalar_subquery()
+    last = sa.select(streams.c.stream, newest.label("finished_at")).where(streams.c.stream.in_(names))
+    for row in _records(ledger, LOADS, _matching(loads, last)):
+        found[row["stream"]].load = row
+
+    latest = sa.select(events.c.stream, events.c.kind, sa.func.max(events.c.finished_at).label("finished_at"))
+    latest = latest.where(events.c.stream.in_(names), events.c.kind.in_(["failure", "reconciliation"]))
+    for row in _records(ledger, EVENTS, _matching(events, latest.group_by(events.c.stream, events.c.kind))):
+        setattr(found[row["stream"]], row["kind"], row)
+
+    counts = sa.select(rejects.c.stream, sa.func.count()).where(rejects.c.stream.in_(names)).group_by(rejects.c.stream)
+    for name, count in ledger.db.rows(counts) if ledger.has(REJECTS) else ():
+        found[name].rejects = count
+    return {name: summary for name, summary in found.items() if _is_of(ledger, targets[name], summary)}
+
+
+def _is_of(ledger: Ledger, target: SqlTarget, summary: Summary) -> bool:
+    """Another table's stream may have the same name."""
+    if summary.state:
+        return bool(summary.state.stream.target and summary.state.stream.target.place == target.identity().place)
+    return bool(summary.failure and summary.failure["target_table"] == _store(ledger.db, target).ledger.target_table)
+
+
+def _matching(table: Table, wanted: Query) -> Query:
+    these = wanted.subquery("wanted")
+    return sa.select(table).join(these, sa.and_(*(table.c[name] == value for name, value in these.c.items())))
+
+
+def _records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
+    rows = [ledger._decode(which, row) for row in ledger.db.rows(query)] if ledger.has(which) else []
+    return [{**row, "detail": json.loads(row["detail"])} if "detail" in row else row for row in rows]
+
+
+def _saved_edit(row: Record) -> SavedEdit:
+    values = (row[name] for name in ("edited_value", "original_value", "source_value", "edited_by", "edited_at"))
+    return SavedEdit(json.loads(row["row_key"]), row["column_name"], *values, row["revision"])  # type: ignore[call-arg]
+
+
+class Browser:
+    """One stream, and the table that it feeds."""
+
+    def __init__(self, store: SqlStore, stream: str) -> None:
+        self.store, self.ledger, self.db, self.stream = store, store.ledger, store.db, stream
+
+    def _ours(self, which: LedgerTable, **equal: str | None) -> tuple[Table, Query]:
+        table = self.ledger.table(which)
+        equal["target_table"] = self.ledger.target_table
+        return table, sa.select(table).where(*(table.c[name] == value for name, value in equal.items() if value))
+
+    def _newest(
+        self, which: LedgerTable, table: Table, query: Query, limit: int, before: datetime | None
+    ) -> list[Record]:
+        if before:
+            query = query.where(table.c.finished_at < bind(stored.in_utc(before).replace(tzinfo=None)))
+        return _records(self.ledger, which, query.order_by(table.c.finished_at.desc()).limit(limit))
+
+    def loads(self, limit: int, before: datetime | None = None, **equal: str | None) -> list[Record]:
+        """The latest first, as in all that follow."""
+        return self._newest(LOADS, *self._ours(LOADS, stream=self.stream, **equal), limit, before)
+
+    def events(
+        self, kinds: Sequence[str], limit: int, before: datetime | None = None, run_id: str | None = None
+    ) -> list[Record]:
+        """The stream's, and those of the table as a whole."""
+        table, query = self._ours(EVENTS, run_id=run_id)
+        query = query.where(table.c.kind.in_(kinds), sa.or_(table.c.stream == self.stream, table.c.stream.is_(None)))
+        return self._newest(EVENTS, table, query, limit, before)
+
+    def schema_changes(self, limit: int) -> list[Record]:
+        table, query = self._ours(LOADS, stream=self.stream)
+        return self._newest(LOADS, table, query.where(table.c.detail.like(bind('%"schema_changes": ["%'))), limit, None)
+
+    def counts(self) -> dict[str, int]:
+        ours = {"target_table": self.ledger.target_table}
+        return {
+            "partitions": self.ledger.count(PARTITIONS, **ours),
+            "rejects": self.ledger.count(REJECTS, stream=self.stream, **ours),
+            "edits": self.ledger.count(EDITS, **ours),
+        }
+
+    def partitions(self, limit: int, offset: int = 0, name: str | None = None) -> list[Partition]:
+        table, query = self._ours(PARTITIONS, partition_name=name)
+        query = query.order_by(table.c.created_at.desc(), table.c.partition_name).limit(limit).offset(offset)
+        return [stored.parse(Partition, row["state"]) for row in _records(self.ledger, PARTITIONS, query)]
+
+    def loads_into(self, partitions: Sequence[str], limit: int) -> list[Record]:
+        """Up to ``limit`` for each partition, by any stream."""
+        table, query = self._ours(LOADS)
+        turn = sa.func.row_number().over(partition_by=table.c.partition_name, order_by=table.c.finished_at.desc())
+        query = query.where(table.c.stream.in_(list(self.ledger.states())), table.c.partition_name.in_(partitions))
+        ranked = query.add_columns(turn.label("turn")).subquery("ranked")
+        latest = sa.select(*list(ranked.c)[:-1]).where(ranked.c.turn <= limit).order_by(ranked.c.turn)
+        return _records(self.ledger, LOADS, latest) if partitions else []
+
+    def reject_counts(self) -> list[tuple[str, str | None, int]]:
+        """By kind and column, the most first."""
+        table, query = self._ours(REJECTS, stream=self.stream)
+        by = (table.c.kind, table.c.column_name)
+        query = query.with_only_columns(*by, sa.func.count()).group_by(*by).order_by(sa.func.count().desc())
+        return self.db.rows(query) if self.ledger.has(REJECTS) else []
+
+    def rejects(self, limit: int | None = None, offset: int | None = None) -> Iterator[Record]:
+        """As text."""
+        table, query = self._ours(REJECTS, stream=self.stream)
+        query = query.with_only_columns(*(table.c[name] for name in REJECT_FIELDS))
+        query = query.order_by(table.c.rejected_at.desc(), table.c.reject_id).limit(limit).offset(offset)
+        if self.ledger.has(REJECTS):
+            columns = {column.name: column for column in self.ledger.columns(REJECTS)}
+            yield from self._spelt(query, [columns[name] for name in REJECT_FIELDS])
+
+    def edits(self, limit: int, offset: int = 0) -> list[SavedEdit]:
+        """Conflicts first."""
+        table, query = self._ours(EDITS)
+        values = (table.c.original_value, table.c.edited_value)
+        conflict = sa.and_(*(self.db.differs(table.c.source_value, value, TEXT) for value in values))
+        query = query.order_by(statements.flag(conflict).desc(), table.c.edited_at.desc(), table.c.edit_id)
+        return [_saved_edit(row) for row in _records(self.ledger, EDITS, query.limit(limit).offset(offset))]
+
+    def grid(self, view: View, limit: int, offset: int = 0) -> Grid | None:
+        """None unless the stream has loaded this table."""
+        states, schema = self.ledger.states(), self.db.describe(self.store.name)
+        if self.stream not in states or schema is None:
+            return None
+        table = statements.table(self.store.name, schema.names)
+        keys = [schema.get(name, "The key").name for name in self.store.row_key()]
+        query = sa.select(table).order_by(*self._order(table, schema, view, keys or [states[self.stream].cursor]))
+        if view.search:
+            query = query.where(self._matches(table, schema, view))
+        found = list(self._spelt(query.limit(limit).offset(offset), schema.columns))
+        rows = [Row(cells, {name: cells[name] for name in keys}, {}) for cells in found]
+        self._mark_edits(rows)
+        live = [state for state in states.values() if not state.retired]
+        fixed = {*keys, *(state.cursor for state in live), *(each.name for each in schema.columns if each.generated)}
+        keeps_edits = keys and all(state.mode in KEEP_EDITS for state in live)
+        editable = {name for name in schema.names if name not in fixed and not name.startswith("_incload")}
+        return Grid(schema, keys, editable if keeps_edits else set(), rows)
+
+    def _spelt(self, query: Query, columns: Sequence[Column]) -> Iterator[Record]:
+        for chunk in self.db.read(query, columns):
+            yield from spelt_out(chunk).to_pylist()
+
+    def _order(self, table: Table, schema: Schema, view: View, then: Sequence[str | None]) -> list[Expr]:
+        order: list[Expr] = []
+        if view.sort:
+            column = schema.get(view.sort, "The column to sort by")
+            if column.type.kind in UNSORTED:
+                raise ConfigError(f"{column.name} is {column.type}, which has no order.")
+            value = table.c[column.name]
+            order.append(self.db.ordered(value, column.type, column.type.kind))
+        order += [table.c[name] for name in then if name and name in table.c and name != view.sort]
+        return [each.desc() for each in order] if view.descending else order
+
+    def _matches(self, table: Table, schema: Schema, view: View) -> Expr:
+        literal = view.search.replace("/", "//").replace("%", "/%").replace("_", "/_")
+        is_number = view.search.isascii() and view.search.removeprefix("-").replace(".", "", 1).isdigit()
+        found: list[Expr] = []
+        for column in [schema.get(view.column, "The column to search")] if view.column else schema.columns:
+            value, kind = table.c[column.name], column.type.kind
+            if kind in NUMBERS:
+                found += self._equal(value, kind, view.search) if is_number else []
+            elif view.column or kind in (Kind.TEXT, Kind.UUID):
+                found.append(sa.cast(value, sa.Text).ilike(bind(f"%{literal}%"), escape="/"))
+        return sa.or_(sa.false(), *found)
+
+    def _equal(self, value: Expr, kind: Kind, number: str) -> list[Expr]:
+        """``number`` has only digits, a sign and a point. As a literal it takes the column's type on every engine."""
+        fits = len(number) <= 38 and not (kind is Kind.INTEGER and "." in number)
+        return [value == sa.literal_column(number)] if fits else []
+
+    def _mark_edits(self, rows: Sequence[Row]) -> None:
+        by_key = {json.dumps(row.key): row for row in rows if row.key}
+        table, query = self._ours(EDITS)
+        for found in _records(self.ledger, EDITS, query.where(table.c.row_key.in_(list(by_key)))) if by_key else ():
+            if row := by_key.get(found["row_key"]):  # the ledger's collation may ignore case
+                row.edits[found["column_name"]] = _saved_edit(found)
