@@ -154,6 +154,11 @@ class LocalAirflow:
         self.wait_for_dag(dag_id)
         return str(self.rest("POST", f"dags/{dag_id}/dagRuns", json={"logical_date": None, **body})["dag_run_id"])
 
+    def run_all(self, dag_ids: Sequence[str]) -> dict[str, str]:
+        """Run the DAGs side by side. Returns how each ended."""
+        runs = {dag_id: self.trigger(dag_id) for dag_id in dag_ids}
+        return {dag_id: self.outcome(dag_id, run_id) for dag_id, run_id in runs.items()}
+
     def outcome(self, dag_id: str, run_id: str) -> str:
         """Wait for the run to end in ``success`` or ``failed``."""
 

@@ -1,0 +1,76 @@
+"""The geometry of a stream's bar charts. The template draws them as SVG, stretched to any width."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from airflow_incload.targets.sql.browse import Record
+from airflow_incload.ui import words
+
+BARS = 60
+_FEWEST_SLOTS = 12
+_ROWS = ("inserted", "updated", "deleted", "rejected")
+
+
+@dataclass(frozen=True)
+class Bar:
+    load: Record
+    label: str
+    parts: list[tuple[str, float, float]]
+    """Each with its name, and its top and height in percent."""
+    cut: bool
+    """It is taller than the chart."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    series: Sequence[str]
+    ticks: list[str]
+    """From the top down."""
+    slots: int
+    bars: list[Bar]
+
+
+def of_loads(loads: Sequence[Record]) -> list[Chart]:
+    if not loads:
+        return []
+    rows = [{name: load[f"rows_{name}"] for name in _ROWS} for load in loads]
+    seconds = [{"duration": load["seconds"]} for load in loads]
+    return [
+        _chart("Rows per load", loads, rows, lambda count: f"{count:,.0f}", least=2),
+        _chart(
+            "Duration",
+            loads,
+            seconds,
+            lambda length: f"{length:,.3g} s" if length < 1000 else f"{length:,.0f} s",
+            least=0.02,
+        ),
+    ]
+
+
+def _chart(
+    title: str, loads: Sequence[Record], values: list[dict[str, float]], say: Callable[[float], str], least: float
+) -> Chart:
+    *rest, highest = sorted(sum(each.values()) for each in values)
+    # A first load of everything would flatten all the others.
+    is_outlier = len(rest) >= 3 and highest > 4 * rest[-1] > 0
+    top = _round_up(max(rest[-1] * 1.2 if is_outlier else highest, least))
+    bars = []
+    for load, value in zip(loads, values, strict=True):
+        scale, edge, parts = 100 / max(top, total := sum(value.values())), 100.0, []
+        for name, amount in value.items():
+            if amount:
+                height = max(amount * scale, 1)  # one rejected row in a million must still show
+                parts.append((name, round(max(edge := edge - height, 0), 2), round(height, 2)))
+        told = ", ".join(f"{name} {say(amount)}" for name, amount in value.items() if amount) or "no change"
+        bars.append(Bar(load, f"{words.utc(load['finished_at'])}: {told}", parts, total > top))
+    return Chart(title, list(values[0]), [say(top), say(top / 2), "0"], max(len(bars), _FEWEST_SLOTS), bars)
+
+
+def _round_up(value: float) -> float:
+    """To a round number whose half is round too."""
+    unit = 10.0 ** math.floor(math.log10(value))
+    return next(step * unit for step in (1, 2, 4, 6, 8, 10) if step * unit >= value)

@@ -1,0 +1,147 @@
+"""A shop with two days of history, loaded by the real jobs, and a few faults for the pages to show."""
+
+from __future__ import annotations
+
+import json
+import random
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL
+
+from airflow_incload import FileSource, History, SqlSource, SqlTarget
+from airflow_incload.bridge.services import AirflowServices
+from airflow_incload.core.cursor import now
+from airflow_incload.core.edits import Edit
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.partition import IntoPartition
+from airflow_incload.core.ports import Endpoint, Source
+from airflow_incload.core.run import Run
+from airflow_incload.jobs import mend, reconcile
+from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs.load import load_source
+
+DAG_FILE = Path(__file__).with_name("dags.py")
+DAG_IDS = ("shop_orders", "shop_catalog", "shop_refunds", "carrier_deliveries", "order_emails")
+_HOURS = 48
+_CITIES = ("Lisbon", "Oslo", "Kraków", "Ghent", "Turin", "Leeds", "Lyon")
+_NAMES = ("Ada Okafor", "Bo Lindqvist", "Chen Wei", "Dara Quinn", "Emil Novak", "Farah Haddad", "Gita Rao")
+_TABLES = {
+    "orders": "customer text, city text, status text, items integer, amount real",
+    "customers": "name text, city text",
+    "products": "name text",
+    "prices": "cents integer",
+    "refunds": "amount integer",
+}
+
+
+def connections(home: Path) -> dict[str, str]:
+    """As environment variables."""
+    return {
+        f"AIRFLOW_CONN_{name.upper()}": json.dumps({"conn_type": "sqlite", "host": str(home / f"{name}.db")})
+        for name in ("shop", "warehouse")
+    }
+
+
+@dataclass(frozen=True)
+class _Files(AirflowServices):
+    home: Path = Path()
+
+    def database(self, conn_id: str) -> Endpoint:
+        return Endpoint(URL.create("sqlite", database=str(self.home / f"{conn_id}.db")))
+
+
+class Shop:
+    def __init__(self, home: Path) -> None:
+        self.home, self.run, self.random = home, Run(_Files(home=home)), random.Random(7)
+
+    def sql(self, statement: str, *rows: tuple[Any, ...], database: str = "shop") -> None:
+        with closing(sqlite3.connect(self.home / f"{database}.db")) as connection, connection:
+            connection.executemany(statement, rows) if rows else connection.execute(statement)
+
+    def flow(self, table: str, source: Source | None = None) -> Flow:
+        source = source or SqlSource(conn_id="shop", table=table, cursor="updated_at")
+        return Flow(source, SqlTarget(conn_id="warehouse", table=table))
+
+    def load(self, flow: Flow, hours_ago: int, **options: Any) -> None:
+        result = load_source(self.run, flow, LoadOptions(**options))
+        backdate = "update _incload_loads set finished_at = ? where load_id = ?"
+        self.sql(backdate, (_stamp(hours_ago), result.load_id), database="warehouse")
+
+    def fill(self) -> None:
+        for table, columns in _TABLES.items():
+            self.sql(f"create table {table} (id integer primary key, {columns}, updated_at timestamp)")
+        stricter = _TABLES["orders"].replace("items integer", "items integer not null")
+        self.sql(
+            f"create table orders (id integer primary key, {stricter}, updated_at timestamp)", database="warehouse"
+        )
+        self._catalog()
+        self._orders()
+        self._deliveries()
+
+    def _catalog(self) -> None:
+        pick, old = self.random.choice, _stamp(30)
+        self.sql(
+            "insert into customers values (?, ?, ?, ?)", *((n, pick(_NAMES), pick(_CITIES), old) for n in range(900))
+        )
+        self.sql("insert into products values (?, ?, ?)", *((n, f"Article {n}", old) for n in range(300)))
+        for table in ("prices", "refunds"):
+            self.sql(f"insert into {table} values (?, ?, ?)", *((n, n * 7 + 199, old) for n in range(300)))
+        for table in ("customers", "products", "refunds"):
+            self.load(self.flow(table), 24)
+        self.load(self.flow("prices"), 24, mode=History())
+        self.sql("update prices set cents = cents + 50, updated_at = ? where id % 9 = 0", (_stamp(2),))
+        self.sql("update products set name = name || ' II', updated_at = ? where id % 20 = 0", (_stamp(3),))
+        self.sql("update customers set updated_at = ? where id = 0", (_stamp(1),))
+        self.load(self.flow("customers"), 1)
+        # A change that the cursor misses, which only a reconciliation finds, and one that a load refuses.
+        self.sql("delete from customers where id in (17, 18, 19)")
+        self.sql("alter table refunds drop column amount")
+        self.sql("alter table refunds add column amount text default '012'")
+
+    def _orders(self) -> None:
+        flow, pick, between = self.flow("orders"), self.random.choice, self.random.randint
+        assert flow.target
+        for hours_ago in range(_HOURS, -1, -1):
+            count, stamp = 40 + 9 * abs(hours_ago % 24 - 12) + between(0, 30), _stamp(hours_ago + 0.05)
+            misfits = between(3, 6) if hours_ago in (6, 21) else 0
+            items = [None] * misfits + [between(1, 6) for _ in range(4000 if hours_ago == _HOURS else count)]
+            ship = "update orders set status = 'shipped', updated_at = ? where id % 97 = ? and items > 0"
+            self.sql(ship, (stamp, hours_ago))
+            self.sql(
+                "insert into orders (customer, city, status, items, amount, updated_at) values (?, ?, 'paid', ?, ?, ?)",
+                *((pick(_NAMES), pick(_CITIES), each, between(500, 40_000) / 100, stamp) for each in items),
+            )
+            if hours_ago == 15:
+                self.sql("alter table orders add column coupon text")
+            if hours_ago == 4:
+                edits = [Edit(3, "city", "Porto", "ada"), Edit(6, "status", "refunded", "emil")]
+                mend.save_edits(self.run, flow.target, edits)
+                self.sql("update orders set status = 'returned', updated_at = ? where id = 6", (stamp,))
+            if hours_ago:  # the last hour is left to the scheduler
+                self.load(flow, hours_ago, max_rejects=0.2)
+            if hours_ago == 30:
+                reconcile.reconcile(self.run, flow)
+
+    def _deliveries(self) -> None:
+        (folder := self.home / "carrier").mkdir()
+        flow = self.flow("deliveries", FileSource(path=f"{folder}/*.csv"))
+        for turn, action in enumerate(("new", "append", "overwrite", "new", "append", "append", None)):
+            lines = [
+                f"{turn * 1000 + n},{self.random.choice(_CITIES)},{self.random.randint(1, 250) / 10},"
+                f"{self.random.choice([*_NAMES, '', ''])}"
+                for n in range(self.random.randint(200, 600))
+            ]
+            faults = ["9001,Oslo,heavy,Chen Wei", "9002,Lyon,1.5,Gita Rao,a field too many"] if turn == 4 else []
+            (folder / f"day-{turn}.csv").write_text("\n".join(["parcel,city,kilos,signed_by", *lines, *faults, ""]))
+            if action:
+                mode = IntoPartition(action=action, partition=f"week-{1 + turn // 3}")  # type: ignore[arg-type]
+                self.load(flow, 24 * (6 - turn), mode=mode, max_rejects=20)
+
+
+def _stamp(hours_ago: float) -> str:
+    return f"{now() - timedelta(hours=hours_ago):%Y-%m-%d %H:%M:%S}"

@@ -1,0 +1,88 @@
+"""What the pages of one stream share: its heading, its tabs, and reading its target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Query
+from starlette.responses import Response
+
+from airflow_incload.core.errors import IncloadError, RefusedError, TransientError
+from airflow_incload.core.run import Run
+from airflow_incload.targets.sql.browse import Browser, browse
+from airflow_incload.targets.sql.target import SqlTarget
+from airflow_incload.ui.access import Visitor
+from airflow_incload.ui.catalog import Entry
+from airflow_incload.ui.reach import READ_SECONDS, Visit
+from airflow_incload.ui.render import html
+from airflow_incload.ui.survey import survey
+
+T = TypeVar("T")
+STREAM = "/dags/{dag_id}/streams/{stream}"
+PAGE_ROWS = 50
+PageNumber = Annotated[int, Query(ge=1, le=1_000_000)]
+Text = Annotated[str, Query(max_length=500, pattern=r"^[^\x00]*$")]
+
+
+@dataclass(frozen=True)
+class Paging:
+    """One row more than a page is fetched, which tells whether another follows without counting them all."""
+
+    number: int
+    size: int = PAGE_ROWS
+
+    @property
+    def offset(self) -> int:
+        return (self.number - 1) * self.size
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.size + 1, self.offset
+
+    def cut(self, rows: Sequence[T]) -> Sequence[T]:
+        return rows[self.offset : self.offset + self.size + 1]
+
+
+def sql_target(entry: Entry) -> SqlTarget:
+    if not isinstance(entry.target, SqlTarget):
+        raise RefusedError(entry.obstacle or "Only a stream with a SQL target has this.")
+    return entry.target
+
+
+def read(entry: Entry, work: Callable[[Browser], T], seconds: float = READ_SECONDS) -> T:
+    target = sql_target(entry)
+
+    def visit(run: Run) -> T:
+        with browse(run, target, entry.stream.name) as browser:
+            return work(browser)
+
+    return Visit(target, visit, seconds).result()
+
+
+class Frame:
+    def __init__(self, visitor: Visitor, entry: Entry) -> None:
+        self.visitor, self.entry = visitor, entry
+        [self.report] = survey([entry])
+        self.is_sql = isinstance(entry.target, SqlTarget)
+        self.counts: dict[str, int] = {}
+        self.error: str | None = None
+        self._status = 200
+
+    def read(self, work: Callable[[Browser], T]) -> T | None:
+        """None if there is no ledger to read, or it fails to answer. The page then says why."""
+
+        def with_counts(browser: Browser) -> T:
+            self.counts = browser.counts()
+            return work(browser)
+
+        try:
+            return read(self.entry, with_counts) if self.is_sql and not self.report.trouble else None
+        except IncloadError as error:
+            self.error, self._status = str(error), 503 if isinstance(error, TransientError) else 422
+            return None
+
+    def page(self, template: str, **values: Any) -> Response:
+        shared = {"visitor": self.visitor, "entry": self.entry, "report": self.report, "frame": self}
+        return html(template, self._status, **shared, may_edit=self.visitor.may_edit(self.entry.dag_id), **values)

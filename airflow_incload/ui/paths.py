@@ -1,0 +1,30 @@
+"""Addresses of our pages and of Airflow's, under whatever base path Airflow is served from."""
+
+from __future__ import annotations
+
+from functools import cache
+from urllib.parse import quote, urlencode, urlsplit
+
+MOUNT = "incload"
+
+
+@cache
+def base_url() -> str:
+    from airflow.sdk.configuration import conf
+
+    return (conf.get("api", "base_url", fallback=None) or "").rstrip("/")
+
+
+def airflow(*parts: object, **query: object) -> str:
+    """Arguments that are None or empty are left out of the query."""
+    path = "/".join(quote(str(part), safe="") for part in parts)
+    given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
+    return f"{urlsplit(base_url()).path}/{path}{'?' * bool(given)}{given}"
+
+
+def page(*parts: object, **query: object) -> str:
+    return airflow(MOUNT, *(parts or [""]), **query)
+
+
+def task_instance(dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> str:
+    return airflow("dags", dag_id, "runs", run_id, "tasks", task_id, *(("mapped", map_index) if map_index >= 0 else ()))

@@ -1,0 +1,98 @@
+"""Work on a target from the API server, where no request may wait long and a driver may hang."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from airflow.models import Variable
+
+from airflow_incload.bridge.services import AirflowServices
+from airflow_incload.core.errors import CancelledError, IncloadError, TransientError
+from airflow_incload.core.ports import Target
+from airflow_incload.core.run import Run, log
+from airflow_incload.targets.sql.target import SqlTarget
+
+T = TypeVar("T")
+_DESCRIPTION = 'An incremental load\'s watermark. To replay, change its "value" and leave the rest.'
+READ_SECONDS = 10
+WRITE_SECONDS = 60
+_MOST_VISITS = 8
+"""To one database at once. Those that hang while connecting cannot be stopped, and must not pile up."""
+
+_visits: defaultdict[Hashable, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(_MOST_VISITS))
+_files: defaultdict[str, threading.Semaphore] = defaultdict(threading.Semaphore)
+
+
+class ServerVariables:
+    """Variables as the API server sees them."""
+
+    def get(self, key: str) -> str | None:
+        value: str | None = Variable.get(key, default_var=None)
+        return value
+
+    def set(self, key: str, value: str) -> None:
+        Variable.set(key, value, description=_DESCRIPTION)
+
+
+SERVICES = AirflowServices(ServerVariables())
+
+
+def database_of(target: Target) -> Hashable:
+    """Equal for targets that one connection serves."""
+    return (target.conn_id, target.url, target.portable) if isinstance(target, SqlTarget) else repr(target)
+
+
+class Visit(Generic[T]):
+    """Work on a thread of its own, which is cancelled after ``seconds``."""
+
+    def __init__(self, target: Target, work: Callable[[Run], T], seconds: float = READ_SECONDS) -> None:
+        self.outcome: Future[T] = Future()
+        self.deadline = time.monotonic() + seconds
+        self._late = f"The target gave no answer within {seconds:g} s. It may be down, busy or locked by a load."
+        threading.Thread(target=self._work, args=[target, work, seconds], name="incload-ui", daemon=True).start()
+
+    def _work(self, target: Target, work: Callable[[Run], T], seconds: float) -> None:
+        try:
+            with Run(SERVICES).briefly(seconds) as run, _turn(run, target):
+                result = work(run)
+            self.outcome.set_result(result)
+        except IncloadError as error:
+            self.outcome.set_exception(TransientError(self._late) if isinstance(error, CancelledError) else error)
+        except BaseException as error:  # only our own messages are known to hold no credential
+            log.exception("Could not use %s", target.identity().label)
+            self.outcome.set_exception(TransientError(f"{type(error).__name__}. The API server's log has the details."))
+
+    @property
+    def pending(self) -> bool:
+        return not self.outcome.done() and time.monotonic() < self.deadline
+
+    def result(self) -> T:
+        if not wait([self.outcome], max(0, self.deadline - time.monotonic())).done:
+            raise TransientError(self._late)
+        return self.outcome.result()
+
+
+@contextmanager
+def _turn(run: Run, target: Target) -> Iterator[None]:
+    with _holding(run, _visits[database_of(target)]):
+        dataset = target.dataset(run.services)
+        # One process cannot have a DuckDB file open for reading and for writing at once.
+        is_exclusive = dataset and dataset.namespace.startswith("duckdb:")
+        with _holding(run, _files[dataset.namespace] if dataset and is_exclusive else threading.Semaphore()):
+            yield
+
+
+@contextmanager
+def _holding(run: Run, gate: threading.Semaphore) -> Iterator[None]:
+    while not gate.acquire(timeout=0.25):
+        run.check()
+    try:
+        yield
+    finally:
+        gate.release()

@@ -1,0 +1,37 @@
+"""Templates, which escape everything that they are given."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from starlette.responses import HTMLResponse
+
+from airflow_incload.core.watermark import digest
+from airflow_incload.ui import paths, words
+from airflow_incload.ui.health import failure_text
+
+STATIC = Path(__file__).with_name("static")
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters.update(
+    {each.__name__: each for each in (words.ago, words.counted, words.duration, words.exact, words.number)},
+    span=words.span,
+    utc=words.utc,
+)
+_templates.globals.update(
+    paths=paths,
+    failure_text=failure_text,
+    static_version=digest(*(path.read_text() for path in sorted(STATIC.iterdir())), length=8),
+)
+
+
+def html(template: str, status_code: int = 200, /, **values: Any) -> HTMLResponse:
+    return HTMLResponse(_templates.get_template(template).render(values), status_code)

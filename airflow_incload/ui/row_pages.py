@@ -1,0 +1,107 @@
+"""A stream's partitions, rejected rows, table and edits. Row values are read only where the author allows it."""
+
+from __future__ import annotations
+
+import csv
+import io
+import tempfile
+import unicodedata
+from dataclasses import replace
+from typing import IO, Any
+
+from fastapi import APIRouter, HTTPException
+from starlette.background import BackgroundTask
+from starlette.responses import Response, StreamingResponse
+
+from airflow_incload.core.partition import Partition
+from airflow_incload.core.schema import NUMBERS
+from airflow_incload.targets.sql.browse import REJECT_FIELDS, UNSORTED, Browser, Record, View
+from airflow_incload.ui.access import Caller, Readable, require_rows
+from airflow_incload.ui.frame import STREAM, Frame, PageNumber, Paging, Text, read
+from airflow_incload.ui.reach import WRITE_SECONDS
+
+router = APIRouter(prefix=STREAM)
+_CHILDREN = 5
+
+
+def _partitions(browser: Browser, found: list[Partition], children: int) -> list[tuple[Partition, list[Record]]]:
+    loads = browser.loads_into([each.name for each in found], children)
+    return [(each, [load for load in loads if load["partition_name"] == each.name]) for each in found]
+
+
+@router.get("/partitions")
+def partitions(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
+    frame, paging = Frame(visitor, entry), Paging(page, 20)
+    found = frame.read(lambda browser: _partitions(browser, browser.partitions(*paging.window), _CHILDREN + 1))
+    return frame.page("partitions.html", partitions=found or [], paging=paging, children=_CHILDREN)
+
+
+@router.get("/partition")
+def partition(visitor: Caller, entry: Readable, name: Text) -> Response:
+    frame = Frame(visitor, entry)
+    found = frame.read(lambda browser: _partitions(browser, browser.partitions(1, name=name), 100))
+    if found == []:
+        raise HTTPException(404, f"The target has no partition named {name}.")
+    shown, loads = found[0] if found else (None, [])
+    if shown and not entry.show_rows:
+        profile = {column: replace(each, min=None, max=None) for column, each in shown.profile.items()}
+        shown = replace(shown, profile=profile, sample=())
+    return frame.page("partition.html", partition=shown, loads=loads)
+
+
+@router.get("/rejects")
+def rejects(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
+    frame, paging = Frame(visitor, entry), Paging(page)
+
+    def find(browser: Browser) -> tuple[list[Any], list[Record]]:
+        return browser.reject_counts(), list(browser.rejects(*paging.window)) if entry.show_rows else []
+
+    tally, rows = frame.read(find) or ([], [])
+    return frame.page("rejects.html", tally=tally, rows=rows, paging=paging)
+
+
+@router.get("/rejects.csv")
+def rejects_csv(entry: Readable) -> Response:
+    require_rows(entry)
+    file = read(entry, _spool_rejects, WRITE_SECONDS)
+    headers = {"Content-Disposition": 'attachment; filename="rejected-rows.csv"'}
+    blocks = iter(lambda: file.read(2**16), b"")
+    return StreamingResponse(blocks, headers=headers, media_type="text/csv", background=BackgroundTask(file.close))
+
+
+def _spool_rejects(browser: Browser) -> IO[bytes]:
+    """Through a file, so that a slow download holds no lock on the target."""
+    text = io.TextIOWrapper(tempfile.TemporaryFile(), "utf-8-sig", newline="")  # noqa: SIM115
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
+    writer.writerow(REJECT_FIELDS)
+    writer.writerows([as_plain_text(cell or "") for cell in row.values()] for row in browser.rejects())
+    text.seek(0)
+    return text.detach()
+
+
+def as_plain_text(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    first = unicodedata.normalize("NFKC", cell.lstrip()[:1])
+    return f"'{cell}" if first in ("=", "+", "-", "@") or cell.startswith(("\t", "\r", "\n")) else cell
+
+
+@router.get("/table")
+def table(
+    visitor: Caller,
+    entry: Readable,
+    q: Text = "",
+    column: Text = "",
+    sort: Text = "",
+    desc: bool = False,
+    page: PageNumber = 1,
+) -> Response:
+    frame, paging, view = Frame(visitor, entry), Paging(page), View(q.strip(), column, sort, desc)
+    grid = frame.read(lambda browser: browser.grid(view, *paging.window) if entry.show_rows else None)
+    return frame.page("table.html", grid=grid, view=view, paging=paging, unsorted=UNSORTED, numbers=NUMBERS)
+
+
+@router.get("/edits")
+def edits(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
+    frame, paging = Frame(visitor, entry), Paging(page)
+    found = frame.read(lambda browser: browser.edits(*paging.window) if entry.show_rows else [])
+    return frame.page("edits.html", edits=found or [], paging=paging)
