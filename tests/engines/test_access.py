@@ -109,7 +109,7 @@ def in_background(jobs, source, target):
 
     thread = threading.Thread(target=work)
     thread.start()
-    servers.wait_until(lambda: run.activity.startswith("reading rows") or errors, "the read")
+    servers.wait_until(lambda: run.activity.startswith(("reading rows", "merging")) or errors, "the read")
     return run, lambda: thread.join() or errors[0]
 
 
@@ -144,23 +144,17 @@ def test_readers_see_nothing_of_a_load_whose_connection_drops(jobs, shop, wareho
         )
     nap = "execute function nap()" if engine == "postgres" else "set @slept = sleep(600)"
     warehouse.sql(f"create trigger nap before insert on _incload_loads for each row {nap}")
-    run, errors = jobs.run(), []
-    thread = threading.Thread(
-        target=lambda: errors.append(
-            pytest.raises(TransientError, load_source, run, Flow(source, target), LoadOptions())
-        )
-    )
-    thread.start()
+    _, outcome = in_background(jobs, source, target)
     sleeper = servers.wait_until(warehouse.sleepers, "the last write")[0]
     assert warehouse.rows("orders", "status") == [("new",)] * 3
     warehouse.disconnect(sleeper)
-    thread.join()
-    assert (len(errors), warehouse.rows("orders", "status")) == (1, [("new",)] * 3)
+    assert isinstance(outcome(), TransientError)
+    assert warehouse.rows("orders", "status") == [("new",)] * 3
 
 
 @pytest.mark.parametrize("engine", ["postgres", "mysql", "duckdb"])
 def test_rows_that_change_during_the_read_disturb_no_other(jobs, shop, engine):
-    shop.sql("create table wide (id bigint primary key, v text)")
+    shop.sql(f"create table wide (id bigint primary key, v {'longtext' if engine == 'mysql' else 'text'})")
     shop.insert("wide", *((n, "x" * 200_000) for n in range(60)))
     with closing(shop.connect()), shop.source("wide", cursor="id").open(jobs.run()) as reader:
         chunks = iter(reader.read_all().chunks)

@@ -132,7 +132,7 @@ def test_a_failed_task_leaves_the_watermark_of_an_extract_without_a_target(airfl
         @task
         def use(batch, params=None):
             assert params["ok"]
-            return str(batch.to_pandas()["id"].dtype), batch["rows"]
+            return [str(batch.to_pandas()["id"].dtype), batch["rows"]]
 
         extract = IncrementalExtractOperator(task_id="extract", source={SOURCE})
         use(extract.output) >> CommitWatermarkOperator(task_id="commit", batch=extract.output)

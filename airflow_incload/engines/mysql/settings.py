@@ -28,6 +28,7 @@ def arguments(url: URL) -> dict[str, Any]:
     _refuse_unknown([name for name in given if name not in _TEXTS + _NUMBERS])
     return {
         **url.translate_connect_args(username="user"),
+        "password": (url.password or "").encode(),  # PyMySQL would send text as Latin-1
         **{name: int(value) if name in _NUMBERS else value for name, value in given.items()},
         **_tls_arguments(tls),
     }

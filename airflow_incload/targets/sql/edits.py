@@ -67,7 +67,7 @@ class Edits:
         if len(edits) + sum(map(len, self.saved.values())) > MOST_EDITS:
             raise RefusedError(f"{self.table.name} would have over {MOST_EDITS:,} edits. Mend the source instead.")
         plans = [self._plan(column, given) for column, given in self._by_column(edits, fixed).items()]
-        self.ledger.ensure(EDITS)
+        self.ledger.ensure()
         for cells, saved in plans:
             cells.set_in(self.table, also)
             self._unwritten += saved

@@ -20,7 +20,7 @@ from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Table
-from airflow_incload.targets.sql.ledger_tables import COUNT_COLUMNS, EVENTS, LOADS, STREAMS, TABLES, LedgerTable
+from airflow_incload.targets.sql.ledger_tables import ALL, COUNT_COLUMNS, EVENTS, LOADS, STREAMS, TABLES, LedgerTable
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Ledger:
 
     def ensure(self) -> None:
         """All its tables at once, so that one set of grants covers every later need."""
-        missing = [which for which in (*ALWAYS, *more) if not self.has(which)]
+        missing = [which for which in ALL if not self.has(which)]
         if missing:
             self.db.lock(f"the ledger in {self.schema}")
         try:

@@ -23,7 +23,7 @@ from airflow_incload.targets.sql.compare import NEW, Changes, Comparer
 from airflow_incload.targets.sql.edits import KEEP_EDITS, Edits
 from airflow_incload.targets.sql.intake import Intake, Rows
 from airflow_incload.targets.sql.ledger import Ledger
-from airflow_incload.targets.sql.ledger_tables import EDITS, REJECTS, LedgerTable
+from airflow_incload.targets.sql.ledger_tables import EDITS
 from airflow_incload.targets.sql.reject_log import RejectLog
 from airflow_incload.targets.sql.tracking import next_number
 
@@ -77,7 +77,6 @@ class Load:
         same_cursor = self.trusted and self.trusted.cursor == (cursor and cursor.name)
         self.highest: Any = self.trusted.highest if self.trusted and same_cursor else None
         self._reach = self.highest if self.header.reading.current and not self.others else None
-        self.ledger_tables: list[LedgerTable] = [REJECTS] if options.max_rejects else []
         self.at_commit: list[Callable[[], object]] = []
         self.recorded = False
         """There is something to commit even if no row changed."""
@@ -208,7 +207,7 @@ class Load:
         """Create the table, with that primary key or index, or bring its columns up to date."""
         db = self.db
         if db.commits_on_ddl:
-            self.ledger.ensure(*self.ledger_tables)
+            self.ledger.ensure()
         if self.existing is None:
             db.create_table(self.target, [*self.layout.columns, *self._own], key)
             if index:

@@ -36,7 +36,7 @@ class RejectLog:
         if self._found is None or not self.rejects.spool.rows:
             return 0
         ledger, found = self.ledger, self._found
-        ledger.ensure(REJECTS)
+        ledger.ensure()
         kept = ledger.table(REJECTS)
         ledger.db.write(found, ledger.columns(REJECTS), self._rows(load_id=load_id, partition_name=partition))
         unknown = sa.select(*found.c).select_from(found.outerjoin(kept, kept.c.reject_id == found.c.reject_id))

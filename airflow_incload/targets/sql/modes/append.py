@@ -61,7 +61,6 @@ class Receipt:
         self.id = header.receipt if header.reading.position == Position() else header.id
         self.seen = self.needed and load.trusted is not None and bool(load.ledger.count(RECEIPTS, receipt=self.id))
         if self.needed:
-            load.ledger_tables.append(RECEIPTS)
             load.reject_log.salt = self.id
         if self.seen:
             load.notes.append("these rows were already loaded")
@@ -78,7 +77,7 @@ class Receipt:
 
     def file(self) -> None:
         if self.needed and not self.seen and self.load.counts.read:
-            self.load.ledger.ensure(RECEIPTS)
+            self.load.ledger.ensure()
             self.load.ledger.delete(RECEIPTS, receipt=self.id)
             self.load.ledger.insert(RECEIPTS, receipt=self.id, stream=self.load.header.stream.name)
 

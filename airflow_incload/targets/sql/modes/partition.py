@@ -17,7 +17,6 @@ from airflow_incload.core.watermark import Position
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, bind
 from airflow_incload.targets.sql.intake import Rows
-from airflow_incload.targets.sql.ledger_tables import PARTITIONS
 from airflow_incload.targets.sql.load import Load
 from airflow_incload.targets.sql.modes.append import Receipt, not_yet_appended
 from airflow_incload.targets.sql.partitions import Partitions, member, within
@@ -31,7 +30,6 @@ def into_partition(load: Load, mode: IntoPartition) -> None:
     load.partition = name = choose_name(mode, load.db.run.started_at, latest)
     existing = partitions.find(name)
     check_entry(load.name.name, mode, header, existing)
-    load.ledger_tables.append(PARTITIONS)
     columns = {column.name: column.type for column in header.schema.columns}
     partition = Partition(name, mode.level, now(), now(), header.receipt, columns, header.reading.read_at, mode.slice)
     if existing and mode.action == "overwrite":
@@ -48,7 +46,7 @@ def into_partition(load: Load, mode: IntoPartition) -> None:
     if (filled := fill(load, mode, partition)) is None:
         return
     load.recorded = True
-    load.ledger.ensure(PARTITIONS)
+    load.ledger.ensure()
     if mode.action == "overwrite":
         partitions.forget(name)
         load.reject_log.salt = name
@@ -132,7 +130,7 @@ def _count_rows(load: Load, mode: IntoPartition, partition: Partition) -> Partit
     counts.inserted = 0 if receipt.seen else profiler.rows
     counts.unchanged = counts.read - counts.rejected - counts.inserted
     load.delivered = repeats.remembered()
-    load.ledger.ensure(*load.ledger_tables)
+    load.ledger.ensure()
     receipt.file()
     return profiler.partition() if overwrite or counts.inserted or counts.rejected else None
 
