@@ -7,10 +7,11 @@ import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, Field, Schema, TableFeatures, write_deltalake
 
-from airflow_incload import Append, Replace, list_partitions
+from airflow_incload import Append, PythonSource, Replace, list_partitions
 from airflow_incload.core.errors import DataError, RefusedError, TransientError
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.jobs import maintain
+from airflow_incload.targets.delta import scan
 from tests.support.databases import at
 from tests.support.delta import read
 from tests.support.harness import counts
@@ -191,3 +192,46 @@ def test_the_keys_of_earlier_loads_come_before_the_sources(jobs, shop, warehouse
     shop.insert("orders", (4, "new", at(200)))
     jobs.load(source, target)
     assert warehouse.rows("orders", "id") == [(4,)]
+
+
+def test_a_source_that_has_had_no_record_makes_no_table_and_fails_no_task(jobs, warehouse):
+    records = []
+    source, target = PythonSource(function=lambda since: records, name="feed"), warehouse.target(keys=["id"])
+    jobs.load(source, target)
+    assert jobs.expire(target, "updated_at", at(0)).expired == 0
+    assert maintain.compact(jobs.run(), target).skipped
+    assert warehouse.tables() == set()
+    records.append({"id": 1})
+    jobs.load(source, target)
+    assert warehouse.rows("orders") == [(1,)]
+
+
+def test_a_small_change_reads_a_small_part_of_a_large_table(jobs, duck, target, monkeypatch):
+    duck.sql("create table t (id int primary key, digest text)")
+    duck.sql("insert into t select range, md5(range::text) from range(600000)")
+    source, sizes = duck.source("t", cursor="id"), []
+    jobs.load(source, target)
+    duck.sql("insert into t values (600000, 'new')")
+
+    def counted(file, size, read=scan._SharedFile.read):
+        sizes.append(size)
+        return read(file, size)
+
+    monkeypatch.setattr(scan._SharedFile, "read", counted)
+    assert counts(jobs.load(source, target)) == {"read": 2, "inserted": 1, "unchanged": 1}
+    assert 0 < sum(sizes) < maintain.compact(jobs.run(), target).bytes_before / 3
+
+
+def test_postgresqls_own_types_arrive_as_its_text(jobs, new_db, warehouse, target):
+    shop = new_db("postgres")
+    shop.sql(
+        "create type mood as enum ('fine')",
+        "create table t (id int primary key, n numeric, m mood, a int[], i interval, d numeric(9,2))",
+        "insert into t values (1, '0.1234567890123456789', 'fine', '{{1},{2}}', '1 mon', 1.5)",
+    )
+    jobs.load(shop.source("t"), target)
+    assert warehouse.rows("orders") == [(1, "0.1234567890123456789", "fine", "{{1},{2}}", "1 mon", Decimal("1.50"))]
+    assert jobs.load(shop.source("t"), target).load_id is None
+    shop.sql("update t set d = 'NaN'")
+    with pytest.raises(DataError, match="column d: 'NaN'"):
+        jobs.load(shop.source("t"), target)

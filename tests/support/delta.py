@@ -38,7 +38,7 @@ class DeltaDb:
     def ledger_file(self):
         number = "orders" in self._names() and self.table().transaction_version("airflow-incload")
         file = self.path / "orders" / "_incload" / f"{number or 0:020}.parquet"
-        return file if file.exists() else None
+        return file if number and file.exists() else None
 
     def tables(self):
         return {*self._names(), *self._ledger()}

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 from deltalake import (
     CommitProperties,
+    DeltaTable,
     Schema,
     TableFeatures,
     Transaction,
@@ -33,6 +34,12 @@ from airflow_incload.targets.delta.working_copy import WorkingCopy
 WRITER = WriterProperties(compression="SNAPPY", max_row_group_size=2**17)
 
 
+def file_bytes(table: DeltaTable | None) -> int:
+    """Smaller than Delta's default, since a change to one row rewrites its whole file."""
+    asked = table.metadata().configuration.get("delta.targetFileSize", "") if table else ""
+    return int(asked) if asked.isdigit() else 32 * 2**20
+
+
 class Commit:
     """It is made on the very version that the working copy was read from, or not at all."""
 
@@ -49,7 +56,7 @@ class Commit:
         self.storage.create()
         for file in files:
             self.run.check()
-            self.storage.upload(self.scratch / "draft" / file.path, file.path)
+            self.storage.upload(self.scratch / file.path, file.path)
         before, number = ledger.number_in(self.table), None
         try:
             self._prepare_schema()
@@ -73,30 +80,26 @@ class Commit:
 
     def _write_draft(self) -> list[AddAction]:
         """deltalake cannot write files without committing them, so it writes a table of their own in scratch."""
-        connection, draft = self.copy.connection, self.copy.draft
-        if not connection.execute(f"SELECT 1 FROM {draft} LIMIT 1").fetchall():
-            return []
         self._refuse_empty_partition_values()
-        schema, folder = pa.schema(self.schema.to_arrow()), self.scratch / "draft"
-        rows = pa.RecordBatchReader.from_batches(schema, self._draft_rows(schema))
-        settings = self.table.metadata().configuration if self.table else {}
-        write_deltalake(
-            folder,
-            rows,
-            partition_by=self.partition_by,
-            configuration={name: value for name, value in settings.items() if name == "delta.targetFileSize"},
-            writer_properties=WRITER,
-        )
-        self.run.check()
-        actions = map(json.loads, next(folder.glob("_delta_log/*.json")).read_bytes().splitlines())
+        schema = pa.schema(self.schema.to_arrow())
+        for query in self.copy.parts():
+            write_deltalake(
+                self.scratch,
+                pa.RecordBatchReader.from_batches(schema, self._rows(query, schema)),
+                mode="append",
+                partition_by=self.partition_by,
+                target_file_size=file_bytes(self.table),
+                writer_properties=WRITER,
+            )
+        lines = (line for entry in self.scratch.glob("_delta_log/*.json") for line in entry.read_bytes().splitlines())
         return [
             AddAction(unquote(add["path"]), add["size"], add["partitionValues"], _now(), True, add["stats"])
-            for action in actions
-            if (add := action.get("add"))
+            for line in lines
+            if (add := json.loads(line).get("add"))
         ]
 
-    def _draft_rows(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        for chunk in self.copy.connection.sql(f"FROM {self.copy.draft}").to_arrow_reader(8192):
+    def _rows(self, query: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        for chunk in self.copy.connection.sql(query).to_arrow_reader(8192):
             self.run.check()
             yield chunk.cast(schema)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -122,13 +121,14 @@ class DeltaDatabase(DuckDB):
         if self._held:
             return
         with self.errors("COMMIT"), self.storage.errors():
-            if not self.copy.columns:  # partitions that store no rows still need a log to commit to
+            if self._admitted and not self.copy.columns:  # partitions that store no rows still need a log
                 self.copy.create([Column(each.name, types.store(each.type)) for each in self._admitted])
-            try:
-                Commit(self.copy, self.storage, self.run, self.path).make(self._ledger_tables)
-            finally:
-                shutil.rmtree(self.path / "draft", ignore_errors=True)
-                self.rollback()
+            if self.copy.columns:
+                with tempfile.TemporaryDirectory(dir=self.path) as scratch:
+                    Commit(self.copy, self.storage, self.run, Path(scratch)).make(self._ledger_tables)
+            else:  # a table needs a column, and a source that has had no record yet has no position to lose
+                ledger.note_empty_start(self.connection, self.storage, self._ledger_tables, self.path)
+        self.rollback()
 
     @contextmanager
     def as_one_commit(self) -> Iterator[None]:

@@ -93,6 +93,16 @@ def write(connection: DuckDBPyConnection, storage: Storage, tables: list[str], n
     storage.upload(file, _path(number))
 
 
+def note_empty_start(connection: DuckDBPyConnection, storage: Storage, tables: list[str], scratch: Path) -> None:
+    """Leave a file that no commit names. It tells a table that awaits its first row from a wrong name."""
+    storage.create()
+    write(connection, storage, tables, 0, scratch)
+
+
+def had_empty_start(storage: Storage) -> bool:
+    return _path(0) in storage.list(_FOLDER)
+
+
 def sweep(storage: Storage, before: int) -> None:
     """A writer whose file this takes is behind the table already, and would not have committed."""
     for path in storage.list(_FOLDER):

@@ -92,6 +92,8 @@ class Storage:
         copy.close()  # only now does the file appear, so there is no closing it after an error
 
     def list(self, folder: str) -> list[str]:
+        if self._local and not self._local.exists():
+            return []
         return [file.path for file in self._files.get_file_info_selector(folder, True, False)]
 
     def delete(self, path: str) -> None:

@@ -20,7 +20,7 @@ from airflow_incload.core.spool import Spool
 from airflow_incload.core.watermark import Stream, StreamState
 from airflow_incload.targets.delta import upkeep
 from airflow_incload.targets.delta.database import DeltaDatabase
-from airflow_incload.targets.delta.ledger import DeltaLedger
+from airflow_incload.targets.delta.ledger import DeltaLedger, had_empty_start
 from airflow_incload.targets.delta.storage import ConflictError
 from airflow_incload.targets.sql.load import TargetTable
 from airflow_incload.targets.sql.store import SqlStore
@@ -53,6 +53,7 @@ class DeltaStore(SqlStore):
                 return work(*args, **kwargs)
             except ConflictError:
                 log.info("%s: another writer committed first; going on from its version", self.name)
+                self.db.rollback()
                 self.db.run.sleep(random.uniform(0, 0.1 * tried))
         raise TransientError(f"{self.name}: other writers committed first {TRIES} times in a row; nothing was changed.")
 
@@ -73,6 +74,10 @@ class DeltaStore(SqlStore):
 
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
         self._until_first(super().record, kind, stream, detail)
+
+    def _has_no_table(self) -> bool:
+        with self.db.storage.errors():
+            return not self.db.has_table(self.name) and had_empty_start(self.db.storage)
 
     def expire(self, retention: Retention) -> RetentionResult:
         result = self._until_first(self._expire_at_once, retention)

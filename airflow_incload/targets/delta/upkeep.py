@@ -9,7 +9,7 @@ from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError
 
 from airflow_incload.core.cursor import parse_duration
-from airflow_incload.targets.delta.commit import WRITER
+from airflow_incload.targets.delta.commit import WRITER, file_bytes
 from airflow_incload.targets.delta.storage import ConflictError
 
 _RETENTION = "delta.deletedFileRetentionDuration"
@@ -20,7 +20,7 @@ def optimize(table: DeltaTable) -> str:
     """Merge small files, and say what was done."""
     before = len(table.file_uris())
     try:
-        table.optimize.compact(max_concurrent_tasks=2, writer_properties=WRITER)
+        table.optimize.compact(target_size=file_bytes(table), max_concurrent_tasks=2, writer_properties=WRITER)
     except CommitFailedError:
         raise ConflictError("Another writer changed the files that were being compacted.") from None
     table.create_checkpoint()

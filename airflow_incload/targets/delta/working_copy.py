@@ -16,6 +16,8 @@ from airflow_incload.targets.delta.scan import DataFile, quote
 
 FILE = "_incload_file"
 """A row's file, by its place in ``WorkingCopy.kept``. NULL for a draft row."""
+_CARRIED = "_incload_carried"
+"""True for a draft row that came from a file, and NULL for a new one."""
 
 
 class WorkingCopy:
@@ -43,12 +45,12 @@ class WorkingCopy:
     def create(self, columns: Sequence[Column]) -> None:
         self.columns = list(columns)
         declared = [f"{quote(c.name)} {c.type.native}{'' if c.nullable else ' NOT NULL'}" for c in columns]
-        self.connection.execute(f"CREATE TABLE {self.draft} ({', '.join(declared)})")
+        self.connection.execute(f"CREATE TABLE {self.draft} ({_CARRIED} BOOLEAN, {', '.join(declared)})")
         self._show()
 
     def _show(self) -> None:
         files = f" UNION ALL {scan.select(self.kept, self.columns)}" if self.kept else ""
-        view = f"SELECT *, NULL::UBIGINT AS {FILE} FROM {self.draft}{files}"
+        view = f"SELECT * EXCLUDE ({_CARRIED}), NULL::UBIGINT AS {FILE} FROM {self.draft}{files}"
         self.connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW {quote(self.name)} AS {view}")
 
     @contextmanager
@@ -60,7 +62,7 @@ class WorkingCopy:
 
     def check_out(self, places: Iterable[int]) -> None:
         if files := [self.kept[place] for place in sorted(places)]:
-            rows = f"SELECT * EXCLUDE (file_index) FROM ({scan.select(files, self.columns)})"
+            rows = f"SELECT true, * EXCLUDE (file_index) FROM ({scan.select(files, self.columns)})"
             self.drop(files)
             self.connection.execute(f"INSERT INTO {self.draft} {rows}")
 
@@ -71,6 +73,13 @@ class WorkingCopy:
         self.dropped += files
         self.kept = [file for file in self.kept if file not in gone]
         self._show()
+
+    def parts(self) -> Iterator[str]:
+        """Queries for the draft's rows. New rows tend to change again soon, so they stay out of old, large files."""
+        for carried in ("NOT NULL", "NULL"):
+            rows = f"SELECT * EXCLUDE ({_CARRIED}) FROM {self.draft} WHERE {_CARRIED} IS {carried}"
+            if self.connection.execute(f"{rows} LIMIT 1").fetchall():
+                yield rows
 
     def widen(self, column: Column) -> None:
         self.columns = [column if each.name == column.name else each for each in self.columns]
