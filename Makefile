@@ -7,7 +7,7 @@ demo: .venv/installed
 	@$(BIN)/incload demo
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

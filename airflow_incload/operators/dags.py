@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow.sdk import DAG, BaseOperator, TaskGroup, chain
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowTimetableInvalid
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.run import log
@@ -72,19 +72,13 @@ def _dag(pipeline: Pipeline, path: Path) -> DAG:
                 with TaskGroup(_id(table.name)):
                     chain(*_tasks(table))
         dag.validate()
-        _check_schedule(dag)
+    except AirflowTimetableInvalid:
+        raise ConfigError(
+            f"{path}: schedule is {file.schedule!r}, which is no cron expression or preset like @hourly."
+        ) from None
     except Exception as error:  # Airflow's own objections, which would otherwise hide every file's DAG
         raise ConfigError(f"{path}: {error}") from None
     return dag
-
-
-def _check_schedule(dag: DAG) -> None:
-    from croniter import croniter
-
-    if (cron := getattr(dag.timetable, "expression", None)) and not croniter.is_valid(
-        cron.replace("@quarterly", "@monthly")
-    ):
-        raise ConfigError(f"schedule is {cron!r}, which is neither a cron expression nor a preset such as @hourly.")
 
 
 def _tasks(table: TablePlan) -> list[BaseOperator]:

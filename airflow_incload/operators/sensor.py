@@ -64,12 +64,13 @@ class NewRowsSensor(BaseSensorOperator, JobOperator):
 
     def execute(self, context: Context) -> None:
         if self.deferrable:
-            self.look(context, deadline=(now() + timedelta(seconds=self.timeout)).timestamp())
+            self.look(context, (now() + timedelta(seconds=self.timeout)).timestamp())
         else:
             super().execute(context)
 
-    def look(self, context: Context, deadline: float, event: Any = None) -> None:
+    def look(self, context: Context, event: float) -> None:
         """The trigger only wakes the task. The answer is the task's, which knows the stream's position now."""
+        deadline = event
         found, position = self.run_job(context)
         if found:
             return
@@ -78,7 +79,7 @@ class NewRowsSensor(BaseSensorOperator, JobOperator):
                 f"No new rows in {self.timeout} s."
             )
         trigger = NewRowsTrigger(self.source.arguments(), stored.dump(position), self.poke_interval, deadline)
-        self.defer(trigger=trigger, method_name="look", kwargs={"deadline": deadline})
+        self.defer(trigger=trigger, method_name="look")
 
 
 class NewRowsTrigger(BaseTrigger):
@@ -97,7 +98,7 @@ class NewRowsTrigger(BaseTrigger):
             await asyncio.sleep(min(self.interval, left))
             if await sync_to_async(self._worth_a_look, thread_sensitive=False)():
                 break
-        yield TriggerEvent("look")
+        yield TriggerEvent(self.deadline)
 
     def _worth_a_look(self) -> bool:
         if self.source is None:

@@ -130,16 +130,15 @@ def test_a_failed_task_leaves_the_watermark_of_an_extract_without_a_target(airfl
     dag = airflow.dag(
         f"""
         @task
-        def use(batch, params=None):
-            assert params["ok"]
+        def use(batch, dag_run=None):
+            assert not dag_run.conf
             return [str(batch.to_pandas()["id"].dtype), batch["rows"]]
 
         extract = IncrementalExtractOperator(task_id="extract", source={SOURCE})
         use(extract.output) >> CommitWatermarkOperator(task_id="commit", batch=extract.output)
         """,
-        "params={'ok': True}",
     )
-    airflow.run(dag, "failed", run_conf={"ok": False})
+    airflow.run(dag, "failed", run_conf={"fail": True})
     assert airflow.run(dag).xcom("use") == ["int64[pyarrow]", 3]
 
 

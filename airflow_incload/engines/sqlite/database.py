@@ -43,6 +43,7 @@ class SQLite(Database):
 
     def _connect(self) -> sqlite3.Connection:
         self.path = database_file(self.endpoint.url, must_exist=not self.writable)
+        self._streams: list[sqlite3.Cursor] = []
         options = {name: value for name, value in self.endpoint.url.query.items() if name not in ("uri", "timeout")}
         is_new = self.writable and not (self.path.exists() and self.path.stat().st_size)
         uri = f"file:{quote(str(self.path))}?{urlencode(options)}"
@@ -53,6 +54,15 @@ class SQLite(Database):
         if is_new:  # only an empty file can be told to give space back without a rewrite
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         return connection
+
+    def _stream(self, query: Query) -> Any:
+        self._streams.append(cursor := self._cursor(query))
+        return cursor
+
+    def close(self) -> None:
+        for cursor in self._streams:  # an unfinished one would keep its lock, even past the connection
+            cursor.close()
+        super().close()
 
     def cancel(self) -> None:
         self.connection.interrupt()

@@ -16,6 +16,7 @@ from airflow_incload.core.results import Counts
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import BIGINT, Column, ColumnType, Schema, TableName
 from airflow_incload.core.standing import judge
+from airflow_incload.core.stored import tag, untag
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Sql, Table, bind, flag
 from airflow_incload.targets.sql import witness
@@ -197,7 +198,7 @@ class Load:
             )
             columns = list(dict.fromkeys([*self.witness_columns, self.layout.column(name)]))
             if top := self.compare.top(rows, columns, *above):
-                self.highest = top[name]
+                self.highest = untag(tag(top[name]))  # as the ledger will give it back
         if written:
             self._wrote(rows, top=top)
 

@@ -14,6 +14,10 @@ from airflow_incload.targets.sql.load import Load
 
 def upsert(load: Load, deletes: Deletes | None) -> None:
     mark = load.own_column(DELETED_AT, TIMESTAMPTZ) if load.options.deletes == "soft" else None
+    if load.layout.cursor in load.layout.keys and len(load.layout.keys) > 1:
+        load.notes.append(
+            f"the keys include the cursor {load.layout.cursor}, so each version of a row is a row of its own"
+        )
     if load.fill_new_table(key=load.layout.keys):
         return
     rows = load.latest()

@@ -1,0 +1,112 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import airflow as airflow_support
+from tests.support.databases import ENGINES, at
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_run_status_check_reset(incload, pipeline, shop, warehouse):
+    file = pipeline()
+    assert "not loaded yet" in incload("status", file)
+    assert "orders: all rows: read 3, inserted 3, updated 0, unchanged 0 in" in incload("run", file)
+    assert incload("status", file, "--json")["tables"][0]["watermark"]["value"] == "2024-03-01T12:00:00"
+
+    warehouse.sql("delete from orders where id = 1")
+    assert "1 missing (id=1)" in incload("check", file, status=1)
+    assert "repaired 1 missing" in incload("check", file, "--repair")
+    assert incload("--json", "check", file)["ok"]
+
+    incload("reset", file, "orders", "--to", "2024-03-01 11:00")
+    assert incload("run", file, "--json")["tables"][0]["read"] == 2
+
+
+def test_a_dry_run_shows_the_range_and_the_schema_changes(incload, pipeline, shop, warehouse):
+    file = pipeline()
+    assert "new table (id bigint" in incload("run", file, "--dry-run")
+    assert warehouse.tables() == set()
+    incload("run", file)
+    shop.sql("alter table orders add column note text")
+    assert (
+        incload("run", file, "--dry-run")
+        == "orders: would read updated_at >= 2024-03-01 11:59:00\n  new column note (TEXT)\n"
+    )
+    assert len(warehouse.rows("orders")[0]) == 3
+
+
+def test_backfill_and_replay(incload, pipeline, shop, warehouse):
+    warehouse.sql("create table orders (id bigint primary key, status text not null, updated_at timestamp)")
+    shop.sql("update orders set status = null where id = 2")
+    file = pipeline("- {name: orders, replication_key: updated_at, max_rejects: 1}")
+    assert "inserted 1, updated 0, unchanged 0, rejected 1" in incload("run", file, "--backfill", at(0), at(61))
+    warehouse.sql("update _incload_rejects set record = json_set(record, '$.status', 'mended')")
+    assert "inserted 1" in incload("replay", file)
+
+
+def test_one_failed_table_does_not_stop_the_others(incload, pipeline, warehouse):
+    file = pipeline("- name: nope\n- name: orders")
+    report = incload("run", file, "--json", status=1)
+    assert [(table["ok"], "error" in table) for table in report["tables"]] == [(False, True), (True, False)]
+    assert "has no table ordrs. Its tables: nope, orders" in incload("run", file, "--table", "ordrs", status=2)
+
+
+def test_every_mode_and_kind_of_source_is_reached(incload, pipeline, warehouse, tmp_path):
+    (tmp_path / "a.csv").write_text("id;status\n007;new\n")
+    tables = """
+        - {name: orders, target_table: a, load_method: APPEND, replication_key: id}
+        - {name: orders, target_table: b, load_method: Append-New, primary_key: status, ignore_case: yes}
+        - {name: orders, target_table: c, load_method: append_higher, higher_fields: id}
+        - {name: orders, target_table: d, load_method: replace, columns: [id]}
+        - {name: orders, target_table: e, load_method: history, deletes: soft}
+        - {name: orders, target_table: f, partition: {mode: overwrite, name: "day {{ ds }}"}, retention: {keep_partitions: 3}}
+        - {name: g, query: "select id from orders", compact: true}
+        metadata: {g: {primary_key: id}}
+    """
+    for _ in range(2):
+        incload("run", pipeline(tables))
+    assert [len(warehouse.rows(table)) for table in "abcdefg"] == [3, 1, 3, 3, 3, 3, 3]
+    assert warehouse.one("select _incload_partition from f").startswith("day 20")
+    incload("run", pipeline("- {name: h, primaryKeys: [id]}", source=f"{{path: '{tmp_path}/*.csv'}}"))
+    assert warehouse.rows("h") == [("007", "new")]
+    assert incload("run", pipeline(target=f"{{delta: '{tmp_path}/lake'}}"), "--json")["tables"][0]["inserted"] == 3
+
+
+def test_keys_may_include_the_cursor(incload, pipeline):
+    file = pipeline("- {name: orders, replication_key: updated_at, primaryKeys: [id, updated_at]}")
+    assert "each version of a row is a row of its own" in incload("run", file)
+
+
+def test_airflow_is_not_imported_without_a_conn_id(pipeline):
+    script = f"import sys; from airflow_incload.cli.main import main; main(['run', '{pipeline()}']); print('airflow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.endswith("False\n")
+
+
+def test_a_conn_id_is_found_in_airflows_database(airflow, pipeline, shop):
+    airflow_support.cli("connections", "add", shop.name, "--conn-type", "sqlite", "--conn-host", str(shop.path))
+    command = [sys.executable, "-m", "airflow_incload", "run", pipeline(source=f"{{conn_id: {shop.name}}}"), "--json"]
+    assert json.loads(subprocess.run(command, capture_output=True, text=True).stdout)["tables"][0]["inserted"] == 3
+
+
+def test_a_terminal_gets_a_progress_bar(pipeline):
+    rows = "with recursive n(id) as (select 1 union all select id + 1 from n where id < 200000) select * from n"
+    file = pipeline(f"- {{name: t, query: '{rows}', primaryKeys: id}}")
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(
+        [sys.executable, "-m", "airflow_incload", "run", file], stderr=terminal, stdout=subprocess.DEVNULL
+    ):
+        shown = os.read(screen, 4096).decode()
+    assert "] 1/1 " in shown
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_the_demo():
+    done = subprocess.run([sys.executable, "-m", "airflow_incload", "demo"], capture_output=True, text=True)
+    rows = [line[15:].split()[:4] for line in done.stdout.splitlines()[3:6]]
+    assert rows == [["1,000", "1,000", "0", "0"], ["51", "20", "30", "1"], ["1", "0", "0", "1"]]
+    assert done.stderr == ""
