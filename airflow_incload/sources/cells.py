@@ -25,6 +25,10 @@ class Json(str):
     """A nested value, as JSON text."""
 
 
+class Digits(str):
+    """A number as its file has it, so that it is not rounded."""
+
+
 _PLAIN = frozenset({type(None), str, bool, int, float, Decimal, bytes, date, time, datetime, UUID, pd.Timestamp, Json})
 _AS_TEXT = {Json: Kind.JSON, UUID: Kind.UUID, Decimal: Kind.DECIMAL}
 
@@ -44,6 +48,9 @@ def guessed(kind: Kind) -> ColumnType:
 
 def to_json(value: Any) -> str:
     """Unlike ``json.dumps``, this writes a Decimal digit for digit."""
+    if isinstance(value, str) and not isinstance(value, Enum):
+        is_number = isinstance(value, Digits) and value[-1].isdigit()
+        return value if is_number else json.dumps(value, ensure_ascii=False)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{to_json(str(name))}:{to_json(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple | np.ndarray):

@@ -168,14 +168,22 @@ class Harvest:
 
     @property
     def schema(self) -> Schema:
-        columns = []
-        for known in self.known:
-            if not known.gone:
-                type_ = replace(known.type or TEXT, inferred=True)
-                columns.append(Column(known.name, type_, sparse=self._field(known.name).rows < self.rows))
-        return Schema(tuple(columns))
+        present = [known for known in self.known if not known.gone]
+        typed = any(known.type for known in present)  # a table needs one column at least
+        return Schema(
+            tuple(
+                Column(
+                    known.name,
+                    replace(known.type or TEXT, inferred=True),
+                    sparse=self._field(known.name).rows < self.rows,
+                    blank=typed and known.type is None,
+                )
+                for known in present
+            )
+        )
 
     def chunks(self, schema: Schema) -> Iterator[pa.RecordBatch]:
+        pa.default_memory_pool().release_unused()  # what parsing took, before the load takes its own
         parked = iter(self._spool)
         for file in self._files:
             for chunk in islice(parked, file.chunks):

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from airflow_incload.core.batch import CHUNK_BYTES
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import ConfigError, DataError, PrivilegeError, TransientError
 from airflow_incload.core.run import Run
@@ -22,6 +21,8 @@ from airflow_incload.core.watermark import digest
 QUIET_MINUTES = 10
 """A file that has not changed for this long is taken to be finished."""
 
+_BLOCK_BYTES = 2**20
+"""Parsing makes several copies of a block, on two threads, and Arrow's allocator keeps what they once took."""
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|_SUCCESS$|_temporary/)")
 # Every store has its own names for these.
@@ -46,7 +47,7 @@ class File:
         with _store_errors(self.name), self.fs.open(self.path, "rb") as stored:
             stream = gzip.GzipFile(fileobj=stored) if self.name.lower().endswith(".gz") else stored
             try:
-                while block := stream.read(CHUNK_BYTES):
+                while block := stream.read(_BLOCK_BYTES):
                     yield block
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise self.unreadable("gzip", error) from None

@@ -131,13 +131,9 @@ def _joined(chunks: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     size = 0
     for chunk in filter(len, chunks):
         if waiting and (size >= CHUNK_BYTES // 2 or len(waiting) >= _MOST_JOINED or chunk.schema != waiting[0].schema):
-            yield _one(waiting)
+            yield pa.concat_batches(waiting)
             waiting, size = [], 0
         waiting.append(chunk)
         size += chunk.nbytes
     if waiting:
-        yield _one(waiting)
-
-
-def _one(chunks: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return chunks[0] if len(chunks) == 1 else pa.concat_batches(chunks)
+        yield pa.concat_batches(waiting)

@@ -64,7 +64,7 @@ def read(folder, jobs):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Puts the edges of blocks inside lines, values and characters."""
-    monkeypatch.setattr("airflow_incload.sources.files.listing.CHUNK_BYTES", 37)
+    monkeypatch.setattr("airflow_incload.sources.files.listing._BLOCK_BYTES", 37)
     monkeypatch.setattr("airflow_incload.sources.files.formats.delimited._SAMPLE_BYTES", 60)
 
 

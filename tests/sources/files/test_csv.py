@@ -38,6 +38,20 @@ def test_files_as_people_save_them(read, how):
     assert (list(found.types), found.rows, found.bad) == (["id", "name", "amount", "day"], ROWS, {})
 
 
+@pytest.mark.parametrize("delimiter", ";\t|")
+@pytest.mark.parametrize("title", ["", "Orders\n", "Orders, March\nBy Lee, Kim\n\n"])
+@pytest.mark.parametrize("broken", ["9", '9;"open', "Printed by Lee, Kim"])
+def test_the_delimiter_is_found_amid_commas_titles_and_broken_lines(read, delimiter, title, broken):
+    found = read((f"{title}id;amount\n" + "1;1,5\n" * 3 + f"{broken}\n" + "1;1,5\n" * 30).replace(";", delimiter))
+    assert (list(found.types), found.rows, len(found.bad)) == (["id", "amount"], [(1, Decimal("1.5"))] * 33, 1)
+
+
+@pytest.mark.parametrize(("text", "name"), [("id;n, EUR;x\n1;1,5;a\n", "n, EUR"), ("id,a|b,x\n1,1.5,a\n", "a|b")])
+def test_a_name_may_hold_another_delimiter(read, text, name):
+    found = read(text + "9\n")
+    assert (list(found.types), found.rows) == (["id", name, "x"], [(1, Decimal("1.5"), "a")])
+
+
 def test_gzip(read):
     assert read(gzip.compress(CLEAN.encode()), "a.csv.gz").rows == ROWS
     with pytest.raises(DataError, match=r"a\.csv\.gz cannot be read as gzip"):
@@ -84,6 +98,7 @@ def test_a_row_of_totals_is_a_bad_row(read):
 def test_one_column(read):
     found = read("name\nLee\nname\nSmith, J\nKim\n")
     assert (found.rows, list(found.bad)) == ([("Lee",), ("name",), ("Kim",)], ["a.csv line 4"])
+    assert read("note\nx\na;b\ny\n").rows == [("x",), ("a;b",), ("y",)]
 
 
 def test_a_file_without_a_header_loses_no_row(read):

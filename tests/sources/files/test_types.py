@@ -106,14 +106,21 @@ def test_the_last_line_can_change_a_type(read):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_later_file_widens_a_column(jobs, folder, warehouse, target):
     for name, row in enumerate(
-        ["1582218195625938945,2024-03-01,", "2.5,2024-03-02,7", "0.125,2024-03-02 10:00,x", "NA,,"]
+        ["1582218195625938945,2024-03-01,", "2.5,2024-03-02,007", "0.125,2024-03-02 10:00,x", "NA,,"]
     ):
         folder.write(f"{name}.csv", f"id,n,day,note\n{name},{row}\n")
         jobs.load(folder.source(), target, mode=Append())
     rows = warehouse.rows("orders", "id, n, day, note")
     assert [row[1] and Decimal(row[1]) for row in rows] == [1582218195625938945, Decimal("2.5"), Decimal("0.125"), None]
     assert str(rows[2][2]).startswith("2024-03-02 10:00:00")
-    assert [row[3] for row in rows] == [None, "7", "x", None]
+    assert [row[3] for row in rows] == [None, "007", "x", None]
+
+
+def test_a_column_gets_its_type_from_its_first_value(jobs, folder, warehouse, target):
+    for name, amount in enumerate(["", "7"]):
+        folder.write(f"{name}.csv", f"id,amount\n{name},{amount}\n")
+        jobs.load(folder.source(), target, mode=Append())
+    assert warehouse.rows("orders") == [(0, None), (1, 7)]
 
 
 def test_whole_numbers_leave_a_column_of_decimals_alone(jobs, folder, target):

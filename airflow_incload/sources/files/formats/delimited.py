@@ -8,10 +8,11 @@ from __future__ import annotations
 import csv
 import io
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -55,32 +56,44 @@ def _line_at(block: bytes, at: int) -> re.Match[bytes]:
 
 
 def _sniff(content: Content) -> _Table | None:
-    """Takes the delimiter under which most rows are as wide as the header.
-
-    The sniffers of DuckDB and Python skip or misjudge the first rows when a later one is broken.
-    """
     options, head = content.options, content.peek(_SAMPLE_BYTES)
     if b"\0" in head[:4]:  # as UTF-16 has
         raise content.misencoded(content.file.name)
-    sample = head.decode(errors="replace")
+    sample, delimiter = head.decode(errors="replace"), options.delimiter
     if told := re.match(r"sep=(.)\r?\n", sample):  # Excel's own note
-        sample = "\n" + sample[told.end() :]
-    usual = "\t" + _DELIMITERS if content.format == "tsv" else _DELIMITERS
-    best: tuple[tuple[int, int], str, Row, list[Row]] | None = None
-    for delimiter in options.delimiter or (told[1] if told else usual):
-        if best and delimiter not in sample:
-            continue
-        rows = _rows(sample, delimiter, SAMPLE_ROWS + (options.header_line or 0))
-        if first := find_header(rows, options):
-            width = len(options.column_names or first.cells)
-            score = (sum(len(row.cells) == width for row in rows) if width > 1 else 0, width)
-            if best is None or score > best[0]:
-                best = score, delimiter, first, rows
-    if best is None:
+        sample, delimiter = "\n" + sample[told.end() :], delimiter or told[1]
+    usual = "\t" if content.format == "tsv" else ","
+    delimiter = delimiter or _delimiter(_below_titles(sample, options.header_line)) or usual
+    rows = _rows(sample, delimiter, SAMPLE_ROWS + (options.header_line or 0))
+    if (first := find_header(rows, options)) is None:
         return None
-    _, delimiter, first, rows = best
-    header = Header.of(content.file.name, first, rows, options)
-    return _Table(delimiter, header, first, sample)
+    return _Table(delimiter, Header.of(content.file.name, first, rows, options), first, sample)
+
+
+def _below_titles(sample: str, header_line: int | None) -> list[str]:
+    """DuckDB's sniffer goes by the first line, so under a title it takes any file for one with commas."""
+    lines = re.sub(r'"[^"]*"', "text", sample).splitlines()[(header_line or 1) - 1 :][:SAMPLE_ROWS]
+    lines = [line for line in lines if line.strip()]
+    split = [(at, found) for at, line in enumerate(lines) if (found := set(line) & set(_DELIMITERS))]
+    if header_line or len(split) < 2 or len(split) * 2 <= len(lines) - split[0][0]:  # or it has one column
+        return lines
+    # A title has no delimiter, or none that the next line has.
+    breaks = (at for (_, above), (at, found) in pairwise(split[: len(split) // 2 + 1]) if not above & found)
+    return lines[next(breaks, split[0][0]) :]
+
+
+def _delimiter(lines: Sequence[str]) -> str:
+    """Empty for a single column. Most headers leave no choice, which saves starting DuckDB for each file."""
+    if len(choices := set(_DELIMITERS).intersection(*lines[:1] or [""])) < 2:
+        return "".join(choices)
+    import duckdb
+
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file, duckdb.connect(config={"threads": 1}) as db:
+        file.write("\n".join(lines))
+        file.flush()
+        # Without ignore_errors, one broken line makes it choose a delimiter that the file does not have.
+        [(found,)] = db.execute("SELECT Delimiter FROM sniff_csv(?, ignore_errors = true)", [file.name]).fetchall()
+    return str(found)
 
 
 def _rows(sample: str, delimiter: str, count: int) -> list[Row]:

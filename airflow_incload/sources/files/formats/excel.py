@@ -15,16 +15,13 @@ import pyarrow as pa
 
 from airflow_incload.core.errors import ConfigError, IncloadError, require
 from airflow_incload.core.run import log
+from airflow_incload.sources.cells import Digits
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, Header, Row, find_header
 from airflow_incload.sources.files.piece import Piece, Written, check_width
 
 _CELLS_IN_A_PIECE = 100_000
 _DAMAGE = (BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError, SyntaxError)  # the last is for bad XML
-
-
-class _Number(str):
-    """The text of a cell that holds a number."""
 
 
 def read(content: Content) -> Iterator[Piece]:
@@ -79,7 +76,7 @@ def _text(cell: Any) -> str:
         case int() if re.fullmatch("00+", cell.number_format):  # 7, shown as 007
             return f"{value:0{len(cell.number_format)}}"
         case int() | float():
-            return _Number(value)
+            return Digits(value)
         case datetime() if value.time() == time() and "h" not in cell.number_format.lower():
             return str(value.date())
     return str(value)
@@ -102,7 +99,7 @@ def _piece(file: str, header: Header, rows: Sequence[Row]) -> Piece:
     width = max([len(header.cells), *(len(row.cells) for row in rows)])
     check_width(file, width)
     columns = [[row.cells[at] or None if at < len(row.cells) else None for row in rows] for at in range(width)]
-    forms = [Written.NUMBERS if _Number in map(type, cells) else Written.UNTOLD for cells in columns]
+    forms = [Written.NUMBERS if Digits in map(type, cells) else Written.UNTOLD for cells in columns]
     whole = Header([*header.cells, *[""] * (width - len(header.cells))], header.number)
     numbers = pa.array([row.number for row in rows], pa.int64())
     return whole.piece(numbers, [pa.array(cells, pa.string()) for cells in columns], forms, "row")

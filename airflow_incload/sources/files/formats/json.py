@@ -13,28 +13,14 @@ import pyarrow as pa
 from airflow_incload.core.batch import CHUNK_BYTES
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.sources.cells import Digits, to_json
 from airflow_incload.sources.files.content import LONGEST_RECORD, Content
 from airflow_incload.sources.files.piece import Broken, Piece, Written, check_width
 
 _SPACE = re.compile(r"\s*")
 _CELLS_IN_A_PIECE = 200_000
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-
-
-class _Number(str):
-    """A number's own digits."""
-
-
-_DECODER = json.JSONDecoder(parse_float=_Number, parse_int=_Number, parse_constant=_Number)
-
-
-def _encode(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_encode(name)}:{_encode(item)}" for name, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_encode, value)) + "]"
-    is_number = isinstance(value, _Number) and value[-1].isdigit()  # JSON has no NaN
-    return value if is_number else json.dumps(value, ensure_ascii=False)
+_DECODER = json.JSONDecoder(parse_float=Digits, parse_int=Digits, parse_constant=Digits)
 
 
 def read_lines(content: Content) -> Iterator[Piece]:
@@ -90,7 +76,7 @@ class _Records:
         self._size += len(text)
         if not isinstance(value, dict):
             self.broken.append(Broken(number, "is not a JSON object", text))
-        elif "\\u" in text and _SURROGATE.search(text) and re.search("[\ud800-\udfff]", _encode(value)):
+        elif "\\u" in text and _SURROGATE.search(text) and re.search("[\ud800-\udfff]", to_json(value)):
             self.broken.append(Broken(number, "has half of a surrogate pair, which is no character", text))
         else:
             self._good.append(value)
@@ -118,7 +104,7 @@ class _Records:
         for number, record in zip(numbers, records, strict=True):
             fields = {spellings.setdefault(name.lower(), name): value for name, value in record.items()}
             if len(fields) < len(record):
-                self.broken.append(Broken(number, "has two fields whose names differ only by case", _encode(record)))
+                self.broken.append(Broken(number, "has two fields whose names differ only by case", to_json(record)))
             else:
                 respelt.append(fields)
                 self._numbers.append(number)
@@ -128,10 +114,10 @@ class _Records:
 def _column(values: list[Any]) -> tuple[pa.Array, Written | ColumnType]:
     classes = set(map(type, values)) - {type(None)}
     if classes & {dict, list}:
-        return pa.array([None if v is None else _encode(v) for v in values], pa.string()), ColumnType(Kind.JSON)
+        return pa.array([None if v is None else to_json(v) for v in values], pa.string()), ColumnType(Kind.JSON)
     if bool in classes:
         values = [str(value).lower() if isinstance(value, bool) else value for value in values]
-    form = Written.NUMBERS if _Number in classes else Written.STRINGS if classes == {str} else Written.UNTOLD
+    form = Written.NUMBERS if Digits in classes else Written.STRINGS if classes == {str} else Written.UNTOLD
     return pa.array(values, pa.string()), form
 
 
