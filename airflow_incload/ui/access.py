@@ -76,9 +76,9 @@ Readable = Annotated[Entry, Depends(_readable)]
 
 
 def _editable(visitor: Caller, entry: Readable) -> Entry:
-    visitor.check_origin()
     if not visitor.may_edit(entry.dag_id):
         raise HTTPException(403, f"This needs the right to edit the DAG {entry.dag_id}.")
+    visitor.check_origin()
     return entry
 
 

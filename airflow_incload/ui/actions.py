@@ -26,6 +26,7 @@ from airflow_incload.ui.survey import survey
 router = APIRouter(prefix=STREAM)
 T = TypeVar("T")
 Short = Annotated[str, Field(max_length=500)]
+Long = Annotated[str, Field(max_length=100_000)]
 
 
 class Body(BaseModel):
@@ -44,14 +45,14 @@ class LogDeletion(Body):
 
 
 class Cell(Body):
-    key: dict[str, str | None]
+    key: dict[Short, Long | None]
     column: Short
     seen: Short
     """The revision of the edit that the page showed, or "" for none."""
 
 
 class NewValue(Cell):
-    value: str | None
+    value: Long | None
 
 
 def _loaded(entry: Entry) -> Report:

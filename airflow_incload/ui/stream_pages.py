@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Query
 from starlette.responses import RedirectResponse, Response
 
 from airflow_incload.core.stored import in_utc
@@ -25,6 +25,7 @@ router = APIRouter()
 _PATIENCE = 0.3
 """Seconds. The page's script then asks again with ``wait``, for the targets that were slower."""
 _LOG_ROWS = 20
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass
@@ -91,7 +92,9 @@ class History:
 
 
 @router.get(STREAM)
-def loads(visitor: Caller, entry: Readable, run: Text = "", before: datetime | None = None) -> Response:
+def loads(
+    visitor: Caller, entry: Readable, run: Text = "", before: Annotated[datetime | None, Query(gt=_EPOCH)] = None
+) -> Response:
     frame, before = Frame(visitor, entry), before and in_utc(before)
     history = frame.read(lambda browser: _history(browser, frame.report, run, before)) or History()
     tries = [each for each in failed_tries(entry, _LOG_ROWS + 1, before, run) if not _is_logged(each, history.log)]

@@ -70,7 +70,7 @@ class Shop:
     def load(self, flow: Flow, hours_ago: int, **options: Any) -> None:
         result = load_source(self.run, flow, LoadOptions(**options))
         backdate = "update _incload_loads set finished_at = ? where load_id = ?"
-        self.sql(backdate, (_stamp(hours_ago), result.load_id), database="warehouse")
+        self.sql(backdate, (f"{_stamp(hours_ago)}.000000", result.load_id), database="warehouse")
 
     def fill(self) -> None:
         for table, columns in _TABLES.items():

@@ -1,0 +1,35 @@
+"""Streams that the demo lacks: mapped, templated, on other kinds of target, and out of the UI's reach."""
+
+import os
+
+from airflow.sdk import DAG
+
+from airflow_incload import DeltaTarget, SqlSource, SqlTarget
+from airflow_incload.operators import IncrementalLoadOperator
+
+HOME = os.environ["AIRFLOW_HOME"]
+products = SqlSource(conn_id="shop", table="products", cursor="updated_at")
+
+with DAG("assorted", params={"table": "named_by_param"}):
+    IncrementalLoadOperator.partial(task_id="mapped", source=products).expand(
+        target=[SqlTarget(url=f"duckdb:///{HOME}/lake.duckdb", table=name, show_rows=name == "a") for name in "ab"]
+    )
+    for task_id, target in {
+        "templated": SqlTarget(conn_id="warehouse", table="{{ params.table }}", show_rows=True),
+        "remote": SqlTarget(conn_id="remote", table="products"),
+        "delta": DeltaTarget(uri=f"{HOME}/delta", table="products"),
+        "private": SqlTarget(url=os.environ["PRIVATE_URL"], table="products"),
+    }.items():
+        IncrementalLoadOperator(task_id=task_id, source=products, target=target)
+    IncrementalLoadOperator(
+        task_id="strict",
+        source=SqlSource(conn_id="shop", table="people"),
+        target=SqlTarget(conn_id="warehouse", table="people"),
+    )
+
+with DAG("orders_backfill"):
+    IncrementalLoadOperator(
+        task_id="load",
+        source=SqlSource(conn_id="shop", table="orders", cursor="updated_at", where="id < 0"),
+        target=SqlTarget(conn_id="warehouse", table="orders"),
+    )

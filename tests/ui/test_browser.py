@@ -1,0 +1,164 @@
+"""The pages as people use them, in Chromium."""
+
+import sqlite3
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+
+from airflow_incload.core.cursor import now
+
+pytestmark = pytest.mark.xdist_group("ui")
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def page(chromium, site):
+    """Logged in through Airflow's form. Any script error, blocked resource or other host fails the test."""
+    faults = []
+    with chromium.new_context(viewport={"width": 1400, "height": 900}) as context:
+        page = context.new_page()
+        page.goto(f"{site.url}/incload/")
+        page.fill("[name=username]", "editor")
+        page.fill("[name=password]", site.password)
+        page.click("[type=submit]")
+        expect(page.get_by_role("heading", name="Streams")).to_be_visible()
+        page.on("pageerror", faults.append)
+        page.on("dialog", faults.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message))
+        page.on("request", lambda request: "127.0.0.1" not in request.url and faults.append(request))
+        yield page
+    assert not faults
+
+
+def cell(page, row_id, column):
+    index = ["id", "customer", "city", "status"].index(column)
+    return page.locator(f"""#grid tr[data-key='{{"id": "{row_id}"}}'] td""").nth(index)
+
+
+def type_into(page, target, text):
+    target.dblclick()
+    page.locator("#editor textarea").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_an_edit_made_from_a_tasks_link_survives_the_next_load(page, site):
+    run_id = site.rest("GET", "dags/shop_orders/dagRuns?order_by=id")["dag_runs"][0]["dag_run_id"]
+    page.goto(f"{site.url}/dags/shop_orders/runs/{run_id}/tasks/load/details")
+    page.get_by_role("link", name="Load", exact=True).click()
+    expect(page.locator("#log tbody")).to_have_count(1)
+    expect(page.locator("#log")).to_contain_text(run_id)
+
+    page.get_by_role("link", name="Table", exact=True).click()
+    type_into(page, cell(page, 10, "city"), "Zürich")
+    expect(cell(page, 10, "city")).to_have_class("cell edited")
+
+    change = "update orders set city = 'Bern', status = 'lost', updated_at = ? where id = 10"
+    site.shop.sql(change, (f"{now():%Y-%m-%d %H:%M:%S}",))
+    site.run("shop_orders")
+    page.reload()
+    expect(cell(page, 10, "status")).to_have_text("lost")
+    expect(cell(page, 10, "city")).to_have_text("Zürich")
+    expect(cell(page, 10, "city")).to_have_class("cell edited conflict")
+
+    cell(page, 10, "city").dblclick()
+    expect(page.locator("#editor")).to_contain_text("Edited by editor")
+    page.get_by_role("button", name="Revert").click()
+    expect(cell(page, 10, "city")).to_have_text("Bern")
+    expect(cell(page, 10, "city")).to_have_class("cell")
+
+
+def test_markup_typed_by_keyboard_stays_text(page, site, orders):
+    markup = """<img src=x onerror=alert(1)>'"</td><script>alert(2)</script>"""
+    page.goto(f"{site.url}/incload/{orders}/table")
+    page.get_by_role("link", name="coupon").focus()
+    for key in ("Tab", "ArrowDown", "ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    page.keyboard.type(markup)
+    page.keyboard.press("Enter")
+    expect(cell(page, 2, "customer")).to_have_text(markup)
+    expect(cell(page, 2, "customer")).to_be_focused()
+
+    page.get_by_label("Search rows").fill(markup[:12])
+    page.keyboard.press("Enter")
+    expect(page.locator("#grid tbody tr")).to_have_count(1)
+    page.get_by_role("link", name="Edits").click()
+    row = page.locator("#edits tr", has_text=markup)
+    expect(page.locator("main img, main script")).to_have_count(0)
+    row.get_by_role("button", name="Revert").click()
+    page.locator("#revert").get_by_role("button", name="Revert").click()
+    expect(row).to_have_count(0)
+
+
+def test_saving_over_a_newer_edit_is_refused(page, site, admin, orders):
+    page.goto(f"{site.url}/incload/{orders}/table")
+    admin.post(f"{orders}/edits", key={"id": "12"}, column="city", seen="", value="Theirs").raise_for_status()
+    type_into(page, cell(page, 12, "city"), "Mine")
+    expect(page.locator("#editor [role=alert]")).to_contain_text("was edited by admin")
+    page.keyboard.press("Escape")
+    expect(cell(page, 12, "city")).to_have_text("Theirs")
+
+
+def test_an_action_waits_for_its_confirmation(page, site, admin):
+    path = admin.stream("assorted", "lake.b")
+    page.goto(f"{site.url}/incload/{path}")
+    page.get_by_role("button", name="Rewind watermark").click()
+    page.get_by_role("button", name="Cancel").click()
+    assert "Rewound" not in admin.text(path)
+    page.get_by_role("button", name="Rewind watermark").click()
+    page.get_by_label("From the beginning").check()
+    page.get_by_role("button", name="Rewind", exact=True).click()
+    expect(page.get_by_role("status")).to_have_text("The next run reads from the beginning.")
+    expect(page.locator("#log")).to_contain_text("by editor")
+    page.get_by_role("button", name="Delete log").click()
+    page.locator("[name=keep]").select_option("0")
+    page.get_by_role("button", name="Delete", exact=True).click()
+    expect(page.locator("#log .badge")).to_have_text(["Log deleted"])
+
+
+def test_the_pages_sit_inside_airflow_and_follow_its_theme(page, site):
+    page.goto(f"{site.url}/dags/shop_catalog")
+    page.locator("a[href$='plugin/incload-streams']").click()
+    frame = page.frame_locator("iframe")
+    expect(frame.locator(".streams tbody")).to_have_count(3)
+    page.locator("a[href$='plugin/incload']").click()
+    expect(frame.get_by_role("link", name="warehouse.refunds")).to_be_visible()
+    for theme in ("dark", "light"):
+        page.evaluate("theme => localStorage.setItem('theme', theme)", theme)
+        expect(frame.locator("html")).to_have_css("color-scheme", theme)
+    frame.get_by_role("link", name="shop_refunds").click()
+    expect(page).to_have_url(f"{site.url}/dags/shop_refunds")
+    expect(page.locator("iframe")).to_have_count(0)
+
+
+def test_a_slow_target_is_filled_in_when_it_answers(page, site):
+    badge = page.locator("tbody", has_text="remote.products").locator(".badge")
+    with closing(sqlite3.connect(site.home / "remote.db")) as load:
+        load.execute("begin exclusive")
+        page.goto(f"{site.url}/incload/", wait_until="commit")
+        expect(badge).to_have_text("Checking")
+    expect(badge).to_have_text("Fresh")
+
+
+def test_a_post_from_another_origin_changes_nothing(page, site, admin, orders):
+    """Another port of the same host, to which the browser does send the login cookie."""
+    action = f"{site.url}/incload/{orders}/rewind"
+
+    class Elsewhere(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            field = """<input name='{"confirmed": true, "to": null, "x": "' value='"}'>"""
+            self.wfile.write(f'<form method=post enctype=text/plain action="{action}">{field}<button>Go'.encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Elsewhere) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        page.goto(f"http://127.0.0.1:{server.server_port}/")
+        with page.expect_response(action) as answer:
+            page.get_by_role("button").click()
+        server.shutdown()
+    assert answer.value.status == 403
+    assert "Rewound" not in admin.text(orders)
