@@ -19,4 +19,5 @@ lint: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --only-binary :all: --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q airflow_incload
 	@touch $@

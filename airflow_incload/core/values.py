@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import Column, ColumnType, Kind
+from airflow_incload.core.stored import in_utc
 
 MISFIT = (pa.ArrowException, ValueError, TypeError, ArithmeticError)
 """What a conversion raises for a value that it cannot carry over."""
@@ -140,6 +141,14 @@ def from_python(values: Sequence[Any], type_: ColumnType) -> pa.Array:
 
 def texts(values: Sequence[Any]) -> pa.Array:
     return pa.array([None if value is None else str(value) for value in values], pa.string())
+
+
+def to_python(array: pa.Array) -> list[Any]:
+    """Given a zone, Arrow would import pandas, which takes longer than a small load."""
+    if pa.types.is_timestamp(array.type) and array.type.tz:
+        return [moment and in_utc(moment) for moment in array.view(pa.timestamp(array.type.unit)).to_pylist()]
+    values: list[Any] = array.to_pylist()
+    return values
 
 
 def chunk_of(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> pa.RecordBatch:

@@ -26,7 +26,9 @@ _LINEAGE = {
     "mysql": ("mysql", 3306, None),
     "mariadb": ("mysql", 3306, None),
 }
-_SECRET = re.compile(r"://[^:/]*:(.+)@|[?&;]\w*(?:password|passwd|pwd|token|secret|key|connect)\w*=([^&;]+)", re.I)
+_SECRET = re.compile(
+    r"://[^:/]*:(.+)@|[?&;]\w*(?:password|passwd|pwd|token|secret|api_?key|odbc_connect)\w*=([^&;]+)", re.I
+)
 
 
 def parse_url(text: str) -> URL:

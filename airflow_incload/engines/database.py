@@ -21,7 +21,7 @@ from airflow_incload.core.fit import Misfits
 from airflow_incload.core.ports import Endpoint
 from airflow_incload.core.run import Run, new_id
 from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind, Schema, TableName
-from airflow_incload.core.values import chunk_of, from_python
+from airflow_incload.core.values import chunk_of, from_python, to_python
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import statements
 from airflow_incload.engines.address import secrets_in
@@ -207,7 +207,7 @@ class Database(ABC):
         """The type that holds values of ``type_`` here."""
 
     def admit(self, columns: Sequence[Column]) -> None:  # noqa: B027
-        """Before the transaction, create the named types that these source columns use."""
+        """Before the transaction, create the enums that these source columns use, or add their labels."""
 
     def literals(self, type_: ColumnType) -> Sequence[str]:
         return ()
@@ -287,7 +287,9 @@ class Database(ABC):
 
     def records(self, query: Query, columns: Sequence[Column]) -> list[dict[str, Any]]:
         """A small result, with values that are typed alike on every engine."""
-        return [row for chunk in self.read(query, columns) for row in chunk.to_pylist()]
+        chunks = self.read(query, columns)
+        rows = (row for chunk in chunks for row in zip(*map(to_python, chunk.columns), strict=True))
+        return [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
 
     @abstractmethod
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:

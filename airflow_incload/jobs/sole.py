@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.repeats import Repeats
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Checkpoint, SoleCheckpoint, Start, with_edit
 from airflow_incload.jobs import checkpoints
-from airflow_incload.jobs.staging import Manifest
+
+if TYPE_CHECKING:
+    from airflow_incload.jobs.staging import Manifest
 
 MOST_REMEMBERED = 3_500
 """Rows. Their fingerprints fill most of the 64 KB that a Variable holds on MySQL, once it is encrypted."""

@@ -64,7 +64,6 @@ class MySQL(Database):
         session = ["time_zone = '+00:00'", "net_write_timeout = 3600", "max_sort_length = 4096"]
         if self.writable:
             session.append("sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES'")
-            session.append("explicit_defaults_for_timestamp = ON")
             session += ["join_cache_level = 4"] * self.is_mariadb  # hash joins, where a key has no index
         connection.cursor().execute(f"SET {', '.join(session)}")
         return connection

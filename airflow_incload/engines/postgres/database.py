@@ -108,7 +108,7 @@ class Postgres(Database):
 
     def begin_write(self, table: TableName) -> None:
         # A snapshot from before the lock would not show the load that held it.
-        self._begin("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL temp_buffers = '64MB'")
+        self._begin("BEGIN ISOLATION LEVEL READ COMMITTED")
         self.lock(str(table))
 
     def lock(self, name: str) -> None:
@@ -179,8 +179,6 @@ class Postgres(Database):
             if each.type.engine == types.ENGINE
         }
         for name, labels in enums.items():
-            if not labels:
-                continue
             self._begin("BEGIN")
             self.lock(name)
             if (oid := self.scalar(Sql("SELECT to_regtype(", bind(name), ")::oid"))) is None:

@@ -131,7 +131,7 @@ class SqlReader(Reader):
             memo["last_run"] = saved.memo.get("last_run") if fence.held else tag(began)
         reading = self._reading(saved, replace(fence, watermark=watermark, memo=memo), cursor.name, start)
         reading.complete &= since is None
-        reading.null_cursors = stamp.count(stamp.unstamped)
+        reading.null_cursors = memo.get("unstamped", 0)
         return self._extraction(reading, sa.or_(stamp.read_from(start), *([] if fence.also is None else [fence.also])))
 
     def pending(self, saved: Position) -> Expr:

@@ -56,9 +56,6 @@ class StampColumn:
         """A row with no usable cursor is read every time."""
         return sa.or_(self._at_least(start), self.unstamped)
 
-    def count(self, condition: Expr) -> int:
-        return int(self.db.scalar(statements.count(self.reader.relation, *self.reader.filters, condition)))
-
     def present(self, start: Any, now: datetime) -> Query:
         """The cursors that may become the watermark."""
         query = self.reader.select([self.column.name], self._at_least(start), sa.not_(self.unstamped))
@@ -76,9 +73,11 @@ class StampColumn:
 
     def edge(self, watermark: Any) -> dict[str, Any]:
         """What the next read will see again, in brief. While it stays the same, all of that has been loaded."""
-        if watermark is None:
-            return {}
-        return {"reread": self.count(self.read_from(self.start(watermark))), "ties": self._ties(watermark)}
+        again = self.unstamped if watermark is None else self.read_from(self.start(watermark))
+        counts = statements.count(self.reader.relation, *self.reader.filters, again)
+        [(reread, unstamped)] = self.db.rows(counts.add_columns(sa.func.sum(statements.flag(self.unstamped))))
+        edge = {"unstamped": int(unstamped)} if unstamped else {}
+        return edge if watermark is None else {**edge, "reread": reread, "ties": self._ties(watermark)}
 
     def _ties(self, watermark: Any) -> int | None:
         """A checksum of the rows at the watermark, if they are few."""

@@ -86,7 +86,11 @@ class SqlStore(Store):
 
     def _begin(self, batch: Batch, options: LoadOptions) -> Load:
         self.db.check_target(self.name)
-        self.db.admit(batch.header.schema.columns)
+        if enums := [column for column in batch.header.schema.columns if column.type.labels]:
+            existing = self.db.describe(self.name) or Schema(())
+            self.db.admit(
+                [each for each in enums if (existing.find(each.name) or each).type.native == each.type.native]
+            )
         self._lock()
         self.db.run.doing(f"reading rows for {self.name.name}")
         return Load(self.table, batch, options)

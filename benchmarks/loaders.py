@@ -1,0 +1,98 @@
+"""Each loader as a command, with an empty target of its own."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import workload
+from tests.support.databases import Db
+from tests.support.servers import program
+
+NO_TELEMETRY = {"RUNTIME__DLTHUB_TELEMETRY": "false", "DLT_DISABLE_TELEMETRY": "1"}
+
+
+class Loader:
+    def __init__(self, name, source, target: Db, folder, peers):
+        self.name, self.source, self.target, self.peers = name, source, target, peers
+        self.folder = folder / target.name
+        self.folder.mkdir()
+        self.table = "loaded.orders" if name.startswith("dlt") else "orders"
+        self.watermark = None
+        if name == "pandas":
+            target.sql(f"CREATE TABLE orders {workload.TABLE}", "CREATE INDEX ON orders (updated_at)")
+
+    def command(self):
+        if self.name == "COPY pipe":
+            return ["bash", "-o", "pipefail", "-c", self._pipe()]
+        if not self.name.startswith("incload"):
+            urls = [
+                url.partition("?")[0].replace("postgres@", "postgres:unused@") for url in (self.source, self.target.url)
+            ]
+            return [self.peers, Path(__file__).with_name("peers.py"), self.name, *urls, self.folder]
+        from_file = self.source.endswith(".csv")
+        table = {"name": "orders", "primaryKeys": ["id"]} | ({} if from_file else {"replication_key": "updated_at"})
+        source = {"path" if from_file else "url": self.source}
+        file = self.folder / "pipeline.yaml"
+        file.write_text(
+            json.dumps({"name": "bench", "source": source, "target": {"url": self.target.url}, "tables": [table]})
+        )
+        return [
+            sys.executable,
+            "-m",
+            *(["airflow_incload", "run"] if self.name == "incload" else ["benchmarks.steps"]),
+            file,
+        ]
+
+    def _pipe(self):
+        """Binary COPY into the same work: the key after a first load, else a merge that skips unchanged rows."""
+        if self.watermark is None:
+            rows = "orders"
+            steps = [f"CREATE TABLE orders {workload.TABLE.replace(' PRIMARY KEY', '')}"]
+            steps += ["COPY orders FROM STDIN (FORMAT binary)", "ALTER TABLE orders ADD PRIMARY KEY (id)"]
+        else:
+            rows = f"(SELECT * FROM orders WHERE updated_at >= '{self.watermark}')"
+            new = ", ".join(f"excluded.{name}" for name in workload.COLUMNS.split(", "))
+            steps = ["CREATE TEMP TABLE stage (LIKE orders)", "COPY stage FROM STDIN (FORMAT binary)"]
+            steps += [
+                f"""INSERT INTO orders AS o SELECT * FROM stage ON CONFLICT (id)
+                DO UPDATE SET ({workload.COLUMNS}) = ({new}) WHERE o IS DISTINCT FROM excluded"""
+            ]
+        psql = [program("psql"), "-Xq", "-v", "ON_ERROR_STOP=1"]
+        read = [*psql, self.source, "-c", f"COPY {rows} TO STDOUT (FORMAT binary)"]
+        write = [*psql, self.target.url, "-1", *(f"--command={step}" for step in steps)]
+        return f"{shlex.join(read)} | {shlex.join(write)}"
+
+    def run(self):
+        """The whole process's seconds and peak megabytes."""
+        command, log = self.command(), self.folder / "log"
+        with log.open("w") as output:
+            # Through a small parent, since a child's peak starts from the size of the process that forked it.
+            done = subprocess.run(
+                [sys.executable, "-S", "-c", _MEASURE, self.folder / "peak", *command],
+                env=os.environ | NO_TELEMETRY,
+                stdout=output,
+                stderr=output,
+            )
+        if done.returncode:
+            sys.exit(f"{self.name} failed:\n{log.read_text()[-3000:]}")
+        if self.name == "COPY pipe":
+            self.watermark = self.target.one("SELECT max(updated_at) FROM orders")
+        seconds, kilobytes = map(float, (self.folder / "peak").read_text().split())
+        return seconds, kilobytes / 1024
+
+    def close(self):
+        self.target.drop()
+        if self.name.startswith("dlt") and self.target.engine == "mysql":
+            self.target.server.connect().cursor().execute("DROP DATABASE loaded")
+
+
+_MEASURE = """
+import os, sys, time
+began = time.perf_counter()
+_, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[2], sys.argv[2:]), 0)
+open(sys.argv[1], "w").write(f"{time.perf_counter() - began} {usage.ru_maxrss}")
+sys.exit(bool(status))
+"""

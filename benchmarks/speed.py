@@ -1,0 +1,172 @@
+"""Loads one workload with each loader on throwaway servers, checks the rows, and prints medians.
+
+python -m benchmarks.speed --peers PYTHON [--only postgres,routes,scale] [--repeats 3] [--chart FILE]
+"""
+
+import argparse
+import os
+import tempfile
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+from benchmarks import workload
+from benchmarks.chart import chart
+from benchmarks.loaders import Loader
+from tests.support import servers
+from tests.support.databases import Db
+
+ROWS, CHANGES = 1_000_000, 100_000
+SLOW = ("pandas", "dlt default")
+"""Run once, since each takes a minute or so."""
+
+
+class Bench:
+    def __init__(self, folder, postgres, mariadb, arguments):
+        self.folder, self.arguments = folder, arguments
+        self.servers = {"postgres": postgres, "mysql": mariadb}
+
+    def db(self, engine):
+        return Db(engine, self.folder, self.servers.get(engine))
+
+    def source(self, kind, rows):
+        """The database whose rows are expected, and what loaders are given."""
+        postgres = self.db("postgres")
+        postgres.sql(*workload.fill(rows))
+        if kind == "postgres":
+            return postgres, postgres.url
+        file = self.folder / "orders.csv"
+        columns = workload.COLUMNS
+        if kind == "mysql":
+            columns = columns.replace("is_gift", "is_gift::int").replace("updated_at", "updated_at::timestamp")
+        with closing(postgres.connect()) as connection, file.open("w") as out:
+            form = "(FORMAT csv, HEADER)" if kind == "csv" else ""
+            connection.cursor().copy_expert(f"COPY (SELECT {columns} FROM orders) TO STDOUT {form}", out)
+        if kind == "csv":
+            return postgres, str(file)
+        postgres.drop()
+        mariadb, readable = self.db("mysql"), self.servers["mysql"].home / "orders.tsv"
+        file.replace(readable)
+        mariadb.sql(f"CREATE TABLE orders {workload.MARIADB_TABLE}", f"LOAD DATA INFILE '{readable}' INTO TABLE orders")
+        return mariadb, mariadb.url
+
+    def measure(self, names, from_="postgres", to="postgres", rows=ROWS, changes=CHANGES, repeats=None):
+        """By loader: median seconds of the first load, the change and a run with nothing new, and peak megabytes."""
+        runs = defaultdict(lambda: defaultdict(list))
+        for repeat in range(repeats or self.arguments.repeats):
+            source, address = self.source(from_, rows)
+            racing = [name for name in names if not (repeat and name in SLOW)]
+            loaders = [Loader(name, address, self.db(to), self.folder, self.arguments.peers) for name in racing]
+            for phase in range(1 if from_ == "csv" else 3):
+                if phase == 1:
+                    source.sql(*workload.change(rows, changes, mariadb=from_ == "mysql"))
+                expected = sums(source, "orders")
+                for loader in loaders:
+                    self.settle()
+                    runs[loader.name][phase].append(loader.run())
+                    assert sums(loader.target, loader.table) == expected, f"{loader.name} loaded other rows"
+            for loader in loaders:
+                loader.close()
+            source.drop()
+        return {
+            name: [
+                *(median(run[0] for run in phase) for phase in phases.values()),
+                max(run[1] for phase in phases.values() for run in phase),
+            ]
+            for name, phases in runs.items()
+        }
+
+    def settle(self):
+        """No loader pays for the writes of the one before it."""
+        with closing(self.servers["postgres"].connect()) as connection:
+            connection.cursor().execute("CHECKPOINT")
+        os.sync()
+
+
+def sums(db, table):
+    return [int(total) for total in db.sql(workload.fingerprint(table, db.engine.replace("mysql", "mariadb")))[0]]
+
+
+def show(title, results, heads=("first load", "change", "nothing new")):
+    print(f"\n| {title} | {' | '.join(heads)} | peak MB |\n|---|{'---:|' * (len(heads) + 1)}")
+    for name, (*seconds, peak) in results.items():
+        print(f"| {name} | {' | '.join(f'{each:.2f}' for each in seconds)} | {peak:,.0f} |", flush=True)
+
+
+def judge(what, found, target, at_least=False):
+    met = found >= target if at_least else found <= target
+    print(
+        f"{'met   ' if met else 'MISSED'} {what}: {found:.2f} (target {'>=' if at_least else '<='} {target})",
+        flush=True,
+    )
+
+
+def postgres(bench):
+    names = ["COPY pipe", "incload", "incload in three steps", "dlt tuned", *SLOW]
+    results = bench.measure([name for name in names if name not in bench.arguments.without])
+    show("PostgreSQL to PostgreSQL", results)
+    ours, pipe, steps, dlt = (results[name] for name in ("incload", "COPY pipe", "incload in three steps", "dlt tuned"))
+    for phase, (name, faster) in enumerate({"first load": 2.5, "change": 1.75}.items()):
+        judge(f"{name}, times faster than tuned dlt", dlt[phase] / ours[phase], faster, at_least=True)
+        judge(
+            f"{name}, times the pipe, each less its nothing-new time",
+            (ours[phase] - ours[2]) / (pipe[phase] - pipe[2]),
+            1.5,
+        )
+        judge(f"{name}, three steps against one", steps[phase] / ours[phase], 2)
+    judge("peak MB", ours[-1], 300)
+    if bench.arguments.chart:
+        bench.arguments.chart.write_text(chart(results))
+
+
+def routes(bench):
+    titles = {"postgres": "PostgreSQL", "mysql": "MariaDB", "duckdb": "DuckDB", "csv": "CSV"}
+    for from_, to in (("postgres", "duckdb"), ("mysql", "postgres"), ("postgres", "mysql"), ("csv", "postgres")):
+        if f"{from_}-{to}" not in bench.arguments.without:
+            results = bench.measure(["incload", "dlt tuned"], from_, to, repeats=bench.arguments.route_repeats)
+            phases = ("first load",) if from_ == "csv" else ("first load", "change", "nothing new")
+            show(f"{titles[from_]} to {titles[to]}", results, phases)
+            for phase, name in enumerate(phases[:2]):
+                judge(
+                    f"{name}, times faster than tuned dlt",
+                    results["dlt tuned"][phase] / results["incload"][phase],
+                    1,
+                    True,
+                )
+
+
+def scale(bench):
+    names = ["incload", "incload in three steps"]
+    small, large = (bench.measure(names, rows=rows, changes=1000, repeats=1) for rows in (ROWS, 10 * ROWS))
+    both = {f"{name}, {size} rows": found[name] for name in names for size, found in (("1M", small), ("10M", large))}
+    show("Ten times the rows", both, ("first load", "1,000 changes", "nothing new"))
+    for name in names:
+        judge(f"{name}: peak memory, 10M against 1M", large[name][-1] / small[name][-1], 1.25)
+    judge("first load, 10M against 1M", large["incload"][0] / small["incload"][0], 10)
+    judge("1,000 changes, 10M against 1M", large["incload"][1] / small["incload"][1], 1.5)
+
+
+def main():
+    parts = {part.__name__: part for part in (postgres, routes, scale)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=list(parts))
+    parser.add_argument(
+        "--without", type=lambda text: text.split(","), default=[], help="slow peers or routes to leave out"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--route-repeats", type=int, default=1)
+    parser.add_argument("--chart", type=Path)
+    arguments = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory(prefix="incload-bench-") as folder,
+        servers.running(servers.Postgres, durable=True) as postgres_server,
+        servers.running(servers.MariaDB, durable=True) as mariadb_server,
+    ):
+        for name in arguments.only:
+            parts[name](Bench(Path(folder), postgres_server, mariadb_server, arguments))
+
+
+if __name__ == "__main__":
+    main()
