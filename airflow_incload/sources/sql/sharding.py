@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cmp_to_key
+from typing import Any
 
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Shard
 from airflow_incload.engines.database import QueryRows
-from airflow_incload.engines.statements import Sql, bind
+from airflow_incload.engines.statements import Expr, Sql, bind
 
 
 def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
@@ -25,12 +27,23 @@ def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
     ranked = sa.select(tiles, rank.label("place")).subquery("ranked")
     firsts = sa.select(ranked.c.edge).where(ranked.c.place == 1, ranked.c.tile > 1).order_by(ranked.c.tile)
     edges = list(dict.fromkeys(row[name] for row in rows.db.records(firsts, [rows.columns[number]])))
+
+    def compare(low: Any, high: Any) -> int:
+        return -rows.db.exists(rows.query.where(value >= _edge(low), value < _edge(high)).subquery("between"))
+
+    # An enum sorts as it was declared but compares as text, and ranges in the wrong order would overlap.
+    edges.sort(key=cmp_to_key(compare))
     return [Shard(name, low, high) for low, high in zip([None, *edges], [*edges, None], strict=True)]
 
 
 def narrow(rows: QueryRows, shard: Shard) -> QueryRows:
     value = rows.query.selected_columns[[column.name for column in rows.columns].index(shard.column)]
-    query = rows.query if shard.low is None else rows.query.where(value >= bind(shard.low))
+    query = rows.query if shard.low is None else rows.query.where(value >= _edge(shard.low))
     if shard.high is not None:  # the first shard has the NULLs
-        query = query.where(sa.or_(value < bind(shard.high), value.is_(None) if shard.low is None else sa.false()))
+        query = query.where(sa.or_(value < _edge(shard.high), value.is_(None) if shard.low is None else sa.false()))
     return replace(rows, query=query)
+
+
+def _edge(value: Any) -> Expr:
+    """Text is bound with no type, since the column may be a uuid or another type that is only read as text."""
+    return sa.bindparam(None, value, sa.types.NullType()) if isinstance(value, str) else bind(value)
