@@ -81,16 +81,11 @@ class Commit:
     def _write_draft(self) -> list[AddAction]:
         """deltalake cannot write files without committing them, so it writes a table of their own in scratch."""
         self._refuse_empty_partition_values()
-        schema = pa.schema(self.schema.to_arrow())
         for query in self.copy.parts():
-            write_deltalake(
-                self.scratch,
-                pa.RecordBatchReader.from_batches(schema, self._rows(query, schema)),
-                mode="append",
-                partition_by=self.partition_by,
-                target_file_size=file_bytes(self.table),
-                writer_properties=WRITER,
-            )
+            for rows in self._filefuls(query, 2 * file_bytes(self.table)):  # Parquet takes about half of Arrow's space
+                write_deltalake(
+                    self.scratch, rows, mode="append", partition_by=self.partition_by, writer_properties=WRITER
+                )
         lines = (line for entry in self.scratch.glob("_delta_log/*.json") for line in entry.read_bytes().splitlines())
         return [
             AddAction(unquote(add["path"]), add["size"], add["partitionValues"], _now(), True, add["stats"])
@@ -98,10 +93,18 @@ class Commit:
             if (add := json.loads(line).get("add"))
         ]
 
-    def _rows(self, query: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        for chunk in self.copy.connection.sql(query).to_arrow_reader(8192):
+    def _filefuls(self, query: str, size: int) -> Iterator[pa.Table]:
+        """Given a stream, deltalake would queue it by the row count, which is gigabytes where rows are wide."""
+        schema, held = pa.schema(self.schema.to_arrow()), 0
+        chunks: list[pa.RecordBatch] = []
+        for chunk in self.copy.connection.sql(query).to_arrow_reader(2048):
             self.run.check()
-            yield chunk.cast(schema)
+            chunks.append(chunk.cast(schema))
+            if (held := held + chunk.nbytes) >= size:
+                yield pa.Table.from_batches(chunks)
+                chunks, held = [], 0
+        if chunks:
+            yield pa.Table.from_batches(chunks)
 
     def _refuse_empty_partition_values(self) -> None:
         for column in self.copy.columns:

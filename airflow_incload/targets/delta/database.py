@@ -70,7 +70,10 @@ class DeltaDatabase(DuckDB):
 
     def _explain(self, error: duckdb.Error, sql: str) -> errors.IncloadError:
         if isinstance(error, duckdb.OutOfMemoryException):
-            return errors.PermanentError(f"{str(error).splitlines()[0]}. Free space in TMPDIR, or load fewer columns.")
+            return errors.PermanentError(
+                f"{str(error).splitlines()[0]}. If TMPDIR is not full, the rows are too wide to compare so many at "
+                "once: load them a range at a time, or leave out the widest columns; nothing was changed."
+            )
         if type(error) is duckdb.Error:  # raised in Python, while a file was being read
             return self.storage.explain(OSError(str(error).partition("\n\nAt:")[0]))
         return super()._explain(error, sql)
