@@ -183,7 +183,6 @@ class Harvest:
         )
 
     def chunks(self, schema: Schema) -> Iterator[pa.RecordBatch]:
-        pa.default_memory_pool().release_unused()  # what parsing took, before the load takes its own
         parked = iter(self._spool)
         for file in self._files:
             for chunk in islice(parked, file.chunks):
