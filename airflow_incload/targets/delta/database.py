@@ -57,7 +57,8 @@ class DeltaDatabase(DuckDB):
         self.table_name = TableName(storage.name)
         self._copy: WorkingCopy | None = None
         self._ledger_tables: list[str] = []
-        self._admitted: Sequence[Column] = ()
+        self.incoming: Sequence[Column] = ()
+        """The columns of the batch that is being loaded."""
         self._held = False
         super().__init__(Endpoint(sa.URL.create("delta")), run, writable=True)
 
@@ -124,8 +125,8 @@ class DeltaDatabase(DuckDB):
         if self._held:
             return
         with self.errors("COMMIT"), self.storage.errors():
-            if self._admitted and not self.copy.columns:  # partitions that store no rows still need a log
-                self.copy.create([Column(each.name, types.store(each.type)) for each in self._admitted])
+            if self.incoming and not self.copy.columns:  # partitions that store no rows still need a log
+                self.copy.create([Column(each.name, types.store(each.type)) for each in self.incoming])
             if self.copy.columns:
                 with tempfile.TemporaryDirectory(dir=self.path) as scratch:
                     Commit(self.copy, self.storage, self.run, Path(scratch)).make(self._ledger_tables)
@@ -157,9 +158,6 @@ class DeltaDatabase(DuckDB):
 
     def literals(self, type_: ColumnType) -> Sequence[str]:
         return ()
-
-    def admit(self, columns: Sequence[Column]) -> None:
-        self._admitted = columns
 
     # Changing the table
 

@@ -58,6 +58,7 @@ class DeltaStore(SqlStore):
         raise TransientError(f"{self.name}: other writers committed first {TRIES} times in a row; nothing was changed.")
 
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
+        self.db.incoming = batch.header.schema.columns
         return self._until_first(super().load, replace(batch, chunks=_Repeatable(batch.chunks)), options, source)
 
     def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
