@@ -308,10 +308,11 @@ def test_deleting_the_log_leaves_rows_watermark_and_other_tables(admin, site):
         "select (select count(*) from prices), (select group_concat(revision) from _incload_streams), count(*) "
         "from _incload_loads where target_table != 'prices'"
     )
-    before = query(site, rest)
+    log = "select load_id from _incload_loads where target_table = 'prices' order by finished_at"
+    before, (_day_old, *recent) = query(site, rest), query(site, log)
     assert admin.post(f"{path}/delete-log", confirmed=True, keep="12h").json() == {"message": "Deleted 1 log entry."}
     assert query(site, rest) == before
-    assert query(site, "select count(*) from _incload_loads where target_table = 'prices'") == [(1,)]
+    assert query(site, log) == recent != []
     assert "Log deleted by admin 1 entry" in words(admin.text(path))
     assert ("admin", "shop_catalog") in [(each["owner"], each["dag_id"]) for each in audit(site, "delete_log")]
 
