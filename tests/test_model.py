@@ -88,7 +88,7 @@ class World:
             self.jobs.commit(self.draw.choice(self.batches), self.target, mode=self.mode)
 
     def die(self):
-        self.jobs.run = lambda run_id=None: Dying(self.jobs.services, self.draw.randrange(120))
+        self.jobs.run = lambda *_: Dying(self.jobs.services, self.draw.randrange(120))
         with suppress(CancelledError):
             self.draw.choice([self.load, self.load, self.extract, self.dedupe, self.commit])()
         del self.jobs.run

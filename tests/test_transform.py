@@ -148,3 +148,32 @@ def test_the_example(airflow, shop, warehouse):
     assert run.xcom("load")["watermark"] == run.xcom("at_once")["watermark"] == run.xcom("extract")["watermark"]
     for table in ("orders", "orders_copy"):
         assert warehouse.rows(table, "id, is_paid") == [(1, 0), (2, 0), (3, 0), (4, 1)]
+
+
+def test_a_changed_key_is_still_the_default(load, warehouse, source, target):
+    result = load(source, target, transform=lambda orders: orders.assign(id=orders["id"] // 2 + 10))
+    assert (result.state.keys, warehouse.rows("orders", "id")) == (("id",), [(10,), (11,)])
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "duckdb", "postgres", "mysql"])
+def test_an_append_tells_ties_apart_by_what_the_function_made(jobs, shop, warehouse, source, target):
+    for id in (0, 4, 5):
+        shop.insert("orders", (id, "new", at(120)))
+        jobs.load(source, target, transform=lambda orders: orders.assign(id=orders["id"] + 10), mode=Append())
+    assert warehouse.rows("orders", "id") == [(id,) for id in range(10, 16)]
+
+
+@pytest.mark.parametrize("new", [lambda rows: rows["id"].map(str), lambda rows: str(rows["id"].iloc[0])])
+def test_an_empty_source_settles_no_type(load, shop, warehouse, source, target, new):
+    shop.sql("delete from orders")
+    load(source, target, transform=lambda orders: orders.assign(code=new))
+    shop.insert("orders", (7, "new", at(0)))
+    load(source, target, transform=lambda orders: orders.assign(code=new))
+    assert warehouse.rows("orders", "id, code") == [(7, "7")]
+
+
+def test_a_column_that_is_changed_only_at_times_is_no_schema_change(load, shop, source, target):
+    for id, status in ((4, None), (5, "new"), (6, "new"), (7, None)):
+        shop.insert("orders", (id, status, at(120 + id * 10)))
+        result = load(source, target, transform=lambda rows: rows.fillna({"status": "?"}), on_schema_change="fail")
+        assert result.counts.inserted

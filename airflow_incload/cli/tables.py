@@ -16,7 +16,7 @@ from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.cli.progress import ProgressBar
 from airflow_incload.core.cursor import Window, now
 from airflow_incload.core.errors import IncloadError
-from airflow_incload.core.run import Caller, Run, log
+from airflow_incload.core.run import Caller, Run, log, new_id
 from airflow_incload.jobs.supervise import supervise
 from airflow_incload.pipeline import steps
 from airflow_incload.pipeline.plan import TablePlan, load_pipeline
@@ -32,10 +32,10 @@ def for_each_table(arguments: argparse.Namespace) -> int:
     log.addHandler(bar)
     log.setLevel(logging.WARNING)
     log.propagate = False
-    caller, started_at, out, reports = Caller(), now(), sys.stdout, []
+    run_id, started_at, out, reports = f"command__{new_id()}", now(), sys.stdout, []
     with redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported
-        for plan in plans:
-            run = Run(AirflowServices(), caller, started_at)
+        for plan in plans:  # under the names of its DAG and task, so that either can take over from the other
+            run = Run(AirflowServices(), Caller(pipeline.file.name, f"{plan.group}.load", run_id), started_at)
             job = partial(_report, run, plan, step, bar, None if arguments.json else out)
             reports.append(supervise(run, job, bar.show, bar.every))
             bar.done += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -157,4 +158,7 @@ def expired(partitions: Sequence[Partition], keep: int | datetime) -> list[Parti
     """All but the last ``keep`` that were made, or those last loaded before ``keep``."""
     if isinstance(keep, datetime):
         return [partition for partition in partitions if partition.updated_at < keep]
+    starts = {each.name: each.slice and (each.slice.start or each.slice.value) for each in partitions}
+    if all(re.match(r"\d{4}-\d\d-\d\d", start or "") for start in starts.values()):  # a backfilled day is still old
+        return sorted(partitions, key=lambda partition: starts[partition.name] or "", reverse=True)[keep:]
     return sorted(partitions, key=lambda partition: partition.created_at, reverse=True)[keep:]

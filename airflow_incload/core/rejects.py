@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -81,3 +82,12 @@ class Rejects:
         advice = f"raise max_rejects (now {self.limit})" if self.limit else "set max_rejects to set them aside"
         way_out = f" Mend them, change the target column or {advice}; nothing was loaded." * self._optional
         return DataError(f"{self.table} cannot take some rows: {'; '.join(map(str, self._first))}{more}.{way_out}")
+
+
+def record_fields(record: str) -> dict[str, Any] | None:
+    """A bad row stays bad until someone has rewritten it as a JSON object."""
+    try:
+        fields = json.loads(record, parse_float=str)
+    except ValueError:
+        return None
+    return fields if isinstance(fields, dict) else None

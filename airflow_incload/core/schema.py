@@ -44,6 +44,8 @@ class ColumnType:
     native: str = ""
     """How ``engine`` declares this type."""
     collation: str = ""
+    charset: str = ""
+    """Set where the column holds only a part of Unicode."""
     inferred: bool = False
     """Guessed from values, as for a CSV file. The target's type then decides, value by value."""
 
@@ -69,7 +71,11 @@ class ColumnType:
     def same_as(self, other: ColumnType) -> bool:
         """Whether both are one engine's same type, so that every value passes unchecked."""
         mine = (self.engine, self.native, self.labels)
-        return bool(self.engine) and mine == (other.engine, other.native, other.labels)
+        return (
+            bool(self.engine)
+            and self.charset in ("", other.charset)
+            and mine == (other.engine, other.native, other.labels)
+        )
 
     def holds(self, other: ColumnType) -> bool:
         """Whether every value of ``other`` is, unchanged, a value of this type."""
@@ -132,6 +138,8 @@ class Column:
     nullable: bool = True
     generated: bool = False
     """Computed by the database, which takes no value for it."""
+    fixed: bool = False
+    """It takes a value when its row is added, and none later."""
     sparse: bool = False
     """Some records omit it, which is not the same as setting it to NULL."""
     blank: bool = False

@@ -32,8 +32,8 @@ def judge(header: Header, state: StreamState | None, intact: bool) -> Standing:
     overtaken = state.revision != header.start.revision
     if overtaken and state.read_at > header.reading.read_at:
         return Standing(stale=True, fixed=state.position, note="a later read was loaded first")
-    if header.is_aside:  # a rejected version may be older than a stored one with the same cursor
-        return Standing(stale=bool(header.replays and header.reading.cursor), fixed=state.position)
+    if header.is_aside:
+        return Standing(fixed=state.position)
     if overtaken and not whole and not _joins(header, state):
         return Standing(fixed=state.position, note="the watermark was moved after this read, and stays there")
     return Standing()
@@ -60,7 +60,6 @@ def next_state(
     """The stream's state once the batch is loaded. ``before`` is None unless the table was intact."""
     changed_by = header.receipt if counts.changed else before.changed_by if before else None
     reading, mode = header.reading, options.mode
-    goes_on = before is not None and bool(before.first_columns) and not mode.reads_everything
     state = StreamState(
         stream=header.stream,
         definition=header.definition,
@@ -76,10 +75,11 @@ def next_state(
         cursor=reading.cursor.name if reading.cursor else None,
         cursor_kind=reading.cursor.kind if reading.cursor else None,
         columns={column.name: column.type for column in header.schema.columns},
-        first_columns=before.first_columns if before and goes_on else tuple(header.schema.names),
+        first_columns=tuple(header.schema.names),
         changed_by=changed_by,
-        dag_id=caller.dag_id or (before.dag_id if before else None),
-        task_id=caller.task_id or (before.task_id if before else None),
+        dag_id=caller.dag_id,
+        task_id=caller.task_id,
+        map_index=caller.map_index,
     )
     if before and not header.schema.columns:  # it says nothing of them, so what was known stands
         kept = ["mode", "mode_fields", "cursor", "cursor_kind", "columns", "first_columns", "keys"]
@@ -95,5 +95,5 @@ def next_state(
 
 def has_moved(before: StreamState, after: StreamState) -> bool:
     """Whether the state is worth a commit, when no row has changed."""
-    incidental = {name: getattr(before, name) for name in ("load_id", "read_at", "dag_id", "task_id")}
+    incidental = {name: getattr(before, name) for name in ("load_id", "read_at", "dag_id", "task_id", "map_index")}
     return replace(after, **incidental) != before

@@ -29,6 +29,8 @@ class Identity:
     """Where the rows live, in full."""
     scope: str = ""
     """Which of them are read: a filter or a query."""
+    database: str = ""
+    """For a SQL source, the part of ``place`` that names its database."""
     is_query: bool = False
     """Two queries at one place may read different tables."""
 
@@ -108,10 +110,13 @@ class StreamState:
     """The receipt of the last load that changed rows."""
     delivered: str = ""
     """For a stream that stores no rows, fingerprints of those that the next read will see again."""
+    cursor_rewritten: bool = False
+    """The target sets the cursor itself on an update, as by a trigger, so it does not tell which row is newer."""
     retired: bool = False
     """Another filter or query on the same source has taken over this stream's rows."""
     dag_id: str | None = None
     task_id: str | None = None
+    map_index: int = -1
 
     @property
     def watermark_kind(self) -> Kind | None:

@@ -91,7 +91,7 @@ class SqlPlace(Place):
             label = place = url.database or url.get_backend_name()
             if url.get_backend_name() in _FILE_BACKENDS:
                 label, place = Path(place).stem, str(Path(place).resolve())
-        return Identity(f"{label}.{table}", f"{place}/{table}")
+        return Identity(f"{label}.{table}", f"{place}/{table}", database=place)
 
     def __repr__(self) -> str:
         """Airflow stores this as the rendered field."""

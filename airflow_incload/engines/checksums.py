@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from airflow_incload.core.schema import ColumnType, Kind
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.statements import Expr, Query, Sql
+from airflow_incload.engines.statements import Expr, Query, Sql, nested
 
 RANGES = 16_384
 Cell = tuple[Expr, ColumnType, Kind]
@@ -25,7 +25,11 @@ _FREE_FORM = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER)
 
 def checksum(db: Database, cells: Sequence[Cell]) -> Expr:
     parts: list[Expr] = [sa.func.coalesce(_spelling(db, *cell), Sql("'-'"), type_=sa.Text) for cell in cells]
-    return db.hash(reduce(lambda text, part: text.concat(Sql("'|'")).concat(part), parts or [Sql("''")]))
+    return db.hash(nested(parts or [Sql("''")], _joined))
+
+
+def _joined(parts: Sequence[Expr]) -> Expr:
+    return reduce(lambda text, part: text.concat(Sql("'|'")).concat(part), parts)
 
 
 def _spelling(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:

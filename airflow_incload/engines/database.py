@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -67,6 +67,7 @@ class Database(ABC):
     loads_directly: ClassVar[bool] = True
     """Rows may stream into a new table while the source is being read."""
     has_checksums: ClassVar[bool] = True
+    times_are_text: ClassVar[bool] = False
     longest_name: ClassVar[int | None] = None
     scratch_suffix: ClassVar[str] = ""
 
@@ -206,6 +207,10 @@ class Database(ABC):
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
         """The type that holds values of ``type_`` here."""
 
+    def within_row_limit(self, columns: Sequence[Column], indexed: Collection[str | None]) -> Sequence[Column]:
+        """A new table's columns, with roomier types if the engine would refuse a row of these."""
+        return columns
+
     def admit(self, columns: Sequence[Column]) -> None:  # noqa: B027
         """Before the transaction, create the enums that these source columns use, or add their labels."""
 
@@ -242,7 +247,10 @@ class Database(ABC):
 
     def add_index(self, table: Table, names: Sequence[str]) -> None:
         index = self.quote(f"_incload_{digest(table.name, names)}")
-        self.execute(Sql(f"CREATE INDEX {index} ON ", table, f" ({self.quote(*names)})"))
+        self.execute(Sql(f"CREATE INDEX {index} ON ", table, f" ({self._indexed(table, names)})"))
+
+    def _indexed(self, table: Table, names: Sequence[str]) -> str:
+        return self.quote(*names)
 
     def add_column(self, table: Table, column: Column) -> None:
         self.execute(Sql("ALTER TABLE ", table, f" ADD {self.declare(column)}"))
@@ -314,6 +322,10 @@ class Database(ABC):
 
     def differs(self, left: Expr, right: Expr, type_: ColumnType) -> Expr:
         return self.exact(left, type_).is_distinct_from(self.exact(right, type_))
+
+    def among(self, value: Expr, others: Expr, type_: ColumnType) -> Expr:
+        """Whether the value is one of those in another table's column."""
+        return value.in_(sa.select(others))
 
     def cursor_kind(self, relation: sa.FromClause, column: Column) -> Kind:
         return column.type.kind

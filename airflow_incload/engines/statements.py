@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
@@ -63,6 +63,13 @@ def subquery(text: Sql, name: str, columns: Iterable[str]) -> sa.Subquery:
 
 def count(relation: sa.FromClause, *conditions: Expr) -> Query:
     return sa.select(sa.func.count()).select_from(relation).where(*conditions)
+
+
+def nested(parts: Sequence[Expr], join: Callable[[Sequence[Expr]], Expr]) -> Expr:
+    """Join the parts in bracketed groups. A flat chain over a wide table is deeper than some parsers go."""
+    if len(parts) <= 50:
+        return join(parts)
+    return nested([Sql("(", join(parts[at : at + 50]), ")") for at in range(0, len(parts), 50)], join)
 
 
 def flag(condition: Expr) -> Expr:

@@ -112,7 +112,7 @@ class _Results:
         schema = Schema(tuple(self._as_given(c, sources.get(c.name)) for c in self.records.schema.columns))
         cursor = reading.cursor if reading.cursor and reading.cursor.name in now_named else None
         key = tuple(now_named.get(name, name) for name in self.schema.key)
-        unique = not self.repeats_rows and set(self.schema.key) <= set(now_named)
+        unique = self.schema.unique and not self.repeats_rows and set(self.schema.key) <= set(now_named)
         derived = [name for name in schema.names if name not in sources or sources[name] in reading.derived]
         reading = replace(
             reading,
@@ -121,7 +121,11 @@ class _Results:
             # With nothing left alone, an append can only know its rows by what the function makes of them.
             derived=tuple(derived) if len(derived) < len(schema.columns) else (),
         )
-        return replace(self.given, schema=replace(schema, key=key if unique else ()), reading=reading)
+        return replace(
+            self.given,
+            schema=Schema(schema.columns, key if set(key) <= set(schema.names) else (), unique),
+            reading=reading,
+        )
 
     def _as_given(self, column: Column, source: str | None) -> Column:
         if source is None:

@@ -16,7 +16,7 @@ from airflow_incload.core.run import log
 from airflow_incload.operators.extract import IncrementalExtractOperator
 from airflow_incload.operators.load import IncrementalLoadOperator, LoadOperator
 from airflow_incload.operators.maintain import CompactOperator, RetentionOperator
-from airflow_incload.pipeline.plan import Pipeline, TablePlan, load_pipeline
+from airflow_incload.pipeline.plan import Pipeline, TablePlan, airflow_id, load_pipeline
 
 
 def build_dags(path: str | os.PathLike[str]) -> list[DAG]:
@@ -51,10 +51,6 @@ def build_dags(path: str | os.PathLike[str]) -> list[DAG]:
     return list(dags.values())
 
 
-def _id(text: str) -> str:
-    return re.sub(r"[^\w-]+", "_", text)[:180]
-
-
 def _dag(pipeline: Pipeline, path: Path) -> DAG:
     file = pipeline.file
     options: dict[str, Any] = {"start_date": file.start_date, "default_args": {"retries": file.retries}}
@@ -69,7 +65,7 @@ def _dag(pipeline: Pipeline, path: Path) -> DAG:
             **options,
         ) as dag:
             for table in pipeline.tables:
-                with TaskGroup(_id(table.name)):
+                with TaskGroup(table.group):
                     chain(*_tasks(table))
         dag.validate()
     except AirflowTimetableInvalid:
@@ -116,7 +112,7 @@ def _broken(path: Path, reason: str, taken: set[str]) -> DAG:
     named = re.search(
         rb"^name: *['\"]?([\w.-]{1,200})", path.read_bytes() if os.access(path, os.R_OK) else b"", re.MULTILINE
     )
-    dag_id = named[1].decode() if named else _id(path.stem)
+    dag_id = named[1].decode() if named else airflow_id(path.stem)
     while dag_id in taken:
         dag_id += "_broken"
     tags = ["incload", "broken"]

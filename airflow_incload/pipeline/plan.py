@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,15 @@ class TablePlan:
     source: Source
     target: Target
     options: LoadOptions
+
+    @property
+    def group(self) -> str:
+        """The id of its task group."""
+        return airflow_id(self.name)
+
+
+def airflow_id(text: str) -> str:
+    return re.sub(r"[^\w-]+", "_", text)[:180]
 
 
 @dataclass(frozen=True)

@@ -132,18 +132,17 @@ class Records:
                 for guess in numbers:
                     if guess.name in piece.schema.names:
                         guess.measure(piece[guess.name])
-        return {name: guess.type for name, guess in self._guesses.items()}
+        return {name: None if guess.is_blank else guess.type for name, guess in self._guesses.items()}
 
     @cached_property
     def schema(self) -> Schema:
-        """A column that never had a value is text, which takes whatever comes later."""
-        records = self.rows - self.broken
-        return Schema(
-            tuple(
-                Column(name, type_ or cells.guessed(Kind.TEXT), sparse=self._filled.get(name, 0) < records)
-                for name, type_ in self.types.items()
-            )
+        """A blank column is text if it must be made, since that takes whatever comes later."""
+        records, text = self.rows - self.broken, cells.guessed(Kind.TEXT)
+        columns = tuple(
+            Column(name, type_ or text, sparse=self._filled.get(name, 0) < records, blank=self._guesses[name].is_blank)
+            for name, type_ in self.types.items()
         )
+        return Schema(columns if self.rows or not all(column.blank for column in columns) else ())
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         columns = self.schema.columns

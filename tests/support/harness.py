@@ -8,7 +8,7 @@ from upath import UPath
 from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Endpoint, Retention
-from airflow_incload.core.run import Caller, Run
+from airflow_incload.core.run import Caller, Run, new_id
 from airflow_incload.engines.address import parse_url
 from airflow_incload.jobs import dedupe, extract, load, maintain, reconcile
 
@@ -37,12 +37,12 @@ class Harness:
         self.variables = MemoryVariables()
         self.services = LocalServices(self.variables, folder)
 
-    def run(self, run_id=None):
-        return Run(self.services, Caller("dag", "task", run_id) if run_id else None)
+    def run(self, run_id=None, task="task"):
+        return Run(self.services, Caller("dag", task, run_id or new_id()))
 
-    def load(self, source, target, *, window=None, stream=None, run_id=None, transform=None, **options):
+    def load(self, source, target, *, window=None, stream=None, run_id=None, transform=None, task="task", **options):
         return load.load_source(
-            self.run(run_id), extract.Flow(source, target, stream, window), LoadOptions(**options), transform
+            self.run(run_id, task), extract.Flow(source, target, stream, window), LoadOptions(**options), transform
         )
 
     def extract(self, source, target=None, *, window=None):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
 from typing import Any
@@ -161,6 +161,14 @@ class MySQL(Database):
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
         native = types.store(type_, index_width)
         return types.parse(native, self.collation if re.match(r"\w*(char|text|enum|set)\b", native) else "")
+
+    def within_row_limit(self, columns: Sequence[Column], indexed: Collection[str | None]) -> Sequence[Column]:
+        return types.within_row_limit(columns, indexed)
+
+    def _indexed(self, table: Table, names: Sequence[str]) -> str:
+        """Text and blobs can be indexed only by a prefix."""
+        declared = {row[0]: str(row[1]) for row in self.rows(Sql("SHOW COLUMNS FROM ", table))}
+        return ", ".join(self.quote(name) + "(100)" * bool(re.search("(text|blob)$", declared[name])) for name in names)
 
     def misfits(self, array: pa.Array, type_: ColumnType) -> Misfits:
         return types.misfits(array, type_)

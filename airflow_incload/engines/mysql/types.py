@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_incload.core.fit import Misfits
-from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.core.schema import Column, ColumnType, Kind
 
 ENGINE = "mysql"
 _INDEX_CHARACTERS = 760  # InnoDB indexes 3,072 bytes, at four to a character
+_ROW_BYTES = 56_000  # leaves room for columns of other types, and for later ones
+_BASIC_PLANE = r"\x{0}-\x{FFFF}"
+_REPERTOIRES = {
+    "ascii": r"\x00-\x7F",
+    "latin1": r"\x00-\x7F\xA0-\xFF\x81\x8D\x8F\x90\x9D" + bytes(range(128, 160)).decode("cp1252", "ignore"),
+    **dict.fromkeys(["utf8", "utf8mb3", "ucs2"], _BASIC_PLANE),
+}
 _INTEGERS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}
 _LOB_BYTES = {"tiny": 255, "": 65_535, "medium": 16_777_215, "long": None}
 _SIZED = {
@@ -48,8 +57,9 @@ def parse(native: str, collation: str = "") -> ColumnType:
         kind, labels = Kind.TEXT, [label.replace("''", "'").replace("\\\\", "\\") for label in quoted]
     elif re.search("geom|point|linestring|polygon|vector", base):
         kind = Kind.BINARY
+    charset = collation.partition("_")[0].replace("utf8mb4", "")
     unsigned = kind is Kind.INTEGER and ("unsigned" in native or base == "bit")
-    return ColumnType(kind, size, scale, unsigned, tuple(labels), ENGINE, native, collation)
+    return ColumnType(kind, size, scale, unsigned, tuple(labels), ENGINE, native, collation, charset)
 
 
 def store(type_: ColumnType, index_width: int) -> str:
@@ -110,9 +120,29 @@ def of_field(field: Any) -> ColumnType:
     return parse(f"varchar({characters})" if 0 < characters <= 255 else "longtext")
 
 
+def within_row_limit(columns: Sequence[Column], indexed: Collection[str | None]) -> list[Column]:
+    """A row's varchars may take 65,535 bytes together, at four to a character. Text is kept outside the row."""
+    sizes = {
+        each.name: 4 * (each.type.size or 0) for each in columns if each.type.native.startswith(("varchar", "char"))
+    }
+    roomier = set()
+    for name in sorted(sizes.keys() - indexed, key=lambda name: (-sizes[name], name)):
+        if sum(size for other, size in sizes.items() if other not in roomier) > _ROW_BYTES:
+            roomier.add(name)
+    return [
+        replace(each, type=parse("longtext", each.type.collation)) if each.name in roomier else each for each in columns
+    ]
+
+
 def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
     base = re.split(r"\W", type_.native)[0]
-    if type_.kind is Kind.FLOAT:
+    if type_.kind is Kind.TEXT and type_.charset in _REPERTOIRES:
+        outside = pc.match_substring_regex(array, f"[^{_REPERTOIRES[type_.charset]}]")
+        yield outside, f"has a character that {type_.charset} lacks"
+    if type_.kind is Kind.TIMESTAMPTZ:
+        seconds = pc.divide(array.view(pa.int64()), 10**6)
+        yield pc.or_(pc.less(seconds, 1), pc.greater_equal(seconds, 2**31)), "is outside the years 1970 to 2038"
+    elif type_.kind is Kind.FLOAT:
         yield pc.invert(pc.is_finite(array)), "is not a number that MySQL can hold"
         if digits := re.search(r",(\d+)\)", type_.native):
             yield pc.not_equal(pc.round(array, int(digits[1])), array), f"would be rounded by {type_}"

@@ -34,7 +34,7 @@ _SETTINGS = """SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle
     set_config('bytea_output', 'hex', true), set_config('jit', 'off', true)"""
 
 _COLUMNS = """SELECT attname, NOT attnotnull, attgenerated <> '', array_position(indkey::int2[], attnum) < indnkeyatts,
-    array_position(indkey::int2[], attnum), atttypid, atttypmod
+    array_position(indkey::int2[], attnum), attidentity = 'a', atttypid, atttypmod
     FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
     WHERE attnum > 0 AND NOT attisdropped AND attrelid = to_regclass("""
 
@@ -138,8 +138,8 @@ class Postgres(Database):
         rows = self.rows(Sql(_COLUMNS, self._name(statements.table(name)), ") ORDER BY attnum"))
         if not rows:
             return None
-        kinds = self._types([row[5:] for row in rows])
-        columns = (Column(row[0], type_, row[1], row[2]) for row, type_ in zip(rows, kinds, strict=True))
+        kinds = self._types([row[6:] for row in rows])
+        columns = (Column(row[0], type_, row[1], row[2], row[5]) for row, type_ in zip(rows, kinds, strict=True))
         key = sorted((row for row in rows if row[3]), key=lambda row: row[4])
         return Schema(tuple(columns), tuple(row[0] for row in key))
 
@@ -198,6 +198,8 @@ class Postgres(Database):
         # Searching the whole buffer first spares most chunks the search value by value.
         if is_text(array) and b"\0" in (array.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
             yield pc.match_substring(array, "\0"), "has a NUL byte, which PostgreSQL's text cannot hold"
+        if type_.native.startswith("character("):
+            yield pc.ends_with(array, " "), f"would lose its trailing space in {type_}"
 
     def _blocks(self, query: Query, form: str, size: int) -> Iterator[tuple[bytearray, int]]:
         alone = not self.in_transaction

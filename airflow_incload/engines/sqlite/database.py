@@ -39,6 +39,7 @@ class SQLite(Database):
     name = "SQLite"
     driver_error = sqlite3.Error
     dialect = SQLiteDialect(paramstyle="qmark")
+    times_are_text = True
     loads_directly = False  # a large write locks out readers, and the source may be one
 
     def _connect(self) -> sqlite3.Connection:
@@ -149,7 +150,20 @@ class SQLite(Database):
     def widen_column(self, table: Table, column: Column) -> None:
         """SQLite cannot change a type, so a new column takes the old one's values and name."""
         old, new = self.quote(column.name), self.quote(f"{SCRATCH_PREFIX}wider")
-        self.execute(Sql("ALTER TABLE ", table, f" ADD {new} {column.type.native}"))
+        about = Sql(
+            'SELECT "notnull", dflt_value FROM pragma_table_info(',
+            bind(table.name),
+            ") WHERE name = ",
+            bind(column.name),
+        )
+        [(required, default)] = self.rows(about)
+        if required and default is None:
+            raise errors.SchemaError(
+                f"{table.name}.{column.name} must be widened to {column.type}, and SQLite cannot keep its NOT NULL "
+                "while doing so. Make the table anew with that type; nothing was loaded."
+            )
+        rules = f"{' NOT NULL' * required}{'' if default is None else f' DEFAULT {default}'}"
+        self.execute(Sql("ALTER TABLE ", table, f" ADD {new} {column.type.native}{rules}"))
         self.execute(Sql("UPDATE ", table, f" SET {new} = {old}"))
         self.execute(Sql("ALTER TABLE ", table, f" DROP {old}"))
         self.execute(Sql("ALTER TABLE ", table, f" RENAME {new} TO {old}"))
@@ -174,6 +188,18 @@ class SQLite(Database):
         if type_.kind is Kind.DECIMAL and "TEXT" in type_.native.upper():
             return sa.func.incload_digits(value)
         return Sql("(", value, " COLLATE BINARY)") if type_.kind is Kind.TEXT else value
+
+    def grouped(self, value: Expr, type_: ColumnType) -> Expr:
+        is_time = type_.kind in MOMENTS and (type_.scale or 0) <= 6
+        return sa.func.coalesce(sa.func.incload_instant(value), value) if is_time else self.exact(value, type_)
+
+    def among(self, value: Expr, others: Expr, type_: ColumnType) -> Expr:
+        if type_.kind not in MOMENTS:
+            return super().among(value, others, type_)
+        dated = sa.select(sa.func.min(others)).where(others >= _YEARS[0]).scalar_subquery()
+        recent = value >= sa.func.coalesce(sa.func.date(sa.func.substr(dated, 1, 10), "-2 days"), _YEARS[0])
+        respelt = sa.and_(recent, sa.func.incload_instant(value).in_(sa.select(sa.func.incload_instant(others))))
+        return sa.or_(super().among(value, others, type_), respelt)
 
     def cursor_kind(self, relation: sa.FromClause, column: Column) -> Kind:
         """Times are kept as text or as numbers, under any declared type."""

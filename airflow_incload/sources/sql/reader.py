@@ -137,10 +137,20 @@ class SqlReader(Reader):
     def pending(self, saved: Position) -> Expr:
         """Rows that may have changed since the load that saved this position."""
         if not self.source.cursor:
-            return sa.false()
+            return self._since_last_run(saved) if self.uses_last_run else sa.false()
         if saved.watermark is None:
             return sa.true()
         return self.stamp.pending(saved) if self.stamp else self.db.row_versions().since(saved.watermark)
+
+    def _since_last_run(self, saved: Position) -> Expr:
+        if last_run.mentioned(self.source.query):
+            raise RefusedError(
+                "A check cannot tell what a query with $LastRun is yet to load. Put that filter in where."
+            )
+        self._go_back(saved.watermark)
+        since = sa.and_(*self.filters)
+        self._bind(last_run.BEGINNING)
+        return since
 
     def has_new_rows(self, position: Position) -> bool:
         if self.uses_last_run:

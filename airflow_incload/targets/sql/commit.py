@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.standing import has_moved, next_state
-from airflow_incload.core.watermark import StreamState
+from airflow_incload.core.watermark import Position, StreamState
 from airflow_incload.targets.sql import witness
+from airflow_incload.targets.sql.ledger_tables import STREAMS
 from airflow_incload.targets.sql.load import Load
 
 
@@ -18,16 +19,15 @@ def commit(load: Load, began: float) -> LoadResult:
     counts.check(load.name.name)
     confirmed = min(load.batch.set_aside, counts.unchanged)  # the dedupe has counted these
     counts.read, counts.unchanged = counts.read - confirmed, counts.unchanged - confirmed
-    new_rejects = load.reject_log.keep(load.id, counts.read, load.partition)
+    rejects_changed = load.reject_log.keep(load.id, counts.read, load.partition)
     state = _next_state(load)
     notes = (*filter(None, [header.start.note, load.standing.note]), *load.notes, *load.layout.changes)
     result = LoadResult(load.name.name, header.reading.range, counts, state, 0, load.id, notes, before, load.partition)
     news = (
         counts.changed,
-        new_rejects,
+        rejects_changed,
         load.recorded,
         header.start.note,
-        header.replays,
         load.edits and load.edits.has_news,
     )
     if before and not (any(news) or has_moved(before, state)):
@@ -36,7 +36,7 @@ def commit(load: Load, began: float) -> LoadResult:
     load.ledger.ensure()
     for write in (*load.at_commit, *([load.edits.write] if load.edits else [])):
         write()
-    _retire_predecessors(load)
+    _settle_neighbours(load)
     result = replace(result, state=load.ledger.save(state, before), seconds=time.monotonic() - began)
     load.ledger.log(result, "repair" if header.repairs else load.options.mode.label, load.layout.changes)
     load.db.commit()
@@ -50,6 +50,9 @@ def _next_state(load: Load) -> StreamState:
     state = replace(
         state, keys=tuple(load.layout.keys), witness=load.witness, highest=load.highest, delivered=load.delivered
     )
+    state = replace(state, cursor_rewritten=load.cursor_rewritten)
+    if load.existing and not load.options.mode.reads_everything:
+        state = replace(state, first_columns=load.neighbours.first_columns)
     if not state.stores_rows:
         return state
     unwitnessed = state.witness is None and load.counts.unchanged
@@ -58,10 +61,13 @@ def _next_state(load: Load) -> StreamState:
     return state
 
 
-def _retire_predecessors(load: Load) -> None:
-    """A changed query is a new stream. If it is changed back, the old one must not resume where it was."""
-    counts = load.counts
-    if load.header.start.at_beginning and (counts.updated or (counts.unchanged and load.state is None)):
-        for other in load.others:
-            if other.stream.source.place == load.header.stream.source.place:
-                load.ledger.save(replace(other, retired=True), other)
+def _settle_neighbours(load: Load) -> None:
+    for other in load.lost:
+        load.ledger.delete(STREAMS, stream=other.stream.name)
+    # If a changed query is changed back, it must not resume where it was.
+    replaced = load.neighbours.predecessors(load.counts)
+    for other in load.neighbours.live:
+        if other in replaced:
+            load.ledger.save(replace(other, retired=True), other)
+        elif load.state and not load.trusted and other.stores_rows:  # what took our rows has taken theirs
+            load.ledger.save(replace(other, load_id=load.id, position=Position()), other)

@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import sqlalchemy as sa
 
-from airflow_incload.core.modes import DedupeOn
+from airflow_incload.core.modes import DedupeOn, History, recall_mode
 from airflow_incload.core.ports import Verdicts
 from airflow_incload.core.schema import BIGINT, Column
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Sql
 from airflow_incload.targets.sql.intake import ROW, Rows
 from airflow_incload.targets.sql.load import Load
+from airflow_incload.targets.sql.modes import history
 from airflow_incload.targets.sql.modes.upsert import differs
 
 
@@ -30,6 +31,10 @@ def dedupe(load: Load, on: DedupeOn) -> Verdicts:
     latest = load.compare.respelt(staged) if sparse else load.latest(staged)
     if on == "keys":
         wanted = load.compare.unseen(latest)
+    elif (
+        not sparse and load.state and isinstance(mode := recall_mode(load.state.mode, load.state.mode_fields), History)
+    ):
+        wanted = history.changes(load, mode, latest).rows
     else:
         wanted = latest if sparse else load.changes(latest, differs(load, latest.table)).rows
     if not (load.counts.rejected or sparse):

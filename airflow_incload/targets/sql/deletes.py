@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Sql, Table
+from airflow_incload.targets.sql.compare import NEW, Changes
 from airflow_incload.targets.sql.intake import Intake
 from airflow_incload.targets.sql.load import Load
 
@@ -42,12 +44,6 @@ def in_scope(load: Load, source_filter: Expr | None, scope: Scope) -> list[Expr]
     return conditions
 
 
-def other_feeders(load: Load) -> list[str]:
-    """The streams whose rows in the table this stream's source may never have had."""
-    ours = load.header.stream.source
-    return [other.stream.name for other in load.others if ours.is_query or other.stream.source.place != ours.place]
-
-
 def stage_keys(load: Load, keys: Extraction) -> Table:
     pairs = list(zip(keys.schema.columns, map(load.layout.column, load.layout.keys), strict=True))
     return Intake(load.db, Layout(pairs=pairs), None).stage(keys.chunks).table
@@ -58,13 +54,13 @@ class Deletes:
         self.source = source
         self.filter = filter_on_target(db, name, source.scope)
 
-    def find(self, load: Load) -> Gone:
+    def find(self, load: Load, changes: Changes) -> Gone:
         """Read the source's keys. Under the lock, they are newer than any row in the table."""
-        if others := other_feeders(load):
+        if others := load.neighbours.feeders(replace(load.counts, updated=changes.changed)):
             raise RefusedError(
-                f"{load.name.name} is also fed by the stream {others[0]}, whose rows would look deleted. Load each "
-                "into a table of its own or, if that stream is no more, delete its row from _incload_streams; "
-                "nothing was loaded."
+                f"{load.name.name} is also fed by the stream {others[0].stream.name}, whose rows would look deleted. "
+                "Load each into a table of its own or, if that stream is no more, delete its row from "
+                "_incload_streams; nothing was loaded."
             )
         load.db.run.doing("reading the source's keys")
         present = stage_keys(load, self.source.read_keys(load.layout.source_names(load.layout.keys)))
@@ -86,11 +82,30 @@ class Gone:
     ) -> None:
         self.load, self.scope, self.max_share, self.source_is_empty = load, scope, max_share, source_is_empty
         load.db.add_index(present, load.layout.keys)
-        found = sa.select(Sql("1")).select_from(present).where(load.compare.same_key(present, load.target))
-        self.missing = sa.and_(sa.true() if within is None else within, ~sa.exists(found))
+        self._present = present
+        self.missing = sa.and_(sa.true() if within is None else within, ~self._is_present(load.target))
+
+    def _is_present(self, rows: Table) -> Expr:
+        return sa.exists(
+            sa.select(Sql("1")).select_from(self._present).where(self.load.compare.same_key(self._present, rows))
+        )
+
+    def without(self, changes: Changes) -> Changes:
+        """The changes, less the rows that were deleted after they were read."""
+        load, rows = self.load, changes.rows
+        if not load.db.exists(rows.table, ~self._is_present(rows.table)):
+            return changes
+        left = load.compare.derive(
+            sa.select(*load.compare.values(rows.table, rows.extra)).where(self._is_present(rows.table)), rows.extra
+        )
+        load.counts.skipped += rows.count - left.count
+        return Changes(left, load.db.scalar(statements.count(left.table, left.table.c[NEW] == 1)))
 
     def delete(self) -> None:
+        """Before any other write, so that a unique value can pass from a deleted row to a new one."""
         self._apply(sa.delete(self.load.target), self.scope)
+        if self.load.counts.deleted and self.load.edits:  # or they would be laid over another row with that key
+            self.load.at_commit.append(self.load.edits.forget_orphans)
 
     def mark(self, column: Expr, value: Expr) -> None:
         values: dict[Any, Any] = {column: value, **self.load.stamp}
@@ -101,7 +116,7 @@ class Gone:
         load.counts.deleted = gone = db.execute(statement.where(*live, self.missing))
         if not gone or self.max_share >= 1:
             return
-        before = gone + db.scalar(statements.count(load.target, *live)) - load.counts.inserted
+        before = gone + db.scalar(statements.count(load.target, *live))
         if self.source_is_empty or gone > self.max_share * before:
             found = "no rows at all" if self.source_is_empty else f"lost {gone:,} of {before:,} rows"
             raise RefusedError(

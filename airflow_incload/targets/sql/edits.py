@@ -6,6 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +19,7 @@ from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.layout import Layout
 from airflow_incload.core.rejects import Rejects
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import Column, Schema
+from airflow_incload.core.schema import Column, Kind, Schema
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.values import chunk_of, from_spelling, spell, spelt_out
 from airflow_incload.core.watermark import digest
@@ -61,6 +62,7 @@ class Edits:
                 )
             self.saved[edit.column][tuple(edit.key.values())] = edit
         self._unwritten: list[SavedEdit] = []
+        self._staged: dict[str, StagedCells] = {}
 
     def save(self, edits: Sequence[Edit], fixed: Sequence[str], also: dict[Any, Any]) -> list[SavedEdit]:
         """``fixed`` names more columns that cannot be edited. ``also`` is set on every edited row."""
@@ -124,9 +126,12 @@ class Edits:
                 continue
             column = self.schema.get(name, "")
             cells = StagedCells(self, column, {key: edit.value for key, edit in saved.items()})
+            self._staged[name] = cells
             given = [rows.c[absent(name)] == 0] if absent(name) in rows.c else []
             found = cells.found_in(rows, *newer, *given)
-            news = {key: value for key, value in found if key in saved and value != saved[key].source_value}
+            news = {
+                key: value for key, value in found if key in saved and not _same(value, saved[key].source_value, column)
+            }
             self._unwritten += [replace(saved[key], source_value=value) for key, value in news.items()]
             cells.set_in(rows, {rows.c[absent(name)]: 0} if given else {})
 
@@ -134,12 +139,9 @@ class Edits:
         """Those whose rows were deleted for good."""
         orphans = []
         for name, saved in self.saved.items():
-            column = replace(self.schema.find(name) or self.keys[0], name=name, nullable=True)
-            there = (
-                dict(StagedCells(self, column, dict.fromkeys(saved)).found_in(self.table))
-                if name in self.table.c
-                else {}
-            )
+            if name not in self._staged and (column := self.schema.find(name)):
+                self._staged[name] = StagedCells(self, replace(column, nullable=True), dict.fromkeys(saved))
+            there = dict(self._staged[name].found_in(self.table)) if name in self._staged else saved
             orphans += [edit for key, edit in saved.items() if key not in there]
         self._forget(orphans)
 
@@ -189,6 +191,12 @@ class Edits:
                 raise RefusedError(f"{self.table.name}.{column.name} cannot be edited, since loads go by it.")
             grouped[column][tuple(map(spell, edit.key_values(names)))] = edit
         return grouped
+
+
+def _same(one: str | None, other: str | None, column: Column) -> bool:
+    """A decimal gains zeros when its column is widened."""
+    numbers = column.type.kind is Kind.DECIMAL and one and other
+    return one == other or bool(numbers and Decimal(one or 0) == Decimal(other or 0))
 
 
 class StagedCells:

@@ -44,6 +44,8 @@ class Intake:
         self.refused = 0
         self.tap: Callable[[pa.RecordBatch], None] | None = None
         """Sees each chunk of good rows."""
+        self.on_accepted: Callable[[pa.RecordBatch], None] | None = None
+        """Sees them too, as the source gave them."""
 
     def stage(self, chunks: Chunks, *, numbered: bool = False, folded: bool = False) -> Rows:
         number = self.db.store_type(BIGINT)
@@ -64,7 +66,7 @@ class Intake:
     def _move(self, rows: QueryRows, table: Table, extra: Sequence[str]) -> int | None:
         """Rows of equal types need no checks, and so need not pass through this process."""
         pairs, query = self.layout.pairs, rows.query
-        if self.tap or set(extra) - {ROW} or len(pairs) != len(rows.columns):
+        if self.tap or self.on_accepted or set(extra) - {ROW} or len(pairs) != len(rows.columns):
             return None
         if not all(source.type.same_as(target.type) for source, target in pairs):
             return None
@@ -90,6 +92,8 @@ class Intake:
         self.read += chunk.num_rows
         self.refused += chunk.num_rows - fitted.num_rows
         self.db.run.advance(chunk.num_rows)
+        if self.on_accepted:
+            self.on_accepted(chunk if good is None else chunk.filter(good))
         if self.tap:
             self.tap(fitted)
         return fitted

@@ -12,6 +12,7 @@ from airflow_incload.core.batch import Batch
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.layout import Layout, choose_keys, plan_layout
 from airflow_incload.core.modes import LOAD_NUMBER, LoadOptions
+from airflow_incload.core.neighbours import Neighbours
 from airflow_incload.core.results import Counts
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import BIGINT, Column, ColumnType, Schema, TableName
@@ -49,35 +50,42 @@ class Load:
 
         states = self.ledger.states()
         self.state = states.pop(self.header.stream.name, None)
-        self.others = [state for state in states.values() if not state.retired]
         intact = witness.is_intact(self.db, self.target, self.existing, self.state)
         self.standing = judge(self.header, self.state, intact)
         self.trusted = self.state if intact else None
         """The state, if the table still has the rows that it speaks of."""
+        others = witness.still_there(self.db, self.target, self.existing, list(states.values()))
+        self.lost = [state for state in states.values() if state not in others]
+        """Other streams whose rows are all gone."""
+        self.neighbours = Neighbours(self.header, self.db.run.caller, self.state, others)
 
         self.layout = self._plan(table.keys)
         for column in self.layout.added if self.existing else self.layout.columns:
             self.target.append_column(statements.column(column.name))
         cursor, horizons = self.header.reading.cursor, self.ledger.table_state().horizons
         self.compare = Comparer(self.db, self.layout, self.target, self.existing, cursor, horizons)
-        self.reject_log = RejectLog(self.ledger, self.header, options.max_rejects)
+        self.reject_log = RejectLog(self.ledger, self.header, options, self.layout.source_names(self.layout.keys))
         self.intake = Intake(self.db, self.layout, self.reject_log.rejects)
+        if self.reject_log.awaits_keys and not self.standing.stale:
+            self.intake.on_accepted = self.reject_log.accepted
         self.edits = self._edits()
         self._own: list[Column] = []
         self.stamp = self._stamp(table.track_changes)
         """What to set on every row that is written."""
-        self.overrules = False
+        self.cursor_rewritten = bool(self.trusted and self.trusted.cursor_rewritten)
+        is_truth = self.header.reading.current and not self.standing.stale and not self.neighbours.strangers
+        self.overrules = is_truth and (self.cursor_rewritten or self.edits is not None)
         """Incoming rows replace stored ones whatever their cursors."""
 
         # For the commit
         self.counts = Counts(null_cursors=self.header.reading.null_cursors)
         self.notes: list[str] = []
         self.partition: str | None = None
-        self.delivered = ""
+        self.delivered = self.trusted.delivered if self.trusted else ""
         self.witness = self.trusted.witness if self.trusted else None
         same_cursor = self.trusted and self.trusted.cursor == (cursor and cursor.name)
         self.highest: Any = self.trusted.highest if self.trusted and same_cursor else None
-        self._reach = self.highest if self.header.reading.current and not self.others else None
+        self._reach = self.highest if self.header.reading.current else None
         self.at_commit: list[Callable[[], object]] = []
         self.recorded = False
         """There is something to commit even if no row changed."""
@@ -86,7 +94,7 @@ class Load:
         schema, cursor = self.header.schema, self.header.reading.cursor
         if not schema.columns:
             return Layout()
-        return plan_layout(
+        layout = plan_layout(
             self.name.name,
             schema,
             self.existing,
@@ -102,6 +110,10 @@ class Load:
             store=self.db.store_type,
             on_change=self.options.on_schema_change,
         )
+        if self.existing is None:
+            narrowed = self.db.within_row_limit(layout.columns, {*layout.keys, layout.cursor})
+            layout.pairs = [(source, column) for (source, _), column in zip(layout.pairs, narrowed, strict=True)]
+        return layout
 
     def _edits(self) -> Edits | None:
         if not (self.layout.pairs and self.ledger.count(EDITS, target_table=self.ledger.target_table)):
@@ -154,6 +166,8 @@ class Load:
         latest = rows if self.is_unique else self.compare.latest(rows)
         self.counts.duplicates = rows.count - latest.count
         latest = self.compare.respelt(latest)
+        if self.existing and self.trusted is None:
+            self.compare.refuse_other_spellings(latest)
         if self.edits:
             outdated = (
                 sa.select(Sql("1"))
@@ -166,7 +180,7 @@ class Load:
     @property
     def appended_columns(self) -> list[str]:
         """Those by which a row that is read again is known. Older rows hold NULL in a column added since."""
-        always = (self.trusted and self.trusted.first_columns) or self.header.schema.names
+        always = self.neighbours.first_columns
         known = [source.name for source, _ in self.layout.pairs if source.name not in self.header.reading.derived]
         names = [target.name for source, target in self.layout.pairs if source.name in always and source.name in known]
         return [name for name in names if self.existing and self.existing.find(name)]
@@ -228,7 +242,9 @@ class Load:
             return sa.true()
         if self.standing.stale and self.header.reading.current:
             return sa.false()  # the later read saw every row as it is, whatever its cursor says
-        return self.compare.not_older(rows, stale=self.standing.stale, reach=self._reach)
+        # Another source's row may be rightly newer, unless it is from the future.
+        only_after = self.header.reading.read_at if self.neighbours.strangers else None
+        return self.compare.not_older(rows, stale=self.standing.stale, reach=self._reach, only_after=only_after)
 
     def changes(self, rows: Rows, differs: Expr, among: Expr | None = None) -> Changes:
         if self.existing is None:
@@ -266,6 +282,8 @@ class Load:
         matches = (table.c[NEW] == 0, self.compare.same_key(self.target, table), self.may_replace(table))
         updated = self.db.execute(sa.update(self.target).where(*matches, *conditions).values(values | self.stamp))
         self._wrote(table, table.c[NEW] == 0)
+        if self.witness and (name := self.layout.cursor) in self.witness and self.target.c[name] in values:
+            self.cursor_rewritten |= not self.db.exists(self.target, *witness.equal_to(self.target, self.witness))
         return updated
 
     # The witness

@@ -13,12 +13,12 @@ import sqlalchemy as sa
 
 from airflow_incload.core.modes import DELETED_AT, Append, AppendNew, History
 from airflow_incload.core.ports import Audit, Ranges
-from airflow_incload.core.results import Difference, ReconcileResult
+from airflow_incload.core.results import Counts, Difference, ReconcileResult
 from airflow_incload.core.values import spelt_out
 from airflow_incload.engines import checksums, statements
 from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.targets.sql.compare import NEW, Changes
-from airflow_incload.targets.sql.deletes import Gone, in_scope, other_feeders, stage_keys
+from airflow_incload.targets.sql.deletes import Gone, in_scope, stage_keys
 from airflow_incload.targets.sql.ledger_tables import REJECTS
 from airflow_incload.targets.sql.load import Load
 from airflow_incload.targets.sql.modes import history, upsert
@@ -70,7 +70,7 @@ class Reconciliation:
         self.db.run.doing(f"comparing the rows of {load.name.name}")
         load.batch = replace(load.batch, chunks=self.audit.rows(load.layout.source_names(self.by), self.ranges).chunks)
         load.intake.rejects = None
-        load.overrules = load.is_unique and not load.others
+        load.overrules = load.is_unique and not load.neighbours.strangers
         if isinstance(self.mode, Append):
             rows = load.stage()
             missing = load.compare.surplus(rows, load.appended_columns)
@@ -86,7 +86,12 @@ class Reconciliation:
     def _gone(self) -> Gone | None:
         """Rows that the source no longer has are rightly kept by the modes that only add."""
         load = self.load
-        if not self.keyed or isinstance(self.mode, AppendNew) or load.options.ignore_case or other_feeders(load):
+        if (
+            not self.keyed
+            or isinstance(self.mode, AppendNew)
+            or load.options.ignore_case
+            or load.neighbours.feeders(Counts())
+        ):
             return None
         present = stage_keys(load, self.audit.keys(load.layout.source_names(self.by), self.ranges))
         within = checksums.in_ranges(self.db, self._cells(self.by), self.ranges)
@@ -122,11 +127,11 @@ class Reconciliation:
     def repair(self) -> None:
         load = self.load
         load.prepare()
-        if isinstance(self.mode, History):
-            history.write(load, self.mode, self.changes)
-        else:
-            upsert.write(load, self.changes)
         if self.gone and self.ended is not None:
             self.gone.mark(self.ended, bind(load.header.reading.read_at))
         elif self.gone:
             self.gone.delete()
+        if isinstance(self.mode, History):
+            history.write(load, self.mode, self.changes)
+        else:
+            upsert.write(load, self.changes)

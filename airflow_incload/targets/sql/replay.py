@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,6 +14,7 @@ from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import Append, AppendHigher, LoadOptions, Mode, Replace, recall_mode
 from airflow_incload.core.partition import IntoPartition
+from airflow_incload.core.rejects import record_fields
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Column, Schema
 from airflow_incload.core.values import chunk_of, from_spelling, spell
@@ -52,7 +52,7 @@ def _mode(ledger: Ledger, state: StreamState, name: str | None) -> Mode:
 
 
 def _chunk(schema: Schema, rejects: list[dict[str, Any]]) -> pa.RecordBatch:
-    records = [_fields(reject["record"]) for reject in rejects]
+    records = [record_fields(reject["record"]) for reject in rejects]
     arrays = [
         from_spelling([spell((r or {}).get(column.name)) for r in records], column.type) for column in schema.columns
     ]
@@ -62,12 +62,3 @@ def _chunk(schema: Schema, rejects: list[dict[str, Any]]) -> pa.RecordBatch:
     for name, texts in extras.items():
         chunk = chunk.append_column(name, pa.array(texts, pa.string()))
     return chunk
-
-
-def _fields(record: str) -> dict[str, Any] | None:
-    """A bad row stays bad until someone has rewritten it as a JSON object."""
-    try:
-        fields = json.loads(record, parse_float=str)
-    except ValueError:
-        return None
-    return fields if isinstance(fields, dict) else None

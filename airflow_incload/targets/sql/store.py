@@ -104,14 +104,19 @@ class SqlStore(Store):
         self._schema()
         source_filter = filter_on_target(self.db, self.name, source.scope)
         self._lock()  # before the source's snapshot, so that the table has nothing newer than that
-        state = self.ledger.states().get(stream.name)
+        states = self.ledger.states()
+        if (state := states.get(stream.name)) is None and states:
+            raise ConfigError(
+                f"{self.name.name} is loaded by {min(states)}, and not by {stream.name}. "
+                "Give the check the same source, target and stream as the load."
+            )
         mode = modes.Upsert() if state is None else recall_mode(state.mode, state.mode_fields)
         if state and state.mode == modes.Replace.name:
             mode = modes.Upsert() if state.keys else modes.Append()
         if mode is None or (state and state.transformed):
             how = "through a transform" if mode else f"with {state.mode if state else ''}"
             raise RefusedError(f"{self.name.name} is loaded {how}, so it is not meant to equal its source.")
-        audit = source.audit(state.position if state else None)
+        audit = source.audit(_loaded_up_to(state) if state else None)
         start = Start(state.position, state.revision, state.load_id) if state else Start()
         header = Header(new_id(), stream, source.definition, start, audit.schema, audit.reading, new_id(), repairs=True)
         load = Load(self.table, Batch(header, ()), LoadOptions(mode=mode, max_delete_share=max_delete_share))
@@ -190,7 +195,16 @@ class SqlStore(Store):
         if not (keys := self.row_key()):
             raise ConfigError(f"{self.name.name} has no primary key to name a row by. Set keys on the target.")
         table = statements.table(self.name, schema.names)
-        stamp = {table.c[LOAD_NUMBER]: next_number(self.db, table, True)} if LOAD_NUMBER in table.c else {}
+        stamp: dict[Any, Any] = (
+            {table.c[LOAD_NUMBER]: next_number(self.db, table, True)} if LOAD_NUMBER in table.c else {}
+        )
+        for state in self.ledger.states().values():  # or MySQL's ON UPDATE would move it
+            if (
+                state.cursor
+                and (cursor := schema.find(state.cursor))
+                and not (cursor.fixed or cursor.generated or cursor.name in keys)
+            ):
+                stamp.setdefault(table.c[cursor.name], table.c[cursor.name])
         return Edits(self.ledger, table, schema, keys), stamp
 
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
@@ -198,3 +212,13 @@ class SqlStore(Store):
             self.db.begin_write(TableName(EVENTS.name, self.ledger.schema))
             self.ledger.event(kind, stream.name if stream else None, detail)
             self.db.commit()
+
+
+def _loaded_up_to(state: StreamState) -> Position:
+    """A stream that has only been backfilled has no watermark, but its rows can be checked all the same."""
+    position = state.position
+    return (
+        Position(state.highest)
+        if position.watermark is None and not position.held and state.highest is not None
+        else position
+    )

@@ -56,6 +56,17 @@ def is_intact(db: Database, table: Table, schema: Schema | None, state: StreamSt
     return db.exists(table, *conditions)
 
 
+def equal_to(table: Table, witness: dict[str, Any]) -> list[Expr]:
+    return [table.c[name] == bind(value) for name, value in witness.items() if value is not None]
+
+
+def still_there(db: Database, table: Table, schema: Schema | None, states: list[StreamState]) -> list[StreamState]:
+    """Without the streams that had rows in a table that is now empty. A refill could pass for their witnesses."""
+    if not states or (schema and db.exists(table)):
+        return states
+    return [state for state in states if state.witness is None or not state.stores_rows]
+
+
 def spare(ledger: Ledger, table: Table, schema: Schema, survives: Expr) -> None:
     """Before rows are deleted on purpose, move the witnesses that are among them to rows that stay."""
     db = ledger.db

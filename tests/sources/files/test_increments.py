@@ -265,7 +265,6 @@ def test_files_without_rows_give_no_columns_yet(jobs, folder):
         assert (nothing.schema.columns, list(nothing.chunks), nothing.reading.position) == ((), [], Position())
 
 
-@pytest.mark.xfail(raises=ConfigError, reason="a SQL target does not yet take a batch without columns")
 def test_the_first_run_may_find_no_file(jobs, folder, warehouse):
     source, target = folder.source(cursor="id"), warehouse.target(keys=["id"])
     assert counts(jobs.load(source, target)) == counts(jobs.in_steps(source, target)) == {}

@@ -8,9 +8,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from airflow_incload import Append, History
-from airflow_incload.core.errors import DataError
+from airflow_incload import Append, History, Replace
+from airflow_incload.core.cursor import Window
+from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.schema import Kind
+from airflow_incload.jobs.sole import commit_watermark
 from airflow_incload.sources import records as module
 from airflow_incload.sources.records import Records
 from tests.support.harness import counts
@@ -45,7 +47,7 @@ def test_history_keeps_a_field_that_no_record_has(jobs, feed, warehouse, target)
     assert warehouse.rows("orders", "a, n") == [("x", 5), ("y", 5)]
 
 
-@pytest.mark.parametrize("engine", ["duckdb", "postgres", "mysql"])
+@pytest.mark.parametrize("engine", ["sqlite", "duckdb", "postgres", "mysql"])
 def test_numbers_widen_from_run_to_run_and_double_no_row(jobs, feed, warehouse):
     rows = []
     for id, price in enumerate([10, 10.5, Decimal("0.125"), 3]):
@@ -128,3 +130,40 @@ def test_what_has_no_table_form(item, message):
     with pytest.raises(DataError, match=message):
         (records := Records()).add(item)
         list(records)
+
+
+@pytest.mark.parametrize("nothing", [(), (pd.DataFrame(columns=["id", "at"]),)])
+def test_the_first_read_may_be_empty(jobs, feed, warehouse, target, nothing):
+    for load in (jobs.in_steps, jobs.load):
+        assert counts(load(feed.source(*nothing), target)) == {}
+    assert "orders" not in warehouse.tables()
+    for _ in range(2):
+        jobs.load(feed.source({"id": 1, "at": 1}), target, mode=Append())
+    assert warehouse.rows("orders") == [(1, 1)]
+
+
+def test_an_empty_backfill_changes_nothing(jobs, feed, target):
+    first = jobs.load(feed.source({"id": 1, "at": 1}), target)
+    result = jobs.load(feed.source(), target, window=Window(5, 6), on_schema_change="fail")
+    assert (result.load_id, result.state) == (None, first.state)
+
+
+def test_no_records_replace_a_table_only_if_allowed(jobs, feed, warehouse, target):
+    jobs.load(feed.source({"id": 1}, cursor=None), target, mode=Replace())
+    with pytest.raises(RefusedError, match="allow_empty"):
+        jobs.load(feed.source(cursor=None), target, mode=Replace())
+    jobs.load(feed.source(cursor=None), target, mode=Replace(allow_empty=True))
+    assert warehouse.rows("orders") == []
+
+
+def test_a_column_gets_its_type_from_its_first_value(jobs, feed, warehouse):
+    rows = [{"id": 1, "at": 1, "n": None}, {"id": 2, "at": 1, "n": 5}]
+    for count in (1, 2, 2):
+        jobs.load(feed.source(*rows[:count]), warehouse.target(), mode=Append())
+    assert warehouse.rows("orders", "id, n") == [(1, None), (2, 5)]
+
+
+def test_without_a_target_a_record_is_handed_over_once(jobs, feed):
+    first = {"id": 1, "at": 1, "n": 1}
+    commit_watermark(jobs.run(), jobs.extract(feed.source(first)))
+    assert jobs.extract(feed.source(first, {"id": 2, "at": 1, "other": 1})).rows == 1

@@ -6,8 +6,9 @@ import sqlalchemy as sa
 
 from airflow_incload.core.errors import RefusedError, TransientError
 from airflow_incload.core.modes import Append, AppendHigher, AppendNew
+from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.schema import Kind
-from airflow_incload.core.watermark import Position
+from airflow_incload.core.watermark import Position, StreamState
 from airflow_incload.engines.statements import Expr, bind
 from airflow_incload.targets.sql.intake import Rows
 from airflow_incload.targets.sql.ledger_tables import RECEIPTS
@@ -27,28 +28,33 @@ def append(load: Load) -> None:
     receipt.file()
 
 
-def not_yet_appended(load: Load, rows: Rows, *among: Expr) -> Rows:
+def not_yet_appended(load: Load, rows: Rows) -> Rows:
     """Rows that were read again are found in the table itself, which also survives a replay."""
-    trusted = load.trusted
-    taking_over = trusted is None or trusted.mode != load.options.mode.label
-    if not (load.existing and rows.count and (load.header.reading.rereads or taking_over)):
+    trusted, reading, neighbours = load.trusted, load.header.reading, load.neighbours
+    # A table that Replace or someone else filled may have any of the rows.
+    taking_over = not any(state and _appends(state) for state in (trusted, *neighbours.live))
+    if not (load.existing and rows.count and (reading.rereads or taking_over)):
         return rows
-    reading, place = load.header.reading, load.header.stream.source.place
     if reading.by_row_version and not load.header.schema.key:
         raise RefusedError(
             f"{load.name.name}: a row read again by its version looks like an equal, new one. Append by a cursor "
             "column, or read the source's primary key too; nothing was loaded."
         )
-    if any(other.mode == Append.name and other.stream.source.place != place for other in load.others):
+    among = []
+    if any(map(_appends, neighbours.strangers)):
         # Another source's rows may look the same. Only those up to this stream's highest cursor can be ours.
-        if load.state is None:
+        if load.state is None and not neighbours.kin:
             return rows
-        if load.layout.cursor and trusted and trusted.highest is not None:
+        if load.layout.cursor and trusted and trusted.highest is not None and not neighbours.kin:
             stored, order = load.target.c[load.layout.cursor], load.compare.order
-            among = (*among, sa.or_(stored.is_(None), order(stored) <= order(bind(trusted.highest))))
+            among.append(sa.or_(stored.is_(None), order(stored) <= order(bind(trusted.highest))))
     fresh = load.compare.surplus(rows, load.appended_columns, *among)
     load.counts.unchanged += rows.count - fresh.count
     return fresh
+
+
+def _appends(state: StreamState) -> bool:
+    return state.mode == Append.name or state.mode.startswith(IntoPartition.name)
 
 
 class Receipt:

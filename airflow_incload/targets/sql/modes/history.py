@@ -16,16 +16,18 @@ def history(load: Load, mode: History, deletes: Deletes | None) -> None:
     _check(load, mode)
     _, valid_to = (load.own_column(name, TIMESTAMPTZ) for name in (mode.valid_from, mode.valid_to))
     rows = load.latest()
-    if load.standing.stale and not load.header.replays:
+    if load.standing.stale:
         # A touched row keeps its old cursor here, so the cursor cannot tell which of two versions is newer.
-        load.counts.unchanged = rows.count
-        return
-    found = changes(load, mode, rows)
-    gone = deletes.find(load) if deletes and load.existing else None
+        unseen = load.compare.unseen(rows)
+        load.counts.unchanged, found = rows.count - unseen.count, Changes(unseen, unseen.count)
+    else:
+        found = changes(load, mode, rows)
+    gone = deletes.find(load, found) if deletes and load.existing and not load.standing.stale else None
+    found = gone.without(found) if gone else found
     load.prepare(index=load.layout.keys)
-    write(load, mode, found)
     if gone:
         gone.mark(valid_to, bind(load.header.reading.read_at))
+    write(load, mode, found)
 
 
 def changes(load: Load, mode: History, rows: Rows) -> Changes:

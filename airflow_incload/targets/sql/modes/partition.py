@@ -129,7 +129,8 @@ def _count_rows(load: Load, mode: IntoPartition, partition: Partition) -> Partit
     counts.read, counts.rejected = load.intake.read + repeats.dropped, load.intake.refused
     counts.inserted = 0 if receipt.seen else profiler.rows
     counts.unchanged = counts.read - counts.rejected - counts.inserted
-    load.delivered = repeats.remembered()
+    if not load.header.is_aside:
+        load.delivered = repeats.remembered()
     load.ledger.ensure()
     receipt.file()
     return profiler.partition() if overwrite or counts.inserted or counts.rejected else None

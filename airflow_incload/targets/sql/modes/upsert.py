@@ -22,13 +22,14 @@ def upsert(load: Load, deletes: Deletes | None) -> None:
         return
     rows = load.latest()
     changes = load.changes(rows, differs(load, rows.table))
-    gone = deletes.find(load) if deletes and load.existing else None
+    gone = deletes.find(load, changes) if deletes and load.existing else None
+    changes = gone.without(changes) if gone else changes
     load.prepare(key=load.layout.keys)
-    write(load, changes)
     if gone and mark is not None:
         gone.mark(mark, bind(load.header.reading.read_at))
     elif gone:
         gone.delete()
+    write(load, changes)
 
 
 def differs(load: Load, rows: sa.FromClause) -> Expr:
@@ -38,7 +39,10 @@ def differs(load: Load, rows: sa.FromClause) -> Expr:
 
 def write(load: Load, changes: Changes) -> None:
     if changes.changed:
-        names = [column.name for column in load.layout.columns if column.name not in load.layout.keys]
+        names = [
+            column.name for column in load.layout.columns if column.name not in load.layout.keys and not column.fixed
+        ]
+        load.compare.refuse_changes_to_fixed(changes)
         values = {load.target.c[name]: changes.rows.table.c[name] for name in names}
         load.counts.updated = load.update(
             changes, values | ({load.target.c[DELETED_AT]: sa.null()} if _marks(load) else {})
