@@ -142,6 +142,15 @@ def test_a_row_that_moves_to_another_range_of_the_cursor(jobs, new_db, engine, w
     assert warehouse.rows("orders", "id, status") == [(1, "paid"), (2, "new")]
 
 
+def test_a_run_that_read_between_the_plan_and_a_shard_puts_no_old_version_back(jobs, shop, source, warehouse, target):
+    extract = Sharded(jobs, source, target, 2)
+    between = jobs.extract(source, target)
+    shop.sql(f"update orders set status = 'paid', updated_at = '{at(180)}' where id = 3")
+    extract.read().commit()
+    jobs.commit(between, target)
+    assert warehouse.one("select status from orders where id = 3") == "paid"
+
+
 @pytest.mark.parametrize("engine", ["sqlite"])
 class TestRefusals:
     def test_a_missing_shard(self, jobs, source, target):

@@ -56,11 +56,20 @@ class Reading:
     """The rows show the source as it is now, so a row is right even where its cursor went back."""
     rereads: bool = True
     """Rows of earlier loads may be among them, and an append must look for those."""
+    doubt: str | None = None
+    """Why a row that equals a stored one may be new all the same. An append that meets one refuses."""
     null_cursors: int = 0
     by_row_version: bool = False
     transformed: bool = False
     derived: tuple[str, ...] = ()
     """Columns that a transform made. They may come out differently when a row is read again."""
+    last_shard_at: datetime | None = None
+    """When the last of its shards began to read."""
+
+    @property
+    def newest(self) -> datetime:
+        """No row is from a later snapshot. A read that began before this may hold older versions."""
+        return self.last_shard_at or self.read_at
 
 
 @dataclass(frozen=True)

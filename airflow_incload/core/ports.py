@@ -7,7 +7,7 @@ pyarrow, pandas or driver; all that waits for ``open``.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -17,11 +17,11 @@ from airflow_incload.core.batch import Batch, Chunks, Extraction, Header, Readin
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import RefusedError
-from airflow_incload.core.modes import DedupeOn, LoadOptions
+from airflow_incload.core.modes import DedupeOn, LoadOptions, Mode
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import Schema
+from airflow_incload.core.schema import ColumnType, Schema
 from airflow_incload.core.watermark import Dataset, Identity, Position, Stream, StreamState
 
 if TYPE_CHECKING:
@@ -95,8 +95,21 @@ class Source(Place):
         return None
 
 
+@dataclass(frozen=True)
+class Destination:
+    """Where rows will go, as far as is known when they are read. It is for sources that guess their types."""
+
+    mode: Mode | None = None
+    text_columns: frozenset[str] = frozenset()
+    """The names, in lower case, of those that the table has as text."""
+    loaded: Mapping[str, ColumnType] = field(default_factory=dict)
+    """The source's types at the last load."""
+
+
 class Reader(ABC):
     """An open source."""
+
+    destination = Destination()
 
     @property
     @abstractmethod
@@ -217,6 +230,10 @@ class Store(ABC):
     @abstractmethod
     def state(self, stream: Stream) -> tuple[StreamState | None, bool]:
         """The stream's state, and whether the table still holds the rows that it speaks of."""
+
+    @abstractmethod
+    def destination(self, state: StreamState | None) -> Destination:
+        """What the table means for a stream in that state."""
 
     @abstractmethod
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:

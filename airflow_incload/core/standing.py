@@ -66,7 +66,7 @@ def next_state(
         revision=before.revision if before else "",
         load_id=load_id,
         position=standing.fixed or reading.position,
-        read_at=reading.read_at,
+        read_at=reading.newest,
         mode=mode.label,
         mode_fields=mode_fields(mode),
         deletes=options.deletes,
@@ -90,7 +90,7 @@ def next_state(
     # The position is another load's, and so is all that gives it meaning.
     if standing.stale or header.replays:
         return replace(before, changed_by=changed_by)
-    return replace(before, read_at=max(before.read_at, reading.read_at), columns=state.columns, changed_by=changed_by)
+    return replace(before, read_at=max(before.read_at, reading.newest), columns=state.columns, changed_by=changed_by)
 
 
 def has_moved(before: StreamState, after: StreamState) -> bool:

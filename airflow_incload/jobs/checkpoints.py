@@ -30,6 +30,8 @@ def write(run: Run, stream: Stream, checkpoint: Checkpoint) -> str | None:
 
 
 def publish(run: Run, start: Start, result: LoadResult) -> None:
+    if run.services.variables is None:
+        return
     stream, before = result.state.stream, result.before
     current, wanted = read(run, stream), Checkpoint.of(result.state)
     if current and before and current.load_id == before.load_id and current.watermark != before.position.watermark:

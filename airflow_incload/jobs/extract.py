@@ -40,8 +40,10 @@ def opened(run: Run, flow: Flow) -> Iterator[tuple[Reader, Start, Checkpoint | N
     if flow.target:
         with flow.target.open(run) as store:
             state, intact = store.state(flow.stream)
+            destination = store.destination(state)
     with flow.source.open(run) as reader:
         if flow.target:
+            reader.destination = destination
             yield reader, choose_start(state, checkpoint, reader.definition, intact), checkpoint
         else:
             yield reader, sole.choose_start(checkpoint, reader.definition), checkpoint

@@ -11,7 +11,7 @@ from typing import Any
 from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError, IncloadError
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.ports import Destination, Source, Target
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Stream, choose_start
@@ -32,6 +32,8 @@ def load_source(
         checkpoint = checkpoints.read(run, stream)
         with flow.target.open(run) as store, flow.source.open(run) as reader:
             state, intact = store.state(stream)
+            destination = Destination() if transform else store.destination(state)
+            reader.destination = replace(destination, mode=options.mode)
             start = choose_start(state, checkpoint, reader.definition, intact)
             batch = begin(run, flow, reader, start, options.mode.reads_everything)
             if transform:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 
+from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log
@@ -40,7 +42,8 @@ def read_shard(run: Run, flow: Flow, planned: Manifest, number: int, everything:
             raise TransientError("The source changed its columns after the shards were planned. Clear the plan task.")
         folder = staging.new_folder()
         parts = staging.write(folder, prefetched(reader.narrow(batch.chunks, planned.shards[number])))
-    staged = staging.publish(folder, Manifest(planned.header, parts, shards=(planned.shards[number],)))
+    header = _read_until(planned.header, batch.header.reading.read_at)
+    staged = staging.publish(folder, Manifest(header, parts, shards=(planned.shards[number],)))
     log.info("%s: shard %s: read %s", flow.stream.source.label, number, f"{staged.manifest.rows:,}")
     return staged
 
@@ -54,4 +57,9 @@ def gather(run: Run, planned: Manifest, shards: Sequence[Manifest]) -> Staged:
         )
     staging = Staging(run)
     parts = tuple(part for shard in ours for part in shard.parts)
-    return staging.publish(staging.new_folder(), Manifest(planned.header, parts))
+    header = _read_until(planned.header, max(shard.header.reading.newest for shard in ours))
+    return staging.publish(staging.new_folder(), Manifest(header, parts))
+
+
+def _read_until(header: Header, moment: datetime) -> Header:
+    return replace(header, reading=replace(header.reading, last_shard_at=moment))

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from airflow_incload.core.batch import BROKEN, CHUNK_BYTES, ORIGIN, RAW, absent
 from airflow_incload.core.errors import DataError
-from airflow_incload.core.schema import Column, ColumnType, Kind, Schema
+from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind, Schema
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.values import MISFIT, arrow_type, as_text, convert, each
 from airflow_incload.sources import cells
@@ -41,10 +41,14 @@ class Records:
 
     :param known: Columns of earlier reads, with None for one that never had a value. They are all in the schema,
         and none with a narrower type.
+    :param loaded: Types that columns were last loaded with. Guessed numbers widen from those, if the records have them.
     """
 
-    def __init__(self, known: Mapping[str, ColumnType | None] | None = None) -> None:
+    def __init__(
+        self, known: Mapping[str, ColumnType | None] | None = None, loaded: Mapping[str, ColumnType] | None = None
+    ) -> None:
         self.known = known or {}
+        self._numbers = {name: t for name, t in (loaded or {}).items() if t.inferred and t.kind in NUMBERS}
         self.rows = 0
         self.broken = 0
         self._guesses = {name: Guess(name, type_) for name, type_ in self.known.items()}
@@ -113,7 +117,7 @@ class Records:
             if name in _NOTES:
                 self._notes.add(name)
                 continue
-            self._guesses.setdefault(name, Guess(name)).see(column)
+            self._guesses.setdefault(name, Guess(name, self._numbers.get(name))).see(column)
             omitted = 0 if column.absent is None else column.absent.true_count
             self._filled[name] = self._filled.get(name, 0) + records - omitted
             arrays |= {absent(name): column.absent} if omitted else {}

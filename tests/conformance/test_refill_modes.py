@@ -150,3 +150,9 @@ def test_append_to_a_table_that_someone_else_filled(jobs, warehouse, source, tar
     warehouse.sql("create table orders (id bigint, status text, updated_at <timestamp>)")
     warehouse.insert("orders", (1, "new", at(0)))
     assert counts(jobs.load(source, target, mode=Append())) == {"read": 3, "inserted": 2, "unchanged": 1}
+
+
+@pytest.mark.parametrize("mode", [Append(), AppendNew(), AppendHigher("id"), History()], ids=lambda mode: mode.name)
+def test_a_run_with_nothing_new_commits_nothing(jobs, source, target, mode):
+    jobs.load(source, target, mode=mode)
+    assert jobs.load(source, target, mode=mode).load_id is None

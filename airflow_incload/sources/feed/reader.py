@@ -64,7 +64,7 @@ class FeedReader(Reader):
         return self._read(Position(), None)
 
     def _read(self, saved: Position, initial: Any) -> Extraction:
-        began, records = now(), Records(_recall(saved.memo.get("columns", {})))
+        began, records = now(), Records(_recall(saved.memo.get("columns", {})), self.destination.loaded)
         if self.feed.cursor is None:
             self._take(records)
             return Extraction(records.schema, records, Reading(began, complete=True, current=True, rereads=False))
@@ -111,7 +111,7 @@ class FeedReader(Reader):
     def read_window(self, window: Window) -> Extraction:
         if (name := self.feed.cursor) is None:
             raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor.")
-        began, records = now(), Records()
+        began, records = now(), Records(loaded=self.destination.loaded)
         since, until = self._given(window.start, "The backfill's start"), self._given(window.end, "The backfill's end")
         self._take(records, since, until)
         sides = [f"{name} {sign} {bound}" for sign, bound in ((">=", since), ("<", until)) if bound is not None]

@@ -32,9 +32,12 @@ def count_lines(text: bytes) -> int:
 class Content:
     """Text is seen as UTF-8 without a byte-order mark, so zipping a file does not change its content."""
 
-    def __init__(self, run: Run, file: File, options: Options, *, patient: bool = False) -> None:
-        """A ``patient`` pass leaves a last line that may be half written for a later run."""
-        self.run, self.file, self.options, self.patient = run, file, options, patient
+    def __init__(self, run: Run, file: File, options: Options, *, patient: bool, mended: bool) -> None:
+        """A ``patient`` pass leaves a last line that may be half written for a later run.
+
+        :param mended: A row that is loaded cut short would be replaced by the whole one.
+        """
+        self.run, self.file, self.options, self.patient, self.mended = run, file, options, patient, mended
         self.format = options.format_of(file.name)
         self.start: Mark | None = None
         """``lines`` begins here."""
@@ -148,7 +151,7 @@ class Content:
                 yield self._buffer[:end]
 
     def _ends_in_mid_line(self) -> bool:
-        """Whether a last line without a line end is likely to go on. Its fields may tell the caller more."""
+        """Whether a last line without a line end is to wait. Its fields may tell the caller more."""
         if self._buffer[-1:] in (b"", *_LINE_ENDS):
             return False
         last = self._buffer[_end_of_lines(self._buffer, len(self._buffer)) :]
@@ -156,8 +159,8 @@ class Content:
         full_buffers = (self._length + len(self._buffer)) % _WRITE_BUFFER == 0
         # A JSON object shows where it ends. A CSV line that is cut in its last field looks whole.
         only_line = len(last) == len(self._buffer) + self._length and not self.options.column_names
-        likely = mid_character or (self.format != "jsonl" and (self.is_tail or full_buffers or only_line))
-        return likely and self.may_grow
+        suspect = self.is_tail or full_buffers or only_line or (self.file.shows_parts and not self.mended)
+        return (mid_character or (self.format != "jsonl" and suspect)) and self.may_grow
 
     def too_long(self) -> DataError:
         return DataError(

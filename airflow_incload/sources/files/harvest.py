@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -68,8 +68,9 @@ class _Parked:
 
 
 class Harvest:
-    def __init__(self, known: Sequence[Known], options: Options) -> None:
-        self.options = options
+    def __init__(self, known: Sequence[Known], options: Options, texts: Collection[str]) -> None:
+        """``texts`` names, in lower case, the columns that stay as written unless ``options`` give them a type."""
+        self.options, self.texts = options, texts
         self._fields: dict[str, _Field] = {}
         for column in known:
             self._field(column.name, column.type).gone = column.gone
@@ -82,7 +83,7 @@ class Harvest:
 
     def _field(self, name: str, known: ColumnType | None = None) -> _Field:
         if name.lower() not in self._fields:
-            declared = self.options.type_of(name)
+            declared = self.options.type_of(name) or (TEXT if name.lower() in self.texts else None)
             self._fields[name.lower()] = _Field(name, declared or known, declared is not None)
         return self._fields[name.lower()]
 
@@ -145,6 +146,9 @@ class Harvest:
         origins = [f"{file} {piece.unit} {number}" for number in numbers]
         self.first_broken = self.first_broken or f"{origins[0]} {reasons[0]}"
         return pa.record_batch({ORIGIN: origins, BROKEN: list(reasons), RAW: list(raws)})
+
+    def respells(self, name: str) -> bool:
+        return self._type(self._field(name)) != TEXT and any(name in file.spellings for file in self._files)
 
     def nulls(self, name: str) -> int:
         return self.rows - self._field(name).values

@@ -25,6 +25,7 @@ _BLOCK_BYTES = 2**20
 """Parsing makes several copies of a block, on two threads, and Arrow's allocator keeps what they once took."""
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|_SUCCESS$|_temporary/)")
+_OBJECT_STORES = frozenset({"s3", "gs", "abfs", "memory"})
 # Every store has its own names for these.
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime", "modify")
 _VERSIONS = ("ETag", "etag", "generation", "md5Hash", "created")
@@ -42,10 +43,20 @@ class File:
     version: str
     """A digest of all that the store changes when it is written. Empty if the store tells nothing of the kind."""
 
+    @property
+    def is_zipped(self) -> bool:
+        return self.name.lower().endswith(".gz")
+
+    @property
+    def shows_parts(self) -> bool:
+        """Whether it can be read while it is half written. Half a gzip fails, and an object appears whole."""
+        protocols = [self.fs.protocol] if isinstance(self.fs.protocol, str) else self.fs.protocol
+        return not self.is_zipped and _OBJECT_STORES.isdisjoint(protocols)
+
     def blocks(self) -> Iterator[bytes]:
         """Its bytes, unzipped."""
         with _store_errors(self.name), self.fs.open(self.path, "rb") as stored:
-            stream = gzip.GzipFile(fileobj=stored) if self.name.lower().endswith(".gz") else stored
+            stream = gzip.GzipFile(fileobj=stored) if self.is_zipped else stored
             try:
                 while block := stream.read(_BLOCK_BYTES):
                     yield block

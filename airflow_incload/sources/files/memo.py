@@ -46,6 +46,7 @@ class Known:
 class _Stored:
     files: str
     columns: tuple[Known, ...]
+    traced: bool = False
 
 
 def key_of(path: str) -> str:
@@ -57,6 +58,8 @@ class Memo:
     files: dict[str, Entry] = field(default_factory=dict)
     """By ``key_of`` their paths. Files that are gone stay, so that one that comes back is not loaded again."""
     columns: tuple[Known, ...] = ()
+    traced: bool = False
+    """Every row has named its file, from the first load on."""
 
     @classmethod
     def parse(cls, memo: dict[str, Any]) -> Memo:
@@ -67,11 +70,12 @@ class Memo:
         for key, stamp, version, rewritten, content, length in _PACKED.iter_unpack(base64.b64decode(record.files)):
             mark = Mark(content.hex(), length)
             files[key.hex()] = Entry(stamp.hex(), version.hex() if any(version) else "", mark, rewritten)
-        return cls(files, record.columns)
+        return cls(files, record.columns, record.traced)
 
     def dump(self) -> dict[str, Any]:
         packed = b"".join(
             _PACKED.pack(*map(bytes.fromhex, (key, stamp, version)), rewritten, bytes.fromhex(mark.digest), mark.length)
             for key, (stamp, version, mark, rewritten) in self.files.items()
         )
-        return dict(json.loads(stored.dump(_Stored(base64.b64encode(packed).decode(), self.columns))))
+        record = _Stored(base64.b64encode(packed).decode(), self.columns, self.traced)
+        return dict(json.loads(stored.dump(record)))

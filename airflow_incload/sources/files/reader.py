@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks, Extraction, Reading
 from airflow_incload.core.cursor import Cursor, now
-from airflow_incload.core.errors import DataError, RefusedError
+from airflow_incload.core.errors import DataError, RefusedError, SchemaError
+from airflow_incload.core.modes import Upsert
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Schema
@@ -53,9 +54,12 @@ class FileReader(Reader):
     def _read(self, position: Position, floor: Any, patient: bool) -> Extraction:
         reading, before = Reading(now(), position), Memo.parse(position.memo)
         found = survey(list_files(self.run, self.source.location, self.source.conn_id), before.files, self._content)
-        harvest = Harvest(before.columns, self.options)
+        # A cursor keeps its own type, since as text 10 would come before 9.
+        texts = self.destination.text_columns - {(self.source.cursor or "").lower()}
+        harvest = Harvest(before.columns, self.options, texts)
         finished = [self._gather(harvest, found, unread, patient) for unread in found.unread]
-        schema, after = self._checked(harvest), Memo(found.entries, harvest.known)
+        traced = bool(self.options.file_column) and (before.traced or not before.files)
+        schema, after = self._checked(harvest), Memo(found.entries, harvest.known, traced)
         reading.range = _in_words(found)
         reading.complete = all(finished) and floor is None and not before.files
         reading.rereads = found.repeats or not (before.files and found.unread)
@@ -68,8 +72,10 @@ class FileReader(Reader):
             reading.position = Position(reading.read_at if moved else position.watermark, memo=after.dump())
 
         chunks: Chunks = harvest.chunks(schema)
-        if found.repeats and found.loaded and not self.options.file_column:
-            chunks = chain(self._twins(harvest, found), chunks)
+        mode = self.destination.mode
+        if found.repeats and not (traced or (mode and mode.needs_keys)):
+            reading.doubt = _doubt(found)
+            chunks = chain(self._twins(harvest, found), chunks) if found.loaded else chunks
         chunks = _joined(chunks)
         if self.source.cursor and schema.columns:
             column = schema.get(self.source.cursor, "The cursor")
@@ -78,7 +84,8 @@ class FileReader(Reader):
         return Extraction(schema, chunks, reading)
 
     def _content(self, file: File, patient: bool = False) -> Content:
-        return Content(self.run, file, self.options, patient=patient)
+        mended = isinstance(self.destination.mode, Upsert)
+        return Content(self.run, file, self.options, patient=patient, mended=mended)
 
     def _gather(self, harvest: Harvest, found: Survey, unread: Unread, patient: bool) -> bool:
         """Returns whether the file was read to its end."""
@@ -102,6 +109,12 @@ class FileReader(Reader):
         unknown = {*self.options.types} - {"", *(column.name.lower() for column in harvest.known)}
         if unknown and schema.columns:
             log.warning("types names %s, which the files do not have.", ", ".join(sorted(unknown)))
+        cursor = schema.find(self.source.cursor or "")
+        if cursor and cursor.name.lower() in self.destination.text_columns and harvest.respells(cursor.name):
+            raise SchemaError(
+                f"The target has the cursor {cursor.name} as text, and its values cannot be put in order as the files "
+                f"spell them. Make it a {cursor.type.kind} column, or leave cursor out; nothing was loaded."
+            )
         return schema
 
     def _twins(self, harvest: Harvest, found: Survey) -> Iterator[pa.RecordBatch]:
@@ -111,12 +124,25 @@ class FileReader(Reader):
 
         def loaded() -> Iterator[pa.RecordBatch]:
             for file, mark in found.loaded:
-                content, again = self._content(file), Harvest(harvest.known, self.options)
+                content, again = self._content(file), Harvest(harvest.known, self.options, harvest.texts)
                 content.stop = mark
                 again.add(content)
                 yield from again.chunks(schema)
 
-        return twins(schema, harvest.chunks(schema), loaded())
+        compared = Schema(tuple(column for column in schema.columns if column.name != self.options.file_column))
+        return twins(compared, harvest.chunks(schema), loaded())
+
+
+def _doubt(found: Survey) -> str | None:
+    """The rows of a file that is gone cannot be looked at, as ``twins`` looks at those of the others."""
+    if not found.gone:
+        return None
+    name = next(unread.file.name for unread in found.unread if unread.repeats)
+    return (
+        f"They may be the old rows of {name}, which was rewritten, or equal rows of files that are gone. If no two "
+        "files share a row, reset the stream. To keep such rows apart, load a new table with file_column set; "
+        "nothing was loaded."
+    )
 
 
 def _in_words(found: Survey) -> str:

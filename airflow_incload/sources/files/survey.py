@@ -24,19 +24,25 @@ class Unread:
     """A file that grew after a rewrite is resumed: the writer may only have been finishing."""
     start: Mark | None = None
 
+    @property
+    def repeats(self) -> bool:
+        """Whether it may have rows that were loaded from it before."""
+        return self.state in ("rewritten", "resumed")
+
 
 @dataclass
 class Survey:
     entries: dict[str, Entry]
     """The memo's, brought up to date but for ``unread``."""
+    gone: bool
+    """A file that was loaded is no longer there, under any name."""
     unread: list[Unread] = field(default_factory=list)
     loaded: list[tuple[File, Mark]] = field(default_factory=list)
     """What was loaded of files, and is not to be read again."""
 
     @property
     def repeats(self) -> bool:
-        """Whether an unread file may have rows that were loaded from it before."""
-        return any(each.state in ("rewritten", "resumed") for each in self.unread)
+        return any(each.repeats for each in self.unread)
 
     def note(self, read: Unread, mark: Mark, unfinished: bool) -> None:
         file = read.file
@@ -57,7 +63,8 @@ def survey(files: Sequence[File], before: dict[str, Entry], content: Callable[[F
         if matches.get(key, (None, True))[0] is None:
             matches[key] = orphans.claim(key, content(file))
 
-    result = Survey({key: entry for key, entry in before.items() if key not in orphans.claimed})
+    entries = {key: entry for key, entry in before.items() if key not in orphans.claimed}
+    result = Survey(entries, gone=bool(orphans.gone - orphans.claimed))
     for key, file in listed.items():
         (mark, more), own = matches[key], result.entries.get(key)
         if mark is None:

@@ -14,10 +14,10 @@ from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.modes import LOAD_NUMBER, DedupeOn, LoadOptions, recall_mode
 from airflow_incload.core.partition import IntoPartition, Partition
-from airflow_incload.core.ports import Reader, Retention, Store, Verdicts
+from airflow_incload.core.ports import Destination, Reader, Retention, Store, Verdicts
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import Schema, TableName
+from airflow_incload.core.schema import Kind, Schema, TableName
 from airflow_incload.core.watermark import Position, Start, Stream, StreamState
 from airflow_incload.engines import statements
 from airflow_incload.targets.sql import upkeep, witness
@@ -48,6 +48,22 @@ class SqlStore(Store):
         intact = witness.is_intact(self.db, statements.table(self.name, schema.names if schema else ()), schema, state)
         self.db.rollback()
         return state, intact
+
+    def destination(self, state: StreamState | None) -> Destination:
+        self.db.begin_read()
+        schema = self.db.describe(self.name)
+        self.db.rollback()
+        if schema is None or (state and state.transformed):
+            return Destination()
+        loaded = state.columns if state else {}
+        texts = {c.name.lower() for c in schema.columns if c.type.kind is Kind.TEXT and not c.type.inferred}
+        # An engine keeps in text what it has no type for, such as a very long decimal.
+        stand_ins = {
+            name.lower()
+            for name, type_ in loaded.items()
+            if type_.kind is not Kind.TEXT and self.db.store_type(type_).kind is Kind.TEXT
+        }
+        return Destination(text_columns=frozenset(texts - stand_ins), loaded=loaded)
 
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
         began = time.monotonic()

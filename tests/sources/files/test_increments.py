@@ -7,8 +7,8 @@ from datetime import datetime
 
 import pytest
 
-from airflow_incload import Append, AppendHigher, AppendNew, History, Replace
-from airflow_incload.core.errors import ConfigError, RefusedError, SchemaError, TransientError
+from airflow_incload import Append, AppendHigher, AppendNew, History, Replace, Upsert
+from airflow_incload.core.errors import RefusedError, SchemaError, TransientError
 from airflow_incload.core.watermark import Position
 from airflow_incload.sources.files.memo import Entry, Mark, Memo, key_of
 from tests.support.databases import ENGINES
@@ -60,6 +60,44 @@ def test_a_rewritten_file_doubles_nothing_and_equal_rows_of_other_files_stay(fol
     folder.write("a.csv", csv("3,z", "2,y", "1,x"))
     folder.write("d.csv", csv("2,y"))
     assert append() == append() == ["1,x", "1,x", "2,y", "2,y", "3,z", "3,z"]
+
+
+@pytest.mark.parametrize("later", [{}, {"file_column": "file"}], ids=str)
+def test_a_row_that_may_be_from_a_file_that_is_gone_is_not_dropped(jobs, folder, target, append, later):
+    gone = folder.write("a.csv", csv("1,x"))
+    folder.write("b.csv", csv("2,y"))
+    stream = jobs.load(folder.source(), target, mode=Append()).state.stream
+    gone.unlink()
+    folder.write("b.csv", csv("3,z"))
+    assert append(**later) == ["1,x", "2,y", "3,z"]
+    folder.write("b.csv", csv("1,x", "3,z", "4,w"))
+    with pytest.raises(RefusedError, match=r"b\.csv, which was rewritten, or equal rows of files that are gone"):
+        append(**later)
+    with pytest.raises(RefusedError, match="reset the stream"):
+        jobs.commit(jobs.extract(folder.source(**later), target), target, mode=Append())
+    with target.open(jobs.run()) as store:
+        store.reset(stream, None, None)
+    assert append(**later) == ["1,x", "2,y", "3,z", "4,w"]
+
+
+def test_file_column_set_later_loses_no_row(folder, append):
+    folder.write("a.csv", csv("1,x"))
+    folder.write("b.csv", csv("2,y"))
+    append()
+    folder.write("b.csv", csv("1,x", "2,y"))
+    assert append(file_column="file") == ["1,x", "1,x", "2,y"]
+
+
+def test_an_upsert_reads_a_rewritten_file_alone(jobs, folder, warehouse):
+    target, gone = warehouse.target(keys=["id"]), folder.write("a.csv", csv("3,z"))
+    folder.write("b.csv", csv("1,x"))
+    folder.write("c.csv", csv("2,y"))
+    jobs.load(folder.source(), target)
+    gone.unlink()
+    folder.write("c.csv", csv("1,x", "2,z"))
+    assert counts(jobs.load(folder.source(), target)) == {"read": 2, "updated": 1, "unchanged": 1}
+    folder.write("c.csv", csv("1,x", "2,w"))
+    assert jobs.in_steps(folder.source(), target).counts.updated == 1
 
 
 def test_file_column_tells_the_rows_of_files_that_are_gone(folder, warehouse, append):
@@ -118,8 +156,25 @@ def test_a_growing_file_is_tailed_from_its_last_whole_line(jobs, folder, target,
     assert append() == ["1,x", "1,x", "2,y", "3,paid", "4,last"]
 
 
-def test_a_finished_file_needs_no_last_newline(jobs, folder, target, append):
+@pytest.mark.parametrize("in_steps", [False, True])
+@pytest.mark.parametrize("mode", [Append(), AppendNew(), History(), Upsert()], ids=lambda mode: mode.name)
+def test_a_file_first_seen_in_a_last_field_leaves_no_cut_row(jobs, folder, warehouse, mode, in_steps):
+    load, target = jobs.in_steps if in_steps else jobs.load, warehouse.target(keys=["id"])
+    for text in (csv("1,x") + "2,pa", "id\n"):
+        folder.append("a.csv", text)
+        load(folder.source(), target, mode=mode)
+    assert warehouse.rows("orders", "id, status") == [(1, "x"), (2, "paid")]
+
+
+def test_a_last_line_does_not_wait_in_an_upsert_or_a_gzip(jobs, folder, warehouse):
     folder.append("a.csv", csv() + "1,x")
+    assert jobs.load(folder.source(), warehouse.target(keys=["id"])).counts.inserted == 1
+    folder.append("b.csv.gz", gzip.compress(f"{csv()}2,y".encode()))
+    assert jobs.load(folder.source("*.gz"), warehouse.target(), mode=Append()).counts.inserted == 1
+
+
+def test_a_finished_file_needs_no_last_newline(jobs, folder, target, append):
+    folder.write("a.csv", csv() + "1,x")
     assert append() == ["1,x"]
     folder.append("a.csv", "\n1,x\nbroken\n")
     assert counts(jobs.load(folder.source(), target, mode=Append(), max_rejects=1))["inserted"] == 1

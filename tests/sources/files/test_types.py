@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from airflow_incload import Append
-from airflow_incload.core.errors import DataError
+from airflow_incload.core.errors import DataError, SchemaError
 from tests.support.databases import ENGINES
 
 
@@ -148,3 +148,30 @@ def test_an_existing_table_decides_value_by_value(jobs, folder, warehouse, targe
     assert warehouse.rows("orders") == [(1, "1.5", Decimal("1.50"), date(2024, 3, 1))]
     rejects = [("a.csv line 3", "ugly"), ("a.csv line 4", "ugly"), ("a.csv line 5", "bad")]
     assert warehouse.rows("_incload_rejects", "origin, kind") == rejects
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_text_columns_get_values_as_written(jobs, folder, warehouse):
+    warehouse.sql("create table orders (id int primary key, a text, b text, c text, d text, n numeric(6,2))")
+    written = ("1,50", "01.02.2024", "01/02/2024", "TRUE")
+    for id_, load in enumerate([jobs.load, jobs.in_steps]):
+        folder.write(f"{id_}.csv", f"id;A;b;c;d;n\n{id_};{';'.join(written)};1,50\n")
+        load(folder.source(), warehouse.target(keys=["id"]))
+    assert warehouse.rows("orders") == [(id_, *written, Decimal("1.5")) for id_ in (0, 1)]
+
+
+def test_a_cursor_in_a_text_column_keeps_its_order_and_its_spelling(jobs, folder, warehouse):
+    warehouse.sql("create table orders (id text primary key, version text, day text)")
+    folder.write("a.csv", "id,version,day\n1,10,25.03.2024\n1,9,01.03.2024\n")
+    with pytest.raises(SchemaError, match="the cursor day as text"):
+        jobs.load(folder.source(cursor="day"), warehouse.target())
+    jobs.load(folder.source(cursor="version"), warehouse.target())
+    assert warehouse.rows("orders") == [("1", "10", "25.03.2024")]
+
+
+@pytest.mark.parametrize("engine", ["duckdb"])
+def test_numbers_that_an_engine_keeps_as_text_are_still_numbers(jobs, folder, warehouse, target):
+    for id_, number in enumerate(["1" * 40, "1,5"]):
+        folder.write(f"{id_}.csv", f"id;n\n{id_};{number}\n")
+        jobs.load(folder.source(), target, mode=Append())
+    assert warehouse.rows("orders") == [(0, "1" * 40), (1, "1.5")]

@@ -192,3 +192,10 @@ assert "airflow" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_integers_widen_for_a_number_printed_from_a_float(jobs, api, warehouse, target):
+    for id_, number in enumerate([7, 1 / 3]):
+        answers(api, (200, {}, [{"id": id_, "n": number}]))
+        jobs.load(HttpSource(url=f"http://127.0.0.1:{api.port}/orders"), target)
+    assert [str(n) for _, n in warehouse.rows("orders")][1] == "0.3333333333333333"

@@ -57,6 +57,23 @@ def test_numbers_widen_from_run_to_run_and_double_no_row(jobs, feed, warehouse):
     assert jobs.load(feed.source(rows[0]), warehouse.target(), mode=Append()).load_id is None
 
 
+@pytest.mark.parametrize("engine", ["sqlite", "duckdb", "postgres", "mysql"])
+def test_integers_widen_without_a_cursor_too(jobs, feed, warehouse, target):
+    values = [2**62 + 1, 2.5, 0.1 + 0.2, 3]
+    for id, (value, load) in enumerate(zip(values, [jobs.load, jobs.in_steps] * 2, strict=True)):
+        load(feed.source({"id": id, "n": value}, cursor=None), target)
+    assert numbers(warehouse, "n") == [Decimal(str(value)) for value in values]
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "duckdb", "postgres", "mysql"])
+def test_integers_widen_in_a_backfill_and_a_replacement(jobs, feed, warehouse, target):
+    jobs.load(feed.source({"id": 1, "at": 5, "a": 1, "b": 1}), target)
+    jobs.load(feed.source({"id": 2, "at": 1, "a": 0.5, "b": 1}), target, window=Window(1, 2))
+    assert numbers(warehouse, "a") == [1, Decimal("0.5")]
+    jobs.load(feed.source({"id": 3, "at": 6, "a": 1, "b": 0.5}), target, mode=Replace())
+    assert numbers(warehouse, "b") == [Decimal("0.5")]
+
+
 def test_text_is_never_read_as_a_number(jobs, feed, target):
     jobs.load(feed.source({"id": 1, "at": 1, "code": 7}), target)
     with pytest.raises(DataError, match="code: '007'"):

@@ -49,6 +49,8 @@ def not_yet_appended(load: Load, rows: Rows) -> Rows:
             stored, order = load.target.c[load.layout.cursor], load.compare.order
             among.append(sa.or_(stored.is_(None), order(stored) <= order(bind(trusted.highest))))
     fresh = load.compare.surplus(rows, load.appended_columns, *among)
+    if reading.doubt and fresh.count < rows.count and not load.existing.key:
+        raise RefusedError(f"{load.name.name} has rows equal to some that were read. {reading.doubt}")
     load.counts.unchanged += rows.count - fresh.count
     return fresh
 

@@ -31,7 +31,7 @@ def into_partition(load: Load, mode: IntoPartition) -> None:
     existing = partitions.find(name)
     check_entry(load.name.name, mode, header, existing)
     columns = {column.name: column.type for column in header.schema.columns}
-    partition = Partition(name, mode.level, now(), now(), header.receipt, columns, header.reading.read_at, mode.slice)
+    partition = Partition(name, mode.level, now(), now(), header.receipt, columns, header.reading.newest, mode.slice)
     if existing and mode.action == "overwrite":
         partition = replace(partition, created_at=existing.created_at, receipt=existing.receipt)
     elif existing:
