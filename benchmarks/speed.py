@@ -37,9 +37,9 @@ class Bench:
         if kind == "postgres":
             return postgres, postgres.url
         file = self.folder / "orders.csv"
-        columns = workload.COLUMNS
+        columns = workload.COLUMNS.replace("is_gift", "is_gift::text" if kind == "csv" else "is_gift::int")
         if kind == "mysql":
-            columns = columns.replace("is_gift", "is_gift::int").replace("updated_at", "updated_at::timestamp")
+            columns = columns.replace("updated_at", "updated_at::timestamp")
         with closing(postgres.connect()) as connection, file.open("w") as out:
             form = "(FORMAT csv, HEADER)" if kind == "csv" else ""
             connection.cursor().copy_expert(f"COPY (SELECT {columns} FROM orders) TO STDOUT {form}", out)

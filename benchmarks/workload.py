@@ -44,5 +44,5 @@ def fingerprint(table, engine):
     seconds = "unix_timestamp(updated_at)" if engine == "mariadb" else "extract(epoch FROM updated_at)"
     text = "char" if engine == "mariadb" else "text"
     return f"""SELECT count(*), sum(id), sum(customer_id), sum(length(status)), sum(round(amount * 100)),
-        sum(round(weight * 7)), sum(CASE WHEN is_gift THEN 1 ELSE 0 END), sum(extract(day FROM ship_date)),
+        sum(round(weight * 7)), sum(CAST(is_gift AS integer)), sum(extract(day FROM ship_date)),
         sum(ascii(CAST(ref AS {text}))), sum(length(note)), sum(floor({seconds})) FROM {table}"""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -17,3 +18,15 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
         while (item := ahead.result()) is not None:
             ahead = pool.submit(next, iterator, None)
             yield item
+
+
+def mapped_behind(function: Callable[[S], T], items: Iterable[S]) -> Generator[T, None, None]:
+    """Like ``map``, but each item is worked on while the next is being taken, which stays on this thread."""
+    with ThreadPoolExecutor(1, "incload-map") as pool:
+        behind = None
+        for item in items:
+            earlier, behind = behind, pool.submit(function, item)
+            if earlier:
+                yield earlier.result()
+        if behind:
+            yield behind.result()

@@ -314,3 +314,31 @@ def test_random_decimals_and_floats_are_exact(jobs, new_db, to):
     assert [
         (n, Decimal(d), Decimal(str(small)), f) for n, d, small, f in warehouse.sql("select * from t order by id")
     ] == rows
+
+
+@pytest.mark.parametrize("scale", [0, 1, 4, 7, 15])
+def test_postgres_takes_every_plain_type_in_binary(jobs, new_db, scale):
+    shop, warehouse = new_db("postgres"), new_db("postgres")
+    shop.sql(
+        "create type mood as enum ('sad', 'ok')",
+        f"""create table t as select n as id, nullif(n % 7, 0)::smallint as s, (nullif(n % 5, 0) / 3.0)::real as r,
+        (nullif(n % 11, 0) * (-1) ^ n * (10::numeric ^ (n % 14) - 1) / 10::numeric ^ {scale})::numeric(15, {scale}) as d,
+        md5(nullif(n % 3, 0)::text)::uuid as u, to_jsonb(nullif(n % 4, 0)) as j, to_json('é'::text) as raw, 'ok'::mood as m,
+        'a'::char(3) as c, time '23:59:59.999999' as t, date '1999-12-31' + nullif(n % 6, 0) as day,
+        timestamptz '1901-01-01' + n * interval '1000000.5 s' as at from generate_series(1, 3000) n""",
+    )
+    jobs.in_steps(
+        shop.source(query="select * from t union all select * from t where id < 99"), warehouse.target("t", keys=["id"])
+    )
+    assert warehouse.rows("t", "t.id, (t.*)::text") == shop.rows("t", "t.id, (t.*)::text")
+
+
+def test_mysql_text_in_any_character_set_and_of_any_length(load, new_db):
+    shop, warehouse = new_db("mysql"), new_db("sqlite")
+    shop.sql(
+        "create table t (id int primary key, a varchar(40) character set latin1, b text collate utf8mb4_bin, c varbinary(9), z int(5) zerofill, big longtext)"
+    )
+    shop.insert("t", *((n, "é€", text, b"\xff,\n", 7, text) for n, text in enumerate(TEXTS)))
+    for table, columns in (("short", ["id", "a", "b", "c", "z"]), ("long", ["id", "a", "big", "c", "z"])):
+        load(shop.source("t", columns=columns), warehouse.target(table))
+        assert warehouse.rows(table) == [(n, "é€", text, b"\xff,\n", 7) for n, text in enumerate(TEXTS)]

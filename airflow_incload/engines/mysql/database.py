@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
 from typing import Any
@@ -16,14 +16,14 @@ from pymysql.converters import encoders
 from sqlalchemy.dialects.mysql.base import MySQLDialect
 
 from airflow_incload.core import errors
-from airflow_incload.core.batch import Chunks
+from airflow_incload.core.batch import CHUNK_BYTES, Chunks
 from airflow_incload.core.fit import Misfits
-from airflow_incload.core.prefetch import prefetched
+from airflow_incload.core.prefetch import mapped_behind, prefetched
 from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind, Schema, TableName
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.values import natural
 from airflow_incload.core.watermark import digest
-from airflow_incload.engines import statements
+from airflow_incload.engines import lines, statements
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.fence import Fence, Scan
 from airflow_incload.engines.mysql import fence, inserts, settings, types
@@ -34,6 +34,7 @@ _MISCONFIGURED = (1045, 1049, 1698, 2026, 3159)
 _TRANSIENT = (0, 1040, 1053, 1114, 1152, 1158, 1159, 1160, 1161, 1205, 1213, 1290, 1317, 1412, 1927, 4031)
 _BAD_DATA = (1048, 1062, 1264, 1265, 1292, 1364, 1366, 1406, 1452, 4025)
 _NO_SUCH_TABLE = 1146
+_LONGEST_LINE = 2**20  # characters
 _STRINGS = (Kind.TEXT, Kind.JSON, Kind.OTHER)
 # Only integers are decoded by the driver. It would turn a zero date into None and 25:30 into a timedelta.
 _INTEGER_FIELDS = (FIELD_TYPE.TINY, FIELD_TYPE.SHORT, FIELD_TYPE.INT24, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG)
@@ -202,6 +203,39 @@ class MySQL(Database):
         with self.errors("SELECT"):
             cursor.execute(*self.compile(query))
         return cursor
+
+    def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+        """PyMySQL is slow for each field, so the server joins them, unless a line could outgrow a packet."""
+        sizes = [
+            each.type.size for each in columns if each.type.kind in (*_STRINGS, Kind.BINARY) and not each.type.labels
+        ]
+        if None in sizes or sum(filter(None, sizes)) > _LONGEST_LINE:
+            return super().read(query, columns)
+        fields = [self._field(value, each.type) for value, each in zip(query.selected_columns, columns, strict=True)]
+        line = query.with_only_columns(sa.func.concat_ws(Sql("','"), *fields), maintain_column_froms=True)
+        return mapped_behind(lambda block: lines.decode(block, columns), self._blocks(line))
+
+    def _field(self, value: Expr, type_: ColumnType) -> Expr:
+        """Backslashes are spelt in hex, which means the same in every sql_mode."""
+        if type_.kind is Kind.BINARY:
+            value = Sql("CONCAT(x'5c78', HEX(", value, "))")
+        elif type_.kind in _STRINGS:
+            value = Sql("""CONCAT('"', REPLACE(CONVERT(""", value, """ USING utf8mb4), '"', '""'), '"')""")
+        return Sql("IFNULL(CAST(", self._readable(value, type_), " AS BINARY), x'5c4e')")
+
+    def _blocks(self, query: Query) -> Iterator[bytes]:
+        cursor, block = self._stream(query), bytearray()
+        with self.errors("SELECT"):
+            for (line,) in cursor.fetchall_unbuffered():
+                if line is None:
+                    raise errors.ConfigError("MySQL: a row is longer than the server's max_allowed_packet. Raise that.")
+                block += line
+                block += b"\n"
+                if len(block) >= CHUNK_BYTES // 2:
+                    yield bytes(block)
+                    block.clear()
+        if block:
+            yield bytes(block)
 
     def _array(self, values: Sequence[Any], type_: ColumnType) -> pa.Array:
         if type_.kind is Kind.INTEGER:

@@ -6,6 +6,7 @@ cursor where it sees something that the snapshot does not. ``innodb_trx`` is cac
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +33,9 @@ def fence(db: Database, scan: Scan) -> Fence:
     with connect(db.endpoint, db.run, writable=False) as dirty:
         dirty.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
         overall = passed.with_only_columns(mark)
-        if dirty.scalar(overall) == db.scalar(overall):
+        with ThreadPoolExecutor(2) as pool:
+            agree = len(set(pool.map(lambda side: side.scalar(overall), (db, dirty)))) == 1
+        if agree:
             return Fence(candidate)
         by_cursor = passed.with_only_columns(cursor, mark).group_by(cursor).order_by(cursor)
         lowest = _lowest_difference(db, dirty, by_cursor, [stamps.column, Column("_incload_mark", TEXT)])

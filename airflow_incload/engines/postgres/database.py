@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import chain, groupby
 from typing import Any
 
 import psycopg
@@ -17,21 +18,26 @@ from sqlalchemy.sql.expression import ClauseElement
 from airflow_incload.core import errors
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks
 from airflow_incload.core.fit import Misfits
-from airflow_incload.core.prefetch import prefetched
+from airflow_incload.core.prefetch import mapped_behind, prefetched
 from airflow_incload.core.schema import MOMENTS, TEXT, Column, ColumnType, Kind, Schema, TableName
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.values import is_text
 from airflow_incload.core.watermark import digest
-from airflow_incload.engines import statements
+from airflow_incload.engines import lines, statements
 from airflow_incload.engines.database import SCRATCH_PREFIX, Database, QueryRows, Statement
 from airflow_incload.engines.fence import Fence, RowVersions, Scan
-from airflow_incload.engines.postgres import copy, fence, types
+from airflow_incload.engines.postgres import binary, copy, fence, types
 from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind
 
 # Set for each transaction rather than the session, which a pooler may swap.
 _SETTINGS = """SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle', 'ISO', true),
     set_config('IntervalStyle', 'postgres', true), set_config('extra_float_digits', '3', true),
     set_config('bytea_output', 'hex', true), set_config('jit', 'off', true)"""
+
+# By its default costs, the planner would hash the whole table where looking up the batch's keys is faster.
+# A pooled session that has used temporary tables already cannot resize their buffers.
+_WRITE_SETTINGS = """SET LOCAL random_page_cost = 1.1;
+    DO 'BEGIN SET LOCAL temp_buffers = 8192; EXCEPTION WHEN invalid_parameter_value THEN NULL; END'"""
 
 _COLUMNS = """SELECT attname, NOT attnotnull, attgenerated <> '', array_position(indkey::int2[], attnum) < indnkeyatts,
     array_position(indkey::int2[], attnum), attidentity = 'a', atttypid, atttypmod
@@ -108,7 +114,7 @@ class Postgres(Database):
 
     def begin_write(self, table: TableName) -> None:
         # A snapshot from before the lock would not show the load that held it.
-        self._begin("BEGIN ISOLATION LEVEL READ COMMITTED")
+        self._begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {_WRITE_SETTINGS}")
         self.lock(str(table))
 
     def lock(self, name: str) -> None:
@@ -213,8 +219,8 @@ class Postgres(Database):
             self.rollback()
 
     def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
-        for block, _ in self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES):
-            yield copy.decode(block, columns)
+        blocks = (block for block, _ in self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES // 2))
+        return mapped_behind(lambda block: lines.decode(block, columns), blocks)
 
     def _copy_in(self, table: Table, columns: Sequence[Column], form: str, blocks: Iterator[Any]) -> int:
         names = self.quote(*(each.name for each in columns))
@@ -231,7 +237,18 @@ class Postgres(Database):
         return int(cursor.rowcount)
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
-        return self._copy_in(table, columns, copy.IN_FORMAT, prefetched(map(copy.encode, chunks)))
+        def encoded(chunk: pa.RecordBatch) -> tuple[str, memoryview]:
+            block = binary.encode(chunk, columns)
+            return (copy.IN_FORMAT, copy.encode(chunk)) if block is None else (copy.BINARY, block)
+
+        written = 0
+        for form, run in groupby(
+            prefetched(encoded(chunk) for chunk in chunks if chunk.num_rows), lambda pair: pair[0]
+        ):
+            blocks: Iterator[Any] = (block for _, block in run)
+            blocks = chain([binary.HEADER], blocks, [binary.TRAILER]) if form == copy.BINARY else blocks
+            written += self._copy_in(table, columns, form, blocks)
+        return written
 
     def pipe(self, rows: QueryRows, table: Table, columns: Sequence[Column]) -> int | None:
         # The binary form of an array or composite holds type ids, which differ between databases.

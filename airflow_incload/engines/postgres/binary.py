@@ -1,0 +1,97 @@
+"""COPY's binary form, built a column at a time. The server reads it about three times as fast as CSV."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.schema import Column, ColumnType, Kind
+from airflow_incload.core.values import arrow_type
+
+HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+TRAILER = b"\xff\xff"
+_NULL = b"\xff\xff\xff\xff"
+_EPOCH_DAYS = 10_957  # PostgreSQL counts from the year 2000
+_EPOCHS = {Kind.DATE: _EPOCH_DAYS, **dict.fromkeys([Kind.TIMESTAMP, Kind.TIMESTAMPTZ], _EPOCH_DAYS * 86_400 * 10**6)}
+_GROUPS = 5  # of four digits, which is all that 64 bits hold
+_LONGEST_DECIMAL = 15  # digits, which leaves room to fill its last group
+
+
+def encode(chunk: pa.RecordBatch, columns: Sequence[Column]) -> memoryview | None:
+    """None if some column needs the server's own parser."""
+    pairs = list(zip(chunk.columns, (column.type for column in columns), strict=True))
+    if not all(array.type == arrow_type(type_) and _is_plain(type_) for array, type_ in pairs):
+        return None
+    counts = _cells(np.full(chunk.num_rows, len(columns), ">i2"))
+    fields = [field for array, type_ in pairs for field in _fields(array, type_)]
+    rows = pc.binary_join_element_wise(counts, *fields, _constant(b""))
+    return memoryview(rows.buffers()[2])[: rows.total_values_length]
+
+
+def _is_plain(type_: ColumnType) -> bool:
+    if type_.kind is Kind.DECIMAL:
+        return type_.size is not None and 0 <= (type_.scale or 0) <= type_.size <= _LONGEST_DECIMAL
+    return type_.kind is not Kind.OTHER
+
+
+def _fields(array: pa.Array, type_: ColumnType) -> list[pa.Array]:
+    """Each value is its length and its bytes. NULL is a length of -1 alone."""
+    if type_.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON):
+        data = array.cast(pa.binary())
+        data = pc.binary_replace_slice(data, 0, 0, b"\1") if type_.native == "jsonb" else data  # its version
+        lengths = _cells(_numbers(pc.binary_length(data), "i4").astype(">i4"))
+        return [_or_null(lengths, array, _NULL), _or_null(data, array, b"")]
+    values = _fixed(array, type_)
+    framed = np.empty(len(array), [("length", ">i4"), ("value", values.dtype)])
+    framed["length"], framed["value"] = values.dtype.itemsize, values
+    return [_or_null(_cells(framed), array, _NULL)]
+
+
+def _fixed(array: pa.Array, type_: ColumnType) -> np.ndarray:
+    match type_.kind:
+        case Kind.BOOLEAN:
+            return _numbers(array.cast(pa.uint8()), "u1")
+        case Kind.DECIMAL:
+            return _decimals(_numbers(array, "i8", width=2), type_.scale or 0)
+        case Kind.UUID:
+            digits = _or_null(array.cast(pa.binary()), array, b"0" * 32)
+            text = b"".join(digits.to_pylist()).replace(b"-", b"").decode()
+            return np.frombuffer(bytes.fromhex(text), "V16")
+    code = f"{'f' if type_.kind is Kind.FLOAT else 'i'}{array.type.byte_width}"
+    numbers = _numbers(array, code)
+    return (numbers - _EPOCHS[type_.kind] if type_.kind in _EPOCHS else numbers).astype(f">{code}")
+
+
+def _decimals(unscaled: np.ndarray, scale: int) -> np.ndarray:
+    """Groups of four digits around the point. The server drops the zero groups at either end."""
+    after_point = -(-scale // 4)
+    fields = np.empty((len(unscaled), 4 + _GROUPS), ">u2")
+    fields[:, 0], fields[:, 1], fields[:, 3] = _GROUPS, _GROUPS - 1 - after_point, scale
+    fields[:, 2] = np.where(unscaled < 0, 0x4000, 0)
+    rest = np.abs(unscaled) * 10 ** (4 * after_point - scale)
+    for place in range(_GROUPS):
+        rest, fields[:, -1 - place] = np.divmod(rest, 10_000)
+    return fields.view(f"V{fields.shape[1] * 2}").ravel()
+
+
+def _numbers(array: pa.Array, code: str, width: int = 1) -> np.ndarray:
+    """Whatever lies in the array's memory, under its NULLs too. Of wider values, the low word."""
+    return np.frombuffer(array.buffers()[1], code)[array.offset * width :: width][: len(array)]
+
+
+def _cells(values: np.ndarray) -> pa.Array:
+    fixed = pa.Array.from_buffers(pa.binary(values.dtype.itemsize), len(values), [None, pa.py_buffer(values.tobytes())])
+    return fixed.cast(pa.binary())
+
+
+def _constant(value: bytes) -> pa.Scalar:
+    """Not by ``pa.scalar``, which imports pandas."""
+    offsets = pa.py_buffer(np.array([0, len(value)], "i4").tobytes())
+    return pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(value)])[0]
+
+
+def _or_null(cells: pa.Array, original: pa.Array, null: bytes) -> pa.Array:
+    return pc.if_else(original.is_valid(), cells, _constant(null)) if original.null_count else cells
