@@ -11,6 +11,7 @@ from benchmarks import workload
 from tests.support.databases import Db
 from tests.support.servers import program
 
+MOST_SECONDS = int(os.environ.get("BENCH_MOST_SECONDS", 300))
 NO_TELEMETRY = {"RUNTIME__DLTHUB_TELEMETRY": "false", "DLT_DISABLE_TELEMETRY": "1"}
 
 
@@ -68,6 +69,7 @@ class Loader:
     def run(self):
         """The whole process's seconds and peak megabytes."""
         command, log = self.command(), self.folder / "log"
+        command = ["timeout", str(MOST_SECONDS), *command]
         with log.open("w") as output:
             # Through a small parent, since a child's peak starts from the size of the process that forked it.
             done = subprocess.run(
@@ -77,7 +79,7 @@ class Loader:
                 stderr=output,
             )
         if done.returncode:
-            sys.exit(f"{self.name} failed:\n{log.read_text()[-3000:]}")
+            sys.exit(f"{self.name} failed, or took over {MOST_SECONDS} s:\n{log.read_text()[-3000:]}")
         if self.name == "COPY pipe":
             self.watermark = self.target.one("SELECT max(updated_at) FROM orders")
         seconds, kilobytes = map(float, (self.folder / "peak").read_text().split())

@@ -22,7 +22,7 @@ def with_dlt(source, target, folder, tuned):
     if target.startswith("duckdb"):
         destination = dlt.destinations.duckdb(target.removeprefix("duckdb:///"))
     elif target.startswith("mysql"):
-        destination = dlt.destinations.sqlalchemy(_with_driver(target))
+        destination = dlt.destinations.sqlalchemy(_with_driver(target), create_primary_keys=True)
     else:
         destination = dlt.destinations.postgres(target)
     pipeline = dlt.pipeline("bench", destination=destination, dataset_name="loaded", pipelines_dir=folder)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from airflow.sdk import Connection
     from upath import UPath
 
+DESCRIPTION = 'An incremental load\'s watermark. To replay, change its "value" and leave the rest.'
+
 
 class TaskVariables:
     """Variables as a task sees them."""
@@ -31,8 +33,7 @@ class TaskVariables:
     def set(self, key: str, value: str) -> None:
         from airflow.sdk import Variable
 
-        description = 'An incremental load\'s watermark. To replay, change its "value" and leave the rest.'
-        Variable.set(key, value, description=description)
+        Variable.set(key, value, description=DESCRIPTION)
 
 
 @dataclass(frozen=True)

@@ -252,6 +252,9 @@ class Database(ABC):
     def _indexed(self, table: Table, names: Sequence[str]) -> str:
         return self.quote(*names)
 
+    def expect_joins(self, table: Table, keys: Sequence[str]) -> None:  # noqa: B027
+        """Rows are about to be matched with the table's by these columns, which may have no index."""
+
     def add_column(self, table: Table, column: Column) -> None:
         self.execute(Sql("ALTER TABLE ", table, f" ADD {self.declare(column)}"))
 

@@ -12,14 +12,13 @@ from typing import Generic, TypeVar
 
 from airflow.models import Variable
 
-from airflow_incload.bridge.services import AirflowServices
+from airflow_incload.bridge.services import DESCRIPTION, AirflowServices
 from airflow_incload.core.errors import CancelledError, IncloadError, TransientError
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run, log
 from airflow_incload.targets.sql.target import SqlTarget
 
 T = TypeVar("T")
-_DESCRIPTION = 'An incremental load\'s watermark. To replay, change its "value" and leave the rest.'
 READ_SECONDS = 10
 WRITE_SECONDS = 60
 _MOST_VISITS = 8
@@ -37,7 +36,7 @@ class ServerVariables:
         return value
 
     def set(self, key: str, value: str) -> None:
-        Variable.set(key, value, description=_DESCRIPTION)
+        Variable.set(key, value, description=DESCRIPTION)
 
 
 SERVICES = AirflowServices(ServerVariables())

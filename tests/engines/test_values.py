@@ -342,3 +342,16 @@ def test_mysql_text_in_any_character_set_and_of_any_length(load, new_db):
     for table, columns in (("short", ["id", "a", "b", "c", "z"]), ("long", ["id", "a", "big", "c", "z"])):
         load(shop.source("t", columns=columns), warehouse.target(table))
         assert warehouse.rows(table) == [(n, "é€", text, b"\xff,\n", 7) for n, text in enumerate(TEXTS)]
+
+
+def test_decimals_of_every_size_and_scale_are_exact_in_postgres(jobs, new_db):
+    shop, warehouse, draw = new_db("postgres"), new_db("postgres"), random.Random(3)
+    shapes = [(size, scale) for size in range(1, 39) for scale in {0, size, draw.randint(0, size)}]
+    shop.sql(f"create table t (id int primary key, {', '.join(f'c{p}_{s} numeric({p},{s})' for p, s in shapes)})")
+
+    def number(size, row):
+        return [0, 10**size - 1, 1 - 10**size, -1][row] if row < 4 else draw.randint(1 - 10**size, 10**size - 1)
+
+    shop.insert("t", *((row, *(f"{number(size, row)}E-{scale}" for size, scale in shapes)) for row in range(40)))
+    jobs.in_steps(shop.source("t"), warehouse.target("t"))
+    assert warehouse.rows("t", "t::text") == shop.rows("t", "t::text")

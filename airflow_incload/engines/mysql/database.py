@@ -65,7 +65,6 @@ class MySQL(Database):
         session = ["time_zone = '+00:00'", "net_write_timeout = 3600", "max_sort_length = 4096"]
         if self.writable:
             session.append("sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES'")
-            session += ["join_cache_level = 4"] * self.is_mariadb  # hash joins, where a key has no index
         connection.cursor().execute(f"SET {', '.join(session)}")
         return connection
 
@@ -165,6 +164,12 @@ class MySQL(Database):
 
     def within_row_limit(self, columns: Sequence[Column], indexed: Collection[str | None]) -> Sequence[Column]:
         return types.within_row_limit(columns, indexed)
+
+    def expect_joins(self, table: Table, keys: Sequence[str]) -> None:
+        """MariaDB hashes a join only when told to, and then prefers that to any index."""
+        leading = {row[4] for row in self.rows(Sql("SHOW KEYS FROM ", table)) if int(row[3]) == 1}
+        if self.is_mariadb and leading.isdisjoint(keys):
+            self.execute("SET join_cache_level = 4, join_buffer_size = 67108864, join_buffer_space_limit = 134217728")
 
     def _indexed(self, table: Table, names: Sequence[str]) -> str:
         """Text and blobs can be indexed only by a prefix."""

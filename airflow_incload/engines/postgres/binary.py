@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,8 +17,6 @@ TRAILER = b"\xff\xff"
 _NULL = b"\xff\xff\xff\xff"
 _EPOCH_DAYS = 10_957  # PostgreSQL counts from the year 2000
 _EPOCHS = {Kind.DATE: _EPOCH_DAYS, **dict.fromkeys([Kind.TIMESTAMP, Kind.TIMESTAMPTZ], _EPOCH_DAYS * 86_400 * 10**6)}
-_GROUPS = 5  # of four digits, which is all that 64 bits hold
-_LONGEST_DECIMAL = 15  # digits, which leaves room to fill its last group
 
 
 def encode(chunk: pa.RecordBatch, columns: Sequence[Column]) -> memoryview | None:
@@ -33,7 +32,7 @@ def encode(chunk: pa.RecordBatch, columns: Sequence[Column]) -> memoryview | Non
 
 def _is_plain(type_: ColumnType) -> bool:
     if type_.kind is Kind.DECIMAL:
-        return type_.size is not None and 0 <= (type_.scale or 0) <= type_.size <= _LONGEST_DECIMAL
+        return type_.size is not None and 0 <= (type_.scale or 0) <= type_.size <= 38
     return type_.kind is not Kind.OTHER
 
 
@@ -55,7 +54,7 @@ def _fixed(array: pa.Array, type_: ColumnType) -> np.ndarray:
         case Kind.BOOLEAN:
             return _numbers(array.cast(pa.uint8()), "u1")
         case Kind.DECIMAL:
-            return _decimals(_numbers(array, "i8", width=2), type_.scale or 0)
+            return _decimals(array)
         case Kind.UUID:
             digits = _or_null(array.cast(pa.binary()), array, b"0" * 32)
             text = b"".join(digits.to_pylist()).replace(b"-", b"").decode()
@@ -65,21 +64,34 @@ def _fixed(array: pa.Array, type_: ColumnType) -> np.ndarray:
     return (numbers - _EPOCHS[type_.kind] if type_.kind in _EPOCHS else numbers).astype(f">{code}")
 
 
-def _decimals(unscaled: np.ndarray, scale: int) -> np.ndarray:
+def _decimals(array: pa.Array) -> np.ndarray:
     """Groups of four digits around the point. The server drops the zero groups at either end."""
-    after_point = -(-scale // 4)
-    fields = np.empty((len(unscaled), 4 + _GROUPS), ">u2")
-    fields[:, 0], fields[:, 1], fields[:, 3] = _GROUPS, _GROUPS - 1 - after_point, scale
-    fields[:, 2] = np.where(unscaled < 0, 0x4000, 0)
-    rest = np.abs(unscaled) * 10 ** (4 * after_point - scale)
-    for place in range(_GROUPS):
-        rest, fields[:, -1 - place] = np.divmod(rest, 10_000)
+    precision, scale = array.type.precision, array.type.scale
+    before, after = math.ceil((precision - scale) / 4), math.ceil(scale / 4)
+    words = np.frombuffer(array.buffers()[1], "u4").reshape(-1, 4)[array.offset :][: len(array)]
+    negative = words[:, 3] >> 31
+    # The magnitude, scaled up to fill its last group, in 32-bit limbs with the lowest first.
+    factor = np.uint64(10 ** (4 * after - scale))
+    limbs, carry = [], negative * factor
+    for place in range(math.ceil((before + after) * math.log2(10_000) / 32)):
+        carry = carry + ((words[:, place] ^ -negative) * factor if place < 4 else 0)
+        limbs.append(carry & 0xFFFFFFFF)
+        carry >>= 32
+    fields = np.empty((len(array), 4 + before + after), ">u2")
+    fields[:, 0], fields[:, 1], fields[:, 2], fields[:, 3] = before + after, (before - 1) % 2**16, negative << 14, scale
+    for group in range(before + after):
+        rest = np.zeros(len(array), "u8")
+        for place in reversed(range(len(limbs))):
+            whole = rest << 32 | limbs[place]
+            limbs[place] = whole // 10_000
+            rest = whole - limbs[place] * 10_000
+        fields[:, -1 - group] = rest
     return fields.view(f"V{fields.shape[1] * 2}").ravel()
 
 
-def _numbers(array: pa.Array, code: str, width: int = 1) -> np.ndarray:
-    """Whatever lies in the array's memory, under its NULLs too. Of wider values, the low word."""
-    return np.frombuffer(array.buffers()[1], code)[array.offset * width :: width][: len(array)]
+def _numbers(array: pa.Array, code: str) -> np.ndarray:
+    """Whatever lies in the array's memory, under its NULLs too."""
+    return np.frombuffer(array.buffers()[1], code)[array.offset :][: len(array)]
 
 
 def _cells(values: np.ndarray) -> pa.Array:

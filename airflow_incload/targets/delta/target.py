@@ -31,7 +31,6 @@ class DeltaTarget(Target):
     :param keys: The columns that identify a row. By default those of earlier loads, else the source's primary key.
     :param conn_id: An Airflow connection with the credentials of the object store.
     :param storage_options: As ``deltalake`` takes them. They come before the connection's.
-    :param show_rows: Let the DAG's readers see row values in Airflow's UI, and its editors edit them.
     """
 
     template_fields = ("uri", "table", "keys", "conn_id", "storage_options")
@@ -44,14 +43,12 @@ class DeltaTarget(Target):
         keys: Sequence[str] | None = None,
         conn_id: str | None = None,
         storage_options: Mapping[str, str] | None = None,
-        show_rows: bool = False,
     ) -> None:
         self.uri = str(uri)
         self.table = table
         self.keys = names(keys)
         self.conn_id = conn_id
         self.storage_options = dict(storage_options or {})
-        self.show_rows = show_rows
 
     def _folder(self) -> Path | str:
         """Checked here and not on construction, since a template may yet become anything."""

@@ -135,7 +135,7 @@ def _matching(table: Table, wanted: Query) -> Query:
 
 
 def _records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
-    rows = [ledger._decode(which, row) for row in ledger.db.rows(query)] if ledger.has(which) else []
+    rows = [ledger.decode(which, row) for row in ledger.db.rows(query)] if ledger.has(which) else []
     return [{**row, "detail": json.loads(row["detail"])} if "detail" in row else row for row in rows]
 
 

@@ -211,6 +211,7 @@ class StagedCells:
         pairs = [(replace(each, type=replace(each.type, engine="")), each) for each in self.columns]
         layout = Layout([key.name for key in edits.keys], pairs=pairs)
         self.table = Intake(self.db, layout, Rejects(edits.table.name, None)).stage([chunk], numbered=True).table
+        self.db.add_index(self.table, layout.keys)
         self._compare = Comparer(self.db, layout, edits.table, edits.schema, None)
 
     def _read(self, query: Query) -> Iterator[tuple[Key, str | None]]:

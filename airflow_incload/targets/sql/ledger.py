@@ -79,9 +79,9 @@ class Ledger:
         table = self.table(which)
         query = sa.select(table).where(*self._where(table, equal)).limit(limit)
         rows = self.db.rows(query.order_by(table.c[newest].desc()) if newest else query)
-        return [self._decode(which, row) for row in rows]
+        return [self.decode(which, row) for row in rows]
 
-    def _decode(self, which: LedgerTable, row: Any) -> dict[str, Any]:
+    def decode(self, which: LedgerTable, row: Any) -> dict[str, Any]:
         *cells, format_ = row
         stored.check_format(format_)
         readers: dict[Kind, Any] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -62,6 +63,8 @@ class Load:
         self.layout = self._plan(table.keys)
         for column in self.layout.added if self.existing else self.layout.columns:
             self.target.append_column(statements.column(column.name))
+        if self.existing and self.layout.keys and not self.existing.unique_on(self.layout.keys):
+            self.db.expect_joins(self.target, self.layout.keys)
         cursor, horizons = self.header.reading.cursor, self.ledger.table_state().horizons
         self.compare = Comparer(self.db, self.layout, self.target, self.existing, cursor, horizons)
         self.reject_log = RejectLog(self.ledger, self.header, options, self.layout.source_names(self.layout.keys))
@@ -190,14 +193,9 @@ class Load:
         plain = not (self.compare.horizons or self.edits or self.stamp) and (not key or self.is_unique)
         if self.existing or not self.db.loads_directly or not plain:
             return False
-        late = self.db.keys_after_load
-        self.prepare(key=() if late else key, index=() if late else index)
+        self.prepare(key=key, index=index)
         self.counts.inserted = self.intake.write(self.batch.chunks, self.target)
         self._received(self.target, written=True)
-        if late and key:
-            self.db.add_key(self.target, key)
-        if late and index:
-            self.db.add_index(self.target, index)
         return True
 
     def _received(self, rows: Table, written: bool = False) -> None:
@@ -223,7 +221,12 @@ class Load:
         db = self.db
         if db.commits_on_ddl:
             self.ledger.ensure()
-        if self.existing is None:
+        if self.existing is None and db.keys_after_load:
+            db.create_table(self.target, [*self.layout.columns, *self._own])
+            self.at_commit += [
+                partial(add, self.target, names) for add, names in ((db.add_key, key), (db.add_index, index)) if names
+            ]
+        elif self.existing is None:
             db.create_table(self.target, [*self.layout.columns, *self._own], key)
             if index:
                 db.add_index(self.target, index)
