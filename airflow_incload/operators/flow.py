@@ -1,8 +1,9 @@
-"""The arguments of every operator that reads a source."""
+"""The arguments that name a stream."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.ports import Source, Target
@@ -15,32 +16,41 @@ if TYPE_CHECKING:
     from airflow_incload.jobs.extract import Flow
 
 
-class FlowOperator(JobOperator):
-    """
+class StreamOperator(JobOperator):
+    """An operator that works on a stream. Give all those of one stream the same three arguments.
+
     :param source: Where the rows come from.
     :param target: Where they are loaded.
     :param stream: A name for the stream, in place of the one made from source and target.
-    :param backfill: ``(start, end)`` or ``"data_interval"``: read that range and leave the watermark alone.
     """
 
-    template_fields: Sequence[str] = ("source", "target", "stream", "backfill")
+    template_fields: Sequence[str] = ("source", "target", "stream")
 
     def __init__(
-        self,
-        *,
-        source: Source,
-        target: Target | None = None,
-        stream: str | None = None,
-        backfill: Backfill | None = None,
-        **kwargs: Any,
+        self, *, source: Source, target: Target | None = None, stream: str | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.source = source
         self.target = target
         self.stream = stream
-        self.backfill = backfill
 
     def flow(self, context: Context) -> Flow:
         from airflow_incload.jobs.extract import Flow
 
-        return Flow(self.source, self.target, self.stream, window(self.backfill, context))
+        return Flow(self.source, self.target, self.stream)
+
+
+class FlowOperator(StreamOperator):
+    """An operator that reads a stream's source.
+
+    :param backfill: ``(start, end)`` or ``"data_interval"``: read that range and leave the watermark alone.
+    """
+
+    template_fields: Sequence[str] = (*StreamOperator.template_fields, "backfill")
+
+    def __init__(self, *, backfill: Backfill | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.backfill = backfill
+
+    def flow(self, context: Context) -> Flow:
+        return replace(super().flow(context), window=window(self.backfill, context))

@@ -7,51 +7,40 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
-from airflow_incload.core.watermark import Stream
 from airflow_incload.jobs import mend
 from airflow_incload.operators.base import JobOperator
+from airflow_incload.operators.flow import StreamOperator
 from airflow_incload.operators.reference import BatchRef
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 
-class ReconcileOperator(JobOperator):
+class ReconcileOperator(StreamOperator):
     """Compare a target with its source, and fail if rows are missing, extra or different.
 
-    :param source: The same as the load's.
-    :param target: The same as the load's.
-    :param stream: The same as the load's, if that sets one.
     :param repair: Mend the differences, and succeed.
     :param max_delete_share: A repair refuses to delete more than this share of the table.
     """
 
-    template_fields = ("source", "target", "stream")
-
     def __init__(
         self,
         *,
-        source: Source,
         target: Target,
-        stream: str | None = None,
         repair: bool = False,
         max_delete_share: float = LoadOptions.max_delete_share,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self.source = source
-        self.target = target
-        self.stream = stream
+        super().__init__(target=target, **kwargs)
         self.repair = repair
         self.max_delete_share = max_delete_share
 
     def job(self, run: Run, context: Context) -> dict[str, Any]:
-        from airflow_incload.jobs.extract import Flow
         from airflow_incload.jobs.reconcile import reconcile, require_agreement
 
-        result = reconcile(run, Flow(self.source, self.target, self.stream), self.repair, self.max_delete_share)
+        result = reconcile(run, self.flow(context), self.repair, self.max_delete_share)
         require_agreement(result)
         return result.as_json()
 
@@ -87,22 +76,13 @@ class SaveEditsOperator(JobOperator):
         return {"saved": len(mend.save_edits(run, self.target, edits, by))}
 
 
-class ReplayRejectsOperator(JobOperator):
-    """Load a stream's rejected rows again, once they or the target have been mended.
+class ReplayRejectsOperator(StreamOperator):
+    """Load a stream's rejected rows again, once they or the target have been mended. The source is not read."""
 
-    :param source: The same as the load's. It only names the stream, and is not read.
-    :param target: The same as the load's.
-    :param stream: The same as the load's, if that sets one.
-    """
+    target: Target
 
-    template_fields = ("source", "target", "stream")
-
-    def __init__(self, *, source: Source, target: Target, stream: str | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.source = source
-        self.target = target
-        self.stream = stream
+    def __init__(self, *, target: Target, **kwargs: Any) -> None:
+        super().__init__(target=target, **kwargs)
 
     def job(self, run: Run, context: Context) -> list[dict[str, Any]]:
-        stream = Stream.between(self.source.identity(), self.target.identity(), self.stream)
-        return [result.as_json() for result in mend.replay_rejects(run, self.target, stream)]
+        return [result.as_json() for result in mend.replay_rejects(run, self.target, self.flow(context).stream)]

@@ -17,47 +17,33 @@ from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import IncloadError
-from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Position
-from airflow_incload.operators.base import JobOperator
+from airflow_incload.operators.flow import StreamOperator
 from airflow_incload.sources.sql.source import SqlSource
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 
-class NewRowsSensor(BaseSensorOperator, JobOperator):
+class NewRowsSensor(BaseSensorOperator, StreamOperator):
     """Wait until a source has rows that its stream has not loaded.
 
-    :param source: The same as the load's.
-    :param target: The same as the load's, or nothing for an extract without one.
-    :param stream: The same as the load's, if that sets one.
     :param deferrable: Wait in the triggerer, and hold no worker.
     """
 
-    template_fields = ("source", "target", "stream")
+    template_fields = StreamOperator.template_fields
 
     def __init__(
-        self,
-        *,
-        source: Source,
-        target: Target | None = None,
-        stream: str | None = None,
-        deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
-        **kwargs: Any,
+        self, *, deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False), **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.source = source
-        self.target = target
-        self.stream = stream
         self.deferrable = deferrable
 
     def job(self, run: Run, context: Context) -> tuple[bool, Position]:
-        from airflow_incload.jobs.extract import Flow
         from airflow_incload.jobs.probe import unread
 
-        return unread(run, Flow(self.source, self.target, self.stream))
+        return unread(run, self.flow(context))
 
     def poke(self, context: Context) -> bool:
         return bool(self.run_job(context)[0])

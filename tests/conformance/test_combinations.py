@@ -1,4 +1,4 @@
-"""Features that are each right alone, and once went wrong together."""
+"""Features used together, and streams that share a table."""
 
 import pytest
 

@@ -4,6 +4,9 @@ import pytest
 
 from airflow_incload import Append, Edit, save_edits
 from airflow_incload.core.errors import DataError
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs.load import load_source
 from tests.support.databases import ENGINES, at
 
 
@@ -105,3 +108,13 @@ def test_widening_keeps_a_columns_default(jobs, new_db):
         assert "widened" in jobs.load(shop.source("t"), warehouse.target("t")).notes[0]
         warehouse.sql("insert into t (id) values (2)")
         assert warehouse.rows("t") == [(1, 1), (2, 7)]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_within_one_database_no_row_passes_through_the_worker(jobs, shop, source):
+    for minute in (200, 300):
+        shop.insert("orders", (minute, "new", at(minute)))
+        run = jobs.run()
+        run.advance = lambda rows: pytest.fail(f"{rows} rows were read out")
+        load_source(run, Flow(source, shop.target("copied")), LoadOptions())
+    assert shop.rows("copied") == shop.rows("orders")
