@@ -55,6 +55,11 @@ def endpoint(conn_id: str) -> Endpoint:
             return Endpoint(_mysql_url(connection))
         case "sqlite" | "duckdb":
             return Endpoint(_file_url(connection))
+        case "generic":  # what Airflow's command makes of a type whose provider is not installed
+            raise ConfigError(
+                f"The connection {conn_id} is of type generic. Add it as a URI, such as mysql://user@host/shop, "
+                "or install its database's provider."
+            )
     return _through_hook(connection)
 
 

@@ -36,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
     on_a_file("status", "show each table's watermark")
     check = on_a_file("check", "compare each target with its source")
     check.add_argument("--repair", action="store_true", help="mend the differences")
-    reset = on_a_file("reset", "move a table's watermark back", tables=False)
+    reset = on_a_file("reset", "set where a table's next run starts", tables=False)
     reset.add_argument("tables", nargs=1, metavar="TABLE")
     reset.add_argument("--to", metavar="VALUE", help="where the next run starts; by default, the beginning")
     on_a_file("replay", "load the rejected rows again")

@@ -66,6 +66,7 @@ class Database(ABC):
     commits_on_ddl: ClassVar[bool] = False
     loads_directly: ClassVar[bool] = True
     """Rows may stream into a new table while the source is being read."""
+    has_locks: ClassVar[bool] = True
     has_checksums: ClassVar[bool] = True
     times_are_text: ClassVar[bool] = False
     longest_name: ClassVar[int | None] = None

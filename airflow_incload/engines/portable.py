@@ -50,6 +50,7 @@ class Portable(Database):
     loads_directly = False
     commits_on_ddl = True
     has_checksums = False
+    has_locks = False
 
     def _connect(self) -> sa.Connection:
         creator: dict[str, Any] = {"creator": self.endpoint.connect} if self.endpoint.connect else {}
@@ -101,7 +102,7 @@ class Portable(Database):
         self._end("ROLLBACK")
 
     def begin_write(self, table: TableName) -> None:
-        """There is no portable lock. The ledger refuses the later of two overlapping commits instead."""
+        """There is no portable lock, so the ledger's rows stand in for one."""
         self._schema = table.schema
         self.rollback()
 

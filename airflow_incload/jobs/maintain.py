@@ -26,7 +26,11 @@ def cutoff(keep: Age, what: str) -> datetime:
 
 
 def retention(
-    column: str | None, keep: Age | None, keep_partitions: int | Age | None = None, keep_log: Age | None = None
+    column: str | None,
+    keep: Age | None,
+    keep_partitions: int | Age | None = None,
+    keep_log: Age | None = None,
+    **options: Any,
 ) -> Retention:
     if (column is None) != (keep is None) or (keep, keep_partitions, keep_log) == (None, None, None):
         raise ConfigError("Retention needs column and keep together, or keep_partitions, or keep_log.")
@@ -40,6 +44,7 @@ def retention(
         cutoff=None if keep is None else cutoff(keep, "keep"),
         partitions=keep_partitions if by_count else cutoff(keep_partitions, "keep_partitions"),  # type: ignore[arg-type]
         log_cutoff=None if keep_log is None else cutoff(keep_log, "keep_log"),
+        **options,
     )
 
 

@@ -23,8 +23,8 @@ def save_edits(run: Run, target: Target, edits: Edits, by: str | None = None) ->
     return saved
 
 
-def revert_edits(run: Run, target: Target, edits: Edits, by: str | None = None) -> list[SavedEdit]:
-    cells = [edit if isinstance(edit, Edit) else Edit.of({"value": None, **edit}, by) for edit in edits]
+def revert_edits(run: Run, target: Target, edits: Edits) -> list[SavedEdit]:
+    cells = [edit if isinstance(edit, Edit) else Edit.of({"value": None, **edit}) for edit in edits]
     with target.open(run) as store:
         reverted = store.revert_edits(cells)
     log.info("%s: reverted %s edits", target.identity().label, len(reverted))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -54,8 +53,8 @@ class RetentionOperator(JobOperator):
         self.allow_empty = allow_empty
 
     def job(self, run: Run, context: Context) -> dict[str, Any]:
-        rules = maintain.retention(self.column, self.keep, self.keep_partitions, self.keep_log)
-        retention = replace(rules, chunk_rows=self.chunk_rows, dry_run=self.dry_run_only, allow_empty=self.allow_empty)
+        options = {"chunk_rows": self.chunk_rows, "dry_run": self.dry_run_only, "allow_empty": self.allow_empty}
+        retention = maintain.retention(self.column, self.keep, self.keep_partitions, self.keep_log, **options)
         return maintain.expire(run, self.target, retention).as_json()
 
 

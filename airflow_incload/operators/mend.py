@@ -72,7 +72,7 @@ class SaveEditsOperator(JobOperator):
             raise ConfigError("edits must be a list of edits, or a batch.")
         by = getattr(dag_run, "triggering_user_name", None) or f"DAG {run.caller.dag_id}"
         if self.revert:
-            return {"reverted": len(mend.revert_edits(run, self.target, edits, by))}
+            return {"reverted": len(mend.revert_edits(run, self.target, edits))}
         return {"saved": len(mend.save_edits(run, self.target, edits, by))}
 
 

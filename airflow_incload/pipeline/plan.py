@@ -89,7 +89,7 @@ def _plan(name: str, file: PipelineFile, table: TableBlock) -> TablePlan:
     if table.keys and table.keys != keys:
         raise ConfigError("its key differs from the one under metadata. Keep one of them.")
     if rules := table.retention:
-        maintain.retention(rules.column, rules.keep, rules.keep_partitions, rules.keep_log)
+        maintain.retention(**rules.model_dump())
     if table.compact and table.compact.min_interval:
         parse_duration(table.compact.min_interval, "min_interval")
     options = LoadOptions(

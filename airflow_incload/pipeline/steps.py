@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from airflow_incload.core.cursor import Window
@@ -34,8 +34,7 @@ def load(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
     result = load_source(run, _flow(plan, window), plan.options)
     yield Outcome("\n".join([str(result), *(f"  {note}" for note in result.notes)]), result.as_json())
     if rules := plan.block.retention:
-        retention = maintain.retention(rules.column, rules.keep, rules.keep_partitions, rules.keep_log)
-        expired = maintain.expire(run, plan.target, replace(retention, allow_empty=rules.allow_empty))
+        expired = maintain.expire(run, plan.target, maintain.retention(**rules.model_dump()))
         yield Outcome(str(expired), {"retention": expired.as_json()})
     if compact := plan.block.compact:
         compacted = maintain.compact(run, plan.target, compact.full, compact.min_interval)

@@ -28,6 +28,8 @@ def _place(place: P, run: Run) -> P:
 def _render(value: Any, run: Run) -> Any:
     if isinstance(value, dict):
         return {key: _render(item, run) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_render(item, run) for item in value]
     if not isinstance(value, str) or "{{" not in value:
         return value
     from jinja2 import StrictUndefined, TemplateError

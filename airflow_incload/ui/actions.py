@@ -110,8 +110,7 @@ def _earlier(report: Report, was: Any, typed: str) -> Any:
 def delete_log(visitor: Caller, entry: Editable, body: LogDeletion) -> dict[str, str]:
     retention = maintain.retention(None, None, keep_log=body.keep)
     _loaded(entry)
-    states = read(entry, lambda browser: browser.ledger.states())
-    if not all(visitor.may_edit(state.dag_id) for state in states.values() if state.dag_id):
+    if not all(map(visitor.may_edit, read(entry, lambda browser: browser.dags()))):
         raise HTTPException(403, "The log is the table's, and a DAG that you may not edit loads this table too.")
 
     def job(run: Run, target: Target) -> int:

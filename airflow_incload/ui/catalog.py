@@ -181,6 +181,7 @@ def _settle(entry: Entry, tasks: dict[str, Task], rendered: dict[tuple[Any, ...]
         entry.target = target
         declared = target_from(task.target) if task.target else target
         entry.show_rows = all(getattr(each, "show_rows", False) is True for each in (target, declared))
+        entry.show_rows &= not (entry.superseded and task.target is None)  # its author's present word is unknown
     return True
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import wait
 from functools import partial
@@ -33,9 +33,16 @@ _lock = threading.Lock()
 def survey(entries: Sequence[Entry], patience: float | None = None) -> list[Report]:
     """Streams whose target has not answered after ``patience`` seconds are left pending."""
     groups = defaultdict(list)
+    names = Counter(name for name, _ in {(entry.stream.name, entry.stream.target) for entry in entries})
+
+    def group_of(entry: Entry) -> Hashable:
+        """Summaries are by name, so streams of one name into different tables are asked for apart."""
+        assert entry.target
+        return database_of(entry.target), entry.stream.target if names[entry.stream.name] > 1 else None
+
     for entry in entries:
         if entry.target:
-            groups[database_of(entry.target)].append(entry)
+            groups[group_of(entry)].append(entry)
     visits = {database: _visit(database, group) for database, group in groups.items()}
     reports = [Report(*pair, trouble=pair[0].obstacle) for pair in zip(entries, activities(entries), strict=True)]
     _read_variables([report for report in reports if report.entry.stream.target is None])
@@ -43,7 +50,7 @@ def survey(entries: Sequence[Entry], patience: float | None = None) -> list[Repo
         wait([visit.outcome for visit in visits.values() if visit.pending], patience)
     for report in reports:
         if report.entry.target:
-            visit = visits[database_of(report.entry.target)]
+            visit = visits[group_of(report.entry)]
             report.pending = patience is not None and visit.pending
             try:
                 if not report.pending:

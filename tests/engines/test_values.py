@@ -333,6 +333,14 @@ def test_postgres_takes_every_plain_type_in_binary(jobs, new_db, scale):
     assert warehouse.rows("t", "t.id, (t.*)::text") == shop.rows("t", "t.id, (t.*)::text")
 
 
+def test_mariadbs_own_uuid_and_addresses(load, new_db):
+    shop, warehouse = new_db("mysql"), new_db("sqlite")
+    shop.sql("create table t (id uuid primary key, a inet6)", f"insert into t values ('{uuid.UUID(int=255)}', '::1')")
+    load(shop.source("t", columns=["id"]), warehouse.target("ids"))
+    load(shop.source("t"), warehouse.target("t"))
+    assert warehouse.sql("select * from t join ids using (id)") == [(str(uuid.UUID(int=255)), "::1")]
+
+
 def test_mysql_text_in_any_character_set_and_of_any_length(load, new_db):
     shop, warehouse = new_db("mysql"), new_db("sqlite")
     shop.sql(

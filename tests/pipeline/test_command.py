@@ -89,7 +89,8 @@ def test_airflow_is_not_imported_without_a_conn_id(pipeline):
 def test_a_conn_id_is_found_in_airflows_database(airflow, pipeline, shop):
     airflow_support.cli("connections", "add", shop.name, "--conn-type", "sqlite", "--conn-host", str(shop.path))
     command = [sys.executable, "-m", "airflow_incload", "run", pipeline(source=f"{{conn_id: {shop.name}}}"), "--json"]
-    assert json.loads(subprocess.run(command, capture_output=True, text=True).stdout)["tables"][0]["inserted"] == 3
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert json.loads(done.stdout)["tables"][0].get("inserted") == 3, done.stdout + done.stderr
 
 
 def test_a_terminal_gets_a_progress_bar(pipeline):

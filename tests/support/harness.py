@@ -57,8 +57,8 @@ class Harness:
     def in_steps(self, source, target, **options):
         return self.commit(self.dedupe(self.extract(source, target), target), target, **options)
 
-    def reconcile(self, source, target, **options):
-        return reconcile.reconcile(self.run(), extract.Flow(source, target), **options)
+    def reconcile(self, source, target, stream=None, **options):
+        return reconcile.reconcile(self.run(), extract.Flow(source, target, stream), **options)
 
     def expire(self, target, column, keep, **options):
         retention = Retention(column=column, cutoff=maintain.cutoff(keep, "keep"), **options)

@@ -74,7 +74,7 @@ def test_summaries_and_logs_have_the_latest_news(jobs, shop, warehouse, source, 
     assert summaries(jobs.run(), {"orders": target}) == {}
     jobs.load(source, target, stream="orders")
     jobs.load(source, warehouse.target("copy"), stream="copy")
-    jobs.reconcile(source, target)
+    jobs.reconcile(source, target, stream="orders")
     shop.sql("alter table orders add note text")
     shop.insert("orders", (4, None, at(200), None), (5, "new", at(210), None))
     with pytest.raises(IncloadError):
@@ -91,7 +91,10 @@ def test_summaries_and_logs_have_the_latest_news(jobs, shop, warehouse, source, 
     with opened(jobs, target, last) as browser:
         newer, older = browser.loads(10)
         assert browser.loads(10, before=newer["finished_at"]) == [older]
-        assert [each["kind"] for each in browser.events(["failure", "reconciliation"], 10)] == ["failure"]
+        assert [each["kind"] for each in browser.events(["failure", "reconciliation"], 10)] == [
+            "failure",
+            "reconciliation",
+        ]
         assert [tuple(each) for each in browser.reject_counts()] == [("ugly", "status", 1)]
         assert [row["column_name"] for row in browser.rejects()] == ["status"]
         assert len(browser.schema_changes(10)) == 1

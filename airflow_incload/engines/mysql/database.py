@@ -224,7 +224,7 @@ class MySQL(Database):
         """Backslashes are spelt in hex, which means the same in every sql_mode."""
         if type_.kind is Kind.BINARY:
             value = Sql("CONCAT(x'5c78', HEX(", value, "))")
-        elif type_.kind in _STRINGS:
+        elif type_.kind in (*_STRINGS, Kind.UUID):
             value = Sql("""CONCAT('"', REPLACE(CONVERT(""", value, """ USING utf8mb4), '"', '""'), '"')""")
         return Sql("IFNULL(CAST(", self._readable(value, type_), " AS BINARY), x'5c4e')")
 

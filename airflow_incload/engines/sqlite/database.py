@@ -63,6 +63,7 @@ class SQLite(Database):
     def close(self) -> None:
         for cursor in self._streams:  # an unfinished one would keep its lock, even past the connection
             cursor.close()
+        self.connection.rollback()
         super().close()
 
     def cancel(self) -> None:

@@ -16,16 +16,14 @@ from airflow_incload.core.edits import SavedEdit
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import NUMBERS, TEXT, Column, Kind, Schema, TableName
+from airflow_incload.core.schema import NUMBERS, TEXT, Column, Kind, Schema
 from airflow_incload.core.values import spelt_out
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
-from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Query, Table, bind
-from airflow_incload.targets.sql.edits import KEEP_EDITS
-from airflow_incload.targets.sql.ledger import Ledger
+from airflow_incload.targets.sql.edits import KEEP_EDITS, is_editable, saved_edit
+from airflow_incload.targets.sql.ledger import Ledger, as_stored
 from airflow_incload.targets.sql.ledger_tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, STREAMS, LedgerTable
-from airflow_incload.targets.sql.load import TargetTable
 from airflow_incload.targets.sql.store import SqlStore
 from airflow_incload.targets.sql.target import SqlTarget
 
@@ -73,15 +71,10 @@ class Grid:
     rows: list[Row]
 
 
-def _store(db: Database, target: SqlTarget) -> SqlStore:
-    name = db.resolve(TableName.parse(target.table, target.schema))
-    return SqlStore(TargetTable(Ledger(db, name, target.ledger_schema), name, target.keys, target.track_changes))
-
-
 @contextmanager
 def browse(run: Run, target: SqlTarget, stream: str) -> Iterator[Browser]:
     with target.connect(run, writable=False) as db:
-        yield Browser(_store(db, target), stream)
+        yield Browser(target.store(db), stream)
 
 
 def summaries(run: Run, targets: Mapping[str, SqlTarget]) -> dict[str, Summary]:
@@ -90,7 +83,7 @@ def summaries(run: Run, targets: Mapping[str, SqlTarget]) -> dict[str, Summary]:
     asked = set()
     with next(iter(targets.values())).connect(run, writable=False) as db:
         for name, target in targets.items():
-            if name in found or (ledger := _store(db, target).ledger).schema in asked:
+            if name in found or (ledger := target.store(db).ledger).schema in asked:
                 continue
             asked.add(ledger.schema)
             names = [each for each in targets if each not in found]
@@ -103,7 +96,9 @@ def _summaries(ledger: Ledger, targets: Mapping[str, SqlTarget]) -> dict[str, Su
     streams, loads, events, rejects = map(ledger.table, (STREAMS, LOADS, EVENTS, REJECTS))
     names = list(targets)
     found = {name: Summary() for name in names}
+    tables = {}
     for row in _records(ledger, STREAMS, sa.select(streams).where(streams.c.stream.in_(names))):
+        tables[row["stream"]] = row["target_table"]
         found[row["stream"]].state = stored.parse(StreamState, row["state"])
 
     newest = sa.select(sa.func.max(loads.c.finished_at)).where(loads.c.stream == streams.c.stream).scalar_subquery()
@@ -114,7 +109,8 @@ def _summaries(ledger: Ledger, targets: Mapping[str, SqlTarget]) -> dict[str, Su
     latest = sa.select(events.c.stream, events.c.kind, sa.func.max(events.c.finished_at).label("finished_at"))
     latest = latest.where(events.c.stream.in_(names), events.c.kind.in_(["failure", "reconciliation"]))
     for row in _records(ledger, EVENTS, _matching(events, latest.group_by(events.c.stream, events.c.kind))):
-        setattr(found[row["stream"]], row["kind"], row)
+        if tables.get(row["stream"], row["target_table"]) == row["target_table"]:  # not a namesake's, on another table
+            setattr(found[row["stream"]], row["kind"], row)
 
     counts = sa.select(rejects.c.stream, sa.func.count()).where(rejects.c.stream.in_(names)).group_by(rejects.c.stream)
     for name, count in ledger.db.rows(counts) if ledger.has(REJECTS) else ():
@@ -126,7 +122,7 @@ def _is_of(ledger: Ledger, target: SqlTarget, summary: Summary) -> bool:
     """Another table's stream may have the same name."""
     if summary.state:
         return bool(summary.state.stream.target and summary.state.stream.target.place == target.identity().place)
-    return bool(summary.failure and summary.failure["target_table"] == _store(ledger.db, target).ledger.target_table)
+    return bool(summary.failure and summary.failure["target_table"] == target.store(ledger.db).ledger.target_table)
 
 
 def _matching(table: Table, wanted: Query) -> Query:
@@ -137,11 +133,6 @@ def _matching(table: Table, wanted: Query) -> Query:
 def _records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
     rows = [ledger.decode(which, row) for row in ledger.db.rows(query)] if ledger.has(which) else []
     return [{**row, "detail": json.loads(row["detail"])} if "detail" in row else row for row in rows]
-
-
-def _saved_edit(row: Record) -> SavedEdit:
-    values = (row[name] for name in ("edited_value", "original_value", "source_value", "edited_by", "edited_at"))
-    return SavedEdit(json.loads(row["row_key"]), row["column_name"], *values, row["revision"])  # type: ignore[call-arg]
 
 
 class Browser:
@@ -159,8 +150,16 @@ class Browser:
         self, which: LedgerTable, table: Table, query: Query, limit: int, before: datetime | None
     ) -> list[Record]:
         if before:
-            query = query.where(table.c.finished_at < bind(stored.in_utc(before).replace(tzinfo=None)))
+            query = query.where(table.c.finished_at < bind(as_stored(before)))
         return _records(self.ledger, which, query.order_by(table.c.finished_at.desc()).limit(limit))
+
+    def dags(self) -> set[str]:
+        """Those that have loaded the table, or tried to."""
+        found = {state.dag_id for state in self.ledger.states().values()}
+        for table, query in (self._ours(which) for which in (LOADS, EVENTS) if self.ledger.has(which)):
+            loading = query.where(table.c.stream.is_not(None)).with_only_columns(table.c.dag_id).distinct()
+            found.update(dag_id for (dag_id,) in self.db.rows(loading))
+        return set(filter(None, found))
 
     def loads(self, limit: int, before: datetime | None = None, **equal: str | None) -> list[Record]:
         """The latest first, as in all that follow."""
@@ -222,7 +221,7 @@ class Browser:
         values = (table.c.original_value, table.c.edited_value)
         conflict = sa.and_(*(self.db.differs(table.c.source_value, value, TEXT) for value in values))
         query = query.order_by(statements.flag(conflict).desc(), table.c.edited_at.desc(), table.c.edit_id)
-        return [_saved_edit(row) for row in _records(self.ledger, EDITS, query.limit(limit).offset(offset))]
+        return [saved_edit(row) for row in _records(self.ledger, EDITS, query.limit(limit).offset(offset))]
 
     def grid(self, view: View, limit: int, offset: int = 0) -> Grid | None:
         """None unless the stream has loaded this table."""
@@ -238,9 +237,9 @@ class Browser:
         rows = [Row(cells, {name: cells[name] for name in keys}, {}) for cells in found]
         self._mark_edits(rows)
         live = [state for state in states.values() if not state.retired]
-        fixed = {*keys, *(state.cursor for state in live), *(each.name for each in schema.columns if each.generated)}
+        fixed = [*keys, *(state.cursor for state in live if state.cursor)]
         keeps_edits = keys and all(state.mode in KEEP_EDITS for state in live)
-        editable = {name for name in schema.names if name not in fixed and not name.startswith("_incload")}
+        editable = {column.name for column in schema.columns if is_editable(column, fixed)}
         return Grid(schema, keys, editable if keeps_edits else set(), rows)
 
     def _spelt(self, query: Query, columns: Sequence[Column]) -> Iterator[Record]:
@@ -280,4 +279,4 @@ class Browser:
         table, query = self._ours(EDITS)
         for found in _records(self.ledger, EDITS, query.where(table.c.row_key.in_(list(by_key)))) if by_key else ():
             if row := by_key.get(found["row_key"]):  # the ledger's collation may ignore case
-                row.edits[found["column_name"]] = _saved_edit(found)
+                row.edits[found["column_name"]] = saved_edit(found)

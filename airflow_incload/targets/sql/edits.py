@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -37,14 +37,19 @@ Cells = dict[Key, str | None]
 """The values of one column, by key, in their text form."""
 
 
+def saved_edit(row: Mapping[str, Any]) -> SavedEdit:
+    values = (row["edited_value"], row["original_value"], row["source_value"])
+    return SavedEdit(
+        json.loads(row["row_key"]), row["column_name"], *values, row["edited_by"], row["edited_at"], row["revision"]
+    )
+
+
 def saved_edits(ledger: Ledger) -> list[SavedEdit]:
-    return [
-        SavedEdit(
-            *(json.loads(row["row_key"]), row["column_name"], row["edited_value"], row["original_value"]),
-            *(row["source_value"], row["edited_by"], row["edited_at"], row["revision"]),
-        )
-        for row in ledger.select(EDITS, newest="edited_at", target_table=ledger.target_table)
-    ]
+    return list(map(saved_edit, ledger.select(EDITS, newest="edited_at", target_table=ledger.target_table)))
+
+
+def is_editable(column: Column, keys_and_cursors: Sequence[str]) -> bool:
+    return not (column.name in keys_and_cursors or column.generated or column.name.startswith("_incload"))
 
 
 class Edits:
@@ -187,7 +192,7 @@ class Edits:
         grouped: dict[Column, dict[Key, Edit]] = defaultdict(dict)
         for edit in edits:
             column = self.schema.get(edit.column, f"{self.table.name}: the edited column")
-            if column.name in (*names, *fixed) or column.generated or column.name.startswith("_incload"):
+            if not is_editable(column, (*names, *fixed)):
                 raise RefusedError(f"{self.table.name}.{column.name} cannot be edited, since loads go by it.")
             grouped[column][tuple(map(spell, edit.key_values(names)))] = edit
         return grouped

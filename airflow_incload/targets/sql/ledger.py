@@ -109,6 +109,11 @@ class Ledger:
         table = self.table(which)
         return self.db.execute(sa.delete(table).where(*self._where(table, equal))) if self.has(which) else 0
 
+    def hold(self) -> None:
+        """Lock the rows of the table's streams, by a write that changes nothing."""
+        if self.has(STREAMS):
+            self.update(STREAMS, {"target_table": self.target_table}, target_table=self.target_table)
+
     def states(self) -> dict[str, StreamState]:
         """Of all the streams that feed the table."""
         rows = self.select(STREAMS, target_table=self.target_table)
@@ -170,7 +175,7 @@ class Ledger:
         """Nothing depends on the log: not the rows, the counts, nor loading exactly once."""
         pruned = 0
         for table in [self.table(which) for which in (LOADS, EVENTS) if self.has(which)]:
-            old = [table.c.target_table == self.target_table, table.c.finished_at < _naive(before)]
+            old = [table.c.target_table == self.target_table, table.c.finished_at < as_stored(before)]
             pruned += (
                 self.db.scalar(statements.count(table, *old))
                 if dry_run
@@ -179,13 +184,13 @@ class Ledger:
         return pruned
 
 
-def _naive(moment: datetime) -> datetime:
+def as_stored(moment: datetime) -> datetime:
     return stored.in_utc(moment).replace(tzinfo=None)
 
 
 def _cells(values: Mapping[str, Any]) -> dict[str, Any]:
     present = {name: sa.null() if value is None else value for name, value in values.items()}
     return {
-        name: statements.bind(_naive(value)) if isinstance(value, datetime) else value
+        name: statements.bind(as_stored(value)) if isinstance(value, datetime) else value
         for name, value in present.items()
     }

@@ -6,15 +6,17 @@ comparisons as a load's, so edits, retention and soft deletes are no difference.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
 
-from airflow_incload.core.modes import DELETED_AT, Append, AppendNew, History
+from airflow_incload.core.errors import ConfigError, RefusedError
+from airflow_incload.core.modes import DELETED_AT, Append, AppendNew, History, Mode, Replace, Upsert, recall_mode
 from airflow_incload.core.ports import Audit, Ranges
 from airflow_incload.core.results import Counts, Difference, ReconcileResult
 from airflow_incload.core.values import spelt_out
+from airflow_incload.core.watermark import Position, Stream, StreamState
 from airflow_incload.engines import checksums, statements
 from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.targets.sql.compare import NEW, Changes
@@ -26,6 +28,33 @@ from airflow_incload.targets.sql.modes import history, upsert
 _SAMPLES = 10
 _MOST_RANGES = checksums.RANGES // 4
 """Beyond this many, one plain read is cheaper than picking them out."""
+
+
+def checked_as(table: str, stream: Stream, states: Mapping[str, StreamState]) -> tuple[StreamState | None, Mode]:
+    """The stream's state, and the mode whose result the table should be."""
+    if (state := states.get(stream.name)) is None:
+        if states:
+            raise ConfigError(
+                f"{table} is loaded by {min(states)}, and not by {stream.name}. "
+                "Give the check the same source, target and stream as the load."
+            )
+        return None, Upsert()
+    replaced = Upsert() if state.keys else Append()
+    mode = replaced if state.mode == Replace.name else recall_mode(state.mode, state.mode_fields)
+    if mode is None or state.transformed:
+        how = "through a transform" if mode else f"with {state.mode}"
+        raise RefusedError(f"{table} is loaded {how}, so it is not meant to equal its source.")
+    return state, mode
+
+
+def loaded_up_to(state: StreamState) -> Position:
+    """A stream that has only been backfilled has no watermark, but its rows can be checked all the same."""
+    position = state.position
+    return (
+        Position(state.highest)
+        if position.watermark is None and not position.held and state.highest is not None
+        else position
+    )
 
 
 class Reconciliation:

@@ -12,7 +12,7 @@ from airflow_incload.core import modes
 from airflow_incload.core.batch import Batch, Header
 from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import ConfigError, RefusedError
-from airflow_incload.core.modes import LOAD_NUMBER, DedupeOn, LoadOptions, recall_mode
+from airflow_incload.core.modes import LOAD_NUMBER, DedupeOn, LoadOptions
 from airflow_incload.core.partition import IntoPartition, Partition
 from airflow_incload.core.ports import Destination, Reader, Retention, Store, Verdicts
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
@@ -33,7 +33,7 @@ from airflow_incload.targets.sql.modes.replace import replace_all
 from airflow_incload.targets.sql.modes.unshaped import load_nothing
 from airflow_incload.targets.sql.modes.upsert import upsert
 from airflow_incload.targets.sql.partitions import Partitions
-from airflow_incload.targets.sql.reconcile import Reconciliation
+from airflow_incload.targets.sql.reconcile import Reconciliation, checked_as, loaded_up_to
 from airflow_incload.targets.sql.replay import replays
 from airflow_incload.targets.sql.tracking import next_number
 
@@ -114,25 +114,16 @@ class SqlStore(Store):
     def _lock(self) -> None:
         self.db.run.doing(f"waiting for other loads of {self.name.name}")
         self.db.begin_write(self.name)
+        if not self.db.has_locks:
+            self.ledger.hold()
 
     def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
         began = time.monotonic()
         self._schema()
         source_filter = filter_on_target(self.db, self.name, source.scope)
         self._lock()  # before the source's snapshot, so that the table has nothing newer than that
-        states = self.ledger.states()
-        if (state := states.get(stream.name)) is None and states:
-            raise ConfigError(
-                f"{self.name.name} is loaded by {min(states)}, and not by {stream.name}. "
-                "Give the check the same source, target and stream as the load."
-            )
-        mode = modes.Upsert() if state is None else recall_mode(state.mode, state.mode_fields)
-        if state and state.mode == modes.Replace.name:
-            mode = modes.Upsert() if state.keys else modes.Append()
-        if mode is None or (state and state.transformed):
-            how = "through a transform" if mode else f"with {state.mode if state else ''}"
-            raise RefusedError(f"{self.name.name} is loaded {how}, so it is not meant to equal its source.")
-        audit = source.audit(_loaded_up_to(state) if state else None)
+        state, mode = checked_as(self.name.name, stream, self.ledger.states())
+        audit = source.audit(loaded_up_to(state) if state else None)
         start = Start(state.position, state.revision, state.load_id) if state else Start()
         header = Header(new_id(), stream, source.definition, start, audit.schema, audit.reading, new_id(), repairs=True)
         load = Load(self.table, Batch(header, ()), LoadOptions(mode=mode, max_delete_share=max_delete_share))
@@ -228,13 +219,3 @@ class SqlStore(Store):
             self.db.begin_write(TableName(EVENTS.name, self.ledger.schema))
             self.ledger.event(kind, stream.name if stream else None, detail)
             self.db.commit()
-
-
-def _loaded_up_to(state: StreamState) -> Position:
-    """A stream that has only been backfilled has no watermark, but its rows can be checked all the same."""
-    position = state.position
-    return (
-        Position(state.highest)
-        if position.watermark is None and not position.held and state.highest is not None
-        else position
-    )

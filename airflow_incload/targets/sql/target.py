@@ -16,6 +16,7 @@ from airflow_incload.engines.address import SqlPlace
 if TYPE_CHECKING:
     from sqlalchemy import URL
 
+    from airflow_incload.engines.database import Database
     from airflow_incload.targets.sql.store import SqlStore
 
 
@@ -64,12 +65,13 @@ class SqlTarget(SqlPlace, Target):
 
     @contextmanager
     def open(self, run: Run) -> Iterator[SqlStore]:
+        with self.connect(run, writable=True) as db:
+            yield self.store(db)
+
+    def store(self, db: Database) -> SqlStore:
         from airflow_incload.targets.sql.ledger import Ledger
         from airflow_incload.targets.sql.load import TargetTable
         from airflow_incload.targets.sql.store import SqlStore
 
-        with self.connect(run, writable=True) as db:
-            name = db.resolve(TableName.parse(self.table, self.schema))
-            yield SqlStore(
-                TargetTable(Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes)
-            )
+        name = db.resolve(TableName.parse(self.table, self.schema))
+        return SqlStore(TargetTable(Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes))
