@@ -128,7 +128,7 @@ class Loader(Harness):
         self.source = SqlSource(url=source_url, table=table, cursor="stamp", lookback=LOOKBACK)
         self.target = SqlTarget(url=target_url, table=table)
 
-    def run(self, run_id=None):
+    def run(self, *caller):
         return WatchedRun(self.services, self.progress)
 
     def in_one_task(self):
