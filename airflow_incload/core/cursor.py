@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -23,20 +24,29 @@ _SECONDS = {
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
     **dict.fromkeys(["d", "day", "days"], 86_400),
     **dict.fromkeys(["w", "week", "weeks"], 7 * 86_400),
-    **dict.fromkeys(["y", "year", "years"], 365 * 86_400),
+    **dict.fromkeys(["mo", "month", "months"], 31 * 86_400),  # the longest, so that retention never keeps too little
+    **dict.fromkeys(["y", "yr", "yrs", "year", "years"], 365 * 86_400),
 }
 
 
-def parse_duration(value: object, what: str) -> timedelta:
-    """A timedelta, or text such as ``90s``, ``10 minutes`` or ``365d``. A bare number has no unit."""
+def parse_duration(value: object, what: str, ambiguous: Collection[str] = ("M",)) -> timedelta:
+    """A timedelta, or text such as ``90s``, ``10 minutes`` or ``365d``. A bare number has no unit.
+
+    :param ambiguous: Units that are refused, because they could mean minutes or months.
+    """
     if isinstance(value, timedelta) and value >= timedelta(0):
         return value
     if str(value).strip() == "0":
         return timedelta(0)
-    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([a-z]+)\s*", str(value).lower())
-    if match and match[2] in _SECONDS and float(match[1]) * _SECONDS[match[2]] <= 1000 * _SECONDS["y"]:
-        return timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
-    raise ConfigError(f"{what} is {value!r}, which is not a duration such as '90s', '12 hours' or '365d'.")
+    if match := re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([A-Za-z]+)\s*", str(value)):
+        number, unit = match.groups()
+        if unit in ambiguous:
+            raise ConfigError(
+                f"{what} is {value!r}, which could be minutes or months. Write '{number} minutes' or '{number} months'."
+            )
+        if unit.lower() in _SECONDS and (seconds := float(number) * _SECONDS[unit.lower()]) <= 1000 * _SECONDS["y"]:
+            return timedelta(seconds=seconds)
+    raise ConfigError(f"{what} is {value!r}, which is not a duration such as '90s', '12 hours', '365d' or '6 months'.")
 
 
 def parse_zone(name: str | None) -> ZoneInfo:

@@ -22,7 +22,7 @@ def cutoff(keep: Age, what: str) -> datetime:
     if isinstance(keep, date) or (isinstance(keep, str) and keep.strip()[4:5] == "-"):
         moment: datetime = Cursor(what, Kind.TIMESTAMPTZ).parse(keep, what)
         return moment
-    return now() - parse_duration(keep, what)
+    return now() - parse_duration(keep, what, ambiguous=("m", "M"))
 
 
 def retention(
