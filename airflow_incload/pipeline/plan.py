@@ -73,15 +73,26 @@ def load_pipeline(path: Path) -> Pipeline:
         if name not in names:
             raise document.error(("metadata", name), f"there is no such table. {nearest(name, names)}")
     plans: dict[str, TablePlan] = {}
+    first_into: dict[str, TableBlock] = {}
     for number, table in enumerate(file.tables):
         name = table.name if names.count(table.name) == 1 else table.stream or table.target_table or table.name
         try:
             if name in plans:
                 raise ConfigError(f"{name} is listed twice. Give each entry its own target_table or stream.")
             plans[name] = _plan(name, file, table)
+            _check_not_merged(table, first_into.setdefault(plans[name].target.identity().place, table))
         except ConfigError as error:
             raise document.error(("tables", number), str(error)) from None
     return Pipeline(file, list(plans.values()))
+
+
+def _check_not_merged(table: TableBlock, other: TableBlock) -> None:
+    """Two entries with one target share it only if both spell out its name."""
+    if (table.target_table or table.name) != (other.target_table or other.name):
+        raise ConfigError(
+            f"{table.name} and {other.name} would be loaded into one table. Give each its own target_table or, "
+            "to merge them, give both the same."
+        )
 
 
 def _plan(name: str, file: PipelineFile, table: TableBlock) -> TablePlan:

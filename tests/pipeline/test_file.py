@@ -87,3 +87,13 @@ def test_one_broken_file_does_not_hide_the_others(pipeline, tmp_path):
     }
     assert (typo.dag_id, "broken" in typo.tags, "Did you mean name" in typo.description) == ("typo", True, True)
     assert "hourly" in when.description
+
+
+@pytest.mark.parametrize("target", ["{conn_id: warehouse, schema: raw}", "{delta: lake}"])
+@pytest.mark.parametrize("other", ["{name: us.orders}", "{name: orders}", "{name: sales, target_table: orders}"])
+def test_tables_share_a_target_only_where_both_name_it(pipeline, target, other):
+    with pytest.raises(ConfigError, match=r"line 6, .* and eu\.orders would be loaded into one table"):
+        load_pipeline(pipeline(f"- name: eu.orders\n- {other}", target=target))
+    assert load_pipeline(pipeline(f"- {{name: eu.orders, target_table: all}}\n- {other}", target=target))
+    both = "- {name: eu.orders, target_table: orders}\n- {name: us.orders, target_table: orders}"
+    assert len(load_pipeline(pipeline(both, target=target)).tables) == 2
