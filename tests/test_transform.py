@@ -177,3 +177,15 @@ def test_a_column_that_is_changed_only_at_times_is_no_schema_change(load, shop, 
         shop.insert("orders", (id, status, at(120 + id * 10)))
         result = load(source, target, transform=lambda rows: rows.fillna({"status": "?"}), on_schema_change="fail")
         assert result.counts.inserted
+
+
+def test_deletes_refuse_a_key_that_the_transform_changes(load, shop, warehouse, target):
+    shop.sql("create table people (email text primary key)", "insert into people values ('a@x'), ('b@x'), ('C@x')")
+
+    def lower(people):
+        return people.assign(email=people["email"].str.lower())
+
+    load(shop.source("people"), target, transform=lower)
+    with pytest.raises(RefusedError, match="the transform changes the key email"):
+        load(shop.source("people"), target, transform=lower, deletes="hard")
+    assert warehouse.rows("orders") == [("a@x",), ("b@x",), ("c@x",)]

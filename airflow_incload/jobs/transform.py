@@ -118,8 +118,7 @@ class _Results:
             reading,
             cursor=cursor and replace(cursor, name=now_named[cursor.name]),
             transformed=True,
-            # With nothing left alone, an append can only know its rows by what the function makes of them.
-            derived=tuple(derived) if len(derived) < len(schema.columns) else (),
+            derived=tuple(derived),
         )
         return replace(
             self.given,

@@ -185,6 +185,7 @@ class Load:
         """Those by which a row that is read again is known. Older rows hold NULL in a column added since."""
         always = self.neighbours.first_columns
         known = [source.name for source, _ in self.layout.pairs if source.name not in self.header.reading.derived]
+        known = known or self.header.schema.names  # a transform has left nothing alone
         names = [target.name for source, target in self.layout.pairs if source.name in always and source.name in known]
         return [name for name in names if self.existing and self.existing.find(name)]
 

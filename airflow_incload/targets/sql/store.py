@@ -69,6 +69,12 @@ class SqlStore(Store):
         began = time.monotonic()
         deletes = Deletes(self.db, self.name, source) if source and options.deletes else None
         load = self._begin(batch, options)
+        changed = {*load.layout.source_names(load.layout.keys)} & {*batch.header.reading.derived}
+        if deletes and changed:
+            raise RefusedError(
+                f"{self.name.name}: the transform changes the key {min(changed)}, so deletes would not find the "
+                "table's rows in the source. Change the key in the source's query instead; nothing was loaded."
+            )
         match options.mode:
             case _ if not batch.header.schema.columns:
                 load_nothing(load)
