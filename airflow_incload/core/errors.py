@@ -14,6 +14,10 @@ class TransientError(IncloadError):
     """Trying again may work: a lost connection, a lock, a deadlock."""
 
 
+class LockTimeoutError(TransientError):
+    """A statement gave up waiting for a lock."""
+
+
 class CancelledError(TransientError):
     """The run was stopped from outside, and committed nothing more."""
 

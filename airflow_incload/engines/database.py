@@ -30,6 +30,7 @@ from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind
 
 Statement = ClauseElement | str
 SCRATCH_PREFIX = "_incload_tmp_"
+GIVE_WAY_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,13 @@ class Database(ABC):
 
     def lock(self, name: str) -> None:  # noqa: B027
         """Wait for a lock that lasts as long as the transaction, where transactions can overlap."""
+
+    def give_way(self) -> None:  # noqa: B027
+        """Make this snapshot fail after ``GIVE_WAY_SECONDS`` of waiting for a table, rather than wait on.
+
+        A second session needs this while our first holds the table: it would queue behind an ALTER TABLE that
+        waits for the first, and the server does not see that as a deadlock.
+        """
 
     def _begin(self, sql: str) -> None:
         self.rollback()

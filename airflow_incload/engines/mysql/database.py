@@ -24,16 +24,16 @@ from airflow_incload.core.stored import in_utc
 from airflow_incload.core.values import natural
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import lines, statements
-from airflow_incload.engines.database import Database
+from airflow_incload.engines.database import GIVE_WAY_SECONDS, Database
 from airflow_incload.engines.fence import Fence, Scan
 from airflow_incload.engines.mysql import fence, inserts, settings, types
 from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind
 
 _DENIED = (1044, 1142, 1143, 1227, 1370)
 _MISCONFIGURED = (1045, 1049, 1698, 2026, 3159)
-_TRANSIENT = (0, 1040, 1053, 1114, 1152, 1158, 1159, 1160, 1161, 1205, 1213, 1290, 1317, 1412, 1927, 4031)
+_TRANSIENT = (0, 1040, 1053, 1114, 1152, 1158, 1159, 1160, 1161, 1213, 1290, 1317, 1412, 1927, 4031)
 _BAD_DATA = (1048, 1062, 1264, 1265, 1292, 1364, 1366, 1406, 1452, 4025)
-_NO_SUCH_TABLE = 1146
+_NO_SUCH_TABLE, _LOCK_TIMEOUT = 1146, 1205
 _LONGEST_LINE = 2**20  # characters
 _STRINGS = (Kind.TEXT, Kind.JSON, Kind.OTHER)
 # Only integers are decoded by the driver. It would turn a zero date into None and 25:30 into a timedelta.
@@ -87,6 +87,8 @@ class MySQL(Database):
             return errors.PrivilegeError(f"{message}. The user needs {needs}.")
         if code in _MISCONFIGURED or "CERTIFICATE_VERIFY_FAILED" in message:
             return errors.ConfigError(message)
+        if code == _LOCK_TIMEOUT:
+            return errors.LockTimeoutError(message)
         if code in _TRANSIENT or 2000 <= code < 3000:
             return errors.TransientError(message)
         return errors.DataError(message) if code in _BAD_DATA else errors.PermanentError(message)
@@ -109,6 +111,9 @@ class MySQL(Database):
     def lock(self, name: str) -> None:
         while not self.scalar(sa.select(sa.func.get_lock(f"incload_{digest(name)}", 60))):
             self.run.check()
+
+    def give_way(self) -> None:
+        self.execute(f"SET SESSION lock_wait_timeout = {GIVE_WAY_SECONDS}")
 
     def _end(self, sql: str) -> None:
         if self.in_transaction:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
+from airflow_incload.core.errors import LockTimeoutError
 from airflow_incload.core.schema import TEXT, Column
 from airflow_incload.engines.fence import Fence, Scan
 from airflow_incload.engines.registry import connect
@@ -32,13 +33,16 @@ def fence(db: Database, scan: Scan) -> Fence:
     passed = stamps.query.where(cursor <= bind(candidate))
     with connect(db.endpoint, db.run, writable=False) as dirty:
         dirty.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
+        dirty.give_way()
         overall = passed.with_only_columns(mark)
-        with ThreadPoolExecutor(2) as pool:
-            agree = len(set(pool.map(lambda side: side.scalar(overall), (db, dirty)))) == 1
-        if agree:
-            return Fence(candidate)
         by_cursor = passed.with_only_columns(cursor, mark).group_by(cursor).order_by(cursor)
-        lowest = _lowest_difference(db, dirty, by_cursor, [stamps.column, Column("_incload_mark", TEXT)])
+        try:
+            with ThreadPoolExecutor(2) as pool:
+                agree = len(set(pool.map(lambda side: side.scalar(overall), (db, dirty)))) == 1
+            columns = [stamps.column, Column("_incload_mark", TEXT)]
+            lowest = None if agree else _lowest_difference(db, dirty, by_cursor, columns)
+        except LockTimeoutError:
+            return Fence(scan.saved.watermark, "a change to the table's definition was waiting for this read")
     if lowest is None:
         return Fence(candidate)
     return Fence(stamps.cursor.parse(lowest, "A cursor"), f"rows from {lowest} on were not committed yet")
@@ -48,7 +52,7 @@ def _lowest_difference(db: Database, dirty: Database, query: Query, columns: lis
     """Below the first group that differs, the dirty read has nothing that the snapshot lacks."""
     seen, written = ((row for chunk in side.read(query, columns) for row in chunk.to_pylist()) for side in (db, dirty))
     lowest = None
-    for ours, theirs in zip_longest(seen, written):  # to the end, which frees the connections
+    for theirs, ours in zip_longest(written, seen):  # to the end, which frees the connections
         if lowest is None and theirs is not None and ours != theirs:
             lowest = theirs[columns[0].name]
     return lowest

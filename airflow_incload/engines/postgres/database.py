@@ -24,7 +24,7 @@ from airflow_incload.core.stored import in_utc
 from airflow_incload.core.values import is_text
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import lines, statements
-from airflow_incload.engines.database import SCRATCH_PREFIX, Database, QueryRows, Statement
+from airflow_incload.engines.database import GIVE_WAY_SECONDS, SCRATCH_PREFIX, Database, QueryRows, Statement
 from airflow_incload.engines.fence import Fence, RowVersions, Scan
 from airflow_incload.engines.postgres import binary, copy, fence, types
 from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind
@@ -119,6 +119,9 @@ class Postgres(Database):
 
     def lock(self, name: str) -> None:
         self.execute(f"SELECT pg_advisory_xact_lock({int(digest('incload', name, length=15), 16)})")
+
+    def give_way(self) -> None:
+        self.execute(f"SET LOCAL lock_timeout = '{GIVE_WAY_SECONDS}s'")
 
     def _text(self, statement: Statement) -> str:
         return str(self.connection.cursor().mogrify(*self.compile(statement)))

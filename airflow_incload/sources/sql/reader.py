@@ -230,6 +230,7 @@ class SqlReader(Reader):
         self._bind(last_run.BEGINNING)
         schema = Schema(tuple(self.available.get(name, "The key") for name in keys))
         self.db.begin_read()
+        self.db.give_way()  # within one database, the load's own session holds the table by now
         query = sa.select(*(self.relation.c[name] for name in schema.names))
         return Extraction(schema, QueryRows(self.db, query, schema.columns), Reading(self.db.now()))
 

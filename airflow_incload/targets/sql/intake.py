@@ -74,8 +74,9 @@ class Intake:
         nulls = [value.is_(None) for value, (source, target) in values if source.nullable and not target.nullable]
         if not self.db.is_same(rows.db):
             return None if nulls or extra else self.db.pipe(rows, table, self.layout.columns)
-        if nulls and rows.db.exists(query.where(sa.or_(*nulls)).subquery("nulls")):
+        if not rows.last or (nulls and rows.db.exists(query.where(sa.or_(*nulls)).subquery("nulls"))):
             return None
+        rows.done()  # or this session could queue behind an ALTER TABLE that waits for the snapshot
         query = query.add_columns(sa.func.row_number().over()) if extra else query
         return self.db.insert_from(table, [*(column.name for column in self.layout.columns), *extra], query)
 
