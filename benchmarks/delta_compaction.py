@@ -79,7 +79,7 @@ def main():
         target = DeltaTarget(uri=home, table="orders")
 
         def run_load():
-            load.load_source(Run(AirflowServices()), extract.Flow(source, target), LoadOptions())
+            load.load_source(Run(AirflowServices()), extract.StreamConfig(source, target), LoadOptions())
 
         shop.add(arguments.rows)
         run_load()

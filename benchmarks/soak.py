@@ -40,7 +40,7 @@ MODES = {"orders": Upsert(), "events": Append()}
 # Loaders are forked from a process that has done the importing, so a kill never lands in that.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["pandas", "tests.support.harness", "airflow_incload.sources.sql.reader", "airflow_incload.targets.sql.store"]
+    ["pandas", "tests.support.harness", "airflow_incload.sources.sql.reader", "airflow_incload.targets.sql.session"]
     + [f"airflow_incload.engines.{engine}.database" for engine in ENGINES]
 )
 log.setLevel("ERROR")  # nearly every load warns that its watermark is held

@@ -5,7 +5,7 @@ import pytest
 from airflow_incload import Append
 from airflow_incload.core.errors import ConfigError, RefusedError, TransientError
 from airflow_incload.jobs import shards
-from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.staging import Staging
 from tests.support.databases import PORTABLE, at
 from tests.support.harness import counts
@@ -15,8 +15,8 @@ class Sharded:
     """A planned extraction, whose shards the test reads in the order that it likes."""
 
     def __init__(self, jobs, source, target, count):
-        self.jobs, self.flow, self.done = jobs, Flow(source, target), {}
-        self.plan = self.stored(shards.plan(jobs.run(), self.flow, count))
+        self.jobs, self.config, self.done = jobs, StreamConfig(source, target), {}
+        self.plan = self.stored(shards.plan(jobs.run(), self.config, count))
 
     def stored(self, staged):
         """As another worker would find it."""
@@ -24,7 +24,7 @@ class Sharded:
 
     def read(self, *numbers):
         for number in numbers or range(len(self.plan.shards)):
-            self.done[number] = self.stored(shards.read_shard(self.jobs.run(), self.flow, self.plan, number))
+            self.done[number] = self.stored(shards.read_shard(self.jobs.run(), self.config, self.plan, number))
         return self
 
     @property
@@ -33,7 +33,7 @@ class Sharded:
 
     def commit(self, **options):
         batch = shards.gather(self.jobs.run(), self.plan, [self.done[number] for number in sorted(self.done)])
-        return self.jobs.commit(batch.manifest, self.flow.target, **options)
+        return self.jobs.commit(batch.manifest, self.config.target, **options)
 
 
 def filled(db, columns, rows):

@@ -7,26 +7,26 @@ from airflow_incload.core.edits import SavedEdit
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
-from airflow_incload.jobs import mend
+from airflow_incload.jobs import repair
 
 
-def save_edits(target: Target, edits: mend.Edits, by: str | None = None) -> list[SavedEdit]:
+def save_edits(target: Target, edits: repair.Edits, by: str | None = None) -> list[SavedEdit]:
     """Save cell edits and apply them, all or none."""
-    return mend.save_edits(Run(AirflowServices()), target, edits, by)
+    return repair.save_edits(Run(AirflowServices()), target, edits, by)
 
 
-def revert_edits(target: Target, edits: mend.Edits) -> list[SavedEdit]:
+def revert_edits(target: Target, edits: repair.Edits) -> list[SavedEdit]:
     """Put the source's latest values back into the cells that ``edits`` name."""
-    return mend.revert_edits(Run(AirflowServices()), target, edits)
+    return repair.revert_edits(Run(AirflowServices()), target, edits)
 
 
 def list_edits(target: Target) -> list[SavedEdit]:
     """The latest first. One whose ``conflict`` is true has both values."""
-    with target.open(Run(AirflowServices())) as store:
-        return store.edits()
+    with target.open(Run(AirflowServices())) as session:
+        return session.edits()
 
 
 def list_partitions(target: Target) -> list[Partition]:
     """The latest first, each with its counts, profile and sample."""
-    with target.open(Run(AirflowServices())) as store:
-        return store.partitions()
+    with target.open(Run(AirflowServices())) as session:
+        return session.partitions()

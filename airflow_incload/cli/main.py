@@ -35,7 +35,7 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--backfill", nargs=2, metavar=("START", "END"), help="load this range, and leave the watermark")
     on_a_file("status", "show each table's watermark")
     check = on_a_file("check", "compare each target with its source")
-    check.add_argument("--repair", action="store_true", help="mend the differences")
+    check.add_argument("--repair", action="store_true", help="fix the differences")
     reset = on_a_file("reset", "set where a table's next run starts", tables=False)
     reset.add_argument("tables", nargs=1, metavar="TABLE")
     reset.add_argument("--to", metavar="VALUE", help="where the next run starts; by default, the beginning")

@@ -148,7 +148,7 @@ class Cursor:
             return watermark
 
     def _clock_change(self, moment: datetime, lookback: timedelta) -> timedelta:
-        """How far local clocks jump around ``moment``. Local stamps repeat or skip by as much."""
+        """How far local clocks jump around ``moment``. Local times repeat or skip by as much."""
         if self.kind is not Kind.TIMESTAMP:
             return timedelta(0)
         zone, margin = parse_zone(self.timezone), timedelta(hours=2)

@@ -23,7 +23,7 @@ class CancelledError(TransientError):
 
 
 class PermanentError(IncloadError):
-    """Trying again changes nothing until someone mends the cause."""
+    """Trying again changes nothing until someone fixes the cause."""
 
 
 class ConfigError(PermanentError, ValueError):

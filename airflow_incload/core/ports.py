@@ -69,7 +69,7 @@ class Services(Protocol):
     def staging_days(self) -> int: ...
 
 
-class Place(ABC):
+class Connector(ABC):
     """A source or a target, as a DAG author declares it."""
 
     template_fields: ClassVar[Sequence[str]] = ()
@@ -86,7 +86,7 @@ class Place(ABC):
         return []
 
 
-class Source(Place):
+class Source(Connector):
     @abstractmethod
     def open(self, run: Run) -> AbstractContextManager[Reader]: ...
 
@@ -209,13 +209,13 @@ class Retention:
         return " and ".join(rules) or "the log"
 
 
-class Target(Place):
+class Target(Connector):
     @abstractmethod
-    def open(self, run: Run) -> AbstractContextManager[Store]: ...
+    def open(self, run: Run) -> AbstractContextManager[TargetSession]: ...
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class DedupeResult:
     """What a dedupe found."""
 
     schema: Schema
@@ -224,7 +224,7 @@ class Verdicts:
     """The rows to drop, in order: ``row`` counts from 0, and ``duplicate`` tells those from held ones."""
 
 
-class Store(ABC):
+class TargetSession(ABC):
     """An open target: one table and its ledger. What a kind of target cannot do, it refuses by name."""
 
     @abstractmethod
@@ -244,7 +244,7 @@ class Store(ABC):
         """The changes that a load would make to the table's schema. Raises if it would refuse them."""
 
     @abstractmethod
-    def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> Verdicts:
+    def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> DedupeResult:
         """Find repeats within the batch, and rows that the table holds. Writes nothing."""
 
     @abstractmethod

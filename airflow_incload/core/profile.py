@@ -16,7 +16,7 @@ from pandas.util import hash_array
 
 from airflow_incload.core.partition import ColumnProfile, Partition
 from airflow_incload.core.schema import Column, Kind
-from airflow_incload.core.values import as_text, convert_or_null, is_text, spelt_out
+from airflow_incload.core.values import as_text, cells_to_text, convert_or_null, is_text
 
 SAMPLE_ROWS = 20
 _LONGEST = 200
@@ -38,7 +38,7 @@ class Profiler:
         for name, tally in self.tallies.items():
             tally.add(chunk[name])
         first = chunk.select(list(self.tallies))[: SAMPLE_ROWS - len(self.sample)]
-        self.sample += [{k: v and v[:_LONGEST] for k, v in row.items()} for row in spelt_out(first).to_pylist()]
+        self.sample += [{k: v and v[:_LONGEST] for k, v in row.items()} for row in cells_to_text(first).to_pylist()]
 
     def partition(self) -> Partition:
         profile = {**self.start.profile, **{name: tally.profile() for name, tally in self.tallies.items()}}

@@ -14,7 +14,7 @@ from airflow_incload.core.batch import BROKEN, ORIGIN, RAW
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.fit import Reject
 from airflow_incload.core.spool import Spool
-from airflow_incload.core.values import spelt_out
+from airflow_incload.core.values import cells_to_text
 
 _SHOWN = 5
 
@@ -58,7 +58,7 @@ class Rejects:
         if not (rows := sorted({*reasons, *broken})):
             return None
         found = []
-        for row, cells in zip(rows, spelt_out(chunk.take(rows)).to_pylist(), strict=True):
+        for row, cells in zip(rows, cells_to_text(chunk.take(rows)).to_pylist(), strict=True):
             origin = cells.get(ORIGIN) or f"row {rows_before + row + 1:,}"
             if cells.get(BROKEN):
                 found.append(Rejected("bad", origin, None, cells[BROKEN], cells[RAW] or ""))
@@ -80,7 +80,7 @@ class Rejects:
     def _refusal(self, count: int) -> DataError:
         more = f"; and at least {count - _SHOWN:,} more" if count > _SHOWN else ""
         advice = f"raise max_rejects (now {self.limit})" if self.limit else "set max_rejects to set them aside"
-        way_out = f" Mend them, change the target column or {advice}; nothing was loaded." * self._optional
+        way_out = f" Fix them, change the target column or {advice}; nothing was loaded." * self._optional
         return DataError(f"{self.table} cannot take some rows: {'; '.join(map(str, self._first))}{more}.{way_out}")
 
 

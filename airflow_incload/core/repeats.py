@@ -12,7 +12,7 @@ import pyarrow as pa
 from airflow_incload.core.batch import RAW, Chunks, Header
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.run import log
-from airflow_incload.core.values import spelt_out
+from airflow_incload.core.values import cells_to_text
 
 _DIGITS = 12
 
@@ -74,7 +74,7 @@ class Repeats:
 
 def _fingerprints(chunk: pa.RecordBatch) -> list[str]:
     """Of the values alone: which columns a batch of records has depends on its other rows."""
-    named = spelt_out(
+    named = cells_to_text(
         chunk.select([name for name in chunk.schema.names if name == RAW or not name.startswith("_incload_")])
     )
     rows = (sorted(item for item in row.items() if item[1] is not None) for row in named.to_pylist())

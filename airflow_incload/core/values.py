@@ -89,20 +89,20 @@ def as_text(array: pa.Array) -> pa.Array:
     return text
 
 
-def spelt_out(chunk: pa.RecordBatch) -> pa.RecordBatch:
+def cells_to_text(chunk: pa.RecordBatch) -> pa.RecordBatch:
     """Every value as text, and bytes in hex, for the ledger and for people."""
     arrays = [each(a, bytes.hex, pa.string()) if pa.types.is_binary(a.type) else as_text(a) for a in chunk.columns]
     return pa.RecordBatch.from_arrays(arrays, chunk.schema.names)
 
 
-def spell(value: Any) -> str | None:
-    """A Python value as ``spelt_out`` would have it."""
+def to_text(value: Any) -> str | None:
+    """A Python value as ``cells_to_text`` would have it."""
     if isinstance(value, bool | dict | list):
         return json.dumps(value)
     return None if value is None else value.hex() if isinstance(value, bytes) else str(value)
 
 
-def from_spelling(values: Sequence[str | None], type_: ColumnType) -> pa.Array:
+def from_text(values: Sequence[str | None], type_: ColumnType) -> pa.Array:
     text = pa.array(values, pa.string())
     try:
         return each(text, bytes.fromhex, pa.binary()) if type_.kind is Kind.BINARY else text

@@ -140,7 +140,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class SoleCheckpoint(Checkpoint):
+class StandaloneCheckpoint(Checkpoint):
     """The Variable of a stream with no target, which must hold what a ledger would."""
 
     definition: str = ""
@@ -152,13 +152,13 @@ class SoleCheckpoint(Checkpoint):
 
 def parse_checkpoint(stream: Stream, text: str) -> Checkpoint:
     try:
-        return stored.parse(Checkpoint if stream.target else SoleCheckpoint, text)
+        return stored.parse(Checkpoint if stream.target else StandaloneCheckpoint, text)
     except ValueError:
         example = Checkpoint(datetime.fromisoformat("2026-03-01T10:00:00Z"), "<leave as it was>", "updated_at")
         way_out = "to restore it from the ledger" if stream.target else "to start from the beginning"
         raise ConfigError(
             f"The Variable {stream.variable} is unreadable. Expected JSON such as {stored.dump(example)}. "
-            f"Mend it, or delete it {way_out}."
+            f"Fix it, or delete it {way_out}."
         ) from None
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.ports import Endpoint, Place, Services
+from airflow_incload.core.ports import Connector, Endpoint, Services
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Dataset, Identity
@@ -53,7 +53,7 @@ def secrets_in(url: str) -> list[str]:
     return [*found, *map(unquote, found)]
 
 
-class SqlPlace(Place):
+class SqlConnector(Connector):
     """What SQL sources and targets have in common."""
 
     def __init__(self, conn_id: str | None, url: str | URL | None, portable: bool) -> None:

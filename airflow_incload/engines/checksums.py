@@ -24,7 +24,7 @@ _FREE_FORM = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER)
 
 
 def checksum(db: Database, cells: Sequence[Cell]) -> Expr:
-    parts: list[Expr] = [sa.func.coalesce(_spelling(db, *cell), Sql("'-'"), type_=sa.Text) for cell in cells]
+    parts: list[Expr] = [sa.func.coalesce(_as_text(db, *cell), Sql("'-'"), type_=sa.Text) for cell in cells]
     return db.hash(nested(parts or [Sql("''")], _joined))
 
 
@@ -32,10 +32,10 @@ def _joined(parts: Sequence[Expr]) -> Expr:
     return reduce(lambda text, part: text.concat(Sql("'|'")).concat(part), parts)
 
 
-def _spelling(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
-    text = db.spelling(value, type_)
+def _as_text(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
+    text = db.as_text(value, type_)
     if kind in _FREE_FORM:  # it could hold the separator
-        return db.spelling(db.hash(text), ColumnType(Kind.INTEGER))
+        return db.as_text(db.hash(text), ColumnType(Kind.INTEGER))
     if kind is Kind.FLOAT:  # the zeros of an exponent count, and engines write it in their own ways
         return sa.case((text.like(Sql("'%.0'")), db.without_trailing_zeros(text)), else_=text)
     return db.without_trailing_zeros(text) if kind in _FRACTIONS else text

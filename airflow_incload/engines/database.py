@@ -352,7 +352,7 @@ class Database(ABC):
     def below(self, value: Expr, kind: Kind, bound: Any) -> Expr:
         return value < bind(bound)
 
-    def unstamped(self, value: Expr, column: Column, kind: Kind) -> Expr:
+    def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
         """Rows whose cursor says nothing: NULL, a zero date, minus infinity."""
         zero = [self.below(value, kind, datetime.min.date())] if kind in MOMENTS else []
         return sa.or_(sa.false(), *([value.is_(None)] if column.nullable else []), *zero)
@@ -363,7 +363,7 @@ class Database(ABC):
 
     # Checksums
 
-    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
+    def as_text(self, value: Expr, type_: ColumnType) -> Expr:
         """A value as text: bytes in capital hex, booleans as digits, times in UTC with no zone."""
         plain = {Kind.BOOLEAN: "integer", Kind.FLOAT: "double precision", Kind.TIMESTAMPTZ: "timestamp"}
         return sa.cast(Sql("CAST(", value, f" AS {plain[type_.kind]})") if type_.kind in plain else value, sa.Text)

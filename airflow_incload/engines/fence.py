@@ -14,7 +14,7 @@ from airflow_incload.engines.statements import Expr, Query, Table
 
 
 @dataclass(frozen=True)
-class Stamps:
+class CursorScan:
     cursor: Cursor
     column: Column
     query: Query
@@ -31,7 +31,7 @@ class Scan:
     """Reads the candidate for the watermark."""
     table: Table | None
     """None for a query."""
-    stamps: Stamps | None
+    cursors: CursorScan | None
     """None when the watermark is the time of the run, and no column's value."""
     primary: Endpoint | None
 

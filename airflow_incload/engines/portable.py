@@ -235,7 +235,7 @@ class Portable(Database):
         left, right = self.exact(left, type_), self.exact(right, type_)
         return sa.or_(left != right, statements.flag(left.is_(None)) != statements.flag(right.is_(None)))
 
-    def unstamped(self, value: Expr, column: Column, kind: Kind) -> Expr:
+    def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
         return value.is_(None)
 
     def at_least(self, value: Expr, kind: Kind, bound: Any) -> Expr:

@@ -23,9 +23,9 @@ _KEPT, _HELD, _DUPLICATE = range(3)
 def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes", ignore_case: bool = False) -> Staged:
     check_choice("on", on, DedupeOn)
     began, staging = time.monotonic(), Staging(run)
-    with target.open(run) as store:
-        verdicts = store.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
-        dropped = Spool(verdicts.dropped)
+    with target.open(run) as session:
+        found = session.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
+        dropped = Spool(found.dropped)
     folder, read, totals = staging.new_folder(), manifest.rows, Counter[int]()
     if dropped.rows:
         # Filtering the files, rather than reading the rows back from the target, leaves their values as they were.
@@ -36,7 +36,7 @@ def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes
                 if on == "changes":
                     held.add(chunk.filter(fates == _HELD))
         manifest = replace(manifest, parts=tuple(kept.parts), set_aside=(*manifest.set_aside, *held.parts))
-    header = replace(manifest.header, schema=verdicts.schema, reading=replace(manifest.header.reading, complete=False))
+    header = replace(manifest.header, schema=found.schema, reading=replace(manifest.header.reading, complete=False))
     counts = {"read": read, "duplicates": totals[_DUPLICATE], "unchanged": totals[_HELD]}
     staged = staging.publish(folder, replace(manifest, header=header, counts=counts))
     account = ", ".join(f"{name} {count:,}" for name, count in {**counts, "kept": manifest.rows}.items())

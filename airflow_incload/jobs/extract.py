@@ -13,12 +13,12 @@ from airflow_incload.core.ports import Reader, Source, Target
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log, new_id
 from airflow_incload.core.watermark import Checkpoint, Start, Stream, choose_start, digest
-from airflow_incload.jobs import checkpoints, sole
+from airflow_incload.jobs import checkpoints, without_target
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
 
 @dataclass(frozen=True)
-class Flow:
+class StreamConfig:
     """A stream as its author declares it."""
 
     source: Source
@@ -33,28 +33,28 @@ class Flow:
 
 
 @contextmanager
-def opened(run: Run, flow: Flow) -> Iterator[tuple[Reader, Start, Checkpoint | None]]:
+def opened(run: Run, config: StreamConfig) -> Iterator[tuple[Reader, Start, Checkpoint | None]]:
     """The source, and where its next read starts. The target is closed again, since DuckDB's file locks others out."""
     # The Variable first, so that it is never from a later load than the ledger shows.
-    checkpoint = checkpoints.read(run, flow.stream)
-    if flow.target:
-        with flow.target.open(run) as store:
-            state, intact = store.state(flow.stream)
-            destination = store.destination(state)
-    with flow.source.open(run) as reader:
-        if flow.target:
+    checkpoint = checkpoints.read(run, config.stream)
+    if config.target:
+        with config.target.open(run) as session:
+            state, intact = session.state(config.stream)
+            destination = session.destination(state)
+    with config.source.open(run) as reader:
+        if config.target:
             reader.destination = destination
             yield reader, choose_start(state, checkpoint, reader.definition, intact), checkpoint
         else:
-            yield reader, sole.choose_start(checkpoint, reader.definition), checkpoint
+            yield reader, without_target.choose_start(checkpoint, reader.definition), checkpoint
 
 
-def begin(run: Run, flow: Flow, reader: Reader, start: Start, everything: bool = False) -> Batch:
+def begin(run: Run, config: StreamConfig, reader: Reader, start: Start, everything: bool = False) -> Batch:
     """Start the read. Its rows come as the batch's chunks are taken."""
-    stream, caller = flow.stream, run.caller
+    stream, caller = config.stream, run.caller
     run.doing(f"reading {stream.source.label}")
-    if flow.window:
-        start, extraction = Start(start.position, start.revision, start.load_id), reader.read_window(flow.window)
+    if config.window:
+        start, extraction = Start(start.position, start.revision, start.load_id), reader.read_window(config.window)
     elif everything:
         start, extraction = Start(revision=start.revision, load_id=start.load_id), reader.read_all()
     else:
@@ -64,7 +64,7 @@ def begin(run: Run, flow: Flow, reader: Reader, start: Start, everything: bool =
         extraction = reader.read(start.position)
     receipt = digest(stream.name, caller, length=32)
     header = Header(new_id(), stream, reader.definition, start, extraction.schema, extraction.reading, receipt)
-    return Batch(replace(header, window=flow.window, dataset=flow.source.dataset(run.services)), extraction.chunks)
+    return Batch(replace(header, window=config.window, dataset=config.source.dataset(run.services)), extraction.chunks)
 
 
 def log_hold(header: Header) -> None:
@@ -77,15 +77,17 @@ def log_hold(header: Header) -> None:
         )
 
 
-def extract(run: Run, flow: Flow, everything: bool = False) -> Staged:
-    began, stream, staging = time.monotonic(), flow.stream, Staging(run)
-    with opened(run, flow) as (reader, start, checkpoint):
-        batch = begin(run, flow, reader, start, everything)
-        repeats = None if flow.target or flow.window or everything else sole.repeats(batch.header, checkpoint)
+def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
+    began, stream, staging = time.monotonic(), config.stream, Staging(run)
+    with opened(run, config) as (reader, start, checkpoint):
+        batch = begin(run, config, reader, start, everything)
+        repeats = (
+            None if config.target or config.window or everything else without_target.repeats(batch.header, checkpoint)
+        )
         folder = staging.new_folder()
         chunks = prefetched(batch.chunks)
         parts = staging.write(folder, repeats.filtered(chunks) if repeats else chunks)
-    header = replace(batch.header, source=flow.source.arguments())
+    header = replace(batch.header, source=config.source.arguments())
     staged = staging.publish(folder, Manifest(header, parts, delivered=repeats.remembered() if repeats else ""))
     nulls = f", NULL cursors {header.reading.null_cursors:,}" if header.reading.null_cursors else ""
     log.info(

@@ -16,31 +16,31 @@ from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Stream, choose_start
 from airflow_incload.jobs import checkpoints
-from airflow_incload.jobs.extract import Flow, begin, log_hold
+from airflow_incload.jobs.extract import StreamConfig, begin, log_hold
 from airflow_incload.jobs.staging import Manifest, Staging
 from airflow_incload.sources.sql.source import SqlSource
 
 
 def load_source(
-    run: Run, flow: Flow, options: LoadOptions, transform: Callable[[Any], Any] | None = None
+    run: Run, config: StreamConfig, options: LoadOptions, transform: Callable[[Any], Any] | None = None
 ) -> LoadResult:
     """Extract and load in one stream, with no files in between."""
-    assert flow.target
-    began, stream = time.monotonic(), flow.stream
-    with _failure_recorded(run, flow.target, stream):
+    assert config.target
+    began, stream = time.monotonic(), config.stream
+    with _failure_recorded(run, config.target, stream):
         # The Variable first, so that it is never from a later load than the ledger shows.
         checkpoint = checkpoints.read(run, stream)
-        with flow.target.open(run) as store, flow.source.open(run) as reader:
-            state, intact = store.state(stream)
-            destination = Destination() if transform else store.destination(state)
+        with config.target.open(run) as session, config.source.open(run) as reader:
+            state, intact = session.state(stream)
+            destination = Destination() if transform else session.destination(state)
             reader.destination = replace(destination, mode=options.mode)
             start = choose_start(state, checkpoint, reader.definition, intact)
-            batch = begin(run, flow, reader, start, options.mode.reads_everything)
+            batch = begin(run, config, reader, start, options.mode.reads_everything)
             if transform:
                 from airflow_incload.jobs.transform import transformed
 
                 batch = transformed(run, batch, transform)
-            result = store.load(batch, options, reader)
+            result = session.load(batch, options, reader)
     return _finish(run, batch.header, replace(result, seconds=time.monotonic() - began))
 
 
@@ -57,10 +57,10 @@ def load_staged(
     source = (source or _source_of(header)) if options.deletes else None
     with (
         _failure_recorded(run, target, header.stream),
-        target.open(run) as store,
+        target.open(run) as session,
         source.open(run) if source else nullcontext() as reader,
     ):
-        result = store.load(Staging(run).batch(manifest), options, reader)
+        result = session.load(Staging(run).batch(manifest), options, reader)
     return _finish(run, header, result)
 
 
@@ -90,6 +90,6 @@ def _failure_recorded(run: Run, target: Target, stream: Stream) -> Iterator[None
     except Exception as error:
         # Only our own messages are known to hold no credential.
         reason = str(error) if isinstance(error, IncloadError) else type(error).__name__
-        with suppress(IncloadError), run.briefly() as brief, target.open(brief) as store:
-            store.record("failure", stream, {"error": reason, "class": type(error).__name__})
+        with suppress(IncloadError), run.briefly() as brief, target.open(brief) as session:
+            session.record("failure", stream, {"error": reason, "class": type(error).__name__})
         raise

@@ -51,29 +51,29 @@ def retention(
 def expire(run: Run, target: Target, retention: Retention) -> RetentionResult:
     if retention.chunk_rows < 1:
         raise ConfigError(f"chunk_rows is {retention.chunk_rows}. It must be at least 1.")
-    with target.open(run) as store:
-        result = store.expire(retention)
+    with target.open(run) as session:
+        result = session.expire(retention)
     log.info("%s", result)
     return result
 
 
 def compact(run: Run, target: Target, full: bool = False, min_interval: timedelta | str | None = None) -> CompactResult:
     interval = None if min_interval is None else parse_duration(min_interval, "min_interval")
-    with target.open(run) as store:
-        last = store.compacted_at() if interval else None
+    with target.open(run) as session:
+        last = session.compacted_at() if interval else None
         if last and interval and now() - last < interval:
             skipped = f"it was compacted at {last:%Y-%m-%d %H:%M:%SZ}, and min_interval is {interval}"
             result = CompactResult(target.identity().label, skipped=skipped)
         else:
-            result = store.compact(full)
+            result = session.compact(full)
     log.info("%s", result)
     return result
 
 
 def reset(run: Run, target: Target, stream: Stream, to: Any = None, by: str | None = None) -> StreamState:
     """The next run reads from ``to`` or, without it, from the beginning."""
-    with target.open(run) as store:
-        state, _ = store.state(stream)
+    with target.open(run) as session:
+        state, _ = session.state(stream)
         if state is None:
             raise ConfigError(f"The stream {stream.name} has not been loaded yet, so there is nothing to reset.")
         if to is not None and state.watermark_kind is None:
@@ -83,7 +83,7 @@ def reset(run: Run, target: Target, stream: Stream, to: Any = None, by: str | No
             if state.watermark_kind
             else None
         )
-        state = store.reset(stream, watermark, by)
+        state = session.reset(stream, watermark, by)
     checkpoints.write(run, stream, Checkpoint.of(state))
     log.info("%s: the next run reads from %s", stream.name, "the beginning" if to is None else watermark)
     return state

@@ -8,18 +8,18 @@ from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Position, Stream, StreamState
-from airflow_incload.jobs.extract import Flow, begin, opened
+from airflow_incload.jobs.extract import StreamConfig, begin, opened
 
 
-def unread(run: Run, flow: Flow) -> tuple[bool, Position]:
+def unread(run: Run, config: StreamConfig) -> tuple[bool, Position]:
     """Whether the source has rows that the stream has not loaded, and the position that says so."""
-    with opened(run, flow) as (reader, start, _):
+    with opened(run, config) as (reader, start, _):
         return reader.has_new_rows(start.position), start.position
 
 
 def state(run: Run, target: Target, stream: Stream) -> tuple[StreamState | None, bool]:
-    with target.open(run) as store:
-        return store.state(stream)
+    with target.open(run) as session:
+        return session.state(stream)
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Preview:
     schema_changes: list[str]
 
 
-def preview(run: Run, flow: Flow, options: LoadOptions) -> Preview:
+def preview(run: Run, config: StreamConfig, options: LoadOptions) -> Preview:
     """What a load would read, and do to the table's schema."""
-    assert flow.target
-    with opened(run, flow) as (reader, start, _):
-        header = begin(run, flow, reader, start, options.mode.reads_everything).header
-    with flow.target.open(run) as store:
-        return Preview(header.reading.range, header.start.note, store.preview(header, options))
+    assert config.target
+    with opened(run, config) as (reader, start, _):
+        header = begin(run, config, reader, start, options.mode.reads_everything).header
+    with config.target.open(run) as session:
+        return Preview(header.reading.range, header.start.note, session.preview(header, options))

@@ -14,37 +14,37 @@ from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log
-from airflow_incload.jobs.extract import Flow, begin, log_hold, opened
+from airflow_incload.jobs.extract import StreamConfig, begin, log_hold, opened
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
 
-def plan(run: Run, flow: Flow, shards: int, everything: bool = False) -> Staged:
-    if flow.target is None:
+def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) -> Staged:
+    if config.target is None:
         raise ConfigError("An extract with shards needs a target.")
     staging = Staging(run)
-    with opened(run, flow) as (reader, start, _):
-        batch = begin(run, flow, reader, start, everything)
+    with opened(run, config) as (reader, start, _):
+        batch = begin(run, config, reader, start, everything)
         pieces = reader.split(batch.chunks, shards)
-    header = replace(batch.header, source=flow.source.arguments())
-    log.info("%s: %s, in %s shards", flow.stream.source.label, header.reading.range, len(pieces))
+    header = replace(batch.header, source=config.source.arguments())
+    log.info("%s: %s, in %s shards", config.stream.source.label, header.reading.range, len(pieces))
     log_hold(header)
     staged = staging.publish(staging.new_folder(), Manifest(header, (), shards=tuple(pieces)))
     staging.sweep()
     return staged
 
 
-def read_shard(run: Run, flow: Flow, planned: Manifest, number: int, everything: bool = False) -> Staged:
+def read_shard(run: Run, config: StreamConfig, planned: Manifest, number: int, everything: bool = False) -> Staged:
     """Each try writes to a folder of its own, so one that was given up for dead can do no harm."""
     staging = Staging(run)
-    with flow.source.open(run) as reader:
-        batch = begin(run, flow, reader, replace(planned.header.start, note=None), everything)
+    with config.source.open(run) as reader:
+        batch = begin(run, config, reader, replace(planned.header.start, note=None), everything)
         if (batch.header.schema, batch.header.definition) != (planned.header.schema, planned.header.definition):
             raise TransientError("The source changed its columns after the shards were planned. Clear the plan task.")
         folder = staging.new_folder()
         parts = staging.write(folder, prefetched(reader.narrow(batch.chunks, planned.shards[number])))
     header = _read_until(planned.header, batch.header.reading.read_at)
     staged = staging.publish(folder, Manifest(header, parts, shards=(planned.shards[number],)))
-    log.info("%s: shard %s: read %s", flow.stream.source.label, number, f"{staged.manifest.rows:,}")
+    log.info("%s: shard %s: read %s", config.stream.source.label, number, f"{staged.manifest.rows:,}")
     return staged
 
 

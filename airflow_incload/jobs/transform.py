@@ -138,7 +138,7 @@ class _Results:
                 self.empty = self._call(to_table(self.schema, []))
         names = [] if self.empty is None else list(cells.of_frame(self.empty))
         if self.records.broken and not names:
-            raise DataError("Every row is broken, so the transform has none to show its columns. Mend the source.")
+            raise DataError("Every row is broken, so the transform has none to show its columns. Fix the source.")
         types = {column.name: _settled(column) for column in self.schema.columns if column.name in names}
         self.records.add_columns({name: Cells(pa.nulls(0), types.get(name)) for name in names})
         return {name: name for name in types}

@@ -7,9 +7,9 @@ from airflow_incload.operators.extract import (
 )
 from airflow_incload.operators.load import IncrementalLoadOperator, LoadOperator, UpsertLoadOperator
 from airflow_incload.operators.maintain import CompactOperator, RetentionOperator
-from airflow_incload.operators.mend import ReconcileOperator, ReplayRejectsOperator, SaveEditsOperator
 from airflow_incload.operators.partition import PartitionLoadOperator
 from airflow_incload.operators.reference import BatchRef
+from airflow_incload.operators.repair import ReconcileOperator, ReplayRejectsOperator, SaveEditsOperator
 from airflow_incload.operators.sensor import NewRowsSensor
 from airflow_incload.operators.transform import TransformOperator
 

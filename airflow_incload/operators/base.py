@@ -12,7 +12,7 @@ from airflow.sdk.log import mask_secret
 
 from airflow_incload.bridge.services import AirflowServices, TaskVariables
 from airflow_incload.core.errors import PermanentError
-from airflow_incload.core.ports import Place
+from airflow_incload.core.ports import Connector
 from airflow_incload.core.run import Caller, Run
 from airflow_incload.core.stored import in_utc
 from airflow_incload.jobs.supervise import supervise
@@ -50,7 +50,7 @@ class JobOperator(BaseOperator):
             self._run.cancel()
 
     def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(content, Place):
+        if isinstance(content, Connector):
             for secret in content.secrets():
                 mask_secret(secret)
             content = copy.copy(content)  # Airflow renders in place, and tasks share their sources and targets

@@ -13,9 +13,9 @@ from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.stored import tag
 from airflow_incload.operators.base import JobOperator
-from airflow_incload.operators.flow import FlowOperator
 from airflow_incload.operators.reference import BatchRef, open_batch
 from airflow_incload.operators.shards import MOST_SHARDS, PlanShardsOperator, ReadShardOperator
+from airflow_incload.operators.stream import FlowOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -65,10 +65,10 @@ class IncrementalExtractOperator(FlowOperator):
         from airflow_incload.jobs.extract import extract
         from airflow_incload.jobs.shards import gather
 
-        flow = self.flow(context)
-        announce(context, flow.stream, self.target)
+        config = self.config(context)
+        announce(context, config.stream, self.target)
         if self._shard_tasks is None:
-            return BatchRef.of(extract(run, flow, self.full))
+            return BatchRef.of(extract(run, config, self.full))
         pull, (plan, shard) = context["ti"].xcom_pull, self._shard_tasks
         planned = pull(plan)
         found = [pull(shard, map_indexes=number) for number in range(len(planned))]
@@ -121,7 +121,7 @@ class CommitWatermarkOperator(JobOperator):
         self.batch = batch
 
     def job(self, run: Run, context: Context) -> dict[str, Any]:
-        from airflow_incload.jobs.sole import commit_watermark
+        from airflow_incload.jobs.without_target import commit_watermark
 
         manifest = open_batch(run, self.batch)
         checkpoint = commit_watermark(run, manifest)

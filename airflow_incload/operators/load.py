@@ -132,9 +132,9 @@ class IncrementalLoadOperator(BaseLoadOperator):
         self.transform = transform
 
     def load(self, run: Run, context: Context) -> LoadResult:
-        from airflow_incload.jobs.extract import Flow
+        from airflow_incload.jobs.extract import StreamConfig
         from airflow_incload.jobs.load import load_source
 
-        flow = Flow(self.source, self.target, self.stream, window(self.backfill, context))
-        announce(context, flow.stream, self.target)
-        return load_source(run, flow, self.rendered_options(context), self.transform)
+        config = StreamConfig(self.source, self.target, self.stream, window(self.backfill, context))
+        announce(context, config.stream, self.target)
+        return load_source(run, config, self.rendered_options(context), self.transform)

@@ -19,7 +19,7 @@ from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Position
-from airflow_incload.operators.flow import StreamOperator
+from airflow_incload.operators.stream import StreamOperator
 from airflow_incload.sources.sql.source import SqlSource
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class NewRowsSensor(BaseSensorOperator, StreamOperator):
     def job(self, run: Run, context: Context) -> tuple[bool, Position]:
         from airflow_incload.jobs.probe import unread
 
-        return unread(run, self.flow(context))
+        return unread(run, self.config(context))
 
     def poke(self, context: Context) -> bool:
         return bool(self.run_job(context)[0])

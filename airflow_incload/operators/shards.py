@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.run import Run
-from airflow_incload.operators.flow import FlowOperator
 from airflow_incload.operators.reference import BatchRef, open_batch
+from airflow_incload.operators.stream import FlowOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -26,7 +26,7 @@ class PlanShardsOperator(FlowOperator):
     def job(self, run: Run, context: Context) -> list[dict[str, Any]]:
         from airflow_incload.jobs.shards import plan
 
-        staged = plan(run, self.flow(context), self.shards, self.full)
+        staged = plan(run, self.config(context), self.shards, self.full)
         return [{"folder": staged.folder, "number": number} for number in range(len(staged.manifest.shards))]
 
 
@@ -44,5 +44,5 @@ class ReadShardOperator(FlowOperator):
         from airflow_incload.jobs.shards import read_shard
 
         return BatchRef.of(
-            read_shard(run, self.flow(context), open_batch(run, self.shard), self.shard["number"], self.full)
+            read_shard(run, self.config(context), open_batch(run, self.shard), self.shard["number"], self.full)
         )

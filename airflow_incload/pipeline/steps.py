@@ -10,8 +10,8 @@ from airflow_incload.core.cursor import Window
 from airflow_incload.core.run import Run
 from airflow_incload.core.stored import tag
 from airflow_incload.core.watermark import StreamState
-from airflow_incload.jobs import maintain, mend, probe
-from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs import maintain, probe, repair
+from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import load_source
 from airflow_incload.jobs.reconcile import reconcile
 from airflow_incload.pipeline.plan import TablePlan
@@ -26,8 +26,8 @@ class Outcome(NamedTuple):
 Outcomes = Iterator[Outcome]
 
 
-def _flow(plan: TablePlan, window: Window | None = None) -> Flow:
-    return Flow(plan.source, plan.target, plan.block.stream, window)
+def _flow(plan: TablePlan, window: Window | None = None) -> StreamConfig:
+    return StreamConfig(plan.source, plan.target, plan.block.stream, window)
 
 
 def load(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
@@ -75,7 +75,7 @@ def reset(run: Run, plan: TablePlan, to: str | None) -> Outcomes:
 
 
 def replay(run: Run, plan: TablePlan) -> Outcomes:
-    results = mend.replay_rejects(run, plan.target, _flow(plan).stream)
+    results = repair.replay_rejects(run, plan.target, _flow(plan).stream)
     text = "\n".join(map(str, results)) or f"{plan.name}: no rejected rows"
     yield Outcome(text, {"loads": [result.as_json() for result in results]})
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.ports import Place
+from airflow_incload.core.ports import Connector
 from airflow_incload.core.run import Run
 from airflow_incload.pipeline.plan import TablePlan
 
-P = TypeVar("P", bound=Place)
+P = TypeVar("P", bound=Connector)
 
 
 def rendered(plan: TablePlan, run: Run) -> TablePlan:

@@ -14,7 +14,7 @@ from airflow_incload.core.edits import Edit
 from airflow_incload.core.errors import ConfigError, RefusedError, TransientError
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
-from airflow_incload.jobs import checkpoints, maintain, mend
+from airflow_incload.jobs import checkpoints, maintain, repair
 from airflow_incload.ui import words
 from airflow_incload.ui.access import Caller, Editable, require_rows
 from airflow_incload.ui.catalog import Entry
@@ -115,8 +115,10 @@ def delete_log(visitor: Caller, entry: Editable, body: LogDeletion) -> dict[str,
 
     def job(run: Run, target: Target) -> int:
         deleted = maintain.expire(run, target, retention).log_entries
-        with target.open(run) as store:
-            store.record("log_deletion", None, {"by": visitor.name, "entries": deleted, "before": retention.log_cutoff})
+        with target.open(run) as session:
+            session.record(
+                "log_deletion", None, {"by": visitor.name, "entries": deleted, "before": retention.log_cutoff}
+            )
         return deleted
 
     deleted = _change(entry, job, lambda n: visitor.audit("delete_log", entry, entries=n, before=retention.log_cutoff))
@@ -134,11 +136,11 @@ def _edit(visitor: Caller, entry: Entry, event: str, job: Callable[..., Any], ce
 
 @router.post("/edits")
 def save_edit(visitor: Caller, entry: Editable, body: NewValue) -> dict[str, str]:
-    _edit(visitor, entry, "edit", mend.save_edits, body, body.value)
+    _edit(visitor, entry, "edit", repair.save_edits, body, body.value)
     return {"message": f"Saved {body.column}. Later loads keep this value."}
 
 
 @router.post("/edits/revert")
 def revert_edit(visitor: Caller, entry: Editable, body: Cell) -> dict[str, str]:
-    _edit(visitor, entry, "revert", mend.revert_edits, body, None)
+    _edit(visitor, entry, "revert", repair.revert_edits, body, None)
     return {"message": f"{body.column} has the source's value again."}

@@ -27,7 +27,7 @@ Text = Annotated[str, Query(max_length=500, pattern=r"^[^\x00]*$")]
 
 
 @dataclass(frozen=True)
-class Paging:
+class Pager:
     """One row more than a page is fetched, which tells whether another follows without counting them all."""
 
     number: int

@@ -12,7 +12,7 @@ from airflow_incload.bridge.signals import lag
 from airflow_incload.core.cursor import now
 from airflow_incload.core.schema import Kind
 from airflow_incload.core.stored import tag
-from airflow_incload.core.watermark import Position, SoleCheckpoint
+from airflow_incload.core.watermark import Position, StandaloneCheckpoint
 from airflow_incload.targets.sql.browse import Record, Summary
 from airflow_incload.ui.attempts import Activity, Attempt
 from airflow_incload.ui.catalog import Entry
@@ -60,7 +60,7 @@ class Report:
     entry: Entry
     activity: Activity
     summary: Summary = field(default_factory=Summary)
-    checkpoint: SoleCheckpoint | None = None
+    checkpoint: StandaloneCheckpoint | None = None
     trouble: str | None = None
     """Why the target or the Variable could not be read."""
     pending: bool = False

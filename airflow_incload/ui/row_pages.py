@@ -17,7 +17,7 @@ from airflow_incload.core.partition import Partition
 from airflow_incload.core.schema import NUMBERS
 from airflow_incload.targets.sql.browse import REJECT_FIELDS, UNSORTED, Browser, Record, View
 from airflow_incload.ui.access import Caller, Readable, require_rows
-from airflow_incload.ui.frame import STREAM, Frame, PageNumber, Paging, Text, read
+from airflow_incload.ui.frame import STREAM, Frame, PageNumber, Pager, Text, read
 from airflow_incload.ui.reach import WRITE_SECONDS
 
 router = APIRouter(prefix=STREAM)
@@ -31,7 +31,7 @@ def _partitions(browser: Browser, found: list[Partition], children: int) -> list
 
 @router.get("/partitions")
 def partitions(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
-    frame, paging = Frame(visitor, entry), Paging(page, 20)
+    frame, paging = Frame(visitor, entry), Pager(page, 20)
     found = frame.read(lambda browser: _partitions(browser, browser.partitions(*paging.window), _CHILDREN + 1))
     return frame.page("partitions.html", partitions=found or [], paging=paging, children=_CHILDREN)
 
@@ -51,7 +51,7 @@ def partition(visitor: Caller, entry: Readable, name: Text) -> Response:
 
 @router.get("/rejects")
 def rejects(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
-    frame, paging = Frame(visitor, entry), Paging(page)
+    frame, paging = Frame(visitor, entry), Pager(page)
 
     def find(browser: Browser) -> tuple[list[Any], list[Record]]:
         return browser.reject_counts(), list(browser.rejects(*paging.window)) if entry.show_rows else []
@@ -95,13 +95,13 @@ def table(
     desc: bool = False,
     page: PageNumber = 1,
 ) -> Response:
-    frame, paging, view = Frame(visitor, entry), Paging(page), View(q.strip(), column, sort, desc)
+    frame, paging, view = Frame(visitor, entry), Pager(page), View(q.strip(), column, sort, desc)
     grid = frame.read(lambda browser: browser.grid(view, *paging.window) if entry.show_rows else None)
     return frame.page("table.html", grid=grid, view=view, paging=paging, unsorted=UNSORTED, numbers=NUMBERS)
 
 
 @router.get("/edits")
 def edits(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
-    frame, paging = Frame(visitor, entry), Paging(page)
+    frame, paging = Frame(visitor, entry), Pager(page)
     found = frame.read(lambda browser: browser.edits(*paging.window) if entry.show_rows else [])
     return frame.page("edits.html", edits=found or [], paging=paging)

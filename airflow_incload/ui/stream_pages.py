@@ -16,7 +16,7 @@ from airflow_incload.ui import catalog, chart, paths
 from airflow_incload.ui.access import Caller, Readable
 from airflow_incload.ui.attempts import failed_tries
 from airflow_incload.ui.catalog import Entry
-from airflow_incload.ui.frame import STREAM, Frame, PageNumber, Paging, Text
+from airflow_incload.ui.frame import STREAM, Frame, PageNumber, Pager, Text
 from airflow_incload.ui.health import Report, Status
 from airflow_incload.ui.render import html
 from airflow_incload.ui.survey import survey
@@ -40,7 +40,7 @@ class Listing:
         entries = self.visitor.entries(dag_id)
         reports = survey([entry for entry in entries if self._matches(entry)], None if self.wait else _PATIENCE)
         shown = sorted((each for each in reports if self.status in (None, each.status)), key=lambda each: each.rank)
-        tally, paging = Counter(report.status for report in reports), Paging(self.page, 100)
+        tally, paging = Counter(report.status for report in reports), Pager(self.page, 100)
         return html(
             "streams.html",
             listing=self,
@@ -83,7 +83,7 @@ def stream_of_task(visitor: Caller, dag_id: str, task_id: str, run: Text = "", m
 
 
 @dataclass
-class History:
+class Sidebar:
     recent: list[Record] = field(default_factory=list)
     log: list[Record] = field(default_factory=list)
     schema_changes: list[Record] = field(default_factory=list)
@@ -96,7 +96,7 @@ def loads(
     visitor: Caller, entry: Readable, run: Text = "", before: Annotated[datetime | None, Query(gt=_EPOCH)] = None
 ) -> Response:
     frame, before = Frame(visitor, entry), before and in_utc(before)
-    history = frame.read(lambda browser: _history(browser, frame.report, run, before)) or History()
+    history = frame.read(lambda browser: _history(browser, frame.report, run, before)) or Sidebar()
     tries = [each for each in failed_tries(entry, _LOG_ROWS + 1, before, run) if not _is_logged(each, history.log)]
     log = sorted([*history.log, *tries], key=lambda each: each["finished_at"], reverse=True)
     return frame.page(
@@ -110,11 +110,11 @@ def loads(
     )
 
 
-def _history(browser: Browser, report: Report, run: str, before: datetime | None) -> History:
+def _history(browser: Browser, report: Report, run: str, before: datetime | None) -> Sidebar:
     if report.summary.state:
-        _, report.intact = browser.store.state(report.entry.stream)
+        _, report.intact = browser.session.state(report.entry.stream)
     events = browser.events(["failure", "reset", "log_deletion"], _LOG_ROWS + 1, before, run)
-    return History(
+    return Sidebar(
         recent=browser.loads(chart.BARS),
         log=[*({**load, "kind": "load"} for load in browser.loads(_LOG_ROWS + 1, before, run_id=run)), *events],
         schema_changes=browser.schema_changes(10),

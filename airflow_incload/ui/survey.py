@@ -15,7 +15,7 @@ from airflow.utils.session import create_session
 
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.run import Run
-from airflow_incload.core.watermark import SoleCheckpoint, parse_checkpoint
+from airflow_incload.core.watermark import StandaloneCheckpoint, parse_checkpoint
 from airflow_incload.targets.sql import browse
 from airflow_incload.targets.sql.browse import Summary
 from airflow_incload.targets.sql.target import SqlTarget
@@ -75,8 +75,8 @@ def _summaries(entries: list[Entry], run: Run) -> dict[str, Summary]:
     target: Any = entries[0].target
     if isinstance(target, SqlTarget):
         return browse.summaries(run, {each.stream.name: each.target for each in entries})  # type: ignore[misc]
-    with target.open(run) as store:
-        return {each.stream.name: Summary(store.state(each.stream)[0]) for each in entries}
+    with target.open(run) as session:
+        return {each.stream.name: Summary(session.state(each.stream)[0]) for each in entries}
 
 
 def _read_variables(reports: list[Report]) -> None:
@@ -88,6 +88,6 @@ def _read_variables(reports: list[Report]) -> None:
     for report, key in zip(reports, keys, strict=True):
         try:
             checkpoint = parse_checkpoint(report.entry.stream, texts[key] or "") if key in texts else None
-            report.checkpoint = checkpoint if isinstance(checkpoint, SoleCheckpoint) else None
+            report.checkpoint = checkpoint if isinstance(checkpoint, StandaloneCheckpoint) else None
         except IncloadError as error:
             report.trouble = str(error)

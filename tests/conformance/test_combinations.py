@@ -6,7 +6,7 @@ from airflow_incload import Append, Edit, History, Replace, Upsert, list_edits, 
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.partition import IntoPartition
-from airflow_incload.jobs.mend import replay_rejects
+from airflow_incload.jobs.repair import replay_rejects
 from tests.support.databases import at
 
 

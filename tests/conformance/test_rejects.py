@@ -4,7 +4,7 @@ import pytest
 
 from airflow_incload import Append, AppendNew, Replace, Upsert
 from airflow_incload.core.errors import DataError
-from airflow_incload.jobs.mend import replay_rejects
+from airflow_incload.jobs.repair import replay_rejects
 from tests.support.databases import at
 from tests.support.harness import counts
 

@@ -16,7 +16,7 @@ from airflow_incload import Append, Upsert
 from airflow_incload.core.errors import CancelledError, RefusedError, TransientError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.jobs import extract, load, maintain
-from airflow_incload.targets.delta import commit, ledger, store, upkeep
+from airflow_incload.targets.delta import commit, ledger, maintenance, session
 from tests.support.databases import at
 from tests.support.harness import counts
 
@@ -105,7 +105,7 @@ def test_a_cancelled_load_commits_nothing(jobs, warehouse, source, target, just_
     run = jobs.run()
     just_before(ledger, "write", run.cancel)
     with pytest.raises(CancelledError):
-        load.load_source(run, extract.Flow(source, target), LoadOptions())
+        load.load_source(run, extract.StreamConfig(source, target), LoadOptions())
     assert warehouse.tables() == set()
 
 
@@ -152,7 +152,7 @@ def test_a_compaction_during_an_upsert(jobs, shop, warehouse, source, target, ju
 def test_an_upsert_during_a_compaction(jobs, shop, warehouse, source, target, just_before):
     two_files(jobs, shop, source, target)
     shop.sql("update orders set status = 'paid' where id = 4")
-    just_before(upkeep, "optimize", lambda: jobs.load(source, target))
+    just_before(maintenance, "optimize", lambda: jobs.load(source, target))
     assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 files"
     assert warehouse.rows("orders", "id, status") == shop.rows("orders", "id, status")
 
@@ -172,7 +172,7 @@ def test_a_load_that_never_wins_gives_up(jobs, shop, warehouse, source, target, 
 
     jobs.load(source, target)
     shop.insert("orders", (4, "new", at(200)))
-    monkeypatch.setattr(store, "TRIES", 2)
+    monkeypatch.setattr(session, "TRIES", 2)
     monkeypatch.setattr(commit.Commit, "_commit", beaten)
     with pytest.raises(TransientError, match="committed first 2 times"):
         jobs.load(source, target)
@@ -195,7 +195,7 @@ def test_the_watermark_outlives_log_clean_up(jobs, shop, warehouse, source, targ
 def test_rows_come_back_after_a_restore_that_spares_the_last_one_loaded(jobs, shop, warehouse, source, target, log):
     jobs.load(source, target, mode=Append())
     shop.insert("orders", (4, "backdated", at(1)))
-    maintain.reset(jobs.run(), target, extract.Flow(source, target).stream)
+    maintain.reset(jobs.run(), target, extract.StreamConfig(source, target).stream)
     jobs.load(source, target, mode=Append())
     shop.insert("orders", (5, "tie", at(120)))
     jobs.load(source, target, mode=Append())

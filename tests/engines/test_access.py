@@ -9,7 +9,7 @@ from airflow_incload import SqlSource, SqlTarget
 from airflow_incload.core.errors import CancelledError, ConfigError, PrivilegeError, RefusedError, TransientError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.jobs import maintain
-from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import load_source
 from airflow_incload.jobs.supervise import supervise
 from tests.support import servers
@@ -103,7 +103,7 @@ def in_background(jobs, source, target):
 
     def work():
         try:
-            supervise(run, lambda: load_source(run, Flow(source, target), LoadOptions()))
+            supervise(run, lambda: load_source(run, StreamConfig(source, target), LoadOptions()))
         except Exception as error:
             errors.append(error)
 

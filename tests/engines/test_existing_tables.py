@@ -5,7 +5,7 @@ import pytest
 from airflow_incload import Append, Edit, save_edits
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import load_source
 from tests.support.databases import ENGINES, at
 
@@ -116,5 +116,5 @@ def test_within_one_database_no_row_passes_through_the_worker(jobs, shop, source
         shop.insert("orders", (minute, "new", at(minute)))
         run = jobs.run()
         run.advance = lambda rows: pytest.fail(f"{rows} rows were read out")
-        load_source(run, Flow(source, shop.target("copied")), LoadOptions())
+        load_source(run, StreamConfig(source, shop.target("copied")), LoadOptions())
     assert shop.rows("copied") == shop.rows("orders")

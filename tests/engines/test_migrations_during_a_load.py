@@ -8,7 +8,7 @@ import pytest
 from airflow_incload.core.errors import TransientError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.run import Run
-from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import load_source
 from tests.support.databases import at
 from tests.support.servers import wait_until
@@ -55,7 +55,7 @@ def test_a_load_gives_way_to_a_migration(jobs, shop, warehouse, source, where, s
     shop.insert("orders", (4, "new", at(200)))
     with ThreadPoolExecutor() as pool:
         run = Migrated(jobs.services, shop, pool, statements)
-        load = pool.submit(load_source, run, Flow(source, target), options)
+        load = pool.submit(load_source, run, StreamConfig(source, target), options)
         try:
             assert isinstance(load.exception(timeout=30), TransientError | None)
         finally:

@@ -42,11 +42,14 @@ class Harness:
 
     def load(self, source, target, *, window=None, stream=None, run_id=None, transform=None, task="task", **options):
         return load.load_source(
-            self.run(run_id, task), extract.Flow(source, target, stream, window), LoadOptions(**options), transform
+            self.run(run_id, task),
+            extract.StreamConfig(source, target, stream, window),
+            LoadOptions(**options),
+            transform,
         )
 
     def extract(self, source, target=None, *, window=None):
-        return extract.extract(self.run(), extract.Flow(source, target, window=window)).manifest
+        return extract.extract(self.run(), extract.StreamConfig(source, target, window=window)).manifest
 
     def dedupe(self, batch, target, **options):
         return dedupe.dedupe(self.run(), batch, target, **options).manifest
@@ -58,7 +61,7 @@ class Harness:
         return self.commit(self.dedupe(self.extract(source, target), target), target, **options)
 
     def reconcile(self, source, target, stream=None, **options):
-        return reconcile.reconcile(self.run(), extract.Flow(source, target, stream), **options)
+        return reconcile.reconcile(self.run(), extract.StreamConfig(source, target, stream), **options)
 
     def expire(self, target, column, keep, **options):
         retention = Retention(column=column, cutoff=maintain.cutoff(keep, "keep"), **options)

@@ -6,7 +6,7 @@ from airflow_incload.core.edits import Edit
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.modes import Append
 from airflow_incload.core.partition import IntoPartition
-from airflow_incload.jobs import mend
+from airflow_incload.jobs import repair
 from airflow_incload.targets.sql.browse import View, browse, summaries
 from tests.support.databases import at
 
@@ -34,15 +34,15 @@ def test_rows_are_searched_sorted_and_paged(jobs, shop, source, target):
 
 def test_edits_are_marked_and_conflicts_come_first(jobs, shop, source, target):
     jobs.load(source, target)
-    mend.save_edits(jobs.run(), target, [Edit(1, "status", "mine")])
-    mend.save_edits(jobs.run(), target, [Edit(2, "status", None, "ada")])
+    repair.save_edits(jobs.run(), target, [Edit(1, "status", "mine")])
+    repair.save_edits(jobs.run(), target, [Edit(2, "status", None, "ada")])
     shop.sql(f"update orders set status = 'NEW', updated_at = '{at(200)}' where id = 1")
     with opened(jobs, target, jobs.load(source, target)) as browser:
         grid = browser.grid(View(), 10)
         assert grid.editable == {"status"}
         marks = [[(name, edit.conflict) for name, edit in row.edits.items()] for row in grid.rows]
         assert marks == [[("status", True)], [("status", False)], []]
-        assert browser.edits(10) == browser.store.edits()[::-1]
+        assert browser.edits(10) == browser.session.edits()[::-1]
 
 
 def test_a_rows_key_as_shown_names_it_in_an_edit(jobs, shop, target):
@@ -51,7 +51,7 @@ def test_a_rows_key_as_shown_names_it_in_an_edit(jobs, shop, target):
     result = jobs.load(shop.source("visits"), target)
     with opened(jobs, target, result) as browser:
         [row] = browser.grid(View("a", "note"), 10).rows
-    mend.save_edits(jobs.run(), target, [Edit(row.key, "note", "c", seen="")])
+    repair.save_edits(jobs.run(), target, [Edit(row.key, "note", "c", seen="")])
     with opened(jobs, target, result) as browser:
         assert [(row.cells["note"], bool(row.edits)) for row in browser.grid(View(sort="note"), 10).rows] == [
             ("b", False),

@@ -171,12 +171,12 @@ class DuckDB(Database):
         loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER)
         return Sql("encode(", sa.cast(value, sa.Text), ")") if loose else value
 
-    def unstamped(self, value: Expr, column: Column, kind: Kind) -> Expr:
+    def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
         """The year 1 is beyond a timestamp in nanoseconds."""
         return sa.or_(value.is_(None), value == Sql("'-infinity'")) if kind in MOMENTS else value.is_(None)
 
-    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
-        return sa.func.hex(value) if type_.kind is Kind.BINARY else super().spelling(value, type_)
+    def as_text(self, value: Expr, type_: ColumnType) -> Expr:
+        return sa.func.hex(value) if type_.kind is Kind.BINARY else super().as_text(value, type_)
 
     def hash(self, text: Expr) -> Expr:
         return Sql("('0x' || substr(md5(", text, "), 1, 10))::bigint")

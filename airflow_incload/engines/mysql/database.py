@@ -274,7 +274,7 @@ class MySQL(Database):
     def ordered(self, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
         return Sql("CAST(", value, " AS DECIMAL(65,30))") if kind in NUMBERS and type_.kind is Kind.TEXT else value
 
-    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
+    def as_text(self, value: Expr, type_: ColumnType) -> Expr:
         value = sa.func.hex(value) if type_.kind is Kind.BINARY else self._readable(value, type_)
         return Sql("CAST(", value, " AS CHAR CHARACTER SET utf8mb4)")
 

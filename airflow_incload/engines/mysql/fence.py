@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 def fence(db: Database, scan: Scan) -> Fence:
     db.begin_read()
     candidate = scan.highest()
-    if (stamps := scan.stamps) is None or candidate in (None, scan.saved.watermark):
+    if (cursors := scan.cursors) is None or candidate in (None, scan.saved.watermark):
         return Fence(candidate)
-    cursor = stamps.query.selected_columns[0]
-    row = sa.func.concat_ws("|", *(sa.func.hex(sa.func.concat(part)) for part in stamps.key), cursor)
+    cursor = cursors.query.selected_columns[0]
+    row = sa.func.concat_ws("|", *(sa.func.hex(sa.func.concat(part)) for part in cursors.key), cursor)
     mark = sa.func.concat(sa.func.count(), "/", sa.func.sum(sa.func.crc32(row)))
-    passed = stamps.query.where(cursor <= bind(candidate))
+    passed = cursors.query.where(cursor <= bind(candidate))
     with connect(db.endpoint, db.run, writable=False) as dirty:
         dirty.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
         dirty.give_way()
@@ -39,13 +39,13 @@ def fence(db: Database, scan: Scan) -> Fence:
         try:
             with ThreadPoolExecutor(2) as pool:
                 agree = len(set(pool.map(lambda side: side.scalar(overall), (db, dirty)))) == 1
-            columns = [stamps.column, Column("_incload_mark", TEXT)]
+            columns = [cursors.column, Column("_incload_mark", TEXT)]
             lowest = None if agree else _lowest_difference(db, dirty, by_cursor, columns)
         except LockTimeoutError:
             return Fence(scan.saved.watermark, "a change to the table's definition was waiting for this read")
     if lowest is None:
         return Fence(candidate)
-    return Fence(stamps.cursor.parse(lowest, "A cursor"), f"rows from {lowest} on were not committed yet")
+    return Fence(cursors.cursor.parse(lowest, "A cursor"), f"rows from {lowest} on were not committed yet")
 
 
 def _lowest_difference(db: Database, dirty: Database, query: Query, columns: list[Column]) -> Any:

@@ -274,8 +274,8 @@ class Postgres(Database):
         loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER) or type_.native == "numeric"
         return Sql("(", value, '::text COLLATE "C")') if loose else value
 
-    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
-        return Sql("upper(encode(", value, ", 'hex'))") if type_.kind is Kind.BINARY else super().spelling(value, type_)
+    def as_text(self, value: Expr, type_: ColumnType) -> Expr:
+        return Sql("upper(encode(", value, ", 'hex'))") if type_.kind is Kind.BINARY else super().as_text(value, type_)
 
     def hash(self, text: Expr) -> Expr:
         return Sql("('x' || substr(md5(", text, "), 1, 10))::bit(40)::bigint")

@@ -37,8 +37,8 @@ _OPEN = f"""
 def fence(db: Database, scan: Scan) -> Fence:
     # An earlier read of a replica left rows that only their xmin gives away.
     also = None
-    if "xmin" in scan.saved.memo and scan.table is not None and scan.stamps:
-        name = scan.stamps.column.name
+    if "xmin" in scan.saved.memo and scan.table is not None and scan.cursors:
+        name = scan.cursors.column.name
         late = sa.select(scan.table.alias("late").c[name]).where(_written_since(scan.saved.memo["xmin"]))
         also = scan.table.c[name].in_(late)
     if not db.scalar("SELECT pg_is_in_recovery()"):
@@ -48,7 +48,7 @@ def fence(db: Database, scan: Scan) -> Fence:
             if primary.fingerprint() != db.fingerprint() or primary.scalar("SELECT pg_is_in_recovery()"):
                 raise ConfigError("primary_conn_id does not lead to the primary of this replica's database.")
             return _behind_open_transactions(db, primary, scan, also)
-    if scan.stamps and db.is_row_version(scan.table, "xmin"):
+    if scan.cursors and db.is_row_version(scan.table, "xmin"):
         xmin = row_versions(db).watermark
         return Fence(scan.highest(), memo={"xmin": xmin}, also=also)
     db.begin_read()

@@ -199,8 +199,8 @@ class SQLite(Database):
             return super().among(value, others, type_)
         dated = sa.select(sa.func.min(others)).where(others >= _YEARS[0]).scalar_subquery()
         recent = value >= sa.func.coalesce(sa.func.date(sa.func.substr(dated, 1, 10), "-2 days"), _YEARS[0])
-        respelt = sa.and_(recent, sa.func.incload_instant(value).in_(sa.select(sa.func.incload_instant(others))))
-        return sa.or_(super().among(value, others, type_), respelt)
+        normalised = sa.and_(recent, sa.func.incload_instant(value).in_(sa.select(sa.func.incload_instant(others))))
+        return sa.or_(super().among(value, others, type_), normalised)
 
     def cursor_kind(self, relation: sa.FromClause, column: Column) -> Kind:
         """Times are kept as text or as numbers, under any declared type."""
@@ -238,7 +238,7 @@ class SQLite(Database):
     def _comparable(self, value: Expr, bound: Any) -> Expr:
         return sa.cast(value, sa.Numeric) if isinstance(bound, Decimal) else value  # it may be kept as text
 
-    def unstamped(self, value: Expr, column: Column, kind: Kind) -> Expr:
+    def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
         if kind in MOMENTS:
             return sa.or_(value.is_(None), value < _YEARS[0], value >= _YEARS[1])
         return sa.or_(value.is_(None), value >= "") if column.type.kind is Kind.INTEGER else value.is_(None)
@@ -250,7 +250,7 @@ class SQLite(Database):
                 query = query.where(value >= _day(datetime.fromisoformat(last), -2))
         return super().top(query, value, type_, kind)
 
-    def spelling(self, value: Expr, type_: ColumnType) -> Expr:
+    def as_text(self, value: Expr, type_: ColumnType) -> Expr:
         is_time = type_.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and (type_.scale or 0) <= 6
         return sa.func.incload_spelling(sa.func.coalesce(sa.func.incload_instant(value), value) if is_time else value)
 

@@ -139,7 +139,7 @@ def instant(value: object) -> str | None:
         return None
 
 
-def _spelling(value: object) -> str | None:
+def _as_text(value: object) -> str | None:
     """SQLite's own cast cuts a float to 15 digits."""
     return None if value is None else value.hex().upper() if isinstance(value, bytes) else str(value)
 
@@ -155,7 +155,7 @@ def _hash(text: str | None) -> int | None:
 
 FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "incload_instant": instant,
-    "incload_spelling": _spelling,
+    "incload_spelling": _as_text,
     "incload_digits": _digits,
     "incload_hash": _hash,
 }

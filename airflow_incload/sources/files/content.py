@@ -13,8 +13,8 @@ from typing import IO
 from airflow_incload.core.errors import DataError, TransientError
 from airflow_incload.core.run import Run
 from airflow_incload.sources.files.listing import File
-from airflow_incload.sources.files.memo import Mark
 from airflow_incload.sources.files.options import Options
+from airflow_incload.sources.files.state import Mark
 
 LONGEST_RECORD = 64 * 2**20
 _BY_LINE = ("csv", "tsv", "jsonl")
@@ -32,12 +32,12 @@ def count_lines(text: bytes) -> int:
 class Content:
     """Text is seen as UTF-8 without a byte-order mark, so zipping a file does not change its content."""
 
-    def __init__(self, run: Run, file: File, options: Options, *, patient: bool, mended: bool) -> None:
+    def __init__(self, run: Run, file: File, options: Options, *, patient: bool, replaceable: bool) -> None:
         """A ``patient`` pass leaves a last line that may be half written for a later run.
 
-        :param mended: A row that is loaded cut short would be replaced by the whole one.
+        :param replaceable: A row that is loaded cut short would be replaced by the whole one.
         """
-        self.run, self.file, self.options, self.patient, self.mended = run, file, options, patient, mended
+        self.run, self.file, self.options, self.patient, self.replaceable = run, file, options, patient, replaceable
         self.format = options.format_of(file.name)
         self.start: Mark | None = None
         """``lines`` begins here."""
@@ -159,7 +159,7 @@ class Content:
         full_buffers = (self._length + len(self._buffer)) % _WRITE_BUFFER == 0
         # A JSON object shows where it ends. A CSV line that is cut in its last field looks whole.
         only_line = len(last) == len(self._buffer) + self._length and not self.options.column_names
-        suspect = self.is_tail or full_buffers or only_line or (self.file.shows_parts and not self.mended)
+        suspect = self.is_tail or full_buffers or only_line or (self.file.shows_parts and not self.replaceable)
         return (mid_character or (self.format != "jsonl" and suspect)) and self.may_grow
 
     def too_long(self) -> DataError:

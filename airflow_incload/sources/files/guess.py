@@ -99,7 +99,7 @@ class Spelling:
         return pc.coalesce(self.family.read(values, self.convention), values) if self.family else values
 
 
-class Guess:
+class ColumnGuess:
     def __init__(self, column: str, known: ColumnType | None, options: Options) -> None:
         """A ``known`` type stands, whatever the values. Otherwise a single value that is unlike the rest means text."""
         self.column, self.known, self.options = column, known, options
@@ -180,7 +180,7 @@ class Guess:
                 if family is NUMBER and "," not in value and written is not Written.AMID_SEMICOLONS:
                     self._usual = "."
 
-    def settle(self, neighbours: Iterable[Guess]) -> tuple[ColumnType | None, Spelling | None]:
+    def settle(self, neighbours: Iterable[ColumnGuess]) -> tuple[ColumnType | None, Spelling | None]:
         """The type, if there was a value, and the spelling, unless the text is plain already."""
         if self.is_text:
             return TEXT, None

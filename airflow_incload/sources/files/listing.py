@@ -73,7 +73,7 @@ class File:
     def unreadable(self, format_: str, reason: object) -> DataError:
         return DataError(
             f"{self.name} cannot be read as {format_}: {str(reason).rstrip('.')}. If it is still being written, run "
-            "again later. Otherwise mend it, set format, or narrow path to leave it out; nothing was loaded."
+            "again later. Otherwise fix it, set format, or narrow path to leave it out; nothing was loaded."
         )
 
 

@@ -28,7 +28,7 @@ class Written(Enum):
     """All were strings, in a format that has numbers too."""
 
 
-class Broken(NamedTuple):
+class BrokenLine(NamedTuple):
     number: int
     reason: str
     raw: str
@@ -43,7 +43,7 @@ class Piece:
     """The type of a column that needs no guessing."""
     omitted: dict[str, pa.Array] | None = None
     """Which records lack a field. None for a format whose files declare their columns."""
-    broken: Sequence[Broken] = ()
+    broken: Sequence[BrokenLine] = ()
     unit: str = "line"
 
 

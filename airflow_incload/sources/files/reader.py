@@ -17,12 +17,12 @@ from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.watermark import Position, digest
+from airflow_incload.sources.files.buffer import FileBuffer
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.cursors import followed
-from airflow_incload.sources.files.harvest import Harvest
 from airflow_incload.sources.files.listing import QUIET_MINUTES, File, list_files
-from airflow_incload.sources.files.memo import Memo
 from airflow_incload.sources.files.options import Options
+from airflow_incload.sources.files.state import FilesState
 from airflow_incload.sources.files.survey import Survey, Unread, survey
 
 if TYPE_CHECKING:
@@ -52,18 +52,18 @@ class FileReader(Reader):
         return extraction
 
     def _read(self, position: Position, floor: Any, patient: bool) -> Extraction:
-        reading, before = Reading(now(), position), Memo.parse(position.memo)
+        reading, before = Reading(now(), position), FilesState.parse(position.memo)
         found = survey(list_files(self.run, self.source.location, self.source.conn_id), before.files, self._content)
         # A cursor keeps its own type, since as text 10 would come before 9.
         texts = self.destination.text_columns - {(self.source.cursor or "").lower()}
-        harvest = Harvest(before.columns, self.options, texts)
-        finished = [self._gather(harvest, found, unread, patient) for unread in found.unread]
+        buffer = FileBuffer(before.columns, self.options, texts)
+        finished = [self._gather(buffer, found, unread, patient) for unread in found.unread]
         traced = bool(self.options.file_column) and (before.traced or not before.files)
-        schema, after = self._checked(harvest), Memo(found.entries, harvest.known, traced)
+        schema, after = self._checked(buffer), FilesState(found.entries, buffer.known, traced)
         reading.range = _in_words(found)
         reading.complete = all(finished) and floor is None and not before.files
         reading.rereads = found.repeats or not (before.files and found.unread)
-        if patient and not (before.files or harvest.rows or harvest.first_broken):
+        if patient and not (before.files or buffer.rows or buffer.first_broken):
             log.warning("No file that matches %s has a row yet", self.source.location)
             return Extraction(Schema(()), (), reading)  # a header alone would make a table whose columns are all text
         if after != before:
@@ -71,29 +71,29 @@ class FileReader(Reader):
             moved = not self.source.cursor and (found.unread or position.watermark is None)
             reading.position = Position(reading.read_at if moved else position.watermark, memo=after.dump())
 
-        chunks: Chunks = harvest.chunks(schema)
+        chunks: Chunks = buffer.chunks(schema)
         mode = self.destination.mode
         if found.repeats and not (traced or (mode and mode.needs_keys)):
             reading.doubt = _doubt(found)
-            chunks = chain(self._twins(harvest, found), chunks) if found.loaded else chunks
+            chunks = chain(self._twins(buffer, found), chunks) if found.loaded else chunks
         chunks = _joined(chunks)
         if self.source.cursor and schema.columns:
             column = schema.get(self.source.cursor, "The cursor")
-            reading.cursor, reading.null_cursors = Cursor(column.name, column.type.kind), harvest.nulls(column.name)
+            reading.cursor, reading.null_cursors = Cursor(column.name, column.type.kind), buffer.nulls(column.name)
             chunks = followed(chunks, reading, column, reading.cursor.parse(floor, "The start"))
         return Extraction(schema, chunks, reading)
 
     def _content(self, file: File, patient: bool = False) -> Content:
-        mended = isinstance(self.destination.mode, Upsert)
-        return Content(self.run, file, self.options, patient=patient, mended=mended)
+        replaceable = isinstance(self.destination.mode, Upsert)
+        return Content(self.run, file, self.options, patient=patient, replaceable=replaceable)
 
-    def _gather(self, harvest: Harvest, found: Survey, unread: Unread, patient: bool) -> bool:
+    def _gather(self, buffer: FileBuffer, found: Survey, unread: Unread, patient: bool) -> bool:
         """Returns whether the file was read to its end."""
         file = unread.file
         self.run.doing(f"reading {file.name}")
         content = self._content(file, patient)
         content.start = unread.start
-        harvest.add(content)
+        buffer.add(content)
         found.note(unread, content.mark, unfinished=content.left_over)
         if content.left_over:
             log.warning(
@@ -102,35 +102,35 @@ class FileReader(Reader):
             )
         return not content.left_over
 
-    def _checked(self, harvest: Harvest) -> Schema:
-        schema = harvest.schema
-        if harvest.first_broken and not schema.columns:
-            raise DataError(f"No record could be read: {harvest.first_broken}. Check format; nothing was loaded.")
-        unknown = {*self.options.types} - {"", *(column.name.lower() for column in harvest.known)}
+    def _checked(self, buffer: FileBuffer) -> Schema:
+        schema = buffer.schema
+        if buffer.first_broken and not schema.columns:
+            raise DataError(f"No record could be read: {buffer.first_broken}. Check format; nothing was loaded.")
+        unknown = {*self.options.types} - {"", *(column.name.lower() for column in buffer.known)}
         if unknown and schema.columns:
             log.warning("types names %s, which the files do not have.", ", ".join(sorted(unknown)))
         cursor = schema.find(self.source.cursor or "")
-        if cursor and cursor.name.lower() in self.destination.text_columns and harvest.respells(cursor.name):
+        if cursor and cursor.name.lower() in self.destination.text_columns and buffer.normalises(cursor.name):
             raise SchemaError(
                 f"The target has the cursor {cursor.name} as text, and its values cannot be put in order as the files "
                 f"spell them. Make it a {cursor.type.kind} column, or leave cursor out; nothing was loaded."
             )
         return schema
 
-    def _twins(self, harvest: Harvest, found: Survey) -> Iterator[pa.RecordBatch]:
+    def _twins(self, buffer: FileBuffer, found: Survey) -> Iterator[pa.RecordBatch]:
         from airflow_incload.sources.files.twins import twins
 
-        schema = harvest.schema
+        schema = buffer.schema
 
         def loaded() -> Iterator[pa.RecordBatch]:
             for file, mark in found.loaded:
-                content, again = self._content(file), Harvest(harvest.known, self.options, harvest.texts)
+                content, again = self._content(file), FileBuffer(buffer.known, self.options, buffer.texts)
                 content.stop = mark
                 again.add(content)
                 yield from again.chunks(schema)
 
         compared = Schema(tuple(column for column in schema.columns if column.name != self.options.file_column))
-        return twins(compared, harvest.chunks(schema), loaded())
+        return twins(compared, buffer.chunks(schema), loaded())
 
 
 def _doubt(found: Survey) -> str | None:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.listing import File
-from airflow_incload.sources.files.memo import Entry, Mark, key_of
+from airflow_incload.sources.files.state import FileEntry, Mark, key_of
 
 _MOST_ROTATED = 1000
 """When more files than this are rewritten at once, it is not a log's rotation."""
@@ -32,8 +32,8 @@ class Unread:
 
 @dataclass
 class Survey:
-    entries: dict[str, Entry]
-    """The memo's, brought up to date but for ``unread``."""
+    entries: dict[str, FileEntry]
+    """Those of the last load, brought up to date but for ``unread``."""
     gone: bool
     """A file that was loaded is no longer there, under any name."""
     unread: list[Unread] = field(default_factory=list)
@@ -47,10 +47,10 @@ class Survey:
     def note(self, read: Unread, mark: Mark, unfinished: bool) -> None:
         file = read.file
         version = "" if unfinished else file.version
-        self.entries[key_of(file.path)] = Entry(file.stamp, version, mark, read.state == "rewritten")
+        self.entries[key_of(file.path)] = FileEntry(file.stamp, version, mark, read.state == "rewritten")
 
 
-def survey(files: Sequence[File], before: dict[str, Entry], content: Callable[[File], Content]) -> Survey:
+def survey(files: Sequence[File], before: dict[str, FileEntry], content: Callable[[File], Content]) -> Survey:
     """A file is opened only if its store shows a change, and then its content decides."""
     listed = {key: file for file in files if (key := key_of(file.path)) in before or file.size != 0}
     matches: dict[str, tuple[Mark | None, bool]] = {}
@@ -73,7 +73,7 @@ def survey(files: Sequence[File], before: dict[str, Entry], content: Callable[[F
             result.unread.append(Unread(file, "resumed"))
         else:
             result.loaded.append((file, mark))
-            result.entries[key] = Entry(file.stamp, file.version, mark, bool(own and own.rewritten))
+            result.entries[key] = FileEntry(file.stamp, file.version, mark, bool(own and own.rewritten))
             result.unread += [Unread(file, "grown", mark)] * more
     return result
 
@@ -84,7 +84,7 @@ class _Orphans:
     Equal content alone proves nothing, since tomorrow's file may rightly have the same rows as today's.
     """
 
-    def __init__(self, before: dict[str, Entry], listed: dict[str, File], displaced: set[str]) -> None:
+    def __init__(self, before: dict[str, FileEntry], listed: dict[str, File], displaced: set[str]) -> None:
         self.before = before
         self.displaced = displaced if len(displaced) <= _MOST_ROTATED else set()
         self.gone = before.keys() - listed.keys()

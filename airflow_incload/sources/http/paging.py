@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice
-from airflow_incload.sources.feed.source import may_be_credential
 from airflow_incload.sources.http.paths import MISSING, dig, leaves, planted
+from airflow_incload.sources.record_source.source import may_be_credential
 
 PagingType = Literal["header", "link", "token", "page", "offset", "none"]
 _NEEDED = {"link": ["path"], "token": ["path", "param"], "page": ["param"], "offset": ["param"]}

@@ -11,18 +11,18 @@ from airflow_incload.core.errors import ConfigError, DataError
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import digest
 from airflow_incload.sources.cells import to_json
-from airflow_incload.sources.feed.reader import FeedReader, Fetched
 from airflow_incload.sources.http.client import Client
+from airflow_incload.sources.http.drift import PageDrift
 from airflow_incload.sources.http.paging import Page, Request
 from airflow_incload.sources.http.paths import MISSING, dig, leaves
-from airflow_incload.sources.http.shifts import Shifts
+from airflow_incload.sources.record_source.reader import Fetched, RecordReader
 from airflow_incload.sources.records import Broken, Records
 
 if TYPE_CHECKING:
     from airflow_incload.sources.http.source import HttpSource
 
 
-class HttpReader(FeedReader):
+class HttpReader(RecordReader):
     def __init__(self, source: HttpSource, client: Client, run: Run) -> None:
         super().__init__(source, run)
         self.source, self.client, self.label = source, client, source.identity().label
@@ -31,12 +31,12 @@ class HttpReader(FeedReader):
         self.server = source.address.netloc.rpartition("@")[2]
 
     def fetch(self, records: Records, since: Any, until: Any) -> Fetched:
-        source, at_once, shifts = self.source, None, Shifts(self.source.cursor)
+        source, at_once, drift = self.source, None, PageDrift(self.source.cursor)
         request = Request(self.client.url, source.body).asking(source.params)
         for param, bound in ((source.cursor_param, since), (source.end_param, until)):
             if param and bound is not None:
-                request = request.having(param, self._spelt(bound))
-        for number, found in enumerate(self._pages(source.paging.first(request), shifts), 1):
+                request = request.having(param, self._as_text(bound))
+        for number, found in enumerate(self._pages(source.paging.first(request), drift), 1):
             for record in found:
                 if isinstance(record, dict):
                     records.add(self._with_cursor(record))
@@ -44,9 +44,9 @@ class HttpReader(FeedReader):
                     records.add(Broken("it is not a JSON object", to_json(record)), f"page {number}")
             at_once = records.rows if at_once is None else at_once
             self.run.advance(len(found))
-        return Fetched(self.client.clock, at_once, shifts.seen)
+        return Fetched(self.client.clock, at_once, drift.seen)
 
-    def _spelt(self, bound: Any) -> Any:
+    def _as_text(self, bound: Any) -> Any:
         if not isinstance(bound, date):
             return bound
         form = self.source.cursor_format
@@ -58,13 +58,13 @@ class HttpReader(FeedReader):
             return {**record, name: value}
         return record
 
-    def _pages(self, request: Request, shifts: Shifts) -> Iterator[list[Any]]:
+    def _pages(self, request: Request, drift: PageDrift) -> Iterator[list[Any]]:
         paging, asked = self.source.paging, {digest(request.url, request.body)}
         page = self._get(request, 1)
         yield page.records
         count = len(page.records)
         while following := paging.after(page, number := len(asked), count):
-            if following == page.request and not page.records:  # a feed's way to say that it has no more for now
+            if following == page.request and not page.records:  # an API's way to say that it has no more for now
                 return
             if (mark := digest(following.url, following.body)) in asked:
                 raise self._loop(f"page {number} leads back to a page that was read")
@@ -77,12 +77,10 @@ class HttpReader(FeedReader):
             count += len(page.records)
             may_shift = paging.recheck and before.records and following.counts_on_from(before.request)
             again = self._get(before.request, number) if may_shift else before
-            if page.records and shifts.marks(page.records) == shifts.marks(before.records) == shifts.marks(
-                again.records
-            ):
+            if page.records and drift.marks(page.records) == drift.marks(before.records) == drift.marks(again.records):
                 raise self._loop(f"page {number + 1} has the same records as the one before")
             what = f"{self.label}, page {number}"
-            yield shifts.realigned(before.records, again.records, page.records, what) if may_shift else page.records
+            yield drift.realigned(before.records, again.records, page.records, what) if may_shift else page.records
 
     def _loop(self, found: str) -> DataError:
         return DataError(f"{self.label}: the paging goes in a loop: {found}. Check paging; nothing was loaded.")

@@ -13,19 +13,19 @@ from airflow_incload.core.errors import ConfigError, require
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Identity, digest
-from airflow_incload.sources.feed.source import (
+from airflow_incload.sources.http.paging import Paging
+from airflow_incload.sources.record_source.source import (
     CURSOR_FIELDS,
     CursorUnit,
-    FeedSource,
+    RecordSource,
     credentials,
     mapping,
     without_credentials,
 )
-from airflow_incload.sources.http.paging import Paging
 
 
-class HttpSource(FeedSource):
-    """The records of a JSON API. The cursor's arguments are ``FeedSource``'s.
+class HttpSource(RecordSource):
+    """The records of a JSON API. The cursor's arguments are ``RecordSource``'s.
 
     :param conn_id: An Airflow HTTP connection. Give this or ``url``.
     :param url: The API's address.

@@ -12,14 +12,14 @@ import pyarrow as pa
 
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import Run
-from airflow_incload.sources.feed.reader import FeedReader, Fetched
+from airflow_incload.sources.record_source.reader import Fetched, RecordReader
 from airflow_incload.sources.records import Records
 
 if TYPE_CHECKING:
     from airflow_incload.sources.python.source import PythonSource
 
 
-class PythonReader(FeedReader):
+class PythonReader(RecordReader):
     def __init__(self, source: PythonSource, run: Run) -> None:
         super().__init__(source, run)
         self.source = source

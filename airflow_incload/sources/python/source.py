@@ -11,18 +11,18 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Identity, digest
-from airflow_incload.sources.feed.source import (
+from airflow_incload.sources.record_source.source import (
     CURSOR_FIELDS,
     CursorUnit,
-    FeedSource,
+    RecordSource,
     credentials,
     mapping,
     without_credentials,
 )
 
 
-class PythonSource(FeedSource):
-    """A function that yields dicts, DataFrames or Arrow batches. The cursor's arguments are ``FeedSource``'s.
+class PythonSource(RecordSource):
+    """A function that yields dicts, DataFrames or Arrow batches. The cursor's arguments are ``RecordSource``'s.
 
     :param function: Called as ``function(since, **kwargs)``, for the records whose cursor is ``since`` or later.
         None means all. If it has a parameter ``until``, that gets a backfill's end, and else None.

@@ -20,11 +20,11 @@ from airflow_incload.core.stored import in_utc, tag, untag
 from airflow_incload.core.watermark import Position, digest
 from airflow_incload.engines import checksums, statements
 from airflow_incload.engines.database import Database, QueryRows
-from airflow_incload.engines.fence import Fence, Scan, Stamps
+from airflow_incload.engines.fence import CursorScan, Fence, Scan
 from airflow_incload.engines.statements import Expr, Query, Sql
 from airflow_incload.sources.sql import last_run, sharding
 from airflow_incload.sources.sql.audit import SqlAudit
-from airflow_incload.sources.sql.stamp import StampColumn
+from airflow_incload.sources.sql.cursor_column import CursorColumn
 
 if TYPE_CHECKING:
     from airflow_incload.sources.sql.source import SqlSource
@@ -38,12 +38,12 @@ class SqlReader(Reader):
         self.table = statements.table(self.name, self.available.names) if self.name else None
         self.uses_last_run = last_run.mentioned(source.query) or last_run.mentioned(source.where)
         self._bind(last_run.BEGINNING)
-        self.stamp: StampColumn | None = None
+        self.column: CursorColumn | None = None
         if source.cursor and not db.is_row_version(self.table, source.cursor):
             column = self.available.get(source.cursor, "The cursor")
             kind = db.cursor_kind(self.relation, column)
-            self.stamp = StampColumn(self, column, Cursor(column.name, kind, source.lookback, source.cursor_timezone))
-        self.cursor = self.stamp.cursor if self.stamp else None
+            self.column = CursorColumn(self, column, Cursor(column.name, kind, source.lookback, source.cursor_timezone))
+        self.cursor = self.column.cursor if self.column else None
         self.schema = self._chosen()
         if source.partition is not None and not db.exists(self.relation, self.filters[-1]):
             raise ConfigError(f"{self.name} has no rows in a partition named {source.partition}.")
@@ -106,8 +106,8 @@ class SqlReader(Reader):
         return self._read(Position(), None)
 
     def _read(self, saved: Position, floor: Any) -> Extraction:
-        if self.stamp:
-            return self._by_cursor(self.stamp, saved, floor)
+        if self.column:
+            return self._by_cursor(self.column, saved, floor)
         if self.source.cursor:
             return self._by_row_version(self.source.cursor, saved)
         if self.uses_last_run:
@@ -115,24 +115,24 @@ class SqlReader(Reader):
         self.db.begin_read()
         return self._extraction(Reading(self.db.now(), complete=True, current=True, rereads=False))
 
-    def _by_cursor(self, stamp: StampColumn, saved: Position, floor: Any) -> Extraction:
-        began, cursor = self.db.now(), stamp.cursor
+    def _by_cursor(self, column: CursorColumn, saved: Position, floor: Any) -> Extraction:
+        began, cursor = self.db.now(), column.cursor
         since = self._go_back(untag(saved.memo.get("last_run")))
         saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"))
-        start = stamp.start(saved.watermark, floor)
+        start = column.start(saved.watermark, floor)
         lowest = floor if saved.watermark is None else saved.watermark
-        stamps = Stamps(
-            cursor, stamp.column, stamp.present(start, began), [self.relation.c[n] for n in self.available.key]
+        cursors = CursorScan(
+            cursor, column.column, column.present(start, began), [self.relation.c[n] for n in self.available.key]
         )
-        fence = self._fence(saved, lambda: stamp.highest(stamps.query, lowest), stamps)
+        fence = self._fence(saved, lambda: column.highest(cursors.query, lowest), cursors)
         watermark = lowest if fence.watermark is None else fence.watermark
-        memo = fence.memo | stamp.edge(watermark)
+        memo = fence.memo | column.edge(watermark)
         if self.uses_last_run:
             memo["last_run"] = saved.memo.get("last_run") if fence.held else tag(began)
         reading = self._reading(saved, replace(fence, watermark=watermark, memo=memo), cursor.name, start)
         reading.complete &= since is None
         reading.null_cursors = memo.get("unstamped", 0)
-        return self._extraction(reading, sa.or_(stamp.read_from(start), *([] if fence.also is None else [fence.also])))
+        return self._extraction(reading, sa.or_(column.read_from(start), *([] if fence.also is None else [fence.also])))
 
     def pending(self, saved: Position) -> Expr:
         """Rows that may have changed since the load that saved this position."""
@@ -140,7 +140,7 @@ class SqlReader(Reader):
             return self._since_last_run(saved) if self.uses_last_run else sa.false()
         if saved.watermark is None:
             return sa.true()
-        return self.stamp.pending(saved) if self.stamp else self.db.row_versions().since(saved.watermark)
+        return self.column.pending(saved) if self.column else self.db.row_versions().since(saved.watermark)
 
     def _since_last_run(self, saved: Position) -> Expr:
         if last_run.mentioned(self.source.query):
@@ -156,8 +156,8 @@ class SqlReader(Reader):
         if self.uses_last_run:
             self._go_back(untag(position.memo.get("last_run")) if self.source.cursor else position.watermark)
         self.db.begin_read()
-        if self.stamp:
-            return self.stamp.has_new_rows(position, self.scope.floor)
+        if self.column:
+            return self.column.has_new_rows(position, self.scope.floor)
         return self.db.exists(self.relation, *self.filters, self.pending(position) if self.source.cursor else sa.true())
 
     def cells(self, names: Sequence[str]) -> list[checksums.Cell]:
@@ -203,10 +203,10 @@ class SqlReader(Reader):
         self._bind(since or last_run.BEGINNING)
         return since
 
-    def _fence(self, saved: Position, highest: Callable[[], Any], stamps: Stamps | None = None) -> Fence:
+    def _fence(self, saved: Position, highest: Callable[[], Any], cursors: CursorScan | None = None) -> Fence:
         conn_id = self.source.primary_conn_id
         primary = self.db.run.services.database(conn_id) if conn_id else None
-        return self.db.fence(Scan(saved, highest, self.table, stamps, primary))
+        return self.db.fence(Scan(saved, highest, self.table, cursors, primary))
 
     def _reading(self, saved: Position, fence: Fence, name: str, start: Any) -> Reading:
         now = self.db.now()

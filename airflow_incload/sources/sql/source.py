@@ -15,13 +15,13 @@ from airflow_incload.core.ports import Reader, Services, Source
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Dataset, Identity
-from airflow_incload.engines.address import SqlPlace
+from airflow_incload.engines.address import SqlConnector
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
 
 
-class SqlSource(SqlPlace, Source):
+class SqlSource(SqlConnector, Source):
     """A table or a query. Reading it takes no privilege beyond SELECT.
 
     :param conn_id: An Airflow connection. Give this or ``url``.

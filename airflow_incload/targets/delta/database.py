@@ -20,7 +20,7 @@ from airflow_incload.engines import statements
 from airflow_incload.engines.database import Statement
 from airflow_incload.engines.duckdb.database import DuckDB
 from airflow_incload.engines.statements import Expr, Sql, Table
-from airflow_incload.targets.delta import ledger, types, upkeep
+from airflow_incload.targets.delta import ledger, maintenance, types
 from airflow_incload.targets.delta.commit import Commit
 from airflow_incload.targets.delta.scan import DataFiles
 from airflow_incload.targets.delta.storage import Storage
@@ -218,4 +218,4 @@ class DeltaDatabase(DuckDB):
         assert self.copy.table
         table_now, self._copy = self.copy.table, None
         with self.storage.errors():
-            return upkeep.optimize(table_now)
+            return maintenance.optimize(table_now)

@@ -17,7 +17,7 @@ from airflow_incload.engines.address import secrets_in
 from airflow_incload.targets.delta import options
 
 if TYPE_CHECKING:
-    from airflow_incload.targets.delta.store import DeltaStore
+    from airflow_incload.targets.delta.session import DeltaSession
 
 # Stores that can write a file only if it is not there yet, on which a commit depends.
 _SCHEMES = ("file", "s3", "s3a", "gs", "az", "abfs", "abfss")
@@ -79,16 +79,16 @@ class DeltaTarget(Target):
         return [*secrets_in(self.uri), *options.secrets_in(self.storage_options)]
 
     @contextmanager
-    def open(self, run: Run) -> Iterator[DeltaStore]:
+    def open(self, run: Run) -> Iterator[DeltaSession]:
         require("deltalake", "delta")
         from airflow_incload.targets.delta.database import connect
+        from airflow_incload.targets.delta.session import DeltaSession
         from airflow_incload.targets.delta.storage import Storage
-        from airflow_incload.targets.delta.store import DeltaStore
 
         connection = run.services.connection(self.conn_id) if self.conn_id else None
         storage = Storage(self._folder(), self.table, options.gather(connection, self.storage_options))
         with connect(storage, run) as db:
-            yield DeltaStore(db, names(self.keys))
+            yield DeltaSession(db, names(self.keys))
 
     def __repr__(self) -> str:
         """Airflow stores this as the rendered field."""

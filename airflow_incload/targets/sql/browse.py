@@ -17,14 +17,14 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import NUMBERS, TEXT, Column, Kind, Schema
-from airflow_incload.core.values import spelt_out
+from airflow_incload.core.values import cells_to_text
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Query, Table, bind
 from airflow_incload.targets.sql.edits import KEEP_EDITS, is_editable, saved_edit
 from airflow_incload.targets.sql.ledger import Ledger, as_stored
 from airflow_incload.targets.sql.ledger_tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, STREAMS, LedgerTable
-from airflow_incload.targets.sql.store import SqlStore
+from airflow_incload.targets.sql.session import SqlSession
 from airflow_incload.targets.sql.target import SqlTarget
 
 Record = dict[str, Any]
@@ -74,7 +74,7 @@ class Grid:
 @contextmanager
 def browse(run: Run, target: SqlTarget, stream: str) -> Iterator[Browser]:
     with target.connect(run, writable=False) as db:
-        yield Browser(target.store(db), stream)
+        yield Browser(target.session(db), stream)
 
 
 def summaries(run: Run, targets: Mapping[str, SqlTarget]) -> dict[str, Summary]:
@@ -83,7 +83,7 @@ def summaries(run: Run, targets: Mapping[str, SqlTarget]) -> dict[str, Summary]:
     asked = set()
     with next(iter(targets.values())).connect(run, writable=False) as db:
         for name, target in targets.items():
-            if name in found or (ledger := target.store(db).ledger).schema in asked:
+            if name in found or (ledger := target.session(db).ledger).schema in asked:
                 continue
             asked.add(ledger.schema)
             names = [each for each in targets if each not in found]
@@ -122,7 +122,7 @@ def _is_of(ledger: Ledger, target: SqlTarget, summary: Summary) -> bool:
     """Another table's stream may have the same name."""
     if summary.state:
         return bool(summary.state.stream.target and summary.state.stream.target.place == target.identity().place)
-    return bool(summary.failure and summary.failure["target_table"] == target.store(ledger.db).ledger.target_table)
+    return bool(summary.failure and summary.failure["target_table"] == target.session(ledger.db).ledger.target_table)
 
 
 def _matching(table: Table, wanted: Query) -> Query:
@@ -138,8 +138,8 @@ def _records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
 class Browser:
     """One stream, and the table that it feeds."""
 
-    def __init__(self, store: SqlStore, stream: str) -> None:
-        self.store, self.ledger, self.db, self.stream = store, store.ledger, store.db, stream
+    def __init__(self, session: SqlSession, stream: str) -> None:
+        self.session, self.ledger, self.db, self.stream = session, session.ledger, session.db, stream
 
     def _ours(self, which: LedgerTable, **equal: str | None) -> tuple[Table, Query]:
         table = self.ledger.table(which)
@@ -213,7 +213,7 @@ class Browser:
         query = query.order_by(table.c.rejected_at.desc(), table.c.reject_id).limit(limit).offset(offset)
         if self.ledger.has(REJECTS):
             columns = {column.name: column for column in self.ledger.columns(REJECTS)}
-            yield from self._spelt(query, [columns[name] for name in REJECT_FIELDS])
+            yield from self._as_text(query, [columns[name] for name in REJECT_FIELDS])
 
     def edits(self, limit: int, offset: int = 0) -> list[SavedEdit]:
         """Conflicts first."""
@@ -225,15 +225,15 @@ class Browser:
 
     def grid(self, view: View, limit: int, offset: int = 0) -> Grid | None:
         """None unless the stream has loaded this table."""
-        states, schema = self.ledger.states(), self.db.describe(self.store.name)
+        states, schema = self.ledger.states(), self.db.describe(self.session.name)
         if self.stream not in states or schema is None:
             return None
-        table = statements.table(self.store.name, schema.names)
-        keys = [schema.get(name, "The key").name for name in self.store.row_key()]
+        table = statements.table(self.session.name, schema.names)
+        keys = [schema.get(name, "The key").name for name in self.session.row_key()]
         query = sa.select(table).order_by(*self._order(table, schema, view, keys or [states[self.stream].cursor]))
         if view.search:
             query = query.where(self._matches(table, schema, view))
-        found = list(self._spelt(query.limit(limit).offset(offset), schema.columns))
+        found = list(self._as_text(query.limit(limit).offset(offset), schema.columns))
         rows = [Row(cells, {name: cells[name] for name in keys}, {}) for cells in found]
         self._mark_edits(rows)
         live = [state for state in states.values() if not state.retired]
@@ -242,9 +242,9 @@ class Browser:
         editable = {column.name for column in schema.columns if is_editable(column, fixed)}
         return Grid(schema, keys, editable if keeps_edits else set(), rows)
 
-    def _spelt(self, query: Query, columns: Sequence[Column]) -> Iterator[Record]:
+    def _as_text(self, query: Query, columns: Sequence[Column]) -> Iterator[Record]:
         for chunk in self.db.read(query, columns):
-            yield from spelt_out(chunk).to_pylist()
+            yield from cells_to_text(chunk).to_pylist()
 
     def _order(self, table: Table, schema: Schema, view: View, then: Sequence[str | None]) -> list[Expr]:
         order: list[Expr] = []

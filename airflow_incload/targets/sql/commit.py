@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
+from airflow_incload.core.conflicts import has_moved, next_state
 from airflow_incload.core.results import LoadResult
-from airflow_incload.core.standing import has_moved, next_state
 from airflow_incload.core.watermark import Position, StreamState
-from airflow_incload.targets.sql import witness
+from airflow_incload.targets.sql import sentinels
 from airflow_incload.targets.sql.ledger_tables import STREAMS
 from airflow_incload.targets.sql.load import Load
 
@@ -21,7 +21,7 @@ def commit(load: Load, began: float) -> LoadResult:
     counts.read, counts.unchanged = counts.read - confirmed, counts.unchanged - confirmed
     rejects_changed = load.reject_log.keep(load.id, counts.read, load.partition)
     state = _next_state(load)
-    notes = (*filter(None, [header.start.note, load.standing.note]), *load.notes, *load.layout.changes)
+    notes = (*filter(None, [header.start.note, load.conflict.note]), *load.notes, *load.layout.changes)
     result = LoadResult(load.name.name, header.reading.range, counts, state, 0, load.id, notes, before, load.partition)
     news = (
         counts.changed,
@@ -44,7 +44,7 @@ def commit(load: Load, began: float) -> LoadResult:
 
 
 def _next_state(load: Load) -> StreamState:
-    state = next_state(load.id, load.header, load.options, load.standing, load.trusted, load.db.run.caller, load.counts)
+    state = next_state(load.id, load.header, load.options, load.conflict, load.trusted, load.db.run.caller, load.counts)
     if not load.header.schema.columns:
         return replace(state, witness=load.witness)
     state = replace(
@@ -56,8 +56,8 @@ def _next_state(load: Load) -> StreamState:
     if not state.stores_rows:
         return state
     unwitnessed = state.witness is None and load.counts.unchanged
-    if unwitnessed or (load.counts.deleted and not witness.is_intact(load.db, load.target, load.schema_now, state)):
-        state = replace(state, witness=witness.pick(load.db, load.target, load.witness_columns))
+    if unwitnessed or (load.counts.deleted and not sentinels.is_intact(load.db, load.target, load.schema_now, state)):
+        state = replace(state, witness=sentinels.pick(load.db, load.target, load.witness_columns))
     return state
 
 

@@ -10,25 +10,25 @@ import pyarrow.compute as pc
 import sqlalchemy as sa
 
 from airflow_incload.core.modes import DedupeOn, History, recall_mode
-from airflow_incload.core.ports import Verdicts
+from airflow_incload.core.ports import DedupeResult
 from airflow_incload.core.schema import BIGINT, Column
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Sql
-from airflow_incload.targets.sql.intake import ROW, Rows
 from airflow_incload.targets.sql.load import Load
 from airflow_incload.targets.sql.modes import history
 from airflow_incload.targets.sql.modes.upsert import differs
+from airflow_incload.targets.sql.stager import ROW, Rows
 
 
-def dedupe(load: Load, on: DedupeOn) -> Verdicts:
+def dedupe(load: Load, on: DedupeOn) -> DedupeResult:
     schema = load.header.schema
     if not schema.columns or (load.existing is None and load.is_unique):
-        return Verdicts(schema, iter(()))
-    load.intake.rejects = None  # rows that do not fit stay in the batch, for the load to rule on
+        return DedupeResult(schema, iter(()))
+    load.stager.rejects = None  # rows that do not fit stay in the batch, for the load to rule on
     staged = load.stage(numbered=True)
     # Records that omit fields add up, so the load needs them all.
     sparse = any(column.sparse for column in schema.columns)
-    latest = load.compare.respelt(staged) if sparse else load.latest(staged)
+    latest = load.compare.normalised(staged) if sparse else load.latest(staged)
     if on == "keys":
         wanted = load.compare.unseen(latest)
     elif (
@@ -39,7 +39,7 @@ def dedupe(load: Load, on: DedupeOn) -> Verdicts:
         wanted = latest if sparse else load.changes(latest, differs(load, latest.table)).rows
     if not (load.counts.rejected or sparse):
         schema = replace(schema, key=tuple(load.layout.source_names(load.layout.keys)), unique=True)
-    return Verdicts(schema, _dropped(load.db, staged, latest, wanted) if wanted.count < staged.count else iter(()))
+    return DedupeResult(schema, _dropped(load.db, staged, latest, wanted) if wanted.count < staged.count else iter(()))
 
 
 def _dropped(db: Database, staged: Rows, latest: Rows, wanted: Rows) -> Iterator[pa.RecordBatch]:

@@ -17,8 +17,8 @@ from airflow_incload.engines import statements
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Sql, Table
 from airflow_incload.targets.sql.compare import NEW, Changes
-from airflow_incload.targets.sql.intake import Intake
 from airflow_incload.targets.sql.load import Load
+from airflow_incload.targets.sql.stager import Stager
 
 
 def filter_on_target(db: Database, name: TableName, scope: Scope) -> Expr | None:
@@ -46,7 +46,7 @@ def in_scope(load: Load, source_filter: Expr | None, scope: Scope) -> list[Expr]
 
 def stage_keys(load: Load, keys: Extraction) -> Table:
     pairs = list(zip(keys.schema.columns, map(load.layout.column, load.layout.keys), strict=True))
-    return Intake(load.db, Layout(pairs=pairs), None).stage(keys.chunks).table
+    return Stager(load.db, Layout(pairs=pairs), None).stage(keys.chunks).table
 
 
 class Deletes:
@@ -54,7 +54,7 @@ class Deletes:
         self.source = source
         self.filter = filter_on_target(db, name, source.scope)
 
-    def find(self, load: Load, changes: Changes) -> Gone:
+    def find(self, load: Load, changes: Changes) -> MissingKeys:
         """Read the source's keys. Under the lock, they are newer than any row in the table."""
         if others := load.neighbours.feeders(replace(load.counts, updated=changes.changed)):
             raise RefusedError(
@@ -65,10 +65,12 @@ class Deletes:
         load.db.run.doing("reading the source's keys")
         present = stage_keys(load, self.source.read_keys(load.layout.source_names(load.layout.keys)))
         scope = in_scope(load, self.filter, self.source.scope)
-        return Gone(load, present, scope, load.options.max_delete_share, source_is_empty=not load.db.exists(present))
+        return MissingKeys(
+            load, present, scope, load.options.max_delete_share, source_is_empty=not load.db.exists(present)
+        )
 
 
-class Gone:
+class MissingKeys:
     """The table's rows, in ``scope`` and ``within`` some key ranges, whose keys are not in ``present``."""
 
     def __init__(

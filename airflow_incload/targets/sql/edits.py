@@ -21,13 +21,13 @@ from airflow_incload.core.rejects import Rejects
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Column, Kind, Schema
 from airflow_incload.core.stored import in_utc
-from airflow_incload.core.values import chunk_of, from_spelling, spell, spelt_out
+from airflow_incload.core.values import cells_to_text, chunk_of, from_text, to_text
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines.statements import Expr, Query, Table
 from airflow_incload.targets.sql.compare import Comparer
-from airflow_incload.targets.sql.intake import ROW, Intake
 from airflow_incload.targets.sql.ledger import Ledger
 from airflow_incload.targets.sql.ledger_tables import EDITS
+from airflow_incload.targets.sql.stager import ROW, Stager
 
 KEEP_EDITS = ("upsert", "append_new", "append_higher", "replace")
 """The other modes tell a row by its content, which an edit changes."""
@@ -72,7 +72,7 @@ class Edits:
     def save(self, edits: Sequence[Edit], fixed: Sequence[str], also: dict[Any, Any]) -> list[SavedEdit]:
         """``fixed`` names more columns that cannot be edited. ``also`` is set on every edited row."""
         if len(edits) + sum(map(len, self.saved.values())) > MOST_EDITS:
-            raise RefusedError(f"{self.table.name} would have over {MOST_EDITS:,} edits. Mend the source instead.")
+            raise RefusedError(f"{self.table.name} would have over {MOST_EDITS:,} edits. Fix the source instead.")
         plans = [self._plan(column, given) for column, given in self._by_column(edits, fixed).items()]
         self.ledger.ensure()
         for cells, saved in plans:
@@ -81,7 +81,7 @@ class Edits:
         return self.write()
 
     def _plan(self, column: Column, given: dict[Key, Edit]) -> tuple[StagedCells, list[SavedEdit]]:
-        cells = StagedCells(self, column, {key: spell(edit.value) for key, edit in given.items()})
+        cells = StagedCells(self, column, {key: to_text(edit.value) for key, edit in given.items()})
         found = list(cells.found_in(self.table))
         stored, saved = dict(found), []
         if len(stored) < len(found):
@@ -194,7 +194,7 @@ class Edits:
             column = self.schema.get(edit.column, f"{self.table.name}: the edited column")
             if not is_editable(column, (*names, *fixed)):
                 raise RefusedError(f"{self.table.name}.{column.name} cannot be edited, since loads go by it.")
-            grouped[column][tuple(map(spell, edit.key_values(names)))] = edit
+            grouped[column][tuple(map(to_text, edit.key_values(names)))] = edit
         return grouped
 
 
@@ -210,18 +210,18 @@ class StagedCells:
     def __init__(self, edits: Edits, column: Column, cells: Cells) -> None:
         self.db, self.column, self.columns = edits.db, column, [*edits.keys, column]
         rows = [(*key, value) for key, value in cells.items()]
-        arrays = [from_spelling([row[n] for row in rows], each.type) for n, each in enumerate(self.columns)]
+        arrays = [from_text([row[n] for row in rows], each.type) for n, each in enumerate(self.columns)]
         origins = pa.array([edits.show(key) for key in cells], pa.string())
         chunk = chunk_of(self.columns, arrays).append_column(ORIGIN, origins)
         pairs = [(replace(each, type=replace(each.type, engine="")), each) for each in self.columns]
         layout = Layout([key.name for key in edits.keys], pairs=pairs)
-        self.table = Intake(self.db, layout, Rejects(edits.table.name, None)).stage([chunk], numbered=True).table
+        self.table = Stager(self.db, layout, Rejects(edits.table.name, None)).stage([chunk], numbered=True).table
         self.db.add_index(self.table, layout.keys)
         self._compare = Comparer(self.db, layout, edits.table, edits.schema, None)
 
     def _read(self, query: Query) -> Iterator[tuple[Key, str | None]]:
         for chunk in self.db.read(query, self.columns):
-            for *key, value in zip(*(array.to_pylist() for array in spelt_out(chunk).columns), strict=True):
+            for *key, value in zip(*(array.to_pylist() for array in cells_to_text(chunk).columns), strict=True):
                 yield tuple(key), value
 
     def as_stored(self) -> list[tuple[Key, str | None]]:

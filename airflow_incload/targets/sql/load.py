@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Batch
+from airflow_incload.core.conflicts import check_conflict
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.layout import Layout, choose_keys, plan_layout
 from airflow_incload.core.modes import LOAD_NUMBER, LoadOptions
@@ -17,17 +18,16 @@ from airflow_incload.core.neighbours import Neighbours
 from airflow_incload.core.results import Counts
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import BIGINT, Column, ColumnType, Schema, TableName
-from airflow_incload.core.standing import judge
 from airflow_incload.core.stored import tag, untag
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Sql, Table, bind, flag
-from airflow_incload.targets.sql import witness
+from airflow_incload.targets.sql import sentinels
 from airflow_incload.targets.sql.compare import NEW, Changes, Comparer
 from airflow_incload.targets.sql.edits import KEEP_EDITS, Edits
-from airflow_incload.targets.sql.intake import Intake, Rows
 from airflow_incload.targets.sql.ledger import Ledger
 from airflow_incload.targets.sql.ledger_tables import EDITS
 from airflow_incload.targets.sql.reject_log import RejectLog
+from airflow_incload.targets.sql.stager import Rows, Stager
 from airflow_incload.targets.sql.tracking import next_number
 
 
@@ -51,11 +51,11 @@ class Load:
 
         states = self.ledger.states()
         self.state = states.pop(self.header.stream.name, None)
-        intact = witness.is_intact(self.db, self.target, self.existing, self.state)
-        self.standing = judge(self.header, self.state, intact)
+        intact = sentinels.is_intact(self.db, self.target, self.existing, self.state)
+        self.conflict = check_conflict(self.header, self.state, intact)
         self.trusted = self.state if intact else None
         """The state, if the table still has the rows that it speaks of."""
-        others = witness.still_there(self.db, self.target, self.existing, list(states.values()))
+        others = sentinels.still_there(self.db, self.target, self.existing, list(states.values()))
         self.lost = [state for state in states.values() if state not in others]
         """Other streams whose rows are all gone."""
         self.neighbours = Neighbours(self.header, self.db.run.caller, self.state, others)
@@ -68,15 +68,15 @@ class Load:
         cursor, horizons = self.header.reading.cursor, self.ledger.table_state().horizons
         self.compare = Comparer(self.db, self.layout, self.target, self.existing, cursor, horizons)
         self.reject_log = RejectLog(self.ledger, self.header, options, self.layout.source_names(self.layout.keys))
-        self.intake = Intake(self.db, self.layout, self.reject_log.rejects)
-        if self.reject_log.awaits_keys and not self.standing.stale:
-            self.intake.on_accepted = self.reject_log.accepted
+        self.stager = Stager(self.db, self.layout, self.reject_log.rejects)
+        if self.reject_log.awaits_keys and not self.conflict.stale:
+            self.stager.on_accepted = self.reject_log.accepted
         self.edits = self._edits()
         self._own: list[Column] = []
         self.stamp = self._stamp(table.track_changes)
         """What to set on every row that is written."""
         self.cursor_rewritten = bool(self.trusted and self.trusted.cursor_rewritten)
-        is_truth = self.header.reading.current and not self.standing.stale and not self.neighbours.strangers
+        is_truth = self.header.reading.current and not self.conflict.stale and not self.neighbours.strangers
         self.overrules = is_truth and (self.cursor_rewritten or self.edits is not None)
         """Incoming rows replace stored ones whatever their cursors."""
 
@@ -159,7 +159,7 @@ class Load:
         return self.options.ignore_case and bool(self.layout.text_keys)
 
     def stage(self, *, numbered: bool = False) -> Rows:
-        rows = self.intake.stage(self.batch.chunks, numbered=numbered, folded=self._folds)
+        rows = self.stager.stage(self.batch.chunks, numbered=numbered, folded=self._folds)
         self._received(rows.table)
         return rows
 
@@ -168,9 +168,9 @@ class Load:
         rows = rows or self.stage(numbered=not self.is_unique)
         latest = rows if self.is_unique else self.compare.latest(rows)
         self.counts.duplicates = rows.count - latest.count
-        latest = self.compare.respelt(latest)
+        latest = self.compare.normalised(latest)
         if self.existing and self.trusted is None:
-            self.compare.refuse_other_spellings(latest)
+            self.compare.refuse_other_time_formats(latest)
         if self.edits:
             outdated = (
                 sa.select(Sql("1"))
@@ -195,12 +195,12 @@ class Load:
         if self.existing or not self.db.loads_directly or not plain:
             return False
         self.prepare(key=key, index=index)
-        self.counts.inserted = self.intake.write(self.batch.chunks, self.target)
+        self.counts.inserted = self.stager.write(self.batch.chunks, self.target)
         self._received(self.target, written=True)
         return True
 
     def _received(self, rows: Table, written: bool = False) -> None:
-        self.counts.read, self.counts.rejected = self.intake.read, self.intake.refused
+        self.counts.read, self.counts.rejected = self.stager.read, self.stager.refused
         self.db.run.doing(f"merging {self.counts.read:,} rows into {self.name.name}")
         top = None
         if (name := self.layout.cursor) and self.counts.read:
@@ -244,11 +244,11 @@ class Load:
     def may_replace(self, rows: sa.FromClause) -> Expr:
         if self.overrules:
             return sa.true()
-        if self.standing.stale and self.header.reading.current:
+        if self.conflict.stale and self.header.reading.current:
             return sa.false()  # the later read saw every row as it is, whatever its cursor says
         # Another source's row may be rightly newer, unless it is from the future.
         only_after = self.header.reading.read_at if self.neighbours.strangers else None
-        return self.compare.not_older(rows, stale=self.standing.stale, reach=self._reach, only_after=only_after)
+        return self.compare.not_older(rows, stale=self.conflict.stale, reach=self._reach, only_after=only_after)
 
     def changes(self, rows: Rows, differs: Expr, among: Expr | None = None) -> Changes:
         if self.existing is None:
@@ -287,7 +287,7 @@ class Load:
         updated = self.db.execute(sa.update(self.target).where(*matches, *conditions).values(values | self.stamp))
         self._wrote(table, table.c[NEW] == 0)
         if self.witness and (name := self.layout.cursor) in self.witness and self.target.c[name] in values:
-            self.cursor_rewritten |= not self.db.exists(self.target, *witness.equal_to(self.target, self.witness))
+            self.cursor_rewritten |= not self.db.exists(self.target, *sentinels.equal_to(self.target, self.witness))
         return updated
 
     # The witness
@@ -295,14 +295,14 @@ class Load:
     @property
     def witness_columns(self) -> list[Column]:
         names = dict.fromkeys([*self.layout.keys, *filter(None, [self.layout.cursor])])
-        return witness.usable([self.layout.column(name) for name in names])
+        return sentinels.usable([self.layout.column(name) for name in names])
 
     def _wrote(self, rows: Table, *conditions: Expr, top: dict[str, Any] | None = None) -> None:
         columns = self.witness_columns
         if top := top or self.compare.top(rows, columns, *conditions):
             self.witness = {column.name: top[column.name] for column in columns}
         else:
-            self.witness = witness.pick(self.db, rows, columns, *conditions)
+            self.witness = sentinels.pick(self.db, rows, columns, *conditions)
 
     @property
     def schema_now(self) -> Schema:

@@ -15,12 +15,12 @@ from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.modes import DELETED_AT, Append, AppendNew, History, Mode, Replace, Upsert, recall_mode
 from airflow_incload.core.ports import Audit, Ranges
 from airflow_incload.core.results import Counts, Difference, ReconcileResult
-from airflow_incload.core.values import spelt_out
+from airflow_incload.core.values import cells_to_text
 from airflow_incload.core.watermark import Position, Stream, StreamState
 from airflow_incload.engines import checksums, statements
 from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.targets.sql.compare import NEW, Changes
-from airflow_incload.targets.sql.deletes import Gone, in_scope, stage_keys
+from airflow_incload.targets.sql.deletes import MissingKeys, in_scope, stage_keys
 from airflow_incload.targets.sql.ledger_tables import REJECTS
 from airflow_incload.targets.sql.load import Load
 from airflow_incload.targets.sql.modes import history, upsert
@@ -98,7 +98,7 @@ class Reconciliation:
         load = self.load
         self.db.run.doing(f"comparing the rows of {load.name.name}")
         load.batch = replace(load.batch, chunks=self.audit.rows(load.layout.source_names(self.by), self.ranges).chunks)
-        load.intake.rejects = None
+        load.stager.rejects = None
         load.overrules = load.is_unique and not load.neighbours.strangers
         if isinstance(self.mode, Append):
             rows = load.stage()
@@ -112,7 +112,7 @@ class Reconciliation:
         load.counts.unchanged = rows.count - missing.count
         return Changes(missing, missing.count)
 
-    def _gone(self) -> Gone | None:
+    def _gone(self) -> MissingKeys | None:
         """Rows that the source no longer has are rightly kept by the modes that only add."""
         load = self.load
         if (
@@ -124,7 +124,7 @@ class Reconciliation:
             return None
         present = stage_keys(load, self.audit.keys(load.layout.source_names(self.by), self.ranges))
         within = checksums.in_ranges(self.db, self._cells(self.by), self.ranges)
-        return Gone(load, present, self.scope, load.options.max_delete_share, within, self.audit.is_empty())
+        return MissingKeys(load, present, self.scope, load.options.max_delete_share, within, self.audit.is_empty())
 
     def result(self) -> ReconcileResult:
         load, table = self.load, self.changes.rows.table
@@ -151,7 +151,7 @@ class Reconciliation:
         ] or self.load.layout.columns[:1]
         values = [rows.c[column.name] for column in shown]
         chunks = self.db.read(sa.select(*values).where(*conditions).order_by(*values).limit(_SAMPLES), shown)
-        return Difference(count, tuple(row for chunk in chunks for row in spelt_out(chunk).to_pylist()))
+        return Difference(count, tuple(row for chunk in chunks for row in cells_to_text(chunk).to_pylist()))
 
     def repair(self) -> None:
         load = self.load

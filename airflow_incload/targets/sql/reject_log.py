@@ -15,7 +15,7 @@ from airflow_incload.core.cursor import now
 from airflow_incload.core.modes import LoadOptions, Replace
 from airflow_incload.core.rejects import Rejects, record_fields
 from airflow_incload.core.schema import BIGINT
-from airflow_incload.core.values import arrow_type, spell, spelt_out
+from airflow_incload.core.values import arrow_type, cells_to_text, to_text
 from airflow_incload.core.watermark import digest
 from airflow_incload.targets.sql.ledger import Ledger
 from airflow_incload.targets.sql.ledger_tables import REJECTS
@@ -40,7 +40,7 @@ class RejectLog:
                 if replaces:
                     self._outdated.add(reject["reject_id"])
                 elif fields := record_fields(reject["record"]):
-                    self._by_key[tuple(spell(fields.get(name)) for name in keys)].append(reject["reject_id"])
+                    self._by_key[tuple(to_text(fields.get(name)) for name in keys)].append(reject["reject_id"])
 
     @property
     def awaits_keys(self) -> bool:
@@ -48,7 +48,7 @@ class RejectLog:
 
     def accepted(self, chunk: pa.RecordBatch) -> None:
         """Takes good rows, as the source gave them."""
-        for key in zip(*(array.to_pylist() for array in spelt_out(chunk.select(self.keys)).columns), strict=True):
+        for key in zip(*(array.to_pylist() for array in cells_to_text(chunk.select(self.keys)).columns), strict=True):
             self._outdated.update(self._by_key.get(key, ()))
 
     def keep(self, load_id: str, read: int, partition: str | None) -> bool:

@@ -17,7 +17,7 @@ from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.rejects import record_fields
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Column, Schema
-from airflow_incload.core.values import chunk_of, from_spelling, spell
+from airflow_incload.core.values import chunk_of, from_text, to_text
 from airflow_incload.core.watermark import Start, StreamState
 from airflow_incload.targets.sql.ledger import Ledger
 from airflow_incload.targets.sql.ledger_tables import REJECTS
@@ -54,7 +54,7 @@ def _mode(ledger: Ledger, state: StreamState, name: str | None) -> Mode:
 def _chunk(schema: Schema, rejects: list[dict[str, Any]]) -> pa.RecordBatch:
     records = [record_fields(reject["record"]) for reject in rejects]
     arrays = [
-        from_spelling([spell((r or {}).get(column.name)) for r in records], column.type) for column in schema.columns
+        from_text([to_text((r or {}).get(column.name)) for r in records], column.type) for column in schema.columns
     ]
     chunk = chunk_of(schema.columns, arrays)
     broken = [reject["reason"] if record is None else None for reject, record in zip(rejects, records, strict=True)]

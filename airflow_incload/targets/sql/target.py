@@ -11,16 +11,16 @@ from airflow_incload.core.ports import Services, Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Dataset, Identity
-from airflow_incload.engines.address import SqlPlace
+from airflow_incload.engines.address import SqlConnector
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
 
     from airflow_incload.engines.database import Database
-    from airflow_incload.targets.sql.store import SqlStore
+    from airflow_incload.targets.sql.session import SqlSession
 
 
-class SqlTarget(SqlPlace, Target):
+class SqlTarget(SqlConnector, Target):
     """A table, which the first load creates if it is missing.
 
     :param conn_id: An Airflow connection. Give this or ``url``.
@@ -64,14 +64,14 @@ class SqlTarget(SqlPlace, Target):
         return self._dataset(services, TableName.parse(self.table, self.schema))
 
     @contextmanager
-    def open(self, run: Run) -> Iterator[SqlStore]:
+    def open(self, run: Run) -> Iterator[SqlSession]:
         with self.connect(run, writable=True) as db:
-            yield self.store(db)
+            yield self.session(db)
 
-    def store(self, db: Database) -> SqlStore:
+    def session(self, db: Database) -> SqlSession:
         from airflow_incload.targets.sql.ledger import Ledger
         from airflow_incload.targets.sql.load import TargetTable
-        from airflow_incload.targets.sql.store import SqlStore
+        from airflow_incload.targets.sql.session import SqlSession
 
         name = db.resolve(TableName.parse(self.table, self.schema))
-        return SqlStore(TargetTable(Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes))
+        return SqlSession(TargetTable(Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes))

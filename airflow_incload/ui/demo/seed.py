@@ -21,8 +21,8 @@ from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.ports import Endpoint, Source
 from airflow_incload.core.run import Run
-from airflow_incload.jobs import mend, reconcile
-from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs import reconcile, repair
+from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import load_source
 
 DAG_FILE = Path(__file__).with_name("dags.py")
@@ -63,12 +63,12 @@ class Shop:
         with closing(sqlite3.connect(self.home / f"{database}.db")) as connection, connection:
             connection.executemany(statement, rows) if rows else connection.execute(statement)
 
-    def flow(self, table: str, source: Source | None = None) -> Flow:
+    def config(self, table: str, source: Source | None = None) -> StreamConfig:
         source = source or SqlSource(conn_id="shop", table=table, cursor="updated_at")
-        return Flow(source, SqlTarget(conn_id="warehouse", table=table))
+        return StreamConfig(source, SqlTarget(conn_id="warehouse", table=table))
 
-    def load(self, flow: Flow, hours_ago: int, **options: Any) -> None:
-        result = load_source(self.run, flow, LoadOptions(**options))
+    def load(self, config: StreamConfig, hours_ago: int, **options: Any) -> None:
+        result = load_source(self.run, config, LoadOptions(**options))
         backdate = "update _incload_loads set finished_at = ? where load_id = ?"
         self.sql(backdate, (f"{_stamp(hours_ago)}.000000", result.load_id), database="warehouse")
 
@@ -92,20 +92,20 @@ class Shop:
         for table in ("prices", "refunds"):
             self.sql(f"insert into {table} values (?, ?, ?)", *((n, n * 7 + 199, old) for n in range(300)))
         for table in ("customers", "products", "refunds"):
-            self.load(self.flow(table), 24)
-        self.load(self.flow("prices"), 24, mode=History())
+            self.load(self.config(table), 24)
+        self.load(self.config("prices"), 24, mode=History())
         self.sql("update prices set cents = cents + 50, updated_at = ? where id % 9 = 0", (_stamp(2),))
         self.sql("update products set name = name || ' II', updated_at = ? where id % 20 = 0", (_stamp(3),))
         self.sql("update customers set updated_at = ? where id = 0", (_stamp(1),))
-        self.load(self.flow("customers"), 1)
+        self.load(self.config("customers"), 1)
         # A change that the cursor misses, which only a reconciliation finds, and one that a load refuses.
         self.sql("delete from customers where id in (17, 18, 19)")
         self.sql("alter table refunds drop column amount")
         self.sql("alter table refunds add column amount text default '012'")
 
     def _orders(self) -> None:
-        flow, pick, between = self.flow("orders"), self.random.choice, self.random.randint
-        assert flow.target
+        config, pick, between = self.config("orders"), self.random.choice, self.random.randint
+        assert config.target
         for hours_ago in range(_HOURS, -1, -1):
             count, stamp = 40 + 9 * abs(hours_ago % 24 - 12) + between(0, 30), _stamp(hours_ago + 0.05)
             misfits = between(3, 6) if hours_ago in (6, 21) else 0
@@ -120,16 +120,16 @@ class Shop:
                 self.sql("alter table orders add column coupon text")
             if hours_ago == 4:
                 edits = [Edit(3, "city", "Porto", "ada"), Edit(6, "status", "refunded", "emil")]
-                mend.save_edits(self.run, flow.target, edits)
+                repair.save_edits(self.run, config.target, edits)
                 self.sql("update orders set status = 'returned', updated_at = ? where id = 6", (stamp,))
             if hours_ago:  # the last hour is left to the scheduler
-                self.load(flow, hours_ago, max_rejects=0.2)
+                self.load(config, hours_ago, max_rejects=0.2)
             if hours_ago == 30:
-                reconcile.reconcile(self.run, flow)
+                reconcile.reconcile(self.run, config)
 
     def _deliveries(self) -> None:
         (folder := self.home / "carrier").mkdir()
-        flow = self.flow("deliveries", FileSource(path=f"{folder}/*.csv"))
+        config = self.config("deliveries", FileSource(path=f"{folder}/*.csv"))
         for turn, action in enumerate(("new", "append", "overwrite", "new", "append", "append", None)):
             lines = [
                 f"{turn * 1000 + n},{self.random.choice(_CITIES)},{self.random.randint(1, 250) / 10},"
@@ -140,7 +140,7 @@ class Shop:
             (folder / f"day-{turn}.csv").write_text("\n".join(["parcel,city,kilos,signed_by", *lines, *faults, ""]))
             if action:
                 mode = IntoPartition(action=action, partition=f"week-{1 + turn // 3}")  # type: ignore[arg-type]
-                self.load(flow, 24 * (6 - turn), mode=mode, max_rejects=20)
+                self.load(config, 24 * (6 - turn), mode=mode, max_rejects=20)
 
 
 def _stamp(hours_ago: float) -> str:

@@ -10,7 +10,7 @@ import pytest
 from airflow_incload import Append, AppendHigher, AppendNew, History, Replace, Upsert
 from airflow_incload.core.errors import RefusedError, SchemaError, TransientError
 from airflow_incload.core.watermark import Position
-from airflow_incload.sources.files.memo import Entry, Mark, Memo, key_of
+from airflow_incload.sources.files.state import FileEntry, FilesState, Mark, key_of
 from tests.support.databases import ENGINES
 from tests.support.harness import counts
 
@@ -75,8 +75,8 @@ def test_a_row_that_may_be_from_a_file_that_is_gone_is_not_dropped(jobs, folder,
         append(**later)
     with pytest.raises(RefusedError, match="reset the stream"):
         jobs.commit(jobs.extract(folder.source(**later), target), target, mode=Append())
-    with target.open(jobs.run()) as store:
-        store.reset(stream, None, None)
+    with target.open(jobs.run()) as session:
+        session.reset(stream, None, None)
     assert append(**later) == ["1,x", "2,y", "3,z", "4,w"]
 
 
@@ -230,8 +230,8 @@ def test_a_reset_or_an_emptied_table_doubles_nothing(jobs, folder, warehouse, ta
     folder.write("a.csv", csv("1,x", "1,x"))
     folder.write("b.csv", csv("1,x"))
     stream = jobs.load(folder.source(), target, mode=Append()).state.stream
-    with target.open(jobs.run()) as store:
-        store.reset(stream, None, None)
+    with target.open(jobs.run()) as session:
+        session.reset(stream, None, None)
     folder.write("c.csv", csv("1,x"))
     assert append() == ["1,x"] * 4
     warehouse.sql("delete from orders")
@@ -329,7 +329,7 @@ def test_the_first_run_may_find_no_file(jobs, folder, warehouse):
 
 
 def test_the_memo_of_many_files_is_compact():
-    entry = Entry("0a" * 4, "0b" * 5, Mark("0c" * 8, 2**40))
-    memo = Memo({key_of(f"/data/{'deep/' * 20}{n}.csv"): entry for n in range(10_000)})
-    assert Memo.parse(memo.dump()) == memo
+    entry = FileEntry("0a" * 4, "0b" * 5, Mark("0c" * 8, 2**40))
+    memo = FilesState({key_of(f"/data/{'deep/' * 20}{n}.csv"): entry for n in range(10_000)})
+    assert FilesState.parse(memo.dump()) == memo
     assert len(json.dumps(memo.dump())) < 46 * 10_000

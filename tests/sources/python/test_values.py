@@ -12,7 +12,7 @@ from airflow_incload import Append, History, Replace
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.schema import Kind
-from airflow_incload.jobs.sole import commit_watermark
+from airflow_incload.jobs.without_target import commit_watermark
 from airflow_incload.sources import records as module
 from airflow_incload.sources.records import Records
 from tests.support.harness import counts

@@ -20,8 +20,8 @@ from pyarrow import csv as arrow_csv
 
 from airflow_incload.core.errors import DataError
 from airflow_incload.sources.files.content import LONGEST_RECORD, Content, count_lines
-from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, Header, Row, find_header
-from airflow_incload.sources.files.piece import Broken, Piece, Written, numbered
+from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, HeaderRow, SheetRow, find_header
+from airflow_incload.sources.files.piece import BrokenLine, Piece, Written, numbered
 
 _SAMPLE_BYTES = 2**17
 _DELIMITERS = ",;\t|"
@@ -67,7 +67,7 @@ def _sniff(content: Content) -> _Table | None:
     rows = _rows(sample, delimiter, SAMPLE_ROWS + (options.header_line or 0))
     if (first := find_header(rows, options)) is None:
         return None
-    return _Table(delimiter, Header.of(content.file.name, first, rows, options), first, sample)
+    return _Table(delimiter, HeaderRow.of(content.file.name, first, rows, options), first, sample)
 
 
 def _below_titles(sample: str, header_line: int | None) -> list[str]:
@@ -96,12 +96,12 @@ def _delimiter(lines: Sequence[str]) -> str:
     return str(found)
 
 
-def _rows(sample: str, delimiter: str, count: int) -> list[Row]:
+def _rows(sample: str, delimiter: str, count: int) -> list[SheetRow]:
     reader = csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter)
     rows, number = [], 1
     with suppress(csv.Error):
         for cells in islice(reader, count):
-            rows.append(Row(number, cells))
+            rows.append(SheetRow(number, cells))
             number = reader.line_num + 1
     return rows
 
@@ -112,12 +112,12 @@ class _Sorted:
 
     good: list[bytes] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
-    broken: list[Broken] = field(default_factory=list)
+    broken: list[BrokenLine] = field(default_factory=list)
     end: int = 0
 
 
 class _Table:
-    def __init__(self, delimiter: str, header: Header, first: Row, sample: str) -> None:
+    def __init__(self, delimiter: str, header: HeaderRow, first: SheetRow, sample: str) -> None:
         self.delimiter, self.header, self.width = delimiter, header, len(header.cells)
         self.header_end = header.number and header.number + count_lines(" ".join(first.cells).encode())
         self.padded = bool(header.number) and self.width > 1 and all(cell[:1] == " " for cell in first.cells[1:])
@@ -219,7 +219,7 @@ class _Table:
             reason = f"has {len(cells)} field{'s' * (len(cells) > 1)} where the header has {self.width}"
         else:
             match, reason = _line_at(block, at), "has a quote that is not closed, or text after a closing quote"
-        records.broken.append(Broken(line, reason, match[0].decode().rstrip("\r\n")))
+        records.broken.append(BrokenLine(line, reason, match[0].decode().rstrip("\r\n")))
         return match
 
     def _cells(self, record: bytes) -> list[bytes]:

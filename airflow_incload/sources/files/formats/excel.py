@@ -17,7 +17,7 @@ from airflow_incload.core.errors import ConfigError, IncloadError, require
 from airflow_incload.core.run import log
 from airflow_incload.sources.cells import Digits
 from airflow_incload.sources.files.content import Content
-from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, Header, Row, find_header
+from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, HeaderRow, SheetRow, find_header
 from airflow_incload.sources.files.piece import Piece, Written, check_width
 
 _CELLS_IN_A_PIECE = 100_000
@@ -58,13 +58,13 @@ def _has_table(sheet: Any) -> bool:
     return sum(len(row.filled) > 1 for row in islice(_rows(sheet), SAMPLE_ROWS)) > 1
 
 
-def _rows(sheet: Any) -> Iterator[Row]:
+def _rows(sheet: Any) -> Iterator[SheetRow]:
     for number, cells in enumerate(sheet.iter_rows(), 1):
         texts = [_text(cell) for cell in cells]
         while texts and not texts[-1]:
             texts.pop()
         if texts:
-            yield Row(number, texts)
+            yield SheetRow(number, texts)
 
 
 def _text(cell: Any) -> str:
@@ -82,12 +82,12 @@ def _text(cell: Any) -> str:
     return str(value)
 
 
-def _pieces(content: Content, rows: Iterator[Row]) -> Iterator[Piece]:
+def _pieces(content: Content, rows: Iterator[SheetRow]) -> Iterator[Piece]:
     name, options = content.file.name, content.options
     sample = list(islice(rows, SAMPLE_ROWS + (options.header_line or 0)))
     if (first := find_header(sample, options, ragged=True)) is None:
         return
-    header = Header.of(name, first, sample, options)
+    header = HeaderRow.of(name, first, sample, options)
     below = (row for row in chain(sample, rows) if row.number > header.number)
     size = _CELLS_IN_A_PIECE // len(header.cells)
     yield _piece(name, header, list(islice(below, size)))
@@ -95,11 +95,11 @@ def _pieces(content: Content, rows: Iterator[Row]) -> Iterator[Piece]:
         yield _piece(name, header, some)
 
 
-def _piece(file: str, header: Header, rows: Sequence[Row]) -> Piece:
+def _piece(file: str, header: HeaderRow, rows: Sequence[SheetRow]) -> Piece:
     width = max([len(header.cells), *(len(row.cells) for row in rows)])
     check_width(file, width)
     columns = [[row.cells[at] or None if at < len(row.cells) else None for row in rows] for at in range(width)]
     forms = [Written.NUMBERS if Digits in map(type, cells) else Written.UNTOLD for cells in columns]
-    whole = Header([*header.cells, *[""] * (width - len(header.cells))], header.number)
+    whole = HeaderRow([*header.cells, *[""] * (width - len(header.cells))], header.number)
     numbers = pa.array([row.number for row in rows], pa.int64())
     return whole.piece(numbers, [pa.array(cells, pa.string()) for cells in columns], forms, "row")

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import log
 from airflow_incload.sources.files.options import Options
-from airflow_incload.sources.files.piece import Broken, Piece, Written, check_width
+from airflow_incload.sources.files.piece import BrokenLine, Piece, Written, check_width
 
 SAMPLE_ROWS = 100
 _MOST_TITLE_ROWS = 20
@@ -21,7 +21,7 @@ _VALUE = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
-class Row(NamedTuple):
+class SheetRow(NamedTuple):
     number: int
     cells: Sequence[str]
     """For a sheet, up to the last one that is filled."""
@@ -31,7 +31,7 @@ class Row(NamedTuple):
         return [text for cell in self.cells if (text := cell.strip())]
 
 
-def find_header(rows: Sequence[Row], options: Options, *, ragged: bool = False) -> Row | None:
+def find_header(rows: Sequence[SheetRow], options: Options, *, ragged: bool = False) -> SheetRow | None:
     """The header, or for files without one the first row. In ``ragged`` rows, empty cells at the end are left out."""
     rows = [row for row in rows if row.filled and row.number >= (options.header_line or 0)]
     if not rows or options.header_line or options.column_names:
@@ -53,14 +53,14 @@ def find_header(rows: Sequence[Row], options: Options, *, ragged: bool = False) 
 
 
 @dataclass(frozen=True)
-class Header:
+class HeaderRow:
     cells: Sequence[str]
     """Empty for a column without a name."""
     number: int
     """Of its line. 0 if the file has none."""
 
     @classmethod
-    def of(cls, file: str, row: Row, sample: Sequence[Row], options: Options) -> Header:
+    def of(cls, file: str, row: SheetRow, sample: Sequence[SheetRow], options: Options) -> HeaderRow:
         check_width(file, len(row.cells))
         cells = [cell.strip() for cell in options.column_names or row.cells]
         if not (options.column_names or options.header_line):
@@ -97,13 +97,13 @@ class Header:
         return Piece(numbers, columns, {name: forms[at] for at, name in names.items()}, None, broken, unit)
 
 
-def _totals(numbers: pa.Array, arrays: Sequence[pa.Array]) -> Iterator[Broken]:
+def _totals(numbers: pa.Array, arrays: Sequence[pa.Array]) -> Iterator[BrokenLine]:
     """A last row that sums up the others would turn the first column, of ids or dates, into text."""
     if len(numbers) > 1:
         above, label = (cell or "" for cell in arrays[0][-2:].to_pylist())
         if _TOTAL.fullmatch(label.strip()) and _VALUE.fullmatch(above.strip()):
             raw = ",".join(array[-1].as_py() or "" for array in arrays)
-            yield Broken(numbers[-1].as_py(), "is a row of totals", raw)
+            yield BrokenLine(numbers[-1].as_py(), "is a row of totals", raw)
 
 
 def _rows_with(text: str, array: pa.Array) -> pa.Array:

@@ -15,7 +15,7 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.schema import ColumnType, Kind
 from airflow_incload.sources.cells import Digits, to_json
 from airflow_incload.sources.files.content import LONGEST_RECORD, Content
-from airflow_incload.sources.files.piece import Broken, Piece, Written, check_width
+from airflow_incload.sources.files.piece import BrokenLine, Piece, Written, check_width
 
 _SPACE = re.compile(r"\s*")
 _CELLS_IN_A_PIECE = 200_000
@@ -37,7 +37,7 @@ def read_lines(content: Content) -> Iterator[Piece]:
                 if not line.endswith((b"\n", b"\r")) and content.may_grow:
                     end -= len(line)
                 else:
-                    records.broken.append(Broken(number, f"is not JSON: {getattr(error, 'msg', 'too deep')}", text))
+                    records.broken.append(BrokenLine(number, f"is not JSON: {getattr(error, 'msg', 'too deep')}", text))
             if records.full:
                 yield records.piece()
         content.take(end)
@@ -61,7 +61,7 @@ class _Records:
         self._clear()
 
     def _clear(self) -> None:
-        self.broken: list[Broken] = []
+        self.broken: list[BrokenLine] = []
         self._good: list[dict[str, Any]] = []
         self._numbers: list[int] = []
         self._names: set[str] = set()
@@ -75,9 +75,9 @@ class _Records:
     def add(self, number: int, value: Any, text: str) -> None:
         self._size += len(text)
         if not isinstance(value, dict):
-            self.broken.append(Broken(number, "is not a JSON object", text))
+            self.broken.append(BrokenLine(number, "is not a JSON object", text))
         elif "\\u" in text and _SURROGATE.search(text) and re.search("[\ud800-\udfff]", to_json(value)):
-            self.broken.append(Broken(number, "has half of a surrogate pair, which is no character", text))
+            self.broken.append(BrokenLine(number, "has half of a surrogate pair, which is no character", text))
         else:
             self._good.append(value)
             self._numbers.append(number)
@@ -100,15 +100,17 @@ class _Records:
 
     def _in_one_case(self, records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         spellings: dict[str, str] = {}
-        respelt, numbers, self._numbers = [], self._numbers, []
+        normalised, numbers, self._numbers = [], self._numbers, []
         for number, record in zip(numbers, records, strict=True):
             fields = {spellings.setdefault(name.lower(), name): value for name, value in record.items()}
             if len(fields) < len(record):
-                self.broken.append(Broken(number, "has two fields whose names differ only by case", to_json(record)))
+                self.broken.append(
+                    BrokenLine(number, "has two fields whose names differ only by case", to_json(record))
+                )
             else:
-                respelt.append(fields)
+                normalised.append(fields)
                 self._numbers.append(number)
-        return respelt
+        return normalised
 
 
 def _column(values: list[Any]) -> tuple[pa.Array, Written | ColumnType]:

@@ -10,9 +10,9 @@ from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.schema import Kind
 from airflow_incload.core.watermark import Position, StreamState
 from airflow_incload.engines.statements import Expr, bind
-from airflow_incload.targets.sql.intake import Rows
 from airflow_incload.targets.sql.ledger_tables import RECEIPTS
 from airflow_incload.targets.sql.load import Load
+from airflow_incload.targets.sql.stager import Rows
 
 
 def append(load: Load) -> None:
@@ -100,7 +100,7 @@ def append_new(load: Load, mode: AppendNew) -> None:
     key, index = ((), keys) if mode.keep_duplicates else (keys, ())
     if load.fill_new_table(key=key, index=index):
         return
-    rows = load.compare.respelt(load.stage()) if mode.keep_duplicates else load.latest()
+    rows = load.compare.normalised(load.stage()) if mode.keep_duplicates else load.latest()
     unseen = load.compare.unseen(rows)
     load.counts.unchanged = rows.count - unseen.count
     load.prepare(key=key, index=index)

@@ -8,21 +8,21 @@ from airflow_incload.core.schema import TIMESTAMPTZ
 from airflow_incload.engines.statements import bind
 from airflow_incload.targets.sql.compare import NEW, Changes
 from airflow_incload.targets.sql.deletes import Deletes
-from airflow_incload.targets.sql.intake import Rows
 from airflow_incload.targets.sql.load import Load
+from airflow_incload.targets.sql.stager import Rows
 
 
 def history(load: Load, mode: History, deletes: Deletes | None) -> None:
     _check(load, mode)
     _, valid_to = (load.own_column(name, TIMESTAMPTZ) for name in (mode.valid_from, mode.valid_to))
     rows = load.latest()
-    if load.standing.stale:
+    if load.conflict.stale:
         # A touched row keeps its old cursor here, so the cursor cannot tell which of two versions is newer.
         unseen = load.compare.unseen(rows)
         load.counts.unchanged, found = rows.count - unseen.count, Changes(unseen, unseen.count)
     else:
         found = changes(load, mode, rows)
-    gone = deletes.find(load, found) if deletes and load.existing and not load.standing.stale else None
+    gone = deletes.find(load, found) if deletes and load.existing and not load.conflict.stale else None
     found = gone.without(found) if gone else found
     load.prepare(index=load.layout.keys)
     if gone:

@@ -16,10 +16,10 @@ from airflow_incload.core.schema import ColumnType, Kind
 from airflow_incload.core.watermark import Position
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, bind
-from airflow_incload.targets.sql.intake import Rows
 from airflow_incload.targets.sql.load import Load
 from airflow_incload.targets.sql.modes.append import Receipt, not_yet_appended
 from airflow_incload.targets.sql.partitions import Partitions, member, within
+from airflow_incload.targets.sql.stager import Rows
 
 _MOST_REMEMBERED = 500_000
 
@@ -59,14 +59,14 @@ def _store_rows(load: Load, mode: IntoPartition, partition: Partition) -> Partit
     overwrite = mode.action == "overwrite"
     receipt = Receipt(load, needed=not overwrite)
     profiler = Profiler(partition, load.layout.columns)
-    load.intake.tap = profiler.add
+    load.stager.tap = profiler.add
     rows = load.stage()
     also: dict[Expr, Any] = {}
     if mode.slice:
         _refuse_strays(load, mode, rows)
     else:
         also[load.own_column(PARTITION, ColumnType(Kind.TEXT, LONGEST_NAME))] = bind(partition.name)
-    if receipt.seen or (overwrite and load.standing.stale and _changed_since(load, partition)):
+    if receipt.seen or (overwrite and load.conflict.stale and _changed_since(load, partition)):
         load.counts.unchanged = rows.count
         return None
     fresh = not_yet_appended(load, rows) if load.header.reading.rereads and not overwrite else rows
@@ -123,10 +123,10 @@ def _count_rows(load: Load, mode: IntoPartition, partition: Partition) -> Partit
         load.header, load.trusted.delivered if load.trusted and goes_on and not overwrite else "", _MOST_REMEMBERED
     )
     profiler = Profiler(partition, load.layout.columns)
-    for chunk in load.intake.fitted(repeats.filtered(load.batch.chunks)):
+    for chunk in load.stager.fitted(repeats.filtered(load.batch.chunks)):
         profiler.add(chunk)
     counts = load.counts
-    counts.read, counts.rejected = load.intake.read + repeats.dropped, load.intake.refused
+    counts.read, counts.rejected = load.stager.read + repeats.dropped, load.stager.refused
     counts.inserted = 0 if receipt.seen else profiler.rows
     counts.unchanged = counts.read - counts.rejected - counts.inserted
     if not load.header.is_aside:
@@ -138,5 +138,5 @@ def _count_rows(load: Load, mode: IntoPartition, partition: Partition) -> Partit
 
 def _note_schema(load: Load, mode: IntoPartition, partition: Partition) -> Partition:
     """No row is read, so the watermark stays."""
-    load.standing = replace(load.standing, fixed=load.trusted.position if load.trusted else Position())
+    load.conflict = replace(load.conflict, fixed=load.trusted.position if load.trusted else Position())
     return partition

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import Replace
-from airflow_incload.targets.sql.deletes import Gone
+from airflow_incload.targets.sql.deletes import MissingKeys
 from airflow_incload.targets.sql.load import Load
 from airflow_incload.targets.sql.modes import upsert
 
@@ -25,7 +25,7 @@ def replace_all(load: Load, mode: Replace) -> None:
             f"{table} has edited cells, which replacing it would discard. Revert them or set discard_edits; "
             "nothing was loaded."
         )
-    if edits and not load.standing.stale:
+    if edits and not load.conflict.stale:
         load.recorded = True
         load.at_commit.append(edits.discard)
     # No primary key, so that the table can go on in any other mode.
@@ -33,14 +33,14 @@ def replace_all(load: Load, mode: Replace) -> None:
         return
     by_key = load.existing is not None and bool(keys) and load.existing.unique_on(keys)
     rows = load.latest() if by_key else load.stage()
-    if load.standing.stale:
+    if load.conflict.stale:
         load.counts.skipped = rows.count
         return
     if not rows.count and not mode.allow_empty and load.existing and load.db.exists(load.target):
         raise RefusedError(f"{table}: the source has no rows. Set allow_empty to empty the table; nothing was loaded.")
     if by_key:  # rows that stay are not deleted, so nothing cascades from them
         changes = load.changes(rows, upsert.differs(load, rows.table))
-        gone = Gone(load, rows.table)
+        gone = MissingKeys(load, rows.table)
         load.prepare()
         gone.delete()
         upsert.write(load, changes)

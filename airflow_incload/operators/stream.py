@@ -13,7 +13,7 @@ from airflow_incload.operators.base import JobOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_incload.jobs.extract import Flow
+    from airflow_incload.jobs.extract import StreamConfig
 
 
 class StreamOperator(JobOperator):
@@ -34,10 +34,10 @@ class StreamOperator(JobOperator):
         self.target = target
         self.stream = stream
 
-    def flow(self, context: Context) -> Flow:
-        from airflow_incload.jobs.extract import Flow
+    def config(self, context: Context) -> StreamConfig:
+        from airflow_incload.jobs.extract import StreamConfig
 
-        return Flow(self.source, self.target, self.stream)
+        return StreamConfig(self.source, self.target, self.stream)
 
 
 class FlowOperator(StreamOperator):
@@ -52,5 +52,5 @@ class FlowOperator(StreamOperator):
         super().__init__(**kwargs)
         self.backfill = backfill
 
-    def flow(self, context: Context) -> Flow:
-        return replace(super().flow(context), window=window(self.backfill, context))
+    def config(self, context: Context) -> StreamConfig:
+        return replace(super().config(context), window=window(self.backfill, context))

@@ -12,7 +12,7 @@ from airflow_incload.core.watermark import Position, StreamState
 
 
 @dataclass(frozen=True)
-class Standing:
+class Conflict:
     stale: bool = False
     """A later read has been loaded, so only rows with a higher cursor may replace stored ones."""
     fixed: Position | None = None
@@ -20,23 +20,23 @@ class Standing:
     note: str | None = None
 
 
-def judge(header: Header, state: StreamState | None, intact: bool) -> Standing:
+def check_conflict(header: Header, state: StreamState | None, intact: bool) -> Conflict:
     """Call this under the table's lock. ``intact`` says that the table still has what was loaded."""
     whole = header.start.at_beginning and not header.is_aside
     if state is None or not intact:
         if whole:
-            return Standing()
+            return Conflict()
         if state is None and header.is_aside:
-            return Standing(fixed=Position())
-        return Standing(fixed=Position(), note="the target has lost rows, so the next run reads everything")
+            return Conflict(fixed=Position())
+        return Conflict(fixed=Position(), note="the target has lost rows, so the next run reads everything")
     overtaken = state.revision != header.start.revision
     if overtaken and state.read_at > header.reading.read_at:
-        return Standing(stale=True, fixed=state.position, note="a later read was loaded first")
+        return Conflict(stale=True, fixed=state.position, note="a later read was loaded first")
     if header.is_aside:
-        return Standing(fixed=state.position)
+        return Conflict(fixed=state.position)
     if overtaken and not whole and not _joins(header, state):
-        return Standing(fixed=state.position, note="the watermark was moved after this read, and stays there")
-    return Standing()
+        return Conflict(fixed=state.position, note="the watermark was moved after this read, and stays there")
+    return Conflict()
 
 
 def _joins(header: Header, state: StreamState) -> bool:
@@ -52,7 +52,7 @@ def next_state(
     load_id: str,
     header: Header,
     options: LoadOptions,
-    standing: Standing,
+    conflict: Conflict,
     before: StreamState | None,
     caller: Caller,
     counts: Counts,
@@ -65,7 +65,7 @@ def next_state(
         definition=header.definition,
         revision=before.revision if before else "",
         load_id=load_id,
-        position=standing.fixed or reading.position,
+        position=conflict.fixed or reading.position,
         read_at=reading.newest,
         mode=mode.label,
         mode_fields=mode_fields(mode),
@@ -85,10 +85,10 @@ def next_state(
         kept = ["mode", "mode_fields", "cursor", "cursor_kind", "columns", "first_columns", "keys"]
         kept += ["highest", "delivered"]
         state = replace(state, **{name: getattr(before, name) for name in kept})
-    if before is None or standing.fixed is None:
+    if before is None or conflict.fixed is None:
         return state
     # The position is another load's, and so is all that gives it meaning.
-    if standing.stale or header.replays:
+    if conflict.stale or header.replays:
         return replace(before, changed_by=changed_by)
     return replace(before, read_at=max(before.read_at, reading.newest), columns=state.columns, changed_by=changed_by)
 

@@ -19,10 +19,10 @@ from airflow_incload.sources.cells import to_json
 from airflow_incload.sources.files import moments
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.formats import delimited, excel, json, parquet
-from airflow_incload.sources.files.guess import Guess, Spelling, wider
-from airflow_incload.sources.files.memo import Known
+from airflow_incload.sources.files.guess import ColumnGuess, Spelling, wider
 from airflow_incload.sources.files.options import Options
 from airflow_incload.sources.files.piece import Piece, Written, check_width
+from airflow_incload.sources.files.state import Known
 
 _FORMATS: dict[str, Callable[[Content], Iterator[Piece]]] = {
     "csv": delimited.read,
@@ -47,7 +47,7 @@ class _Field:
     gone: bool = False
     found: ColumnType | None = None
     listed: bool = False
-    """Some file of this harvest has it."""
+    """Some file of this buffer has it."""
     rows: int = 0
     """How many records have it."""
     values: int = 0
@@ -67,7 +67,7 @@ class _Parked:
     spellings: dict[str, Spelling] = field(default_factory=dict)
 
 
-class Harvest:
+class FileBuffer:
     def __init__(self, known: Sequence[Known], options: Options, texts: Collection[str]) -> None:
         """``texts`` names, in lower case, the columns that stay as written unless ``options`` give them a type."""
         self.options, self.texts = options, texts
@@ -90,7 +90,7 @@ class Harvest:
     def add(self, content: Content) -> None:
         if not content.peek(1):
             return
-        file, parked, guesses = content.file.name, _Parked(), dict[str, Guess]()
+        file, parked, guesses = content.file.name, _Parked(), dict[str, ColumnGuess]()
         pieces = _FORMATS[content.format](content)
         for piece in prefetched(pieces) if (content.file.size or 0) > 2**20 else pieces:
             for chunk in (self._good_rows(file, piece, guesses), self._bad_rows(file, piece)):
@@ -105,7 +105,7 @@ class Harvest:
                 parked.spellings[name] = spelling
         self._files.append(parked)
 
-    def _good_rows(self, file: str, piece: Piece, guesses: dict[str, Guess]) -> pa.RecordBatch:
+    def _good_rows(self, file: str, piece: Piece, guesses: dict[str, ColumnGuess]) -> pa.RecordBatch:
         origins = pc.binary_replace_slice(piece.numbers.cast(pa.string()), 0, 0, f"{file} {piece.unit} ")
         arrays = {ORIGIN: origins}
         for given, array, form in self._columns(file, piece):
@@ -124,7 +124,7 @@ class Harvest:
                 column.admit(form, file)
             else:
                 if column.name not in guesses:
-                    guesses[column.name] = Guess(column.name, column.known, self.options)
+                    guesses[column.name] = ColumnGuess(column.name, column.known, self.options)
                 guesses[column.name].see(array, form, origins)
             arrays[column.name] = array
             column.values += len(array) - array.null_count
@@ -147,7 +147,7 @@ class Harvest:
         self.first_broken = self.first_broken or f"{origins[0]} {reasons[0]}"
         return pa.record_batch({ORIGIN: origins, BROKEN: list(reasons), RAW: list(raws)})
 
-    def respells(self, name: str) -> bool:
+    def normalises(self, name: str) -> bool:
         return self._type(self._field(name)) != TEXT and any(name in file.spellings for file in self._files)
 
     def nulls(self, name: str) -> int:

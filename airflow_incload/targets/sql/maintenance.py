@@ -15,7 +15,7 @@ from airflow_incload.core.schema import MOMENTS, Kind, Schema, TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Table
-from airflow_incload.targets.sql import witness
+from airflow_incload.targets.sql import sentinels
 from airflow_incload.targets.sql.compare import older
 from airflow_incload.targets.sql.edits import Edits, saved_edits
 from airflow_incload.targets.sql.ledger import Ledger
@@ -50,7 +50,7 @@ def expire(ledger: Ledger, name: TableName, schema: Schema | None, retention: Re
         state = ledger.table_state()
         ledger.save_table_state(replace(state, horizons={**state.horizons, aged[0]: retention.cutoff}))
     if schema:
-        witness.spare(ledger, table, schema, sa.not_(goes))
+        sentinels.spare(ledger, table, schema, sa.not_(goes))
     db.run.doing(f"deleting expired rows of {name.name}")
     for partition in old:  # each in one transaction, so that no reader sees a part of one
         if schema and partition.level == "managed":

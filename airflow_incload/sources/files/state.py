@@ -22,7 +22,7 @@ class Mark(NamedTuple):
     length: int
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     stamp: str
     version: str
     """Empty where the file must be looked at again, even if the store shows no change."""
@@ -54,22 +54,22 @@ def key_of(path: str) -> str:
 
 
 @dataclass(frozen=True)
-class Memo:
-    files: dict[str, Entry] = field(default_factory=dict)
+class FilesState:
+    files: dict[str, FileEntry] = field(default_factory=dict)
     """By ``key_of`` their paths. Files that are gone stay, so that one that comes back is not loaded again."""
     columns: tuple[Known, ...] = ()
     traced: bool = False
     """Every row has named its file, from the first load on."""
 
     @classmethod
-    def parse(cls, memo: dict[str, Any]) -> Memo:
+    def parse(cls, memo: dict[str, Any]) -> FilesState:
         if not memo:
             return cls()
         record = stored.parse(_Stored, json.dumps(memo))
         files = {}
         for key, stamp, version, rewritten, content, length in _PACKED.iter_unpack(base64.b64decode(record.files)):
             mark = Mark(content.hex(), length)
-            files[key.hex()] = Entry(stamp.hex(), version.hex() if any(version) else "", mark, rewritten)
+            files[key.hex()] = FileEntry(stamp.hex(), version.hex() if any(version) else "", mark, rewritten)
         return cls(files, record.columns, record.traced)
 
     def dump(self) -> dict[str, Any]:

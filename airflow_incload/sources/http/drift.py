@@ -16,7 +16,7 @@ from airflow_incload.sources.http.paths import dig
 _PAGES_REMEMBERED = 4
 
 
-class Shifts:
+class PageDrift:
     def __init__(self, cursor: str | None) -> None:
         self.cursor = cursor or "id"
         self.seen = False

@@ -14,13 +14,13 @@ from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.modes import LOAD_NUMBER, DedupeOn, LoadOptions
 from airflow_incload.core.partition import IntoPartition, Partition
-from airflow_incload.core.ports import Destination, Reader, Retention, Store, Verdicts
+from airflow_incload.core.ports import DedupeResult, Destination, Reader, Retention, TargetSession
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Kind, Schema, TableName
 from airflow_incload.core.watermark import Position, Start, Stream, StreamState
 from airflow_incload.engines import statements
-from airflow_incload.targets.sql import upkeep, witness
+from airflow_incload.targets.sql import maintenance, sentinels
 from airflow_incload.targets.sql.commit import commit
 from airflow_incload.targets.sql.dedupe import dedupe
 from airflow_incload.targets.sql.deletes import Deletes, filter_on_target
@@ -38,14 +38,16 @@ from airflow_incload.targets.sql.replay import replays
 from airflow_incload.targets.sql.tracking import next_number
 
 
-class SqlStore(Store):
+class SqlSession(TargetSession):
     def __init__(self, table: TargetTable) -> None:
         self.table, self.ledger, self.db, self.name = table, table.ledger, table.ledger.db, table.name
 
     def state(self, stream: Stream) -> tuple[StreamState | None, bool]:
         self.db.begin_read()
         state, schema = self.ledger.states().get(stream.name), self.db.describe(self.name)
-        intact = witness.is_intact(self.db, statements.table(self.name, schema.names if schema else ()), schema, state)
+        intact = sentinels.is_intact(
+            self.db, statements.table(self.name, schema.names if schema else ()), schema, state
+        )
         self.db.rollback()
         return state, intact
 
@@ -103,7 +105,7 @@ class SqlStore(Store):
         columns = ", ".join(f"{column.name} {column.type}" for column in load.layout.columns)
         return load.layout.changes if load.existing else [f"new table ({columns})"]
 
-    def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> Verdicts:
+    def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> DedupeResult:
         return dedupe(self._begin(batch, LoadOptions(mode=modes.Upsert(ignore_case=ignore_case))), on)
 
     def _begin(self, batch: Batch, options: LoadOptions) -> Load:
@@ -165,7 +167,7 @@ class SqlStore(Store):
         return not self.db.has_table(self.name) and bool(self.ledger.states())
 
     def expire(self, retention: Retention) -> RetentionResult:
-        return upkeep.expire(self.ledger, self.name, None if self._has_no_table() else self._schema(), retention)
+        return maintenance.expire(self.ledger, self.name, None if self._has_no_table() else self._schema(), retention)
 
     def compacted_at(self) -> datetime | None:
         return self.ledger.table_state().compacted_at
@@ -174,7 +176,7 @@ class SqlStore(Store):
         if self._has_no_table():
             return CompactResult(self.name.name, skipped="its loads have stored no rows")
         self._schema()
-        return upkeep.compact(self.ledger, self.name, full)
+        return maintenance.compact(self.ledger, self.name, full)
 
     def partitions(self) -> list[Partition]:
         return Partitions(self.ledger).list()

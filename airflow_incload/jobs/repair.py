@@ -17,23 +17,23 @@ Edits = Iterable[Edit | Mapping[str, Any]]
 def save_edits(run: Run, target: Target, edits: Edits, by: str | None = None) -> list[SavedEdit]:
     if not (wanted := [Edit.of(edit, by) for edit in edits]):
         return []
-    with target.open(run) as store:
-        saved = store.save_edits(wanted)
+    with target.open(run) as session:
+        saved = session.save_edits(wanted)
     log.info("%s: saved %s edits", target.identity().label, len(saved))
     return saved
 
 
 def revert_edits(run: Run, target: Target, edits: Edits) -> list[SavedEdit]:
     cells = [edit if isinstance(edit, Edit) else Edit.of({"value": None, **edit}) for edit in edits]
-    with target.open(run) as store:
-        reverted = store.revert_edits(cells)
+    with target.open(run) as session:
+        reverted = session.revert_edits(cells)
     log.info("%s: reverted %s edits", target.identity().label, len(reverted))
     return reverted
 
 
 def replay_rejects(run: Run, target: Target, stream: Stream) -> list[LoadResult]:
-    with target.open(run) as store:
-        results = store.replay(stream)
+    with target.open(run) as session:
+        results = session.replay(stream)
     for result in results:
         log.info("%s", result)
     return results

@@ -8,7 +8,7 @@ from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.repeats import Repeats
 from airflow_incload.core.run import Run, log
-from airflow_incload.core.watermark import Checkpoint, SoleCheckpoint, Start, with_edit
+from airflow_incload.core.watermark import Checkpoint, StandaloneCheckpoint, Start, with_edit
 from airflow_incload.jobs import checkpoints
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ MOST_REMEMBERED = 3_500
 
 
 def choose_start(checkpoint: Checkpoint | None, definition: str) -> Start:
-    if not isinstance(checkpoint, SoleCheckpoint):
+    if not isinstance(checkpoint, StandaloneCheckpoint):
         return Start()
     if checkpoint.definition not in ("", definition):
         return Start(revision=checkpoint.load_id, note="the cursor, the columns or the source database changed")
@@ -39,7 +39,7 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
         log.info("%s: the watermark stays where it is: %s", stream.name, reason)
         return current
     position, cursor = reading.position, reading.cursor.name if reading.cursor else None
-    checkpoint = SoleCheckpoint(
+    checkpoint = StandaloneCheckpoint(
         position.watermark,
         header.id,
         cursor,
@@ -58,7 +58,7 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
 def _superseded(header: Header, current: Checkpoint | None) -> str | None:
     if header.window:
         return "this is a backfill"
-    if not isinstance(current, SoleCheckpoint):
+    if not isinstance(current, StandaloneCheckpoint):
         return "the Variable was deleted after this read" if header.start.revision else None
     if current.load_id == header.start.revision:
         edited = current.watermark not in (header.start.position.watermark, current.saved.watermark)
@@ -69,5 +69,5 @@ def _superseded(header: Header, current: Checkpoint | None) -> str | None:
 
 
 def repeats(header: Header, checkpoint: Checkpoint | None) -> Repeats:
-    remembered = checkpoint.delivered if isinstance(checkpoint, SoleCheckpoint) and not header.start.note else ""
+    remembered = checkpoint.delivered if isinstance(checkpoint, StandaloneCheckpoint) and not header.start.note else ""
     return Repeats(header, remembered, MOST_REMEMBERED)

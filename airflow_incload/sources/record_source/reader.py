@@ -1,4 +1,4 @@
-"""Reads a feed from a position on, and learns the next position from the records."""
+"""Reads a record source from a position on, and learns the next position from the records."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import ColumnType, Kind
 from airflow_incload.core.stored import tag, untag
 from airflow_incload.core.watermark import Position, digest
-from airflow_incload.sources.feed.source import FeedSource
-from airflow_incload.sources.feed.stamped import Stamped, Survey
-from airflow_incload.sources.feed.stamps import Stamps, kind_of, read_text
+from airflow_incload.sources.record_source.cursor_values import CursorValues, kind_of, read_text
+from airflow_incload.sources.record_source.in_range import CursorRange, RecordsInRange
+from airflow_incload.sources.record_source.source import RecordSource
 from airflow_incload.sources.records import Records
 
 
@@ -32,14 +32,14 @@ class Fetched:
     """The records moved about while they were read, so one may have been missed."""
 
 
-class FeedReader(Reader):
+class RecordReader(Reader):
     is_told = True
     """Whether the source selects by ``since`` itself."""
     server = ""
     """What else a position depends on, beyond the stream's identity."""
 
-    def __init__(self, source: FeedSource, run: Run) -> None:
-        self.feed, self.run = source, run
+    def __init__(self, source: RecordSource, run: Run) -> None:
+        self.options, self.run = source, run
 
     @abstractmethod
     def fetch(self, records: Records, since: Any, until: Any) -> Fetched:
@@ -47,42 +47,42 @@ class FeedReader(Reader):
 
     @property
     def definition(self) -> str:
-        feed, identity = self.feed, self.feed.identity()
-        cursor = (feed.cursor, feed.cursor_timezone, feed.cursor_format, feed.cursor_unit)
+        options, identity = self.options, self.options.identity()
+        cursor = (options.cursor, options.cursor_timezone, options.cursor_format, options.cursor_unit)
         return digest(cursor, identity.place, identity.scope, self.server)
 
     def _take(self, records: Records, since: Any = None, until: Any = None) -> Fetched:
         fetched = self.fetch(records, since, until)
         if records.rows and not records.schema.columns:
-            raise DataError(f"{self.feed.identity().label}: none of the records is an object with fields.")
+            raise DataError(f"{self.options.identity().label}: none of the records is an object with fields.")
         return fetched
 
     def read(self, position: Position) -> Extraction:
-        return self._read(position, self.feed.initial_value)
+        return self._read(position, self.options.initial_value)
 
     def read_all(self) -> Extraction:
         return self._read(Position(), None)
 
     def _read(self, saved: Position, initial: Any) -> Extraction:
         began, records = now(), Records(_recall(saved.memo.get("columns", {})), self.destination.loaded)
-        if self.feed.cursor is None:
+        if self.options.cursor is None:
             self._take(records)
             return Extraction(records.schema, records, Reading(began, complete=True, current=True, rereads=False))
         since = self._since(saved.watermark, initial)
         fetched = self._take(records, since)
-        reading = Reading(began, saved, range="all rows" if since is None else f"{self.feed.cursor} >= {since}")
+        reading = Reading(began, saved, range="all rows" if since is None else f"{self.options.cursor} >= {since}")
         reading.complete = since is None
-        if not (records.rows or records.schema.find(self.feed.cursor)):
+        if not (records.rows or records.schema.find(self.options.cursor)):
             return Extraction(records.schema, records, reading)
-        rows = Stamped(self.feed, records, saved, since)
-        stamps, start = rows.stamps, rows.stamps.parse(since, "The watermark")
-        rows.keep(self._lowest_wanted(start, stamps.parse(initial, "initial_value")))
-        survey = rows.survey(stamps.ceiling(min(began, fetched.clock or began)), fetched.at_once)
-        reading.cursor, reading.null_cursors = stamps.cursor, survey.unstamped
+        rows = RecordsInRange(self.options, records, saved, since)
+        cursors, start = rows.cursors, rows.cursors.parse(since, "The watermark")
+        rows.keep(self._lowest_wanted(start, cursors.parse(initial, "initial_value")))
+        cursor_range = rows.cursor_range(cursors.ceiling(min(began, fetched.clock or began)), fetched.at_once)
+        reading.cursor, reading.null_cursors = cursors.cursor, cursor_range.null_cursor
         # Older records than were asked for may be older versions, which must not replace what is stored.
-        reading.current = start is None or survey.lowest is None or survey.lowest >= start
-        saved = replace(saved, watermark=stamps.parse(saved.watermark, "The watermark"))
-        position = _advance(saved, survey, fetched.shifted, began)
+        reading.current = start is None or cursor_range.lowest is None or cursor_range.lowest >= start
+        saved = replace(saved, watermark=cursors.parse(saved.watermark, "The watermark"))
+        position = _advance(saved, cursor_range, fetched.shifted, began)
         reading.position = replace(position, memo={**position.memo, "columns": _remember(rows.types)})
         return Extraction(rows.schema, rows, reading)
 
@@ -95,21 +95,21 @@ class FeedReader(Reader):
     def _since(self, watermark: Any, initial: Any) -> Any:
         if watermark is None:
             return self._given(initial, "initial_value")
-        stamps = self._stamps_like(watermark)
-        return stamps.cursor.reread_from(stamps.parse(watermark, ""), stamps.parse(initial, "initial_value"))
+        cursors = self._cursors_like(watermark)
+        return cursors.cursor.reread_from(cursors.parse(watermark, ""), cursors.parse(initial, "initial_value"))
 
     def _given(self, value: Any, what: str) -> Any:
         """Before any record has come, a value's own form tells what kind of cursor it is."""
         if value is None:
             return None
-        return self._stamps_like(read_text(value, self.feed.cursor_format)).parse(value, what)
+        return self._cursors_like(read_text(value, self.options.cursor_format)).parse(value, what)
 
-    def _stamps_like(self, value: Any) -> Stamps:
-        kind = Kind.INTEGER if self.feed.cursor_unit and isinstance(value, date) else kind_of(value)
-        return Stamps(self.feed, self.feed.cursor or "", kind, [value])
+    def _cursors_like(self, value: Any) -> CursorValues:
+        kind = Kind.INTEGER if self.options.cursor_unit and isinstance(value, date) else kind_of(value)
+        return CursorValues(self.options, self.options.cursor or "", kind, [value])
 
     def read_window(self, window: Window) -> Extraction:
-        if (name := self.feed.cursor) is None:
+        if (name := self.options.cursor) is None:
             raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor.")
         began, records = now(), Records(loaded=self.destination.loaded)
         since, until = self._given(window.start, "The backfill's start"), self._given(window.end, "The backfill's end")
@@ -118,19 +118,19 @@ class FeedReader(Reader):
         reading = Reading(began, range=f"backfill of {' and '.join(sides)}")
         if not records.rows:
             return Extraction(records.schema, records, reading)
-        rows = Stamped(self.feed, records, Position(), None)
-        stamps = rows.stamps
-        bounds = Window(stamps.parse(window.start, "The backfill's start"), stamps.parse(window.end, "Its end"))
-        rows.keep(*stamps.cursor.bounds(bounds), unstamped=False)
-        reading.cursor = stamps.cursor
+        rows = RecordsInRange(self.options, records, Position(), None)
+        cursors = rows.cursors
+        bounds = Window(cursors.parse(window.start, "The backfill's start"), cursors.parse(window.end, "Its end"))
+        rows.keep(*cursors.cursor.bounds(bounds), null_cursor=False)
+        reading.cursor = cursors.cursor
         return Extraction(rows.schema, rows, reading)
 
 
-def _advance(saved: Position, survey: Survey, shifted: bool, began: datetime) -> Position:
+def _advance(saved: Position, cursor_range: CursorRange, shifted: bool, began: datetime) -> Position:
     """A read that may have missed a record proposes a watermark, and the next, from the same start, confirms it."""
-    highest = max(_present(saved.watermark, survey.highest), default=None)
+    highest = max(_present(saved.watermark, cursor_range.highest), default=None)
     confirmed = untag(saved.memo.get("unconfirmed"))
-    sure = max(_present(saved.watermark, confirmed, None if shifted else survey.sure), default=None)
+    sure = max(_present(saved.watermark, confirmed, None if shifted else cursor_range.sure), default=None)
     if highest is None or (sure is not None and sure >= highest):
         return Position(sure)
     reason = "shifted while they were read" if shifted else "were not in the cursor's order"

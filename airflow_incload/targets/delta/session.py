@@ -18,19 +18,19 @@ from airflow_incload.core.results import CompactResult, LoadResult, ReconcileRes
 from airflow_incload.core.run import log
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.watermark import Stream, StreamState
-from airflow_incload.targets.delta import upkeep
+from airflow_incload.targets.delta import maintenance
 from airflow_incload.targets.delta.database import DeltaDatabase
 from airflow_incload.targets.delta.ledger import DeltaLedger, had_empty_start
 from airflow_incload.targets.delta.storage import ConflictError
 from airflow_incload.targets.sql.load import TargetTable
-from airflow_incload.targets.sql.store import SqlStore
+from airflow_incload.targets.sql.session import SqlSession
 
 P = ParamSpec("P")
 T = TypeVar("T")
 TRIES = 20
 
 
-class DeltaStore(SqlStore):
+class DeltaSession(SqlSession):
     db: DeltaDatabase
 
     def __init__(self, db: DeltaDatabase, keys: Sequence[str]) -> None:
@@ -102,7 +102,7 @@ class DeltaStore(SqlStore):
         self.db.run.doing(f"vacuuming {self.name}")
         with self.db.storage.errors():
             if table := self.db.storage.latest():
-                log.info("%s: vacuumed %s files", self.name, f"{upkeep.vacuum(table):,}")
+                log.info("%s: vacuumed %s files", self.name, f"{maintenance.vacuum(table):,}")
 
 
 class _Repeatable:

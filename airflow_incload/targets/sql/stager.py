@@ -36,7 +36,7 @@ class Rows:
     """Its columns beyond the target's."""
 
 
-class Intake:
+class Stager:
     def __init__(self, db: Database, layout: Layout, rejects: Rejects | None) -> None:
         """Without ``rejects``, rows that do not fit are left out."""
         self.db, self.layout, self.rejects = db, layout, rejects

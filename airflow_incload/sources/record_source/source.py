@@ -21,7 +21,7 @@ _CREDENTIAL = re.compile(
 _MAYBE_CREDENTIAL = re.compile(rf"{_CREDENTIAL.pattern}|key|sig|code|app_?id", re.IGNORECASE)
 
 
-class FeedSource(Source):
+class RecordSource(Source):
     """
     :param cursor: The field that tells new records from old. Without one, every run reads every record.
     :param initial_value: The cursor value at which the first run starts, inclusive.

@@ -23,7 +23,7 @@ _MOST_TIES = 1000
 
 
 @dataclass
-class StampColumn:
+class CursorColumn:
     reader: SqlReader
     column: Column
     cursor: Cursor
@@ -36,8 +36,8 @@ class StampColumn:
         return self.reader.relation.c[self.column.name]
 
     @property
-    def unstamped(self) -> Expr:
-        return self.db.unstamped(self.value, self.column, self.kind)
+    def null_cursor(self) -> Expr:
+        return self.db.null_cursor(self.value, self.column, self.kind)
 
     def start(self, watermark: Any, floor: Any = None) -> Any:
         if self.column.name == LOAD_NUMBER and watermark not in (None, floor):
@@ -54,11 +54,11 @@ class StampColumn:
 
     def read_from(self, start: Any) -> Expr:
         """A row with no usable cursor is read every time."""
-        return sa.or_(self._at_least(start), self.unstamped)
+        return sa.or_(self._at_least(start), self.null_cursor)
 
     def present(self, start: Any, now: datetime) -> Query:
         """The cursors that may become the watermark."""
-        query = self.reader.select([self.column.name], self._at_least(start), sa.not_(self.unstamped))
+        query = self.reader.select([self.column.name], self._at_least(start), sa.not_(self.null_cursor))
         ceiling = self.cursor.ceiling(now)
         return query if ceiling is None else query.where(self.db.below(self.value, self.kind, ceiling))
 
@@ -73,10 +73,10 @@ class StampColumn:
 
     def edge(self, watermark: Any) -> dict[str, Any]:
         """What the next read will see again, in brief. While it stays the same, all of that has been loaded."""
-        again = self.unstamped if watermark is None else self.read_from(self.start(watermark))
+        again = self.null_cursor if watermark is None else self.read_from(self.start(watermark))
         counts = statements.count(self.reader.relation, *self.reader.filters, again)
-        [(reread, unstamped)] = self.db.rows(counts.add_columns(sa.func.sum(statements.flag(self.unstamped))))
-        edge = {"unstamped": int(unstamped)} if unstamped else {}
+        [(reread, null_cursor)] = self.db.rows(counts.add_columns(sa.func.sum(statements.flag(self.null_cursor))))
+        edge = {"unstamped": int(null_cursor)} if null_cursor else {}
         return edge if watermark is None else {**edge, "reread": reread, "ties": self._ties(watermark)}
 
     def _ties(self, watermark: Any) -> int | None:
@@ -91,7 +91,7 @@ class StampColumn:
     def pending(self, saved: Position) -> Expr:
         watermark = self.cursor.parse(saved.watermark, "The watermark")
         settled = not saved.held and saved.memo.get("ties") is not None and saved.memo["ties"] == self._ties(watermark)
-        return sa.or_(self._above(watermark) if settled else self._at_least(watermark), self.unstamped)
+        return sa.or_(self._above(watermark) if settled else self._at_least(watermark), self.null_cursor)
 
     def has_new_rows(self, saved: Position, floor: Any) -> bool:
         watermark = self.cursor.parse(saved.watermark, "The watermark")

@@ -1,4 +1,4 @@
-"""Operators that check a loaded table, and mend it."""
+"""Operators that check a loaded table, and repair it."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
-from airflow_incload.jobs import mend
+from airflow_incload.jobs import repair
 from airflow_incload.operators.base import JobOperator
-from airflow_incload.operators.flow import StreamOperator
 from airflow_incload.operators.reference import BatchRef
+from airflow_incload.operators.stream import StreamOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class ReconcileOperator(StreamOperator):
     """Compare a target with its source, and fail if rows are missing, extra or different.
 
-    :param repair: Mend the differences, and succeed.
+    :param repair: Fix the differences, and succeed.
     :param max_delete_share: A repair refuses to delete more than this share of the table.
     """
 
@@ -40,7 +40,7 @@ class ReconcileOperator(StreamOperator):
     def job(self, run: Run, context: Context) -> dict[str, Any]:
         from airflow_incload.jobs.reconcile import reconcile, require_agreement
 
-        result = reconcile(run, self.flow(context), self.repair, self.max_delete_share)
+        result = reconcile(run, self.config(context), self.repair, self.max_delete_share)
         require_agreement(result)
         return result.as_json()
 
@@ -72,12 +72,12 @@ class SaveEditsOperator(JobOperator):
             raise ConfigError("edits must be a list of edits, or a batch.")
         by = getattr(dag_run, "triggering_user_name", None) or f"DAG {run.caller.dag_id}"
         if self.revert:
-            return {"reverted": len(mend.revert_edits(run, self.target, edits))}
-        return {"saved": len(mend.save_edits(run, self.target, edits, by))}
+            return {"reverted": len(repair.revert_edits(run, self.target, edits))}
+        return {"saved": len(repair.save_edits(run, self.target, edits, by))}
 
 
 class ReplayRejectsOperator(StreamOperator):
-    """Load a stream's rejected rows again, once they or the target have been mended. The source is not read."""
+    """Load a stream's rejected rows again, once they or the target have been fixed. The source is not read."""
 
     target: Target
 
@@ -85,4 +85,4 @@ class ReplayRejectsOperator(StreamOperator):
         super().__init__(target=target, **kwargs)
 
     def job(self, run: Run, context: Context) -> list[dict[str, Any]]:
-        return [result.as_json() for result in mend.replay_rejects(run, self.target, self.flow(context).stream)]
+        return [result.as_json() for result in repair.replay_rejects(run, self.target, self.config(context).stream)]

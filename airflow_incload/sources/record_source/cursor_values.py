@@ -14,7 +14,7 @@ from typing import Any
 from airflow_incload.core.cursor import DEFAULT_LOOKBACK, Cursor, now, parse_duration
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.schema import NUMBERS, Kind
-from airflow_incload.sources.feed.source import FeedSource
+from airflow_incload.sources.record_source.source import RecordSource
 
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?P<clock>[T ].+)?")
 _NUMERAL = re.compile(r"-?(0|[1-9]\d{0,75})(?P<fraction>\.\d+)?")
@@ -46,7 +46,7 @@ def kind_of(value: Any) -> Kind:
     return _KINDS.get(type(value), Kind.TEXT)
 
 
-def kind_of_texts(source: FeedSource, texts: Iterable[str], before: Kind | None) -> Kind:
+def kind_of_texts(source: RecordSource, texts: Iterable[str], before: Kind | None) -> Kind:
     """The widest kind among them. ``before`` is the watermark's, which a stray value does not overturn."""
     kinds = {before} if before else set()
     for text in texts:
@@ -61,10 +61,10 @@ def kind_of_texts(source: FeedSource, texts: Iterable[str], before: Kind | None)
     return next((kind for family in families for kind in family if kind in kinds), Kind.TEXT)
 
 
-class Stamps:
+class CursorValues:
     """A cursor, and whether its numbers are times, which get a lookback and a ceiling as other times do."""
 
-    def __init__(self, source: FeedSource, name: str, kind: Kind, samples: Iterable[Any]) -> None:
+    def __init__(self, source: RecordSource, name: str, kind: Kind, samples: Iterable[Any]) -> None:
         self.form, self.ticks = source.cursor_format, None
         self.cursor = Cursor(name, kind, source.lookback, source.cursor_timezone)
         if kind in NUMBERS:
@@ -98,10 +98,10 @@ class Stamps:
     def of(self, value: Any) -> Any:
         """A record's value, or None if it says nothing: NULL, NaN, or text such as a zero date."""
         try:
-            stamp = self.parse(value, "")
+            cursor_value = self.parse(value, "")
         except ConfigError:
             return None
-        return stamp if not isinstance(stamp, float | Decimal) or math.isfinite(stamp) else None
+        return cursor_value if not isinstance(cursor_value, float | Decimal) or math.isfinite(cursor_value) else None
 
 
 def _ticks_per_second(numbers: Iterable[Any]) -> int | None:
