@@ -25,7 +25,7 @@ _FREE_FORM = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER)
 
 def checksum(db: Database, cells: Sequence[Cell]) -> Expr:
     parts: list[Expr] = [sa.func.coalesce(_as_text(db, *cell), Sql("'-'"), type_=sa.Text) for cell in cells]
-    return db.hash(nested(parts or [Sql("''")], _joined))
+    return db.dialect.hash(nested(parts or [Sql("''")], _joined))
 
 
 def _joined(parts: Sequence[Expr]) -> Expr:
@@ -33,12 +33,12 @@ def _joined(parts: Sequence[Expr]) -> Expr:
 
 
 def _as_text(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
-    text = db.as_text(value, type_)
+    text = db.dialect.as_text(value, type_)
     if kind in _FREE_FORM:  # it could hold the separator
-        return db.as_text(db.hash(text), ColumnType(Kind.INTEGER))
+        return db.dialect.as_text(db.dialect.hash(text), ColumnType(Kind.INTEGER))
     if kind is Kind.FLOAT:  # the zeros of an exponent count, and engines write it in their own ways
-        return sa.case((text.like(Sql("'%.0'")), db.without_trailing_zeros(text)), else_=text)
-    return db.without_trailing_zeros(text) if kind in _FRACTIONS else text
+        return sa.case((text.like(Sql("'%.0'")), db.dialect.without_trailing_zeros(text)), else_=text)
+    return db.dialect.without_trailing_zeros(text) if kind in _FRACTIONS else text
 
 
 def key_range(db: Database, key: Sequence[Cell]) -> Expr:
@@ -58,4 +58,4 @@ def summary(db: Database, rows: Query, key: Sequence[Cell], cells: Sequence[Cell
         key_range(db, key).label("part"), checksum(db, cells).label("mark"), maintain_column_froms=True
     ).subquery("marks")
     query = sa.select(each.c.part, sa.func.count(), sa.func.sum(each.c.mark)).group_by(each.c.part)
-    return {int(part): (int(count), int(total)) for part, count, total in db.rows(query)}
+    return {int(part): (int(count), int(total)) for part, count, total in db.sql.rows(query)}

@@ -47,6 +47,11 @@ def bind(value: Any) -> Expr:
     return sa.bindparam(None, value)
 
 
+def quote(*names: str) -> str:
+    """A list of identifiers, as standard SQL quotes them."""
+    return ", ".join('"{}"'.format(name.replace('"', '""')) for name in names)
+
+
 def column(name: str) -> sa.ColumnClause[Any]:
     return sa.column(quoted_name(name, True))
 

@@ -8,22 +8,19 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
 from airflow_incload.core.errors import LockTimeoutError
 from airflow_incload.core.schema import TEXT, Column
+from airflow_incload.engines.database import Database
 from airflow_incload.engines.fence import Fence, Scan
-from airflow_incload.engines.registry import connect
 from airflow_incload.engines.statements import Query, bind
-
-if TYPE_CHECKING:
-    from airflow_incload.engines.database import Database
 
 
 def fence(db: Database, scan: Scan) -> Fence:
-    db.begin_read()
+    db.sql.begin_read()
     candidate = scan.highest()
     if (cursors := scan.cursors) is None or candidate in (None, scan.saved.watermark):
         return Fence(candidate)
@@ -31,14 +28,14 @@ def fence(db: Database, scan: Scan) -> Fence:
     row = sa.func.concat_ws("|", *(sa.func.hex(sa.func.concat(part)) for part in cursors.key), cursor)
     mark = sa.func.concat(sa.func.count(), "/", sa.func.sum(sa.func.crc32(row)))
     passed = cursors.query.where(cursor <= bind(candidate))
-    with connect(db.endpoint, db.run, writable=False) as dirty:
-        dirty.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
-        dirty.give_way()
+    with db.open(db.sql.endpoint, db.run, writable=False) as dirty:
+        dirty.sql.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
+        dirty.sql.give_way()
         overall = passed.with_only_columns(mark)
         by_cursor = passed.with_only_columns(cursor, mark).group_by(cursor).order_by(cursor)
         try:
             with ThreadPoolExecutor(2) as pool:
-                agree = len(set(pool.map(lambda side: side.scalar(overall), (db, dirty)))) == 1
+                agree = len(set(pool.map(lambda side: side.sql.scalar(overall), (db, dirty)))) == 1
             columns = [cursors.column, Column("_incload_mark", TEXT)]
             lowest = None if agree else _lowest_difference(db, dirty, by_cursor, columns)
         except LockTimeoutError:
@@ -50,7 +47,9 @@ def fence(db: Database, scan: Scan) -> Fence:
 
 def _lowest_difference(db: Database, dirty: Database, query: Query, columns: list[Column]) -> Any:
     """Below the first group that differs, the dirty read has nothing that the snapshot lacks."""
-    seen, written = ((row for chunk in side.read(query, columns) for row in chunk.to_pylist()) for side in (db, dirty))
+    seen, written = (
+        (row for chunk in side.bulk.read(query, columns) for row in chunk.to_pylist()) for side in (db, dirty)
+    )
     lowest = None
     for theirs, ours in zip_longest(written, seen):  # to the end, which frees the connections
         if lowest is None and theirs is not None and ours != theirs:

@@ -9,22 +9,18 @@ written yet, so they are listed from ``pg_locks``.
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.stored import tag, untag
+from airflow_incload.engines.database import Database
 from airflow_incload.engines.fence import Fence, RowVersions, Scan
-from airflow_incload.engines.registry import connect
+from airflow_incload.engines.postgres.connection import READER_MARK
 from airflow_incload.engines.statements import Expr, Sql, bind
 
-if TYPE_CHECKING:
-    from airflow_incload.engines.database import Database
-
 WAIT_SECONDS = 2.0
-READER_MARK = 1_768_842_092
-"""An advisory lock that our own read-only snapshots share, so that they do not wait for each other."""
 
 _OPEN = f"""
     SELECT l.virtualtransaction, min(l.pid) FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid
@@ -41,32 +37,32 @@ def fence(db: Database, scan: Scan) -> Fence:
         name = scan.cursors.column.name
         late = sa.select(scan.table.alias("late").c[name]).where(_written_since(scan.saved.memo["xmin"]))
         also = scan.table.c[name].in_(late)
-    if not db.scalar("SELECT pg_is_in_recovery()"):
+    if not db.sql.scalar("SELECT pg_is_in_recovery()"):
         return _behind_open_transactions(db, db, scan, also)
     if scan.primary:
-        with connect(scan.primary, db.run, writable=False) as primary:
-            if primary.fingerprint() != db.fingerprint() or primary.scalar("SELECT pg_is_in_recovery()"):
+        with db.open(scan.primary, db.run, writable=False) as primary:
+            if primary.sql.fingerprint() != db.sql.fingerprint() or primary.sql.scalar("SELECT pg_is_in_recovery()"):
                 raise ConfigError("primary_conn_id does not lead to the primary of this replica's database.")
             return _behind_open_transactions(db, primary, scan, also)
     if scan.cursors and db.is_row_version(scan.table, "xmin"):
         xmin = row_versions(db).watermark
         return Fence(scan.highest(), memo={"xmin": xmin}, also=also)
-    db.begin_read()
+    db.sql.begin_read()
     held = "a replica hides open transactions, and this source has no xmin to go by; set primary_conn_id"
     return Fence(scan.saved.watermark, held)
 
 
 def _behind_open_transactions(db: Database, primary: Database, scan: Scan, also: Expr | None) -> Fence:
     candidate = scan.highest()
-    still_open = dict(primary.rows(_OPEN))
+    still_open = dict(primary.sql.rows(_OPEN))
     earlier = scan.saved.memo.get("pending")
     deadline = time.monotonic() + WAIT_SECONDS
     moves = candidate != scan.saved.watermark
     while still_open and moves and time.monotonic() < deadline:
         db.run.sleep(0.02)
-        still_open = {id_: pid for id_, pid in primary.rows(_OPEN) if id_ in still_open}
+        still_open = {id_: pid for id_, pid in primary.sql.rows(_OPEN) if id_ in still_open}
     replayed = primary is db or _replayed(db, primary)
-    db.begin_read()
+    db.sql.begin_read()
     if not moves or (replayed and not still_open):
         return Fence(candidate, also=also)
     watermark, pending = scan.saved.watermark, {"candidate": tag(candidate), "waits_for": sorted(still_open)}
@@ -90,9 +86,9 @@ def _reason(still_open: dict[str, Any]) -> str:
 
 
 def _replayed(replica: Database, primary: Database) -> bool:
-    position = primary.scalar("SELECT pg_current_wal_lsn()::text")
+    position = primary.sql.scalar("SELECT pg_current_wal_lsn()::text")
     deadline = time.monotonic() + WAIT_SECONDS
-    while not replica.scalar(Sql("SELECT pg_last_wal_replay_lsn() >= ", bind(position), "::pg_lsn")):
+    while not replica.sql.scalar(Sql("SELECT pg_last_wal_replay_lsn() >= ", bind(position), "::pg_lsn")):
         if time.monotonic() > deadline:
             return False
         replica.run.sleep(0.02)
@@ -100,8 +96,8 @@ def _replayed(replica: Database, primary: Database) -> bool:
 
 
 def row_versions(db: Database) -> RowVersions:
-    db.begin_read()
-    return RowVersions(db.scalar("SELECT txid_snapshot_xmin(txid_current_snapshot())"), _written_since)
+    db.sql.begin_read()
+    return RowVersions(db.sql.scalar("SELECT txid_snapshot_xmin(txid_current_snapshot())"), _written_since)
 
 
 def _written_since(xid: int) -> Expr:

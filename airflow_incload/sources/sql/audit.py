@@ -30,23 +30,25 @@ class SqlAudit:
     def __post_init__(self) -> None:
         reader, floor = self.reader, self.reader.scope.floor
         self.db, self.schema, self.scope = reader.db, reader.schema, reader.scope
-        self.db.begin_read()
+        self.db.sql.begin_read()
         self._pending = statements.flag(reader.pending(self.saved) if self.saved else sa.false()) == 1
-        self.reading = Reading(self.db.now(), cursor=reader.cursor, range="repair", current=True)
+        self.reading = Reading(self.db.sql.now(), cursor=reader.cursor, range="repair", current=True)
         self._in_scope: list[Expr] = []
         if floor is not None and reader.cursor:
             value = reader.relation.c[reader.cursor.name]
-            self._in_scope.append(sa.or_(value.is_(None), self.db.at_least(value, reader.cursor.kind, floor)))
+            self._in_scope.append(sa.or_(value.is_(None), self.db.dialect.at_least(value, reader.cursor.kind, floor)))
 
     def summary(self, by: Sequence[str], names: Sequence[str]) -> dict[int, tuple[int, int]] | None:
-        if not self.db.has_checksums:
+        if not self.db.can.checksums:
             return None
         rows = self.reader.select(names, *self._in_scope)
         return checksums.summary(self.db, rows, self.reader.cells(by), self.reader.cells(names))
 
     def pending(self) -> int:
         return int(
-            self.db.scalar(statements.count(self.reader.relation, *self.reader.filters, *self._in_scope, self._pending))
+            self.db.sql.scalar(
+                statements.count(self.reader.relation, *self.reader.filters, *self._in_scope, self._pending)
+            )
         )
 
     def rows(self, by: Sequence[str], ranges: Ranges) -> Extraction:
@@ -59,10 +61,10 @@ class SqlAudit:
         return Extraction(schema, QueryRows(self.db, query, schema.columns, last=False), self.reading)
 
     def is_empty(self) -> bool:
-        return not self.db.exists(self.reader.relation)
+        return not self.db.sql.exists(self.reader.relation)
 
     def close(self) -> None:
-        self.db.rollback()
+        self.db.sql.rollback()
 
     def _within(self, by: Sequence[str], ranges: Ranges) -> Expr:
         return checksums.in_ranges(self.db, self.reader.cells(by), ranges)

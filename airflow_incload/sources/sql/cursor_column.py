@@ -37,7 +37,7 @@ class CursorColumn:
 
     @property
     def null_cursor(self) -> Expr:
-        return self.db.null_cursor(self.value, self.column, self.kind)
+        return self.db.dialect.null_cursor(self.value, self.column, self.kind)
 
     def start(self, watermark: Any, floor: Any = None) -> Any:
         if self.column.name == LOAD_NUMBER and watermark not in (None, floor):
@@ -45,7 +45,7 @@ class CursorColumn:
         return self.cursor.reread_from(watermark, floor)
 
     def _at_least(self, bound: Any) -> Expr:
-        return sa.true() if bound is None else self.db.at_least(self.value, self.kind, bound)
+        return sa.true() if bound is None else self.db.dialect.at_least(self.value, self.kind, bound)
 
     def _above(self, bound: Any) -> Expr:
         if self.kind in MOMENTS:
@@ -60,10 +60,14 @@ class CursorColumn:
         """The cursors that may become the watermark."""
         query = self.reader.select([self.column.name], self._at_least(start), sa.not_(self.null_cursor))
         ceiling = self.cursor.ceiling(now)
-        return query if ceiling is None else query.where(self.db.below(self.value, self.kind, ceiling))
+        return query if ceiling is None else query.where(self.db.dialect.below(self.value, self.kind, ceiling))
 
     def highest(self, present: Query, lowest: Any) -> Any:
-        if not (rows := self.db.records(self.db.top(present, self.value, self.column.type, self.kind), [self.column])):
+        if not (
+            rows := self.db.bulk.records(
+                self.db.dialect.top(present, self.value, self.column.type, self.kind), [self.column]
+            )
+        ):
             return lowest
         top = rows[0][self.column.name]
         if self.kind in NUMBERS and not Decimal(top).is_finite():  # NaN sorts above every number
@@ -75,17 +79,17 @@ class CursorColumn:
         """What the next read will see again, in brief. While it stays the same, all of that has been loaded."""
         again = self.null_cursor if watermark is None else self.read_from(self.start(watermark))
         counts = statements.count(self.reader.relation, *self.reader.filters, again)
-        [(reread, null_cursor)] = self.db.rows(counts.add_columns(sa.func.sum(statements.flag(self.null_cursor))))
+        [(reread, null_cursor)] = self.db.sql.rows(counts.add_columns(sa.func.sum(statements.flag(self.null_cursor))))
         edge = {"unstamped": int(null_cursor)} if null_cursor else {}
         return edge if watermark is None else {**edge, "reread": reread, "ties": self._ties(watermark)}
 
     def _ties(self, watermark: Any) -> int | None:
         """A checksum of the rows at the watermark, if they are few."""
-        if not self.db.has_checksums:
+        if not self.db.can.checksums:
             return None
         tied = self.reader.select(self.reader.schema.names, self._at_least(watermark), sa.not_(self._above(watermark)))
         mark = checksums.checksum(self.db, self.reader.cells(self.reader.schema.names))
-        found = self.db.rows(tied.with_only_columns(mark, maintain_column_froms=True).limit(_MOST_TIES + 1))
+        found = self.db.sql.rows(tied.with_only_columns(mark, maintain_column_froms=True).limit(_MOST_TIES + 1))
         return sum(int(mark or 0) for (mark,) in found) if len(found) <= _MOST_TIES else None
 
     def pending(self, saved: Position) -> Expr:
@@ -96,8 +100,8 @@ class CursorColumn:
     def has_new_rows(self, saved: Position, floor: Any) -> bool:
         watermark = self.cursor.parse(saved.watermark, "The watermark")
         if "reread" not in saved.memo or saved.held:
-            return self.db.exists(
+            return self.db.sql.exists(
                 self.reader.relation, *self.reader.filters, self.read_from(self.start(watermark, floor))
             )
-        later = self.present(watermark, self.db.now()).where(self._above(watermark))
-        return self.db.exists(later.subquery("later")) or not self.edge(watermark).items() <= saved.memo.items()
+        later = self.present(watermark, self.db.sql.now()).where(self._above(watermark))
+        return self.db.sql.exists(later.subquery("later")) or not self.edge(watermark).items() <= saved.memo.items()

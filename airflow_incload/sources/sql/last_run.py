@@ -43,7 +43,7 @@ def bound(db: Database, text: str, moment: datetime, timezone: str | None) -> Sq
         value = Cursor(unit, kind, timezone=timezone).parse(moment, unit)
         parts.append(text[done : match.start()])
         if column := match["column"]:
-            parts += [match["lead"], "(", db.at_least(Sql(column), kind, value), f" OR {column} IS NULL)"]
+            parts += [match["lead"], "(", db.dialect.at_least(Sql(column), kind, value), f" OR {column} IS NULL)"]
         else:
             parts += [">= " if match["above"] else "", bind(value), " <=" if match["below"] else ""]
         done = match.end()

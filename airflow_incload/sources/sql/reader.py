@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class SqlReader(Reader):
     def __init__(self, source: SqlSource, db: Database) -> None:
         self.source, self.db = source, db
-        self.name = db.resolve(TableName.parse(source.table, source.schema)) if source.table else None
+        self.name = db.catalog.resolve(TableName.parse(source.table, source.schema)) if source.table else None
         self.available = self._describe()
         self.table = statements.table(self.name, self.available.names) if self.name else None
         self.uses_last_run = last_run.mentioned(source.query) or last_run.mentioned(source.where)
@@ -41,20 +41,20 @@ class SqlReader(Reader):
         self.column: CursorColumn | None = None
         if source.cursor and not db.is_row_version(self.table, source.cursor):
             column = self.available.get(source.cursor, "The cursor")
-            kind = db.cursor_kind(self.relation, column)
+            kind = db.dialect.cursor_kind(self.relation, column)
             self.column = CursorColumn(self, column, Cursor(column.name, kind, source.lookback, source.cursor_timezone))
         self.cursor = self.column.cursor if self.column else None
         self.schema = self._chosen()
-        if source.partition is not None and not db.exists(self.relation, self.filters[-1]):
+        if source.partition is not None and not db.sql.exists(self.relation, self.filters[-1]):
             raise ConfigError(f"{self.name} has no rows in a partition named {source.partition}.")
 
     def _describe(self) -> Schema:
         if self.name is None:
-            schema = Schema(tuple(self.db.describe_query(self._sql(self.source.query, last_run.BEGINNING))))
+            schema = Schema(tuple(self.db.catalog.describe_query(self._sql(self.source.query, last_run.BEGINNING))))
             if repeated := {name for name in schema.names if schema.names.count(name) > 1}:
                 raise ConfigError(f"The query has more than one column named {min(repeated)}. Give each an alias.")
             return schema
-        if (found := self.db.describe_source(self.name)) is None:
+        if (found := self.db.catalog.describe_source(self.name)) is None:
             raise ConfigError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
         return found
 
@@ -91,7 +91,7 @@ class SqlReader(Reader):
         cursor = (self.cursor.name, self.cursor.kind) if self.cursor else source.cursor
         place = source.identity()
         return digest(
-            cursor, sorted(source.columns), source.cursor_timezone, place.place, place.scope, self.db.fingerprint()
+            cursor, sorted(source.columns), source.cursor_timezone, place.place, place.scope, self.db.sql.fingerprint()
         )
 
     @property
@@ -112,11 +112,11 @@ class SqlReader(Reader):
             return self._by_row_version(self.source.cursor, saved)
         if self.uses_last_run:
             return self._by_last_run(saved)
-        self.db.begin_read()
-        return self._extraction(Reading(self.db.now(), complete=True, current=True, rereads=False))
+        self.db.sql.begin_read()
+        return self._extraction(Reading(self.db.sql.now(), complete=True, current=True, rereads=False))
 
     def _by_cursor(self, column: CursorColumn, saved: Position, floor: Any) -> Extraction:
-        began, cursor = self.db.now(), column.cursor
+        began, cursor = self.db.sql.now(), column.cursor
         since = self._go_back(untag(saved.memo.get("last_run")))
         saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"))
         start = column.start(saved.watermark, floor)
@@ -155,10 +155,12 @@ class SqlReader(Reader):
     def has_new_rows(self, position: Position) -> bool:
         if self.uses_last_run:
             self._go_back(untag(position.memo.get("last_run")) if self.source.cursor else position.watermark)
-        self.db.begin_read()
+        self.db.sql.begin_read()
         if self.column:
             return self.column.has_new_rows(position, self.scope.floor)
-        return self.db.exists(self.relation, *self.filters, self.pending(position) if self.source.cursor else sa.true())
+        return self.db.sql.exists(
+            self.relation, *self.filters, self.pending(position) if self.source.cursor else sa.true()
+        )
 
     def cells(self, names: Sequence[str]) -> list[checksums.Cell]:
         columns = [self.schema.get(name, "The column") for name in names]
@@ -184,7 +186,7 @@ class SqlReader(Reader):
 
     def _by_last_run(self, saved: Position) -> Extraction:
         """The watermark is the time at which the last load began to read."""
-        began = self.db.now()
+        began = self.db.sql.now()
         saved = replace(
             saved, watermark=Cursor("$LastRunTime", Kind.TIMESTAMPTZ).parse(saved.watermark, "The watermark")
         )
@@ -209,7 +211,7 @@ class SqlReader(Reader):
         return self.db.fence(Scan(saved, highest, self.table, cursors, primary))
 
     def _reading(self, saved: Position, fence: Fence, name: str, start: Any) -> Reading:
-        now = self.db.now()
+        now = self.db.sql.now()
         still_held = saved.held_since if fence.watermark == saved.watermark else None
         position = Position(fence.watermark, fence.held, (still_held or now) if fence.held else None, fence.memo)
         range_ = "all rows" if start is None else f"{name} >= {start}"
@@ -220,19 +222,23 @@ class SqlReader(Reader):
             raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor column.")
         cursor, value = self.cursor, self.relation.c[self.cursor.name]
         start, end = cursor.bounds(window)
-        sides = {f"{cursor.name} >= {start}": self.db.at_least(value, cursor.kind, start)} if start is not None else {}
-        sides |= {f"{cursor.name} < {end}": self.db.below(value, cursor.kind, end)} if end is not None else {}
-        self.db.begin_read()
-        reading = Reading(self.db.now(), cursor=cursor, range=f"backfill of {' and '.join(sides)}")
+        sides = (
+            {f"{cursor.name} >= {start}": self.db.dialect.at_least(value, cursor.kind, start)}
+            if start is not None
+            else {}
+        )
+        sides |= {f"{cursor.name} < {end}": self.db.dialect.below(value, cursor.kind, end)} if end is not None else {}
+        self.db.sql.begin_read()
+        reading = Reading(self.db.sql.now(), cursor=cursor, range=f"backfill of {' and '.join(sides)}")
         return self._extraction(reading, *sides.values())
 
     def read_keys(self, keys: Sequence[str]) -> Extraction:
         self._bind(last_run.BEGINNING)
         schema = Schema(tuple(self.available.get(name, "The key") for name in keys))
-        self.db.begin_read()
-        self.db.give_way()  # within one database, the load's own session holds the table by now
+        self.db.sql.begin_read()
+        self.db.sql.give_way()  # within one database, the load's own session holds the table by now
         query = sa.select(*(self.relation.c[name] for name in schema.names))
-        return Extraction(schema, QueryRows(self.db, query, schema.columns), Reading(self.db.now()))
+        return Extraction(schema, QueryRows(self.db, query, schema.columns), Reading(self.db.sql.now()))
 
     def _extraction(self, reading: Reading, *conditions: Expr) -> Extraction:
         rows = QueryRows(self.db, self.select(self.schema.names, *conditions), self.schema.columns)

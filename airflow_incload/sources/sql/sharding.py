@@ -26,10 +26,10 @@ def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
     rank = sa.func.row_number().over(partition_by=tiles.c.tile, order_by=tiles.c.edge)
     ranked = sa.select(tiles, rank.label("place")).subquery("ranked")
     firsts = sa.select(ranked.c.edge).where(ranked.c.place == 1, ranked.c.tile > 1).order_by(ranked.c.tile)
-    edges = list(dict.fromkeys(row[name] for row in rows.db.records(firsts, [rows.columns[number]])))
+    edges = list(dict.fromkeys(row[name] for row in rows.db.bulk.records(firsts, [rows.columns[number]])))
 
     def compare(low: Any, high: Any) -> int:
-        return -rows.db.exists(rows.query.where(value >= _edge(low), value < _edge(high)).subquery("between"))
+        return -rows.db.sql.exists(rows.query.where(value >= _edge(low), value < _edge(high)).subquery("between"))
 
     # An enum sorts as it was declared but compares as text, and ranges in the wrong order would overlap.
     edges.sort(key=cmp_to_key(compare))

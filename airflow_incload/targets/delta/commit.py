@@ -25,8 +25,8 @@ from deltalake.transaction import AddAction, RemoveAction, create_table_with_add
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Kind
+from airflow_incload.engines.statements import quote
 from airflow_incload.targets.delta import ledger, types
-from airflow_incload.targets.delta.scan import quote
 from airflow_incload.targets.delta.storage import ConflictError, Storage
 from airflow_incload.targets.delta.working_copy import WorkingCopy
 

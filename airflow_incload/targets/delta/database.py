@@ -2,220 +2,100 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-import duckdb
 import sqlalchemy as sa
 from sqlalchemy.sql.expression import ClauseElement
 
-from airflow_incload.core import errors
-from airflow_incload.core.ports import Endpoint
-from airflow_incload.core.run import Run, log
+from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
-from airflow_incload.engines import statements
-from airflow_incload.engines.database import Statement
-from airflow_incload.engines.duckdb.database import DuckDB
-from airflow_incload.engines.statements import Expr, Sql, Table
-from airflow_incload.targets.delta import ledger, maintenance, types
-from airflow_incload.targets.delta.commit import Commit
-from airflow_incload.targets.delta.scan import DataFiles
+from airflow_incload.engines.capabilities import Capabilities
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.duckdb.bulk import DuckDBBulk
+from airflow_incload.engines.duckdb.catalog import DuckDBCatalog
+from airflow_incload.engines.duckdb.dialect import DuckDBDialect
+from airflow_incload.engines.statements import Expr, Sql, Table, quote
+from airflow_incload.targets.delta import maintenance, types
+from airflow_incload.targets.delta.connection import DeltaConnection
 from airflow_incload.targets.delta.storage import Storage
-from airflow_incload.targets.delta.working_copy import FILE, WorkingCopy
-
-_SETTINGS = {
-    "memory_limit": "512MB",
-    "threads": min(os.cpu_count() or 1, 4),  # each needs its share of that memory
-    "parquet_metadata_cache": True,
-    "autoinstall_known_extensions": False,
-    "enable_progress_bar": False,
-    "TimeZone": "UTC",
-}
 
 
-@contextmanager
-def connect(storage: Storage, run: Run) -> Iterator[DeltaDatabase]:
-    with tempfile.TemporaryDirectory(prefix="incload-delta-") as scratch:
-        db = DeltaDatabase(storage, run, Path(scratch))
-        try:
-            with run.interruptible(db.cancel):
-                yield db
-        finally:
-            db.close()
-
-
-class DeltaDatabase(DuckDB):
-    """A transaction is a working copy of the latest version. It takes no lock: its commit may raise ConflictError."""
-
-    name = "Delta"
-
-    def __init__(self, storage: Storage, run: Run, scratch: Path) -> None:
-        self.storage, self.path = storage, scratch
-        self.table_name = TableName(storage.name)
-        self._copy: WorkingCopy | None = None
-        self._ledger_tables: list[str] = []
-        self.incoming: Sequence[Column] = ()
-        """The columns of the batch that is being loaded."""
-        self._held = False
-        super().__init__(Endpoint(sa.URL.create("delta")), run, writable=True)
-
-    def _connect(self) -> duckdb.DuckDBPyConnection:
-        connection = duckdb.connect()
-        for name, value in {**_SETTINGS, "temp_directory": str(self.path / "spill")}.items():
-            connection.execute(f"SET {name} = ?", [value])
-        connection.register_filesystem(DataFiles(self.storage))
-        return connection
-
-    def _explain(self, error: duckdb.Error, sql: str) -> errors.IncloadError:
-        if isinstance(error, duckdb.OutOfMemoryException):
-            return errors.PermanentError(
-                f"{str(error).splitlines()[0]}. If TMPDIR is not full, the rows are too wide to compare so many at "
-                "once: load them a range at a time, or leave out the widest columns; nothing was changed."
-            )
-        if type(error) is duckdb.Error:  # raised in Python, while a file was being read
-            return self.storage.explain(OSError(str(error).partition("\n\nAt:")[0]))
-        return super()._explain(error, sql)
-
-    # Transactions
-
-    @property
-    def copy(self) -> WorkingCopy:
-        while self._copy is None:
-            with self.errors("BEGIN"), self.storage.errors():
-                self._copy = self._open_copy()
-        return self._copy
-
-    def _open_copy(self) -> WorkingCopy | None:
-        """None if other commits have swept away the ledger of the version that was opened."""
-        objects = "SELECT table_type = 'VIEW', table_catalog, table_name FROM information_schema.tables ORDER BY 1 DESC"
-        for is_view, catalog, name in self.connection.execute(objects).fetchall():
-            self.connection.execute(f"DROP {'VIEW' if is_view else 'TABLE'} {catalog}.main.{self.quote(name)}")
-        table, self._ledger_tables = self.storage.latest(), []
-        try:
-            self._ledger_tables = ledger.read(self.connection, self.storage, table, self.path) if table else []
-        except FileNotFoundError:
-            if ledger.number_in(self.storage.latest()) != ledger.number_in(table):
-                return None
-            log.warning("%s: its ledger has been deleted, so its streams start anew.", self.table_name)
-        return WorkingCopy(self.connection, self.table_name.name, table)
-
-    def compile(self, statement: Statement) -> tuple[str, object]:
-        _ = self.copy  # any statement may name the table
-        return super().compile(statement)
-
-    def begin_read(self) -> None:
-        self.rollback()
-        with self.storage.errors():
-            if self._copy and self.storage.has_moved(self._copy.table):
-                self._copy = None
-
-    def begin_write(self, table: TableName) -> None:
-        if not self._held:
-            self.begin_read()
-            self.in_transaction = True
-
-    def rollback(self) -> None:
-        if self.in_transaction and not self._held:
-            self._copy, self.in_transaction = None, False
-
-    def commit(self) -> None:
-        if self._held:
-            return
-        with self.errors("COMMIT"), self.storage.errors():
-            if self.incoming and not self.copy.columns:  # partitions that store no rows still need a log
-                self.copy.create([Column(each.name, types.store(each.type)) for each in self.incoming])
-            if self.copy.columns:
-                with tempfile.TemporaryDirectory(dir=self.path) as scratch:
-                    Commit(self.copy, self.storage, self.run, Path(scratch)).make(self._ledger_tables)
-            else:  # a table needs a column, and a source that has had no record yet has no position to lose
-                ledger.note_empty_start(self.connection, self.storage, self._ledger_tables, self.path)
-        self.rollback()
-
-    @contextmanager
-    def as_one_commit(self) -> Iterator[None]:
-        """Join the transactions of this block, which the caller then commits or leaves."""
-        self.begin_write(self.table_name)
-        self._held = True
-        try:
-            yield
-        finally:
-            self._held = False
-
-    # Catalog and types
-
-    def describe(self, name: TableName) -> Schema | None:
-        return Schema(tuple(self.copy.columns)) if self.copy.columns else None
-
-    def has_table(self, name: TableName) -> bool:
-        exists = bool(self.copy.columns)
-        return exists if name == self.table_name else name.name in self._ledger_tables
-
+class DeltaDialect(DuckDBDialect):
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
         return types.store(type_)
 
     def literals(self, type_: ColumnType) -> Sequence[str]:
         return ()
 
-    # Changing the table
 
-    def _is_ours(self, table: object) -> bool:
-        return isinstance(table, sa.TableClause) and table.name == self.table_name.name
+class DeltaCatalog(DuckDBCatalog):
+    sql: DeltaConnection
+
+    def describe(self, name: TableName) -> Schema | None:
+        return Schema(tuple(self.sql.copy.columns)) if self.sql.copy.columns else None
+
+    def has_table(self, name: TableName) -> bool:
+        exists = bool(self.sql.copy.columns)
+        return exists if name == self.sql.table_name else name.name in self.sql.ledger_tables
 
     def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
-        if self._is_ours(table):
-            with self.errors("CREATE"):
-                self.copy.create(columns)
+        if self.sql.is_ours(table):
+            with self.sql.errors("CREATE"):
+                self.sql.copy.create(columns)
         else:
             super().create_table(table, columns)
-            self._ledger_tables.append(table.name)
+            self.sql.ledger_tables.append(table.name)
 
     def add_column(self, table: Table, column: Column) -> None:
-        with self.copy.drafting():
+        with self.sql.copy.drafting():
             super().add_column(table, column)
-            self.copy.columns.append(column)
+            self.sql.copy.columns.append(column)
 
     def widen_column(self, table: Table, column: Column) -> None:
-        with self.errors("ALTER"):  # deltalake changes a column's type only along with all the files
-            self.copy.check_out(range(len(self.copy.kept)))
-        with self.copy.drafting():
+        with self.sql.errors("ALTER"):  # deltalake changes a column's type only along with all the files
+            self.sql.copy.check_out(range(len(self.sql.copy.kept)))
+        with self.sql.copy.drafting():
             super().widen_column(table, column)
-            self.copy.widen(column)
-
-    def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
-        if not self._is_ours(table):
-            return super().insert_from(table, names, query)
-        return self.execute(Sql(f"INSERT INTO {self.copy.draft} ({self.quote(*names)}) ", query))
-
-    def execute(self, statement: Statement) -> int:
-        if not (isinstance(statement, sa.Update | sa.Delete) and self._is_ours(statement.table)):
-            return super().execute(statement)
-        copy, table, condition, unread = self.copy, statement.table, statement.whereclause, 0
-        in_a_file = Sql(f"{FILE} IS NOT NULL")
-        with self.errors("SELECT"):
-            if isinstance(statement, sa.Delete) and condition is None:
-                unread = self.scalar(statements.count(table, in_a_file))
-                copy.drop(copy.kept)
-            else:
-                touched = sa.select(Sql(FILE)).select_from(table).where(in_a_file).distinct()
-                rows = self.rows(touched if condition is None else touched.where(condition))
-                copy.check_out(place for (place,) in rows)
-        with copy.drafting():
-            return unread + super().execute(statement)
-
-    # Upkeep
+            self.sql.copy.widen(column)
 
     def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
         """All at once: there is no lock to give up between chunks, and each would rewrite the same files."""
-        return self.execute(sa.delete(table).where(condition))
+        return self.sql.execute(sa.delete(table).where(condition))
 
     def size(self, table: Table) -> int:
-        return sum(file.size for file in self.copy.kept)
+        return sum(file.size for file in self.sql.copy.kept)
 
     def compact(self, table: Table, full: bool) -> str:
-        assert self.copy.table
-        table_now, self._copy = self.copy.table, None
-        with self.storage.errors():
+        assert self.sql.copy.table
+        table_now = self.sql.copy.table
+        self.sql.forget_copy()
+        with self.sql.storage.errors():
             return maintenance.optimize(table_now)
+
+
+class DeltaBulk(DuckDBBulk):
+    sql: DeltaConnection
+
+    def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
+        if not self.sql.is_ours(table):
+            return super().insert_from(table, names, query)
+        return self.sql.execute(Sql(f"INSERT INTO {self.sql.copy.draft} ({quote(*names)}) ", query))
+
+
+class DeltaDatabase(Database):
+    can = Capabilities(triggers=False)
+    parts = (DeltaConnection, DeltaDialect, DeltaCatalog, DeltaBulk)
+    sql: DeltaConnection
+
+
+@contextmanager
+def connect(storage: Storage, run: Run) -> Iterator[DeltaDatabase]:
+    with (
+        tempfile.TemporaryDirectory(prefix="incload-delta-") as scratch,
+        closing(DeltaConnection(storage, run, Path(scratch))) as sql,
+        run.interruptible(sql.cancel),
+    ):
+        yield DeltaDatabase(sql)

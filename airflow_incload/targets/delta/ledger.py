@@ -16,7 +16,8 @@ from duckdb import DuckDBPyConnection
 
 from airflow_incload.core import stored
 from airflow_incload.core.watermark import StreamState
-from airflow_incload.targets.delta.scan import literal, quote
+from airflow_incload.engines.statements import quote
+from airflow_incload.targets.delta.scan import literal
 from airflow_incload.targets.delta.storage import Storage
 from airflow_incload.targets.sql.ledger import Ledger
 from airflow_incload.targets.sql.ledger_tables import STREAMS, LedgerTable

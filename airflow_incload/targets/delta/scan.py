@@ -116,10 +116,6 @@ def select(files: Sequence[DataFile], columns: Sequence[Column]) -> str:
     return f"SELECT {', '.join(values)}, file_index FROM read_parquet([{urls}], {', '.join(settings)})"
 
 
-def quote(*names: str) -> str:
-    return ", ".join('"{}"'.format(name.replace('"', '""')) for name in names)
-
-
 def literal(value: object) -> str:
     """A view takes no parameters."""
     return "NULL" if value is None else "'{}'".format(str(value).replace("'", "''"))

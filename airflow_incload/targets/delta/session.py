@@ -34,7 +34,9 @@ class DeltaSession(SqlSession):
     db: DeltaDatabase
 
     def __init__(self, db: DeltaDatabase, keys: Sequence[str]) -> None:
-        super().__init__(TargetTable(DeltaLedger(db, db.table_name, None), db.table_name, keys, track_changes=False))
+        super().__init__(
+            TargetTable(DeltaLedger(db, db.sql.table_name, None), db.sql.table_name, keys, track_changes=False)
+        )
 
     def _lock(self) -> None:
         """Delta has no primary key to tell the keys that the table was filled by, so its ledger does."""
@@ -53,12 +55,12 @@ class DeltaSession(SqlSession):
                 return work(*args, **kwargs)
             except ConflictError:
                 log.info("%s: another writer committed first; going on from its version", self.name)
-                self.db.rollback()
+                self.db.sql.rollback()
                 self.db.run.sleep(random.uniform(0, 0.1 * tried))
         raise TransientError(f"{self.name}: other writers committed first {TRIES} times in a row; nothing was changed.")
 
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
-        self.db.incoming = batch.header.schema.columns
+        self.db.sql.incoming = batch.header.schema.columns
         return self._until_first(super().load, replace(batch, chunks=_Repeatable(batch.chunks)), options, source)
 
     def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
@@ -77,8 +79,8 @@ class DeltaSession(SqlSession):
         self._until_first(super().record, kind, stream, detail)
 
     def _has_no_table(self) -> bool:
-        with self.db.storage.errors():
-            return not self.db.has_table(self.name) and had_empty_start(self.db.storage)
+        with self.db.sql.storage.errors():
+            return not self.db.catalog.has_table(self.name) and had_empty_start(self.db.sql.storage)
 
     def expire(self, retention: Retention) -> RetentionResult:
         result = self._until_first(self._expire_at_once, retention)
@@ -87,10 +89,10 @@ class DeltaSession(SqlSession):
         return result
 
     def _expire_at_once(self, retention: Retention) -> RetentionResult:
-        with self.db.as_one_commit():
+        with self.db.sql.as_one_commit():
             result = super().expire(retention)
         if not retention.dry_run:
-            self.db.commit()
+            self.db.sql.commit()
         return result
 
     def compact(self, full: bool) -> CompactResult:
@@ -100,8 +102,8 @@ class DeltaSession(SqlSession):
 
     def _vacuum(self) -> None:
         self.db.run.doing(f"vacuuming {self.name}")
-        with self.db.storage.errors():
-            if table := self.db.storage.latest():
+        with self.db.sql.storage.errors():
+            if table := self.db.sql.storage.latest():
                 log.info("%s: vacuumed %s files", self.name, f"{maintenance.vacuum(table):,}")
 
 

@@ -11,10 +11,11 @@ from duckdb import DuckDBPyConnection
 
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.schema import Column
+from airflow_incload.engines.statements import quote
 from airflow_incload.targets.delta import features, scan, types
-from airflow_incload.targets.delta.scan import DataFile, quote
+from airflow_incload.targets.delta.scan import DataFile
 
-FILE = "_incload_file"
+FILE = "_incload_data_file"
 """A row's file, by its place in ``WorkingCopy.kept``. NULL for a draft row."""
 _CARRIED = "_incload_carried"
 """True for a draft row that came from a file, and NULL for a new one."""

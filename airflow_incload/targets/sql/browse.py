@@ -113,7 +113,7 @@ def _summaries(ledger: Ledger, targets: Mapping[str, SqlTarget]) -> dict[str, Su
             setattr(found[row["stream"]], row["kind"], row)
 
     counts = sa.select(rejects.c.stream, sa.func.count()).where(rejects.c.stream.in_(names)).group_by(rejects.c.stream)
-    for name, count in ledger.db.rows(counts) if ledger.has(REJECTS) else ():
+    for name, count in ledger.db.sql.rows(counts) if ledger.has(REJECTS) else ():
         found[name].rejects = count
     return {name: summary for name, summary in found.items() if _is_of(ledger, targets[name], summary)}
 
@@ -131,7 +131,7 @@ def _matching(table: Table, wanted: Query) -> Query:
 
 
 def _records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
-    rows = [ledger.decode(which, row) for row in ledger.db.rows(query)] if ledger.has(which) else []
+    rows = [ledger.decode(which, row) for row in ledger.db.sql.rows(query)] if ledger.has(which) else []
     return [{**row, "detail": json.loads(row["detail"])} if "detail" in row else row for row in rows]
 
 
@@ -158,7 +158,7 @@ class Browser:
         found = {state.dag_id for state in self.ledger.states().values()}
         for table, query in (self._ours(which) for which in (LOADS, EVENTS) if self.ledger.has(which)):
             loading = query.where(table.c.stream.is_not(None)).with_only_columns(table.c.dag_id).distinct()
-            found.update(dag_id for (dag_id,) in self.db.rows(loading))
+            found.update(dag_id for (dag_id,) in self.db.sql.rows(loading))
         return set(filter(None, found))
 
     def loads(self, limit: int, before: datetime | None = None, **equal: str | None) -> list[Record]:
@@ -204,7 +204,7 @@ class Browser:
         table, query = self._ours(REJECTS, stream=self.stream)
         by = (table.c.kind, table.c.column_name)
         query = query.with_only_columns(*by, sa.func.count()).group_by(*by).order_by(sa.func.count().desc())
-        return self.db.rows(query) if self.ledger.has(REJECTS) else []
+        return self.db.sql.rows(query) if self.ledger.has(REJECTS) else []
 
     def rejects(self, limit: int | None = None, offset: int | None = None) -> Iterator[Record]:
         """As text."""
@@ -219,13 +219,13 @@ class Browser:
         """Conflicts first."""
         table, query = self._ours(EDITS)
         values = (table.c.original_value, table.c.edited_value)
-        conflict = sa.and_(*(self.db.differs(table.c.source_value, value, TEXT) for value in values))
+        conflict = sa.and_(*(self.db.dialect.differs(table.c.source_value, value, TEXT) for value in values))
         query = query.order_by(statements.flag(conflict).desc(), table.c.edited_at.desc(), table.c.edit_id)
         return [saved_edit(row) for row in _records(self.ledger, EDITS, query.limit(limit).offset(offset))]
 
     def grid(self, view: View, limit: int, offset: int = 0) -> Grid | None:
         """None unless the stream has loaded this table."""
-        states, schema = self.ledger.states(), self.db.describe(self.session.name)
+        states, schema = self.ledger.states(), self.db.catalog.describe(self.session.name)
         if self.stream not in states or schema is None:
             return None
         table = statements.table(self.session.name, schema.names)
@@ -243,7 +243,7 @@ class Browser:
         return Grid(schema, keys, editable if keeps_edits else set(), rows)
 
     def _as_text(self, query: Query, columns: Sequence[Column]) -> Iterator[Record]:
-        for chunk in self.db.read(query, columns):
+        for chunk in self.db.bulk.read(query, columns):
             yield from cells_to_text(chunk).to_pylist()
 
     def _order(self, table: Table, schema: Schema, view: View, then: Sequence[str | None]) -> list[Expr]:
@@ -253,7 +253,7 @@ class Browser:
             if column.type.kind in UNSORTED:
                 raise ConfigError(f"{column.name} is {column.type}, which has no order.")
             value = table.c[column.name]
-            order.append(self.db.ordered(value, column.type, column.type.kind))
+            order.append(self.db.dialect.ordered(value, column.type, column.type.kind))
         order += [table.c[name] for name in then if name and name in table.c and name != view.sort]
         return [each.desc() for each in order] if view.descending else order
 

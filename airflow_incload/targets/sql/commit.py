@@ -31,7 +31,7 @@ def commit(load: Load, began: float) -> LoadResult:
         load.edits and load.edits.has_news,
     )
     if before and not (any(news) or has_moved(before, state)):
-        load.db.rollback()
+        load.db.sql.rollback()
         return replace(result, state=before, seconds=time.monotonic() - began, load_id=None, partition=None)
     load.ledger.ensure()
     for write in (*load.at_commit, *([load.edits.write] if load.edits else [])):
@@ -39,7 +39,7 @@ def commit(load: Load, began: float) -> LoadResult:
     _settle_neighbours(load)
     result = replace(result, state=load.ledger.save(state, before), seconds=time.monotonic() - began)
     load.ledger.log(result, "repair" if header.repairs else load.options.mode.label, load.layout.changes)
-    load.db.commit()
+    load.db.sql.commit()
     return result
 
 

@@ -47,8 +47,8 @@ class Comparer:
     def derive(self, query: Query, extra: Sequence[Column] = ()) -> Rows:
         """Keep the result of a query that selects the layout's columns, then ``extra``."""
         columns = [*self.layout.columns, *extra]
-        table = self.db.scratch(columns)
-        return Rows(table, self.db.insert_from(table, [column.name for column in columns], query), extra)
+        table = self.db.catalog.scratch(columns)
+        return Rows(table, self.db.bulk.insert_from(table, [column.name for column in columns], query), extra)
 
     def values(self, rows: sa.FromClause, extra: Sequence[Column] = ()) -> list[Expr]:
         return [rows.c[column.name] for column in (*self.layout.columns, *extra)]
@@ -60,13 +60,15 @@ class Comparer:
             ours, theirs = left.c[column.name], right.c[column.name]
             conditions.append(ours == theirs)
             if column.type.kind is Kind.TEXT:
-                conditions.append(self.db.exact(ours, column.type) == self.db.exact(theirs, column.type))
+                conditions.append(
+                    self.db.dialect.exact(ours, column.type) == self.db.dialect.exact(theirs, column.type)
+                )
         return sa.and_(sa.true(), *conditions)
 
     def order(self, value: Expr) -> Expr:
         """A value of the cursor, in a form that sorts rightly."""
         assert self.cursor and self.layout.cursor
-        return self.db.ordered(value, self.layout.column(self.layout.cursor).type, self.cursor.kind)
+        return self.db.dialect.ordered(value, self.layout.column(self.layout.cursor).type, self.cursor.kind)
 
     def latest(self, rows: Rows) -> Rows:
         """One row per key: the last by cursor, then by place in the batch."""
@@ -74,7 +76,9 @@ class Comparer:
         folded = self.layout.text_keys if FOLD in table.c else []
         key = [self._grouped(table, name) for name in self.layout.keys if name not in folded]
         key += [table.c[FOLD]] if folded else []
-        if not self.db.rows(sa.select(Sql("1")).select_from(table).group_by(*key).having(sa.func.count() > 1).limit(1)):
+        if not self.db.sql.rows(
+            sa.select(Sql("1")).select_from(table).group_by(*key).having(sa.func.count() > 1).limit(1)
+        ):
             return rows
         order: list[Expr] = [table.c[ROW].desc()]
         if self.layout.cursor:
@@ -91,7 +95,7 @@ class Comparer:
         return self.derive(sa.select(*self.values(ranked, rows.extra)).where(ranked.c[_RANK] == 1), rows.extra)
 
     def _grouped(self, rows: sa.FromClause, name: str) -> Expr:
-        return self.db.grouped(rows.c[name], self.layout.column(name).type)
+        return self.db.dialect.grouped(rows.c[name], self.layout.column(name).type)
 
     def normalised(self, rows: Rows) -> Rows:
         """Spell each key as the table does, where the two differ only by case."""
@@ -99,11 +103,11 @@ class Comparer:
             return rows
         db, table, text_keys = self.db, rows.table, self.layout.text_keys
         keys = [self.layout.column(name) for name in self.layout.keys]
-        stored = db.read(sa.select(*(self.target.c[key.name] for key in keys)), keys)
+        stored = db.bulk.read(sa.select(*(self.target.c[key.name] for key in keys)), keys)
         columns = [*keys, next(column for column in rows.extra if column.name == FOLD)]
-        spellings = db.scratch(columns)
-        db.write(spellings, columns, Spool(chunk.append_column(FOLD, fold(chunk, text_keys)) for chunk in stored))
-        db.add_index(spellings, [FOLD])
+        spellings = db.catalog.scratch(columns)
+        db.bulk.write(spellings, columns, Spool(chunk.append_column(FOLD, fold(chunk, text_keys)) for chunk in stored))
+        db.catalog.add_index(spellings, [FOLD])
         others = [name for name in self.layout.keys if name not in text_keys]
         alike = sa.and_(spellings.c[FOLD] == table.c[FOLD], self.same_key(spellings, table, others))
         best = [flag(self.same_key(spellings, table)).desc(), *(self._grouped(spellings, name) for name in text_keys)]
@@ -122,7 +126,7 @@ class Comparer:
                 continue
             incoming, stored = rows.c[column.name], self.stored(column.name)
             missing = isinstance(stored, sa.Null)
-            differs = incoming.is_not(None) if missing else self.db.differs(incoming, stored, column.type)
+            differs = incoming.is_not(None) if missing else self.db.dialect.differs(incoming, stored, column.type)
             omitted = rows.c.get(absent(column.name))
             conditions.append(differs if omitted is None else sa.and_(omitted == 0, differs))
         return nested(conditions, lambda group: sa.or_(*group)) if conditions else sa.false()
@@ -142,8 +146,8 @@ class Comparer:
         extra = [column for column in rows.extra if column.name == ROW]
         query = sa.select(*values, *(table.c[column.name] for column in extra), flag(is_new))
         query = query.select_from(table.outerjoin(target, matches)).where(sa.or_(is_new, replaces))
-        found = self.derive(query, [*extra, Column(NEW, self.db.store_type(BIGINT))])
-        new = self.db.scalar(sa.select(sa.func.sum(found.table.c[NEW]))) if found.count else 0
+        found = self.derive(query, [*extra, Column(NEW, self.db.dialect.store_type(BIGINT))])
+        new = self.db.sql.scalar(sa.select(sa.func.sum(found.table.c[NEW]))) if found.count else 0
         return Changes(found, int(new))
 
     def _refuse_repeated_keys(self, rows: Table, matches: Expr) -> None:
@@ -151,7 +155,7 @@ class Comparer:
         values = [rows.c[key.name] for key in keys]
         query = sa.select(*values).select_from(rows.join(self.target, matches))
         query = query.group_by(*values, *(self._grouped(rows, key.name) for key in keys)).having(sa.func.count() > 1)
-        if repeated := self.db.records(query.limit(1), keys):
+        if repeated := self.db.bulk.records(query.limit(1), keys):
             shown = ", ".join(f"{name} = {value}" for name, value in repeated[0].items())
             raise DataError(
                 f"{self.target.name} has more than one row with {shown}, so it is unclear which to update. "
@@ -162,8 +166,8 @@ class Comparer:
         rows = changes.rows.table
         for column in self.layout.columns:
             if column.fixed and column.name not in self.layout.keys:
-                differs = self.db.differs(rows.c[column.name], self.target.c[column.name], column.type)
-                if self.db.exists(rows.join(self.target, self.same_key(self.target, rows)), differs):
+                differs = self.db.dialect.differs(rows.c[column.name], self.target.c[column.name], column.type)
+                if self.db.sql.exists(rows.join(self.target, self.same_key(self.target, rows)), differs):
                     raise DataError(
                         f"{self.target.name}.{column.name} is GENERATED ALWAYS AS IDENTITY, so it cannot take the "
                         "source's new value. Make it GENERATED BY DEFAULT; nothing was loaded."
@@ -173,9 +177,9 @@ class Comparer:
         """Where times are text, someone else's 10:00:00 would not match our 10:00:00.000000."""
         for name in self.layout.keys:
             type_, stored = self.layout.column(name).type, self.stored(name)
-            if self.db.times_are_text and type_.kind in MOMENTS and not isinstance(stored, sa.Null):
-                alike = self.db.among(stored, rows.table.c[name], type_)
-                if other := self.db.scalar(
+            if self.db.can.times_are_text and type_.kind in MOMENTS and not isinstance(stored, sa.Null):
+                alike = self.db.dialect.among(stored, rows.table.c[name], type_)
+                if other := self.db.sql.scalar(
                     sa.select(stored).where(alike, stored.not_in(sa.select(rows.table.c[name]))).limit(1)
                 ):
                     raise DataError(
@@ -200,7 +204,7 @@ class Comparer:
         searches: list[Expr] = [sa.true()]
         if (name := self.layout.cursor) and name in compared:
             searches = [
-                self.db.among(target.c[name], table.c[name], self.layout.column(name).type),
+                self.db.dialect.among(target.c[name], table.c[name], self.layout.column(name).type),
                 target.c[name].is_(None),
             ]
         stored = [self.stored(column.name) for column in self.layout.columns]
@@ -238,7 +242,9 @@ class Comparer:
             return None
         query = sa.select(*(rows.c[column.name] for column in columns)).where(*conditions)
         type_ = self.layout.column(self.layout.cursor).type
-        found = self.db.records(self.db.top(query, rows.c[self.layout.cursor], type_, self.cursor.kind), columns)
+        found = self.db.bulk.records(
+            self.db.dialect.top(query, rows.c[self.layout.cursor], type_, self.cursor.kind), columns
+        )
         return found[0] if found else None
 
     def not_older(self, rows: sa.FromClause, *, stale: bool, reach: Any, only_after: datetime | None) -> Expr:
@@ -254,12 +260,16 @@ class Comparer:
         ours: Expr = sa.false() if reach is None else stored <= self.order(bind(reach))
         if only_after and self.cursor:
             ceiling = self.cursor.ceiling(only_after)
-            ours &= sa.false() if ceiling is None else self.db.at_least(self.target.c[name], self.cursor.kind, ceiling)
+            ours &= (
+                sa.false()
+                if ceiling is None
+                else self.db.dialect.at_least(self.target.c[name], self.cursor.kind, ceiling)
+            )
         return sa.or_(incoming >= stored, incoming.is_(None), stored.is_(None), ours)
 
 
 def older(db: Database, value: Expr, column: Column, cutoff: datetime) -> Expr:
     """Rows from before the cutoff. Those with no usable time are not."""
     kind = column.type.kind if column.type.kind in MOMENTS else Kind.TIMESTAMP
-    before = db.below(value, kind, Cursor(column.name, kind).parse(cutoff, "The cutoff"))
-    return sa.and_(before, sa.not_(db.null_cursor(value, column, kind)))
+    before = db.dialect.below(value, kind, Cursor(column.name, kind).parse(cutoff, "The cutoff"))
+    return sa.and_(before, sa.not_(db.dialect.null_cursor(value, column, kind)))

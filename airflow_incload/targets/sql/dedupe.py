@@ -49,5 +49,5 @@ def _dropped(db: Database, staged: Rows, latest: Rows, wanted: Rows) -> Iterator
     fate = reached.subquery("fate")
     last = sa.func.max(fate.c.step)
     query = sa.select(fate.c[ROW], last).group_by(fate.c[ROW]).having(last < 2).order_by(fate.c[ROW])
-    for chunk in db.read(query, [Column("row", BIGINT), Column("step", BIGINT)]):
+    for chunk in db.bulk.read(query, [Column("row", BIGINT), Column("step", BIGINT)]):
         yield pa.record_batch({"row": chunk["row"], "duplicate": pc.equal(chunk["step"], 0)})

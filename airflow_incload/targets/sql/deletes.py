@@ -27,10 +27,10 @@ def filter_on_target(db: Database, name: TableName, scope: Scope) -> Expr | None
         return None
     condition = Sql(f"({scope.where.strip().rstrip(';')}\n)")
     try:
-        db.exists(statements.table(name), condition, Sql("1 = 0"))
+        db.sql.exists(statements.table(name), condition, Sql("1 = 0"))
     except (PermanentError, TransientError):
         db.run.check()
-        db.rollback()
+        db.sql.rollback()
         return None
     return condition
 
@@ -40,7 +40,7 @@ def in_scope(load: Load, source_filter: Expr | None, scope: Scope) -> list[Expr]
     conditions = [] if source_filter is None else [source_filter]
     if (cursor := load.header.reading.cursor) and load.layout.cursor and scope.floor is not None:
         stored = load.compare.stored(load.layout.cursor)
-        conditions.append(sa.or_(stored.is_(None), load.db.at_least(stored, cursor.kind, scope.floor)))
+        conditions.append(sa.or_(stored.is_(None), load.db.dialect.at_least(stored, cursor.kind, scope.floor)))
     return conditions
 
 
@@ -66,7 +66,7 @@ class Deletes:
         present = stage_keys(load, self.source.read_keys(load.layout.source_names(load.layout.keys)))
         scope = in_scope(load, self.filter, self.source.scope)
         return MissingKeys(
-            load, present, scope, load.options.max_delete_share, source_is_empty=not load.db.exists(present)
+            load, present, scope, load.options.max_delete_share, source_is_empty=not load.db.sql.exists(present)
         )
 
 
@@ -83,7 +83,7 @@ class MissingKeys:
         source_is_empty: bool = False,
     ) -> None:
         self.load, self.scope, self.max_share, self.source_is_empty = load, scope, max_share, source_is_empty
-        load.db.add_index(present, load.layout.keys)
+        load.db.catalog.add_index(present, load.layout.keys)
         self._present = present
         self.missing = sa.and_(sa.true() if within is None else within, ~self._is_present(load.target))
 
@@ -95,13 +95,13 @@ class MissingKeys:
     def without(self, changes: Changes) -> Changes:
         """The changes, less the rows that were deleted after they were read."""
         load, rows = self.load, changes.rows
-        if not load.db.exists(rows.table, ~self._is_present(rows.table)):
+        if not load.db.sql.exists(rows.table, ~self._is_present(rows.table)):
             return changes
         left = load.compare.derive(
             sa.select(*load.compare.values(rows.table, rows.extra)).where(self._is_present(rows.table)), rows.extra
         )
         load.counts.skipped += rows.count - left.count
-        return Changes(left, load.db.scalar(statements.count(left.table, left.table.c[NEW] == 1)))
+        return Changes(left, load.db.sql.scalar(statements.count(left.table, left.table.c[NEW] == 1)))
 
     def delete(self) -> None:
         """Before any other write, so that a unique value can pass from a deleted row to a new one."""
@@ -115,10 +115,10 @@ class MissingKeys:
 
     def _apply(self, statement: sa.Delete | sa.Update, live: Sequence[Expr]) -> None:
         load, db = self.load, self.load.db
-        load.counts.deleted = gone = db.execute(statement.where(*live, self.missing))
+        load.counts.deleted = gone = db.sql.execute(statement.where(*live, self.missing))
         if not gone or self.max_share >= 1:
             return
-        before = gone + db.scalar(statements.count(load.target, *live))
+        before = gone + db.sql.scalar(statements.count(load.target, *live))
         if self.source_is_empty or gone > self.max_share * before:
             found = "no rows at all" if self.source_is_empty else f"lost {gone:,} of {before:,} rows"
             raise RefusedError(

@@ -216,11 +216,11 @@ class StagedCells:
         pairs = [(replace(each, type=replace(each.type, engine="")), each) for each in self.columns]
         layout = Layout([key.name for key in edits.keys], pairs=pairs)
         self.table = Stager(self.db, layout, Rejects(edits.table.name, None)).stage([chunk], numbered=True).table
-        self.db.add_index(self.table, layout.keys)
+        self.db.catalog.add_index(self.table, layout.keys)
         self._compare = Comparer(self.db, layout, edits.table, edits.schema, None)
 
     def _read(self, query: Query) -> Iterator[tuple[Key, str | None]]:
-        for chunk in self.db.read(query, self.columns):
+        for chunk in self.db.bulk.read(query, self.columns):
             for *key, value in zip(*(array.to_pylist() for array in cells_to_text(chunk).columns), strict=True):
                 yield tuple(key), value
 
@@ -235,4 +235,4 @@ class StagedCells:
 
     def set_in(self, rows: Table, also: dict[Any, Any]) -> None:
         values = {rows.c[self.column.name]: self.table.c[self.column.name], **also}
-        self.db.execute(sa.update(rows).where(self._compare.same_key(rows, self.table)).values(values))
+        self.db.sql.execute(sa.update(rows).where(self._compare.same_key(rows, self.table)).values(values))

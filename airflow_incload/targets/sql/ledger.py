@@ -35,7 +35,7 @@ class Ledger:
 
     def __init__(self, db: Database, table: TableName, schema: str | None) -> None:
         self.db = db
-        self.schema = db.resolve(TableName(STREAMS.name, schema)).schema if schema else table.schema
+        self.schema = db.catalog.resolve(TableName(STREAMS.name, schema)).schema if schema else table.schema
         # Without the schema where it can be, so that a backup restored under another name still matches.
         self.target_table = table.name if self.schema == table.schema else str(table)
         self._present: set[str] = set()
@@ -46,11 +46,11 @@ class Ledger:
     def columns(self, which: LedgerTable) -> list[Column]:
         columns = []
         for name, type_ in {**which.columns, "format": BIGINT}.items():
-            columns.append(Column(name, self.db.store_type(type_), nullable=name not in which.key))
+            columns.append(Column(name, self.db.dialect.store_type(type_), nullable=name not in which.key))
         return columns
 
     def has(self, which: LedgerTable) -> bool:
-        if which.name not in self._present and self.db.has_table(TableName(which.name, self.schema)):
+        if which.name not in self._present and self.db.catalog.has_table(TableName(which.name, self.schema)):
             self._present.add(which.name)
         return which.name in self._present
 
@@ -58,13 +58,13 @@ class Ledger:
         """All its tables at once, so that one set of grants covers every later need."""
         missing = [which for which in ALL if not self.has(which)]
         if missing:
-            self.db.lock(f"the ledger in {self.schema}")
+            self.db.sql.lock(f"the ledger in {self.schema}")
         try:
             for which in missing:
                 if not self.has(which):
-                    self.db.create_table(self.table(which), self.columns(which), which.key)
+                    self.db.catalog.create_table(self.table(which), self.columns(which), which.key)
                     if which.index:
-                        self.db.add_index(self.table(which), which.index)
+                        self.db.catalog.add_index(self.table(which), which.index)
         except PrivilegeError as error:
             raise PrivilegeError(f"Cannot create the ledger. {error} Or set ledger_schema.") from None
 
@@ -78,7 +78,7 @@ class Ledger:
             return []
         table = self.table(which)
         query = sa.select(table).where(*self._where(table, equal)).limit(limit)
-        rows = self.db.rows(query.order_by(table.c[newest].desc()) if newest else query)
+        rows = self.db.sql.rows(query.order_by(table.c[newest].desc()) if newest else query)
         return [self.decode(which, row) for row in rows]
 
     def decode(self, which: LedgerTable, row: Any) -> dict[str, Any]:
@@ -96,18 +96,18 @@ class Ledger:
 
     def count(self, which: LedgerTable, **equal: Any) -> int:
         table = self.table(which)
-        return int(self.db.scalar(statements.count(table, *self._where(table, equal)))) if self.has(which) else 0
+        return int(self.db.sql.scalar(statements.count(table, *self._where(table, equal)))) if self.has(which) else 0
 
     def insert(self, which: LedgerTable, **values: Any) -> None:
-        self.db.execute(sa.insert(self.table(which)).values(_cells({**values, "format": stored.FORMAT})))
+        self.db.sql.execute(sa.insert(self.table(which)).values(_cells({**values, "format": stored.FORMAT})))
 
     def update(self, which: LedgerTable, values: Mapping[str, Any], **equal: Any) -> int:
         table = self.table(which)
-        return self.db.execute(sa.update(table).where(*self._where(table, equal)).values(_cells(values)))
+        return self.db.sql.execute(sa.update(table).where(*self._where(table, equal)).values(_cells(values)))
 
     def delete(self, which: LedgerTable, **equal: Any) -> int:
         table = self.table(which)
-        return self.db.execute(sa.delete(table).where(*self._where(table, equal))) if self.has(which) else 0
+        return self.db.sql.execute(sa.delete(table).where(*self._where(table, equal))) if self.has(which) else 0
 
     def hold(self) -> None:
         """Lock the rows of the table's streams, by a write that changes nothing."""
@@ -177,9 +177,9 @@ class Ledger:
         for table in [self.table(which) for which in (LOADS, EVENTS) if self.has(which)]:
             old = [table.c.target_table == self.target_table, table.c.finished_at < as_stored(before)]
             pruned += (
-                self.db.scalar(statements.count(table, *old))
+                self.db.sql.scalar(statements.count(table, *old))
                 if dry_run
-                else self.db.execute(sa.delete(table).where(*old))
+                else self.db.sql.execute(sa.delete(table).where(*old))
             )
         return pruned
 

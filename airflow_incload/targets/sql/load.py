@@ -46,7 +46,7 @@ class Load:
         self.id = new_id()
         self.db, self.ledger, self.name = table.ledger.db, table.ledger, table.name
         self.batch, self.header, self.options = batch, batch.header, options
-        self.existing = self.db.describe(self.name)
+        self.existing = self.db.catalog.describe(self.name)
         self.target = statements.table(self.name, self.existing.names if self.existing else ())
 
         states = self.ledger.states()
@@ -64,7 +64,7 @@ class Load:
         for column in self.layout.added if self.existing else self.layout.columns:
             self.target.append_column(statements.column(column.name))
         if self.existing and self.layout.keys and not self.existing.unique_on(self.layout.keys):
-            self.db.expect_joins(self.target, self.layout.keys)
+            self.db.catalog.expect_joins(self.target, self.layout.keys)
         cursor, horizons = self.header.reading.cursor, self.ledger.table_state().horizons
         self.compare = Comparer(self.db, self.layout, self.target, self.existing, cursor, horizons)
         self.reject_log = RejectLog(self.ledger, self.header, options, self.layout.source_names(self.layout.keys))
@@ -110,11 +110,11 @@ class Load:
             keys_required=self.options.mode.needs_keys,
             cursor=cursor.name if cursor else None,
             previous=self.state.columns if self.state and self.existing and not self.header.replays else {},
-            store=self.db.store_type,
+            store=self.db.dialect.store_type,
             on_change=self.options.on_schema_change,
         )
         if self.existing is None:
-            narrowed = self.db.within_row_limit(layout.columns, {*layout.keys, layout.cursor})
+            narrowed = self.db.dialect.within_row_limit(layout.columns, {*layout.keys, layout.cursor})
             layout.pairs = [(source, column) for (source, _), column in zip(layout.pairs, narrowed, strict=True)]
         return layout
 
@@ -142,7 +142,7 @@ class Load:
         """A column that the mode keeps for itself, beside the source's."""
         found = self.existing.find(name) if self.existing else None
         if found is None:
-            self._own.append(found := Column(name, self.db.store_type(type_)))
+            self._own.append(found := Column(name, self.db.dialect.store_type(type_)))
             self.target.append_column(statements.column(name))
         return self.target.c[found.name]
 
@@ -192,7 +192,7 @@ class Load:
     def fill_new_table(self, *, key: Sequence[str] = (), index: Sequence[str] = ()) -> bool:
         """The short way for a first load: straight into the table. False if it is not open to this load."""
         plain = not (self.compare.horizons or self.edits or self.stamp) and (not key or self.is_unique)
-        if self.existing or not self.db.loads_directly or not plain:
+        if self.existing or not self.db.can.direct_load or not plain:
             return False
         self.prepare(key=key, index=index)
         self.counts.inserted = self.stager.write(self.batch.chunks, self.target)
@@ -220,26 +220,28 @@ class Load:
     def prepare(self, *, key: Sequence[str] = (), index: Sequence[str] = ()) -> None:
         """Create the table, with that primary key or index, or bring its columns up to date."""
         db = self.db
-        if db.commits_on_ddl:
+        if db.can.transactional_ddl is False:
             self.ledger.ensure()
-        if self.existing is None and db.keys_after_load:
-            db.create_table(self.target, [*self.layout.columns, *self._own])
+        if self.existing is None and db.can.keys_after_load:
+            db.catalog.create_table(self.target, [*self.layout.columns, *self._own])
             self.at_commit += [
-                partial(add, self.target, names) for add, names in ((db.add_key, key), (db.add_index, index)) if names
+                partial(add, self.target, names)
+                for add, names in ((db.catalog.add_key, key), (db.catalog.add_index, index))
+                if names
             ]
         elif self.existing is None:
-            db.create_table(self.target, [*self.layout.columns, *self._own], key)
+            db.catalog.create_table(self.target, [*self.layout.columns, *self._own], key)
             if index:
-                db.add_index(self.target, index)
+                db.catalog.add_index(self.target, index)
         else:
             for column in (*self.layout.added, *self._own):
-                db.add_column(self.target, column)
+                db.catalog.add_column(self.target, column)
             for column in self.layout.widened:
-                db.widen_column(self.target, column)
+                db.catalog.widen_column(self.target, column)
             self.recorded |= bool(self.layout.added or self._own)
         if any(column.name == LOAD_NUMBER for column in self._own):
-            db.add_index(self.target, [LOAD_NUMBER])
-            db.execute(sa.update(self.target).values(self.stamp))
+            db.catalog.add_index(self.target, [LOAD_NUMBER])
+            db.sql.execute(sa.update(self.target).values(self.stamp))
 
     def may_replace(self, rows: sa.FromClause) -> Expr:
         if self.overrules:
@@ -263,11 +265,11 @@ class Load:
         """Add rows, but for those that retention has deleted. ``also`` gives values of the mode's own columns."""
         table, wanted, also = rows.table, list(conditions), {**(also or {}), **self.stamp}
         if not even_expired and (expired := self.compare.expired(table)) is not None:
-            self.counts.skipped += self.db.scalar(statements.count(table, *wanted, expired))
+            self.counts.skipped += self.db.sql.scalar(statements.count(table, *wanted, expired))
             wanted.append(sa.not_(expired))
         names = [*(column.name for column in self.layout.columns), *(str(column.key) for column in also)]
         query = sa.select(*self.compare.values(table), *also.values()).where(*wanted)
-        inserted = self.db.insert_from(self.target, names, query) if rows.count else 0
+        inserted = self.db.bulk.insert_from(self.target, names, query) if rows.count else 0
         if inserted:
             self._wrote(table, *wanted)
         return inserted
@@ -284,10 +286,10 @@ class Load:
         table = changes.rows.table
         # The cursor is compared again, since the lock does not keep other programs out.
         matches = (table.c[NEW] == 0, self.compare.same_key(self.target, table), self.may_replace(table))
-        updated = self.db.execute(sa.update(self.target).where(*matches, *conditions).values(values | self.stamp))
+        updated = self.db.sql.execute(sa.update(self.target).where(*matches, *conditions).values(values | self.stamp))
         self._wrote(table, table.c[NEW] == 0)
         if self.witness and (name := self.layout.cursor) in self.witness and self.target.c[name] in values:
-            self.cursor_rewritten |= not self.db.exists(self.target, *sentinels.equal_to(self.target, self.witness))
+            self.cursor_rewritten |= not self.db.sql.exists(self.target, *sentinels.equal_to(self.target, self.witness))
         return updated
 
     # The witness

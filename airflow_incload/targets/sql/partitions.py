@@ -45,7 +45,7 @@ class Partitions:
         """After rows went other than by a load. Profiles stay those of the rows that were loaded."""
         for partition in self.list():
             if partition.level == "managed":
-                rows = self.db.scalar(statements.count(table, member(self.db, table, schema, partition)))
+                rows = self.db.sql.scalar(statements.count(table, member(self.db, table, schema, partition)))
                 if not rows and partition.rows:
                     self.forget(partition.name)
                 elif rows != partition.rows:
@@ -62,9 +62,9 @@ def within(db: Database, table: sa.FromClause, schema: Schema, part: Slice) -> E
     column = schema.get(part.column, "The partition's column")
     value, kind = table.c[column.name], column.type.kind
     if part.value is not None and kind in (Kind.TEXT, Kind.UUID):
-        return sa.and_(value == bind(str(part.value)), db.exact(value, column.type) == bind(str(part.value)))
-    cursor = Cursor(column.name, db.cursor_kind(table, column))
+        return sa.and_(value == bind(str(part.value)), db.dialect.exact(value, column.type) == bind(str(part.value)))
+    cursor = Cursor(column.name, db.dialect.cursor_kind(table, column))
     start, end = cursor.bounds(Window(part.start, part.end)) if part.value is None else cursor.span(part.value)
     if end is None:
         return value == bind(start)
-    return sa.and_(db.at_least(value, cursor.kind, start), db.below(value, cursor.kind, end))
+    return sa.and_(db.dialect.at_least(value, cursor.kind, start), db.dialect.below(value, cursor.kind, end))

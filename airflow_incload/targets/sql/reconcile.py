@@ -85,7 +85,7 @@ class Reconciliation:
         layout = self.load.layout
         names = [column.name for column in layout.columns if column.name != self.ignored]
         self.db.run.doing(f"summing the rows of {self.load.name.name}")
-        if layout.added or not self.db.has_checksums:
+        if layout.added or not self.db.can.checksums:
             return None
         if (theirs := self.audit.summary(layout.source_names(self.by), layout.source_names(names))) is None:
             return None
@@ -144,13 +144,13 @@ class Reconciliation:
         )
 
     def _difference(self, rows: Table, *conditions: Expr) -> Difference:
-        if not (count := self.db.scalar(statements.count(rows, *conditions))):
+        if not (count := self.db.sql.scalar(statements.count(rows, *conditions))):
             return Difference()
         shown = [
             self.load.layout.column(name) for name in self.load.layout.keys or self.by
         ] or self.load.layout.columns[:1]
         values = [rows.c[column.name] for column in shown]
-        chunks = self.db.read(sa.select(*values).where(*conditions).order_by(*values).limit(_SAMPLES), shown)
+        chunks = self.db.bulk.read(sa.select(*values).where(*conditions).order_by(*values).limit(_SAMPLES), shown)
         return Difference(count, tuple(row for chunk in chunks for row in cells_to_text(chunk).to_pylist()))
 
     def repair(self) -> None:

@@ -30,7 +30,7 @@ class RejectLog:
         self.rejects = Rejects(ledger.target_table, options.max_rejects, known)
         self.salt = ""
         """Set it where an equal record in another load is another row, and not the same one read again."""
-        self._found = ledger.db.scratch(ledger.columns(REJECTS)) if options.max_rejects else None
+        self._found = ledger.db.catalog.scratch(ledger.columns(REJECTS)) if options.max_rejects else None
         self._replayed = header.replays
         self._outdated: set[str] = set()
         self._by_key: dict[tuple[Any, ...], list[str]] = defaultdict(list)
@@ -69,9 +69,9 @@ class RejectLog:
         ledger, found = self.ledger, self._found
         ledger.ensure()
         kept = ledger.table(REJECTS)
-        ledger.db.write(found, ledger.columns(REJECTS), self._rows(load_id=load_id, partition_name=partition))
+        ledger.db.bulk.write(found, ledger.columns(REJECTS), self._rows(load_id=load_id, partition_name=partition))
         unknown = sa.select(*found.c).select_from(found.outerjoin(kept, kept.c.reject_id == found.c.reject_id))
-        new = ledger.db.insert_from(kept, list(kept.c.keys()), unknown.where(kept.c.reject_id.is_(None)))
+        new = ledger.db.bulk.insert_from(kept, list(kept.c.keys()), unknown.where(kept.c.reject_id.is_(None)))
         self.rejects.check(new, read)
         return new
 

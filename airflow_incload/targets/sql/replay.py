@@ -33,7 +33,7 @@ def replays(ledger: Ledger, state: StreamState) -> Iterator[tuple[Batch, LoadOpt
         schema = Schema(tuple(Column(name, replace(type_, engine="")) for name, type_ in state.columns.items()))
         cursor = Cursor(state.cursor, state.cursor_kind) if state.cursor and state.cursor_kind else None
         # Without a cursor nothing was read again, so a row that equals a stored one is still another row.
-        reading = Reading(ledger.db.now(), cursor=cursor, range="rejected rows", rereads=cursor is not None)
+        reading = Reading(ledger.db.sql.now(), cursor=cursor, range="rejected rows", rereads=cursor is not None)
         start = Start(state.position, state.revision)
         ids = tuple(reject["reject_id"] for reject in rejects)
         header = Header(new_id(), state.stream, state.definition, start, schema, reading, new_id(), replays=ids)

@@ -26,8 +26,8 @@ def usable(columns: Sequence[Column]) -> list[Column]:
 def pick(db: Database, rows: sa.FromClause, columns: Sequence[Column], *conditions: Expr) -> dict[str, Any] | None:
     """Any one of the rows, or None if there is none."""
     if not (columns := usable(columns)):
-        return {} if db.exists(rows, *conditions) else None
-    found = db.records(sa.select(*(rows.c[c.name] for c in columns)).where(*conditions).limit(1), columns)
+        return {} if db.sql.exists(rows, *conditions) else None
+    found = db.bulk.records(sa.select(*(rows.c[c.name] for c in columns)).where(*conditions).limit(1), columns)
     return found[0] if found else None
 
 
@@ -50,10 +50,10 @@ def is_intact(db: Database, table: Table, schema: Schema | None, state: StreamSt
             conditions.append(
                 sa.or_(
                     stored == bind(value),
-                    db.ordered(stored, column.type, kind) >= db.ordered(bind(value), column.type, kind),
+                    db.dialect.ordered(stored, column.type, kind) >= db.dialect.ordered(bind(value), column.type, kind),
                 )
             )
-    return db.exists(table, *conditions)
+    return db.sql.exists(table, *conditions)
 
 
 def equal_to(table: Table, witness: dict[str, Any]) -> list[Expr]:
@@ -62,7 +62,7 @@ def equal_to(table: Table, witness: dict[str, Any]) -> list[Expr]:
 
 def still_there(db: Database, table: Table, schema: Schema | None, states: list[StreamState]) -> list[StreamState]:
     """Without the streams that had rows in a table that is now empty. A refill could pass for their witnesses."""
-    if not states or (schema and db.exists(table)):
+    if not states or (schema and db.sql.exists(table)):
         return states
     return [state for state in states if state.witness is None or not state.stores_rows]
 

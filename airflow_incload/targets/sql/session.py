@@ -43,18 +43,18 @@ class SqlSession(TargetSession):
         self.table, self.ledger, self.db, self.name = table, table.ledger, table.ledger.db, table.name
 
     def state(self, stream: Stream) -> tuple[StreamState | None, bool]:
-        self.db.begin_read()
-        state, schema = self.ledger.states().get(stream.name), self.db.describe(self.name)
+        self.db.sql.begin_read()
+        state, schema = self.ledger.states().get(stream.name), self.db.catalog.describe(self.name)
         intact = sentinels.is_intact(
             self.db, statements.table(self.name, schema.names if schema else ()), schema, state
         )
-        self.db.rollback()
+        self.db.sql.rollback()
         return state, intact
 
     def destination(self, state: StreamState | None) -> Destination:
-        self.db.begin_read()
-        schema = self.db.describe(self.name)
-        self.db.rollback()
+        self.db.sql.begin_read()
+        schema = self.db.catalog.describe(self.name)
+        self.db.sql.rollback()
         if schema is None or (state and state.transformed):
             return Destination()
         loaded = state.columns if state else {}
@@ -63,7 +63,7 @@ class SqlSession(TargetSession):
         stand_ins = {
             name.lower()
             for name, type_ in loaded.items()
-            if type_.kind is not Kind.TEXT and self.db.store_type(type_).kind is Kind.TEXT
+            if type_.kind is not Kind.TEXT and self.db.dialect.store_type(type_).kind is Kind.TEXT
         }
         return Destination(text_columns=frozenset(texts - stand_ins), loaded=loaded)
 
@@ -109,10 +109,10 @@ class SqlSession(TargetSession):
         return dedupe(self._begin(batch, LoadOptions(mode=modes.Upsert(ignore_case=ignore_case))), on)
 
     def _begin(self, batch: Batch, options: LoadOptions) -> Load:
-        self.db.check_target(self.name)
+        self.db.catalog.check_target(self.name)
         if enums := [column for column in batch.header.schema.columns if column.type.labels]:
-            existing = self.db.describe(self.name) or Schema(())
-            self.db.admit(
+            existing = self.db.catalog.describe(self.name) or Schema(())
+            self.db.catalog.admit(
                 [each for each in enums if (existing.find(each.name) or each).type.native == each.type.native]
             )
         self._lock()
@@ -121,8 +121,8 @@ class SqlSession(TargetSession):
 
     def _lock(self) -> None:
         self.db.run.doing(f"waiting for other loads of {self.name.name}")
-        self.db.begin_write(self.name)
-        if not self.db.has_locks:
+        self.db.sql.begin_write(self.name)
+        if not self.db.can.locks:
             self.ledger.hold()
 
     def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
@@ -139,7 +139,7 @@ class SqlSession(TargetSession):
         result = reconciliation.result()
         audit.close()
         if not repair or result.agrees:
-            self.db.rollback()
+            self.db.sql.rollback()
             return result
         reconciliation.repair()
         commit(load, began)
@@ -154,17 +154,17 @@ class SqlSession(TargetSession):
         before = self.ledger.states()[stream.name]
         state = self.ledger.save(replace(before, load_id=new_id(), position=Position(watermark)), before)
         self.ledger.event("reset", stream.name, {"from": before.position.watermark, "to": watermark, "by": by})
-        self.db.commit()
+        self.db.sql.commit()
         return state
 
     def _schema(self) -> Schema:
-        if (schema := self.db.describe(self.name)) is None:
+        if (schema := self.db.catalog.describe(self.name)) is None:
             raise ConfigError(f"The target has no table {self.name}. Load it first, or check its name.")
         return schema
 
     def _has_no_table(self) -> bool:
         """Rightly so: its streams have found nothing yet, or store no rows."""
-        return not self.db.has_table(self.name) and bool(self.ledger.states())
+        return not self.db.catalog.has_table(self.name) and bool(self.ledger.states())
 
     def expire(self, retention: Retention) -> RetentionResult:
         return maintenance.expire(self.ledger, self.name, None if self._has_no_table() else self._schema(), retention)
@@ -195,13 +195,13 @@ class SqlSession(TargetSession):
         if other := next((state.mode for state in streams if state.mode not in KEEP_EDITS), None):
             raise RefusedError(f"{self.name.name} is loaded with {other}, which cannot keep edits; nothing was saved.")
         saved = editor.save(edits, [state.cursor for state in streams if state.cursor], stamp)
-        self.db.commit()
+        self.db.sql.commit()
         return saved
 
     def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
         editor, stamp = self._editor()
         reverted = editor.revert(edits, stamp)
-        self.db.commit()
+        self.db.sql.commit()
         return reverted
 
     def _editor(self) -> tuple[Edits, dict[Any, Any]]:
@@ -224,6 +224,6 @@ class SqlSession(TargetSession):
 
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
         if self.ledger.has(EVENTS):
-            self.db.begin_write(TableName(EVENTS.name, self.ledger.schema))
+            self.db.sql.begin_write(TableName(EVENTS.name, self.ledger.schema))
             self.ledger.event(kind, stream.name if stream else None, detail)
-            self.db.commit()
+            self.db.sql.commit()

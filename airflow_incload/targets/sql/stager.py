@@ -48,11 +48,11 @@ class Stager:
         """Sees them too, as the source gave them."""
 
     def stage(self, chunks: Chunks, *, numbered: bool = False, folded: bool = False) -> Rows:
-        number = self.db.store_type(BIGINT)
+        number = self.db.dialect.store_type(BIGINT)
         sparse = [absent(target.name) for source, target in self.layout.pairs if source.sparse]
         extra = [Column(name, number) for name in [ROW] * (numbered or folded) + sparse]
-        extra += [Column(FOLD, self.db.store_type(FOLD_TYPE))] * folded
-        table = self.db.scratch([*self.layout.columns, *extra])
+        extra += [Column(FOLD, self.db.dialect.store_type(FOLD_TYPE))] * folded
+        table = self.db.catalog.scratch([*self.layout.columns, *extra])
         return Rows(table, self.write(chunks, table, extra), extra)
 
     def write(self, chunks: Chunks, table: Table, extra: Sequence[Column] = ()) -> int:
@@ -61,7 +61,7 @@ class Stager:
             chunks.done()
             self.read = moved
             return moved
-        return self.db.write(table, [*self.layout.columns, *extra], self.fitted(chunks, names))
+        return self.db.bulk.write(table, [*self.layout.columns, *extra], self.fitted(chunks, names))
 
     def _move(self, rows: QueryRows, table: Table, extra: Sequence[str]) -> int | None:
         """Rows of equal types need no checks, and so need not pass through this process."""
@@ -72,19 +72,19 @@ class Stager:
             return None
         values = zip(query.selected_columns, pairs, strict=True)
         nulls = [value.is_(None) for value, (source, target) in values if source.nullable and not target.nullable]
-        if not self.db.is_same(rows.db):
-            return None if nulls or extra else self.db.pipe(rows, table, self.layout.columns)
-        if not rows.last or (nulls and rows.db.exists(query.where(sa.or_(*nulls)).subquery("nulls"))):
+        if not self.db.sql.is_same(rows.db.sql):
+            return None if nulls or extra else self.db.bulk.pipe(rows.db.bulk, rows.query, table, self.layout.columns)
+        if not rows.last or (nulls and rows.db.sql.exists(query.where(sa.or_(*nulls)).subquery("nulls"))):
             return None
         rows.done()  # or this session could queue behind an ALTER TABLE that waits for the snapshot
         query = query.add_columns(sa.func.row_number().over()) if extra else query
-        return self.db.insert_from(table, [*(column.name for column in self.layout.columns), *extra], query)
+        return self.db.bulk.insert_from(table, [*(column.name for column in self.layout.columns), *extra], query)
 
     def fitted(self, chunks: Chunks, extra: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
         return (self._fit(chunk, extra) for chunk in prefetched(chunks))
 
     def _fit(self, chunk: pa.RecordBatch, extra: Sequence[str]) -> pa.RecordBatch:
-        fitted, ugly = fit(chunk, self.layout.pairs, self.db)
+        fitted, ugly = fit(chunk, self.layout.pairs, self.db.dialect)
         for name, array in self._extras(chunk, fitted, extra):
             fitted = fitted.append_column(name, array)
         rejects = self.rejects or Rejects("", limit=1.0)

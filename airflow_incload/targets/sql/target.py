@@ -73,5 +73,5 @@ class SqlTarget(SqlConnector, Target):
         from airflow_incload.targets.sql.load import TargetTable
         from airflow_incload.targets.sql.session import SqlSession
 
-        name = db.resolve(TableName.parse(self.table, self.schema))
+        name = db.catalog.resolve(TableName.parse(self.table, self.schema))
         return SqlSession(TargetTable(Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes))

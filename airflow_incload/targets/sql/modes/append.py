@@ -127,8 +127,10 @@ def _above_maximum(load: Load, rows: Rows, name: str, kind: Kind) -> Expr:
         return sa.true()
     stored = load.target.c[name]
     if kind is Kind.TEXT:  # by code point, on every engine
-        highest = sa.select(sa.func.max(db.exact(stored, column.type))).scalar_subquery()
-        return sa.or_(highest.is_(None), db.exact(rows.table.c[name], column.type) > highest)
-    if not (top := db.records(db.top(sa.select(stored), stored, column.type, kind), [column])):
+        highest = sa.select(sa.func.max(db.dialect.exact(stored, column.type))).scalar_subquery()
+        return sa.or_(highest.is_(None), db.dialect.exact(rows.table.c[name], column.type) > highest)
+    if not (top := db.bulk.records(db.dialect.top(sa.select(stored), stored, column.type, kind), [column])):
         return sa.true()
-    return db.ordered(rows.table.c[name], column.type, kind) > db.ordered(bind(top[0][name]), column.type, kind)
+    return db.dialect.ordered(rows.table.c[name], column.type, kind) > db.dialect.ordered(
+        bind(top[0][name]), column.type, kind
+    )

@@ -75,12 +75,12 @@ def _store_rows(load: Load, mode: IntoPartition, partition: Partition) -> Partit
         load.counts.skipped, fresh = fresh.count - kept.count, kept
     if fresh.count < rows.count:  # the profile has seen rows that are not going in
         profiler = Profiler(partition, load.layout.columns)
-        for chunk in load.db.read(sa.select(*load.compare.values(fresh.table)), load.layout.columns):
+        for chunk in load.db.bulk.read(sa.select(*load.compare.values(fresh.table)), load.layout.columns):
             profiler.add(chunk)
 
     load.prepare(index=[load.schema_now.get(mode.slice.column, "").name if mode.slice else PARTITION])
     if load.existing is None and load.layout.cursor and not (mode.slice and mode.slice.column == load.layout.cursor):
-        load.db.add_index(load.target, [load.layout.cursor])
+        load.db.catalog.add_index(load.target, [load.layout.cursor])
     if overwrite:
         _empty(load, mode, partition, rows.count)
     load.counts.inserted = load.insert(fresh, also=also)
@@ -97,7 +97,7 @@ def _changed_since(load: Load, partition: Partition) -> bool:
 def _refuse_strays(load: Load, mode: IntoPartition, rows: Rows) -> None:
     assert mode.slice
     inside = statements.flag(within(load.db, rows.table, load.schema_now, mode.slice)) == 1
-    if strays := load.db.scalar(statements.count(rows.table, sa.not_(inside))):
+    if strays := load.db.sql.scalar(statements.count(rows.table, sa.not_(inside))):
         raise DataError(
             f"{load.name.name}: {strays:,} of the rows lie outside the partition {mode.slice}. "
             "Filter the source to match it; nothing was loaded."
@@ -106,7 +106,7 @@ def _refuse_strays(load: Load, mode: IntoPartition, rows: Rows) -> None:
 
 def _empty(load: Load, mode: IntoPartition, partition: Partition, incoming: int) -> None:
     inside = member(load.db, load.target, load.schema_now, partition)
-    load.counts.deleted = load.db.execute(sa.delete(load.target).where(inside))
+    load.counts.deleted = load.db.sql.execute(sa.delete(load.target).where(inside))
     if load.counts.deleted and not incoming and not mode.allow_empty:
         raise RefusedError(
             f"{load.name.name}: the batch has no rows. Set allow_empty to empty the partition {partition.name}; "

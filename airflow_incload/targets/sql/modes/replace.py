@@ -36,7 +36,7 @@ def replace_all(load: Load, mode: Replace) -> None:
     if load.conflict.stale:
         load.counts.skipped = rows.count
         return
-    if not rows.count and not mode.allow_empty and load.existing and load.db.exists(load.target):
+    if not rows.count and not mode.allow_empty and load.existing and load.db.sql.exists(load.target):
         raise RefusedError(f"{table}: the source has no rows. Set allow_empty to empty the table; nothing was loaded.")
     if by_key:  # rows that stay are not deleted, so nothing cascades from them
         changes = load.changes(rows, upsert.differs(load, rows.table))
@@ -46,5 +46,5 @@ def replace_all(load: Load, mode: Replace) -> None:
         upsert.write(load, changes)
     else:
         load.prepare(index=keys)
-        load.counts.deleted = load.db.execute(sa.delete(load.target))
+        load.counts.deleted = load.db.sql.execute(sa.delete(load.target))
         load.counts.inserted = load.insert(rows)

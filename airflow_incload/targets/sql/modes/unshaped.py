@@ -12,10 +12,10 @@ from airflow_incload.targets.sql.load import Load
 def load_nothing(load: Load) -> None:
     """No table is made until a record shows its columns."""
     mode = load.options.mode
-    if isinstance(mode, Replace) and load.existing and not load.conflict.stale and load.db.exists(load.target):
+    if isinstance(mode, Replace) and load.existing and not load.conflict.stale and load.db.sql.exists(load.target):
         if not mode.allow_empty or not load.header.reading.complete:
             raise RefusedError(
                 f"{load.name.name}: the source has no rows. Set allow_empty to empty the table; nothing was loaded."
             )
-        load.counts.deleted = load.db.execute(sa.delete(load.target))
+        load.counts.deleted = load.db.sql.execute(sa.delete(load.target))
         load.witness = None

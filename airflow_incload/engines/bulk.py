@@ -1,0 +1,65 @@
+"""A database's bulk I/O."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from sqlalchemy.sql.expression import ClauseElement
+
+from airflow_incload.core.batch import CHUNK_BYTES, Chunks
+from airflow_incload.core.errors import DataError
+from airflow_incload.core.schema import Column, ColumnType
+from airflow_incload.core.values import chunk_of, from_python, to_python
+from airflow_incload.engines.connection import Connection
+from airflow_incload.engines.dialect import Dialect
+from airflow_incload.engines.statements import Query, Sql, Table
+
+
+class Bulk(ABC):
+    def __init__(self, sql: Connection, dialect: Dialect) -> None:
+        self.sql, self.dialect = sql, dialect
+
+    def _for_reading(self, query: Query, columns: Sequence[Column]) -> Query:
+        pairs = enumerate(zip(query.selected_columns, columns, strict=True))
+        readable = [self.dialect.readable(value, each.type).label(f"_incload_{n}") for n, (value, each) in pairs]
+        return query.with_only_columns(*readable, maintain_column_froms=True)
+
+    def _array(self, values: Sequence[Any], type_: ColumnType) -> pa.Array:
+        return from_python(values, type_)
+
+    def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+        """Stream a query whose selected values are those of ``columns``."""
+        cursor, size = self.sql.stream(self._for_reading(query, columns)), 16
+        while True:
+            with self.sql.errors("SELECT"):
+                rows = cursor.fetchmany(size)
+            if not rows:
+                return
+            arrays = []
+            for column, values in zip(columns, zip(*rows, strict=True), strict=True):
+                try:
+                    arrays.append(self._array(values, column.type))
+                except TypeError as error:
+                    raise DataError(f"Cannot read {column.name}: {error}. Cast it in the query.") from None
+            yield (chunk := chunk_of(columns, arrays))
+            size = max(1, min(size * 8, 20_000, size * CHUNK_BYTES // (chunk.nbytes + 1)))
+
+    def records(self, query: Query, columns: Sequence[Column]) -> list[dict[str, Any]]:
+        """A small result, with values that are typed alike on every engine."""
+        chunks = self.read(query, columns)
+        rows = (row for chunk in chunks for row in zip(*map(to_python, chunk.columns), strict=True))
+        return [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
+
+    @abstractmethod
+    def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
+        """Add rows that ``core.fit`` has passed. Returns how many the database took."""
+
+    def pipe(self, source: Bulk, query: Query, table: Table, columns: Sequence[Column]) -> int | None:
+        """Move rows between equal types without decoding them, or return None if there is no such way."""
+        return None
+
+    def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
+        return self.sql.execute(Sql("INSERT INTO ", table, f" ({self.dialect.quote(*names)}) ", query))

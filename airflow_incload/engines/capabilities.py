@@ -1,0 +1,21 @@
+"""What an engine can do. The write path asks this, and never the engine's name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    transactional_ddl: bool = True
+    """Creating or altering a table does not commit the open transaction."""
+    keys_after_load: bool = False
+    """A key can be added to a filled table in the same transaction, which is faster."""
+    direct_load: bool = True
+    """Rows may stream into a new table while the source is being read."""
+    locks: bool = True
+    """Loads of one table can be made to take turns."""
+    checksums: bool = True
+    triggers: bool = True
+    """A table may change or drop the rows that are written to it."""
+    times_are_text: bool = False

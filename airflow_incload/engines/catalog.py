@@ -1,0 +1,88 @@
+"""A database's catalog: describing, creating, altering and compacting tables."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import Column, Schema, TableName
+from airflow_incload.core.watermark import digest
+from airflow_incload.engines import statements
+from airflow_incload.engines.connection import SCRATCH_PREFIX, Connection
+from airflow_incload.engines.dialect import Dialect
+from airflow_incload.engines.statements import Expr, Sql, Table
+
+
+class Catalog(ABC):
+    scratch_suffix: ClassVar[str] = ""
+
+    def __init__(self, sql: Connection, dialect: Dialect) -> None:
+        self.sql, self.dialect = sql, dialect
+
+    def resolve(self, name: TableName) -> TableName:
+        """The name with its schema, spelt as the database spells it."""
+        return name
+
+    @abstractmethod
+    def describe(self, name: TableName) -> Schema | None: ...
+
+    @abstractmethod
+    def describe_query(self, query: Sql) -> list[Column]: ...
+
+    def has_table(self, name: TableName) -> bool:
+        return self.describe(name) is not None
+
+    def describe_source(self, name: TableName) -> Schema | None:
+        return self.describe(name)
+
+    def check_target(self, name: TableName) -> None:  # noqa: B027
+        """Refuse an existing table that cannot be loaded atomically."""
+
+    def admit(self, columns: Sequence[Column]) -> None:  # noqa: B027
+        """Before the transaction, create the enums that these source columns use, or add their labels."""
+
+    def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
+        parts = [*map(self.dialect.declare, columns), *([f"PRIMARY KEY ({self.dialect.quote(*key)})"] if key else [])]
+        self.sql.execute(Sql("CREATE TABLE ", table, f" ({', '.join(parts)})"))
+
+    def scratch(self, columns: Sequence[Column]) -> Table:
+        """An empty table that only this connection sees."""
+        table = statements.table(TableName(SCRATCH_PREFIX + new_id()[:12]), [each.name for each in columns])
+        parts = ", ".join(self.dialect.declare(Column(each.name, each.type)) for each in columns)
+        self.sql.execute(Sql("CREATE TEMPORARY TABLE ", table, f" ({parts}){self.scratch_suffix}"))
+        return table
+
+    def add_key(self, table: Table, key: Sequence[str]) -> None:
+        self.sql.execute(Sql("ALTER TABLE ", table, f" ADD PRIMARY KEY ({self.dialect.quote(*key)})"))
+
+    def add_index(self, table: Table, names: Sequence[str]) -> None:
+        index = self.dialect.quote(f"_incload_{digest(table.name, names)}")
+        self.sql.execute(Sql(f"CREATE INDEX {index} ON ", table, f" ({self._indexed(table, names)})"))
+
+    def _indexed(self, table: Table, names: Sequence[str]) -> str:
+        return self.dialect.quote(*names)
+
+    def expect_joins(self, table: Table, keys: Sequence[str]) -> None:  # noqa: B027
+        """Rows are about to be matched with the table's by these columns, which may have no index."""
+
+    def add_column(self, table: Table, column: Column) -> None:
+        self.sql.execute(Sql("ALTER TABLE ", table, f" ADD {self.dialect.declare(column)}"))
+
+    def widen_column(self, table: Table, column: Column) -> None:
+        self.sql.execute(
+            Sql("ALTER TABLE ", table, f" ALTER {self.dialect.quote(column.name)} TYPE {column.type.native}")
+        )
+
+    @abstractmethod
+    def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
+        """Delete about ``limit`` of the rows that meet a condition on ``column``."""
+
+    def size(self, table: Table) -> int | None:
+        return None
+
+    def compact(self, table: Table, full: bool) -> str:
+        """Reclaim space, and name the method. Only ``full`` may block readers."""
+        raise RefusedError(f"There is no portable way to compact a table of {self.sql.compiler.name}.")

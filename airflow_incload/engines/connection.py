@@ -1,0 +1,151 @@
+"""A database's connection: statements, transactions, locks and errors."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+from sqlalchemy.sql.expression import ClauseElement
+
+from airflow_incload.core import cursor as cursors
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.ports import Endpoint
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.address import secrets_in
+from airflow_incload.engines.statements import Expr, Query, Sql
+
+Statement = ClauseElement | str
+GIVE_WAY_SECONDS = 2
+
+
+SCRATCH_PREFIX = "_incload_tmp_"
+
+
+class Connection(ABC):
+    """Outside ``begin_read`` and ``begin_write``, each statement stands alone."""
+
+    name: ClassVar[str]
+    driver_error: ClassVar[type[Exception]]
+    compiler: sa.Dialect
+
+    def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
+        self.endpoint, self.run, self.writable = endpoint, run, writable
+        self.in_transaction = False
+        self.reading = threading.Lock()
+        """Held while a thread reads ahead. The connection must not be closed under it."""
+        with self.errors("connect"):
+            self.driver = self._connect()
+
+    @abstractmethod
+    def _connect(self) -> Any: ...
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Stop the running statement. Called from another thread."""
+
+    @abstractmethod
+    def _explain(self, error: Any, sql: str) -> IncloadError:
+        """A driver's error as one of ours, of the class that says whether a retry may help."""
+
+    def close(self) -> None:
+        self.driver.close()
+
+    @contextmanager
+    def errors(self, sql: str) -> Iterator[None]:
+        self.run.check()
+        try:
+            yield
+        except self.driver_error as error:
+            self.run.check()
+            ours = self._explain(error, sql)
+            message = f"{self.name}: {ours}"
+            if sql == "connect":  # a driver may quote the settings that it could not use
+                for secret in secrets_in(self.endpoint.url.render_as_string(hide_password=False)):
+                    message = message.replace(secret, "***")
+            raise type(ours)(message) from None
+
+    def compile(self, statement: Statement) -> tuple[str, Any]:
+        statement = Sql(statement) if isinstance(statement, str) else statement
+        state = statement.compile(dialect=self.compiler).construct_expanded_state()  # type: ignore[attr-defined]
+        return state.statement, [self._adapt(value) for value in state.positional_parameters]
+
+    def _adapt(self, value: Any) -> Any:
+        return value
+
+    def cursor(self, statement: Statement) -> Any:
+        sql, parameters = self.compile(statement)
+        with self.errors(sql):
+            cursor = self.driver.cursor()
+            cursor.execute(sql, parameters)
+        return cursor
+
+    def execute(self, statement: Statement) -> int:
+        """Returns how many rows it wrote."""
+        return int(self.cursor(statement).rowcount)
+
+    def rows(self, statement: Statement) -> list[Any]:
+        """A small result, as the driver gives it."""
+        with self.errors("SELECT"):
+            return list(self.cursor(statement).fetchall())
+
+    def scalar(self, statement: Statement) -> Any:
+        return next((row[0] for row in self.rows(statement)), None)
+
+    def exists(self, relation: sa.FromClause, *conditions: Expr) -> bool:
+        return bool(self.rows(sa.select(Sql("1")).select_from(relation).where(*conditions).limit(1)))
+
+    def begin_read(self) -> None:
+        """Start a snapshot."""
+        self.begin("BEGIN")
+
+    def begin_write(self, table: TableName) -> None:
+        """Start a transaction, once no other of ours is writing to the table."""
+        self.begin("BEGIN")
+        self.lock(str(table))
+
+    def lock(self, name: str) -> None:  # noqa: B027
+        """Wait for a lock that lasts as long as the transaction, where transactions can overlap."""
+
+    def give_way(self) -> None:  # noqa: B027
+        """Make this snapshot fail after ``GIVE_WAY_SECONDS`` of waiting for a table, rather than wait on.
+
+        A second session needs this while our first holds the table: it would queue behind an ALTER TABLE that
+        waits for the first, and the server does not see that as a deadlock.
+        """
+
+    def begin(self, sql: str) -> None:
+        self.rollback()
+        self.execute(sql)
+        self.in_transaction = True
+
+    def commit(self) -> None:
+        self._end("COMMIT")
+
+    def rollback(self) -> None:
+        self._end("ROLLBACK")
+
+    def _end(self, sql: str) -> None:
+        if self.in_transaction:
+            self.in_transaction = False
+            self.execute(sql)
+
+    def is_same(self, other: Connection) -> bool:
+        """Whether the other connection's queries would give the same rows on this one."""
+        return type(self) is type(other) and self.endpoint.url == other.endpoint.url
+
+    def fingerprint(self) -> str:
+        """Tells this database from another of the same name, whatever host name leads to it."""
+        return ""
+
+    def now(self) -> datetime:
+        return cursors.now()
+
+    def stream(self, query: Query) -> Any:
+        """A cursor that fetches rows as they are asked for."""
+        return self.cursor(query)

@@ -1,0 +1,103 @@
+"""A database's dialect: its types, and how it compares and orders values."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import Any, ClassVar
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from airflow_incload.core.errors import PermanentError
+from airflow_incload.core.fit import Misfits
+from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind
+from airflow_incload.engines import statements
+from airflow_incload.engines.connection import Connection
+from airflow_incload.engines.statements import Expr, Query, Sql, bind
+
+
+class Dialect(ABC):
+    longest_name: ClassVar[int | None] = None
+
+    def __init__(self, sql: Connection) -> None:
+        self.sql = sql
+
+    @abstractmethod
+    def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
+        """The type that holds values of ``type_`` here."""
+
+    def within_row_limit(self, columns: Sequence[Column], indexed: Collection[str | None]) -> Sequence[Column]:
+        """A new table's columns, with roomier types if the engine would refuse a row of these."""
+        return columns
+
+    def literals(self, type_: ColumnType) -> Sequence[str]:
+        return ()
+
+    def misfits(self, array: pa.Array, type_: ColumnType) -> Misfits:
+        yield from ()
+
+    def quote(self, *names: str) -> str:
+        return statements.quote(*names)
+
+    def declare(self, column: Column) -> str:
+        if self.longest_name and len(column.name.encode()) > self.longest_name:
+            raise PermanentError(
+                f"{self.sql.name} would cut the name {column.name} to {self.longest_name} bytes. "
+                "Give the column a shorter name in the query."
+            )
+        return f"{self.quote(column.name)} {column.type.native}{'' if column.nullable else ' NOT NULL'}"
+
+    def readable(self, value: Expr, type_: ColumnType) -> Expr:
+        """The value in a form that reaches the client unchanged."""
+        return value
+
+    def exact(self, value: Expr, type_: ColumnType) -> Expr:
+        """The value in a form that equals only itself, whatever the column's collation."""
+        return value
+
+    def grouped(self, value: Expr, type_: ColumnType) -> Expr:
+        """Like ``exact``, for PARTITION BY and GROUP BY."""
+        return self.exact(value, type_)
+
+    def differs(self, left: Expr, right: Expr, type_: ColumnType) -> Expr:
+        return self.exact(left, type_).is_distinct_from(self.exact(right, type_))
+
+    def among(self, value: Expr, others: Expr, type_: ColumnType) -> Expr:
+        """Whether the value is one of those in another table's column."""
+        return value.in_(sa.select(others))
+
+    def cursor_kind(self, relation: sa.FromClause, column: Column) -> Kind:
+        return column.type.kind
+
+    def ordered(self, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
+        """A stored value in a form that sorts as a cursor of ``kind`` does."""
+        return sa.cast(value, sa.Double) if kind in NUMBERS and type_.kind is Kind.TEXT else value
+
+    def at_least(self, value: Expr, kind: Kind, bound: Any) -> Expr:
+        return value >= bind(bound)
+
+    def below(self, value: Expr, kind: Kind, bound: Any) -> Expr:
+        return value < bind(bound)
+
+    def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
+        """Rows whose cursor says nothing: NULL, a zero date, minus infinity."""
+        zero = [self.below(value, kind, datetime.min.date())] if kind in MOMENTS else []
+        return sa.or_(sa.false(), *([value.is_(None)] if column.nullable else []), *zero)
+
+    def top(self, query: Query, value: Expr, type_: ColumnType, kind: Kind) -> Query:
+        """The query's row with the highest ``value``."""
+        return query.where(value.is_not(None)).order_by(self.ordered(value, type_, kind).desc()).limit(1)
+
+    def as_text(self, value: Expr, type_: ColumnType) -> Expr:
+        """A value as text: bytes in capital hex, booleans as digits, times in UTC with no zone."""
+        plain = {Kind.BOOLEAN: "integer", Kind.FLOAT: "double precision", Kind.TIMESTAMPTZ: "timestamp"}
+        return sa.cast(Sql("CAST(", value, f" AS {plain[type_.kind]})") if type_.kind in plain else value, sa.Text)
+
+    def without_trailing_zeros(self, text: Expr) -> Expr:
+        return sa.case((text.like(Sql("'%.%'")), Sql("rtrim(rtrim(", text, ", '0'), '.')")), else_=text)
+
+    def hash(self, text: Expr) -> Expr:
+        """The first 40 bits of the text's MD5, as an integer."""
+        raise NotImplementedError

@@ -1,0 +1,41 @@
+"""DuckDB's dialect: its types, and how it compares and orders values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from airflow_incload.core.schema import MOMENTS, Column, ColumnType, Kind
+from airflow_incload.engines.dialect import Dialect
+from airflow_incload.engines.duckdb import types
+from airflow_incload.engines.statements import Expr, Sql
+
+_NATIVE_IN_ARROW = (Kind.BOOLEAN, Kind.INTEGER, Kind.FLOAT, Kind.BINARY)
+
+
+class DuckDBDialect(Dialect):
+    def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
+        return types.store(type_)
+
+    def literals(self, type_: ColumnType) -> Sequence[str]:
+        return ("infinity", "-infinity") * (type_.kind in MOMENTS)
+
+    def readable(self, value: Expr, type_: ColumnType) -> Expr:
+        """Arrow would get an infinite date as an ordinary, far one."""
+        native = type_.kind in _NATIVE_IN_ARROW or (type_.native.startswith("DECIMAL(") and type_.kind is Kind.DECIMAL)
+        return value if native else sa.cast(value, sa.Text)
+
+    def exact(self, value: Expr, type_: ColumnType) -> Expr:
+        loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER)
+        return Sql("encode(", sa.cast(value, sa.Text), ")") if loose else value
+
+    def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
+        """The year 1 is beyond a timestamp in nanoseconds."""
+        return sa.or_(value.is_(None), value == Sql("'-infinity'")) if kind in MOMENTS else value.is_(None)
+
+    def as_text(self, value: Expr, type_: ColumnType) -> Expr:
+        return sa.func.hex(value) if type_.kind is Kind.BINARY else super().as_text(value, type_)
+
+    def hash(self, text: Expr) -> Expr:
+        return Sql("('0x' || substr(md5(", text, "), 1, 10))::bigint")

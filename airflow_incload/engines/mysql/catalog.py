@@ -1,0 +1,98 @@
+"""MySQL's catalog: describing, creating, altering and compacting tables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core import errors
+from airflow_incload.core.schema import Column, Schema, TableName
+from airflow_incload.engines import statements
+from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.mysql import types
+from airflow_incload.engines.mysql.connection import MySQLConnection
+from airflow_incload.engines.statements import Expr, Sql, Table, bind
+
+_NO_SUCH_TABLE = 1146
+
+
+class MySQLCatalog(Catalog):
+    sql: MySQLConnection
+
+    def resolve(self, name: TableName) -> TableName:
+        return TableName(name.name, name.schema or self.sql.scalar("SELECT database()"))
+
+    def describe(self, name: TableName) -> Schema | None:
+        table = statements.table(name)
+        try:
+            rows = self.sql.rows(Sql("SHOW FULL COLUMNS FROM ", table))
+        except errors.PermanentError as error:
+            if str(error).endswith(f"({_NO_SUCH_TABLE})"):
+                return None
+            raise
+        columns = []
+        for field, native, collation, null, _, _, extra, *_ in rows:
+            type_ = types.parse(native.decode() if isinstance(native, bytes) else native, collation or "")
+            columns.append(Column(field, type_, null == "YES", bool(re.search("(VIRTUAL|STORED) GEN", extra))))
+        key = self.sql.rows(Sql("SHOW KEYS FROM ", table, " WHERE Key_name = 'PRIMARY'"))
+        return Schema(tuple(columns), tuple(row[4] for row in key))
+
+    def describe_query(self, query: Sql) -> list[Column]:
+        # The DB-API description says neither what is unsigned nor what is binary.
+        fields = self.sql.cursor(Sql("SELECT * FROM (", query, "\n) q LIMIT 0"))._result.fields
+        return [Column(field.name, types.of_field(field)) for field in fields]
+
+    def _about(self, what: str, schema: str | None, name: str) -> Any:
+        where = Sql(" WHERE table_schema = ", bind(schema), " AND table_name = ", bind(name))
+        return self.sql.scalar(Sql(f"SELECT {what} FROM information_schema.tables t", where))
+
+    def check_target(self, name: TableName) -> None:
+        atomic = "(SELECT transactions FROM information_schema.engines e WHERE e.engine = t.engine)"
+        if self._about(atomic, name.schema, name.name) == "NO":
+            raise errors.RefusedError(
+                f"{name} has a storage engine without transactions, so a failed load could not be undone. "
+                f"Run ALTER TABLE {name.name} ENGINE=InnoDB; nothing was loaded."
+            )
+
+    def expect_joins(self, table: Table, keys: Sequence[str]) -> None:
+        """MariaDB hashes a join only when told to, and then prefers that to any index."""
+        leading = {row[4] for row in self.sql.rows(Sql("SHOW KEYS FROM ", table)) if int(row[3]) == 1}
+        if self.sql.is_mariadb and leading.isdisjoint(keys):
+            self.sql.execute(
+                "SET join_cache_level = 4, join_buffer_size = 67108864, join_buffer_space_limit = 134217728"
+            )
+
+    def _indexed(self, table: Table, names: Sequence[str]) -> str:
+        """Text and blobs can be indexed only by a prefix."""
+        declared = {row[0]: str(row[1]) for row in self.sql.rows(Sql("SHOW COLUMNS FROM ", table))}
+        return ", ".join(
+            self.dialect.quote(name) + "(100)" * bool(re.search("(text|blob)$", declared[name])) for name in names
+        )
+
+    def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
+        self.sql.execute("SET default_storage_engine = InnoDB")
+        super().create_table(table, columns, key)
+
+    def widen_column(self, table: Table, column: Column) -> None:
+        """MODIFY restates the whole column, so its default, comment and the rest are copied over."""
+        definition = self.sql.rows(Sql("SHOW CREATE TABLE ", table))[0][1]
+        name = self.dialect.quote(column.name)
+        line = next(line for line in map(str.strip, definition.splitlines()) if line.startswith(f"{name} "))
+        rest = re.sub(r"^\w+(\((?:'(?:[^']|'')*'|[^)])*\))?( unsigned)?( zerofill)?", "", line[len(name) + 1 :])
+        self.sql.execute(Sql("ALTER TABLE ", table, f" MODIFY {name} {column.type.native}{rest.removesuffix(',')}"))
+
+    def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
+        return self.sql.execute(Sql(sa.delete(table).where(condition), f" LIMIT {limit:d}"))
+
+    def size(self, table: Table) -> int:
+        self.sql.rows(Sql("ANALYZE TABLE ", table))
+        return int(self._about("data_length + index_length + data_free", table.schema, table.name))
+
+    def compact(self, table: Table, full: bool) -> str:
+        """Unlike OPTIMIZE TABLE, this fails where it cannot work online, rather than lock the table."""
+        method = "FORCE" if full else "FORCE, ALGORITHM=INPLACE, LOCK=NONE"
+        self.sql.execute(Sql("ALTER TABLE ", table, f" {method}"))
+        return f"ALTER TABLE {method}"

@@ -1,0 +1,65 @@
+"""MySQL's dialect: its types, and how it compares and orders values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from airflow_incload.core.fit import Misfits
+from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind
+from airflow_incload.engines.dialect import Dialect
+from airflow_incload.engines.mysql import types
+from airflow_incload.engines.mysql.connection import MySQLConnection
+from airflow_incload.engines.statements import Expr, Sql
+
+STRINGS = (Kind.TEXT, Kind.JSON, Kind.OTHER)
+
+
+class MySQLDialect(Dialect):
+    sql: MySQLConnection
+
+    def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
+        native = types.store(type_, index_width)
+        return types.parse(native, self.sql.collation if re.match(r"\w*(char|text|enum|set)\b", native) else "")
+
+    def within_row_limit(self, columns: Sequence[Column], indexed: Collection[str | None]) -> Sequence[Column]:
+        return types.within_row_limit(columns, indexed)
+
+    def misfits(self, array: pa.Array, type_: ColumnType) -> Misfits:
+        return types.misfits(array, type_)
+
+    def quote(self, *names: str) -> str:
+        return ", ".join(f"`{name.replace('`', '``')}`" for name in names)
+
+    def declare(self, column: Column) -> str:
+        collation = f" COLLATE {column.type.collation}" if column.type.collation else ""
+        return f"{self.quote(column.name)} {column.type.native}{collation} {'' if column.nullable else 'NOT '}NULL"
+
+    def readable(self, value: Expr, type_: ColumnType) -> Expr:
+        if type_.kind is Kind.FLOAT:  # a float is printed with six digits
+            return Sql("(", value, " + 0e0)")
+        return Sql("CAST(", value, " AS UNSIGNED)") if type_.unsigned or type_.native.startswith("year") else value
+
+    def exact(self, value: Expr, type_: ColumnType) -> Expr:
+        return Sql("CAST(", value, " AS BINARY)") if type_.kind in STRINGS else value
+
+    def grouped(self, value: Expr, type_: ColumnType) -> Expr:
+        long = type_.kind in (*STRINGS, Kind.BINARY) and (type_.size is None or type_.size > 255)
+        return Sql("SHA2(", value, ", 256)") if long else self.exact(value, type_)  # sorts see only a prefix
+
+    def ordered(self, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
+        return Sql("CAST(", value, " AS DECIMAL(65,30))") if kind in NUMBERS and type_.kind is Kind.TEXT else value
+
+    def as_text(self, value: Expr, type_: ColumnType) -> Expr:
+        value = sa.func.hex(value) if type_.kind is Kind.BINARY else self.readable(value, type_)
+        return Sql("CAST(", value, " AS CHAR CHARACTER SET utf8mb4)")
+
+    def without_trailing_zeros(self, text: Expr) -> Expr:
+        trimmed = Sql("TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM ", text, "))")
+        return sa.case((text.like(Sql("'%.%'")), trimmed), else_=text)
+
+    def hash(self, text: Expr) -> Expr:
+        return Sql("CAST(CONV(SUBSTR(MD5(", text, "), 1, 10), 16, 10) AS UNSIGNED)")

@@ -1,0 +1,20 @@
+"""The MySQL and MariaDB engine."""
+
+from __future__ import annotations
+
+from airflow_incload.engines.capabilities import Capabilities
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.fence import Fence, Scan
+from airflow_incload.engines.mysql import fence
+from airflow_incload.engines.mysql.bulk import MySQLBulk
+from airflow_incload.engines.mysql.catalog import MySQLCatalog
+from airflow_incload.engines.mysql.connection import MySQLConnection
+from airflow_incload.engines.mysql.dialect import MySQLDialect
+
+
+class MySQL(Database):
+    can = Capabilities(transactional_ddl=False)
+    parts = (MySQLConnection, MySQLDialect, MySQLCatalog, MySQLBulk)
+
+    def fence(self, scan: Scan) -> Fence:
+        return fence.fence(self, scan)

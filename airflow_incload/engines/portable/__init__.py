@@ -1,0 +1,1 @@
+"""Any database that SQLAlchemy knows, through nothing but SQLAlchemy."""

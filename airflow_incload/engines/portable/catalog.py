@@ -1,0 +1,70 @@
+"""The portable engine's catalog: describing, creating, altering and compacting tables."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from airflow_incload.core import errors
+from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import Column, ColumnType, Kind, Schema, TableName
+from airflow_incload.core.values import type_of
+from airflow_incload.engines import statements
+from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.connection import SCRATCH_PREFIX
+from airflow_incload.engines.portable.connection import PortableConnection
+from airflow_incload.engines.portable.dialect import PortableDialect
+from airflow_incload.engines.statements import Expr, Sql, Table
+
+
+class PortableCatalog(Catalog):
+    sql: PortableConnection
+    dialect: PortableDialect
+
+    def describe(self, name: TableName) -> Schema | None:
+        with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
+            inspector = sa.inspect(self.sql.driver)
+            if not inspector.has_table(name.name, name.schema):
+                return None
+            columns = tuple(
+                Column(each["name"], self.dialect.parse(each["type"]), each["nullable"], "computed" in each)
+                for each in inspector.get_columns(name.name, name.schema)
+            )
+            return Schema(columns, tuple(inspector.get_pk_constraint(name.name, name.schema)["constrained_columns"]))
+
+    def describe_query(self, query: Sql) -> list[Column]:
+        """DB-API has no portable names for types, so the first rows tell them."""
+        result = self.sql.cursor(sa.select(sa.text("*")).select_from(statements.subquery(query, "q", [])).limit(1000))
+        names, rows = list(result.keys()), result.fetchall()
+        columns = []
+        for number, name in enumerate(names):
+            try:
+                type_ = type_of(pa.array([row[number] for row in rows]).type)
+            except (pa.ArrowException, OverflowError):
+                type_ = ColumnType(Kind.OTHER)
+            unbounded = ColumnType(Kind.DECIMAL) if type_.kind is Kind.DECIMAL else type_
+            columns.append(Column(name, replace(unbounded, inferred=True)))
+        return columns
+
+    def scratch(self, columns: Sequence[Column]) -> Table:
+        """An ordinary table, since temporary ones are declared differently everywhere."""
+        name = TableName(SCRATCH_PREFIX + new_id()[:12], self.sql.scratch_schema)
+        self.sql.scratch_tables.append(table := statements.table(name, [each.name for each in columns]))
+        self.create_table(table, [Column(each.name, each.type) for each in columns])
+        return table
+
+    def widen_column(self, table: Table, column: Column) -> None:
+        raise errors.SchemaError(
+            f"{table.name}.{column.name} must be widened to {column.type}, and there is no portable statement "
+            "for that. Alter the column; nothing was loaded."
+        )
+
+    def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
+        """Rows that tie with the last one go too."""
+        last = self.sql.scalar(sa.select(column).where(condition).order_by(column).offset(limit - 1).limit(1))
+        return self.sql.execute(sa.delete(table).where(condition, sa.true() if last is None else column <= last))

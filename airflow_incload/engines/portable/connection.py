@@ -1,0 +1,77 @@
+"""The portable engine's connection: statements, transactions, locks and errors."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from airflow_incload.core import errors
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.connection import Connection, Statement
+from airflow_incload.engines.statements import Query, Sql, Table
+
+
+class PortableConnection(Connection):
+    name = "SQLAlchemy"
+    driver_error = exc.SQLAlchemyError
+
+    def _connect(self) -> sa.Connection:
+        creator: dict[str, Any] = {"creator": self.endpoint.connect} if self.endpoint.connect else {}
+        try:
+            engine = sa.create_engine(self.endpoint.url, poolclass=sa.NullPool, hide_parameters=True, **creator)
+        except ImportError as error:
+            raise errors.ConfigError(f"The URL's driver is not installed: {error}") from None
+        self.compiler = engine.dialect
+        self.scratch_tables: list[Table] = []
+        self.scratch_schema: str | None = None
+        connection = engine.connect()
+        with suppress(exc.DBAPIError):  # standard SQL, which not every database knows
+            connection.exec_driver_sql("SET TIME ZONE 'UTC'")
+            connection.commit()
+        connection.rollback()
+        return connection
+
+    def close(self) -> None:
+        with suppress(exc.SQLAlchemyError):
+            self.driver.rollback()
+            for table in self.scratch_tables:
+                sa.Table(table.name, sa.MetaData(), schema=table.schema).drop(self.driver, checkfirst=True)
+            self.driver.commit()
+        self.driver.close()
+
+    def cancel(self) -> None:
+        driver = self.driver.connection.driver_connection
+        for name in ("cancel", "interrupt"):
+            getattr(driver, name, lambda: None)()
+
+    def _explain(self, error: Any, sql: str) -> errors.IncloadError:
+        message = str(getattr(error, "orig", error)).strip()[:500]
+        if isinstance(error, exc.OperationalError | exc.InterfaceError):
+            return errors.TransientError(message)
+        bad_data = isinstance(error, exc.DataError | exc.IntegrityError)
+        return errors.DataError(message) if bad_data else errors.PermanentError(message)
+
+    def cursor(self, statement: Statement) -> Any:
+        with self.errors(""):
+            return self.driver.execute(Sql(statement) if isinstance(statement, str) else statement)
+
+    def stream(self, query: Query) -> Any:
+        return self.cursor(query.execution_options(stream_results=True))
+
+    def is_same(self, other: Connection) -> bool:
+        return False  # nothing is known of what its snapshots and locks would do
+
+    def begin(self, sql: str) -> None:
+        self._end("ROLLBACK")
+
+    def begin_write(self, table: TableName) -> None:
+        """There is no portable lock, so the ledger's rows stand in for one."""
+        self.scratch_schema = table.schema
+        self.rollback()
+
+    def _end(self, sql: str) -> None:
+        with self.errors(sql):
+            self.driver.commit() if sql == "COMMIT" else self.driver.rollback()

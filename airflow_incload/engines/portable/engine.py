@@ -1,0 +1,15 @@
+"""The portable engine, which assumes the least."""
+
+from __future__ import annotations
+
+from airflow_incload.engines.capabilities import Capabilities
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.portable.bulk import PortableBulk
+from airflow_incload.engines.portable.catalog import PortableCatalog
+from airflow_incload.engines.portable.connection import PortableConnection
+from airflow_incload.engines.portable.dialect import PortableDialect
+
+
+class Portable(Database):
+    can = Capabilities(transactional_ddl=False, direct_load=False, locks=False, checksums=False)
+    parts = (PortableConnection, PortableDialect, PortableCatalog, PortableBulk)

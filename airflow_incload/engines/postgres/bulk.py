@@ -1,0 +1,83 @@
+"""PostgreSQL's bulk I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+from typing import Any
+
+import pyarrow as pa
+from sqlalchemy.sql.expression import ClauseElement
+
+from airflow_incload.core.batch import CHUNK_BYTES, Chunks
+from airflow_incload.core.prefetch import mapped_behind, prefetched
+from airflow_incload.core.schema import Column, Kind
+from airflow_incload.engines import lines
+from airflow_incload.engines.bulk import Bulk
+from airflow_incload.engines.postgres import binary, copy
+from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.statements import Query, Sql, Table
+
+
+class PostgresBulk(Bulk):
+    sql: PostgresConnection
+
+    def _blocks(self, query: Query, form: str, size: int) -> Iterator[tuple[bytearray, int]]:
+        alone = not self.sql.in_transaction
+        if alone:
+            self.sql.begin_read()
+        with self.sql.errors("SELECT"):
+            for block in copy.copy_out(
+                self.sql.driver, self.sql.text(Sql("COPY (", query, f") TO STDOUT {form}")), size
+            ):
+                yield block
+                self.sql.run.check()
+        if alone:
+            self.sql.rollback()
+
+    def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+        blocks = (block for block, _ in self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES // 2))
+        return mapped_behind(lambda block: lines.decode(block, columns), blocks)
+
+    def _copy_in(self, table: Table, columns: Sequence[Column], form: str, blocks: Iterator[Any]) -> int:
+        names = self.dialect.quote(*(each.name for each in columns))
+        sql = self.sql.text(Sql("COPY ", table, f" ({names}) FROM STDIN {form}"))
+        cursor, raw = self.sql.driver.cursor(), self.sql.driver.pgconn
+        with self.sql.errors(sql), cursor.copy(sql) as stream:
+            # Blocking writes, or libpq would buffer all that the server has not taken yet.
+            raw.nonblocking = 0
+            try:
+                for block in blocks:
+                    stream.write(block)
+            finally:
+                raw.nonblocking = 1
+        return int(cursor.rowcount)
+
+    def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
+        def encoded(chunk: pa.RecordBatch) -> tuple[str, memoryview]:
+            block = binary.encode(chunk, columns)
+            return (copy.IN_FORMAT, copy.encode(chunk)) if block is None else (copy.BINARY, block)
+
+        written = 0
+        for form, run in groupby(
+            prefetched(encoded(chunk) for chunk in chunks if chunk.num_rows), lambda pair: pair[0]
+        ):
+            blocks: Iterator[Any] = (block for _, block in run)
+            blocks = chain([binary.HEADER], blocks, [binary.TRAILER]) if form == copy.BINARY else blocks
+            written += self._copy_in(table, columns, form, blocks)
+        return written
+
+    def pipe(self, source: Bulk, query: Query, table: Table, columns: Sequence[Column]) -> int | None:
+        # The binary form of an array or composite holds type ids, which differ between databases.
+        if not isinstance(source, PostgresBulk) or any(each.type.kind is Kind.OTHER for each in columns):
+            return None
+
+        def blocks() -> Iterator[bytearray]:
+            for block, count in source._blocks(query, copy.BINARY, 2**16):
+                self.sql.run.advance(count)
+                yield block
+
+        return self._copy_in(table, columns, copy.BINARY, blocks())
+
+    def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
+        return super().insert_from(table, names, Sql("OVERRIDING SYSTEM VALUE ", query))

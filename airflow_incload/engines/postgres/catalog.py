@@ -1,0 +1,113 @@
+"""PostgreSQL's catalog: describing, creating, altering and compacting tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from airflow_incload.core import errors
+from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
+from airflow_incload.engines import statements
+from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.postgres import types
+from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.statements import Expr, Sql, Table, bind
+
+_COLUMNS = """SELECT attname, NOT attnotnull, attgenerated <> '', array_position(indkey::int2[], attnum) < indnkeyatts,
+    array_position(indkey::int2[], attnum), attidentity = 'a', atttypid, atttypmod
+    FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
+    WHERE attnum > 0 AND NOT attisdropped AND attrelid = to_regclass("""
+# A domain is read as its base type. An array of enums has their labels too, so that the enum can be made.
+_TYPES = """WITH RECURSIVE base(n, oid, typmod) AS (
+        SELECT n, oid, typmod FROM unnest(%s::oid[], %s::int[]) WITH ORDINALITY asked(oid, typmod, n)
+        UNION ALL SELECT n, typbasetype, typtypmod FROM base JOIN pg_type t USING (oid) WHERE typtype = 'd')
+    SELECT format_type(oid, typmod),
+        array(SELECT enumlabel::text FROM pg_enum WHERE enumtypid IN (t.oid, typelem) ORDER BY enumsortorder)
+    FROM base JOIN pg_type t USING (oid) WHERE typtype <> 'd' ORDER BY n"""
+
+
+class PostgresCatalog(Catalog):
+    sql: PostgresConnection
+    scratch_suffix = " ON COMMIT DROP"
+
+    def _name(self, table: Table) -> Expr:
+        return bind(self.sql.text(Sql(table)))
+
+    def resolve(self, name: TableName) -> TableName:
+        if len(name.name.encode()) > 63:
+            raise errors.ConfigError(f"PostgreSQL would cut the table name {name.name} to 63 bytes.")
+        found = "SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = "
+        query = Sql(
+            f"SELECT coalesce(({found}to_regclass(", self._name(statements.table(name)), ")), current_schema())"
+        )
+        return name if name.schema else TableName(name.name, self.sql.scalar(query))
+
+    def has_table(self, name: TableName) -> bool:
+        # Asked of the catalog, since to_regclass may answer from a cache that predates a wait for a lock.
+        listed = "SELECT 1 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = ("
+        return bool(self.sql.rows(Sql(listed, bind(name.schema), ", ", bind(name.name), ")")))
+
+    def describe(self, name: TableName) -> Schema | None:
+        rows = self.sql.rows(Sql(_COLUMNS, self._name(statements.table(name)), ") ORDER BY attnum"))
+        if not rows:
+            return None
+        kinds = self._types([row[6:] for row in rows])
+        columns = (Column(row[0], type_, row[1], row[2], row[5]) for row, type_ in zip(rows, kinds, strict=True))
+        key = sorted((row for row in rows if row[3]), key=lambda row: row[4])
+        return Schema(tuple(columns), tuple(row[0] for row in key))
+
+    def describe_query(self, query: Sql) -> list[Column]:
+        cursor = self.sql.cursor(Sql("SELECT * FROM (", query, "\n) q LIMIT 0"))
+        result = cursor.pgresult
+        kinds = self._types([(result.ftype(n), result.fmod(n)) for n in range(result.nfields)])
+        return [Column(field.name, type_) for field, type_ in zip(cursor.description, kinds, strict=True)]
+
+    def _types(self, asked: Sequence[tuple[int, int]]) -> list[ColumnType]:
+        with self.sql.errors("SELECT"):
+            rows = self.sql.driver.execute(_TYPES, [list(each) for each in zip(*asked, strict=True)])
+        return [types.parse(native, labels) for native, labels in rows]
+
+    def admit(self, columns: Sequence[Column]) -> None:
+        """A new enum label cannot be used in the transaction that adds it."""
+        enums = {
+            each.type.native.removesuffix("[]"): each.type.labels
+            for each in columns
+            if each.type.engine == types.ENGINE
+        }
+        for name, labels in enums.items():
+            self.sql.begin("BEGIN")
+            self.sql.lock(name)
+            if (oid := self.sql.scalar(Sql("SELECT to_regtype(", bind(name), ")::oid"))) is None:
+                for schema in self.sql.scalar(Sql("SELECT parse_ident(", bind(name), ")"))[:-1]:
+                    self.sql.execute(f"CREATE SCHEMA IF NOT EXISTS {self.dialect.quote(schema)}")
+                self.sql.execute(f"CREATE TYPE {name} AS ENUM ()")
+            known = self._types([(oid, -1)])[0].labels if oid else ()
+            for label in labels:
+                if label not in known:
+                    self.sql.execute(Sql(f"ALTER TYPE {name} ADD VALUE ", bind(label)))
+            self.sql.commit()
+
+    def is_plain_table(self, table: Table) -> bool:
+        kind = Sql("SELECT relkind IN ('r', 'p') FROM pg_class WHERE oid = ", self._name(table), "::regclass")
+        return bool(self.sql.scalar(kind))
+
+    def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
+        some = sa.select(Sql("ctid")).select_from(table).where(condition).limit(limit).correlate(None)
+        # Partitions repeat each other's ctids, so the condition is asked again.
+        return self.sql.execute(sa.delete(table).where(Sql("ctid = ANY(ARRAY(", some, "))"), condition))
+
+    def size(self, table: Table) -> int:
+        name = self._name(table)
+        parts = Sql("SELECT relid FROM pg_partition_tree(", name, ") UNION SELECT ", name, "::regclass")
+        return int(self.sql.scalar(Sql("SELECT sum(pg_total_relation_size(relid)) FROM (", parts, ") parts")))
+
+    def compact(self, table: Table, full: bool) -> str:
+        # Without the privilege, VACUUM only warns.
+        skipped: list[str] = []
+        self.sql.driver.add_notice_handler(lambda notice: skipped.append(notice.message_primary or ""))
+        method = "VACUUM (FULL, ANALYZE)" if full else "VACUUM (ANALYZE)"
+        self.sql.execute(Sql(f"{method} ", table))
+        if refusal := next((text for text in skipped if "skipping" in text), None):
+            raise errors.PrivilegeError(f"PostgreSQL: {refusal}. The role needs to own the table, or MAINTAIN.")
+        return method

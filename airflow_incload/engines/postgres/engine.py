@@ -1,0 +1,28 @@
+"""The PostgreSQL engine."""
+
+from __future__ import annotations
+
+from airflow_incload.engines.capabilities import Capabilities
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.fence import Fence, RowVersions, Scan
+from airflow_incload.engines.postgres import fence
+from airflow_incload.engines.postgres.bulk import PostgresBulk
+from airflow_incload.engines.postgres.catalog import PostgresCatalog
+from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.postgres.dialect import PostgresDialect
+from airflow_incload.engines.statements import Table
+
+
+class Postgres(Database):
+    can = Capabilities(keys_after_load=True)
+    parts = (PostgresConnection, PostgresDialect, PostgresCatalog, PostgresBulk)
+    catalog: PostgresCatalog
+
+    def fence(self, scan: Scan) -> Fence:
+        return fence.fence(self, scan)
+
+    def is_row_version(self, table: Table | None, cursor: str) -> bool:
+        return cursor == "xmin" and table is not None and self.catalog.is_plain_table(table)
+
+    def row_versions(self) -> RowVersions:
+        return fence.row_versions(self)

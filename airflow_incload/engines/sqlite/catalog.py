@@ -1,0 +1,104 @@
+"""SQLite's catalog: describing, creating, altering and compacting tables."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from airflow_incload.core import errors
+from airflow_incload.core.schema import Column, Schema, TableName
+from airflow_incload.engines import statements
+from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.connection import SCRATCH_PREFIX
+from airflow_incload.engines.sqlite import types
+from airflow_incload.engines.statements import Expr, Sql, Table, bind
+
+
+class SQLiteCatalog(Catalog):
+    def resolve(self, name: TableName) -> TableName:
+        if name.schema not in (None, "main"):
+            raise errors.ConfigError(f"SQLite has no schema {name.schema}. For a dot in a name, set schema='main'.")
+        stored = self.sql.scalar(
+            Sql("SELECT name FROM sqlite_master WHERE name = ", bind(name.name), " COLLATE NOCASE")
+        )
+        return TableName(stored or name.name)
+
+    def describe(self, name: TableName) -> Schema | None:
+        about = Sql('SELECT name, type, "notnull", pk, hidden FROM pragma_table_xinfo(', bind(name.name), ")")
+        rows = [row for row in self.sql.rows(about) if row[4] != 1]
+        columns = tuple(Column(row[0], types.parse(row[1]), not row[2], row[4] > 1) for row in rows)
+        key = tuple(row[0] for row in sorted(rows, key=lambda row: row[3]) if row[3])
+        return Schema(columns, key) if rows else None
+
+    def describe_source(self, name: TableName) -> Schema | None:
+        schema = self.describe(name)
+        table = statements.table(name)
+        return schema and replace(schema, columns=tuple(self._observed(table, each) for each in schema.columns))
+
+    def _observed(self, table: Table, column: Column) -> Column:
+        if not column.type.inferred:
+            return column
+        name = self.dialect.quote(column.name)
+        first = Sql(f"SELECT typeof({name}) AS class FROM ", table, f" WHERE {name} IS NOT NULL LIMIT 1000")
+        classes = {row[0] for row in self.sql.rows(Sql("SELECT DISTINCT class FROM (", first, ")"))}
+        return replace(column, type=types.observed(column.type, classes))
+
+    def describe_query(self, query: Sql) -> list[Column]:
+        """Only a view tells the declared types, and a view takes no parameters."""
+        view = f"{SCRATCH_PREFIX}query"
+        text = query.compile(dialect=self.sql.compiler, compile_kwargs={"literal_binds": True})
+        self.sql.execute(f"CREATE TEMPORARY VIEW {view} AS {text}")
+        try:
+            # An expression is listed with its affinity, or as BLOB if it has none.
+            schema = self.describe(TableName(view)) or Schema(())
+            loose = types.parse("")
+            columns = [replace(c, type=loose) if c.type.native == "BLOB" else c for c in schema.columns]
+            return [self._observed(statements.table(TableName(view)), column) for column in columns]
+        finally:
+            self.sql.execute(f"DROP VIEW {view}")
+
+    def widen_column(self, table: Table, column: Column) -> None:
+        """SQLite cannot change a type, so a new column takes the old one's values and name."""
+        old, new = self.dialect.quote(column.name), self.dialect.quote(f"{SCRATCH_PREFIX}wider")
+        about = Sql(
+            'SELECT "notnull", dflt_value FROM pragma_table_info(',
+            bind(table.name),
+            ") WHERE name = ",
+            bind(column.name),
+        )
+        [(required, default)] = self.sql.rows(about)
+        if required and default is None:
+            raise errors.SchemaError(
+                f"{table.name}.{column.name} must be widened to {column.type}, and SQLite cannot keep its NOT NULL "
+                "while doing so. Make the table anew with that type; nothing was loaded."
+            )
+        rules = f"{' NOT NULL' * required}{'' if default is None else f' DEFAULT {default}'}"
+        self.sql.execute(Sql("ALTER TABLE ", table, f" ADD {new} {column.type.native}{rules}"))
+        self.sql.execute(Sql("UPDATE ", table, f" SET {new} = {old}"))
+        self.sql.execute(Sql("ALTER TABLE ", table, f" DROP {old}"))
+        self.sql.execute(Sql("ALTER TABLE ", table, f" RENAME {new} TO {old}"))
+
+    def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
+        without_rowid = self.sql.scalar(Sql("SELECT wr FROM pragma_table_list(", bind(table.name), ")"))
+        schema = self.describe(TableName(table.name))
+        key = self.dialect.quote(*schema.key) if schema and without_rowid else "_rowid_"
+        some = sa.select(Sql(key)).select_from(table).where(condition).limit(limit).correlate(None)
+        return self.sql.execute(sa.delete(table).where(Sql(f"({key}) IN (", some, ")")))
+
+    def size(self, table: Table) -> int:
+        """Of the whole file, since its tables share their free pages."""
+        return int(self.sql.scalar("PRAGMA page_count") * self.sql.scalar("PRAGMA page_size"))
+
+    def compact(self, table: Table, full: bool) -> str:
+        if full or self.sql.scalar("PRAGMA journal_mode") == "wal":
+            self.sql.execute("VACUUM")
+            self.sql.rows("PRAGMA wal_checkpoint(PASSIVE)")
+            return "VACUUM"
+        if self.sql.scalar("PRAGMA auto_vacuum") != 2:
+            self.sql.execute(Sql("ANALYZE ", table))
+            return "ANALYZE only (VACUUM would block this file's readers; full=True allows it)"
+        while self.sql.scalar("PRAGMA freelist_count"):
+            with self.sql.errors("VACUUM"):  # execute() would step it once, and free one page
+                self.sql.driver.executescript("PRAGMA incremental_vacuum(1000)")
+        return "PRAGMA incremental_vacuum"

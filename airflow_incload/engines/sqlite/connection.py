@@ -1,0 +1,89 @@
+"""SQLite's connection: statements, transactions, locks and errors."""
+
+from __future__ import annotations
+
+import sqlite3
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from sqlalchemy.dialects.sqlite.base import SQLiteDialect
+
+from airflow_incload.core import errors
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.address import database_file
+from airflow_incload.engines.connection import Connection, Statement
+from airflow_incload.engines.sqlite import types
+from airflow_incload.engines.statements import Query
+
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+_TRANSIENT = (*_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_INTERRUPT)
+_LOCK_WAIT_SECONDS = 600
+
+
+class _BusyError(errors.TransientError):
+    pass
+
+
+class SQLiteConnection(Connection):
+    name = "SQLite"
+    driver_error = sqlite3.Error
+    compiler = SQLiteDialect(paramstyle="qmark")
+
+    def _connect(self) -> sqlite3.Connection:
+        self.path = database_file(self.endpoint.url, must_exist=not self.writable)
+        self._streams: list[sqlite3.Cursor] = []
+        options = {name: value for name, value in self.endpoint.url.query.items() if name not in ("uri", "timeout")}
+        is_new = self.writable and not (self.path.exists() and self.path.stat().st_size)
+        uri = f"file:{quote(str(self.path))}?{urlencode(options)}"
+        # The wait is short, and repeated, because SQLite cannot be interrupted while it waits.
+        connection = sqlite3.connect(uri, timeout=0.25, uri=True, isolation_level=None, check_same_thread=False)
+        for name, function in types.FUNCTIONS.items():
+            connection.create_function(name, 1, function, deterministic=True)
+        if is_new:  # only an empty file can be told to give space back without a rewrite
+            connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        return connection
+
+    def stream(self, query: Query) -> Any:
+        self._streams.append(cursor := self.cursor(query))
+        return cursor
+
+    def close(self) -> None:
+        for cursor in self._streams:  # an unfinished one would keep its lock, even past the connection
+            cursor.close()
+        self.driver.rollback()
+        super().close()
+
+    def cancel(self) -> None:
+        self.driver.interrupt()
+
+    def _explain(self, error: sqlite3.Error, sql: str) -> errors.IncloadError:
+        code, message = getattr(error, "sqlite_errorcode", 0) & 0xFF, str(error)[:300]
+        if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM, sqlite3.SQLITE_CANTOPEN):
+            return errors.PrivilegeError(f"{message}. It needs write access to {self.path} and its folder.")
+        if code in _TRANSIENT:
+            return (_BusyError if code in _BUSY else errors.TransientError)(message)
+        return (
+            errors.DataError(message) if isinstance(error, sqlite3.IntegrityError) else errors.PermanentError(message)
+        )
+
+    def cursor(self, statement: Statement) -> Any:
+        for _ in range(_LOCK_WAIT_SECONDS * 4):
+            try:
+                return super().cursor(statement)
+            except _BusyError:
+                self.run.check()
+        raise errors.TransientError(f"SQLite: {self.path} stayed locked for {_LOCK_WAIT_SECONDS} s.")
+
+    def _adapt(self, value: Any) -> Any:
+        if isinstance(value, datetime):
+            return value.isoformat(" ", "microseconds")
+        return str(value) if isinstance(value, date | time | Decimal) else value
+
+    def begin_write(self, table: TableName) -> None:
+        self.begin("BEGIN IMMEDIATE")
+
+    def _end(self, sql: str) -> None:
+        self.in_transaction &= self.driver.in_transaction  # some errors roll back by themselves
+        super()._end(sql)

@@ -1,0 +1,15 @@
+"""The SQLite engine."""
+
+from __future__ import annotations
+
+from airflow_incload.engines.capabilities import Capabilities
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.sqlite.bulk import SQLiteBulk
+from airflow_incload.engines.sqlite.catalog import SQLiteCatalog
+from airflow_incload.engines.sqlite.connection import SQLiteConnection
+from airflow_incload.engines.sqlite.dialect import SQLiteDialect
+
+
+class SQLite(Database):
+    can = Capabilities(times_are_text=True, direct_load=False)  # a large write locks out readers, such as the source
+    parts = (SQLiteConnection, SQLiteDialect, SQLiteCatalog, SQLiteBulk)
