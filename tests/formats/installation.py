@@ -1,0 +1,235 @@
+"""The installation whose data is frozen under format1/: its connections, its streams, and how it is restored.
+
+Nothing here may change what a stream is named or reads, since the frozen ledgers know the streams as they are.
+The tests reach the product's internals only through this file and the harness.
+"""
+
+import hashlib
+import json
+import shutil
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+
+from upath import UPath
+
+from airflow_incload import Append, DeltaTarget, FileSource, History, IntoPartition, SqlSource, SqlTarget
+from airflow_incload.bridge.registry import Announcement
+from airflow_incload.core import stored
+from airflow_incload.core.errors import CancelledError as CancelledError
+from airflow_incload.core.errors import RefusedError as RefusedError
+from airflow_incload.jobs import maintain, mend, sole
+from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs.staging import Staging
+from airflow_incload.targets.sql import browse
+from tests.support.delta import DeltaDb
+from tests.support.harness import Harness, LocalServices
+
+FROZEN = Path(__file__).parent / "format1"
+COLUMNS = "id, status, updated_at"
+DROP = UPath("memory://format1-drop")
+"""A stream remembers its files by digests of their paths, which in memory are the same on every machine."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A stream. Its source's table has the name of its target's."""
+
+    table: str
+    options: dict = field(default_factory=dict)
+    keyed: bool = False
+    conn_id: str | None = "shop"
+    cursor: str | None = "updated_at"
+
+
+APPEND = {"mode": Append()}
+FEEDS = {
+    "upsert": Feed("orders", {"max_rejects": 2}, keyed=True),
+    "keyed_append": Feed("events", APPEND, keyed=True),
+    "keyless_append": Feed("clicks", APPEND),
+    "first_of_two": Feed("visits", APPEND),
+    "second_of_two": Feed("visits", APPEND, conn_id="outlet"),
+    "managed": Feed("batches", {"mode": IntoPartition(action="append")}),
+    "registered": Feed("counted", {"mode": IntoPartition(action="append", level="registered")}),
+    "history": Feed("prices", {"mode": History()}, keyed=True),
+    "retained": Feed("readings", APPEND),
+    "held": Feed("payments", APPEND, conn_id="bank"),
+    "files": Feed("drops", APPEND, conn_id=None, cursor=None),
+    "cursorless": Feed("snapshots", APPEND, cursor=None),
+    "staged_append": Feed("parcels", APPEND),
+    "staged_deletes": Feed("stock", {"deletes": "hard"}, keyed=True),
+    "targetless": Feed("signups"),
+}
+IN_DELTA = ["upsert", "keyless_append", "first_of_two", "second_of_two", "staged_append"]
+SOURCES = {"shop": "sqlite", "outlet": "duckdb", "bank": "postgres"}
+
+
+def feeds_of(engine):
+    return IN_DELTA if engine == "delta" else list(FEEDS)
+
+
+@dataclass(frozen=True)
+class NamedServices(LocalServices):
+    """Streams are named by connection ids, which lead to other databases in each test."""
+
+    databases: dict = field(default_factory=dict)
+    staging_days = 100_000
+
+    def database(self, conn_id):
+        return super().database(self.databases[conn_id].url)
+
+
+class Lake(DeltaTarget):
+    """On the local disk, under the name that it would have in a bucket."""
+
+    def identity(self):
+        return DeltaTarget(uri="s3://lake/shop", table=self.table).identity()
+
+
+class Site:
+    """Empty databases, and the jobs that run between them."""
+
+    def __init__(self, engine, new_db, folder, names):
+        self.engine, self.names, self.staging = engine, names, folder / "staging"
+        self.warehouse = DeltaDb(folder) if engine == "delta" else new_db(engine)
+        used = {FEEDS[name].conn_id for name in names}
+        self.sources = {conn_id: new_db(kind) for conn_id, kind in SOURCES.items() if conn_id in used}
+        self.jobs = Harness(self.staging)
+        self.variables = self.jobs.variables
+        self.jobs.services = NamedServices(self.variables, self.staging, {**self.sources, "warehouse": self.warehouse})
+        if DROP.exists():
+            DROP.fs.rm(DROP.path, recursive=True)
+
+    def source(self, name):
+        feed = FEEDS[name]
+        if feed.conn_id is None:
+            return FileSource(path="memory://format1-drop/*.csv")
+        return SqlSource(conn_id=feed.conn_id, table=feed.table, cursor=feed.cursor)
+
+    def target(self, name):
+        if name == "targetless":
+            return None
+        if self.engine == "delta":
+            return Lake(uri=self.warehouse.path, table=FEEDS[name].table)
+        return SqlTarget(conn_id="warehouse", table=FEEDS[name].table)
+
+    def by_url(self, name):
+        """The target for ``list_edits`` and its like, which would ask Airflow for a connection id."""
+        return self.warehouse.target(FEEDS[name].table)
+
+    def stream(self, name):
+        return Flow(self.source(name), self.target(name)).stream
+
+    def change(self, name, *statements):
+        self.sources[FEEDS[name].conn_id].sql(*statements)
+
+    def add(self, name, *rows):
+        self.sources[FEEDS[name].conn_id].insert(FEEDS[name].table, *rows)
+
+    def load(self, name, **options):
+        return self.jobs.load(self.source(name), self.target(name), task=name, **FEEDS[name].options | options)
+
+    def commit(self, name, batch):
+        return self.jobs.commit(batch, self.target(name), **FEEDS[name].options)
+
+    def hand_over(self):
+        """Runs the extract without a target, and commits its watermark. Returns its range and rows."""
+        batch = self.jobs.extract(self.source("targetless"))
+        rows = [row for chunk in Staging(self.jobs.run()).chunks(batch.parts) for row in chunk.to_pylist()]
+        sole.commit_watermark(self.jobs.run(), batch)
+        return batch.header.reading.range, [_row(row["id"], row["status"], row["updated_at"]) for row in rows]
+
+    def replay(self, name):
+        return mend.replay_rejects(self.jobs.run(), self.target(name), self.stream(name))
+
+    def reset(self, name):
+        maintain.reset(self.jobs.run(), self.target(name), self.stream(name))
+
+    def state(self, name):
+        """The stream's state, and whether the table still has its rows."""
+        with self.target(name).open(self.jobs.run()) as store:
+            return store.state(self.stream(name))
+
+    def browse(self, name):
+        return browse.browse(self.jobs.run(), self.target(name), self.stream(name).name)
+
+    def grid(self, name):
+        with self.browse(name) as browser:
+            return browser.grid(browse.View(), 100)
+
+    def summaries(self, names):
+        found = browse.summaries(self.jobs.run(), {self.stream(name).name: self.target(name) for name in names})
+        return {name: found[self.stream(name).name] for name in names}
+
+    def announcements(self):
+        return {key: stored.parse(Announcement, text) for key, text in self.variables.items() if "_ui." in key}
+
+    def staged(self, name):
+        """The batch that a task left for the next, by way of its XCom."""
+        from airflow_incload.operators.reference import BatchRef, open_batch
+
+        xcom = self.frozen("xcoms.json")[name]
+        return open_batch(self.jobs.run(), BatchRef.deserialize(xcom["data"], xcom["version"]))
+
+    def rows(self, name, where="1 = 1"):
+        found = self.warehouse.sql(f"select {COLUMNS} from {FEEDS[name].table} where {where}")
+        return [_row(*row) for row in found]
+
+    @cached_property
+    def placeholders(self):
+        """What the frozen text has in place of what differs between machines."""
+        found = {f"<{conn_id} file>": str(db.path.resolve()) for conn_id, db in self.sources.items() if not db.server}
+        if bank := self.sources.get("bank"):  # by format 1's formula, since a later release must arrive at the same
+            cluster = bank.one("select system_identifier from pg_control_system()")
+            oid = bank.one("select oid from pg_database where datname = current_database()")
+            parts = [["updated_at", "timestamp"], [], None, "bank/payments", "", f"{cluster}/{oid}"]
+            found["<bank definition>"] = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+        return found
+
+    def filled(self, file):
+        text = file.read_text()
+        for placeholder, value in self.placeholders.items():
+            text = text.replace(placeholder, value)
+        return text
+
+    def frozen(self, name):
+        return json.loads(self.filled(FROZEN / self.engine / name))
+
+    def restore(self):
+        """The whole ledger, the Variables and the staged batches, with the tables of this site's streams."""
+        tables = {FEEDS[name].table for name in self.names}
+        for conn_id, db in self.sources.items():
+            _restore(db, json.loads((FROZEN / "sources" / f"{conn_id}.json").read_text()), tables)
+        for file in (FROZEN / "sources").glob("*.csv"):
+            (DROP / file.name).write_bytes(file.read_bytes())
+        if self.engine == "delta":
+            for table in tables:
+                shutil.copytree(FROZEN / "delta" / "lake" / table, self.warehouse.path / table)
+        else:
+            _restore(self.warehouse, self.frozen("warehouse.json"), tables)
+        self.variables.update(self.frozen("variables.json"))
+        shutil.copytree(FROZEN / self.engine / "staging", self.staging)
+        for manifest in self.staging.rglob("batch.json"):
+            manifest.write_text(self.filled(manifest))
+        return self
+
+
+def _row(id_, status, stamp):
+    return id_, status, stamp and datetime.fromisoformat(str(stamp))
+
+
+def _restore(db, dump, tables):
+    dump = {name: table for name, table in dump.items() if name in tables or name.startswith("_incload_")}
+    statements = [statement for table in dump.values() for statement in table["ddl"]]
+    for name, table in dump.items():
+        rows = ", ".join(f"({', '.join(_literal(db, cell) for cell in row)})" for row in table["rows"])
+        statements += [f"insert into {name} values {rows}"] if rows else []
+    db.sql("begin", *statements, "commit")
+
+
+def _literal(db, cell):
+    if not isinstance(cell, str):
+        return json.dumps(cell)
+    text = cell.replace("\\", "\\\\") if db.engine == "mysql" else cell
+    return "'{}'".format(text.replace("'", "''"))
