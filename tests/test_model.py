@@ -1,139 +1,72 @@
-"""Random writes, late commits, failures, replays and overlapping runs, checked against a plain model."""
+"""Random changes, loads and accidents, with the table checked against a plain model after every step.
 
-import json
+By default each scenario takes a long walk on SQLite, and a short one on every second of the other engines.
+INCLOAD_MODEL_SEEDS=5 runs each on every engine with five seeds, of which all but the first take the long walk.
+"""
+
+import os
 import random
-from collections import Counter
-from contextlib import closing, suppress
+from itertools import product
 
 import pytest
 
-from airflow_incload import Append, Upsert
-from airflow_incload.core.errors import CancelledError
-from airflow_incload.core.run import Run
 from airflow_incload.engines.postgres import fence
-from tests.support.databases import at
+from tests.support.databases import PORTABLE
+from tests.support.delta import DeltaDb
+from tests.support.model import Scenario
+from tests.support.world import World
 
-STEPS = 40
-
-
-class Dying(Run):
-    """Stops at one of the points where a job looks whether it should, which it does before every statement."""
-
-    def __init__(self, services, checks):
-        super().__init__(services)
-        self.checks = checks
-
-    def check(self):
-        self.checks -= 1
-        if self.checks < 0:
-            raise CancelledError("died")
-
-
-class World:
-    def __init__(self, jobs, shop, warehouse, mode, seed):
-        self.jobs, self.shop, self.warehouse, self.mode, self.draw = jobs, shop, warehouse, mode, random.Random(seed)
-        shop.sql(
-            "create table t (id bigint, version bigint, stamp <timestamp>"
-            + (", primary key (id))" if mode == Upsert() else ")")
-        )
-        self.source, self.target = shop.source("t", cursor="stamp", lookback=0), warehouse.target("t")
-        self.rows, self.minute, self.batches, self.open, self.seen = [], 0, [], None, {}
-
-    def stamp(self):
-        self.minute += self.draw.choice([0, 0, 1, 5])
-        return self.draw.choices([at(self.minute), None, at(0).replace(year=2999)], [12, 1, 1])[0]
-
-    def new_row(self):
-        repeat = self.mode == Append() and self.draw.random() < 0.5
-        return (0 if repeat else self.draw.randrange(10**9), 0, self.stamp())
-
-    def insert(self):
-        self.shop.insert("t", row := self.new_row())
-        self.rows.append(row)
-
-    def update(self):
-        if self.rows and self.mode == Upsert():
-            id_, version, _ = self.rows.pop(self.draw.randrange(len(self.rows)))
-            stamp = self.stamp()
-            self.shop.sql(
-                f"update t set version = {version + 1}, stamp = {repr(str(stamp)) if stamp else 'null'} where id = {id_}"
-            )
-            self.rows.append((id_, version + 1, stamp))
-
-    def begin_or_commit(self):
-        if self.open:
-            connection, row = self.open
-            with closing(connection):
-                connection.cursor().execute("commit")
-            self.rows.append(row)
-            self.open = None
-        elif self.shop.server and not self.shop.portable:  # the others have one writer, or no fence
-            self.open = connection, row = self.shop.connect(), self.new_row()
-            connection.cursor().execute("begin")
-            connection.cursor().execute("insert into t values (%s, %s, %s)", row)
-
-    def load(self):
-        self.jobs.load(self.source, self.target, mode=self.mode)
-
-    def extract(self):
-        self.batches.append(self.jobs.extract(self.source, self.target))
-
-    def dedupe(self):
-        if self.batches and self.mode == Upsert():
-            self.batches.append(self.jobs.dedupe(self.batches.pop(), self.target))
-
-    def commit(self):
-        """Any batch, however old, and perhaps not for the first time."""
-        if self.batches:
-            self.jobs.commit(self.draw.choice(self.batches), self.target, mode=self.mode)
-
-    def die(self):
-        self.jobs.run = lambda *_: Dying(self.jobs.services, self.draw.randrange(120))
-        with suppress(CancelledError):
-            self.draw.choice([self.load, self.load, self.extract, self.dedupe, self.commit])()
-        del self.jobs.run
-
-    def lose_variable(self):
-        self.jobs.variables.clear()
-
-    def replay(self):
-        for key, text in self.jobs.variables.items():
-            self.jobs.variables[key] = json.dumps(
-                {**json.loads(text), "watermark": {"type": "timestamp", "value": str(at(0))}}
-            )
-
-    def loaded(self):
-        return self.warehouse.rows("t", "id, version") if "t" in self.warehouse.tables() else []
-
-    def check_step(self):
-        rows = self.loaded()
-        if self.mode == Append():
-            assert not Counter(rows) - Counter(row[:2] for row in self.rows), "a row is doubled"
-        else:
-            assert all(dict(rows).get(id_, -1) >= version for id_, version in self.seen.items()), "a version went back"
-            self.seen = dict(rows)
+COMMON = "insert insert update update delete late_commit load load extract commit die rewind"
+SCENARIOS = {
+    "upsert": Scenario("upsert", "edit edit restamp expire lose_variable", deletes="soft"),
+    "upsert-restored": Scenario("upsert", "insert_below edit expire restore restore empty rename", deletes="hard"),
+    "upsert-two-sources": Scenario("upsert", "insert_below rename", deletes="hard", sources=2),
+    "upsert-rejects": Scenario("upsert", "insert_below", rejects=True),
+    "upsert-touched": Scenario("upsert", "insert_below", trigger="touch"),
+    "append": Scenario("append", "insert_below edit restamp expire restore restore rename"),
+    "append-rejects-touched": Scenario("append", rejects=True, trigger="touch"),
+    "keyless": Scenario("append", "expire empty lose_variable", keyed=False),
+    "keyless-two-sources": Scenario("append", "insert_below restore restore rename", keyed=False, sources=2),
+    "keyless-lowered": Scenario("append", keyed=False, trigger="lower"),
+    "append_new": Scenario("append_new", "edit empty"),
+    "append_higher": Scenario("append_higher", "empty"),
+    "replace": Scenario("replace", "insert_below edit restore restore rename"),
+    "history": Scenario("history", "insert_below edit restamp expire restore restore rename", deletes="hard"),
+    "history-lowered": Scenario("history", "restamp", deletes="soft", trigger="lower"),
+    "partitions-dropped": Scenario("partition", "next_partition next_partition drop_partition load"),
+    "partitions-overwritten": Scenario("overwrite", "next_partition"),
+    "partitions-restored": Scenario("partition", "next_partition insert_below restore restore empty", keyed=False),
+}
+SEEDS = int(os.environ.get("INCLOAD_MODEL_SEEDS", 0))
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.parametrize("mode", [Upsert(), Append()], ids=["upsert", "append"])
-def test_the_target_ends_equal_to_the_model(jobs, new_db, engine, mode, seed, monkeypatch):
+def cases():
+    for number, (name, scenario) in enumerate(SCENARIOS.items()):
+        others = ["postgres", PORTABLE, "mysql", *([] if scenario.trigger else ["duckdb", "delta"])]
+        engines = ["sqlite", *(others if SEEDS else others[number % 2 :: 2])]
+        yield from product([name], engines, range(SEEDS or 1))
+
+
+@pytest.mark.parametrize(("name", "engine", "seed"), list(cases()))
+def test_the_table_follows_the_model(jobs, new_db, tmp_path, monkeypatch, name, engine, seed):
     monkeypatch.setattr(fence, "WAIT_SECONDS", 0)
-    world = World(jobs, new_db(engine), new_db(engine), mode, f"{engine} {mode.name} {seed}")
-    weights = {
-        "insert": 5,
-        "update": 4,
-        "begin_or_commit": 2,
-        "load": 2,
-        "extract": 2,
-        "dedupe": 1,
-        "commit": 3,
-        "die": 2,
-    }
-    weights |= {"lose_variable": 0.5, "replay": 0.3}
-    for action in world.draw.choices(list(weights), list(weights.values()), k=STEPS):
-        getattr(world, action)()
-        world.check_step()
-    if world.open:
-        world.begin_or_commit()
-    world.load()
-    assert world.loaded() == sorted(row[:2] for row in world.rows)
+    scenario, draw = SCENARIOS[name], random.Random(f"{name} {engine} {seed}")
+    shops = [new_db("sqlite" if engine == "delta" else engine) for _ in range(scenario.sources)]
+    world = World(scenario, jobs, shops, DeltaDb(tmp_path) if engine == "delta" else new_db(engine), draw)
+    # Each round has every step, so that even a short walk leaves none out.
+    steps, rounds = f"{COMMON} {scenario.steps}".split(), 4 if seed or engine == "sqlite" else 1
+    walk = [(step, feed) for feed in world.feeds for step in ("insert", "extract", "insert")] + [
+        ("load", world.feeds[0])
+    ]
+    walk += [(step, draw.choice(world.feeds)) for _ in range(rounds) for step in draw.sample(steps, len(steps))]
+    try:
+        for step, feed in walk:
+            world.take(step, feed)
+        for feed in world.feeds:
+            for step in ["late_commit"] * bool(feed.open) + ["load"]:
+                world.take(step, feed)
+    except Exception as error:
+        error.add_note("\n".join([str(scenario), *(f"{number:3} {step}" for number, step in enumerate(world.log, 1))]))
+        raise
+    finally:
+        world.close()
