@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core import registry
 
 if TYPE_CHECKING:
     from airflow_incload.bridge.calls import list_edits as list_edits
@@ -30,25 +31,23 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    **dict.fromkeys(["Append", "AppendHigher", "AppendNew", "History", "Replace", "Upsert"], "core.modes"),
-    **dict.fromkeys(["list_edits", "list_partitions", "revert_edits", "save_edits"], "bridge.calls"),
-    "asset_of": "bridge.signals",
-    "build_dags": "operators.dags",
-    "IntoPartition": "core.partition",
-    "Edit": "core.edits",
-    "DeltaTarget": "targets.delta.target",
-    "FileSource": "sources.files.source",
-    "HttpSource": "sources.http.source",
-    "PythonSource": "sources.python.source",
-    "IncloadError": "core.errors",
-    "SqlSource": "sources.sql.source",
-    "SqlTarget": "targets.sql.target",
+_OTHERS = {
+    "bridge.calls": ["list_edits", "list_partitions", "revert_edits", "save_edits"],
+    "bridge.signals": ["asset_of"],
+    "core.edits": ["Edit"],
+    "core.errors": ["IncloadError"],
+    "core.modes": ["Append", "AppendHigher", "AppendNew", "History", "Replace", "Upsert"],
+    "core.partition": ["IntoPartition"],
+    "operators.dags": ["build_dags"],
 }
-__all__ = sorted(_HOMES)
+_PATHS = {
+    **{path.rpartition(".")[2]: path for kind in ("source", "target") for path in registry.TYPES[kind].values()},
+    **{name: f"{__name__}.{module}.{name}" for module, names in _OTHERS.items() for name in names},
+}
+__all__ = sorted(_PATHS)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _PATHS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return registry.load(_PATHS[name])

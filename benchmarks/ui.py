@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from airflow_incload import SqlSource, SqlTarget
-from airflow_incload.bridge.registry import Announcement
+from airflow_incload.bridge.announcements import Announcement
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
 from airflow_incload.targets.sql import ledger_tables
@@ -93,8 +93,7 @@ def fill_airflow(airflow, streams):
     """What running the tasks would leave behind, which would take hours."""
     runs = [airflow.trigger(f"dag_{d}") for d in range(DAGS)]
     found = [
-        Announcement(each, f"dag_{n // TASKS}", f"t{n}", runs[n // TASKS], -1, now(), True)
-        for n, each in enumerate(streams)
+        Announcement(each, f"dag_{n // TASKS}", f"t{n}", runs[n // TASKS], -1, now()) for n, each in enumerate(streams)
     ]
     variables = [{"key": each.variable, "value": stored.dump(each)} for each in found]
     airflow.rest("PATCH", "variables", json={"actions": [{"action": "create", "entities": variables}]})

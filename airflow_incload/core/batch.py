@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from airflow_incload.core.cursor import Cursor, Window
+from airflow_incload.core.registry import Declaration
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.stored import Value
 from airflow_incload.core.watermark import Dataset, Position, Start, Stream, digest
@@ -108,8 +109,8 @@ class Header:
     """The ids of the rejected rows that this batch loads again."""
     repairs: bool = False
     dataset: Dataset | None = None
-    source: dict[str, Any] | None = None
-    """The source's arguments, if they hold no credential, for a later task that must ask it again."""
+    source: Declaration | None = None
+    """The source, if it holds no credential, for a later task that must ask it again."""
 
     @property
     def is_aside(self) -> bool:

@@ -19,6 +19,7 @@ from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import DedupeOn, LoadOptions, Mode
 from airflow_incload.core.partition import Partition
+from airflow_incload.core.registry import Declaration, arguments_of, declare
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import ColumnType, Schema
@@ -85,13 +86,25 @@ class Connector(ABC):
         """Credentials among its own fields, to be masked in logs."""
         return []
 
+    def shown(self) -> dict[str, Any]:
+        """Its arguments for anyone to see, with ``MASK`` in place of whatever may be a credential."""
+        return arguments_of(self)
+
+    def serialize(self) -> Declaration:
+        """Airflow stores this in the serialized DAG and in a task's rendered fields."""
+        return declare(self, self.shown())
+
+    def __repr__(self) -> str:
+        """Airflow stores this for the arguments of ``partial`` and ``expand``, and for ``default_args``."""
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.shown().items())})"
+
 
 class Source(Connector):
     @abstractmethod
     def open(self, run: Run) -> AbstractContextManager[Reader]: ...
 
-    def arguments(self) -> dict[str, Any] | None:
-        """JSON from which a later task can make this source again, or None if that needs a credential."""
+    def declaration(self) -> Declaration | None:
+        """What a later task can rebuild this source from, or None if that may need a credential."""
         return None
 
 

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.ports import Connector, Endpoint, Services
+from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Dataset, Identity
@@ -93,12 +94,12 @@ class SqlConnector(Connector):
                 label, place = Path(place).stem, str(Path(place).resolve())
         return Identity(f"{label}.{table}", f"{place}/{table}", database=place)
 
-    def __repr__(self) -> str:
-        """Airflow stores this as the rendered field."""
-        shown: dict[str, Any] = {name: value for name, value in vars(self).items() if value}
-        if self.url:
-            shown["url"] = re.sub(r"://.*@", "://***@", self.url, flags=re.DOTALL).partition("?")[0]
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+    def shown(self) -> dict[str, Any]:
+        if not self.url:
+            return super().shown()
+        address, _, query = self.url.partition("?")
+        url = re.sub(r"(?s)://.*@", f"://{MASK}@", address) + (f"?{MASK}" if query else "")
+        return {**super().shown(), "url": MASK if "@" in query or secrets_in(url) else url}
 
 
 def database_file(url: URL, must_exist: bool) -> Path:

@@ -87,7 +87,7 @@ def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
         folder = staging.new_folder()
         chunks = prefetched(batch.chunks)
         parts = staging.write(folder, repeats.filtered(chunks) if repeats else chunks)
-    header = replace(batch.header, source=config.source.arguments())
+    header = replace(batch.header, source=config.source.declaration())
     staged = staging.publish(folder, Manifest(header, parts, delivered=repeats.remembered() if repeats else ""))
     nulls = f", NULL cursors {header.reading.null_cursors:,}" if header.reading.null_cursors else ""
     log.info(

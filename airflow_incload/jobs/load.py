@@ -12,13 +12,13 @@ from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError, IncloadError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Destination, Source, Target
+from airflow_incload.core.registry import rebuild
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Stream, choose_start
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.extract import StreamConfig, begin, log_hold
 from airflow_incload.jobs.staging import Manifest, Staging
-from airflow_incload.sources.sql.source import SqlSource
 
 
 def load_source(
@@ -65,11 +65,13 @@ def load_staged(
 
 
 def _source_of(header: Header) -> Source:
-    if header.source is None:
+    try:
+        source: Source = rebuild("source", header.source)
+    except ConfigError:
         raise ConfigError(
             "deletes must ask the source for its keys. Give the load the extract's source too: source=..."
-        )
-    return SqlSource(**header.source)
+        ) from None
+    return source
 
 
 def _finish(run: Run, header: Header, result: LoadResult) -> LoadResult:

@@ -25,7 +25,7 @@ def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) 
     with opened(run, config) as (reader, start, _):
         batch = begin(run, config, reader, start, everything)
         pieces = reader.split(batch.chunks, shards)
-    header = replace(batch.header, source=config.source.arguments())
+    header = replace(batch.header, source=config.source.declaration())
     log.info("%s: %s, in %s shards", config.stream.source.label, header.reading.range, len(pieces))
     log_hold(header)
     staged = staging.publish(staging.new_folder(), Manifest(header, (), shards=tuple(pieces)))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from airflow.sdk import BaseOperator, TriggerRule
 
-from airflow_incload.bridge.registry import announce
+from airflow_incload.bridge.announcements import announce
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import DedupeOn, check_choice
 from airflow_incload.core.ports import Target
@@ -66,7 +66,7 @@ class IncrementalExtractOperator(FlowOperator):
         from airflow_incload.jobs.shards import gather
 
         config = self.config(context)
-        announce(context, config.stream, self.target)
+        announce(context, config.stream)
         if self._shard_tasks is None:
             return BatchRef.of(extract(run, config, self.full))
         pull, (plan, shard) = context["ti"].xcom_pull, self._shard_tasks

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.bridge import signals
-from airflow_incload.bridge.registry import announce
+from airflow_incload.bridge.announcements import announce
 from airflow_incload.core.modes import Deletes, LoadOptions, Mode, OnSchemaChange, Upsert
 from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.results import LoadResult
@@ -77,7 +77,7 @@ class LoadOperator(BaseLoadOperator):
     """Commit a staged batch, its watermark and its log entry in one transaction.
 
     :param batch: An earlier task's output.
-    :param source: For ``deletes``, when the extract's source has a password in its URL.
+    :param source: For ``deletes``, when the extract's source has a password in its URL or is of your own class.
     """
 
     template_fields: Sequence[str] = ("batch", "target", "source")
@@ -91,7 +91,7 @@ class LoadOperator(BaseLoadOperator):
         from airflow_incload.jobs.load import load_staged
 
         manifest = open_batch(run, self.batch)
-        announce(context, manifest.header.stream, self.target)
+        announce(context, manifest.header.stream)
         return load_staged(run, manifest, self.target, self.rendered_options(context), self.source)
 
 
@@ -136,5 +136,5 @@ class IncrementalLoadOperator(BaseLoadOperator):
         from airflow_incload.jobs.load import load_source
 
         config = StreamConfig(self.source, self.target, self.stream, window(self.backfill, context))
-        announce(context, config.stream, self.target)
+        announce(context, config.stream)
         return load_source(run, config, self.rendered_options(context), self.transform)

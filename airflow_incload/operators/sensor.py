@@ -17,10 +17,11 @@ from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.ports import Source
+from airflow_incload.core.registry import Declaration, rebuild
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Position
 from airflow_incload.operators.stream import StreamOperator
-from airflow_incload.sources.sql.source import SqlSource
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -64,14 +65,14 @@ class NewRowsSensor(BaseSensorOperator, StreamOperator):
             raise (AirflowSkipException if self.soft_fail else AirflowSensorTimeout)(
                 f"No new rows in {self.timeout} s."
             )
-        trigger = NewRowsTrigger(self.source.arguments(), stored.dump(position), self.poke_interval, deadline)
+        trigger = NewRowsTrigger(self.source.declaration(), stored.dump(position), self.poke_interval, deadline)
         self.defer(trigger=trigger, method_name="look")
 
 
 class NewRowsTrigger(BaseTrigger):
-    """Polls a SQL source. One that cannot be sent here, as with a password in its URL, is left to the task."""
+    """Polls a SQL source. One that cannot be rebuilt here, as with a password in its URL, is left to the task."""
 
-    def __init__(self, source: dict[str, Any] | None, position: str, interval: float, deadline: float) -> None:
+    def __init__(self, source: Declaration | None, position: str, interval: float, deadline: float) -> None:
         super().__init__()
         self.source, self.position, self.interval, self.deadline = source, position, interval, deadline
 
@@ -87,10 +88,9 @@ class NewRowsTrigger(BaseTrigger):
         yield TriggerEvent(self.deadline)
 
     def _worth_a_look(self) -> bool:
-        if self.source is None:
-            return True
         try:
-            with SqlSource(**self.source).open(Run(AirflowServices())) as reader:
+            source: Source = rebuild("source", self.source)
+            with source.open(Run(AirflowServices())) as reader:
                 return reader.has_new_rows(stored.parse(Position, self.position))
         except IncloadError:
-            return True  # the task meets it too, and reports it
+            return True  # the task has the source itself, and reports an error if it meets one too

@@ -15,16 +15,12 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import LoadOptions, Mode
 from airflow_incload.core.partition import IntoPartition, Slice
 from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.registry import lookup
 from airflow_incload.core.schema import TableName
 from airflow_incload.jobs import maintain
 from airflow_incload.pipeline.document import Document, nearest
 from airflow_incload.pipeline.model import PartitionBlock, PipelineFile, TableBlock, TargetBlock
 from airflow_incload.pipeline.parse import parse
-from airflow_incload.sources.files.source import FileSource
-from airflow_incload.sources.http.source import HttpSource
-from airflow_incload.sources.sql.source import SqlSource
-from airflow_incload.targets.delta.target import DeltaTarget
-from airflow_incload.targets.sql.target import SqlTarget
 
 T = TypeVar("T")
 _MODES: dict[str, type[Mode]] = {
@@ -122,6 +118,16 @@ def _make(kind: Callable[..., T], what: str, arguments: dict[str, Any]) -> T:
         raise ConfigError(f"{what} has a missing or mistyped value: {error}.") from None
 
 
+def _make_source(name: str, what: str, arguments: dict[str, Any]) -> Source:
+    cls: type[Source] = lookup("source", name)
+    return _make(cls, what, arguments)
+
+
+def _make_target(name: str, what: str, arguments: dict[str, Any]) -> Target:
+    cls: type[Target] = lookup("target", name)
+    return _make(cls, what, arguments)
+
+
 def _source(file: PipelineFile, table: TableBlock) -> Source:
     replaced = {"conn_id", "url"} if table.source.keys() & {"conn_id", "url"} else set()
     block = {key: value for key, value in file.source.items() if key not in replaced} | table.source
@@ -132,16 +138,16 @@ def _source(file: PipelineFile, table: TableBlock) -> Source:
         layers = [layer.get("http") or {} for layer in (file.source, table.source)]
         if not all(isinstance(layer, dict) for layer in layers):
             raise ConfigError("source.http takes keys with values, such as conn_id and endpoint.")
-        return _make(HttpSource, "an HTTP source", {**layers[0], **layers[1], **block, "http": None})
+        return _make_source("http", "an HTTP source", {**layers[0], **layers[1], **block, "http": None})
     if "path" in block:
-        return _make(FileSource, "a file source", block)
+        return _make_source("file", "a file source", block)
     if (
         table.replication_method == "incremental"
         and not table.replication_key
         and "$lastrun" not in f"{table.where}{table.query}".lower()
     ):
         raise ConfigError("INCREMENTAL needs a replication_key.")
-    return _make(SqlSource, "a SQL source", {"table": None if table.query else table.name, **block})
+    return _make_source("sql", "a SQL source", {"table": None if table.query else table.name, **block})
 
 
 def _set(**values: Any) -> dict[str, Any]:
@@ -154,8 +160,8 @@ def _target(block: TargetBlock, table: TableBlock, keys: list[str]) -> Target:
     arguments = _set(**block.model_dump(by_alias=True), track_changes=table.track_changes, show_rows=table.show_rows)
     arguments |= {"table": name, "keys": keys}
     if block.delta:
-        return _make(DeltaTarget, "a Delta target", {**arguments, "uri": block.delta, "delta": None})
-    return _make(SqlTarget, "a SQL target", arguments)
+        return _make_target("delta", "a Delta target", {**arguments, "uri": block.delta, "delta": None})
+    return _make_target("sql", "a SQL target", arguments)
 
 
 def _mode(table: TableBlock, method: str) -> Mode:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -16,17 +17,21 @@ from airflow.models.serialized_dag import SerializedDagModel as Serialized
 from airflow.utils.session import create_session
 from sqlalchemy.orm import Session
 
-from airflow_incload.bridge import registry
-from airflow_incload.bridge.registry import Announcement
+from airflow_incload.bridge.announcements import PREFIX, Announcement, prefix_of
 from airflow_incload.core import stored
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.ports import Target
-from airflow_incload.core.watermark import Stream
+from airflow_incload.core.registry import MASK, rebuild
+from airflow_incload.core.watermark import Identity, Stream
 from airflow_incload.ui import paths
 
 _PRIVATE = (
-    "The target has a login or options in the DAG's own code, or is of a class of your own. Airflow keeps no copy "
-    "of those, so these pages cannot open it. Put them in a connection, and give the target its conn_id."
+    "The target has a login or options in the DAG's own code. Airflow keeps no copy of those, so these pages "
+    "cannot open it. Put them in a connection, and give the target its conn_id."
+)
+_UNREADABLE = (
+    "These pages cannot read Airflow's copy of the target. If airflow-incload was upgraded since the last run, the "
+    "next run renews it. Otherwise the target is of a class of your own, or over [core] max_templated_field_length."
 )
 _MOVED = (
     "The DAG no longer names the target that this stream loaded, or names it by a relative path. "
@@ -39,7 +44,7 @@ class Task:
     """As the DAG's latest version declares it."""
 
     target: str | None
-    """The ``repr``, before templates are rendered."""
+    """Its declaration as JSON text, before templates are rendered."""
     commits: str = ""
     """For a task that commits a watermark, the template that pulls its batch."""
 
@@ -78,7 +83,6 @@ class Entry:
         return paths.page("dags", self.dag_id, "streams", self.stream.name, *parts, **query)
 
 
-target_from = lru_cache(maxsize=4096)(registry.target_from)
 _tasks: dict[str, tuple[str, dict[str, Task]]] = {}
 """By DAG, with the hash of the version that they were read from."""
 
@@ -100,10 +104,10 @@ def entries(dag_ids: Collection[str]) -> list[Entry]:
     return [entry for entry in found if _settle(entry, tasks[entry.dag_id], rendered)]
 
 
-def declared_target(dag_id: str, task_id: str) -> Target | None:
+def declared_target(dag_id: str, task_id: str) -> Identity | None:
     with create_session(scoped=False) as session:
         task = _declared(session, {dag_id}).get(dag_id, {}).get(task_id)
-    return target_from(task.target) if task and task.is_fixed else None
+    return _identity_of(task.target) if task and task.is_fixed else None
 
 
 def _task(entry: Entry, tasks: dict[str, dict[str, Task]]) -> Task:
@@ -111,7 +115,7 @@ def _task(entry: Entry, tasks: dict[str, dict[str, Task]]) -> Task:
 
 
 def _announcements(session: Session, dag_ids: Collection[str]) -> Iterator[Announcement]:
-    prefix = registry.prefix_of(*dag_ids) if len(dag_ids) == 1 else registry.PREFIX
+    prefix = prefix_of(*dag_ids) if len(dag_ids) == 1 else PREFIX
     for variable in session.scalars(sa.select(Variable).where(Variable.key.startswith(prefix, autoescape=True))):
         with suppress(ValueError, IncloadError):  # the next run writes it again
             found = stored.parse(Announcement, variable.val or "")
@@ -139,7 +143,7 @@ def _declared(session: Session, dag_ids: set[str]) -> dict[str, dict[str, Task]]
 def _read_task(fields: dict[str, Any]) -> Task:
     target = fields.get("target")
     commits = fields["task_type"] == "CommitWatermarkOperator"
-    return Task(target if isinstance(target, str) else None, str(fields.get("batch")) if commits else "")
+    return Task(None if target is None else json.dumps(target), str(fields.get("batch")) if commits else "")
 
 
 def _instance(each: Announcement) -> tuple[str, str, str, int]:
@@ -156,7 +160,7 @@ def _rendered_targets(session: Session, announcements: list[Announcement]) -> di
         Rendered.task_id.in_({each.task_id for each in announcements}),
         Rendered.run_id.in_({each.run_id for each in announcements}),
     )
-    return {tuple(instance): str(fields.get("target")) for *instance, fields in session.execute(query)}
+    return {tuple(instance): json.dumps(fields.get("target")) for *instance, fields in session.execute(query)}
 
 
 def _settle(entry: Entry, tasks: dict[str, Task], rendered: dict[tuple[Any, ...], str]) -> bool:
@@ -171,23 +175,34 @@ def _settle(entry: Entry, tasks: dict[str, Task], rendered: dict[tuple[Any, ...]
         return True
     if (text := task.target if task.is_fixed else as_run) is None:
         return False
-    target = target_from(text)
-    if target is None or "***" in text or not last.reachable:
+    target, identity = _target_from(text), _identity_of(text)
+    if target is None:
+        entry.obstacle = _UNREADABLE
+    elif MASK in text:
         entry.obstacle = _PRIVATE
-    elif not _is_at(target, entry.stream.target.place):
+    elif identity is None or identity.place != entry.stream.target.place:
         entry.obstacle = _MOVED
         return not entry.superseded
     else:
         entry.target = target
-        declared = target_from(task.target) if task.target else target
+        declared = _target_from(task.target) if task.target else target
         entry.show_rows = all(getattr(each, "show_rows", False) is True for each in (target, declared))
         entry.show_rows &= not (entry.superseded and task.target is None)  # its author's present word is unknown
     return True
 
 
 @lru_cache(maxsize=4096)
-def _is_at(target: Target, place: str) -> bool:
+def _target_from(text: str) -> Target | None:
     try:
-        return target.identity().place == place
+        target: Target = rebuild("target", json.loads(text))
     except IncloadError:
-        return False
+        return None
+    return target
+
+
+@lru_cache(maxsize=4096)
+def _identity_of(text: str) -> Identity | None:
+    try:
+        return target.identity() if (target := _target_from(text)) else None
+    except IncloadError:
+        return None

@@ -77,7 +77,7 @@ def stream_of_task(visitor: Caller, dag_id: str, task_id: str, run: Text = "", m
     found = [entry for entry in own if any(each.run_id == run for each in entry.announcements)]
     found = found or [entry for entry in own if not entry.superseded]
     if not found and (target := catalog.declared_target(dag_id, task_id)):
-        found = [entry for entry in entries if entry.stream.target == target.identity() and not entry.superseded]
+        found = [entry for entry in entries if entry.stream.target == target and not entry.superseded]
     found = found or entries
     return RedirectResponse(found[0].url(run=run) if len(found) == 1 else paths.page("dags", dag_id), 303)
 

@@ -66,7 +66,7 @@ def test_an_unreachable_server_is_worth_a_retry_and_shows_no_password(jobs, new_
     with pytest.raises(TransientError) as raised:
         jobs.load(source, new_db("sqlite").target())
     assert "s3cret" not in f"{raised.value} {source!r}"
-    assert source.arguments() is None
+    assert source.declaration() is None
 
 
 @pytest.mark.parametrize("url", ["sqlite://", "duckdb:///:memory:", "sqlite:////no/such/folder/x.db", "me:s3cret"])

@@ -1,12 +1,16 @@
 """What DAG authors expect of any operator."""
 
+import asyncio
 import json
 import subprocess
 import sys
+import time
 from datetime import UTC, datetime
 
 import pytest
 
+from airflow_incload.core import stored
+from airflow_incload.core.watermark import Position
 from tests.support import airflow as airflow_support
 from tests.support import servers
 from tests.support.airflow import EXAMPLES
@@ -202,6 +206,51 @@ def test_the_sensor_waits_until_there_is_something_new(airflow, shop, deferrable
     assert airflow.run(dag).tasks["wait"].state == "skipped"
     shop.sql("insert into orders select 4, 'tie', max(updated_at) from orders")
     assert airflow.run(dag).tasks["wait"].state == "success"
+
+
+def test_airflow_stores_a_target_as_its_type_and_arguments(airflow):
+    from airflow.models.renderedtifields import RenderedTaskInstanceFields
+    from airflow.models.serialized_dag import SerializedDagModel
+
+    target = 'SqlTarget(conn_id="warehouse", table="orders_{{ params.n }}")'
+    dag = airflow.dag(f'IncrementalLoadOperator(task_id="load", source={SOURCE}, target={target})', "params={'n': 1}")
+    rendered = RenderedTaskInstanceFields.get_templated_fields(airflow.run(dag).tasks["load"])
+    [task] = SerializedDagModel.get(dag.dag_id).data["dag"]["tasks"]
+    assert [fields["target"] for fields in (task["__var"], rendered)] == [
+        {"type": "sql", "arguments": {"conn_id": "warehouse", "table": table}}
+        for table in ("orders_{{ params.n }}", "orders_1")
+    ]
+
+
+def test_a_load_in_its_own_task_rebuilds_the_source_for_deletes(airflow, shop, warehouse):
+    dag = airflow.dag(f"""
+        source = SqlSource(conn_id="shop", table="orders", cursor="updated_at", lookback=timedelta(minutes=5))
+        extract = IncrementalExtractOperator(task_id="extract", source=source, target={TARGET})
+        UpsertLoadOperator(task_id="load", batch=extract.output, target={TARGET}, deletes="hard", max_delete_share=1)
+        """)
+    airflow.run(dag)
+    shop.sql("delete from orders where id = 2")
+    airflow.run(dag)
+    assert warehouse.rows("orders", "id") == [(1,), (3,)]
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "wakes"),
+    [(lambda source: source, False), (lambda source: source["arguments"], True), (lambda source: None, True)],
+    ids=["declaration", "bare arguments", "nothing"],
+)
+def test_the_trigger_wakes_the_task_early_only_if_it_cannot_poll(shop, stored_as, wakes):
+    from airflow_incload.operators.sensor import NewRowsTrigger
+
+    shop.sql("delete from orders")
+    source, deadline = shop.source(cursor="id").declaration(), time.time() + 2
+    trigger = NewRowsTrigger(stored_as(source), stored.dump(Position()), 0.1, deadline)
+
+    async def events():
+        return [event.payload async for event in trigger.run()]
+
+    assert asyncio.run(events()) == [deadline]
+    assert (time.time() < deadline) is wakes
 
 
 def test_what_runs_before_a_sharded_extract_runs_before_its_shards(airflow):

@@ -10,6 +10,11 @@ from airflow_incload.operators import IncrementalLoadOperator
 HOME = os.environ["AIRFLOW_HOME"]
 products = SqlSource(conn_id="shop", table="products", cursor="updated_at")
 
+
+class OwnTarget(SqlTarget):
+    pass
+
+
 with DAG("assorted", params={"table": "named_by_param"}):
     IncrementalLoadOperator.partial(task_id="mapped", source=products).expand(
         target=[SqlTarget(url=f"duckdb:///{HOME}/lake.duckdb", table=name, show_rows=name == "a") for name in "ab"]
@@ -19,6 +24,7 @@ with DAG("assorted", params={"table": "named_by_param"}):
         "remote": SqlTarget(conn_id="remote", table="products"),
         "delta": DeltaTarget(uri=f"{HOME}/delta", table="products"),
         "private": SqlTarget(url=os.environ["PRIVATE_URL"], table="products"),
+        "own": OwnTarget(conn_id="warehouse", table="own_class"),
     }.items():
         IncrementalLoadOperator(task_id=task_id, source=products, target=target)
     IncrementalLoadOperator(

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 import httpx
 import pytest
 
-from airflow_incload.bridge import registry
+from airflow_incload.bridge.announcements import prefix_of
 from tests.ui.conftest import PASSWORD
 
 pytestmark = pytest.mark.xdist_group("ui")
@@ -137,7 +137,7 @@ def test_each_task_links_to_its_stream(admin, site, dag_id, task_id, map_index, 
 
 def test_every_page_of_every_stream_answers(admin):
     paths = set(re.findall(r'<th scope="row">\s*<a href="/airflow/incload/([^"]+)"', admin.text(wait=1)))
-    assert len(paths) == 15
+    assert len(paths) == 16
     for path in paths:
         for tab in TABS:
             response = admin.get(path + tab)
@@ -155,6 +155,26 @@ def test_a_password_in_a_url_is_not_stored_and_its_target_is_not_opened(admin, s
     page = admin.text(admin.stream("assorted", "private.products"))
     assert "give the target its conn_id" in page
     assert PASSWORD not in page + json.dumps(variables(site))
+
+
+def test_a_subclass_of_a_target_is_not_opened(admin):
+    assert "a class of your own" in admin.text(admin.stream("assorted", "warehouse.own_class"))
+
+
+def test_a_rendered_target_that_is_only_text_breaks_no_page(admin, site):
+    path = admin.stream("assorted", "warehouse.named_by_param")
+    update = "update rendered_task_instance_fields set rendered_fields = '{}' where task_id = 'templated'"
+    [(before,)] = query(
+        site, "select rendered_fields from rendered_task_instance_fields where task_id = 'templated'", "airflow"
+    )
+    query(
+        site, update.format(json.dumps({"target": 'SqlTarget(conn_id="warehouse", table="named_by_param")'})), "airflow"
+    )
+    try:
+        assert all("the next run renews it" in admin.text(path + tab) for tab in TABS)
+        assert "warehouse.named_by_param" in listed(admin.text(wait=1))
+    finally:
+        query(site, update.format(before), "airflow")
 
 
 def test_a_target_that_never_answers_does_not_stall_the_list(admin, site):
@@ -188,7 +208,7 @@ def test_an_edited_variable_cannot_lead_to_another_table(admin, site):
     key, value = next(
         (key, value)
         for key, value in variables(site).items()
-        if key.startswith(registry.prefix_of("shop_catalog")) and "warehouse/products" in value
+        if key.startswith(prefix_of("shop_catalog")) and "warehouse/products" in value
     )
     with changed(site, f"variables/{key}", {"key": key, "value": value.replace("house/products", "house/customers")}):
         page = admin.text(f"{path}/table")

@@ -1,4 +1,4 @@
-"""What needs no server: a stream's status, targets from their repr, charts, and the plugin's weight."""
+"""What needs no server: a stream's status, charts, and the plugin's weight."""
 
 import subprocess
 import sys
@@ -7,8 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_incload import DeltaTarget, SqlTarget
-from airflow_incload.bridge.registry import Announcement, is_reachable, target_from
+from airflow_incload.bridge.announcements import Announcement
 from airflow_incload.core.cursor import now
 from airflow_incload.core.watermark import Identity, Position, Stream, StreamState
 from airflow_incload.targets.sql.browse import Summary
@@ -36,7 +35,7 @@ def failure(hours):
 
 
 def report(*attempts, superseded=False, state=STATE, event=None, **activity):
-    entry = Entry([Announcement(STREAM, "dag", "load", "run", -1, now(), True)], superseded)
+    entry = Entry([Announcement(STREAM, "dag", "load", "run", -1, now())], superseded)
     return Report(entry, Activity(**activity, attempts=list(attempts)), Summary(state, failure=event))
 
 
@@ -62,26 +61,6 @@ def test_a_streams_status(found, status, reason):
     assert found.status == status
     assert reason in found.reason
     assert "42" not in found.reason
-
-
-@pytest.mark.parametrize(
-    ("target", "reachable"),
-    [
-        (SqlTarget(conn_id="dw", table='it\'s "x"', keys=["a", "b"], ledger_schema="meta", show_rows=True), True),
-        (SqlTarget(url="duckdb:////data/lake.duckdb", table="orders"), True),
-        (SqlTarget(url="postgresql://loader:pw@dw/shop", table="orders"), False),
-        (SqlTarget(url="postgresql://dw/shop?sslmode=verify-full", table="orders"), False),
-        (DeltaTarget(uri="s3://lake/shop", table="orders", conn_id="aws"), True),
-        (DeltaTarget(uri="s3://lake/shop", table="orders", storage_options={"aws_region": "eu-west-1"}), False),
-    ],
-)
-def test_a_target_is_reachable_only_if_its_repr_tells_all(target, reachable):
-    assert is_reachable(target) is reachable
-
-
-@pytest.mark.parametrize("text", ["None", "SqlTarget(conn_id=str(1), table='t')", "Upsert()", "SqlTarget(**{})", "("])
-def test_other_text_is_no_target(text):
-    assert target_from(text) is None
 
 
 def test_cells_that_start_like_formulas_are_quoted():

@@ -11,6 +11,7 @@ from typing import Any
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import names
 from airflow_incload.core.ports import Reader, Services, Source
+from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.sources.files.options import Options
@@ -113,9 +114,8 @@ class FileSource(Source):
 
         yield FileReader(self, Options.of(self), run)
 
-    def __repr__(self) -> str:
-        """Airflow stores this as the rendered field."""
-        shown = {name: value for name, value in vars(self).items() if value not in (None, [], "utf-8")}
+    def shown(self) -> dict[str, Any]:
+        path = self.path
         for secret in self.secrets():
-            shown["path"] = shown["path"].replace(secret, "***")
-        return f"FileSource({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+            path = path.replace(secret, MASK)
+        return {**super().shown(), "path": path}

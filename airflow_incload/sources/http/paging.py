@@ -93,10 +93,10 @@ class Paging:
             raise ConfigError(f"paging of type {type_} needs {' and '.join(missing)}.")
         return cls(**{**options, "type": type_})
 
-    def __repr__(self) -> str:
-        return repr(
-            {name: value for name, value in vars(self).items() if value != getattr(Paging, name) or name == "type"}
-        )
+    @property
+    def options(self) -> dict[str, Any]:
+        """As ``of`` takes them."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Paging, name) or name == "type"}
 
     @property
     def _first_number(self) -> int:

@@ -11,6 +11,7 @@ from urllib.parse import SplitResult, parse_qs, parse_qsl, unquote, urlsplit
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError, require
 from airflow_incload.core.ports import Reader
+from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Identity, digest
 from airflow_incload.sources.http.paging import Paging
@@ -122,10 +123,10 @@ class HttpSource(RecordSource):
         return [*(secret for each in options for secret in credentials(each)), *logins, *map(unquote, logins)]
 
     def shown(self) -> dict[str, Any]:
-        shown = {**super().shown(), "endpoint": self.endpoint.partition("?")[0]}
+        shown = {**super().shown(), "endpoint": self.endpoint.partition("?")[0], "paging": self.paging.options}
         if self.url:
             address, _, query = self.url.partition("?")
-            shown["url"] = "***" if "@" in query else re.sub(r"(?s)(^|(?<=://))(?!\w+://).*@", "***@", address)
+            shown["url"] = MASK if "@" in query else re.sub(r"(?s)(^|(?<=://))(?!\w+://).*@", f"{MASK}@", address)
         return shown
 
     @contextmanager

@@ -10,6 +10,7 @@ from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice
 from airflow_incload.core.ports import Source
+from airflow_incload.core.registry import MASK
 
 CursorUnit = Literal["s", "ms", "us", "count"]
 CURSOR_FIELDS = ("cursor", "initial_value", "lookback", "cursor_timezone", "cursor_format")
@@ -54,12 +55,8 @@ class RecordSource(Source):
 
     def shown(self) -> dict[str, Any]:
         """Of a mapping only the names, since a credential may be under any."""
-        given = {name: value for name, value in vars(self).items() if value not in (None, "", {})}
-        return {name: dict.fromkeys(v, "***") if isinstance(v, Mapping) else v for name, v in given.items()}
-
-    def __repr__(self) -> str:
-        """Airflow stores this as the rendered field."""
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.shown().items())})"
+        given = super().shown()
+        return {name: dict.fromkeys(v, MASK) if isinstance(v, Mapping) else v for name, v in given.items()}
 
 
 def mapping(value: Any, what: str) -> dict[str, Any]:

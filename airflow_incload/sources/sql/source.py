@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import names
 from airflow_incload.core.ports import Reader, Services, Source
+from airflow_incload.core.registry import Declaration, arguments_of, declare
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Dataset, Identity
@@ -88,12 +88,8 @@ class SqlSource(SqlConnector, Source):
     def dataset(self, services: Services) -> Dataset | None:
         return self._dataset(services, TableName.parse(self.table, self.schema)) if self.table else None
 
-    def arguments(self) -> dict[str, Any] | None:
-        if self.secrets():
-            return None
-        lookback = f"{self.lookback.total_seconds()}s" if isinstance(self.lookback, timedelta) else self.lookback
-        initial = None if self.initial_value is None else str(self.initial_value)
-        return {**vars(self), "lookback": lookback, "initial_value": initial}
+    def declaration(self) -> Declaration | None:
+        return None if self.secrets() else declare(self, arguments_of(self))
 
     @contextmanager
     def open(self, run: Run) -> Iterator[Reader]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from airflow_incload.core.errors import ConfigError, require
 from airflow_incload.core.modes import names
 from airflow_incload.core.ports import Services, Target
+from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import secrets_in
@@ -90,10 +91,8 @@ class DeltaTarget(Target):
         with connect(storage, run) as db:
             yield DeltaSession(db, names(self.keys))
 
-    def __repr__(self) -> str:
-        """Airflow stores this as the rendered field."""
-        shown = {name: value for name, value in vars(self).items() if value}
-        shown["uri"] = "***" if secrets_in(self.uri) else self.uri.partition("?")[0]
+    def shown(self) -> dict[str, Any]:
+        shown = {**super().shown(), "uri": MASK if secrets_in(self.uri) or "?" in self.uri else self.uri}
         if self.storage_options:
-            shown["storage_options"] = dict.fromkeys(self.storage_options, "***")
-        return f"DeltaTarget({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+            shown["storage_options"] = dict.fromkeys(self.storage_options, MASK)
+        return shown

@@ -1,20 +1,17 @@
 """Tells the UI which streams a DAG has.
 
 A task announces its stream in a Variable. People can edit Variables, so an announcement never says how to reach
-the target. That comes from the target's ``repr``, which Airflow keeps in the serialized DAG and the rendered fields.
+the target. That comes from its declaration, which Airflow keeps in the serialized DAG and the rendered fields.
 """
 
 from __future__ import annotations
 
-import ast
-import importlib
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
-from airflow_incload.core.ports import Target
 from airflow_incload.core.run import log
 from airflow_incload.core.watermark import Stream, digest
 
@@ -22,7 +19,6 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
 PREFIX = "_incload_ui."
-_TARGETS = ("SqlTarget", "DeltaTarget")
 
 
 @dataclass(frozen=True)
@@ -35,8 +31,6 @@ class Announcement:
     run_id: str
     map_index: int
     at: datetime
-    reachable: bool
-    """The target's ``repr`` tells all of it. It does not when a URL has a login or options."""
 
     @property
     def variable(self) -> str:
@@ -47,7 +41,7 @@ def prefix_of(dag_id: str) -> str:
     return f"{PREFIX}{digest(dag_id, length=8)}."
 
 
-def announce(context: Context, stream: Stream, target: Target | None) -> None:
+def announce(context: Context, stream: Stream) -> None:
     """Called as each extract or load begins."""
     from airflow.sdk import Variable
 
@@ -55,26 +49,8 @@ def announce(context: Context, stream: Stream, target: Target | None) -> None:
     map_index = -1 if ti.map_index is None else ti.map_index
     stream = replace(stream, source=replace(stream.source, scope=""))  # a query is not for every reader of Variables
     try:
-        found = Announcement(stream, ti.dag_id, ti.task_id, ti.run_id, map_index, now(), is_reachable(target))
+        found = Announcement(stream, ti.dag_id, ti.task_id, ti.run_id, map_index, now())
         description = f"Lists a stream of {ti.dag_id} in the UI. If you delete it, the next run writes it again."
         Variable.set(found.variable, stored.dump(found), description=description)
     except Exception as error:  # no load fails for the sake of a page
         log.warning("Could not list %s in the UI: %s", stream.name, type(error).__name__)
-
-
-def is_reachable(target: Target | None) -> bool:
-    twin = target_from(repr(target))
-    return twin is not None and not twin.secrets() and vars(twin) == vars(target)
-
-
-def target_from(text: str) -> Target | None:
-    """The target whose ``repr`` this is. Nothing in the text is run."""
-    try:
-        match ast.parse(text, mode="eval").body:
-            case ast.Call(func=ast.Name(id=kind), args=[], keywords=keywords) if kind in _TARGETS:
-                arguments = {str(each.arg): ast.literal_eval(each.value) for each in keywords}
-                target: Target = getattr(importlib.import_module("airflow_incload"), kind)(**arguments)
-                return target
-    except (SyntaxError, TypeError, ValueError):
-        pass
-    return None
