@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core import registry
+from airflow_incload.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from airflow_incload.bridge.calls import list_edits as list_edits
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
     from airflow_incload.sources.sql.source import SqlSource as SqlSource
     from airflow_incload.targets.delta.target import DeltaTarget as DeltaTarget
     from airflow_incload.targets.sql.target import SqlTarget as SqlTarget
-
-__version__ = "0.1.0"
 
 _OTHERS = {
     "bridge.calls": ["list_edits", "list_partitions", "revert_edits", "save_edits"],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_incload import __version__
+from airflow_incload.version import __version__
 
 STAGING_DAYS = 7
 

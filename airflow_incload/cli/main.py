@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from airflow_incload import __version__
 from airflow_incload.core.errors import IncloadError
+from airflow_incload.version import __version__
 
 
 def parser() -> argparse.ArgumentParser:

@@ -6,15 +6,11 @@ import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
-from zoneinfo import available_timezones
+from typing import Any, Literal
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice
 from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
-
-if TYPE_CHECKING:
-    from airflow_incload.sources.files.source import FileSource
 
 Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "excel"]
 
@@ -32,8 +28,20 @@ _TYPES = {
 _EVERY_COLUMN = ""
 
 
+@dataclass(frozen=True)
+class Selection:
+    """Which files to read, and which of their rows."""
+
+    location: str
+    conn_id: str | None
+    cursor: str | None
+    initial_value: Any
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """How to read a file."""
+
     format: str | None
     encoding: str
     delimiter: str | None
@@ -49,35 +57,6 @@ class Options:
     sheet: str | None
     records: str | None
 
-    @classmethod
-    def of(cls, source: FileSource) -> Options:
-        format_ = source.format and _SYNONYMS.get(source.format.lower(), source.format.lower())
-        if format_:
-            check_choice("format", format_, Format)
-        check_choice("decimal", source.decimal, Literal[".", ",", None])
-        check_choice("day_first", source.day_first, Literal[True, False, None])
-        if source.timezone and source.timezone not in available_timezones():
-            raise ConfigError(f"timezone is {source.timezone!r}, which is no zone such as 'UTC' or 'Europe/Paris'.")
-        header = source.header
-        if isinstance(header, str | bool) or (isinstance(header, int) and header < 1):
-            raise ConfigError(f"header is {header!r}. Give its line, counted from 1, or a list of the columns' names.")
-        types = source.types if isinstance(source.types, Mapping | None) else {_EVERY_COLUMN: source.types}
-        return cls(
-            format=format_,
-            encoding=_encoding(source.encoding),
-            delimiter=_delimiter(source.delimiter),
-            header_line=header if isinstance(header, int) else None,
-            column_names=() if isinstance(header, int) else tuple(map(str, header or ())),
-            types={str(name).lower(): _type(str(text)) for name, text in (types or {}).items()},
-            decimal=source.decimal,
-            day_first=source.day_first,
-            timezone=source.timezone,
-            null_values=tuple(map(str, source.null_values)),
-            file_column=source.file_column,
-            sheet=None if source.sheet is None else str(source.sheet),
-            records=source.records,
-        )
-
     def format_of(self, name: str) -> str:
         """The last suffix that tells one counts, as in ``orders.jsonl.1.gz``."""
         told = (_FORMATS.get(suffix) for suffix in reversed(name.lower().rpartition("/")[2].split(".")[1:]))
@@ -92,7 +71,14 @@ class Options:
         return self.types.get(column.lower(), self.types.get(_EVERY_COLUMN))
 
 
-def _encoding(name: str) -> str:
+def parse_format(text: str | None) -> str | None:
+    format_ = text and _SYNONYMS.get(text.lower(), text.lower())
+    if format_:
+        check_choice("format", format_, Format)
+    return format_
+
+
+def parse_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
@@ -100,11 +86,16 @@ def _encoding(name: str) -> str:
     return codecs.lookup(name).name.removesuffix("-sig")
 
 
-def _delimiter(text: str | None) -> str | None:
+def parse_delimiter(text: str | None) -> str | None:
     delimiter = "\t" if text == r"\t" else text
     if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0'):
         raise ConfigError(f"delimiter is {text!r}. Give one ASCII character, such as ';'.")
     return delimiter
+
+
+def parse_types(given: Mapping[str, str] | str | None) -> dict[str, ColumnType]:
+    types = given if isinstance(given, Mapping | None) else {_EVERY_COLUMN: given}
+    return {str(name).lower(): _type(str(text)) for name, text in (types or {}).items()}
 
 
 def _type(text: str) -> ColumnType:

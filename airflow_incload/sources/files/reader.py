@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
@@ -21,18 +21,15 @@ from airflow_incload.sources.files.buffer import FileBuffer
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.cursors import followed
 from airflow_incload.sources.files.listing import QUIET_MINUTES, File, list_files
-from airflow_incload.sources.files.options import Options
+from airflow_incload.sources.files.options import Options, Selection
 from airflow_incload.sources.files.state import FilesState
 from airflow_incload.sources.files.survey import Survey, Unread, survey
-
-if TYPE_CHECKING:
-    from airflow_incload.sources.files.source import FileSource
 
 _MOST_JOINED = 500
 
 
 class FileReader(Reader):
-    def __init__(self, source: FileSource, options: Options, run: Run) -> None:
+    def __init__(self, source: Selection, options: Options, run: Run) -> None:
         self.source, self.options, self.run = source, options, run
 
     @property

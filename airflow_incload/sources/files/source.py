@@ -6,15 +6,23 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
+from zoneinfo import available_timezones
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.modes import names
+from airflow_incload.core.modes import check_choice, names
 from airflow_incload.core.ports import Reader, Services, Source
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Dataset, Identity
-from airflow_incload.sources.files.options import Options
+from airflow_incload.sources.files.options import (
+    Options,
+    Selection,
+    parse_delimiter,
+    parse_encoding,
+    parse_format,
+    parse_types,
+)
 
 _CREDENTIAL = re.compile(r"://[^/:@{]*:([^/]+)@|://[^?]*\?([\w-]+=.*)", re.DOTALL)
 
@@ -112,7 +120,32 @@ class FileSource(Source):
     def open(self, run: Run) -> Iterator[Reader]:
         from airflow_incload.sources.files.reader import FileReader
 
-        yield FileReader(self, Options.of(self), run)
+        yield FileReader(Selection(self.location, self.conn_id, self.cursor, self.initial_value), self._options(), run)
+
+    def _options(self) -> Options:
+        """Checked here and not on construction, since a template may yet become anything."""
+        check_choice("decimal", self.decimal, Literal[".", ",", None])
+        check_choice("day_first", self.day_first, Literal[True, False, None])
+        if self.timezone and self.timezone not in available_timezones():
+            raise ConfigError(f"timezone is {self.timezone!r}, which is no zone such as 'UTC' or 'Europe/Paris'.")
+        header = self.header
+        if isinstance(header, str | bool) or (isinstance(header, int) and header < 1):
+            raise ConfigError(f"header is {header!r}. Give its line, counted from 1, or a list of the columns' names.")
+        return Options(
+            format=parse_format(self.format),
+            encoding=parse_encoding(self.encoding),
+            delimiter=parse_delimiter(self.delimiter),
+            header_line=header if isinstance(header, int) else None,
+            column_names=() if isinstance(header, int) else tuple(map(str, header or ())),
+            types=parse_types(self.types),
+            decimal=self.decimal,
+            day_first=self.day_first,
+            timezone=self.timezone,
+            null_values=tuple(map(str, self.null_values)),
+            file_column=self.file_column,
+            sheet=None if self.sheet is None else str(self.sheet),
+            records=self.records,
+        )
 
     def shown(self) -> dict[str, Any]:
         path = self.path

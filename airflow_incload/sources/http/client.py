@@ -16,7 +16,7 @@ from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from threading import Thread
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
@@ -26,11 +26,8 @@ from airflow_incload.core.errors import ConfigError, DataError, RefusedError, Tr
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.stored import in_utc
 from airflow_incload.sources.cells import to_json
+from airflow_incload.sources.http.options import ClientOptions, split
 from airflow_incload.sources.http.paging import Page, Request
-from airflow_incload.sources.http.source import split
-
-if TYPE_CHECKING:
-    from airflow_incload.sources.http.source import HttpSource
 
 MOST_BYTES = 256 * 2**20
 LONGEST_WAIT = 3_600
@@ -46,7 +43,7 @@ _HOOK_OPTIONS = (
 
 
 @contextmanager
-def connect(source: HttpSource, run: Run) -> Iterator[Client]:
+def connect(source: ClientOptions, run: Run) -> Iterator[Client]:
     extras: dict[str, Any] = {}
     if source.conn_id:
         connection = run.services.connection(source.conn_id)

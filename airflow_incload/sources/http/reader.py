@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from urllib.parse import SplitResult
 
 from airflow_incload.core.errors import ConfigError, DataError
 from airflow_incload.core.run import Run
@@ -13,30 +14,29 @@ from airflow_incload.core.watermark import digest
 from airflow_incload.sources.cells import to_json
 from airflow_incload.sources.http.client import Client
 from airflow_incload.sources.http.drift import PageDrift
+from airflow_incload.sources.http.options import Query
 from airflow_incload.sources.http.paging import Page, Request
 from airflow_incload.sources.http.paths import MISSING, dig, leaves
 from airflow_incload.sources.record_source.reader import Fetched, RecordReader
+from airflow_incload.sources.record_source.source import RecordSource
 from airflow_incload.sources.records import Broken, Records
-
-if TYPE_CHECKING:
-    from airflow_incload.sources.http.source import HttpSource
 
 
 class HttpReader(RecordReader):
-    def __init__(self, source: HttpSource, client: Client, run: Run) -> None:
+    def __init__(self, source: RecordSource, query: Query, address: SplitResult, client: Client, run: Run) -> None:
         super().__init__(source, run)
-        self.source, self.client, self.label = source, client, source.identity().label
-        self.is_told = bool(source.cursor_param)
+        self.query, self.client, self.label = query, client, source.identity().label
+        self.is_told = bool(query.cursor_param)
         # A connection names an API wherever it moves. Another host in a URL may as well be another API.
-        self.server = source.address.netloc.rpartition("@")[2]
+        self.server = address.netloc.rpartition("@")[2]
 
     def fetch(self, records: Records, since: Any, until: Any) -> Fetched:
-        source, at_once, drift = self.source, None, PageDrift(self.source.cursor)
-        request = Request(self.client.url, source.body).asking(source.params)
-        for param, bound in ((source.cursor_param, since), (source.end_param, until)):
+        query, at_once, drift = self.query, None, PageDrift(self.options.cursor)
+        request = Request(self.client.url, query.body).asking(query.params)
+        for param, bound in ((query.cursor_param, since), (query.end_param, until)):
             if param and bound is not None:
                 request = request.having(param, self._as_text(bound))
-        for number, found in enumerate(self._pages(source.paging.first(request), drift), 1):
+        for number, found in enumerate(self._pages(query.paging.first(request), drift), 1):
             for record in found:
                 if isinstance(record, dict):
                     records.add(self._with_cursor(record))
@@ -49,17 +49,17 @@ class HttpReader(RecordReader):
     def _as_text(self, bound: Any) -> Any:
         if not isinstance(bound, date):
             return bound
-        form = self.source.cursor_format
+        form = self.options.cursor_format
         return bound.strftime(form) if form else bound.isoformat().replace("+00:00", "Z")
 
     def _with_cursor(self, record: dict[str, Any]) -> dict[str, Any]:
         """A cursor inside a nested object gets a column of its own."""
-        if (name := self.source.cursor) and name not in record and (value := dig(record, name)) is not MISSING:
+        if (name := self.options.cursor) and name not in record and (value := dig(record, name)) is not MISSING:
             return {**record, name: value}
         return record
 
     def _pages(self, request: Request, drift: PageDrift) -> Iterator[list[Any]]:
-        paging, asked = self.source.paging, {digest(request.url, request.body)}
+        paging, asked = self.query.paging, {digest(request.url, request.body)}
         page = self._get(request, 1)
         yield page.records
         count = len(page.records)
@@ -68,7 +68,7 @@ class HttpReader(RecordReader):
                 return
             if (mark := digest(following.url, following.body)) in asked:
                 raise self._loop(f"page {number} leads back to a page that was read")
-            if number >= self.source.max_pages:
+            if number >= self.query.max_pages:
                 raise DataError(
                     f"{self.label}: there are more than {number:,} pages. Raise max_pages if that is right."
                 )
@@ -86,7 +86,7 @@ class HttpReader(RecordReader):
         return DataError(f"{self.label}: the paging goes in a loop: {found}. Check paging; nothing was loaded.")
 
     def _get(self, request: Request, number: int) -> Page:
-        what, path = f"{self.label}, page {number}", self.source.records
+        what, path = f"{self.label}, page {number}", self.query.records
         page = self.client.get(request, what)
         found = dig(page.body, path) if path else page.body
         if found is None or page.body == {}:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import SplitResult, parse_qs, parse_qsl, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qs, parse_qsl, unquote
 
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError, require
@@ -14,6 +14,7 @@ from airflow_incload.core.ports import Reader
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Identity, digest
+from airflow_incload.sources.http.options import ClientOptions, Query, split
 from airflow_incload.sources.http.paging import Paging
 from airflow_incload.sources.record_source.source import (
     CURSOR_FIELDS,
@@ -104,12 +105,12 @@ class HttpSource(RecordSource):
         return "/".join(filter(None, (part.strip("/") for part in parts)))
 
     @property
-    def _query(self) -> str:
+    def _query_string(self) -> str:
         return "&".join(text.partition("?")[2] for text in (self.url or "", self.endpoint))
 
     def identity(self) -> Identity:
         selection = [
-            without_credentials(o) for o in (parse_qs(self._query), self.params, self.headers, self.body or {})
+            without_credentials(o) for o in (parse_qs(self._query_string), self.params, self.headers, self.body or {})
         ]
         scope = digest(selection, self.records) if any(selection) or self.records else ""
         origin = self.conn_id or "http"
@@ -117,7 +118,7 @@ class HttpSource(RecordSource):
 
     def secrets(self) -> list[str]:
         """Asked for before the fields are rendered, when ``url`` need not be a URL yet."""
-        options = (dict(parse_qsl(self._query)), self.params, self.headers, self.body or {})
+        options = (dict(parse_qsl(self._query_string)), self.params, self.headers, self.body or {})
         # A login without a password is a key.
         logins = re.findall(r"^\w+://(?:[^:/@]*:(?!@))?([^/]+?):?@", self.url or "")
         return [*(secret for each in options for secret in credentials(each)), *logins, *map(unquote, logins)]
@@ -135,14 +136,22 @@ class HttpSource(RecordSource):
         from airflow_incload.sources.http.client import connect
         from airflow_incload.sources.http.reader import HttpReader
 
-        with connect(self, run) as client:
-            yield HttpReader(self, client, run)
-
-
-def split(url: str, what: str) -> SplitResult:
-    try:
-        parts = urlsplit(url)
-        parts.port  # noqa: B018  it raises where a password was cut at a slash
-    except ValueError:  # the text is not shown, since a password may be anywhere in it
-        raise ConfigError(f"{what} is not a valid URL. Percent-encode any '[', '/' or '@' in a password.") from None
-    return parts
+        options = ClientOptions(
+            conn_id=self.conn_id,
+            address=self.address,
+            endpoint=self.endpoint,
+            headers=self.headers,
+            timeout=self.timeout,
+            retries=self.retries,
+        )
+        query = Query(
+            params=self.params,
+            body=self.body,
+            cursor_param=self.cursor_param,
+            end_param=self.end_param,
+            records=self.records,
+            paging=self.paging,
+            max_pages=self.max_pages,
+        )
+        with connect(options, run) as client:
+            yield HttpReader(self, query, options.address, client, run)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -13,26 +13,23 @@ import pyarrow as pa
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import Run
 from airflow_incload.sources.record_source.reader import Fetched, RecordReader
+from airflow_incload.sources.record_source.source import RecordSource
 from airflow_incload.sources.records import Records
-
-if TYPE_CHECKING:
-    from airflow_incload.sources.python.source import PythonSource
 
 
 class PythonReader(RecordReader):
-    def __init__(self, source: PythonSource, run: Run) -> None:
+    def __init__(self, source: RecordSource, function: Callable[..., Any], kwargs: Mapping[str, Any], run: Run) -> None:
         super().__init__(source, run)
-        self.source = source
+        self.function, self.kwargs = function, kwargs
 
     def fetch(self, records: Records, since: Any, until: Any) -> Fetched:
-        function = self.source.function
-        end = {"until": until} if "until" in inspect.signature(function).parameters else {}
-        items = function(since, **end, **self.source.kwargs)
+        end = {"until": until} if "until" in inspect.signature(self.function).parameters else {}
+        items = self.function(since, **end, **self.kwargs)
         if isinstance(items, Mapping | pd.DataFrame | pa.RecordBatch | pa.Table):
             items = [items]
         if not isinstance(items, Iterable):
             raise DataError(
-                f"{self.source.name}: the function returned {type(items).__name__}. "
+                f"{self.options.identity().label}: the function returned {type(items).__name__}. "
                 "It must yield or return dicts, DataFrames or Arrow batches."
             )
         with closing(items) if isinstance(items, Generator) else nullcontext():

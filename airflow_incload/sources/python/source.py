@@ -69,4 +69,4 @@ class PythonSource(RecordSource):
     def open(self, run: Run) -> Iterator[Reader]:
         from airflow_incload.sources.python.reader import PythonReader
 
-        yield PythonReader(self, run)
+        yield PythonReader(self, self.function, self.kwargs, run)
