@@ -13,9 +13,9 @@ from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Dataset
-from airflow_incload.operators.backfill import Backfill, window
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.operators.reference import open_batch
+from airflow_incload.operators.stream import FlowOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -105,36 +105,21 @@ class UpsertLoadOperator(LoadOperator):
         super().__init__(mode=Upsert(ignore_case=ignore_case), **kwargs)
 
 
-class IncrementalLoadOperator(BaseLoadOperator):
+class IncrementalLoadOperator(BaseLoadOperator, FlowOperator):
     """Extract, dedupe and load in one task that streams, with no files in between.
 
-    :param source: Where the rows come from.
-    :param stream: A name for the stream, in place of the one made from source and target.
-    :param backfill: ``(start, end)`` or ``"data_interval"``: load that range and leave the watermark alone.
+    It takes the arguments of both its bases: ``source``, ``stream`` and ``backfill``, and those of every load.
+
     :param transform: A function from DataFrame to DataFrame, applied to each chunk on its way.
     """
 
-    template_fields = ("source", "target", "stream", "backfill")
-
-    def __init__(
-        self,
-        *,
-        source: Source,
-        stream: str | None = None,
-        backfill: Backfill | None = None,
-        transform: Callable[[Any], Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, transform: Callable[[Any], Any] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.source = source
-        self.stream = stream
-        self.backfill = backfill
         self.transform = transform
 
     def load(self, run: Run, context: Context) -> LoadResult:
-        from airflow_incload.jobs.extract import StreamConfig
         from airflow_incload.jobs.load import load_source
 
-        config = StreamConfig(self.source, self.target, self.stream, window(self.backfill, context))
+        config = self.config(context)
         announce(context, config.stream)
         return load_source(run, config, self.rendered_options(context), self.transform)

@@ -53,6 +53,24 @@ def test_fields_are_templated_anew_for_each_run(airflow, warehouse):
         assert len(warehouse.rows(f"orders_{n}")) == n
 
 
+def test_the_one_task_load_takes_a_streams_arguments_from_anywhere(airflow, warehouse):
+    dag = airflow.dag(
+        """
+        IncrementalLoadOperator(task_id="load", stream="{{ params.name }}")
+        IncrementalLoadOperator.partial(task_id="backfill", stream="{{ params.name }}").expand(
+            backfill=[("2020-01-01", "2021-01-01")]
+        )
+        """,
+        f"params={{'name': 'named'}}, default_args={{'source': {SOURCE}, 'target': {TARGET}}}",
+    )
+    run = airflow.run(dag)
+    assert [(each["stream"], each["read"]) for each in (run.xcom("load"), run.xcom("backfill", 0))] == [
+        ("named", 3),
+        ("named", 0),
+    ]
+    assert dag.get_task("load").template_fields == ("source", "target", "stream", "backfill")
+
+
 def test_every_step_can_be_mapped(airflow, warehouse):
     dag = airflow.dag(f"""
         sources = [SqlSource(conn_id="shop", table="orders", cursor="id", where=f"id = {{n}}") for n in (1, 2)]
