@@ -13,7 +13,7 @@ import yaml
 
 from airflow_incload.core.errors import ConfigError
 
-Connector = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 MOST_BYTES = 5_000_000
 _MOST_VALUES = 500_000
@@ -25,7 +25,7 @@ _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 class Document:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lines: dict[Connector, int] = {}
+        self._lines: dict[KeyPath, int] = {}
         try:
             if path.stat().st_size > MOST_BYTES:
                 raise ConfigError(f"{path}: a pipeline file has at most {MOST_BYTES:,} bytes.")
@@ -41,12 +41,12 @@ class Document:
         except yaml.YAMLError:
             raise ConfigError(f"{path} is not text in UTF-8. Save it as that.") from None
 
-    def error(self, place: Connector, problem: str) -> ConfigError:
+    def error(self, place: KeyPath, problem: str) -> ConfigError:
         line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), 1)
         where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
         return ConfigError(f"{self.path}, line {line}{f', {where}' if where else ''}: {problem}")
 
-    def _value(self, node: yaml.Node, place: Connector) -> Any:
+    def _value(self, node: yaml.Node, place: KeyPath) -> Any:
         self._lines.setdefault(place, node.start_mark.line + 1)
         if len(self._lines) > _MOST_VALUES or len(place) > _DEEPEST:
             raise self.error(place[:2], "it is nested too deeply, or its aliases repeat too much.")
@@ -57,7 +57,7 @@ class Document:
         text = re.sub(r"\$\{(\w+)\}", lambda match: self._variable(match[1], place), node.value)
         return text if getattr(node, "style", None) else _plain(text)
 
-    def _mapping(self, node: yaml.MappingNode, place: Connector) -> dict[str, Any]:
+    def _mapping(self, node: yaml.MappingNode, place: KeyPath) -> dict[str, Any]:
         own = set()
         for key, _ in node.value:
             self._lines[(*place, str(key.value))] = key.start_mark.line + 1
@@ -68,7 +68,7 @@ class Document:
         yaml.constructor.SafeConstructor().flatten_mapping(merged)
         return {str(key.value): self._value(value, (*place, str(key.value))) for key, value in merged.value}
 
-    def _variable(self, name: str, place: Connector) -> str:
+    def _variable(self, name: str, place: KeyPath) -> str:
         if name not in os.environ:
             raise self.error(place, f"the environment variable {name} is not set.")
         return os.environ[name]

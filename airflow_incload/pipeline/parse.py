@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.pipeline.document import Connector, Document, nearest
+from airflow_incload.pipeline.document import Document, KeyPath, nearest
 from airflow_incload.pipeline.model import PipelineFile, TableBlock
 
 
@@ -51,7 +51,7 @@ def _keys(model: type[BaseModel]) -> list[str]:
     return [key for name, field in model.model_fields.items() for key in _spellings(name, field)]
 
 
-def _model_at(place: Connector) -> type[BaseModel]:
+def _model_at(place: KeyPath) -> type[BaseModel]:
     model: type[BaseModel] = PipelineFile
     for step in place:
         if field := model.model_fields.get(str(step)):

@@ -83,7 +83,7 @@ def stream_of_task(visitor: Caller, dag_id: str, task_id: str, run: Text = "", m
 
 
 @dataclass
-class Sidebar:
+class LoadHistory:
     recent: list[Record] = field(default_factory=list)
     log: list[Record] = field(default_factory=list)
     schema_changes: list[Record] = field(default_factory=list)
@@ -96,7 +96,7 @@ def loads(
     visitor: Caller, entry: Readable, run: Text = "", before: Annotated[datetime | None, Query(gt=_EPOCH)] = None
 ) -> Response:
     frame, before = Frame(visitor, entry), before and in_utc(before)
-    history = frame.read(lambda browser: _history(browser, frame.report, run, before)) or Sidebar()
+    history = frame.read(lambda browser: _history(browser, frame.report, run, before)) or LoadHistory()
     tries = [each for each in failed_tries(entry, _LOG_ROWS + 1, before, run) if not _is_logged(each, history.log)]
     log = sorted([*history.log, *tries], key=lambda each: each["finished_at"], reverse=True)
     return frame.page(
@@ -110,11 +110,11 @@ def loads(
     )
 
 
-def _history(browser: Browser, report: Report, run: str, before: datetime | None) -> Sidebar:
+def _history(browser: Browser, report: Report, run: str, before: datetime | None) -> LoadHistory:
     if report.summary.state:
         _, report.intact = browser.session.state(report.entry.stream)
     events = browser.events(["failure", "reset", "log_deletion"], _LOG_ROWS + 1, before, run)
-    return Sidebar(
+    return LoadHistory(
         recent=browser.loads(chart.BARS),
         log=[*({**load, "kind": "load"} for load in browser.loads(_LOG_ROWS + 1, before, run_id=run)), *events],
         schema_changes=browser.schema_changes(10),
