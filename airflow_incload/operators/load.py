@@ -113,6 +113,8 @@ class IncrementalLoadOperator(BaseLoadOperator, FlowOperator):
     :param transform: A function from DataFrame to DataFrame, applied to each chunk on its way.
     """
 
+    target: Target
+
     def __init__(self, *, transform: Callable[[Any], Any] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.transform = transform
