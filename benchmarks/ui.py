@@ -17,7 +17,7 @@ from airflow_incload import SqlSource, SqlTarget
 from airflow_incload.bridge.announcements import Announcement
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
-from airflow_incload.targets.sql import ledger_tables
+from airflow_incload.ledger import tables as ledger_tables
 from airflow_incload.ui.demo.local import LocalAirflow
 from tests.support import servers
 from tests.support.databases import Db

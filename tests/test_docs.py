@@ -16,8 +16,8 @@ from airflow_incload.engines.duckdb import types as duckdb
 from airflow_incload.engines.mysql import types as mysql
 from airflow_incload.engines.postgres import types as postgres
 from airflow_incload.engines.sqlite import types as sqlite
+from airflow_incload.ledger.tables import ALL
 from airflow_incload.pipeline.model import PipelineFile, TableBlock
-from airflow_incload.targets.sql.ledger_tables import ALL
 from tests.support.airflow import EXAMPLES
 
 ROOT = Path(__file__).parents[1]

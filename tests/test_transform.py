@@ -127,7 +127,7 @@ def test_broken_rows_pass_the_function_by(load, warehouse):
 
 def test_rows_that_a_dedupe_set_aside_are_dropped(jobs, shop, source, target):
     jobs.load(source, target)
-    shop.insert("orders", (4, "new", at(180)))
+    shop.insert("orders", (4, "new", at(120)))
     deduped = jobs.dedupe(jobs.extract(source, target), target)
     batch = transform_staged(jobs.run(), deduped, lambda orders: orders.assign(n=1)).manifest
     assert (len(deduped.set_aside), batch.set_aside) == (1, ())
@@ -189,3 +189,14 @@ def test_deletes_refuse_a_key_that_the_transform_changes(load, shop, warehouse, 
     with pytest.raises(RefusedError, match="the transform changes the key email"):
         load(shop.source("people"), target, transform=lower, deletes="hard")
     assert warehouse.rows("orders") == [("a@x",), ("b@x",), ("c@x",)]
+
+
+def test_deletes_go_on_in_a_quiet_run_under_a_renamed_key(load, shop, warehouse, source, target):
+    def renamed(orders):
+        return orders.rename(columns={"id": "number", "updated_at": "stamp"}).assign(size=orders["status"].str.len())
+
+    load(source, target, transform=renamed, deletes="hard")
+    shop.sql("delete from orders where id = 1")
+    assert load(source, target, transform=renamed, deletes="hard").counts.deleted == 1
+    assert load(source, target, transform=renamed, deletes="hard").load_id is None
+    assert warehouse.rows("orders", "number") == [(2,), (3,)]

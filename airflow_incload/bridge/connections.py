@@ -9,7 +9,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_incload.core.errors import ConfigError, TransientError, require
-from airflow_incload.core.ports import Endpoint
+from airflow_incload.core.services import Endpoint
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection

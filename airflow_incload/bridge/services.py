@@ -1,4 +1,4 @@
-"""``core.ports.Services``, from Airflow."""
+"""``core.services.Services``, from Airflow."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from airflow_incload.core.errors import TransientError
-from airflow_incload.core.ports import Endpoint, Variables
+from airflow_incload.core.services import Endpoint, Variables
 from airflow_incload.provider import STAGING_DAYS
 
 if TYPE_CHECKING:
@@ -34,6 +34,11 @@ class TaskVariables:
         from airflow.sdk import Variable
 
         Variable.set(key, value, description=DESCRIPTION)
+
+    def delete(self, key: str) -> None:
+        from airflow.sdk import Variable
+
+        Variable.delete(key)
 
 
 @dataclass(frozen=True)

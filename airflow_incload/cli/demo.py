@@ -55,7 +55,7 @@ def demo() -> int:
         print(_ROW.format("run", "read", "inserted", "updated", "unchanged", "expired", "watermark"))
         for row in json.loads((home / "rows.json").read_text()):
             print(_ROW.format(*row))
-    print("\nEach run reads the row at the watermark again, and finds it unchanged.")
+    print("\nEach run reads only what changed since the one before.")
     print(f"The DAG: {examples() / DAG_ID}.py\nAirflow's log: {log.name}")
     return 0
 

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, TypeAlias
 
 from airflow_incload.core.cursor import Cursor, Window
+from airflow_incload.core.facts import Origin, Span
 from airflow_incload.core.registry import Declaration
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.stored import Value
@@ -32,6 +33,10 @@ BROKEN = "_incload_broken"
 """Text: why a record could not be split into fields, and NULL for the others. Its columns are all NULL."""
 RAW = "_incload_raw"
 """Text: a broken record as it was read."""
+FILE = "_incload_file"
+"""Text: an id of the row's file that outlives a rename. An append stores it."""
+PENDING = "_incload_pending"
+"""1 for a row that the next load reads anyway, in a reconciliation."""
 
 
 def absent(column: str) -> str:
@@ -51,6 +56,20 @@ class Reading:
     """The column of these rows that orders the versions of a key."""
     range: str = "all rows"
     """What was asked for, for the log."""
+    start: Value = None
+    """The lowest cursor that was asked for."""
+    skips_boundary: bool = False
+    """The rows up to the last watermark, and those with a NULL cursor, are unchanged and were left out."""
+    late: tuple[Span, ...] = ()
+    """Ranges below ``start`` that the recheck has added."""
+    files: dict[str, str] | None = None
+    """For a source of files, the ids of those that were read from their beginning, by name."""
+    carries_file: bool = False
+    """The rows have the column ``FILE``."""
+    by_file: bool = False
+    """Any of them that an append has loaded before has it in the table too."""
+    gone_rejects: tuple[str, ...] = ()
+    """The ids of listed rejects whose rows the source no longer has."""
     complete: bool = False
     """These are all the rows that the source has."""
     current: bool = False
@@ -62,8 +81,12 @@ class Reading:
     null_cursors: int = 0
     by_row_version: bool = False
     transformed: bool = False
+    untried: bool = False
+    """The transform had no rows, so what it does to the columns is a guess."""
     derived: tuple[str, ...] = ()
     """Columns that a transform made. They may come out differently when a row is read again."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The source's names for columns that a transform has only renamed."""
     last_shard_at: datetime | None = None
     """When the last of its shards began to read."""
 
@@ -101,13 +124,16 @@ class Header:
     start: Start
     schema: Schema
     reading: Reading
-    receipt: str
+    idempotency_key: str
     """The same on every try of a task in a run. It guards loads that cannot recognise their own rows."""
     window: Window | None = None
     """Set for a backfill."""
     replays: tuple[str, ...] = ()
     """The ids of the rejected rows that this batch loads again."""
     repairs: bool = False
+    origin: Origin | None = None
+    recognised: tuple[str, ...] = ()
+    """Streams whose tables the source knows for its own, although their origins do not show it."""
     dataset: Dataset | None = None
     source: Declaration | None = None
     """The source, if it holds no credential, for a later task that must ask it again."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from airflow_incload.core.errors import ConfigError
 
+KEEP_EDITS = ("upsert", "append_new", "append_higher", "replace")
+"""The other modes tell a row by its content, which an edit changes."""
 MOST_EDITS = 1_000_000
 """In one table. Every load reads them all."""
 
@@ -27,7 +29,7 @@ class Edit:
     @classmethod
     def of(cls, given: Edit | Mapping[str, Any], by: str | None = None) -> Edit:
         if isinstance(given, Edit):
-            return given
+            return replace(given, by=given.by or by)
         if not isinstance(given, Mapping) or not {"key", "column", "value"} <= given.keys():
             raise ConfigError(f"An edit needs key, column and value, and may have who and when. Found {given!r:.200}.")
         when = given.get("when")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_incload.core.batch import absent
 from airflow_incload.core.schema import MOMENTS, Column, ColumnType, Kind
 from airflow_incload.core.values import arrow_type, as_text, convert_or_null, is_text
 
+REQUIRED = "is not allowed in a key or required column"
 Misfits = Iterator[tuple["pa.BooleanArray", str]]
 """Which values fail a check, and the reason, worded to follow the value."""
 
@@ -34,15 +36,20 @@ class Reject:
 
 
 def fit(
-    chunk: pa.RecordBatch, pairs: Sequence[tuple[Column, Column]], limits: Limits
+    chunk: pa.RecordBatch, pairs: Sequence[tuple[Column, Column]], limits: Limits, may_omit: Collection[str] = ()
 ) -> tuple[pa.RecordBatch, list[Reject]]:
-    """Convert each source column to its target column. Rejected rows are still there, for the caller."""
+    """Convert each source column to its target column. Rejected rows are still there, for the caller.
+
+    :param may_omit: Required columns that a record may leave out, since a stored row has a value for them.
+    """
     arrays, rejects = [], []
     for source, target in pairs:
         original = chunk.column(source.name)
         array, misfits = _fit_array(original, source.type, target.type, limits)
         if not target.nullable and original.null_count:
-            misfits.append((original.is_null(), "is not allowed in a key or required column"))
+            excused = source.sparse and target.name in may_omit
+            nulls = pc.and_not(original.is_null(), chunk[absent(source.name)]) if excused else original.is_null()
+            misfits.append((nulls, REQUIRED))
         for mask, reason in misfits:
             for row in pc.indices_nonzero(mask).to_pylist():
                 rejects.append(Reject(row, target.name, f"{_show(original, row)} {reason}"))

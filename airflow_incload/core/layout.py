@@ -24,10 +24,20 @@ class Layout:
     widened: list[Column] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     """In words, for the log."""
+    generated: list[str] = field(default_factory=list)
+    """The source's columns that the target computes, and so takes no value for."""
 
     @property
     def columns(self) -> list[Column]:
         return [target for _, target in self.pairs]
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(tuple(self.columns))
+
+    @property
+    def names(self) -> list[str]:
+        return [target.name for _, target in self.pairs]
 
     @property
     def text_keys(self) -> list[str]:
@@ -36,15 +46,25 @@ class Layout:
     def column(self, name: str) -> Column:
         return next(column for column in self.columns if column.name == name)
 
+    def only(self, names: Sequence[str]) -> Layout:
+        """For rows that have just those of the target's columns."""
+        pairs = {target.name: (source, target) for source, target in self.pairs}
+        keys = [name for name in self.keys if name in names]
+        return Layout(keys, self.cursor if self.cursor in names else None, [pairs[name] for name in names])
+
     def source_names(self, names: Sequence[str]) -> list[str]:
         by_target = {target.name: source.name for source, target in self.pairs}
         return [by_target[name] for name in names]
 
 
 def choose_keys(table: str, declared: Sequence[str], source: Schema, existing: Schema | None) -> list[str]:
-    """The declared keys, else the target's primary key, else the source's, by the source's names."""
+    """The declared keys, else the target's primary key, else the source's, by the source's names.
+
+    A primary key that adds columns to the source's, as partitioning demands, does not make them part of a row's name.
+    """
     if not declared and existing and existing.key and all(map(source.find, existing.key)):
-        declared = existing.key
+        declared = [source.get(name, "").name for name in existing.key]
+        declared = () if source.unique_on(declared) and len(source.key) < len(declared) else declared
     return [source.get(name, f"{table}: the key").name for name in declared or source.key]
 
 
@@ -80,6 +100,7 @@ def plan_layout(
                 layout.added.append(target)
                 layout.changes.append(f"new column {column.name} ({wanted})")
         elif target.generated and not is_key:
+            layout.generated.append(target.name)
             continue
         elif target.type.inferred:  # a column without a type takes any
             target = replace(target, type=replace(wanted, native=target.type.native))

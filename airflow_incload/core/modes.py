@@ -22,6 +22,8 @@ LOAD_NUMBER = "_incload_load"
 class Mode:
     name: ClassVar[str]
     needs_keys: ClassVar[bool] = True
+    appends: ClassVar[bool] = False
+    """It adds every row that is new, so it must know which are not."""
 
     @property
     def reads_everything(self) -> bool:
@@ -56,6 +58,7 @@ class Append(Mode):
 
     name = "append"
     needs_keys = False
+    appends = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,10 +148,14 @@ class LoadOptions:
         if not isinstance(self.mode, Mode):
             raise ConfigError(f"mode is {self.mode!r}. Give a mode such as Upsert() or Append().")
         check_choice("on_schema_change", self.on_schema_change, OnSchemaChange)
-        if not 0 <= self.max_delete_share <= 1:
-            raise ConfigError(f"max_delete_share is {self.max_delete_share}. Give a share from 0 to 1.")
-        if self.max_rejects < 0 or (self.max_rejects > 1 and self.max_rejects % 1):
-            raise ConfigError(f"max_rejects is {self.max_rejects}. Give a count, or a share such as 0.01.")
+        if not (_is_number(self.max_delete_share) and 0 <= self.max_delete_share <= 1):
+            raise ConfigError(f"max_delete_share is {self.max_delete_share!r}. Give a share from 0 to 1.")
+        limit = self.max_rejects
+        if not (_is_number(limit) and (0 <= limit < 1 or (limit > 0 and limit % 1 == 0))) or repr(limit) == "1.0":
+            raise ConfigError(
+                f"max_rejects is {limit!r}. Give a count such as 1 or 100, or a share below 1 such as 0.01. "
+                "It is not templated."
+            )
         if self.deletes is not None:
             check_choice("deletes", self.deletes, Deletes)
             if not isinstance(self.mode, Upsert | History):
@@ -159,3 +166,7 @@ class LoadOptions:
     @property
     def ignore_case(self) -> bool:
         return isinstance(self.mode, Upsert | AppendNew) and self.mode.ignore_case
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

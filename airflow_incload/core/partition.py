@@ -53,6 +53,7 @@ class Slice:
 @dataclass(frozen=True, kw_only=True)
 class IntoPartition(Mode):
     needs_keys = False
+    appends = True
     name = "partition"
 
     action: Action = "new"
@@ -109,7 +110,7 @@ class Partition:
     level: Level
     created_at: datetime
     updated_at: datetime
-    receipt: str
+    idempotency_key: str
     """Of the task that made it, whose retries may find it there."""
     columns: dict[str, ColumnType]
     read_at: datetime
@@ -139,7 +140,7 @@ def check_entry(table: str, mode: IntoPartition, header: Header, existing: Parti
     if existing is None:
         return
     about = f"{table}: the partition {existing.name}"
-    if mode.action == "new" and existing.receipt != header.receipt:
+    if mode.action == "new" and existing.idempotency_key != header.idempotency_key:
         raise RefusedError(f"{about} exists already. Append to it or overwrite it; nothing was loaded.")
     if existing.level != mode.level:
         raise RefusedError(f"{about} is {existing.level}, but this load is {mode.level}; nothing was loaded.")

@@ -17,57 +17,18 @@ from airflow_incload.core.batch import Batch, Chunks, Extraction, Header, Readin
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.facts import Loss, Origin
 from airflow_incload.core.modes import DedupeOn, LoadOptions, Mode
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.registry import Declaration, arguments_of, declare
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import ColumnType, Schema
+from airflow_incload.core.schema import Column, ColumnType, Schema
+from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity, Position, Stream, StreamState
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    from airflow.sdk import Connection
-    from sqlalchemy import URL
-    from upath import UPath
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """How to reach a database."""
-
-    url: URL = field(repr=False)
-    connect: Callable[[], Any] | None = None
-    """Opens a driver connection with settings that a URL cannot carry."""
-
-
-class Variables(Protocol):
-    def get(self, key: str) -> str | None:
-        """None means that there is no such Variable. An outage raises."""
-
-    def set(self, key: str, value: str) -> None: ...
-
-
-class Services(Protocol):
-    """What jobs need of Airflow."""
-
-    @property
-    def variables(self) -> Variables | None:
-        """None outside a task, where the ledger alone keeps the watermark."""
-
-    def database(self, conn_id: str) -> Endpoint: ...
-
-    def connection(self, conn_id: str) -> Connection:
-        """An Airflow connection as it is stored, for what is not a database."""
-
-    def path(self, uri: str, conn_id: str | None = None) -> UPath:
-        """A local path or one in an object store."""
-
-    def staging(self) -> UPath:
-        """The folder for batches between tasks."""
-
-    @property
-    def staging_days(self) -> int: ...
 
 
 class Connector(ABC):
@@ -110,13 +71,32 @@ class Source(Connector):
 
 @dataclass(frozen=True)
 class Destination:
-    """Where rows will go, as far as is known when they are read. It is for sources that guess their types."""
+    """What a source is told of its target before it reads. The defaults are for a stream without one."""
 
     mode: Mode | None = None
+    """If it is known yet."""
+    last: StreamState | None = None
+    appenders: Sequence[StreamState] = ()
+    """The other streams that append to the table."""
     text_columns: frozenset[str] = frozenset()
     """The names, in lower case, of those that the table has as text."""
     loaded: Mapping[str, ColumnType] = field(default_factory=dict)
     """The source's types at the last load."""
+    unrecorded_rows: bool = False
+    """The table has rows that may be this source's, and that no append has recorded."""
+    wants_boundary: bool = False
+    """Read the rows at the watermark even if they are unchanged, so that the load can record them."""
+    rejects: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
+    """By id, the values that tell each listed reject's row in the source."""
+    rechecks: bool = False
+    """There is a table to compare with."""
+    late_keys: Sequence[str] | None = None
+    """The columns by which it finds a row. None if it does not have them and the cursor as the source does."""
+    find_late: Callable[[Extraction], list[Any] | None] | None = None
+    """Takes ``late_keys`` and the cursor of some rows. Gives the cursors of those that the table lacks or has older,
+    or None if they are too many to list."""
+    planned: Reading | None = None
+    """The read that this one is a shard of."""
 
 
 class Reader(ABC):
@@ -128,6 +108,15 @@ class Reader(ABC):
     @abstractmethod
     def definition(self) -> str:
         """A digest that changes whenever a saved position would no longer apply."""
+
+    @property
+    def origin(self) -> Origin | None:
+        """None where its name is all that is known of it."""
+        return None
+
+    def recognises(self, other: StreamState) -> bool:
+        """Whether that stream read this source, although their origins do not show it."""
+        return False
 
     @abstractmethod
     def read(self, position: Position) -> Extraction:
@@ -143,6 +132,10 @@ class Reader(ABC):
     def read_keys(self, keys: Sequence[str]) -> Extraction:
         """Every key that the source has now, whether or not the stream's filter lets it through."""
         raise RefusedError("This source cannot list the keys that it has, which deletes need.")
+
+    def passes_filter(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> list[bool]:
+        """Whether the stream's filter would let each row through. They have ``scope.filtered_by``, as ``columns``."""
+        raise NotImplementedError
 
     def split(self, chunks: Chunks, shards: int) -> list[Shard]:
         """Ranges that cover the chunks of one of this reader's reads, which are not taken."""
@@ -168,7 +161,8 @@ class Reader(ABC):
 class Scope:
     """Which of a target's rows a stream answers for."""
 
-    where: str | None = None
+    filtered_by: tuple[str, ...] = ()
+    """The columns that its filter depends on. Empty if it has no filter, or one that depends on more."""
     floor: Any = None
     """The cursor value at which the stream began."""
 
@@ -181,19 +175,16 @@ class Audit(Protocol):
     """One snapshot of a source, for a reconciliation. ``by`` names the columns that place a row in a range."""
 
     schema: Schema
-    scope: Scope
     reading: Reading
 
     def summary(self, by: Sequence[str], names: Sequence[str]) -> dict[int, tuple[int, int]] | None:
         """The count and checksum of the stream's rows in each range, if the database can compute them."""
 
     def rows(self, by: Sequence[str], ranges: Ranges) -> Extraction:
-        """Those that should have been loaded by now."""
+        """Those in the stream's scope, with the column ``PENDING``."""
 
     def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
         """Of all rows, in or out of the stream's scope."""
-
-    def pending(self) -> int: ...
 
     def is_empty(self) -> bool: ...
 
@@ -224,7 +215,7 @@ class Retention:
 
 class Target(Connector):
     @abstractmethod
-    def open(self, run: Run) -> AbstractContextManager[TargetSession]: ...
+    def open(self, run: Run, *, writable: bool = True) -> AbstractContextManager[TargetSession]: ...
 
 
 @dataclass(frozen=True)
@@ -235,18 +226,29 @@ class DedupeResult:
     """The batch's, with the key that the remaining rows are unique on."""
     dropped: Iterator[pa.RecordBatch]
     """The rows to drop, in order: ``row`` counts from 0, and ``duplicate`` tells those from held ones."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StreamStatus:
+    """What a target knows of a stream."""
+
+    state: StreamState | None
+    loss: Loss | None
+    others: Sequence[StreamState]
+    """The other streams of its table."""
+    destination: Destination
 
 
 class TargetSession(ABC):
     """An open target: one table and its ledger. What a kind of target cannot do, it refuses by name."""
 
     @abstractmethod
-    def state(self, stream: Stream) -> tuple[StreamState | None, bool]:
-        """The stream's state, and whether the table still holds the rows that it speaks of."""
+    def status(self, stream: Stream) -> StreamStatus: ...
 
     @abstractmethod
-    def destination(self, state: StreamState | None) -> Destination:
-        """What the table means for a stream in that state."""
+    def find_late(self, state: StreamState, keys: Extraction) -> list[Any] | None:
+        """As ``Destination.find_late``. Writes nothing."""
 
     @abstractmethod
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:

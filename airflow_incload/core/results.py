@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from airflow_incload.core.errors import TransientError
 from airflow_incload.core.stored import tag
 from airflow_incload.core.watermark import Dataset, StreamState
 
 
-@dataclass
+@dataclass(frozen=True)
 class Counts:
     read: int = 0
     inserted: int = 0
@@ -20,20 +19,21 @@ class Counts:
     rejected: int = 0
     skipped: int = 0
     """Left out by a rule, such as retention."""
+    older: int = 0
+    """Left out because the table has a newer version."""
     deleted: int = 0
     null_cursors: int = 0
+    late: int = 0
+    """Of those inserted or updated, the ones that the recheck found below the watermark."""
+    shared: int = 0
+    """Of those read, the ones whose key another source has delivered too."""
+
+    def plus(self, **more: int) -> Counts:
+        return replace(self, **{name: getattr(self, name) + count for name, count in more.items()})
 
     @property
     def changed(self) -> int:
         return self.inserted + self.updated + self.deleted
-
-    def check(self, table: str) -> None:
-        placed = self.inserted + self.updated + self.unchanged + self.duplicates + self.rejected + self.skipped
-        if placed != self.read:
-            raise TransientError(
-                f"{table}: the counts do not add up ({self}). A trigger, a rule or another writer changed "
-                "what the load did; nothing was loaded."
-            )
 
     def __str__(self) -> str:
         always = ("read", "inserted", "updated", "unchanged")
@@ -89,9 +89,11 @@ class ReconcileResult:
     extra: Difference
     different: Difference
     pending: int
-    """Rows that the next load reads anyway, and that were not judged."""
+    """Rows that differ too, but that the next load reads anyway."""
     fetched: int
     extra_checked: bool = True
+    not_compared: tuple[str, ...] = ()
+    """In words, whatever else the check had to leave out."""
     repaired: bool = False
 
     @property
@@ -105,7 +107,13 @@ class ReconcileResult:
     def as_json(self) -> dict[str, Any]:
         counts = {name: found.rows for name, found in self.differences.items()}
         samples = {name: list(found.keys) for name, found in self.differences.items()}
-        return {**asdict(self), **counts, "sample_keys": samples, "agrees": self.agrees}
+        return {
+            **asdict(self),
+            **counts,
+            "sample_keys": samples,
+            "not_compared": list(self.not_compared),
+            "agrees": self.agrees,
+        }
 
     def __str__(self) -> str:
         def keys(found: Difference) -> str:
@@ -113,9 +121,12 @@ class ReconcileResult:
             return f" ({shown}{'; ...' if found.rows > 3 else ''})" if shown else ""
 
         parts = [f"{found.rows:,} {name}{keys(found)}" for name, found in self.differences.items() if found.rows]
-        verdict = f"{'repaired ' * self.repaired}{', '.join(parts)}" if parts else "no difference"
-        pending = f", {self.pending:,} left to the next load" if self.pending else ""
-        return f"{self.table}: {verdict}{pending}{'' if self.extra_checked else ', extra rows not looked for'}"
+        limits = [f"{self.pending:,} left to the next load"] * bool(self.pending)
+        limits += ["extra rows not looked for"] * (not self.extra_checked)
+        limits += [f"{what} not compared" for what in self.not_compared]
+        if parts:
+            return f"{self.table}: {'repaired ' * self.repaired}{', '.join([*parts, *limits])}"
+        return f"{self.table}: {', '.join(limits)}; the rest agrees" if limits else f"{self.table}: no difference"
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 from airflow_incload.core.errors import CancelledError
-
-if TYPE_CHECKING:
-    from airflow_incload.core.ports import Services
+from airflow_incload.core.services import Services
 
 log = logging.getLogger("airflow_incload")
 

@@ -12,8 +12,9 @@ from typing import Annotated, Any, TypeVar
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.migrations import FROM_FORMAT_1
 
-FORMAT = 1
+FORMAT = 2
 T = TypeVar("T")
 
 
@@ -77,14 +78,16 @@ def parse(cls: type[T], text: str | bytes) -> T:
     fields = json.loads(text)
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
-    check_format(fields.pop("format", FORMAT))
+    check_format(format_ := fields.pop("format", FORMAT))
+    if format_ == 1 and cls.__name__ in FROM_FORMAT_1:
+        fields = FROM_FORMAT_1[cls.__name__](fields)
     record: T = _adapter(cls).validate_python(fields)  # type: ignore[arg-type]
     return record
 
 
 def check_format(found: object) -> None:
-    if found != FORMAT:
+    if found not in range(1, FORMAT + 1):
         raise RefusedError(
-            f"Found stored data in format {found}, but this release reads format {FORMAT}. "
+            f"Found stored data in format {found}, but this release reads formats up to {FORMAT}. "
             "Upgrade airflow-incload on this machine."
         )

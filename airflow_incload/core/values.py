@@ -89,10 +89,13 @@ def as_text(array: pa.Array) -> pa.Array:
     return text
 
 
+def array_to_text(array: pa.Array) -> pa.Array:
+    """Like ``as_text``, with bytes in hex, for the ledger and for people."""
+    return each(array, bytes.hex, pa.string()) if pa.types.is_binary(array.type) else as_text(array)
+
+
 def cells_to_text(chunk: pa.RecordBatch) -> pa.RecordBatch:
-    """Every value as text, and bytes in hex, for the ledger and for people."""
-    arrays = [each(a, bytes.hex, pa.string()) if pa.types.is_binary(a.type) else as_text(a) for a in chunk.columns]
-    return pa.RecordBatch.from_arrays(arrays, chunk.schema.names)
+    return pa.RecordBatch.from_arrays(list(map(array_to_text, chunk.columns)), chunk.schema.names)
 
 
 def to_text(value: Any) -> str | None:

@@ -11,6 +11,8 @@ from typing import Any
 
 from airflow_incload.core import stored
 from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.facts import Delivered, Loss, Origin, Sentinel, Watched
+from airflow_incload.core.run import Caller
 from airflow_incload.core.schema import ColumnType, Kind
 from airflow_incload.core.stored import Value
 
@@ -61,6 +63,11 @@ class Stream:
         return cls(name, source, target)
 
     @property
+    def is_named(self) -> bool:
+        """By its author."""
+        return self != Stream.between(self.source, self.target)
+
+    @property
     def variable(self) -> str:
         return f"incload.{self.name}"
 
@@ -73,8 +80,25 @@ class Position:
     held: str | None = None
     """Why the watermark stays behind the rows that were read."""
     held_since: datetime | None = None
-    memo: dict[str, Any] = field(default_factory=dict)
+    source_state: dict[str, Any] = field(default_factory=dict)
     """Whatever else the source needs to go on, as JSON."""
+    watched: tuple[Watched, ...] = ()
+    """What the recheck is to look at, the lowest range first."""
+    rewound: bool = False
+    """A person or a loss moved the watermark. All from there on is read, whatever ``source_state`` has seen."""
+
+    def rewound_to(self, watermark: Any) -> Position:
+        return Position(watermark, source_state=self.source_state, watched=self.watched, rewound=True)
+
+    def after(self, loss: Loss) -> Position:
+        return self.rewound_to(earlier(loss.resume, self.watermark))
+
+
+def earlier(older: Any, newer: Any) -> Any:
+    """The lower of two watermarks, where None is the beginning. Text is taken to sort in the order it was saved in."""
+    if older is None or newer is None or type(older) is not type(newer):
+        return None
+    return older if isinstance(older, str) else min(older, newer)
 
 
 @dataclass(frozen=True)
@@ -102,21 +126,39 @@ class StreamState:
     first_columns: tuple[str, ...] = ()
     """The columns that all of this stream's rows were loaded with."""
     keys: tuple[str, ...] = ()
-    witness: dict[str, Value] | None = None
-    """Key and cursor of a row that the last load wrote. If it is gone, the table has lost rows."""
+    derived: tuple[str, ...] = ()
+    """The columns that a transform has ever made or changed."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    computed: tuple[str, ...] = ()
+    """The columns that the target sets by itself, as in a trigger."""
+    origin: Origin | None = None
+    owner: str = ""
+    """What its rows carry in a table with several sources. Both are empty in a state of format 1."""
+    exclusive: bool = False
+    sentinels: tuple[Sentinel, ...] = ()
+    """The latest first. There are none if it has no rows in the table."""
     highest: Value = None
-    """The highest cursor ever loaded, as the target stores it."""
+    """The highest cursor ever loaded."""
     changed_by: str | None = None
-    """The receipt of the last load that changed rows."""
-    delivered: str = ""
-    """For a stream that stores no rows, fingerprints of those that the next read will see again."""
-    cursor_rewritten: bool = False
-    """The target sets the cursor itself on an update, as by a trigger, so it does not tell which row is newer."""
+    """The idempotency key of the last load that changed rows."""
+    delivered: Delivered | None = None
     retired: bool = False
     """Another filter or query on the same source has taken over this stream's rows."""
     dag_id: str | None = None
     task_id: str | None = None
     map_index: int = -1
+
+    def was_loaded_by(self, caller: Caller) -> bool:
+        return (self.dag_id, self.task_id, self.map_index) == (caller.dag_id, caller.task_id, caller.map_index)
+
+    @property
+    def appends(self) -> bool:
+        """Whether its mode adds every row that is new, with no key to find the others by."""
+        return self.mode == "append" or self.mode.startswith("partition")
+
+    @property
+    def reads_whole_rows(self) -> bool:
+        return self.origin.whole_rows if self.origin else not self.stream.source.is_query
 
     @property
     def watermark_kind(self) -> Kind | None:
@@ -146,8 +188,7 @@ class StandaloneCheckpoint(Checkpoint):
     definition: str = ""
     read_at: datetime | None = None
     saved: Position = field(default_factory=Position)
-    delivered: str = ""
-    """Fingerprints of rows that the next read will see again."""
+    delivered: Delivered | None = None
 
 
 def parse_checkpoint(stream: Stream, text: str) -> Checkpoint:
@@ -164,34 +205,38 @@ def parse_checkpoint(stream: Stream, text: str) -> Checkpoint:
 
 @dataclass(frozen=True)
 class Start:
-    """Where a read starts, and on whose word."""
+    """The position that a read starts from, and whether it came from the ledger or an edited Variable."""
 
     position: Position = field(default_factory=Position)
     revision: str | None = None
     """Of the state that it was taken from."""
     load_id: str | None = None
     edited: bool = False
+    edited_to: Value = None
     note: str | None = None
     """Why it does not simply go on from the last load."""
 
     @property
     def at_beginning(self) -> bool:
-        return self.position.watermark is None and not self.position.memo
+        return self.position.watermark is None and (self.position.rewound or not self.position.source_state)
 
 
-def choose_start(state: StreamState | None, checkpoint: Checkpoint | None, definition: str, intact: bool) -> Start:
+def choose_start(state: StreamState | None, checkpoint: Checkpoint | None, definition: str, loss: Loss | None) -> Start:
     """The ledger decides, unless a person edited the Variable or the saved position no longer applies."""
     if state is None:
         return Start(note="the ledger does not know the Variable's load" if checkpoint else None)
-    anew = Start(revision=state.revision, load_id=state.load_id)
-    if not intact:
-        return replace(anew, note="the target has lost rows that were loaded")
-    if state.retired:
-        return replace(anew, note="another query has loaded these rows since")
+    start = Start(state.position, state.revision, state.load_id)
     if state.definition != definition:
-        return replace(anew, note="the cursor, the columns or the source database changed")
-    start = replace(anew, position=state.position)
-    return with_edit(start, checkpoint) if checkpoint and checkpoint.load_id == state.load_id else start
+        return replace(start, position=Position(), note="the cursor, the columns or the source database changed")
+    if state.retired:
+        return replace(
+            start, position=state.position.rewound_to(None), note="another stream has loaded these rows since"
+        )
+    if checkpoint and checkpoint.load_id == state.load_id:
+        start = with_edit(start, checkpoint)
+    if loss:
+        return replace(start, position=start.position.after(loss), note="the target has lost rows that were loaded")
+    return start
 
 
 def with_edit(start: Start, checkpoint: Checkpoint) -> Start:
@@ -199,4 +244,6 @@ def with_edit(start: Start, checkpoint: Checkpoint) -> Start:
     if checkpoint.watermark == start.position.watermark:
         return start
     note = f"the Variable was edited from {start.position.watermark} to {checkpoint.watermark}"
-    return replace(start, position=Position(checkpoint.watermark), edited=True, note=note)
+    saved, wanted = start.position, checkpoint.watermark
+    position = saved.rewound_to(earlier(wanted, saved.watermark) if saved.rewound else wanted)  # it may be for a loss
+    return replace(start, position=position, edited=True, edited_to=wanted, note=note)

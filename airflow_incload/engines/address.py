@@ -6,14 +6,15 @@ import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.ports import Connector, Endpoint, Services
+from airflow_incload.core.ports import Connector
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
+from airflow_incload.core.services import Endpoint, Services
 from airflow_incload.core.watermark import Dataset, Identity
+from airflow_incload.engines.urls import parse_url, secrets_in
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
@@ -27,31 +28,6 @@ _LINEAGE = {
     "mysql": ("mysql", 3306, None),
     "mariadb": ("mysql", 3306, None),
 }
-_SECRET = re.compile(
-    r"://[^:/]*:(.+)@|[?&;]\w*(?:password|passwd|pwd|token|secret|api_?key|odbc_connect)\w*=([^&;]+)", re.I
-)
-
-
-def parse_url(text: str) -> URL:
-    from sqlalchemy import make_url
-    from sqlalchemy.exc import ArgumentError
-
-    try:
-        url = make_url(re.sub("^postgres://", "postgresql://", text))
-    except (ArgumentError, ValueError):
-        url = None
-    if url is None or "@" in (url.host or ""):
-        # The text is not shown, since a password may be anywhere in it.
-        raise ConfigError(
-            "url is not a SQLAlchemy URL such as postgresql://user:password@host/database or "
-            "sqlite:///shop.db. Percent-encode any '@' or '/' in the password."
-        )
-    return url
-
-
-def secrets_in(url: str) -> list[str]:
-    found = [secret for groups in _SECRET.findall(url) for secret in groups if secret]
-    return [*found, *map(unquote, found)]
 
 
 class SqlConnector(Connector):
@@ -100,13 +76,3 @@ class SqlConnector(Connector):
         address, _, query = self.url.partition("?")
         url = re.sub(r"(?s)://.*@", f"://{MASK}@", address) + (f"?{MASK}" if query else "")
         return {**super().shown(), "url": MASK if "@" in query or secrets_in(url) else url}
-
-
-def database_file(url: URL, must_exist: bool) -> Path:
-    """The file of an embedded database. Its driver would quietly open an empty one in memory."""
-    if not url.database or url.database.startswith(":memory:"):
-        raise ConfigError(f"The {url.get_backend_name()} connection names no file, so its rows would be lost.")
-    path = Path(url.database.removeprefix("file:")).expanduser().absolute()
-    if not (path if must_exist else path.parent).exists():
-        raise ConfigError(f"There is no {'database file' if must_exist else 'folder for the file'} {path}.")
-    return path

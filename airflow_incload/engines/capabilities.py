@@ -19,3 +19,5 @@ class Capabilities:
     triggers: bool = True
     """A table may change or drop the rows that are written to it."""
     times_are_text: bool = False
+    reuses_ids: bool = False
+    """A new row may get the id of a deleted one."""

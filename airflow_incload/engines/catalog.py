@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.run import new_id
@@ -15,12 +15,25 @@ from airflow_incload.engines.connection import SCRATCH_PREFIX, Connection
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.statements import Expr, Sql, Table
 
+TRIGGER, POLICY = "a trigger", "a row-level security policy"
+
+
+class UniqueIndex(NamedTuple):
+    columns: tuple[str, ...]
+    plain: bool = True
+    """False for one on an expression of those columns."""
+
 
 class Catalog(ABC):
     scratch_suffix: ClassVar[str] = ""
 
     def __init__(self, sql: Connection, dialect: Dialect) -> None:
         self.sql, self.dialect = sql, dialect
+
+    @property
+    def default_schema(self) -> str:
+        """Where ``resolve`` leaves a name without one."""
+        return "main"
 
     def resolve(self, name: TableName) -> TableName:
         """The name with its schema, spelt as the database spells it."""
@@ -37,6 +50,22 @@ class Catalog(ABC):
 
     def describe_source(self, name: TableName) -> Schema | None:
         return self.describe(name)
+
+    def table_id(self, name: TableName) -> str:
+        """The server's own, if it has one that outlives a rename."""
+        return ""
+
+    def interceptors(self, name: TableName) -> list[str]:
+        """What may change, drop or hide the rows that are written to the table, as far as can be seen."""
+        return [TRIGGER]
+
+    @abstractmethod
+    def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
+        """``columns`` are all the table's."""
+
+    def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
+        """Move the sequences behind these columns past their values. Returns the columns where that is not allowed."""
+        return []
 
     def check_target(self, name: TableName) -> None:  # noqa: B027
         """Refuse an existing table that cannot be loaded atomically."""
@@ -68,8 +97,10 @@ class Catalog(ABC):
     def expect_joins(self, table: Table, keys: Sequence[str]) -> None:  # noqa: B027
         """Rows are about to be matched with the table's by these columns, which may have no index."""
 
-    def add_column(self, table: Table, column: Column) -> None:
-        self.sql.execute(Sql("ALTER TABLE ", table, f" ADD {self.dialect.declare(column)}"))
+    def add_column(self, table: Table, column: Column, default: str | None = None) -> None:
+        """``default`` fills the rows that are there without rewriting them."""
+        filled = "" if default is None else f" DEFAULT {statements.literal(default)}"
+        self.sql.execute(Sql("ALTER TABLE ", table, f" ADD {self.dialect.declare(column)}{filled}"))
 
     def widen_column(self, table: Table, column: Column) -> None:
         self.sql.execute(

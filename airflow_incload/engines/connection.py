@@ -14,11 +14,12 @@ from sqlalchemy.sql.expression import ClauseElement
 
 from airflow_incload.core import cursor as cursors
 from airflow_incload.core.errors import IncloadError
-from airflow_incload.core.ports import Endpoint
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
-from airflow_incload.engines.address import secrets_in
+from airflow_incload.core.services import Endpoint
+from airflow_incload.core.watermark import digest
 from airflow_incload.engines.statements import Expr, Query, Sql
+from airflow_incload.engines.urls import secrets_in
 
 Statement = ClauseElement | str
 GIVE_WAY_SECONDS = 2
@@ -106,8 +107,12 @@ class Connection(ABC):
 
     def begin_write(self, table: TableName) -> None:
         """Start a transaction, once no other of ours is writing to the table."""
-        self.begin("BEGIN")
+        self.begin_scratch(table)
         self.lock(str(table))
+
+    def begin_scratch(self, table: TableName) -> None:
+        """Start a transaction that reads the table and writes only scratch tables. It waits for no load."""
+        self.begin("BEGIN")
 
     def lock(self, name: str) -> None:  # noqa: B027
         """Wait for a lock that lasts as long as the transaction, where transactions can overlap."""
@@ -142,6 +147,11 @@ class Connection(ABC):
     def fingerprint(self) -> str:
         """Tells this database from another of the same name, whatever host name leads to it."""
         return ""
+
+    def database_id(self) -> str:
+        """Equal for all connections that reach the same tables by the same full names. It shows no host."""
+        url = self.endpoint.url
+        return digest(self.fingerprint() or (url.host, url.port, url.database))
 
     def now(self) -> datetime:
         return cursors.now()

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
-from airflow_incload.core.ports import Endpoint
+from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Column
+from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.bulk import Bulk
 from airflow_incload.engines.capabilities import Capabilities
 from airflow_incload.engines.catalog import Catalog
@@ -78,6 +79,17 @@ class QueryRows:
                 if (chunk := next(chunks, None)) is None:
                     return self.done()
             yield chunk
+
+    def from_cursor(self, cursor: Cursor | None, start: Any) -> QueryRows:
+        """Those of the rows that a read from ``start`` would give."""
+        if cursor is None or start is None:
+            return self
+        place = [column.name for column in self.columns].index(cursor.name)
+        value, dialect = self.query.selected_columns[place], self.db.dialect
+        wanted = dialect.at_least(value, cursor.kind, start) | dialect.null_cursor(
+            value, self.columns[place], cursor.kind
+        )
+        return replace(self, query=self.query.where(wanted))
 
     def done(self) -> None:
         if self.last:  # the snapshot may hold a lock that the load is about to need

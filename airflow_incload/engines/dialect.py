@@ -64,6 +64,10 @@ class Dialect(ABC):
     def differs(self, left: Expr, right: Expr, type_: ColumnType) -> Expr:
         return self.exact(left, type_).is_distinct_from(self.exact(right, type_))
 
+    def constant(self, value: Any, type_: ColumnType) -> Expr:
+        """A value as one of a column of that type, for a statement that has no such column to tell by."""
+        return bind(value)
+
     def among(self, value: Expr, others: Expr, type_: ColumnType) -> Expr:
         """Whether the value is one of those in another table's column."""
         return value.in_(sa.select(others))
@@ -73,6 +77,8 @@ class Dialect(ABC):
 
     def ordered(self, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
         """A stored value in a form that sorts as a cursor of ``kind`` does."""
+        if kind in MOMENTS and type_.kind is Kind.TEXT:  # a cast to a time would fail on any other text
+            return sa.func.replace(self.as_text(value, type_), Sql("'T'"), Sql("' '"))
         return sa.cast(value, sa.Double) if kind in NUMBERS and type_.kind is Kind.TEXT else value
 
     def at_least(self, value: Expr, kind: Kind, bound: Any) -> Expr:
@@ -83,7 +89,7 @@ class Dialect(ABC):
 
     def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
         """Rows whose cursor says nothing: NULL, a zero date, minus infinity."""
-        zero = [self.below(value, kind, datetime.min.date())] if kind in MOMENTS else []
+        zero = [self.below(value, kind, datetime.min.date())] if column.type.kind in MOMENTS else []
         return sa.or_(sa.false(), *([value.is_(None)] if column.nullable else []), *zero)
 
     def top(self, query: Query, value: Expr, type_: ColumnType, kind: Kind) -> Query:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_incload.core.cursor import Cursor
-from airflow_incload.core.ports import Endpoint
 from airflow_incload.core.schema import Column
+from airflow_incload.core.services import Endpoint
 from airflow_incload.core.watermark import Position
 from airflow_incload.engines.statements import Expr, Query, Table
 
@@ -41,7 +41,7 @@ class Fence:
     watermark: Any
     """Every row below this has committed, and is in the snapshot or an earlier one."""
     held: str | None = None
-    memo: dict[str, Any] = field(default_factory=dict)
+    source_state: dict[str, Any] = field(default_factory=dict)
     also: Expr | None = None
     """Rows to read although they lie below the start."""
 

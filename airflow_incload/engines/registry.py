@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 from contextlib import AbstractContextManager
 
 from airflow_incload.core.errors import require
-from airflow_incload.core.ports import Endpoint
+from airflow_incload.core.registry import TYPES, lookup
 from airflow_incload.core.run import Run
+from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.database import Database
 
-_ENGINES = {
-    "postgresql": "postgres.engine.Postgres",
-    "mysql": "mysql.engine.MySQL",
-    "sqlite": "sqlite.engine.SQLite",
-    "duckdb": "duckdb.engine.DuckDB",
-}
 _DRIVERS = {"postgresql": ("psycopg", "postgres"), "mysql": ("pymysql", "mysql")}
-_PORTABLE = "portable.engine.Portable"
 
 
 def connect(
@@ -26,6 +19,5 @@ def connect(
     backend = endpoint.url.get_backend_name().replace("mariadb", "mysql")
     if backend in _DRIVERS and not portable:
         require(*_DRIVERS[backend])
-    module, _, name = (_PORTABLE if portable else _ENGINES.get(backend, _PORTABLE)).rpartition(".")
-    engine: type[Database] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    engine: type[Database] = lookup("engine", backend if backend in TYPES["engine"] and not portable else "portable")
     return engine.open(endpoint, run, writable=writable)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -47,9 +48,24 @@ def bind(value: Any) -> Expr:
     return sa.bindparam(None, value)
 
 
+def untyped(value: Any) -> Expr:
+    """Binds text with no type, since its column may be a uuid or another type that is only read as text."""
+    return sa.bindparam(None, value, sa.types.NullType()) if isinstance(value, str) else bind(value)
+
+
 def quote(*names: str) -> str:
     """A list of identifiers, as standard SQL quotes them."""
     return ", ".join('"{}"'.format(name.replace('"', '""')) for name in names)
+
+
+def literal(value: object) -> str:
+    """For statements that take no parameters, such as a view or a default."""
+    return "NULL" if value is None else "'{}'".format(str(value).replace("'", "''"))
+
+
+def names_in(text: str, names: Iterable[str]) -> tuple[str, ...]:
+    """Those of the names that some SQL mentions, in any letter case."""
+    return tuple(name for name in names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE))
 
 
 def column(name: str) -> sa.ColumnClause[Any]:

@@ -35,7 +35,7 @@ def publish(run: Run, start: Start, result: LoadResult) -> None:
     stream, before = result.state.stream, result.before
     current, wanted = read(run, stream), Checkpoint.of(result.state)
     if current and before and current.load_id == before.load_id and current.watermark != before.position.watermark:
-        honoured = start.edited and start.position.watermark == current.watermark and wanted.load_id != before.load_id
+        honoured = start.edited and start.edited_to == current.watermark and wanted.load_id != before.load_id
         if not honoured:  # edited while this run was under way: it is for the next
             wanted = replace(wanted, watermark=current.watermark)
     if current == wanted:

@@ -26,6 +26,8 @@ def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes
     with target.open(run) as session:
         found = session.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
         dropped = Spool(found.dropped)
+    for note in found.notes:
+        log.info("%s: %s", target.identity().label, note)
     folder, read, totals = staging.new_folder(), manifest.rows, Counter[int]()
     if dropped.rows:
         # Filtering the files, rather than reading the rows back from the target, leaves their values as they were.

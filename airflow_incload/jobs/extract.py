@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
-from airflow_incload.core.batch import Batch, Header
+from airflow_incload.core.batch import Batch, Chunks, Extraction, Header
 from airflow_incload.core.cursor import Window
-from airflow_incload.core.ports import Reader, Source, Target
+from airflow_incload.core.facts import Origin
+from airflow_incload.core.ports import Reader, Source, Target, TargetSession
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log, new_id
 from airflow_incload.core.watermark import Checkpoint, Start, Stream, choose_start, digest
@@ -32,39 +34,77 @@ class StreamConfig:
         return Stream.between(self.source.identity(), self.target.identity() if self.target else None, self.name)
 
 
+@dataclass(frozen=True)
+class OpenStream:
+    """A source that is ready to be read."""
+
+    config: StreamConfig
+    reader: Reader
+    start: Start
+    checkpoint: Checkpoint | None = None
+    recognised: tuple[str, ...] = ()
+
+
 @contextmanager
-def opened(run: Run, config: StreamConfig) -> Iterator[tuple[Reader, Start, Checkpoint | None]]:
-    """The source, and where its next read starts. The target is closed again, since DuckDB's file locks others out."""
+def opened(run: Run, config: StreamConfig, session: TargetSession | None = None, **known: Any) -> Iterator[OpenStream]:
+    """Open the source, tell it of its target, and choose where its next read starts.
+
+    :param session: The target, if it is open. Otherwise it is opened briefly, since DuckDB's file locks others out.
+    :param known: Fields of ``Destination`` that the caller knows better.
+    """
     # The Variable first, so that it is never from a later load than the ledger shows.
-    checkpoint = checkpoints.read(run, config.stream)
-    if config.target:
-        with config.target.open(run) as session:
-            state, intact = session.state(config.stream)
-            destination = session.destination(state)
+    checkpoint, target = checkpoints.read(run, config.stream), config.target
+    if target is None:
+        with config.source.open(run) as reader:
+            yield OpenStream(config, reader, without_target.choose_start(checkpoint, reader.definition), checkpoint)
+        return
+    with nullcontext(session) if session else target.open(run) as current:
+        status = current.status(config.stream)
+    state = status.state
+
+    def find_late(keys: Extraction) -> list[Any] | None:
+        with nullcontext(session) if session else target.open(run, writable=False) as current:
+            return current.find_late(state, keys) if state else None
+
     with config.source.open(run) as reader:
-        if config.target:
-            reader.destination = destination
-            yield reader, choose_start(state, checkpoint, reader.definition, intact), checkpoint
-        else:
-            yield reader, without_target.choose_start(checkpoint, reader.definition), checkpoint
+        can_compare = status.destination.late_keys is not None
+        reader.destination = replace(status.destination, find_late=find_late if can_compare else None, **known)
+        unsettled = [other for other in status.others if not (state and state.owner and other.owner)]
+        unsettled += [state] if state and state.origin and state.origin != reader.origin else []
+        recognised = tuple(other.stream.name for other in unsettled if reader.recognises(other))
+        yield OpenStream(
+            config, reader, choose_start(state, checkpoint, reader.definition, status.loss), checkpoint, recognised
+        )
 
 
-def begin(run: Run, config: StreamConfig, reader: Reader, start: Start, everything: bool = False) -> Batch:
+def begin(run: Run, opened: OpenStream, everything: bool = False) -> Batch:
     """Start the read. Its rows come as the batch's chunks are taken."""
-    stream, caller = config.stream, run.caller
+    config, reader, start, stream = opened.config, opened.reader, opened.start, opened.config.stream
     run.doing(f"reading {stream.source.label}")
+    origin = reader.origin or Origin(stream.source.place)
     if config.window:
         start, extraction = Start(start.position, start.revision, start.load_id), reader.read_window(config.window)
     elif everything:
         start, extraction = Start(revision=start.revision, load_id=start.load_id), reader.read_all()
     else:
         if start.note:
-            whence = "from the beginning" if start.at_beginning else "from there"
-            log.warning("%s: %s. Reading %s.", stream.source.label, start.note, whence)
+            whence = "the beginning" if start.at_beginning else start.position.watermark
+            log.warning("%s: %s. Reading from %s.", stream.source.label, start.note, whence)
         extraction = reader.read(start.position)
-    receipt = digest(stream.name, caller, length=32)
-    header = Header(new_id(), stream, reader.definition, start, extraction.schema, extraction.reading, receipt)
-    return Batch(replace(header, window=config.window, dataset=config.source.dataset(run.services)), extraction.chunks)
+    header = Header(
+        new_id(),
+        stream,
+        reader.definition,
+        start,
+        extraction.schema,
+        extraction.reading,
+        idempotency_key=digest(stream.name, run.caller, length=32),
+        window=config.window,
+        origin=origin,
+        recognised=opened.recognised,
+        dataset=config.source.dataset(run.services),
+    )
+    return Batch(header, extraction.chunks)
 
 
 def log_hold(header: Header) -> None:
@@ -79,16 +119,17 @@ def log_hold(header: Header) -> None:
 
 def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
     began, stream, staging = time.monotonic(), config.stream, Staging(run)
-    with opened(run, config) as (reader, start, checkpoint):
-        batch = begin(run, config, reader, start, everything)
-        repeats = (
-            None if config.target or config.window or everything else without_target.repeats(batch.header, checkpoint)
+    with opened(run, config) as stream_in:
+        batch, folder = begin(run, stream_in, everything), staging.new_folder()
+        chunks: Chunks = prefetched(batch.chunks)
+        deliveries = (
+            None if config.target or everything else without_target.deliveries(run, batch.header, stream_in.checkpoint)
         )
-        folder = staging.new_folder()
-        chunks = prefetched(batch.chunks)
-        parts = staging.write(folder, repeats.filtered(chunks) if repeats else chunks)
+        if deliveries:
+            chunks = (chunk.filter(~deliveries.sort(chunk)[0]) for chunk in chunks)
+        parts = staging.write(folder, chunks)
     header = replace(batch.header, source=config.source.declaration())
-    staged = staging.publish(folder, Manifest(header, parts, delivered=repeats.remembered() if repeats else ""))
+    staged = staging.publish(folder, Manifest(header, parts, delivered=deliveries.record() if deliveries else None))
     nulls = f", NULL cursors {header.reading.null_cursors:,}" if header.reading.null_cursors else ""
     log.info(
         "%s: %s: read %s%s in %.1f s",

@@ -11,13 +11,13 @@ from typing import Any
 from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError, IncloadError
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Destination, Source, Target
+from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.registry import rebuild
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
-from airflow_incload.core.watermark import Stream, choose_start
+from airflow_incload.core.watermark import Stream
 from airflow_incload.jobs import checkpoints
-from airflow_incload.jobs.extract import StreamConfig, begin, log_hold
+from airflow_incload.jobs.extract import StreamConfig, begin, log_hold, opened
 from airflow_incload.jobs.staging import Manifest, Staging
 
 
@@ -27,20 +27,19 @@ def load_source(
     """Extract and load in one stream, with no files in between."""
     assert config.target
     began, stream = time.monotonic(), config.stream
-    with _failure_recorded(run, config.target, stream):
-        # The Variable first, so that it is never from a later load than the ledger shows.
-        checkpoint = checkpoints.read(run, stream)
-        with config.target.open(run) as session, config.source.open(run) as reader:
-            state, intact = session.state(stream)
-            destination = Destination() if transform else session.destination(state)
-            reader.destination = replace(destination, mode=options.mode)
-            start = choose_start(state, checkpoint, reader.definition, intact)
-            batch = begin(run, config, reader, start, options.mode.reads_everything)
-            if transform:
-                from airflow_incload.jobs.transform import transformed
+    # What a transform makes of the rows says nothing of the source's types.
+    untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if transform else {}
+    with (
+        _failure_recorded(run, config.target, stream),
+        config.target.open(run) as session,
+        opened(run, config, session, mode=options.mode, **untyped) as stream_in,
+    ):
+        batch = begin(run, stream_in, options.mode.reads_everything)
+        if transform:
+            from airflow_incload.jobs.transform import transformed
 
-                batch = transformed(run, batch, transform)
-            result = session.load(batch, options, reader)
+            batch = transformed(run, batch, transform)
+        result = session.load(batch, options, stream_in.reader)
     return _finish(run, batch.header, replace(result, seconds=time.monotonic() - began))
 
 
@@ -75,7 +74,7 @@ def _source_of(header: Header) -> Source:
 
 
 def _finish(run: Run, header: Header, result: LoadResult) -> LoadResult:
-    repeats = not result.counts.changed and result.state.changed_by == header.receipt
+    repeats = not result.counts.changed and result.state.changed_by == header.idempotency_key
     result = replace(result, source=header.dataset, repeats=repeats)
     log.info("%s", result)
     for note in result.notes:

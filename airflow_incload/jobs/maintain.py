@@ -73,7 +73,7 @@ def compact(run: Run, target: Target, full: bool = False, min_interval: timedelt
 def reset(run: Run, target: Target, stream: Stream, to: Any = None, by: str | None = None) -> StreamState:
     """The next run reads from ``to`` or, without it, from the beginning."""
     with target.open(run) as session:
-        state, _ = session.state(stream)
+        state = session.status(stream).state
         if state is None:
             raise ConfigError(f"The stream {stream.name} has not been loaded yet, so there is nothing to reset.")
         if to is not None and state.watermark_kind is None:

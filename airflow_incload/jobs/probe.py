@@ -5,21 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Target
+from airflow_incload.core.ports import StreamStatus, Target
 from airflow_incload.core.run import Run
-from airflow_incload.core.watermark import Position, Stream, StreamState
+from airflow_incload.core.watermark import Position, Stream
 from airflow_incload.jobs.extract import StreamConfig, begin, opened
 
 
 def unread(run: Run, config: StreamConfig) -> tuple[bool, Position]:
     """Whether the source has rows that the stream has not loaded, and the position that says so."""
-    with opened(run, config) as (reader, start, _):
-        return reader.has_new_rows(start.position), start.position
+    with opened(run, config) as stream:
+        return stream.reader.has_new_rows(stream.start.position), stream.start.position
 
 
-def state(run: Run, target: Target, stream: Stream) -> tuple[StreamState | None, bool]:
+def status(run: Run, target: Target, stream: Stream) -> StreamStatus:
     with target.open(run) as session:
-        return session.state(stream)
+        return session.status(stream)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Preview:
 def preview(run: Run, config: StreamConfig, options: LoadOptions) -> Preview:
     """What a load would read, and do to the table's schema."""
     assert config.target
-    with opened(run, config) as (reader, start, _):
-        header = begin(run, config, reader, start, options.mode.reads_everything).header
+    with opened(run, config, mode=options.mode) as stream:
+        header = begin(run, stream, options.mode.reads_everything).header
     with config.target.open(run) as session:
         return Preview(header.reading.range, header.start.note, session.preview(header, options))

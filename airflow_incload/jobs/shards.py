@@ -12,9 +12,10 @@ from datetime import datetime
 
 from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError, TransientError
+from airflow_incload.core.ports import Destination
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log
-from airflow_incload.jobs.extract import StreamConfig, begin, log_hold, opened
+from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, log_hold, opened
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
 
@@ -22,9 +23,9 @@ def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) 
     if config.target is None:
         raise ConfigError("An extract with shards needs a target.")
     staging = Staging(run)
-    with opened(run, config) as (reader, start, _):
-        batch = begin(run, config, reader, start, everything)
-        pieces = reader.split(batch.chunks, shards)
+    with opened(run, config) as stream:
+        batch = begin(run, stream, everything)
+        pieces = stream.reader.split(batch.chunks, shards)
     header = replace(batch.header, source=config.source.declaration())
     log.info("%s: %s, in %s shards", config.stream.source.label, header.reading.range, len(pieces))
     log_hold(header)
@@ -37,7 +38,8 @@ def read_shard(run: Run, config: StreamConfig, planned: Manifest, number: int, e
     """Each try writes to a folder of its own, so one that was given up for dead can do no harm."""
     staging = Staging(run)
     with config.source.open(run) as reader:
-        batch = begin(run, config, reader, replace(planned.header.start, note=None), everything)
+        reader.destination = Destination(planned=planned.header.reading)
+        batch = begin(run, OpenStream(config, reader, replace(planned.header.start, note=None)), everything)
         if (batch.header.schema, batch.header.definition) != (planned.header.schema, planned.header.definition):
             raise TransientError("The source changed its columns after the shards were planned. Clear the plan task.")
         folder = staging.new_folder()

@@ -17,6 +17,7 @@ from airflow_incload.core import stored
 from airflow_incload.core.batch import CHUNK_BYTES, Batch, Chunks, Header, Shard
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import ConfigError, TransientError
+from airflow_incload.core.facts import Delivered
 from airflow_incload.core.run import Run, log, new_id
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Manifest:
     """What the step that wrote it read and dropped."""
     shards: tuple[Shard, ...] = ()
     """The ranges of a plan, or the one that a shard has read."""
-    delivered: str = ""
+    delivered: Delivered | None = None
     """For a stream with no target, what its Variable is to remember of these rows."""
 
     @property

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_incload.core.batch import BROKEN, ORIGIN, RAW, Batch, Header, absent
+from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, RAW, Batch, Header, absent
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.frames import to_table
 from airflow_incload.core.run import Run, log
@@ -31,9 +32,18 @@ def transformed(run: Run, batch: Batch, transform: Transform) -> Batch:
     run.doing(f"transforming {batch.header.stream.source.label}")
     results = _Results(batch.header, transform)
     for chunk in batch.chunks:
-        results.add(chunk)
+        for part in _by_file(chunk):
+            results.add(part)
         run.advance(chunk.num_rows)
     return Batch(results.header(), results.records)
+
+
+def _by_file(chunk: pa.RecordBatch) -> list[pa.RecordBatch]:
+    """Whatever the function makes of one file's rows is that file's."""
+    if FILE not in chunk.schema.names or not len(chunk):
+        return [chunk]
+    ends = pc.run_end_encode(chunk[FILE]).run_ends.to_pylist()
+    return [chunk[start:end] for start, end in pairwise([0, *ends])]
 
 
 def transform_staged(run: Run, manifest: Manifest, transform: Transform) -> Staged:
@@ -64,7 +74,7 @@ class _Results:
         if BROKEN in chunk.schema.names:
             broken = chunk.filter(chunk[BROKEN].is_valid())
             self.records.add_columns(
-                {n: Cells(broken[n], None) for n in (ORIGIN, BROKEN, RAW) if n in chunk.schema.names}
+                {n: Cells(broken[n], None) for n in (ORIGIN, BROKEN, RAW, FILE) if n in chunk.schema.names}
             )
             chunk = chunk.filter(chunk[BROKEN].is_null())
         if not chunk.num_rows:
@@ -96,6 +106,8 @@ class _Results:
                 columns[name] = _with_source(column, source, given, name in found.sources)
         if ORIGIN in chunk.schema.names and found.sources:
             columns[ORIGIN] = Cells(given[ORIGIN], None)
+        if FILE in chunk.schema.names:
+            columns[FILE] = Cells(pa.repeat(chunk[FILE][0], len(frame)), None)
         self.records.add_columns(columns)
 
     def _check_cursor(self, sources: dict[str, str]) -> None:
@@ -118,7 +130,13 @@ class _Results:
             reading,
             cursor=cursor and replace(cursor, name=now_named[cursor.name]),
             transformed=True,
+            untried=self.sources is None,
             derived=tuple(derived),
+            renamed={
+                new: reading.renamed.get(old, old)
+                for new, old in sources.items()
+                if new != old or old in reading.renamed
+            },
         )
         return replace(
             self.given,

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from airflow_incload.core.batch import Header
+from airflow_incload.core.deliveries import Deliveries
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.repeats import Repeats
+from airflow_incload.core.facts import Delivered
+from airflow_incload.core.fingerprints import INLINE, stored_apart
 from airflow_incload.core.run import Run, log
-from airflow_incload.core.watermark import Checkpoint, StandaloneCheckpoint, Start, with_edit
+from airflow_incload.core.watermark import Checkpoint, StandaloneCheckpoint, Start, Stream, with_edit
 from airflow_incload.jobs import checkpoints
+from airflow_incload.jobs.staging import Manifest
 
-if TYPE_CHECKING:
-    from airflow_incload.jobs.staging import Manifest
-
-MOST_REMEMBERED = 3_500
-"""Rows. Their fingerprints fill most of the 64 KB that a Variable holds on MySQL, once it is encrypted."""
+_PAGE_SIZE = 2 * INLINE
+"""Fingerprints. They take most of the 64 KB that a Variable holds on MySQL, once it is encrypted."""
 
 
 def choose_start(checkpoint: Checkpoint | None, definition: str) -> Start:
@@ -47,10 +47,12 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
         header.definition,
         reading.read_at,
         position,
-        manifest.delivered,
+        _with_pages_stored(run, stream, manifest.delivered),
     )
     if trouble := checkpoints.write(run, stream, checkpoint):
         raise ConfigError(trouble)
+    for page_id in _page_ids(current) - _page_ids(checkpoint) if run.services.variables else ():
+        run.services.variables.delete(_page_variable(stream, page_id))  # type: ignore[union-attr]
     log.info("%s: the watermark is now %s", stream.name, position.watermark)
     return checkpoint
 
@@ -68,6 +70,34 @@ def _superseded(header: Header, current: Checkpoint | None) -> str | None:
     return None
 
 
-def repeats(header: Header, checkpoint: Checkpoint | None) -> Repeats:
-    remembered = checkpoint.delivered if isinstance(checkpoint, StandaloneCheckpoint) and not header.start.note else ""
-    return Repeats(header, remembered, MOST_REMEMBERED)
+def deliveries(run: Run, header: Header, checkpoint: Checkpoint | None) -> Deliveries | None:
+    """After a rewind, rows are meant to be handed over again."""
+    if header.window or not header.reading.rereads or not header.schema.columns:
+        return None
+    before = checkpoint.delivered if isinstance(checkpoint, StandaloneCheckpoint) and not header.start.note else None
+
+    def fetch(page_id: str) -> str:
+        key, variables = _page_variable(header.stream, page_id), run.services.variables
+        if (text := variables.get(key) if variables else None) is None:
+            log.warning("The Variable %s is gone, so the rows that it listed are handed over again.", key)
+        return text or ""
+
+    return Deliveries(header, header.schema.columns, before, fetch)
+
+
+def _with_pages_stored(run: Run, stream: Stream, delivered: Delivered | None) -> Delivered | None:
+    if not (delivered and (variables := run.services.variables)):
+        return delivered
+    pages = stored_apart(
+        delivered.pages, _PAGE_SIZE, lambda id_, text: variables.set(_page_variable(stream, id_), text)
+    )
+    return replace(delivered, pages=pages)
+
+
+def _page_variable(stream: Stream, page_id: str) -> str:
+    return f"_incload_page.{stream.name}.{page_id}"
+
+
+def _page_ids(checkpoint: Checkpoint | None) -> set[str]:
+    delivered = checkpoint.delivered if isinstance(checkpoint, StandaloneCheckpoint) else None
+    return {page.id for page in delivered.pages if page.id} if delivered else set()

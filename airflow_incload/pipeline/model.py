@@ -81,6 +81,8 @@ class TableBlock(Block):
     where: str | None = None
     columns: Names | None = None
     lookback: str | None = None
+    recheck: bool | str | None = None
+    """How long late rows are looked for, such as 3d, or false."""
     cursor_timezone: str | None = None
     stream: str | None = None
     shards: int = Field(1, ge=1)

@@ -133,6 +133,7 @@ def _source(file: PipelineFile, table: TableBlock) -> Source:
     block = {key: value for key, value in file.source.items() if key not in replaced} | table.source
     if table.replication_method != "full_table":
         block |= _set(cursor=table.replication_key, initial_value=table.replication_value, lookback=table.lookback)
+    block |= {} if table.recheck is None else {"recheck": table.recheck}
     block |= _set(query=table.query, where=table.where, columns=table.columns, cursor_timezone=table.cursor_timezone)
     if "http" in block:
         layers = [layer.get("http") or {} for layer in (file.source, table.source)]
@@ -158,7 +159,7 @@ def _target(block: TargetBlock, table: TableBlock, keys: list[str]) -> Target:
     own_schema = block.schema_ or block.delta
     name = table.target_table or (TableName.parse(table.name).name if own_schema else table.name)
     arguments = _set(**block.model_dump(by_alias=True), track_changes=table.track_changes, show_rows=table.show_rows)
-    arguments |= {"table": name, "keys": keys}
+    arguments |= {"table": name, "keys": keys} | _set(exclusive=name not in (table.target_table, table.name))
     if block.delta:
         return _make_target("delta", "a Delta target", {**arguments, "uri": block.delta, "delta": None})
     return _make_target("sql", "a SQL target", arguments)

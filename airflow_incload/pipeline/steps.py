@@ -49,7 +49,8 @@ def dry_run(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes
 
 def status(run: Run, plan: TablePlan) -> Outcomes:
     stream = _flow(plan).stream
-    state, intact = probe.state(run, plan.target, stream)
+    found = probe.status(run, plan.target, stream)
+    state, intact = found.state, found.loss is None
     if state is None:
         yield Outcome(f"{plan.name}: not loaded yet", {"stream": stream.name, "watermark": None, "load_id": None})
         return
@@ -58,7 +59,7 @@ def status(run: Run, plan: TablePlan) -> Outcomes:
         if state.position.held
         else ""
     )
-    lost = "" if intact else ", but the table has lost rows and the next run reads everything"
+    lost = "" if intact else ", but the table has lost rows, which the next run reads again"
     text = f"{plan.name}: {state.mode}, {_position(state)}, last loaded {state.read_at:%Y-%m-%d %H:%M:%SZ}{held}{lost}"
     yield Outcome(text, _fields(state) | {"read_at": state.read_at.isoformat(), "intact": intact})
 

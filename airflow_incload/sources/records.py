@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from airflow_incload.core.batch import BROKEN, CHUNK_BYTES, ORIGIN, RAW, absent
+from airflow_incload.core.batch import BROKEN, CHUNK_BYTES, FILE, ORIGIN, RAW, absent
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind, Schema
 from airflow_incload.core.spool import Spool
@@ -25,7 +25,7 @@ from airflow_incload.sources.guess import Guess
 
 MOST_COLUMNS = 4_096
 _CELL_BYTES = 32
-_NOTES = (ORIGIN, BROKEN, RAW)
+_NOTES = (ORIGIN, BROKEN, RAW, FILE)
 
 
 @dataclass(frozen=True)

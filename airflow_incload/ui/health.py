@@ -138,7 +138,7 @@ class Report:
 
     def _difference(self) -> str | None:
         if not self.intact:
-            return "The table has lost rows that were loaded. The next run reads everything again."
+            return "The table has lost rows that were loaded. The next run reads them again."
         found = self.summary.reconciliation
         if not found or found["detail"]["agrees"]:
             return None

@@ -38,6 +38,9 @@ class ServerVariables:
     def set(self, key: str, value: str) -> None:
         Variable.set(key, value, description=DESCRIPTION)
 
+    def delete(self, key: str) -> None:
+        Variable.delete(key)
+
 
 SERVICES = AirflowServices(ServerVariables())
 

@@ -112,7 +112,7 @@ def loads(
 
 def _history(browser: Browser, report: Report, run: str, before: datetime | None) -> LoadHistory:
     if report.summary.state:
-        _, report.intact = browser.session.state(report.entry.stream)
+        report.intact = browser.session.status(report.entry.stream).loss is None
     events = browser.events(["failure", "reset", "log_deletion"], _LOG_ROWS + 1, before, run)
     return LoadHistory(
         recent=browser.loads(chart.BARS),

@@ -76,7 +76,7 @@ def _summaries(entries: list[Entry], run: Run) -> dict[str, Summary]:
     if isinstance(target, SqlTarget):
         return browse.summaries(run, {each.stream.name: each.target for each in entries})  # type: ignore[misc]
     with target.open(run) as session:
-        return {each.stream.name: Summary(session.state(each.stream)[0]) for each in entries}
+        return {each.stream.name: Summary(session.status(each.stream).state) for each in entries}
 
 
 def _read_variables(reports: list[Report]) -> None:

@@ -46,7 +46,8 @@ def test_rows_that_tie_with_the_watermark_arrive(jobs, shop, warehouse, target, 
     shop.insert("orders", (4, "tie", at(120)))
     shop.sql("update orders set status = 'tie' where id = 3")
     jobs.load(source, target, mode=mode)
-    assert [row for row in warehouse.rows("orders", "id, status") if row[1] == "tie"] == [(3, "tie"), (4, "tie")]
+    edited = (3, "new" if mode == Append() else "tie")  # an append has one row for each key and cursor
+    assert warehouse.rows("orders", "id, status")[2:] == [edited, (4, "tie")]
 
 
 @BOTH_MODES
@@ -76,18 +77,12 @@ def test_a_row_whose_cursor_goes_back_is_updated(jobs, shop, warehouse, source, 
     assert jobs.load(source, target).counts.updated == 2
 
 
-def test_a_newer_row_from_elsewhere_is_not_overwritten(jobs, shop, warehouse, source, target):
-    jobs.load(source, target)
-    warehouse.sql(f"update orders set status = 'newer', updated_at = '{at(500)}' where id = 3")
-    jobs.load(source, target)
-    assert warehouse.one("select status from orders where id = 3") == "newer"
-
-
-def test_the_lookback_is_one_minute_unless_set(jobs, shop, warehouse, source, target):
+def test_the_lookback_is_one_minute_unless_set(jobs, shop, warehouse, target):
+    source = shop.source(cursor="updated_at", recheck=False)
     jobs.load(source, target)
     shop.insert("orders", (4, "just in time", at(119)), (5, "too late", at(118, 59)))
     assert jobs.load(source, target).counts.inserted == 1
-    assert jobs.load(shop.source(cursor="updated_at", lookback="5 minutes"), target).counts.inserted == 1
+    assert jobs.load(shop.source(cursor="updated_at", lookback="5 minutes", recheck=False), target).counts.inserted == 1
 
 
 def test_the_initial_value_is_inclusive_and_a_floor(jobs, shop, warehouse, target):
@@ -128,7 +123,7 @@ def test_a_query_that_is_changed_and_changed_back_never_resumes(jobs, shop, ware
 
 def test_two_filters_on_one_table_keep_their_own_watermarks(jobs, shop, target):
     low, high = (shop.source(cursor="updated_at", where=where) for where in ("id < 3", "id >= 3"))
-    assert [jobs.load(source, target).counts.read for source in (low, high, low, high)] == [2, 1, 1, 1]
+    assert [jobs.load(source, target).state.position.watermark for source in (low, high) * 2] == [at(60), at(120)] * 2
 
 
 def test_the_workers_zone_does_not_matter(jobs, shop, source, target, monkeypatch):

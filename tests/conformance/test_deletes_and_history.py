@@ -3,7 +3,6 @@ import pytest
 from airflow_incload import History
 from airflow_incload.core.errors import RefusedError
 from tests.support.databases import at
-from tests.support.harness import counts
 
 
 @pytest.mark.parametrize("how", ["load", "in_steps"])
@@ -13,7 +12,7 @@ def test_hard_deletes(jobs, shop, warehouse, source, target, how):
     shop.sql("delete from orders where id = 3")
     assert load(source, target, deletes="hard").counts.deleted == 1
     assert warehouse.rows("orders", "id") == [(1,), (2,)]
-    assert counts(load(source, target, deletes="hard")) == {}
+    assert load(source, target, deletes="hard").load_id is None
 
 
 def test_soft_deletes_mark_a_row_until_it_returns(jobs, shop, warehouse, source, target):
@@ -46,12 +45,13 @@ def test_rows_outside_the_streams_scope_are_not_deleted(jobs, shop, warehouse, t
     assert jobs.load(source, target, deletes="hard").counts.deleted == 0
 
 
-def test_deletes_refuse_a_table_that_another_source_feeds(jobs, shop, source, target):
+def test_deletes_spare_the_rows_of_another_source(jobs, shop, warehouse, source, target):
     shop.sql("create table more as select id + 10 as id, status, updated_at from orders")
     jobs.load(source, target)
     jobs.load(shop.source("more"), target)
-    with pytest.raises(RefusedError, match="also fed by"):
-        jobs.load(source, target, deletes="hard")
+    shop.sql("delete from orders where id = 1")
+    assert jobs.load(source, target, deletes="hard").counts.deleted == 1
+    assert warehouse.rows("orders", "id") == [(2,), (3,), (11,), (12,), (13,)]
 
 
 def versions(warehouse, id_):

@@ -23,8 +23,7 @@ def test_retention_refuses_to_empty_a_table_unless_told(jobs, warehouse, source,
     with pytest.raises(RefusedError, match="would empty"):
         jobs.expire(target, "updated_at", timedelta(days=1))
     assert jobs.expire(target, "updated_at", "1 day", allow_empty=True).expired == 3
-    again = jobs.load(source, target)
-    assert (again.counts.read, warehouse.rows("orders")) == (1, [])
+    assert (jobs.load(source, target).load_id, warehouse.rows("orders")) == (None, [])
 
 
 @pytest.mark.parametrize("mode", [Upsert(), Append()], ids=["upsert", "append"])

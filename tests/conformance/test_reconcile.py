@@ -15,7 +15,7 @@ def many(shop):
 
 
 def test_missing_extra_and_different_rows_are_found_and_repaired(jobs, shop, warehouse, source, target, many):
-    before = jobs.load(source, target).state.position
+    before = jobs.load(source, target).state.position.watermark
     assert jobs.reconcile(source, target).agrees
     warehouse.sql("delete from orders where id = 1", "update orders set status = 'NEW' where id in (3, 100)")
     shop.sql("delete from orders where id = 2")
@@ -28,7 +28,7 @@ def test_missing_extra_and_different_rows_are_found_and_repaired(jobs, shop, war
     assert len(warehouse.rows("orders")) == 302
 
     assert jobs.reconcile(source, target, repair=True).agrees
-    assert jobs.load(source, target).state.position == before
+    assert jobs.load(source, target).state.position.watermark == before
     assert warehouse.rows("orders", "id, status") == shop.rows("orders", "id, status")
 
 
@@ -37,7 +37,7 @@ def test_changes_that_are_yet_to_load_are_no_difference(jobs, shop, source, targ
     shop.insert("orders", (4, "new", at(200)), (5, "tie", at(120)), (6, "undated", None))
     shop.sql(f"update orders set status = 'paid', updated_at = '{at(200)}' where id = 1")
     result = jobs.reconcile(source, target)
-    assert (found(result), result.pending) == ({}, 5)
+    assert (found(result), result.pending) == ({}, 4)
 
 
 def test_rows_out_of_scope_are_no_difference(jobs, shop, warehouse, target, many):
@@ -57,7 +57,7 @@ def test_another_streams_rows_are_no_difference(jobs, shop, source, target):
     jobs.load(source, target)
     jobs.load(shop.source("more"), target)
     result = jobs.reconcile(source, target)
-    assert (found(result), result.extra_checked) == ({}, False)
+    assert (found(result), result.agrees) == ({}, True)
 
 
 def test_a_repair_fills_a_new_column_for_old_rows(jobs, shop, warehouse, source, target):

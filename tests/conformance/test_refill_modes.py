@@ -15,7 +15,7 @@ def events(shop):
 
 def test_append_keeps_equal_rows_and_doubles_none(jobs, shop, warehouse, events, target):
     assert counts(jobs.load(events, target, mode=Append())) == {"read": 2, "inserted": 2}
-    assert counts(jobs.load(events, target, mode=Append())) == {"read": 2, "unchanged": 2}
+    assert jobs.load(events, target, mode=Append()).load_id is None
     shop.insert("events", ("click", at(0)), ("CLICK", at(0)), ("click ", at(0)), (None, at(0)))
     assert counts(jobs.load(events, target, mode=Append())) == {"read": 6, "inserted": 4, "unchanged": 2}
     assert warehouse.rows("orders", "what") == shop.rows("events", "what")
@@ -156,3 +156,10 @@ def test_append_to_a_table_that_someone_else_filled(jobs, warehouse, source, tar
 def test_a_run_with_nothing_new_commits_nothing(jobs, source, target, mode):
     jobs.load(source, target, mode=mode)
     assert jobs.load(source, target, mode=mode).load_id is None
+
+
+def test_append_higher_needs_a_field_with_values(jobs, shop, warehouse, source, target):
+    shop.sql("update orders set status = null")
+    with pytest.raises(DataError, match="status is NULL in every row"):
+        jobs.load(source, target, mode=AppendHigher("status"))
+    assert "orders" not in warehouse.tables()

@@ -27,6 +27,7 @@ def test_by_default_one_row_fails_the_load(jobs, warehouse, source, target, mode
 @MODES
 def test_rejected_rows_go_to_the_ledger_once(jobs, warehouse, source, target, mode):
     assert counts(jobs.load(source, target, mode=mode, max_rejects=0.25)) == {"read": 4, "inserted": 3, "rejected": 1}
+    jobs.rewind(source, target)
     assert jobs.load(source, target, mode=mode, max_rejects=0.25).counts.rejected == 1
     [(kind, column, record)] = warehouse.sql("select kind, column_name, record from _incload_rejects")
     assert (kind, column, json.loads(record)["id"]) == ("ugly", "status", "4")
@@ -56,3 +57,28 @@ def test_mended_rows_are_replayed(jobs, shop, warehouse, source, target, mode):
     assert (result.state.position, result.state.mode) == (before.position, before.mode)
     assert warehouse.rows("orders", "id, status")[-1] == (5, "mended")
     assert len(warehouse.rows("_incload_rejects")) == 1
+
+
+def listed(warehouse):
+    return sorted(json.loads(record)["id"] for (record,) in warehouse.sql("select record from _incload_rejects"))
+
+
+@MODES
+def test_a_source_row_has_one_entry_and_counts_once(jobs, shop, warehouse, source, target, mode):
+    jobs.load(source, target, mode=mode, max_rejects=1)
+    changes = ["alter table orders add column note text", f"update orders set updated_at = '{at(130)}' where id = 4"]
+    for id_, change in enumerate([*changes, "update orders set note = 'again'"], 5):
+        shop.sql(change, f"insert into orders (id, updated_at) values ({id_}, '{at(130)}')")
+        jobs.rewind(source, target)
+        jobs.load(source, target, mode=mode, max_rejects=1)
+    assert listed(warehouse) == list("4567")
+
+
+@MODES
+@pytest.mark.parametrize("change", ["delete from orders", "update orders set status = 'mended'"])
+def test_a_row_that_is_mended_or_deleted_leaves_the_list(jobs, shop, warehouse, source, target, mode, change):
+    stream = jobs.load(source, target, mode=mode, max_rejects=1).state.stream
+    shop.sql(f"{change} where id = 4")
+    jobs.load(source, target, mode=mode)
+    assert (listed(warehouse), replay_rejects(jobs.run(), target, stream)) == ([], [])
+    assert warehouse.rows("orders", "id") == shop.rows("orders", "id")

@@ -79,7 +79,7 @@ def test_runs_at_the_same_time(jobs, shop, warehouse, source, target, mode):
 def test_rows_that_a_dedupe_dropped_are_checked_again(jobs, shop, warehouse, source, target):
     shop.insert("orders", (4, "new", at(119, 30)))
     jobs.load(source, target)
-    shop.insert("orders", (5, "new", at(130)))
+    shop.insert("orders", (5, "new", at(120)))
     batch = jobs.dedupe(jobs.extract(source, target), target)
     assert (batch.rows, batch.counts) == (1, {"read": 3, "duplicates": 0, "unchanged": 2})
     warehouse.sql("delete from orders where id = 4")
@@ -128,7 +128,8 @@ def test_a_target_restored_with_its_ledger_goes_on_from_the_ledger(jobs, shop, w
     jobs.load(source, target)
     warehouse.sql("delete from orders where id > 3", "delete from _incload_streams")
     warehouse.sql("insert into _incload_streams select * from backup")
-    assert counts(jobs.load(source, target)) == {"read": 3, "inserted": 2, "unchanged": 1}
+    result = jobs.load(source, target)
+    assert (result.range, result.counts.inserted) == (f"updated_at >= {at(119)}", 2)
 
 
 def test_a_truncate_between_extract_and_load_leaves_no_gap(jobs, shop, warehouse, source, target):
@@ -149,7 +150,7 @@ def test_the_variable_is_repaired_without_a_reload(jobs, shop, source, target, v
     right = dict(jobs.variables)
     jobs.variables.clear()
     jobs.variables.update(earlier if variable == "earlier" else {})
-    assert jobs.load(source, target).counts.read == 1
+    assert jobs.load(source, target).range == f"updated_at >= {at(199)}"
     assert jobs.variables == right
 
 
@@ -160,7 +161,7 @@ def test_an_edited_variable_replays_once(jobs, warehouse, source, target, mode):
     replay = jobs.load(source, target, mode=mode)
     assert counts(replay) == {"read": 2, "unchanged": 2}
     assert "was edited" in replay.notes[0]
-    assert jobs.load(source, target, mode=mode).counts.read == 1
+    assert jobs.load(source, target, mode=mode).range == f"updated_at >= {at(119)}"
 
 
 def test_an_edit_during_a_run_waits_for_the_next(jobs, shop, source, target):

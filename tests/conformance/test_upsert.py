@@ -128,6 +128,7 @@ def test_a_table_without_a_unique_index(jobs, shop, warehouse, source, target):
     assert counts(jobs.load(source, target)) == {"read": 3, "inserted": 2, "updated": 1}
 
     warehouse.insert("orders", (3, "again", at(0)))
+    shop.sql("update orders set status = 'paid' where id = 3")
     with pytest.raises(DataError, match="more than one row with id = 3"):
         jobs.load(source, target)
 
@@ -163,3 +164,26 @@ def test_odd_column_names_are_kept(load, shop, warehouse):
     shop.sql('update "odd %s" set "order" = 30, "50%" = 50')
     load(source, target)
     assert warehouse.sql(f'select {names} from "my ""t"" 1%"') == [(1, 2, 30, 4, 50, 6, 7, 8)]
+
+
+def test_updates_arrive_although_the_targets_cursor_is_ahead(jobs, shop, warehouse, source, target):
+    warehouse.sql("create table orders (id bigint primary key, status text, updated_at <timestamp>)")
+    warehouse.insert("orders", (1, "old", at(600)), (2, "old", at(600)))
+    jobs.load(source, target)
+    warehouse.sql(f"update orders set updated_at = '{at(700)}'")
+    shop.sql(f"update orders set status = 'paid', updated_at = '{at(130)}' where id = 1")
+    jobs.load(source, target)
+    assert warehouse.rows("orders", "id, status") == shop.rows("orders", "id, status")
+
+
+def test_the_sources_key_identifies_a_row_under_a_wider_primary_key(jobs, shop, warehouse, source, target):
+    warehouse.sql("create table orders (id bigint, status <key>, updated_at <timestamp>, primary key (id, status))")
+    jobs.load(source, target)
+    shop.sql(f"update orders set status = 'paid', updated_at = '{at(130)}' where id = 1")
+    jobs.load(source, target)
+    assert warehouse.rows("orders", "id, status") == shop.rows("orders", "id, status")
+
+
+def test_keys_that_fold_distinct_rows_are_reported(jobs, warehouse, source):
+    [note] = jobs.load(source, warehouse.target(keys=["status"])).notes
+    assert note.startswith("2 distinct rows of the source were folded into others, because the keys (status)")

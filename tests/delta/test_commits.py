@@ -188,7 +188,7 @@ def test_the_watermark_outlives_log_clean_up(jobs, shop, warehouse, source, targ
     warehouse.table().cleanup_metadata()
     assert not (log / f"{1:020}.json").exists()
     jobs.variables.clear()
-    assert counts(jobs.load(source, target)) == {"read": 1, "unchanged": 1}
+    assert counts(jobs.load(source, target)) == {}
 
 
 @pytest.mark.parametrize("log", ["kept", "cleaned"])
@@ -207,7 +207,7 @@ def test_rows_come_back_after_a_restore_that_spares_the_last_one_loaded(jobs, sh
         warehouse.table().cleanup_metadata()
     maintain.compact(jobs.run(), target)  # a commit of ours in between must not hide the restore
     assert jobs.load(source, target, mode=Append()).counts.inserted == 2
-    assert jobs.load(source, target, mode=Append()).counts.read == 2
+    assert jobs.load(source, target, mode=Append()).counts.read == 0
 
 
 def test_a_folder_restored_from_a_backup_goes_on_from_there(jobs, shop, warehouse, source, target, tmp_path):
@@ -217,7 +217,7 @@ def test_a_folder_restored_from_a_backup_goes_on_from_there(jobs, shop, warehous
     jobs.load(source, target)
     warehouse.drop()
     shutil.copytree(tmp_path / "backup", warehouse.path)
-    assert counts(jobs.load(source, target)) == {"read": 3, "inserted": 2, "unchanged": 1}
+    assert counts(jobs.load(source, target)) == {"read": 2, "inserted": 2}
 
 
 def test_a_table_deleted_under_a_load_is_made_again(jobs, shop, warehouse, source, target, just_before):
@@ -245,9 +245,9 @@ def test_old_ledger_files_go(jobs, shop, warehouse, target):
 
 def test_a_ledger_of_a_later_format_is_refused(jobs, warehouse, source, target, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("airflow_incload.core.stored.FORMAT", 2)
+        patch.setattr("airflow_incload.core.stored.FORMAT", 3)
         jobs.load(source, target)
-    with pytest.raises(RefusedError, match="format 2"):
+    with pytest.raises(RefusedError, match="format 3"):
         jobs.load(source, target)
 
 
@@ -270,7 +270,7 @@ def test_the_vacuum_takes_old_strays_only(jobs, warehouse, source, target, setti
     (folder / "fresh.stray.parquet").touch()
     jobs.expire(target, "updated_at", at(0))
     assert sorted(file.name.partition(".")[0] for file in folder.glob("*.stray.parquet")) == left
-    assert counts(jobs.load(source, target)) == {"read": 1, "unchanged": 1}
+    assert counts(jobs.load(source, target)) == {}
 
 
 def test_expired_rows_leave_the_disk_after_a_week(jobs, warehouse, source, target, monkeypatch):

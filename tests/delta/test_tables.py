@@ -218,7 +218,7 @@ def test_a_small_change_reads_a_small_part_of_a_large_table(jobs, duck, target, 
         return read(file, size)
 
     monkeypatch.setattr(scan._SharedFile, "read", counted)
-    assert counts(jobs.load(source, target)) == {"read": 2, "inserted": 1, "unchanged": 1}
+    assert counts(jobs.load(source, target)) == {"read": 1, "inserted": 1}
     assert 0 < sum(sizes) < maintain.compact(jobs.run(), target).bytes_before / 3
 
 

@@ -39,7 +39,7 @@ def test_a_missing_privilege_is_named(jobs, shop, warehouse, source, target):
 def test_the_ledger_can_sit_in_another_schema(jobs, warehouse, source):
     schema = f"{warehouse.name}_ledger"
     warehouse.sql(f"create schema {schema}")
-    for read in (3, 1):
+    for read in (3, 0):
         assert jobs.load(source, warehouse.target(ledger_schema=schema)).counts.read == read
     assert (warehouse.tables(), warehouse.one(f"select count(*) from {schema}._incload_loads")) == ({"orders"}, 1)
 
@@ -48,7 +48,7 @@ def test_the_ledger_can_sit_in_another_schema(jobs, warehouse, source):
 def test_a_stream_survives_another_host_name(jobs, shop, source, target):
     jobs.load(source, target)
     moved = SqlSource(url=shop.url.replace("127.0.0.1", "localhost"), table="orders", cursor="updated_at")
-    assert jobs.load(moved, target).counts.read == 1
+    assert jobs.load(moved, target).load_id is None
 
 
 @SERVERS

@@ -55,7 +55,7 @@ def test_a_very_wide_table(jobs, new_db, warehouse):
         "insert into t (id) values (1)",
     )
     for _ in range(2):
-        result = jobs.load(shop.source("t", cursor="id"), warehouse.target())
+        result = jobs.load(shop.source("t"), warehouse.target())
     assert result.counts.unchanged == 1
 
 
@@ -118,3 +118,12 @@ def test_within_one_database_no_row_passes_through_the_worker(jobs, shop, source
         run.advance = lambda rows: pytest.fail(f"{rows} rows were read out")
         load_source(run, StreamConfig(source, shop.target("copied")), LoadOptions())
     assert shop.rows("copied") == shop.rows("orders")
+
+
+def test_a_late_row_arrives_where_the_cursor_is_text_in_both_tables(jobs, new_db, warehouse, target):
+    shop = new_db("sqlite")
+    shop.sql("create table events (id integer primary key, stamp text)")
+    for row in ((1, "2024-03-01T12:00:00"), (2, "2024-03-01T11:00:00"), (3, "2999-01-01T00:00:00")):
+        shop.insert("events", row)
+        assert jobs.load(shop.source("events", cursor="stamp"), target).counts.late == (row[0] == 2)
+    assert warehouse.rows("orders") == shop.rows("events")

@@ -15,12 +15,12 @@ from pathlib import Path
 from upath import UPath
 
 from airflow_incload import Append, DeltaTarget, FileSource, History, IntoPartition, SqlSource, SqlTarget
-from airflow_incload.bridge.registry import Announcement
+from airflow_incload.bridge.announcements import Announcement
 from airflow_incload.core import stored
 from airflow_incload.core.errors import CancelledError as CancelledError
 from airflow_incload.core.errors import RefusedError as RefusedError
-from airflow_incload.jobs import maintain, mend, sole
-from airflow_incload.jobs.extract import Flow
+from airflow_incload.jobs import maintain, repair, without_target
+from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.staging import Staging
 from airflow_incload.targets.sql import browse
 from tests.support.delta import DeltaDb
@@ -119,7 +119,7 @@ class Site:
         return self.warehouse.target(FEEDS[name].table)
 
     def stream(self, name):
-        return Flow(self.source(name), self.target(name)).stream
+        return StreamConfig(self.source(name), self.target(name)).stream
 
     def change(self, name, *statements):
         self.sources[FEEDS[name].conn_id].sql(*statements)
@@ -137,19 +137,20 @@ class Site:
         """Runs the extract without a target, and commits its watermark. Returns its range and rows."""
         batch = self.jobs.extract(self.source("targetless"))
         rows = [row for chunk in Staging(self.jobs.run()).chunks(batch.parts) for row in chunk.to_pylist()]
-        sole.commit_watermark(self.jobs.run(), batch)
+        without_target.commit_watermark(self.jobs.run(), batch)
         return batch.header.reading.range, [_row(row["id"], row["status"], row["updated_at"]) for row in rows]
 
     def replay(self, name):
-        return mend.replay_rejects(self.jobs.run(), self.target(name), self.stream(name))
+        return repair.replay_rejects(self.jobs.run(), self.target(name), self.stream(name))
 
     def reset(self, name):
         maintain.reset(self.jobs.run(), self.target(name), self.stream(name))
 
     def state(self, name):
         """The stream's state, and whether the table still has its rows."""
-        with self.target(name).open(self.jobs.run()) as store:
-            return store.state(self.stream(name))
+        with self.target(name).open(self.jobs.run()) as session:
+            status = session.status(self.stream(name))
+        return status.state, status.loss is None
 
     def browse(self, name):
         return browse.browse(self.jobs.run(), self.target(name), self.stream(name).name)

@@ -15,7 +15,7 @@ import pytest
 from airflow_incload import list_edits, list_partitions
 from tests.formats.installation import DROP, FEEDS, CancelledError, RefusedError, Site, feeds_of
 from tests.support.databases import ENGINES, at
-from tests.test_model import Dying
+from tests.support.harness import Dying
 
 DEATHS = int(os.environ.get("INCLOAD_TEST_DEATHS", 3))
 TARGETS = [*ENGINES, "delta"]

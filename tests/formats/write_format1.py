@@ -13,8 +13,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from airflow_incload import Edit, IncloadError, IntoPartition, save_edits
 from airflow_incload.bridge.registry import announce
+
+from airflow_incload import Edit, IncloadError, IntoPartition, save_edits
 from airflow_incload.core import stored
 from airflow_incload.core.ports import Retention
 from airflow_incload.jobs import dedupe, extract, maintain

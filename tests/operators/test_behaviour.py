@@ -145,7 +145,7 @@ def test_editing_the_variable_replays(airflow):
     key, checkpoint = airflow.checkpoint()
     checkpoint["watermark"]["value"] = "2020-01-01"
     airflow.variables.set(key, json.dumps(checkpoint))
-    assert [airflow.run(dag).xcom("orders")["read"] for _ in range(2)] == [3, 1]
+    assert [airflow.run(dag).xcom("orders")["read"] for _ in range(2)] == [3, 0]
 
 
 def test_a_failed_task_leaves_the_watermark_of_an_extract_without_a_target(airflow):

@@ -18,7 +18,7 @@ def test_step_by_step(airflow, shop, warehouse):
 
     shop.sql(f"update orders set status = 'paid', updated_at = '{utc_now()}' where id = 1")
     second = airflow.run(dag)
-    assert [second.xcom("dedupe")[name] for name in ("read", "unchanged", "rows")] == [2, 1, 1]
+    assert [second.xcom("dedupe")[name] for name in ("read", "unchanged", "rows")] == [1, 0, 1]
     assert [second.xcom("load")[name] for name in ("read", "updated", "unchanged")] == [1, 1, 0]
     assert warehouse.rows("orders", "id, status") == [(1, "paid"), (2, "new"), (3, "new")]
     _, checkpoint = airflow.checkpoint()

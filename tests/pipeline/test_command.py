@@ -109,5 +109,5 @@ def test_a_terminal_gets_a_progress_bar(pipeline):
 def test_the_demo():
     done = subprocess.run([sys.executable, "-m", "airflow_incload", "demo"], capture_output=True, text=True)
     rows = [line[15:].split()[:4] for line in done.stdout.splitlines()[3:6]]
-    assert rows == [["1,000", "1,000", "0", "0"], ["51", "20", "30", "1"], ["1", "0", "0", "1"]]
+    assert rows == [["1,000", "1,000", "0", "0"], ["50", "20", "30", "0"], ["0", "0", "0", "0"]]
     assert done.stderr == ""

@@ -62,7 +62,17 @@ class Db:
             cursor.executemany(f"insert into {table} values ({marks})", rows)
             cursor.execute("commit")
 
+    def columns(self, table):
+        with closing(self.connect()) as connection:
+            cursor = connection if self.engine == "duckdb" else connection.cursor()
+            cursor.execute(f"select * from {table} where 1 = 0")
+            return [column[0] for column in cursor.description]
+
     def rows(self, table, columns="*"):
+        """The star leaves out the id of a row's file."""
+        if columns == "*" and "_incload_file" in (names := self.columns(table)):
+            quote = "`" if self.engine == "mysql" else '"'
+            columns = ", ".join(quote + name + quote for name in names if name != "_incload_file")
         return sorted(self.sql(f"select {columns} from {table}"), key=lambda row: [(c is None, c) for c in row])
 
     def tables(self):
@@ -85,6 +95,26 @@ class Db:
 
     def target(self, table="orders", **options):
         return SqlTarget(url=self.url, table=table, portable=self.portable, **options)
+
+    def trigger(self, column, value, events=("insert", "update")):
+        """Sets a column of orders. <now> stands for the time in UTC."""
+        now = {"sqlite": "datetime('now')", "mysql": "utc_timestamp()", "postgres": "now() at time zone 'utc'"}
+        value = value.replace("<now>", now[self.engine])
+        if self.engine == "postgres":
+            self.sql(
+                f"create function set_{column}() returns trigger language plpgsql as $$ begin new.{column} = {value}; return new; end $$"
+            )
+        for event in events:
+            action = {
+                "sqlite": f"after {event} on orders begin update orders set {column} = {value} where rowid = new.rowid; end",
+                "mysql": f"before {event} on orders for each row set new.{column} = {value}",
+                "postgres": f"before {event} on orders for each row execute function set_{column}()",
+            }
+            self.sql(f"create trigger {column}_on_{event} {action[self.engine]}")
+
+    @property
+    def schema(self):
+        return {"postgres": "public", "mysql": self.name}.get(self.engine, "main")
 
     def user(self, *grants, database=None):
         """A new role with only those privileges. ``database`` is for MySQL, which has none by default."""

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from deltalake import DeltaTable, write_deltalake
 
 from airflow_incload import DeltaTarget
+from airflow_incload.core.stored import FORMAT
 
 
 def read(table):
@@ -101,7 +102,7 @@ class DeltaDb:
 
     def _write_ledger(self, tables):
         parts = [rows.append_column("ledger_table", pa.repeat(name, rows.num_rows)) for name, rows in tables.items()]
-        contents = json.dumps({"format": 1, "tables": {name: rows.column_names for name, rows in tables.items()}})
+        contents = json.dumps({"format": FORMAT, "tables": {name: rows.column_names for name, rows in tables.items()}})
         joined = pa.concat_tables(parts, promote_options="default")
         pq.write_table(joined.replace_schema_metadata({"incload": contents}), self.ledger_file())
 

@@ -6,16 +6,21 @@ from pathlib import Path
 from upath import UPath
 
 from airflow_incload.bridge.services import AirflowServices
+from airflow_incload.core.errors import CancelledError
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Endpoint, Retention
+from airflow_incload.core.ports import Retention
 from airflow_incload.core.run import Caller, Run, new_id
-from airflow_incload.engines.address import parse_url
+from airflow_incload.core.services import Endpoint
+from airflow_incload.engines.urls import parse_url
 from airflow_incload.jobs import dedupe, extract, load, maintain, reconcile
 
 
 class MemoryVariables(dict):
     def set(self, key, value):
         self[key] = value
+
+    def delete(self, key):
+        self.pop(key, None)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,19 @@ class LocalServices(AirflowServices):
 
     def staging(self):
         return UPath(self.folder)
+
+
+class Dying(Run):
+    """Stops at one of the points where a job looks whether it should, which it does before every statement."""
+
+    def __init__(self, services, checks):
+        super().__init__(services)
+        self.checks = checks
+
+    def check(self):
+        self.checks -= 1
+        if self.checks < 0:
+            raise CancelledError("died")
 
 
 class Harness:
@@ -62,6 +80,9 @@ class Harness:
 
     def reconcile(self, source, target, stream=None, **options):
         return reconcile.reconcile(self.run(), extract.StreamConfig(source, target, stream), **options)
+
+    def rewind(self, source, target, stream=None):
+        return maintain.reset(self.run(), target, extract.StreamConfig(source, target, stream).stream)
 
     def expire(self, target, column, keep, **options):
         retention = Retention(column=column, cutoff=maintain.cutoff(keep, "keep"), **options)

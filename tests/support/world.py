@@ -22,22 +22,6 @@ MODES = {
 COLUMNS = "id bigint, version bigint, note text {}, stamp <timestamp> {}"
 
 
-def triggers(engine, kind):
-    now = {"sqlite": "datetime('now')", "mysql": "utc_timestamp()", "postgres": "now() at time zone 'utc'"}[engine]
-    column, value = ("stamp", now) if kind == "touch" else ("note", "lower(new.note)")
-    if engine == "postgres":
-        yield f"create function f() returns trigger language plpgsql as $$ begin new.{column} = {value}; return new; end $$"
-    for event in ("insert", "update"):
-        yield (
-            f"create trigger on_{event} "
-            + {
-                "sqlite": f"after {event} on orders begin update orders set {column} = {value} where rowid = new.rowid; end",
-                "mysql": f"before {event} on orders for each row set new.{column} = {value}",
-                "postgres": f"before {event} on orders for each row execute function f()",
-            }[engine]
-        )
-
-
 class Mortal(Run):
     """Dies at one of the points where a job looks whether it should stop, which it does before every statement."""
 
@@ -73,7 +57,7 @@ class World:
             key = ", primary key (id)" * (scenario.mode == "upsert")
             warehouse.sql(f"create table orders ({COLUMNS.format('not null', key)})")
         if scenario.trigger:
-            warehouse.sql(*triggers(warehouse.engine, scenario.trigger))
+            warehouse.trigger(*{"touch": ("stamp", "<now>"), "lower": ("note", "lower(new.note)")}[scenario.trigger])
 
     def take(self, step, feed):
         """A step that may write returns the rows that it found and checked. Any other is held to the model's."""
@@ -185,14 +169,14 @@ class World:
         feed, what = self.feed, self.draw.choice(["spelling", "table", "task"])
         self.say(what)
         if what == "spelling":
-            schema = {"postgres": "public", "mysql": self.shop.name}.get(self.shop.engine, "main")
-            feed.schema = "" if feed.schema else f"{schema}."
+            feed.schema = "" if feed.schema else f"{self.shop.schema}."
         elif what == "table":
             if feed.open:
                 self.late_commit()
             self.shop.sql(f"alter table {feed.table} rename to {feed.table}x")
             feed.table += "x"
-            feed.batches *= not self.scenario.deletes  # they would ask the old table for its keys
+            # With deletes they would ask the old table for its keys. Without a load, nothing links the two names.
+            feed.batches *= bool(feed.stream) and not self.scenario.deletes
         else:
             feed.task += "x"
         feed.stream = self.model.watermark = None
@@ -334,9 +318,7 @@ class World:
     def columns(self, table):
         if self.warehouse.engine == "delta":
             return self.warehouse.table(table).schema().to_arrow().names
-        with closing(self.warehouse.connect()) as connection:
-            (cursor := connection.cursor()).execute(f"select * from {table}")
-            return [column[0] for column in cursor.description]
+        return self.warehouse.columns(table)
 
     def restore(self):
         """Copy the table aside, or put the copy back."""
@@ -366,6 +348,9 @@ class World:
             self.warehouse.sql(statement)
             for feed in self.feeds:
                 feed.model.restore([])
+            if self.scenario.mode == "partition" and self.feed.backup is not None:  # its partitions leave the list
+                self.warehouse.sql("drop table backup")
+                self.feed.backup = None
 
     def close(self):
         for feed in self.feeds:

@@ -32,7 +32,7 @@ def test_a_value_comes_back_as_it_was(value):
 
 def test_the_variable():
     assert json.loads(stored.dump(Checkpoint(Decimal("1.10"), "abc", "amount"))) == {
-        "format": 1,
+        "format": 2,
         "watermark": {"type": "decimal", "value": "1.10"},
         "load_id": "abc",
         "cursor": "amount",
@@ -42,4 +42,4 @@ def test_the_variable():
 
 def test_a_later_format_is_refused_rather_than_misread():
     with pytest.raises(RefusedError, match="Upgrade airflow-incload"):
-        stored.parse(Checkpoint, '{"format": 2, "watermark": null, "load_id": "abc"}')
+        stored.parse(Checkpoint, '{"format": 3, "watermark": null, "load_id": "abc"}')

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from airflow_incload.core.schema import Column, Schema, TableName
+from airflow_incload.core.schema import Column, Kind, Schema, TableName
 from airflow_incload.engines import statements
-from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.catalog import TRIGGER, Catalog, UniqueIndex
 from airflow_incload.engines.duckdb import types
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
@@ -27,11 +28,39 @@ class DuckDBCatalog(Catalog):
         if not self._find(name):
             return None
         rows = self.sql.rows(Sql("DESCRIBE ", statements.table(name)))
-        columns = tuple(Column(row[0], types.parse(row[1]), row[2] == "YES") for row in rows)
+        generated = self._listed("column_name", "duckdb_columns()", name, "is_generated")
+        columns = tuple(Column(row[0], types.parse(row[1]), row[2] == "YES", row[0] in generated) for row in rows)
         return Schema(columns, tuple(row[0] for row in rows if row[3] == "PRI"))
 
     def describe_query(self, query: Sql) -> list[Column]:
         return [Column(row[0], types.parse(row[1])) for row in self.sql.rows(Sql("DESCRIBE ", query))]
+
+    def _listed(self, what: str, function: str, name: TableName, condition: str = "true") -> list[Any]:
+        where = Sql("schema_name = ", bind(name.schema or "main"), " AND table_name = ", bind(name.name))
+        listed = f"SELECT {what} FROM {function} WHERE database_name = current_database() AND {condition} AND "
+        return [value for (value,) in self.sql.rows(Sql(listed, where))]
+
+    def interceptors(self, name: TableName) -> list[str]:
+        return [TRIGGER] * bool(self._listed("1", "duckdb_triggers()", name))
+
+    def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
+        is_unique = "constraint_type IN ('UNIQUE', 'PRIMARY KEY')"
+        constraints = self._listed("constraint_column_names", "duckdb_constraints()", name, is_unique)
+        indexes = self._listed("expressions", "duckdb_indexes()", name, "is_unique")
+        return [
+            *(UniqueIndex(tuple(names)) for names in constraints),
+            *(UniqueIndex(statements.names_in(text, columns), "(" not in text) for text in indexes),
+        ]
+
+    def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
+        for name, type_, *_, default, _ in self.sql.rows(Sql("DESCRIBE ", table)):
+            sequence = re.fullmatch(r"nextval\(('.*')\)", default or "")
+            if sequence and name in columns and types.parse(type_).kind is Kind.INTEGER:
+                top = self.sql.scalar(sa.select(sa.func.max(table.c[name])))
+                following = self.sql.scalar(f"SELECT nextval({sequence[1]})")  # there is no way to ask without taking
+                if top is not None and top > following:
+                    self.sql.rows(f"SELECT setval({sequence[1]}, {top:d})")
+        return []
 
     def add_index(self, table: Table, names: Sequence[str]) -> None:
         """Joins and ranges do not use DuckDB's indexes, which would only stand in the way of ALTER."""

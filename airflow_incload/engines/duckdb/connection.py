@@ -14,8 +14,8 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 from airflow_incload.core import errors
 from airflow_incload.core.schema import TableName
 from airflow_incload.engines import statements
-from airflow_incload.engines.address import database_file
 from airflow_incload.engines.connection import Connection, Statement
+from airflow_incload.engines.urls import database_file
 
 _LOCK_WAIT_SECONDS = 600
 _MEMORY_LIMIT = "1GB"  # beyond it DuckDB works on disk; its own default is most of the machine
@@ -84,6 +84,9 @@ class DuckDBConnection(Connection):
     def execute(self, statement: Statement) -> int:
         written = self.scalar(statement)
         return written if isinstance(written, int) else 0
+
+    def database_id(self) -> str:
+        return self.path.resolve().as_uri()
 
     def begin_write(self, table: TableName) -> None:
         self.rollback()

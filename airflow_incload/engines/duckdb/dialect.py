@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
 from airflow_incload.core.schema import MOMENTS, Column, ColumnType, Kind
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.duckdb import types
-from airflow_incload.engines.statements import Expr, Sql
+from airflow_incload.engines.statements import Expr, Sql, bind
 
 _NATIVE_IN_ARROW = (Kind.BOOLEAN, Kind.INTEGER, Kind.FLOAT, Kind.BINARY)
 
@@ -26,13 +27,16 @@ class DuckDBDialect(Dialect):
         native = type_.kind in _NATIVE_IN_ARROW or (type_.native.startswith("DECIMAL(") and type_.kind is Kind.DECIMAL)
         return value if native else sa.cast(value, sa.Text)
 
+    def constant(self, value: Any, type_: ColumnType) -> Expr:
+        return Sql("CAST(", bind(value), f" AS {type_.native})")
+
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
         loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER)
         return Sql("encode(", sa.cast(value, sa.Text), ")") if loose else value
 
     def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
         """The year 1 is beyond a timestamp in nanoseconds."""
-        return sa.or_(value.is_(None), value == Sql("'-infinity'")) if kind in MOMENTS else value.is_(None)
+        return sa.or_(value.is_(None), value == Sql("'-infinity'")) if column.type.kind in MOMENTS else value.is_(None)
 
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:
         return sa.func.hex(value) if type_.kind is Kind.BINARY else super().as_text(value, type_)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 from airflow_incload.core import errors
 from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.engines import statements
-from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.catalog import TRIGGER, Catalog, UniqueIndex
 from airflow_incload.engines.mysql import types
 from airflow_incload.engines.mysql.connection import MySQLConnection
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
@@ -48,6 +49,18 @@ class MySQLCatalog(Catalog):
     def _about(self, what: str, schema: str | None, name: str) -> Any:
         where = Sql(" WHERE table_schema = ", bind(schema), " AND table_name = ", bind(name))
         return self.sql.scalar(Sql(f"SELECT {what} FROM information_schema.tables t", where))
+
+    def interceptors(self, name: TableName) -> list[str]:
+        """MySQL shows triggers only to a user who may create them."""
+        listed = "SELECT 1 FROM information_schema.triggers WHERE event_object_schema = "
+        found = self.sql.rows(Sql(listed, bind(name.schema), " AND event_object_table = ", bind(name.name)))
+        return [TRIGGER] * bool(found)
+
+    def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
+        parts = defaultdict[str, list[str]](list)
+        for row in self.sql.rows(Sql("SHOW KEYS FROM ", statements.table(name), " WHERE Non_unique = 0")):
+            parts[row[2]] += [row[4]] if row[4] else []
+        return [UniqueIndex(tuple(names)) for names in parts.values()]
 
     def check_target(self, name: TableName) -> None:
         atomic = "(SELECT transactions FROM information_schema.engines e WHERE e.engine = t.engine)"

@@ -89,10 +89,9 @@ class MySQLConnection(Connection):
         self.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         self.begin("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
 
-    def begin_write(self, table: TableName) -> None:
-        """DDL commits, so a load does all of it before its first write, and the lock outlives it."""
+    def begin_scratch(self, table: TableName) -> None:
+        """DDL commits, so a load does all of it before its first write. Its lock outlives that."""
         self.rollback()
-        self.lock(str(table))
         self.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         self.begin("SET autocommit = 0")
 
@@ -112,6 +111,10 @@ class MySQLConnection(Connection):
     def fingerprint(self) -> str:
         server = self.rows("SHOW VARIABLES WHERE Variable_name IN ('server_uuid', 'server_uid')")
         return f"{server[0][1] if server else ''}/{self.scalar('SELECT database()')}"
+
+    def database_id(self) -> str:
+        """Of the server, since a table's full name has its database."""
+        return digest(self.fingerprint().partition("/")[0] or self.rows("SELECT @@hostname, @@port"))
 
     def now(self) -> datetime:
         return in_utc(datetime.fromisoformat(self.scalar("SELECT utc_timestamp(6)")))

@@ -51,7 +51,9 @@ class MySQLDialect(Dialect):
         return Sql("SHA2(", value, ", 256)") if long else self.exact(value, type_)  # sorts see only a prefix
 
     def ordered(self, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
-        return Sql("CAST(", value, " AS DECIMAL(65,30))") if kind in NUMBERS and type_.kind is Kind.TEXT else value
+        if kind in NUMBERS and type_.kind is Kind.TEXT:
+            return Sql("CAST(", value, " AS DECIMAL(65,30))")
+        return super().ordered(value, type_, kind)
 
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:
         value = sa.func.hex(value) if type_.kind is Kind.BINARY else self.readable(value, type_)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
@@ -12,10 +13,10 @@ from sqlalchemy import exc
 
 from airflow_incload.core import errors
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import Column, ColumnType, Kind, Schema, TableName
+from airflow_incload.core.schema import BIGINT, Column, ColumnType, Kind, Schema, TableName
 from airflow_incload.core.values import type_of
 from airflow_incload.engines import statements
-from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.catalog import Catalog, UniqueIndex
 from airflow_incload.engines.connection import SCRATCH_PREFIX
 from airflow_incload.engines.portable.connection import PortableConnection
 from airflow_incload.engines.portable.dialect import PortableDialect
@@ -25,6 +26,10 @@ from airflow_incload.engines.statements import Expr, Sql, Table
 class PortableCatalog(Catalog):
     sql: PortableConnection
     dialect: PortableDialect
+
+    @property
+    def default_schema(self) -> str:
+        return self.sql.driver.dialect.default_schema_name or "main"
 
     def describe(self, name: TableName) -> Schema | None:
         with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
@@ -50,6 +55,27 @@ class PortableCatalog(Catalog):
             unbounded = ColumnType(Kind.DECIMAL) if type_.kind is Kind.DECIMAL else type_
             columns.append(Column(name, replace(unbounded, inferred=True)))
         return columns
+
+    def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
+        with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
+            inspector = sa.inspect(self.sql.driver)
+            found = [index for index in inspector.get_indexes(name.name, name.schema) if index["unique"]]
+            with suppress(NotImplementedError):
+                found += inspector.get_unique_constraints(name.name, name.schema)
+        return [UniqueIndex(tuple(filter(None, each["column_names"]))) for each in found]
+
+    def check_target(self, name: TableName) -> None:
+        """Nothing declares whether the database has transactions, so roll a row back and see."""
+        self.sql.begin_scratch(name)
+        probe = self.scratch([Column("n", self.dialect.store_type(BIGINT))])
+        self.sql.commit()
+        self.sql.execute(sa.insert(probe).values(n=1))
+        self.sql.rollback()
+        if self.sql.exists(probe):
+            raise errors.RefusedError(
+                f"This {self.sql.compiler.name} database kept a row that was rolled back, so a failed load could not "
+                "be undone. Turn autocommit off, or load another database; nothing was loaded."
+            )
 
     def scratch(self, columns: Sequence[Column]) -> Table:
         """An ordinary table, since temporary ones are declared differently everywhere."""

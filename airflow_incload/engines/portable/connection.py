@@ -67,8 +67,7 @@ class PortableConnection(Connection):
     def begin(self, sql: str) -> None:
         self._end("ROLLBACK")
 
-    def begin_write(self, table: TableName) -> None:
-        """There is no portable lock, so the ledger's rows stand in for one."""
+    def begin_scratch(self, table: TableName) -> None:
         self.scratch_schema = table.schema
         self.rollback()
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from airflow_incload.core import errors
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
 from airflow_incload.engines import statements
-from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.catalog import POLICY, TRIGGER, Catalog, UniqueIndex
 from airflow_incload.engines.postgres import types
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
@@ -18,6 +18,26 @@ _COLUMNS = """SELECT attname, NOT attnotnull, attgenerated <> '', array_position
     array_position(indkey::int2[], attnum), attidentity = 'a', atttypid, atttypmod
     FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
     WHERE attnum > 0 AND NOT attisdropped AND attrelid = to_regclass("""
+# Foreign keys are internal triggers. A partition's triggers fire for rows that are written to its parent.
+_INTERCEPTORS = """SELECT EXISTS (SELECT FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
+        AND tgrelid IN (SELECT relid FROM pg_partition_tree(c.oid) UNION SELECT c.oid)),
+    relhasrules, row_security_active(c.oid) FROM pg_class c WHERE c.oid = """
+
+_UNIQUE = """SELECT array(SELECT attname::text FROM pg_attribute
+        WHERE attrelid = indrelid AND attnum = ANY ((indkey::int2[])[:indnkeyatts - 1])),
+    pg_get_expr(indexprs, indrelid) FROM pg_index WHERE indisunique AND indimmediate AND indrelid = """
+
+# An identity's sequence depends on its column, and a default depends on its sequence.
+_SEQUENCES = """SELECT attname, seqrelid::bigint,
+        has_sequence_privilege(seqrelid, 'UPDATE') AND has_sequence_privilege(seqrelid, 'SELECT, USAGE')
+    FROM pg_attribute, LATERAL (
+        SELECT objid FROM pg_depend WHERE (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)
+            AND deptype = 'i'
+        UNION SELECT refobjid FROM pg_attrdef d JOIN pg_depend ON (classid, objid) = ('pg_attrdef'::regclass, d.oid)
+            WHERE (adrelid, adnum) = (attrelid, attnum)) behind
+    JOIN pg_sequence ON seqrelid = behind.objid
+    WHERE (attidentity <> '' OR atthasdef) AND atttypid IN (20, 21, 23) AND attrelid = """
+
 # A domain is read as its base type. An array of enums has their labels too, so that the enum can be made.
 _TYPES = """WITH RECURSIVE base(n, oid, typmod) AS (
         SELECT n, oid, typmod FROM unnest(%s::oid[], %s::int[]) WITH ORDINALITY asked(oid, typmod, n)
@@ -67,6 +87,31 @@ class PostgresCatalog(Catalog):
         with self.sql.errors("SELECT"):
             rows = self.sql.driver.execute(_TYPES, [list(each) for each in zip(*asked, strict=True)])
         return [types.parse(native, labels) for native, labels in rows]
+
+    def table_id(self, name: TableName) -> str:
+        return str(self.sql.scalar(Sql("SELECT to_regclass(", self._name(statements.table(name)), ")::oid")))
+
+    def interceptors(self, name: TableName) -> list[str]:
+        [found] = self.sql.rows(Sql(_INTERCEPTORS, self._name(statements.table(name)), "::regclass"))
+        return [what for what, is_there in zip((TRIGGER, "a rule", POLICY), found, strict=True) if is_there]
+
+    def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
+        rows = self.sql.rows(Sql(_UNIQUE, self._name(statements.table(name)), "::regclass"))
+        return [UniqueIndex((*plain, *statements.names_in(text or "", columns)), not text) for plain, text in rows]
+
+    def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
+        denied = []
+        for name, sequence, allowed in self.sql.rows(Sql(_SEQUENCES, self._name(table), "::regclass")):
+            if name in columns and allowed:
+                top = Sql("(SELECT max(", table.c[name], ") FROM ", table, ") highest(top)")
+                is_behind = Sql("top > coalesce(pg_sequence_last_value(seqrelid), seqstart - 1) AND top <= seqmax")
+                ours = Sql("seqincrement > 0 AND seqrelid = ", bind(sequence), "::oid")
+                self.sql.execute(
+                    Sql("SELECT setval(seqrelid, top) FROM pg_sequence, ", top, " WHERE ", ours, " AND ", is_behind)
+                )
+            elif name in columns:
+                denied.append(name)
+        return denied
 
     def admit(self, columns: Sequence[Column]) -> None:
         """A new enum label cannot be used in the transaction that adds it."""

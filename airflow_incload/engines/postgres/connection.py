@@ -83,10 +83,9 @@ class PostgresConnection(Connection):
         mark = f"SELECT pg_advisory_xact_lock_shared({READER_MARK}, 1)"
         self.begin(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {mark}")
 
-    def begin_write(self, table: TableName) -> None:
+    def begin_scratch(self, table: TableName) -> None:
         # A snapshot from before the lock would not show the load that held it.
         self.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {_WRITE_SETTINGS}")
-        self.lock(str(table))
 
     def lock(self, name: str) -> None:
         self.execute(f"SELECT pg_advisory_xact_lock({int(digest('incload', name, length=15), 16)})")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,6 +36,9 @@ class PostgresDialect(Dialect):
             yield pc.match_substring(array, "\0"), "has a NUL byte, which PostgreSQL's text cannot hold"
         if type_.native.startswith("character("):
             yield pc.ends_with(array, " "), f"would lose its trailing space in {type_}"
+
+    def constant(self, value: Any, type_: ColumnType) -> Expr:
+        return Sql("CAST(", bind(value), f" AS {type_.native})")
 
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
         # json has no equality, and 1.0 = 1.00, '1 day' = '24 hours'.

@@ -33,9 +33,9 @@ _OPEN = f"""
 def fence(db: Database, scan: Scan) -> Fence:
     # An earlier read of a replica left rows that only their xmin gives away.
     also = None
-    if "xmin" in scan.saved.memo and scan.table is not None and scan.cursors:
+    if "xmin" in scan.saved.source_state and scan.table is not None and scan.cursors:
         name = scan.cursors.column.name
-        late = sa.select(scan.table.alias("late").c[name]).where(_written_since(scan.saved.memo["xmin"]))
+        late = sa.select(scan.table.alias("late").c[name]).where(_written_since(scan.saved.source_state["xmin"]))
         also = scan.table.c[name].in_(late)
     if not db.sql.scalar("SELECT pg_is_in_recovery()"):
         return _behind_open_transactions(db, db, scan, also)
@@ -46,7 +46,7 @@ def fence(db: Database, scan: Scan) -> Fence:
             return _behind_open_transactions(db, primary, scan, also)
     if scan.cursors and db.is_row_version(scan.table, "xmin"):
         xmin = row_versions(db).watermark
-        return Fence(scan.highest(), memo={"xmin": xmin}, also=also)
+        return Fence(scan.highest(), source_state={"xmin": xmin}, also=also)
     db.sql.begin_read()
     held = "a replica hides open transactions, and this source has no xmin to go by; set primary_conn_id"
     return Fence(scan.saved.watermark, held)
@@ -55,7 +55,7 @@ def fence(db: Database, scan: Scan) -> Fence:
 def _behind_open_transactions(db: Database, primary: Database, scan: Scan, also: Expr | None) -> Fence:
     candidate = scan.highest()
     still_open = dict(primary.sql.rows(_OPEN))
-    earlier = scan.saved.memo.get("pending")
+    earlier = scan.saved.source_state.get("pending")
     deadline = time.monotonic() + WAIT_SECONDS
     moves = candidate != scan.saved.watermark
     while still_open and moves and time.monotonic() < deadline:
@@ -73,7 +73,7 @@ def _behind_open_transactions(db: Database, primary: Database, scan: Scan, also:
     return Fence(
         watermark,
         _reason(still_open),
-        {**({"xmin": scan.saved.memo["xmin"]} if also is not None else {}), "pending": pending},
+        {**({"xmin": scan.saved.source_state["xmin"]} if also is not None else {}), "pending": pending},
         also,
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -9,7 +10,7 @@ import sqlalchemy as sa
 from airflow_incload.core import errors
 from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.engines import statements
-from airflow_incload.engines.catalog import Catalog
+from airflow_incload.engines.catalog import TRIGGER, Catalog, UniqueIndex
 from airflow_incload.engines.connection import SCRATCH_PREFIX
 from airflow_incload.engines.sqlite import types
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
@@ -57,6 +58,20 @@ class SQLiteCatalog(Catalog):
             return [self._observed(statements.table(TableName(view)), column) for column in columns]
         finally:
             self.sql.execute(f"DROP VIEW {view}")
+
+    def interceptors(self, name: TableName) -> list[str]:
+        listed = "SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND tbl_name = "
+        return [TRIGGER] * bool(self.sql.rows(Sql(listed, bind(name.name), " COLLATE NOCASE")))
+
+    def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
+        listed = Sql("SELECT i.name, m.sql FROM pragma_index_list(", bind(name.name), ") i")
+        indexes = []
+        for index, text in self.sql.rows(Sql(listed, ' LEFT JOIN sqlite_master m USING (name) WHERE "unique"')):
+            names = [part for (part,) in self.sql.rows(Sql("SELECT name FROM pragma_index_info(", bind(index), ")"))]
+            plain = all(names) and "COLLATE" not in (text or "").upper()
+            mentioned = tuple(names) if plain else statements.names_in(text.partition("(")[2], columns)
+            indexes.append(UniqueIndex(mentioned, plain))
+        return indexes
 
     def widen_column(self, table: Table, column: Column) -> None:
         """SQLite cannot change a type, so a new column takes the old one's values and name."""

@@ -12,10 +12,10 @@ from sqlalchemy.dialects.sqlite.base import SQLiteDialect
 
 from airflow_incload.core import errors
 from airflow_incload.core.schema import TableName
-from airflow_incload.engines.address import database_file
 from airflow_incload.engines.connection import Connection, Statement
 from airflow_incload.engines.sqlite import types
 from airflow_incload.engines.statements import Query
+from airflow_incload.engines.urls import database_file
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 _TRANSIENT = (*_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_INTERRUPT)
@@ -80,6 +80,9 @@ class SQLiteConnection(Connection):
         if isinstance(value, datetime):
             return value.isoformat(" ", "microseconds")
         return str(value) if isinstance(value, date | time | Decimal) else value
+
+    def database_id(self) -> str:
+        return self.path.resolve().as_uri()
 
     def begin_write(self, table: TableName) -> None:
         self.begin("BEGIN IMMEDIATE")

@@ -11,5 +11,7 @@ from airflow_incload.engines.sqlite.dialect import SQLiteDialect
 
 
 class SQLite(Database):
-    can = Capabilities(times_are_text=True, direct_load=False)  # a large write locks out readers, such as the source
+    can = Capabilities(
+        reuses_ids=True, times_are_text=True, direct_load=False
+    )  # a large write locks out readers, such as the source
     parts = (SQLiteConnection, SQLiteDialect, SQLiteCatalog, SQLiteBulk)

@@ -9,7 +9,7 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_incload.core.batch import BROKEN, ORIGIN, RAW, absent
+from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, RAW, absent
 from airflow_incload.core.errors import DataError, SchemaError
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.schema import BIGINT, MOMENTS, TEXT, Column, ColumnType, Kind, Schema
@@ -63,6 +63,7 @@ class _Field:
 
 @dataclass
 class _Parked:
+    id: str
     chunks: int = 0
     spellings: dict[str, Spelling] = field(default_factory=dict)
 
@@ -87,10 +88,10 @@ class FileBuffer:
             self._fields[name.lower()] = _Field(name, declared or known, declared is not None)
         return self._fields[name.lower()]
 
-    def add(self, content: Content) -> None:
+    def add(self, content: Content, id_: str) -> None:
         if not content.peek(1):
             return
-        file, parked, guesses = content.file.name, _Parked(), dict[str, ColumnGuess]()
+        file, parked, guesses = content.file.name, _Parked(id_), dict[str, ColumnGuess]()
         pieces = _FORMATS[content.format](content)
         for piece in prefetched(pieces) if (content.file.size or 0) > 2**20 else pieces:
             for chunk in (self._good_rows(file, piece, guesses), self._bad_rows(file, piece)):
@@ -187,10 +188,11 @@ class FileBuffer:
         )
 
     def chunks(self, schema: Schema) -> Iterator[pa.RecordBatch]:
-        parked = iter(self._spool)
+        parked, has_ids = iter(self._spool), any(file.id for file in self._files)
         for file in self._files:
             for chunk in islice(parked, file.chunks):
-                yield self._finished(chunk, schema, file.spellings)
+                rows, id_ = self._finished(chunk, schema, file.spellings), pa.scalar(file.id or None, pa.string())
+                yield rows.append_column(FILE, pa.repeat(id_, len(rows))) if has_ids else rows
 
     def _finished(self, chunk: pa.RecordBatch, schema: Schema, spellings: dict[str, Spelling]) -> pa.RecordBatch:
         parked = dict(zip(chunk.schema.names, chunk.columns, strict=True))

@@ -41,8 +41,6 @@ class Content:
         self.format = options.format_of(file.name)
         self.start: Mark | None = None
         """``lines`` begins here."""
-        self.stop: Mark | None = None
-        """``lines`` ends here."""
         self.line = 1
         """The number of the first line not yet taken."""
         self.at_end = False
@@ -141,12 +139,7 @@ class Content:
                 raise self.too_long()
             ready = len(self._buffer)
             self.at_end = not self._fill()
-            if self.stop and self._length + ready >= self.stop.length:
-                end, self.at_end = self.stop.length - self._length, True
-            elif self.at_end and not self._ends_in_mid_line():
-                end = ready
-            else:
-                end = _end_of_lines(self._buffer, ready)
+            end = ready if self.at_end and not self._ends_in_mid_line() else _end_of_lines(self._buffer, ready)
             if end:
                 yield self._buffer[:end]
 

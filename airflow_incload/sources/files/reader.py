@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow as pa
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks, Extraction, Reading
 from airflow_incload.core.cursor import Cursor, now
 from airflow_incload.core.errors import DataError, RefusedError, SchemaError
+from airflow_incload.core.facts import Origin
 from airflow_incload.core.modes import Upsert
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run, log
@@ -22,7 +23,7 @@ from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.cursors import followed
 from airflow_incload.sources.files.listing import QUIET_MINUTES, File, list_files
 from airflow_incload.sources.files.options import Options, Selection
-from airflow_incload.sources.files.state import FilesState
+from airflow_incload.sources.files.state import FileEntry, FilesState
 from airflow_incload.sources.files.survey import Survey, Unread, survey
 
 _MOST_JOINED = 500
@@ -37,10 +38,12 @@ class FileReader(Reader):
         """Without the path, so that a named stream keeps what it knows when its glob changes."""
         return digest("files", self.source.cursor, self.options.sheet, self.options.records)
 
+    @property
+    def origin(self) -> Origin:
+        return Origin(f"files:{self.source.conn_id or ''}", whole_rows=True)
+
     def read(self, position: Position) -> Extraction:
-        # A watermark without a memo was set by a person, to replay from there.
-        replay = position.watermark if self.source.cursor and not position.memo else None
-        return self._read(position, self.source.initial_value if replay is None else replay, patient=True)
+        return self._read(position, self.source.initial_value, patient=True)
 
     def read_all(self) -> Extraction:
         extraction = self._read(Position(), None, patient=False)
@@ -49,36 +52,64 @@ class FileReader(Reader):
         return extraction
 
     def _read(self, position: Position, floor: Any, patient: bool) -> Extraction:
-        reading, before = Reading(now(), position), FilesState.parse(position.memo)
-        found = survey(list_files(self.run, self.source.location, self.source.conn_id), before.files, self._content)
+        before = FilesState.parse(position.source_state)
+        found = self._survey(before, gives_ids=patient)
+        traced = bool(self.options.file_column) and (before.traced or not before.files)
+        reading = Reading(now(), Position(position.watermark, source_state=position.source_state))
+        is_replay = not before.files or (position.rewound and not found.unread)
+        reading.start = floor = (
+            position.watermark if self.source.cursor and is_replay and position.watermark is not None else floor
+        )
+        reads = self._choose(reading, found, position.rewound or not before.files, traced)
+
         # A cursor keeps its own type, since as text 10 would come before 9.
         texts = self.destination.text_columns - {(self.source.cursor or "").lower()}
         buffer = FileBuffer(before.columns, self.options, texts)
-        finished = [self._gather(buffer, found, unread, patient) for unread in found.unread]
-        traced = bool(self.options.file_column) and (before.traced or not before.files)
+        finished = [self._gather(buffer, found, unread, patient) for unread in reads]
         schema, after = self._checked(buffer), FilesState(found.entries, buffer.known, traced)
-        reading.range = _in_words(found)
-        reading.complete = all(finished) and floor is None and not before.files
-        reading.rereads = found.repeats or not (before.files and found.unread)
+        reading.complete = all(finished) and floor is None and (position.rewound or not before.files)
         if patient and not (before.files or buffer.rows or buffer.first_broken):
             log.warning("No file that matches %s has a row yet", self.source.location)
             return Extraction(Schema(()), (), reading)  # a header alone would make a table whose columns are all text
-        if after != before:
+        if after != before or position.rewound:
             # Without a cursor, the watermark tells when files were last read.
-            moved = not self.source.cursor and (found.unread or position.watermark is None)
-            reading.position = Position(reading.read_at if moved else position.watermark, memo=after.dump())
+            moved = not self.source.cursor and (reads or position.watermark is None)
+            reading.position = Position(reading.read_at if moved else position.watermark, source_state=after.dump())
 
-        chunks: Chunks = buffer.chunks(schema)
-        mode = self.destination.mode
-        if found.repeats and not (traced or (mode and mode.needs_keys)):
-            reading.doubt = _doubt(found)
-            chunks = chain(self._twins(buffer, found), chunks) if found.loaded else chunks
-        chunks = _joined(chunks)
+        chunks: Chunks = _joined(buffer.chunks(schema))
         if self.source.cursor and schema.columns:
             column = schema.get(self.source.cursor, "The cursor")
             reading.cursor, reading.null_cursors = Cursor(column.name, column.type.kind), buffer.nulls(column.name)
             chunks = followed(chunks, reading, column, reading.cursor.parse(floor, "The start"))
         return Extraction(schema, chunks, reading)
+
+    def _survey(self, before: FilesState, gives_ids: bool) -> Survey:
+        """A file has an id only while all of its rows in the table are known to carry it."""
+        mode, files = self.destination.mode, list_files(self.run, self.source.location, self.source.conn_id)
+        gives_ids &= not (self.destination.unrecorded_rows or (mode and not mode.appends))
+        found = survey(files, before.files or self._known_to_others(), self._content, gives_ids)
+        found = found if before.files else found.anew()
+        return found.without_ids() if found.unread and not gives_ids else found
+
+    def _known_to_others(self) -> dict[str, FileEntry]:
+        """A new stream may be an old one under another name or glob, and its files must keep their ids."""
+        states = [other.position.source_state for other in self.destination.appenders]
+        known = [FilesState.parse(state).files for state in states if "files" in state]
+        return {key: entry for files in known for key, entry in files.items()}
+
+    def _choose(self, reading: Reading, found: Survey, anew: bool, traced: bool) -> list[Unread]:
+        """The files to read. ``reading`` is told what a load may take for granted about their rows."""
+        mode, reads = self.destination.mode, found.unread
+        reading.range, reading.rereads = _in_words([*reads, *found.loaded * anew]), anew or found.repeats or not reads
+        # Rows without an id may be any file's, so each file must answer for its own copies of them.
+        is_blind = found.repeats and not (all(each.id for each in reads) or traced or (mode and mode.needs_keys))
+        if reading.rereads:
+            reads = [replace(each, start=None) for each in (*found.loaded * (anew or is_blind), *reads)]
+            reading.doubt = _doubt(found) if is_blind and not anew else None
+        reading.files = {each.file.name: each.id for each in reads if each.start is None}
+        reading.carries_file = any(each.id for each in reads)
+        reading.by_file = reading.carries_file and all(each.id for each in reads)
+        return reads
 
     def _content(self, file: File, patient: bool = False) -> Content:
         replaceable = isinstance(self.destination.mode, Upsert)
@@ -90,7 +121,7 @@ class FileReader(Reader):
         self.run.doing(f"reading {file.name}")
         content = self._content(file, patient)
         content.start = unread.start
-        buffer.add(content)
+        buffer.add(content, unread.id)
         found.note(unread, content.mark, unfinished=content.left_over)
         if content.left_over:
             log.warning(
@@ -114,36 +145,21 @@ class FileReader(Reader):
             )
         return schema
 
-    def _twins(self, buffer: FileBuffer, found: Survey) -> Iterator[pa.RecordBatch]:
-        from airflow_incload.sources.files.twins import twins
-
-        schema = buffer.schema
-
-        def loaded() -> Iterator[pa.RecordBatch]:
-            for file, mark in found.loaded:
-                content, again = self._content(file), FileBuffer(buffer.known, self.options, buffer.texts)
-                content.stop = mark
-                again.add(content)
-                yield from again.chunks(schema)
-
-        compared = Schema(tuple(column for column in schema.columns if column.name != self.options.file_column))
-        return twins(compared, buffer.chunks(schema), loaded())
-
 
 def _doubt(found: Survey) -> str | None:
-    """The rows of a file that is gone cannot be looked at, as ``twins`` looks at those of the others."""
+    """The rows of a file that is gone cannot be looked at, as those of the others are."""
     if not found.gone:
         return None
     name = next(unread.file.name for unread in found.unread if unread.repeats)
     return (
         f"They may be the old rows of {name}, which was rewritten, or equal rows of files that are gone. If no two "
-        "files share a row, reset the stream. To keep such rows apart, load a new table with file_column set; "
+        "files share a row, reset the stream. A new table records each row's file, and keeps such rows apart; "
         "nothing was loaded."
     )
 
 
-def _in_words(found: Survey) -> str:
-    counts = Counter(unread.state.replace("resumed", "rewritten") for unread in found.unread)
+def _in_words(reads: Iterable[Unread]) -> str:
+    counts = Counter(unread.state.replace("resumed", "rewritten") for unread in reads)
     parts = [f"{count:,} {word} file{'s' * (count > 1)}" for word, count in sorted(counts.items())]
     return ", ".join(parts) or "no new files"
 

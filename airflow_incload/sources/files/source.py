@@ -11,9 +11,10 @@ from zoneinfo import available_timezones
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice, names
-from airflow_incload.core.ports import Reader, Services, Source
+from airflow_incload.core.ports import Reader, Source
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
+from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.sources.files.options import (
     Options,

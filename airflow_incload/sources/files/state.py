@@ -6,13 +6,15 @@ import base64
 import json
 import struct
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from airflow_incload.core import stored
 from airflow_incload.core.schema import ColumnType
 from airflow_incload.core.watermark import digest
 
-_PACKED = struct.Struct("<8s4s5s?8sQ")
+_PACKED = struct.Struct("<8s4s5sB8sQ")
+_REWRITTEN, _HAS_ID = 1, 2
 
 
 class Mark(NamedTuple):
@@ -29,6 +31,8 @@ class FileEntry(NamedTuple):
     mark: Mark
     rewritten: bool = False
     """Its last change was a rewrite, which may have been under way. What follows may then be its old rows again."""
+    id: str = ""
+    """What all its appended rows carry. Empty if some may not."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class _Stored:
     files: str
     columns: tuple[Known, ...]
     traced: bool = False
+    ids: dict[str, str] = field(default_factory=dict)
+    """Of the files whose ids are not their keys."""
 
 
 def key_of(path: str) -> str:
@@ -59,23 +65,26 @@ class FilesState:
     """By ``key_of`` their paths. Files that are gone stay, so that one that comes back is not loaded again."""
     columns: tuple[Known, ...] = ()
     traced: bool = False
-    """Every row has named its file, from the first load on."""
+    """Every row has named its file in ``file_column``, from the first load on."""
 
     @classmethod
-    def parse(cls, memo: dict[str, Any]) -> FilesState:
-        if not memo:
+    def parse(cls, source_state: dict[str, Any]) -> FilesState:
+        if not source_state:
             return cls()
-        record = stored.parse(_Stored, json.dumps(memo))
-        files = {}
-        for key, stamp, version, rewritten, content, length in _PACKED.iter_unpack(base64.b64decode(record.files)):
-            mark = Mark(content.hex(), length)
-            files[key.hex()] = FileEntry(stamp.hex(), version.hex() if any(version) else "", mark, rewritten)
+        record, files = stored.parse(_Stored, json.dumps(source_state)), {}
+        for key, stamp, version, flags, content, length in _PACKED.iter_unpack(base64.b64decode(record.files)):
+            id_ = record.ids.get(key.hex(), key.hex()) if flags & _HAS_ID else ""
+            mark, version = Mark(content.hex(), length), version.hex() if any(version) else ""
+            files[key.hex()] = FileEntry(stamp.hex(), version, mark, bool(flags & _REWRITTEN), id_)
         return cls(files, record.columns, record.traced)
 
     def dump(self) -> dict[str, Any]:
-        packed = b"".join(
-            _PACKED.pack(*map(bytes.fromhex, (key, stamp, version)), rewritten, bytes.fromhex(mark.digest), mark.length)
-            for key, (stamp, version, mark, rewritten) in self.files.items()
-        )
-        record = _Stored(base64.b64encode(packed).decode(), self.columns, self.traced)
-        return dict(json.loads(stored.dump(record)))
+        packed = base64.b64encode(b"".join(starmap(_pack, self.files.items()))).decode()
+        ids = {key: entry.id for key, entry in self.files.items() if entry.id not in ("", key)}
+        return dict(json.loads(stored.dump(_Stored(packed, self.columns, self.traced, ids))))
+
+
+def _pack(key: str, entry: FileEntry) -> bytes:
+    flags, mark = _REWRITTEN * entry.rewritten | _HAS_ID * bool(entry.id), entry.mark
+    names = map(bytes.fromhex, (key, entry.stamp, entry.version))
+    return _PACKED.pack(*names, flags, bytes.fromhex(mark.digest), mark.length)

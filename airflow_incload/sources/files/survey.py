@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Literal
 
 from airflow_incload.sources.files.content import Content
@@ -20,8 +21,9 @@ class Unread:
     """A file with something to read."""
 
     file: File
-    state: Literal["new", "grown", "rewritten", "resumed"]
+    state: Literal["new", "grown", "rewritten", "resumed", "loaded"]
     """A file that grew after a rewrite is resumed: the writer may only have been finishing."""
+    id: str
     start: Mark | None = None
 
     @property
@@ -37,20 +39,30 @@ class Survey:
     gone: bool
     """A file that was loaded is no longer there, under any name."""
     unread: list[Unread] = field(default_factory=list)
-    loaded: list[tuple[File, Mark]] = field(default_factory=list)
-    """What was loaded of files, and is not to be read again."""
+    loaded: list[Unread] = field(default_factory=list)
+    """The files that have nothing new."""
 
     @property
     def repeats(self) -> bool:
         return any(each.repeats for each in self.unread)
 
+    def anew(self) -> Survey:
+        """Of the earlier loads it keeps only the ids."""
+        return Survey({}, False, [Unread(each.file, "new", each.id) for each in (*self.loaded, *self.unread)])
+
+    def without_ids(self) -> Survey:
+        unread, loaded = ([replace(each, id="") for each in files] for files in (self.unread, self.loaded))
+        return Survey({key: entry._replace(id="") for key, entry in self.entries.items()}, self.gone, unread, loaded)
+
     def note(self, read: Unread, mark: Mark, unfinished: bool) -> None:
-        file = read.file
-        version = "" if unfinished else file.version
-        self.entries[key_of(file.path)] = FileEntry(file.stamp, version, mark, read.state == "rewritten")
+        file, key = read.file, key_of(read.file.path)
+        rewritten = read.state == "rewritten" or (read.state == "loaded" and self.entries[key].rewritten)
+        self.entries[key] = FileEntry(file.stamp, "" if unfinished else file.version, mark, rewritten, read.id)
 
 
-def survey(files: Sequence[File], before: dict[str, FileEntry], content: Callable[[File], Content]) -> Survey:
+def survey(
+    files: Sequence[File], before: dict[str, FileEntry], content: Callable[[File], Content], gives_ids: bool
+) -> Survey:
     """A file is opened only if its store shows a change, and then its content decides."""
     listed = {key: file for file in files if (key := key_of(file.path)) in before or file.size != 0}
     matches: dict[str, tuple[Mark | None, bool]] = {}
@@ -64,18 +76,33 @@ def survey(files: Sequence[File], before: dict[str, FileEntry], content: Callabl
             matches[key] = orphans.claim(key, content(file))
 
     entries = {key: entry for key, entry in before.items() if key not in orphans.claimed}
-    result = Survey(entries, gone=bool(orphans.gone - orphans.claimed))
+    result = Survey(entries, gone=bool(orphans.gone - orphans.claimed.keys()))
+    renamed = {new: before[old] for old, new in orphans.claimed.items()}
+    taken = {entry.id for entry in before.values()}
     for key, file in listed.items():
         (mark, more), own = matches[key], result.entries.get(key)
+        id_ = earlier.id if (earlier := renamed.get(key, own)) else _unused(key, taken) if gives_ids else ""
         if mark is None:
-            result.unread.append(Unread(file, "rewritten" if own else "new"))
+            result.unread.append(Unread(file, "rewritten" if own else "new", id_))
         elif more and own and own.rewritten:
-            result.unread.append(Unread(file, "resumed"))
+            result.unread.append(Unread(file, "resumed", id_))
         else:
-            result.loaded.append((file, mark))
-            result.entries[key] = FileEntry(file.stamp, file.version, mark, bool(own and own.rewritten))
-            result.unread += [Unread(file, "grown", mark)] * more
+            result.entries[key] = FileEntry(file.stamp, file.version, mark, bool(own and own.rewritten), id_)
+            if more:
+                result.unread.append(Unread(file, "grown", id_, mark))
+            else:
+                result.loaded.append(Unread(file, "loaded", id_))
     return result
+
+
+def _unused(key: str, taken: Collection[str]) -> str:
+    """A file that was rotated away from this name has kept the id that goes with it."""
+    id_ = key
+    for turn in count(len(taken)):
+        if id_ not in taken:
+            break
+        id_ = key_of(f"{key} {turn}")
+    return id_
 
 
 class _Orphans:
@@ -88,7 +115,8 @@ class _Orphans:
         self.before = before
         self.displaced = displaced if len(displaced) <= _MOST_ROTATED else set()
         self.gone = before.keys() - listed.keys()
-        self.claimed: set[str] = set()
+        self.claimed: dict[str, str] = {}
+        """The new keys, by the old."""
         self._by_stamp = defaultdict(list)
         for key in self.gone:
             self._by_stamp[before[key].stamp].append(key)
@@ -96,9 +124,9 @@ class _Orphans:
     def claim(self, key: str, content: Content) -> tuple[Mark | None, bool]:
         file = content.file
         unzipped = self.gone & {key_of(file.path.removesuffix(".gz"))}
-        candidates = {*self._by_stamp[file.stamp], *unzipped, *self.displaced} - self.claimed - {key}
+        candidates = {*self._by_stamp[file.stamp], *unzipped, *self.displaced} - self.claimed.keys() - {key}
         owners = {self.before[other].mark: other for other in candidates}
         mark, more = content.longest_match(owners)
         if mark:
-            self.claimed.add(owners[mark])
+            self.claimed[owners[mark]] = key
         return mark, more

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import SplitResult
 
 from airflow_incload.core.errors import ConfigError, DataError
+from airflow_incload.core.facts import Origin
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import digest
 from airflow_incload.sources.cells import to_json
@@ -29,6 +30,10 @@ class HttpReader(RecordReader):
         self.is_told = bool(query.cursor_param)
         # A connection names an API wherever it moves. Another host in a URL may as well be another API.
         self.server = address.netloc.rpartition("@")[2]
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(digest(self.client.url))
 
     def fetch(self, records: Records, since: Any, until: Any) -> Fetched:
         query, at_once, drift = self.query, None, PageDrift(self.options.cursor)

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_incload.core.batch import BROKEN
+from airflow_incload.core.fingerprints import fingerprints
 from airflow_incload.core.schema import MOMENTS, ColumnType, Kind
 from airflow_incload.core.values import natural
 from airflow_incload.core.watermark import Position
@@ -90,6 +91,14 @@ class RecordsInRange:
                 found.sure = found.highest if at_once is None or row < at_once else found.sure
         found.null_cursor -= self.records.broken
         return replace(found, sure=found.highest) if ascending or ceiling is not None else found
+
+    def boundary(self, watermark: Any) -> str:
+        """The count and checksum of the records that a read from the watermark sees again."""
+        start, count, total = self.cursors.cursor.reread_from(watermark), 0, 0
+        for chunk in self.records:
+            again = chunk.filter([start is None or value is None or value >= start for value in self._cursors(chunk)])
+            count, total = count + len(again), total + int(fingerprints(again, self.records.schema.columns).sum())
+        return f"{count}/{total % 2**64}"
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         bounded = self._start is not None or self._end is not None

@@ -64,7 +64,10 @@ class RecordReader(Reader):
         return self._read(Position(), None)
 
     def _read(self, saved: Position, initial: Any) -> Extraction:
-        began, records = now(), Records(_recall(saved.memo.get("columns", {})), self.destination.loaded)
+        columns = saved.source_state.get("columns", {})
+        if saved.rewound:
+            saved = Position(saved.watermark, source_state={"columns": columns})
+        began, records = now(), Records(_recall(columns), self.destination.loaded)
         if self.options.cursor is None:
             self._take(records)
             return Extraction(records.schema, records, Reading(began, complete=True, current=True, rereads=False))
@@ -83,8 +86,18 @@ class RecordReader(Reader):
         reading.current = start is None or cursor_range.lowest is None or cursor_range.lowest >= start
         saved = replace(saved, watermark=cursors.parse(saved.watermark, "The watermark"))
         position = _advance(saved, cursor_range, fetched.shifted, began)
-        reading.position = replace(position, memo={**position.memo, "columns": _remember(rows.types)})
+        boundary = rows.boundary(position.watermark) if records.rows else saved.source_state.get("boundary")
+        known = {"columns": _remember(rows.types), "boundary": boundary}
+        reading.position = replace(position, source_state=position.source_state | known)
         return Extraction(rows.schema, rows, reading)
+
+    def has_new_rows(self, position: Position) -> bool:
+        """A record that ties with the watermark shows in the position's summary of the boundary."""
+        extraction = self.read(position)
+        rows = sum(chunk.num_rows for chunk in extraction.chunks)
+        return bool(rows) and bool(
+            self.options.cursor is None or position.held or extraction.reading.position != position
+        )
 
     def _lowest_wanted(self, start: Any, floor: Any) -> Any:
         """A source that was told where to start may know of a late record, so only the floor keeps one out."""
@@ -129,7 +142,7 @@ class RecordReader(Reader):
 def _advance(saved: Position, cursor_range: CursorRange, shifted: bool, began: datetime) -> Position:
     """A read that may have missed a record proposes a watermark, and the next, from the same start, confirms it."""
     highest = max(_present(saved.watermark, cursor_range.highest), default=None)
-    confirmed = untag(saved.memo.get("unconfirmed"))
+    confirmed = untag(saved.source_state.get("unconfirmed"))
     sure = max(_present(saved.watermark, confirmed, None if shifted else cursor_range.sure), default=None)
     if highest is None or (sure is not None and sure >= highest):
         return Position(sure)
@@ -146,8 +159,8 @@ def _remember(types: dict[str, ColumnType | None]) -> dict[str, list[Any] | None
     return {name: [t.kind.value, t.size, t.scale, t.unsigned, t.inferred] if t else None for name, t in types.items()}
 
 
-def _recall(memo: dict[str, list[Any] | None]) -> dict[str, ColumnType | None]:
+def _recall(source_state: dict[str, list[Any] | None]) -> dict[str, ColumnType | None]:
     return {
         name: ColumnType(Kind(t[0]), t[1], t[2], unsigned=t[3], inferred=t[4]) if t else None
-        for name, t in memo.items()
+        for name, t in source_state.items()
     }

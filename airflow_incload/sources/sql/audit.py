@@ -3,68 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-import sqlalchemy as sa
-
-from airflow_incload.core.batch import Extraction, Reading
+from airflow_incload.core.batch import PENDING, Extraction, Reading
 from airflow_incload.core.ports import Ranges
-from airflow_incload.core.schema import Schema
-from airflow_incload.core.watermark import Position
-from airflow_incload.engines import checksums, statements
+from airflow_incload.core.schema import BIGINT, Column
+from airflow_incload.engines import checksums
 from airflow_incload.engines.database import QueryRows
-from airflow_incload.engines.statements import Expr
+from airflow_incload.engines.statements import Expr, flag
+from airflow_incload.sources.sql.cursor_column import CursorColumn
+from airflow_incload.sources.sql.relation import Relation
 
-if TYPE_CHECKING:
-    from airflow_incload.sources.sql.reader import SqlReader
 
-
-@dataclass
 class SqlAudit:
-    """Implements ``core.ports.Audit``."""
+    """Implements ``core.ports.Audit``, in a snapshot that has begun."""
 
-    reader: SqlReader
-    saved: Position | None
-
-    def __post_init__(self) -> None:
-        reader, floor = self.reader, self.reader.scope.floor
-        self.db, self.schema, self.scope = reader.db, reader.schema, reader.scope
-        self.db.sql.begin_read()
-        self._pending = statements.flag(reader.pending(self.saved) if self.saved else sa.false()) == 1
-        self.reading = Reading(self.db.sql.now(), cursor=reader.cursor, range="repair", current=True)
-        self._in_scope: list[Expr] = []
-        if floor is not None and reader.cursor:
-            value = reader.relation.c[reader.cursor.name]
-            self._in_scope.append(sa.or_(value.is_(None), self.db.dialect.at_least(value, reader.cursor.kind, floor)))
+    def __init__(self, relation: Relation, column: CursorColumn | None, is_pending: Expr) -> None:
+        self.relation, self.db, self.schema, self._is_pending = relation, relation.db, relation.schema, is_pending
+        self.reading = Reading(
+            self.db.sql.now(), cursor=column.cursor if column else None, range="repair", current=True
+        )
+        self._in_scope = [column.read_from(column.floor)] if column else []
 
     def summary(self, by: Sequence[str], names: Sequence[str]) -> dict[int, tuple[int, int]] | None:
         if not self.db.can.checksums:
             return None
-        rows = self.reader.select(names, *self._in_scope)
-        return checksums.summary(self.db, rows, self.reader.cells(by), self.reader.cells(names))
-
-    def pending(self) -> int:
-        return int(
-            self.db.sql.scalar(
-                statements.count(self.reader.relation, *self.reader.filters, *self._in_scope, self._pending)
-            )
-        )
+        rows = self.relation.select(names, *self._in_scope)
+        return checksums.summary(self.db, rows, self.relation.cells(by), self.relation.cells(names))
 
     def rows(self, by: Sequence[str], ranges: Ranges) -> Extraction:
-        query = self.reader.select(self.schema.names, *self._in_scope, sa.not_(self._pending), self._within(by, ranges))
-        return Extraction(self.schema, QueryRows(self.db, query, self.schema.columns, last=False), self.reading)
+        query = self.relation.select(self.schema.names, *self._in_scope, self._within(by, ranges))
+        query, columns = query.add_columns(flag(self._is_pending)), [*self.schema.columns, Column(PENDING, BIGINT)]
+        return Extraction(self.schema, QueryRows(self.db, query, columns, last=False), self.reading)
 
     def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
-        schema = Schema(tuple(self.schema.get(name, "The key") for name in by))
-        query = sa.select(*(self.reader.relation.c[name] for name in by)).where(self._within(by, ranges))
-        return Extraction(schema, QueryRows(self.db, query, schema.columns, last=False), self.reading)
+        return Extraction(*self.relation.keys(by, self._within(by, ranges), last=False), self.reading)
 
     def is_empty(self) -> bool:
-        return not self.db.sql.exists(self.reader.relation)
+        return not self.db.sql.exists(self.relation.rows)
 
     def close(self) -> None:
         self.db.sql.rollback()
 
     def _within(self, by: Sequence[str], ranges: Ranges) -> Expr:
-        return checksums.in_ranges(self.db, self.reader.cells(by), ranges)
+        return checksums.in_ranges(self.db, self.relation.cells(by), ranges)

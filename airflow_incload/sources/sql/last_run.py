@@ -13,9 +13,9 @@ from airflow_incload.engines.statements import Expr, Sql, bind
 BEGINNING = datetime(1000, 1, 2, tzinfo=UTC)
 """What they stand for until a load has succeeded: about the earliest time that every engine knows."""
 
-_NAME = r"""(?:[A-Za-z_]\w*|"(?:[^"]|"")+"|`[^`]+`|\[[^\]]+\])"""
+NAME = r"""(?:[A-Za-z_]\w*|"(?:[^"]|"")+"|`[^`]+`|\[[^\]]+\])"""
 _TOKENS = re.compile(
-    rf"""(?P<lead>(?:^|\(|\b(?:where|and|or|on|having)\b)\s*)(?P<column>{_NAME}(?:\.{_NAME})*)\s*>=?\s*
+    rf"""(?P<lead>(?:^|\(|\b(?:where|and|or|on|having)\b)\s*)(?P<column>{NAME}(?:\.{NAME})*)\s*>=?\s*
             \$LastRun(?P<plain>Date|Time)(?=\s*(?:$|\)|--)|\s+(?!at\b)[A-Za-z])
       | '(?:[^']|'')*' | "(?:[^"]|"")*" | --[^\n]* | /\*.*?\*/
       | (?P<above>(?<!<)>\s*)?\$LastRun(?P<unit>Date|Time)\b(?P<below>\s*<(?![=>]))?""",

@@ -6,98 +6,67 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
+import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks, Extraction, Reading, Shard
 from airflow_incload.core.cursor import Cursor, Window
-from airflow_incload.core.errors import ConfigError, RefusedError
-from airflow_incload.core.partition import PARTITION
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.facts import Origin, Span
 from airflow_incload.core.ports import Audit, Reader, Scope
-from airflow_incload.core.schema import NUMBERS, Kind, Schema, TableName
+from airflow_incload.core.recheck import parse_horizon
+from airflow_incload.core.schema import NUMBERS, Column, Kind
 from airflow_incload.core.stored import in_utc, tag, untag
-from airflow_incload.core.watermark import Position, digest
-from airflow_incload.engines import checksums, statements
+from airflow_incload.core.watermark import Identity, Position, StreamState, digest
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.fence import CursorScan, Fence, Scan
-from airflow_incload.engines.statements import Expr, Query, Sql
-from airflow_incload.sources.sql import last_run, sharding
+from airflow_incload.engines.statements import Expr, nested
+from airflow_incload.sources.sql import last_run, lookups, origin, sharding
 from airflow_incload.sources.sql.audit import SqlAudit
 from airflow_incload.sources.sql.cursor_column import CursorColumn
-
-if TYPE_CHECKING:
-    from airflow_incload.sources.sql.source import SqlSource
+from airflow_incload.sources.sql.recheck import Recheck, summary_of
+from airflow_incload.sources.sql.relation import Relation, SqlRequest
 
 
 class SqlReader(Reader):
-    def __init__(self, source: SqlSource, db: Database) -> None:
-        self.source, self.db = source, db
-        self.name = db.catalog.resolve(TableName.parse(source.table, source.schema)) if source.table else None
-        self.available = self._describe()
-        self.table = statements.table(self.name, self.available.names) if self.name else None
-        self.uses_last_run = last_run.mentioned(source.query) or last_run.mentioned(source.where)
-        self._bind(last_run.BEGINNING)
-        self.column: CursorColumn | None = None
-        if source.cursor and not db.is_row_version(self.table, source.cursor):
-            column = self.available.get(source.cursor, "The cursor")
-            kind = db.dialect.cursor_kind(self.relation, column)
-            self.column = CursorColumn(self, column, Cursor(column.name, kind, source.lookback, source.cursor_timezone))
-        self.cursor = self.column.cursor if self.column else None
-        self.schema = self._chosen()
-        if source.partition is not None and not db.sql.exists(self.relation, self.filters[-1]):
-            raise ConfigError(f"{self.name} has no rows in a partition named {source.partition}.")
-
-    def _describe(self) -> Schema:
-        if self.name is None:
-            schema = Schema(tuple(self.db.catalog.describe_query(self._sql(self.source.query, last_run.BEGINNING))))
-            if repeated := {name for name in schema.names if schema.names.count(name) > 1}:
-                raise ConfigError(f"The query has more than one column named {min(repeated)}. Give each an alias.")
-            return schema
-        if (found := self.db.catalog.describe_source(self.name)) is None:
-            raise ConfigError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
-        return found
-
-    def _sql(self, text: str | None, since: datetime) -> Sql:
-        return last_run.bound(self.db, text or "", since, self.source.cursor_timezone)
-
-    def _bind(self, since: datetime) -> None:
-        """Set ``relation`` and ``filters`` for a given last run."""
-        self.relation: sa.FromClause
-        if self.table is not None:
-            self.relation = self.table
-        else:
-            self.relation = statements.subquery(self._sql(self.source.query, since), "query", self.available.names)
-        self.filters: list[Expr] = [Sql("(", self._sql(self.source.where, since), "\n)")] if self.source.where else []
-        if self.source.partition is not None:
-            self.filters.append(
-                self.relation.c[self.available.get(PARTITION, "The column").name] == self.source.partition
-            )
-
-    def _chosen(self) -> Schema:
-        wanted = [*self.source.columns, *([self.cursor.name] if self.cursor else [])]
-        if not self.source.columns:  # a partition's name is not one of its rows' values
-            wanted = [name for name in self.available.names if name != PARTITION or self.source.partition is None]
-        columns = tuple(dict.fromkeys(self.available.get(name, "The column") for name in wanted))
-        has_key = set(self.available.key) <= {column.name for column in columns}
-        return Schema(columns, self.available.key if has_key else ())
-
-    def select(self, names: Sequence[str], *conditions: Expr) -> Query:
-        return sa.select(*(self.relation.c[name] for name in names)).where(*self.filters, *conditions)
+    def __init__(self, request: SqlRequest, db: Database) -> None:
+        self.request, self.db, self.horizon = request, db, parse_horizon(request.recheck)
+        self.relation = Relation(request, db)
+        self.column = CursorColumn(self.relation) if request.cursor and not self.relation.by_row_version else None
+        self.cursor, self.schema = self.column.cursor if self.column else None, self.relation.schema
 
     @cached_property
+    def _fingerprint(self) -> str:
+        return self.db.sql.fingerprint()
+
+    def _definition(self, identity: Identity) -> str:
+        request = self.request
+        cursor = (self.cursor.name, self.cursor.kind) if self.cursor else request.cursor
+        columns, zone = sorted(request.columns), request.cursor_timezone
+        return digest(cursor, columns, zone, identity.place, identity.scope, self._fingerprint)
+
+    @property
     def definition(self) -> str:
-        source = self.source
-        cursor = (self.cursor.name, self.cursor.kind) if self.cursor else source.cursor
-        place = source.identity()
-        return digest(
-            cursor, sorted(source.columns), source.cursor_timezone, place.place, place.scope, self.db.sql.fingerprint()
-        )
+        return self._definition(self.request.identity)
+
+    @cached_property
+    def origin(self) -> Origin:
+        return origin.origin_of(self.relation)
+
+    def recognises(self, other: StreamState) -> bool:
+        if other.origin:
+            return origin.is_renamed(self.relation, self.origin, other)
+        same_server = bool(self._fingerprint) and other.definition == self._definition(other.stream.source)
+        return origin.was_read_in_format_1(self.relation, self.origin, other, same_server)
 
     @property
     def scope(self) -> Scope:
-        floor = self.cursor and self.cursor.parse(self.source.initial_value, "initial_value")
-        return Scope(None if self.uses_last_run else self.source.where, floor)
+        return Scope(lookups.filter_columns(self.relation), self.column and self.column.floor)
+
+    def passes_filter(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> list[bool]:
+        return lookups.passing(self.relation, rows, columns)
 
     def read(self, position: Position) -> Extraction:
         return self._read(position, self.scope.floor)
@@ -106,65 +75,120 @@ class SqlReader(Reader):
         return self._read(Position(), None)
 
     def _read(self, saved: Position, floor: Any) -> Extraction:
+        saved = replace(saved, source_state={}) if saved.rewound else saved
         if self.column:
             return self._by_cursor(self.column, saved, floor)
-        if self.source.cursor:
-            return self._by_row_version(self.source.cursor, saved)
-        if self.uses_last_run:
+        if self.request.cursor:
+            return self._by_row_version(self.request.cursor, saved)
+        if self.relation.uses_last_run:
             return self._by_last_run(saved)
         self.db.sql.begin_read()
         return self._extraction(Reading(self.db.sql.now(), complete=True, current=True, rereads=False))
 
     def _by_cursor(self, column: CursorColumn, saved: Position, floor: Any) -> Extraction:
-        began, cursor = self.db.sql.now(), column.cursor
-        since = self._go_back(untag(saved.memo.get("last_run")))
+        began, cursor, relation = self.db.sql.now(), column.cursor, self.relation
+        since = self._go_back(untag(saved.source_state.get("last_run")))
         saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"))
-        start = column.start(saved.watermark, floor)
-        lowest = floor if saved.watermark is None else saved.watermark
-        cursors = CursorScan(
-            cursor, column.column, column.present(start, began), [self.relation.c[n] for n in self.available.key]
-        )
-        fence = self._fence(saved, lambda: column.highest(cursors.query, lowest), cursors)
-        watermark = lowest if fence.watermark is None else fence.watermark
-        memo = fence.memo | column.edge(watermark)
-        if self.uses_last_run:
-            memo["last_run"] = saved.memo.get("last_run") if fence.held else tag(began)
-        reading = self._reading(saved, replace(fence, watermark=watermark, memo=memo), cursor.name, start)
-        reading.complete &= since is None
-        reading.null_cursors = memo.get("unstamped", 0)
-        return self._extraction(reading, sa.or_(column.read_from(start), *([] if fence.also is None else [fence.also])))
+        start, lowest = column.start(saved.watermark, floor), floor if saved.watermark is None else saved.watermark
+        present, key = column.present(start, began), [relation.rows.c[name] for name in relation.available.key]
 
-    def pending(self, saved: Position) -> Expr:
-        """Rows that may have changed since the load that saved this position."""
-        if not self.source.cursor:
-            return self._since_last_run(saved) if self.uses_last_run else sa.false()
+        def highest() -> Any:
+            """A watermark above all of the source's rows comes down to them."""
+            top = column.highest(present)
+            if top is None and saved.watermark is not None and not relation.uses_last_run:
+                top = column.highest(column.present(floor, began))
+            return lowest if top is None else top
+
+        fence = self._fence(saved, highest, CursorScan(cursor, column.column, present, key))
+        watermark = lowest if fence.watermark is None else fence.watermark
+        came_down = saved.watermark not in (None, watermark) and not self._is_above(column, watermark, saved.watermark)
+        if came_down and not saved.rewound:  # a person may rightly skip past the last row
+            start = column.start(watermark, floor)
+        reading = self._reading(saved, replace(fence, watermark=watermark), cursor.name, start)
+        reading.start, reading.null_cursors = start, column.null_count()
+        reading.complete &= since is None
+        if relation.uses_last_run:  # the filter changes from run to run, and so does what lies in any range
+            last = saved.source_state.get("last_run") if fence.held else tag(began)
+            reading.position = replace(reading.position, source_state={**fence.source_state, "last_run": last})
+        elif watermark is not None:
+            self._look_back(column, saved, reading, came_down)
+        new = column.above(saved.watermark) if reading.skips_boundary else column.read_from(start)
+        also = [*map(column.within, reading.late), *([] if fence.also is None else [fence.also])]
+        return self._extraction(reading, nested([new, *also], lambda group: sa.or_(*group)))
+
+    def _is_above(self, column: CursorColumn, one: Any, other: Any) -> bool:
+        if isinstance(one, str):  # only the source knows how its text sorts
+            return self.relation.exists(column.within(Span(one, one, inclusive=True)), column.above(other))
+        return bool(one > other)
+
+    def _look_back(self, column: CursorColumn, saved: Position, reading: Reading, came_down: bool) -> None:
+        """Settle which of the rows up to the last watermark to read again, and record them for the next run."""
+        watermark, known, destination = reading.position.watermark, saved.source_state.get("boundary"), self.destination
+        if planned := destination.planned:
+            reading.skips_boundary, reading.late = planned.skips_boundary, planned.late
+            return
+        boundary = column.boundary(watermark)
+        is_same = known is not None and known == (
+            boundary if watermark == saved.watermark else column.boundary(saved.watermark)
+        )
+        reading.skips_boundary = is_same and self.db.can.checksums and not (came_down or destination.wants_boundary)
+        reading.skips_boundary |= came_down and saved.rewound
+        position = replace(reading.position, source_state={**reading.position.source_state, "boundary": boundary})
+        if self.horizon and destination.rechecks:
+            watched = saved.watched if saved.watermark is not None else ()
+            if watched and saved.rewound and (isinstance(watermark, str) or reading.start > watched[-1].span.end):
+                watched = ()  # a person may have skipped the rows in between
+            recheck = Recheck(column, destination, self.horizon, reading.read_at)
+            next_start = column.start(watermark, column.floor)
+            position = replace(
+                position, watched=recheck.look_back(watched, reading.start, next_start, watermark != saved.watermark)
+            )
+            is_id = self.db.can.reuses_ids and self.schema.key == (column.column.name,)
+            reused = [watched[-1].span] if watched and is_id and known and not is_same else []
+            reading.late = tuple(dict.fromkeys([*recheck.late, *reused]))
+        reading.position = position
+
+    def _is_pending(self, saved: Position) -> Expr:
+        """Rows that the next load reads."""
+        if not self.request.cursor:
+            return self._since_last_run(saved) if self.relation.uses_last_run else sa.false()
         if saved.watermark is None:
             return sa.true()
-        return self.column.pending(saved) if self.column else self.db.row_versions().since(saved.watermark)
+        if self.column is None:
+            return self.db.row_versions().since(saved.watermark)
+        watermark = self.column.cursor.parse(saved.watermark, "The watermark")
+        if self.db.can.checksums and self._has_same_boundary(self.column, saved):
+            return self.column.above(watermark)
+        return self.column.read_from(self.column.start(watermark, self.column.floor))
+
+    def _has_same_boundary(self, column: CursorColumn, saved: Position) -> bool:
+        known = None if saved.rewound else saved.source_state.get("boundary")
+        return known is not None and known == column.boundary(column.cursor.parse(saved.watermark, "The watermark"))
 
     def _since_last_run(self, saved: Position) -> Expr:
-        if last_run.mentioned(self.source.query):
+        if last_run.mentioned(self.request.query):
             raise RefusedError(
                 "A check cannot tell what a query with $LastRun is yet to load. Put that filter in where."
             )
         self._go_back(saved.watermark)
-        since = sa.and_(*self.filters)
-        self._bind(last_run.BEGINNING)
+        since = sa.and_(*self.relation.filters)
+        self.relation.bind(last_run.BEGINNING)
         return since
 
     def has_new_rows(self, position: Position) -> bool:
-        if self.uses_last_run:
-            self._go_back(untag(position.memo.get("last_run")) if self.source.cursor else position.watermark)
+        column, relation = self.column, self.relation
+        if relation.uses_last_run:
+            self._go_back(untag(position.source_state.get("last_run")) if self.request.cursor else position.watermark)
         self.db.sql.begin_read()
-        if self.column:
-            return self.column.has_new_rows(position, self.scope.floor)
-        return self.db.sql.exists(
-            self.relation, *self.filters, self.pending(position) if self.source.cursor else sa.true()
-        )
-
-    def cells(self, names: Sequence[str]) -> list[checksums.Cell]:
-        columns = [self.schema.get(name, "The column") for name in names]
-        return [(self.relation.c[column.name], column.type, column.type.kind) for column in columns]
+        if column is None:
+            return relation.exists(self._is_pending(position) if self.request.cursor else sa.true())
+        watermark = column.cursor.parse(position.watermark, "The watermark")
+        if position.held or position.rewound or "boundary" not in position.source_state:
+            return relation.exists(column.read_from(column.start(watermark, column.floor)))
+        later = column.present(watermark, self.db.sql.now()).where(column.above(watermark))
+        if self.db.sql.exists(later.subquery("later")) or not self._has_same_boundary(column, position):
+            return True
+        return any(summary_of(column, latest.span) != latest.summary for latest in position.watched[-1:])
 
     def split(self, chunks: Chunks, shards: int) -> list[Shard]:
         """By the key if there is one, since a row that changes then stays in its shard."""
@@ -176,7 +200,8 @@ class SqlReader(Reader):
         return sharding.narrow(cast("QueryRows", chunks), shard)
 
     def audit(self, saved: Position | None) -> Audit:
-        return SqlAudit(self, saved)
+        self.db.sql.begin_read()
+        return SqlAudit(self.relation, self.column, self._is_pending(saved) if saved else sa.false())
 
     def _by_row_version(self, name: str, saved: Position) -> Extraction:
         versions = self.db.row_versions()
@@ -197,49 +222,50 @@ class SqlReader(Reader):
         """Bind the last run's time, less the lookback."""
         since = None
         if last is not None:
-            lookback = None if self.cursor and self.cursor.kind in NUMBERS else self.source.lookback
-            zone = self.source.cursor_timezone
-            local = Cursor("$LastRunTime", Kind.TIMESTAMP, lookback, zone)
+            lookback = None if self.cursor and self.cursor.kind in NUMBERS else self.request.lookback
+            local = Cursor("$LastRunTime", Kind.TIMESTAMP, lookback, self.request.cursor_timezone)
             here = local.parse(last, "The last run")
             since = in_utc(last) - (here - local.reread_from(here))
-        self._bind(since or last_run.BEGINNING)
+        self.relation.bind(since or last_run.BEGINNING)
         return since
 
     def _fence(self, saved: Position, highest: Callable[[], Any], cursors: CursorScan | None = None) -> Fence:
-        conn_id = self.source.primary_conn_id
+        conn_id = self.request.primary_conn_id
         primary = self.db.run.services.database(conn_id) if conn_id else None
-        return self.db.fence(Scan(saved, highest, self.table, cursors, primary))
+        return self.db.fence(Scan(saved, highest, self.relation.table, cursors, primary))
 
     def _reading(self, saved: Position, fence: Fence, name: str, start: Any) -> Reading:
         now = self.db.sql.now()
         still_held = saved.held_since if fence.watermark == saved.watermark else None
-        position = Position(fence.watermark, fence.held, (still_held or now) if fence.held else None, fence.memo)
+        position = Position(
+            fence.watermark, fence.held, (still_held or now) if fence.held else None, fence.source_state
+        )
         range_ = "all rows" if start is None else f"{name} >= {start}"
         return Reading(now, position, self.cursor, range_, complete=start is None, current=True)
 
     def read_window(self, window: Window) -> Extraction:
-        if self.cursor is None:
+        if self.column is None:
             raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor column.")
-        cursor, value = self.cursor, self.relation.c[self.cursor.name]
-        start, end = cursor.bounds(window)
-        sides = (
-            {f"{cursor.name} >= {start}": self.db.dialect.at_least(value, cursor.kind, start)}
-            if start is not None
-            else {}
-        )
-        sides |= {f"{cursor.name} < {end}": self.db.dialect.below(value, cursor.kind, end)} if end is not None else {}
+        span = Span(*self.column.cursor.bounds(window))
+        sides = [
+            f"{self.column.cursor.name} {sign} {at}"
+            for sign, at in ((">=", span.start), ("<", span.end))
+            if at is not None
+        ]
         self.db.sql.begin_read()
-        reading = Reading(self.db.sql.now(), cursor=cursor, range=f"backfill of {' and '.join(sides)}")
-        return self._extraction(reading, *sides.values())
+        reading = Reading(
+            self.db.sql.now(), cursor=self.cursor, range=f"backfill of {' and '.join(sides)}", current=True
+        )
+        return self._extraction(reading, self.column.within(span))
 
     def read_keys(self, keys: Sequence[str]) -> Extraction:
-        self._bind(last_run.BEGINNING)
-        schema = Schema(tuple(self.available.get(name, "The key") for name in keys))
+        self.relation.bind(last_run.BEGINNING)
         self.db.sql.begin_read()
         self.db.sql.give_way()  # within one database, the load's own session holds the table by now
-        query = sa.select(*(self.relation.c[name] for name in schema.names))
-        return Extraction(schema, QueryRows(self.db, query, schema.columns), Reading(self.db.sql.now()))
+        return Extraction(*self.relation.keys(keys), Reading(self.db.sql.now()))
 
     def _extraction(self, reading: Reading, *conditions: Expr) -> Extraction:
-        rows = QueryRows(self.db, self.select(self.schema.names, *conditions), self.schema.columns)
+        if not last_run.mentioned(self.request.query):
+            reading.gone_rejects = lookups.missing_rows(self.relation, self.column, self.destination.rejects)
+        rows = QueryRows(self.db, self.relation.select(self.schema.names, *conditions), self.schema.columns)
         return Extraction(self.schema, rows, reading)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from airflow_incload.core.batch import Shard
 from airflow_incload.engines.database import QueryRows
-from airflow_incload.engines.statements import Expr, Sql, bind
+from airflow_incload.engines.statements import Sql, untyped
 
 
 def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
@@ -29,7 +29,7 @@ def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
     edges = list(dict.fromkeys(row[name] for row in rows.db.bulk.records(firsts, [rows.columns[number]])))
 
     def compare(low: Any, high: Any) -> int:
-        return -rows.db.sql.exists(rows.query.where(value >= _edge(low), value < _edge(high)).subquery("between"))
+        return -rows.db.sql.exists(rows.query.where(value >= untyped(low), value < untyped(high)).subquery("between"))
 
     # An enum sorts as it was declared but compares as text, and ranges in the wrong order would overlap.
     edges.sort(key=cmp_to_key(compare))
@@ -38,12 +38,7 @@ def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
 
 def narrow(rows: QueryRows, shard: Shard) -> QueryRows:
     value = rows.query.selected_columns[[column.name for column in rows.columns].index(shard.column)]
-    query = rows.query if shard.low is None else rows.query.where(value >= _edge(shard.low))
+    query = rows.query if shard.low is None else rows.query.where(value >= untyped(shard.low))
     if shard.high is not None:  # the first shard has the NULLs
-        query = query.where(sa.or_(value < _edge(shard.high), value.is_(None) if shard.low is None else sa.false()))
+        query = query.where(sa.or_(value < untyped(shard.high), value.is_(None) if shard.low is None else sa.false()))
     return replace(rows, query=query)
-
-
-def _edge(value: Any) -> Expr:
-    """Text is bound with no type, since the column may be a uuid or another type that is only read as text."""
-    return sa.bindparam(None, value, sa.types.NullType()) if isinstance(value, str) else bind(value)

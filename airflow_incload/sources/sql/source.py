@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import names
-from airflow_incload.core.ports import Reader, Services, Source
+from airflow_incload.core.ports import Reader, Source
 from airflow_incload.core.registry import Declaration, arguments_of, declare
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
+from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import SqlConnector
 
@@ -34,6 +36,8 @@ class SqlSource(SqlConnector, Source):
     :param cursor: The column that tells new rows from old. Without one, every run reads every row.
     :param initial_value: The cursor value at which the first run starts, inclusive.
     :param lookback: How far before the watermark each run starts: one minute for times, else nothing.
+    :param recheck: For how long the ranges that were read are looked at again for late rows: a day by default.
+        False turns that off.
     :param cursor_timezone: The zone of a cursor that stores local time.
     :param primary_conn_id: The primary, when ``conn_id`` is a PostgreSQL replica.
     :param partition: Read one partition of a table that ``PartitionLoadOperator`` fills.
@@ -42,7 +46,7 @@ class SqlSource(SqlConnector, Source):
 
     template_fields = (
         *("conn_id", "url", "table", "schema", "query", "where", "columns"),
-        *("cursor", "initial_value", "lookback", "cursor_timezone", "primary_conn_id", "partition"),
+        *("cursor", "initial_value", "lookback", "recheck", "cursor_timezone", "primary_conn_id", "partition"),
     )
 
     def __init__(
@@ -58,6 +62,7 @@ class SqlSource(SqlConnector, Source):
         cursor: str | None = None,
         initial_value: Any = None,
         lookback: Lookback | None = None,
+        recheck: timedelta | str | bool = True,
         cursor_timezone: str | None = None,
         primary_conn_id: str | None = None,
         partition: str | None = None,
@@ -76,6 +81,7 @@ class SqlSource(SqlConnector, Source):
         self.cursor = cursor
         self.initial_value = initial_value
         self.lookback = lookback
+        self.recheck = recheck
         self.cursor_timezone = cursor_timezone
         self.primary_conn_id = primary_conn_id
         self.partition = partition
@@ -94,6 +100,8 @@ class SqlSource(SqlConnector, Source):
     @contextmanager
     def open(self, run: Run) -> Iterator[Reader]:
         from airflow_incload.sources.sql.reader import SqlReader
+        from airflow_incload.sources.sql.relation import SqlRequest
 
+        given = {each.name: getattr(self, each.name) for each in fields(SqlRequest)}
         with self.connect(run, writable=False) as db:
-            yield SqlReader(self, db)
+            yield SqlReader(replace(SqlRequest(**given), identity=self.identity()), db)

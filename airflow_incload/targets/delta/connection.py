@@ -12,9 +12,9 @@ import duckdb
 import sqlalchemy as sa
 
 from airflow_incload.core import errors
-from airflow_incload.core.ports import Endpoint
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Column, TableName
+from airflow_incload.core.services import Endpoint
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import Statement
 from airflow_incload.engines.duckdb.connection import DuckDBConnection
@@ -100,6 +100,9 @@ class DeltaConnection(DuckDBConnection):
         with self.storage.errors():
             if self._copy and self.storage.has_moved(self._copy.table):
                 self._copy = None
+
+    def begin_scratch(self, table: TableName) -> None:
+        self.begin_read()
 
     def begin_write(self, table: TableName) -> None:
         if not self._held:

@@ -12,7 +12,9 @@ from sqlalchemy.sql.expression import ClauseElement
 
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
+from airflow_incload.engines import statements
 from airflow_incload.engines.capabilities import Capabilities
+from airflow_incload.engines.catalog import UniqueIndex
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.duckdb.bulk import DuckDBBulk
 from airflow_incload.engines.duckdb.catalog import DuckDBCatalog
@@ -49,10 +51,21 @@ class DeltaCatalog(DuckDBCatalog):
             super().create_table(table, columns)
             self.sql.ledger_tables.append(table.name)
 
-    def add_column(self, table: Table, column: Column) -> None:
+    def interceptors(self, name: TableName) -> list[str]:
+        return []
+
+    def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
+        return []
+
+    def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
+        return []
+
+    def add_column(self, table: Table, column: Column, default: str | None = None) -> None:
         with self.sql.copy.drafting():
             super().add_column(table, column)
             self.sql.copy.columns.append(column)
+        if default is not None:  # Delta has no defaults for rows that are already written
+            self.sql.execute(sa.update(table).values({table.c[column.name]: statements.bind(default)}))
 
     def widen_column(self, table: Table, column: Column) -> None:
         with self.sql.errors("ALTER"):  # deltalake changes a column's type only along with all the files

@@ -15,17 +15,17 @@ from deltalake import DeltaTable
 from duckdb import DuckDBPyConnection
 
 from airflow_incload.core import stored
+from airflow_incload.core.facts import Sentinel
 from airflow_incload.core.watermark import StreamState
-from airflow_incload.engines.statements import quote
-from airflow_incload.targets.delta.scan import literal
+from airflow_incload.engines.statements import literal, quote
+from airflow_incload.ledger.ledger import Ledger
+from airflow_incload.ledger.tables import STREAMS, LedgerTable
 from airflow_incload.targets.delta.storage import Storage
-from airflow_incload.targets.sql.ledger import Ledger
-from airflow_incload.targets.sql.ledger_tables import STREAMS, LedgerTable
 
 APP_ID = "airflow-incload"
 _FOLDER = "_incload"  # Delta's readers and its vacuum pass over a folder that starts with an underscore
 _RANDOM_BITS = 32
-_NO_SUCH_ROW = {"_incload_restored": None}
+_NO_SUCH_ROW = Sentinel({"_incload_restored": None})
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ def _may_be_restored(table: DeltaTable, since: int) -> bool:
 
 
 def _disown_rows(connection: DuckDBPyConnection) -> None:
-    """Give each stream a witness that cannot be found, so that it reads everything again."""
+    """Give each stream a sentinel that cannot be found, so that it reads everything again."""
     for stream, text in connection.execute(f"SELECT stream, state FROM {STREAMS.name}").fetchall():
-        state = replace(stored.parse(StreamState, text), witness=_NO_SUCH_ROW)
+        state = replace(stored.parse(StreamState, text), sentinels=(_NO_SUCH_ROW,))
         connection.execute(f"UPDATE {STREAMS.name} SET state = ? WHERE stream = ?", [stored.dump(state), stream])
 
 

@@ -15,6 +15,7 @@ from deltalake import DeltaTable
 from fsspec import AbstractFileSystem
 
 from airflow_incload.core.schema import Column
+from airflow_incload.engines.statements import literal
 from airflow_incload.targets.delta.storage import Storage
 
 PROTOCOL = "incload"
@@ -114,8 +115,3 @@ def select(files: Sequence[DataFile], columns: Sequence[Column]) -> str:
         f"explicit_cardinality = {sum(file.rows for file in files)}",  # or a join would hash the table, not the batch
     ]
     return f"SELECT {', '.join(values)}, file_index FROM read_parquet([{urls}], {', '.join(settings)})"
-
-
-def literal(value: object) -> str:
-    """A view takes no parameters."""
-    return "NULL" if value is None else "'{}'".format(str(value).replace("'", "''"))

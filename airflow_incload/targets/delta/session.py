@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import pyarrow as pa
 
-from airflow_incload.core.batch import Batch, Chunks, Header
+from airflow_incload.core.batch import Batch, Chunks
 from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import TransientError
 from airflow_incload.core.modes import AppendNew, LoadOptions, Upsert
@@ -22,8 +22,8 @@ from airflow_incload.targets.delta import maintenance
 from airflow_incload.targets.delta.database import DeltaDatabase
 from airflow_incload.targets.delta.ledger import DeltaLedger, had_empty_start
 from airflow_incload.targets.delta.storage import ConflictError
-from airflow_incload.targets.sql.load import TargetTable
 from airflow_incload.targets.sql.session import SqlSession
+from airflow_incload.write.context import TargetTable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,21 +33,17 @@ TRIES = 20
 class DeltaSession(SqlSession):
     db: DeltaDatabase
 
-    def __init__(self, db: DeltaDatabase, keys: Sequence[str]) -> None:
-        super().__init__(
-            TargetTable(DeltaLedger(db, db.sql.table_name, None), db.sql.table_name, keys, track_changes=False)
-        )
+    def __init__(self, db: DeltaDatabase, keys: Sequence[str], exclusive: bool) -> None:
+        name = db.sql.table_name
+        super().__init__(TargetTable(DeltaLedger(db, name, None), name, keys, exclusive=exclusive))
 
-    def _lock(self) -> None:
+    @property
+    def table(self) -> TargetTable:
         """Delta has no primary key to tell the keys that the table was filled by, so its ledger does."""
-        super()._lock()
-        if not self.table.keys:
-            keyed = (state for state in self.ledger.states().values() if state.mode in (Upsert.name, AppendNew.name))
-            self.table = replace(self.table, keys=next((state.keys for state in keyed), ()))
-
-    def preview(self, header: Header, options: LoadOptions) -> list[str]:
-        self._lock()
-        return super().preview(header, options)
+        if (declared := super().table).keys:
+            return declared
+        keyed = (state for state in self.ledger.states().values() if state.mode in (Upsert.name, AppendNew.name))
+        return replace(declared, keys=next((state.keys for state in keyed), ()))
 
     def _until_first(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         for tried in range(TRIES):

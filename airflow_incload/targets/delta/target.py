@@ -10,11 +10,12 @@ from urllib.parse import unquote, urlsplit
 
 from airflow_incload.core.errors import ConfigError, require
 from airflow_incload.core.modes import names
-from airflow_incload.core.ports import Services, Target
+from airflow_incload.core.ports import Target
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
+from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
-from airflow_incload.engines.address import secrets_in
+from airflow_incload.engines.urls import secrets_in
 from airflow_incload.targets.delta import options
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class DeltaTarget(Target):
     :param keys: The columns that identify a row. By default those of earlier loads, else the source's primary key.
     :param conn_id: An Airflow connection with the credentials of the object store.
     :param storage_options: As ``deltalake`` takes them. They come before the connection's.
+    :param exclusive: Refuse a second source, rather than share the table with it.
     """
 
     template_fields = ("uri", "table", "keys", "conn_id", "storage_options")
@@ -44,12 +46,14 @@ class DeltaTarget(Target):
         keys: Sequence[str] | None = None,
         conn_id: str | None = None,
         storage_options: Mapping[str, str] | None = None,
+        exclusive: bool = False,
     ) -> None:
         self.uri = str(uri)
         self.table = table
         self.keys = names(keys)
         self.conn_id = conn_id
         self.storage_options = dict(storage_options or {})
+        self.exclusive = exclusive
 
     def _folder(self) -> Path | str:
         """Checked here and not on construction, since a template may yet become anything."""
@@ -80,7 +84,7 @@ class DeltaTarget(Target):
         return [*secrets_in(self.uri), *options.secrets_in(self.storage_options)]
 
     @contextmanager
-    def open(self, run: Run) -> Iterator[DeltaSession]:
+    def open(self, run: Run, *, writable: bool = True) -> Iterator[DeltaSession]:
         require("deltalake", "delta")
         from airflow_incload.targets.delta.database import connect
         from airflow_incload.targets.delta.session import DeltaSession
@@ -89,7 +93,7 @@ class DeltaTarget(Target):
         connection = run.services.connection(self.conn_id) if self.conn_id else None
         storage = Storage(self._folder(), self.table, options.gather(connection, self.storage_options))
         with connect(storage, run) as db:
-            yield DeltaSession(db, names(self.keys))
+            yield DeltaSession(db, names(self.keys), self.exclusive)
 
     def shown(self) -> dict[str, Any]:
         shown = {**super().shown(), "uri": MASK if secrets_in(self.uri) or "?" in self.uri else self.uri}

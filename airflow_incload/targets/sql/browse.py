@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_incload.core import stored
-from airflow_incload.core.edits import SavedEdit
+from airflow_incload.core.edits import KEEP_EDITS, SavedEdit
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.run import Run
@@ -21,9 +21,10 @@ from airflow_incload.core.values import cells_to_text
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Query, Table, bind
-from airflow_incload.targets.sql.edits import KEEP_EDITS, is_editable, saved_edit
-from airflow_incload.targets.sql.ledger import Ledger, as_stored
-from airflow_incload.targets.sql.ledger_tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, STREAMS, LedgerTable
+from airflow_incload.features.edits import is_editable, row_key
+from airflow_incload.ledger.edits import saved_edit
+from airflow_incload.ledger.ledger import Ledger, as_stored
+from airflow_incload.ledger.tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, STREAMS, LedgerTable
 from airflow_incload.targets.sql.session import SqlSession
 from airflow_incload.targets.sql.target import SqlTarget
 
@@ -229,7 +230,7 @@ class Browser:
         if self.stream not in states or schema is None:
             return None
         table = statements.table(self.session.name, schema.names)
-        keys = [schema.get(name, "The key").name for name in self.session.row_key()]
+        keys = [schema.get(name, "The key").name for name in row_key(self.session.table, schema, states.values())]
         query = sa.select(table).order_by(*self._order(table, schema, view, keys or [states[self.stream].cursor]))
         if view.search:
             query = query.where(self._matches(table, schema, view))

@@ -2,157 +2,112 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from airflow_incload.core import modes
-from airflow_incload.core.batch import Batch, Header
+from airflow_incload.core.batch import Batch, Extraction, Header
 from airflow_incload.core.edits import Edit, SavedEdit
-from airflow_incload.core.errors import ConfigError, RefusedError
-from airflow_incload.core.modes import LOAD_NUMBER, DedupeOn, LoadOptions
-from airflow_incload.core.partition import IntoPartition, Partition
-from airflow_incload.core.ports import DedupeResult, Destination, Reader, Retention, TargetSession
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import DedupeOn, LoadOptions
+from airflow_incload.core.partition import Partition
+from airflow_incload.core.ports import DedupeResult, Destination, Reader, Retention, StreamStatus, TargetSession
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Kind, Schema, TableName
-from airflow_incload.core.watermark import Position, Start, Stream, StreamState
-from airflow_incload.engines import statements
-from airflow_incload.targets.sql import maintenance, sentinels
-from airflow_incload.targets.sql.commit import commit
-from airflow_incload.targets.sql.dedupe import dedupe
-from airflow_incload.targets.sql.deletes import Deletes, filter_on_target
-from airflow_incload.targets.sql.edits import KEEP_EDITS, Edits, saved_edits
-from airflow_incload.targets.sql.ledger_tables import EVENTS
-from airflow_incload.targets.sql.load import Load, TargetTable
-from airflow_incload.targets.sql.modes.append import append, append_higher, append_new
-from airflow_incload.targets.sql.modes.history import history
-from airflow_incload.targets.sql.modes.replace import replace_all
-from airflow_incload.targets.sql.modes.unshaped import load_nothing
-from airflow_incload.targets.sql.modes.upsert import upsert
-from airflow_incload.targets.sql.partitions import Partitions
-from airflow_incload.targets.sql.reconcile import Reconciliation, checked_as, loaded_up_to
-from airflow_incload.targets.sql.replay import replays
-from airflow_incload.targets.sql.tracking import next_number
+from airflow_incload.core.watermark import Stream, StreamState
+from airflow_incload.features import maintenance, recheck
+from airflow_incload.features.dedupe import dedupe
+from airflow_incload.features.edits import Editor
+from airflow_incload.features.reconcile import reconcile
+from airflow_incload.features.replay import replays
+from airflow_incload.ledger.edits import saved_edits
+from airflow_incload.ledger.partitions import Partitions
+from airflow_incload.ledger.rejects import listed_rejects, record_digest
+from airflow_incload.ledger.tables import EVENTS
+from airflow_incload.write import context
+from airflow_incload.write.context import TargetTable
+from airflow_incload.write.load import load
+from airflow_incload.write.sentinels import Lookout
 
 
 class SqlSession(TargetSession):
     def __init__(self, table: TargetTable) -> None:
-        self.table, self.ledger, self.db, self.name = table, table.ledger, table.ledger.db, table.name
+        self._table, self.ledger, self.db, self.name = table, table.ledger, table.ledger.db, table.name
 
-    def state(self, stream: Stream) -> tuple[StreamState | None, bool]:
+    @property
+    def table(self) -> TargetTable:
+        return self._table
+
+    def status(self, stream: Stream) -> StreamStatus:
         self.db.sql.begin_read()
-        state, schema = self.ledger.states().get(stream.name), self.db.catalog.describe(self.name)
-        intact = sentinels.is_intact(
-            self.db, statements.table(self.name, schema.names if schema else ()), schema, state
+        others, schema = self.ledger.states(), self.db.catalog.describe(self.name)
+        state, lookout = others.pop(stream.name, None), Lookout(self.db, self.name, schema)
+        loss = lookout.check(state)[1] if state else None
+        appenders = [each for each in others.values() if each.appends and not each.retired]
+        is_recorded = state.appends if state else bool(appenders)
+        destination = Destination(
+            last=state,
+            appenders=appenders,
+            unrecorded_rows=not is_recorded and not lookout.is_empty(),
+            wants_boundary=bool(state and state.appends and not state.delivered),
+            rejects=self._rejected_rows(state) if state else {},
+            rechecks=state.stores_rows if state else True,
+            late_keys=state.keys if state and recheck.can_compare(state) else None,
         )
         self.db.sql.rollback()
-        return state, intact
+        if schema and not (state and state.transformed):
+            loaded = state.columns if state else {}
+            destination = replace(destination, text_columns=self._text_columns(schema, loaded), loaded=loaded)
+        return StreamStatus(state, loss, list(others.values()), destination)
 
-    def destination(self, state: StreamState | None) -> Destination:
-        self.db.sql.begin_read()
-        schema = self.db.catalog.describe(self.name)
-        self.db.sql.rollback()
-        if schema is None or (state and state.transformed):
-            return Destination()
-        loaded = state.columns if state else {}
+    def _text_columns(self, schema: Schema, loaded: Mapping[str, Any]) -> frozenset[str]:
+        """Without those in which an engine keeps what it has no type for, such as a very long decimal."""
         texts = {c.name.lower() for c in schema.columns if c.type.kind is Kind.TEXT and not c.type.inferred}
-        # An engine keeps in text what it has no type for, such as a very long decimal.
+        store = self.db.dialect.store_type
         stand_ins = {
-            name.lower()
-            for name, type_ in loaded.items()
-            if type_.kind is not Kind.TEXT and self.db.dialect.store_type(type_).kind is Kind.TEXT
+            name.lower() for name, t in loaded.items() if t.kind is not Kind.TEXT and store(t).kind is Kind.TEXT
         }
-        return Destination(text_columns=frozenset(texts - stand_ins), loaded=loaded)
+        return frozenset(texts - stand_ins)
+
+    def _rejected_rows(self, state: StreamState) -> dict[str, dict[str, str | None]]:
+        """A record that someone has corrected no longer says what the source has."""
+        rows: dict[str, dict[str, Any]] = {}
+        for entry in listed_rejects(self.ledger, state.stream.name):
+            fields = {name: value for name, value in entry.fields.items() if name not in state.derived}
+            key = {name: value for name, value in fields.items() if name in state.keys and value is not None}
+            if entry.digest == record_digest(state.stream.name, entry.row.record):
+                rows[entry.id] = key if key and len(key) == len(state.keys) else fields
+        return rows
+
+    def find_late(self, state: StreamState, keys: Extraction) -> list[Any] | None:
+        return recheck.find_late(self.table, state, keys)
 
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
-        began = time.monotonic()
-        deletes = Deletes(self.db, self.name, source) if source and options.deletes else None
-        load = self._begin(batch, options)
-        changed = {*load.layout.source_names(load.layout.keys)} & {*batch.header.reading.derived}
-        if deletes and changed:
-            raise RefusedError(
-                f"{self.name.name}: the transform changes the key {min(changed)}, so deletes would not find the "
-                "table's rows in the source. Change the key in the source's query instead; nothing was loaded."
-            )
-        match options.mode:
-            case _ if not batch.header.schema.columns:
-                load_nothing(load)
-            case modes.Upsert():
-                upsert(load, deletes)
-            case modes.History() as mode:
-                history(load, mode, deletes)
-            case modes.Append():
-                append(load)
-            case modes.AppendNew() as mode:
-                append_new(load, mode)
-            case modes.AppendHigher() as mode:
-                append_higher(load, mode)
-            case modes.Replace() as mode:
-                replace_all(load, mode)
-            case IntoPartition() as mode:
-                from airflow_incload.targets.sql.modes.partition import into_partition  # profiles import pandas
-
-                into_partition(load, mode)
-            case mode:
-                raise RefusedError(f"A SQL target has no mode {type(mode).__name__}; nothing was loaded.")
-        return commit(load, began)
+        return load(self.table, batch, options, source)
 
     def preview(self, header: Header, options: LoadOptions) -> list[str]:
-        load = Load(self.table, Batch(header, ()), replace(options, max_rejects=0))
-        columns = ", ".join(f"{column.name} {column.type}" for column in load.layout.columns)
-        return load.layout.changes if load.existing else [f"new table ({columns})"]
+        ctx = context.read(self.table, header, options)
+        columns = ", ".join(f"{column.name} {column.type}" for column in ctx.layout.columns)
+        return ctx.layout.changes if ctx.existing else [f"new table ({columns})"]
 
     def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> DedupeResult:
-        return dedupe(self._begin(batch, LoadOptions(mode=modes.Upsert(ignore_case=ignore_case))), on)
-
-    def _begin(self, batch: Batch, options: LoadOptions) -> Load:
-        self.db.catalog.check_target(self.name)
-        if enums := [column for column in batch.header.schema.columns if column.type.labels]:
-            existing = self.db.catalog.describe(self.name) or Schema(())
-            self.db.catalog.admit(
-                [each for each in enums if (existing.find(each.name) or each).type.native == each.type.native]
-            )
-        self._lock()
-        self.db.run.doing(f"reading rows for {self.name.name}")
-        return Load(self.table, batch, options)
-
-    def _lock(self) -> None:
-        self.db.run.doing(f"waiting for other loads of {self.name.name}")
-        self.db.sql.begin_write(self.name)
-        if not self.db.can.locks:
-            self.ledger.hold()
+        return dedupe(self.table, batch, on, ignore_case)
 
     def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
-        began = time.monotonic()
         self._schema()
-        source_filter = filter_on_target(self.db, self.name, source.scope)
-        self._lock()  # before the source's snapshot, so that the table has nothing newer than that
-        state, mode = checked_as(self.name.name, stream, self.ledger.states())
-        audit = source.audit(loaded_up_to(state) if state else None)
-        start = Start(state.position, state.revision, state.load_id) if state else Start()
-        header = Header(new_id(), stream, source.definition, start, audit.schema, audit.reading, new_id(), repairs=True)
-        load = Load(self.table, Batch(header, ()), LoadOptions(mode=mode, max_delete_share=max_delete_share))
-        reconciliation = Reconciliation(load, audit, source_filter)
-        result = reconciliation.result()
-        audit.close()
-        if not repair or result.agrees:
-            self.db.sql.rollback()
-            return result
-        reconciliation.repair()
-        commit(load, began)
-        return replace(result, repaired=not load.counts.rejected or reconciliation.knows_rejects)
+        return reconcile(self.table, stream, source, repair, max_delete_share)
 
     def replay(self, stream: Stream) -> list[LoadResult]:
-        state, _ = self.state(stream)
+        state = self.status(stream).state
         return [self.load(batch, options, None) for batch, options in (replays(self.ledger, state) if state else ())]
 
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
-        self._lock()
+        self.table.lock()
         before = self.ledger.states()[stream.name]
-        state = self.ledger.save(replace(before, load_id=new_id(), position=Position(watermark)), before)
+        position = before.position.rewound_to(watermark)
+        state = self.ledger.save(replace(before, load_id=new_id(), position=position), before)
         self.ledger.event("reset", stream.name, {"from": before.position.watermark, "to": watermark, "by": by})
         self.db.sql.commit()
         return state
@@ -167,7 +122,7 @@ class SqlSession(TargetSession):
         return not self.db.catalog.has_table(self.name) and bool(self.ledger.states())
 
     def expire(self, retention: Retention) -> RetentionResult:
-        return maintenance.expire(self.ledger, self.name, None if self._has_no_table() else self._schema(), retention)
+        return maintenance.Expiry(self.table, None if self._has_no_table() else self._schema(), retention).run()
 
     def compacted_at(self) -> datetime | None:
         return self.ledger.table_state().compacted_at
@@ -176,7 +131,7 @@ class SqlSession(TargetSession):
         if self._has_no_table():
             return CompactResult(self.name.name, skipped="its loads have stored no rows")
         self._schema()
-        return maintenance.compact(self.ledger, self.name, full)
+        return maintenance.compact(self.table, full)
 
     def partitions(self) -> list[Partition]:
         return Partitions(self.ledger).list()
@@ -184,43 +139,15 @@ class SqlSession(TargetSession):
     def edits(self) -> list[SavedEdit]:
         return saved_edits(self.ledger)
 
-    def row_key(self) -> Sequence[str]:
-        """The columns by which an edit names a row."""
-        loaded_by = next((state.keys for state in self.ledger.states().values() if state.keys), ())
-        return loaded_by or self.table.keys or self._schema().key
-
     def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
-        editor, stamp = self._editor()
-        streams = [state for state in self.ledger.states().values() if not state.retired]
-        if other := next((state.mode for state in streams if state.mode not in KEEP_EDITS), None):
-            raise RefusedError(f"{self.name.name} is loaded with {other}, which cannot keep edits; nothing was saved.")
-        saved = editor.save(edits, [state.cursor for state in streams if state.cursor], stamp)
-        self.db.sql.commit()
-        return saved
+        return self._editor().save(edits)
 
     def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
-        editor, stamp = self._editor()
-        reverted = editor.revert(edits, stamp)
-        self.db.sql.commit()
-        return reverted
+        return self._editor().revert(edits)
 
-    def _editor(self) -> tuple[Edits, dict[Any, Any]]:
-        self._lock()
-        schema = self._schema()
-        if not (keys := self.row_key()):
-            raise ConfigError(f"{self.name.name} has no primary key to name a row by. Set keys on the target.")
-        table = statements.table(self.name, schema.names)
-        stamp: dict[Any, Any] = (
-            {table.c[LOAD_NUMBER]: next_number(self.db, table, True)} if LOAD_NUMBER in table.c else {}
-        )
-        for state in self.ledger.states().values():  # or MySQL's ON UPDATE would move it
-            if (
-                state.cursor
-                and (cursor := schema.find(state.cursor))
-                and not (cursor.fixed or cursor.generated or cursor.name in keys)
-            ):
-                stamp.setdefault(table.c[cursor.name], table.c[cursor.name])
-        return Edits(self.ledger, table, schema, keys), stamp
+    def _editor(self) -> Editor:
+        self.table.lock()
+        return Editor(self.table, self._schema())
 
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
         if self.ledger.has(EVENTS):

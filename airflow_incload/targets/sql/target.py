@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from airflow_incload.core.modes import names
-from airflow_incload.core.ports import Services, Target
+from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
+from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import SqlConnector
 
@@ -31,6 +32,7 @@ class SqlTarget(SqlConnector, Target):
     :param ledger_schema: Where the ``_incload_*`` tables go. By default beside the table.
     :param track_changes: Number the rows by load in ``_incload_load``, so that other DAGs can read what changed.
     :param show_rows: Let the DAG's readers see row values in Airflow's UI, and its editors edit them.
+    :param exclusive: Refuse a second source, rather than share the table with it.
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
     """
 
@@ -47,6 +49,7 @@ class SqlTarget(SqlConnector, Target):
         ledger_schema: str | None = None,
         track_changes: bool = False,
         show_rows: bool = False,
+        exclusive: bool = False,
         portable: bool = False,
     ) -> None:
         super().__init__(conn_id, url, portable)
@@ -56,6 +59,7 @@ class SqlTarget(SqlConnector, Target):
         self.ledger_schema = ledger_schema
         self.track_changes = track_changes
         self.show_rows = show_rows
+        self.exclusive = exclusive
 
     def identity(self) -> Identity:
         return self._identity(str(TableName.parse(self.table, self.schema)))
@@ -64,14 +68,18 @@ class SqlTarget(SqlConnector, Target):
         return self._dataset(services, TableName.parse(self.table, self.schema))
 
     @contextmanager
-    def open(self, run: Run) -> Iterator[SqlSession]:
-        with self.connect(run, writable=True) as db:
+    def open(self, run: Run, *, writable: bool = True) -> Iterator[SqlSession]:
+        with self.connect(run, writable=writable) as db:
             yield self.session(db)
 
     def session(self, db: Database) -> SqlSession:
-        from airflow_incload.targets.sql.ledger import Ledger
-        from airflow_incload.targets.sql.load import TargetTable
+        from airflow_incload.ledger.ledger import Ledger
         from airflow_incload.targets.sql.session import SqlSession
+        from airflow_incload.write.context import TargetTable
 
         name = db.catalog.resolve(TableName.parse(self.table, self.schema))
-        return SqlSession(TargetTable(Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes))
+        return SqlSession(
+            TargetTable(
+                Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes, self.exclusive
+            )
+        )

@@ -19,8 +19,9 @@ from airflow_incload.core.cursor import now
 from airflow_incload.core.edits import Edit
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.partition import IntoPartition
-from airflow_incload.core.ports import Endpoint, Source
+from airflow_incload.core.ports import Source
 from airflow_incload.core.run import Run
+from airflow_incload.core.services import Endpoint
 from airflow_incload.jobs import reconcile, repair
 from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import load_source

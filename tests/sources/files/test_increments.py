@@ -66,6 +66,7 @@ def test_a_rewritten_file_doubles_nothing_and_equal_rows_of_other_files_stay(fol
 def test_a_row_that_may_be_from_a_file_that_is_gone_is_not_dropped(jobs, folder, target, append, later):
     gone = folder.write("a.csv", csv("1,x"))
     folder.write("b.csv", csv("2,y"))
+    jobs.load(folder.source(), target, mode=Replace())  # which does not record the rows' files
     stream = jobs.load(folder.source(), target, mode=Append()).state.stream
     gone.unlink()
     folder.write("b.csv", csv("3,z"))

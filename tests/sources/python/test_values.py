@@ -54,7 +54,7 @@ def test_numbers_widen_from_run_to_run_and_double_no_row(jobs, feed, warehouse):
         rows.append({"id": id, "at": 1, "price": price})
         assert jobs.load(feed.source(*rows), warehouse.target(), mode=Append()).counts.inserted == 1
     assert numbers(warehouse, "price") == [10, Decimal("10.5"), Decimal("0.125"), 3]
-    assert jobs.load(feed.source(rows[0]), warehouse.target(), mode=Append()).load_id is None
+    assert jobs.load(feed.source(rows[0]), warehouse.target(), mode=Append()).counts.inserted == 0
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "duckdb", "postgres", "mysql"])

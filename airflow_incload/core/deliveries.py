@@ -1,0 +1,100 @@
+"""Tells rows that were delivered from new ones. Each read starts a little before the last one ended."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_incload.core.batch import RAW, Header
+from airflow_incload.core.facts import Delivered
+from airflow_incload.core.fingerprints import FetchPage, Multiset, fingerprints, is_ordered, order, order_of, with_page
+from airflow_incload.core.schema import TEXT, Column
+from airflow_incload.core.values import cells_to_text
+from airflow_incload.core.watermark import digest
+
+
+def basis_of(columns: Sequence[Column]) -> str:
+    return digest(sorted((column.name.lower(), column.type.kind) for column in columns))
+
+
+class Deliveries:
+    """Goes through one batch with the record that the last load left, and makes the record for the next.
+
+    :param columns: Those by which a row is known.
+    """
+
+    def __init__(self, header: Header, columns: Sequence[Column], before: Delivered | None, fetch: FetchPage) -> None:
+        reading, cursor = header.reading, header.reading.cursor
+        self.columns, self.before, self._is_keyed = columns, before or Delivered(""), bool(header.schema.key)
+        # Files come in no order, and their watermark is known only after the last row.
+        self._cursor = header.schema.get(cursor.name, "The cursor") if cursor and reading.files is None else None
+        self._kind = cursor.kind if cursor and self._cursor and is_ordered(cursor.kind) else None
+        self.cursor, self.next_start, self.since, self._ceiling = cursor, None, None, math.inf
+        if cursor and self._kind:
+            self.next_start = cursor.reread_from(reading.position.watermark)
+            self.since = order_of(self.next_start)
+            self._ceiling = order_of(cursor.ceiling(reading.read_at)) or math.inf
+            self._anew = before is None or _bound(self.since) < _bound(before.since)
+        else:  # the next read sees none of the earlier rows that this one does not
+            self._anew = cursor is None or reading.position.watermark != header.start.position.watermark
+        self._known = Multiset(self.before.pages, fetch)
+        self._format_1 = Counter(self.before.format_1[at : at + 12] for at in range(0, len(self.before.format_1), 12))
+        self._ordered: list[np.ndarray] = []
+        self._unordered: list[np.ndarray] = []
+        self._highest = -math.inf
+
+    def sort(self, chunk: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows were delivered, and of which the record cannot tell."""
+        places = self._places(chunk)
+        below, returns = places < _bound(self.before.since), ~(places < _bound(self.since))
+        looked_up = ~below if len(self._known) else np.zeros(len(chunk), bool)
+        marks, delivered = np.zeros(len(chunk), "<u8"), np.zeros(len(chunk), bool)
+        raw = [Column(RAW, TEXT)] if RAW in chunk.schema.names else []
+        if (needed := looked_up | returns).any():
+            marks[needed] = fingerprints(chunk.filter(needed), [*self.columns, *raw])
+        delivered[looked_up] = self._known.take(marks[looked_up])
+        is_ordered_ = places < self._ceiling
+        recorded = returns & is_ordered_ & (~delivered | self._anew)
+        self._ordered.append(marks[recorded])
+        self._unordered.append(marks[~is_ordered_ & ~delivered])
+        self._highest = places[recorded].max(initial=self._highest)
+        # A keyed row without a place may have been deleted before the record began, and be back.
+        return delivered | self._delivered_in_format_1(chunk), below | (~is_ordered_ & self._is_keyed)
+
+    def _places(self, chunk: pa.RecordBatch) -> np.ndarray:
+        if self._cursor is None:
+            return np.zeros(len(chunk))
+        values = chunk[self._cursor.name]
+        if self._kind:
+            return order(values, self._cursor.type, self._kind)
+        return np.where(values.is_null().to_numpy(zero_copy_only=False), np.nan, 0)
+
+    def _delivered_in_format_1(self, chunk: pa.RecordBatch) -> np.ndarray:
+        found = np.zeros(len(chunk), bool)
+        names = [name for name in chunk.schema.names if name == RAW or not name.startswith("_incload_")]
+        for row, cells in enumerate(cells_to_text(chunk.select(names)).to_pylist() if self._format_1 else ()):
+            text = repr(sorted(cell for cell in cells.items() if cell[1] is not None))
+            self._format_1[mark := hashlib.blake2b(text.encode(), digest_size=6).hexdigest()] -= 1
+            found[row] = self._format_1[mark] >= 0
+        return found
+
+    def record(self) -> Delivered:
+        """For the next read, once every chunk has been sorted."""
+        pages = tuple(
+            page
+            for page in self.before.pages
+            if page.highest is None or not (self._anew or page.highest < _bound(self.since))
+        )
+        for parts, highest in ((self._ordered, float(self._highest)), (self._unordered, None)):
+            pages = with_page(pages, np.concatenate([np.empty(0, "<u8"), *parts]), highest)
+        # In one order, so that an equal record is seen to be no change.
+        return Delivered(basis_of(self.columns), self.since, tuple(sorted(pages, key=repr)))
+
+
+def _bound(since: float | None) -> float:
+    return -math.inf if since is None else since

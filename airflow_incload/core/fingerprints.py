@@ -1,0 +1,143 @@
+"""Rows as 64-bit fingerprints, and the pages that those are stored in."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from datetime import date, datetime, time, timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.facts import Page
+from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import MOMENTS, NUMBERS, TIMESTAMP, Column, ColumnType, Kind
+from airflow_incload.core.stored import in_utc
+from airflow_incload.core.values import array_to_text, convert_or_null, each, is_text
+
+INLINE = 1500
+"""The most fingerprints in a page that is kept in a stream's state. Two such pages fit a Variable."""
+_EPOCH = in_utc(datetime(1970, 1, 1))
+
+FetchPage = Callable[[str], str]
+
+
+def fingerprints(chunk: pa.RecordBatch, columns: Sequence[Column]) -> np.ndarray:
+    """A NULL counts as no value at all, so a record is the same whichever other fields its batch has."""
+    cells = [
+        pc.binary_replace_slice(_canonical(chunk[column.name], column.type), 0, 0, f"\x1e{column.name.lower()}\x1f")
+        for column in sorted(columns, key=lambda column: column.name.lower())
+    ]
+    rows = pc.binary_join_element_wise(*cells, "", null_handling="replace").cast(pa.binary()).to_pylist()
+    return np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows), "<u8")
+
+
+def _canonical(array: pa.Array, type_: ColumnType) -> pa.Array:
+    """One text for a value, whether its chunk came typed or as text, and however many zeros its column pads it with."""
+    if type_.kind in MOMENTS:
+        text = pc.coalesce(_moments(array, type_).cast(pa.string()), array_to_text(array))
+    elif is_text(array) and type_.kind in (Kind.FLOAT, Kind.TIME, Kind.BOOLEAN):
+        text = pc.coalesce(array_to_text(convert_or_null(array, type_)), array)
+    else:
+        text = array_to_text(array)
+    has_fraction = type_.kind in MOMENTS or type_.kind in (Kind.DECIMAL, Kind.TIME)
+    return pc.replace_substring_regex(text, r"\.0*$|(\.\d*[1-9])0+$", r"\1") if has_fraction else text
+
+
+def _moments(array: pa.Array, type_: ColumnType) -> pa.Array:
+    if is_text(array):
+        return convert_or_null(array, replace(TIMESTAMP, scale=max(type_.scale or 0, 6)))
+    return (
+        array.view(pa.timestamp(array.type.unit)) if pa.types.is_timestamp(array.type) else array.cast("timestamp[us]")
+    )
+
+
+def is_ordered(kind: Kind | None) -> bool:
+    """Only a source knows how its text sorts."""
+    return kind in MOMENTS or kind in NUMBERS
+
+
+def order(array: pa.Array, type_: ColumnType, kind: Kind) -> np.ndarray:
+    """The values of an ordered cursor as floats that sort alike. NaN where it has no usable value."""
+    if kind in MOMENTS:
+        array = _moments(array, type_).cast(pa.timestamp("us"), safe=False).view(pa.int64())
+    elif is_text(array) or pa.types.is_decimal(array.type):
+        array = each(array, _number, pa.float64())
+    values: np.ndarray = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except ValueError:
+        return None
+
+
+def order_of(value: Any) -> float | None:
+    """Like ``order``, for one value."""
+    if isinstance(value, date):
+        moment = value if isinstance(value, datetime) else datetime.combine(value, time())
+        return float((in_utc(moment) - _EPOCH) // timedelta(microseconds=1))
+    return None if value is None else float(value)
+
+
+class Multiset:
+    """The fingerprints in some pages. Each answers for one row."""
+
+    def __init__(self, pages: Iterable[Page], fetch: FetchPage) -> None:
+        parts = [_decode(page.text or fetch(page.id)) for page in pages]
+        self._sorted = np.sort(np.concatenate([np.empty(0, "<u8"), *parts]))
+        self._taken = np.zeros(len(self._sorted), bool)
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def take(self, wanted: np.ndarray) -> np.ndarray:
+        """Which of them it has. Of three equal ones, where it has two, the first two."""
+        firsts, ends = (np.searchsorted(self._sorted, wanted, side) for side in ("left", "right"))
+        found, following = np.zeros(len(wanted), bool), dict[int, int]()
+        for row in np.flatnonzero(firsts < ends).tolist():
+            first, end = int(firsts[row]), int(ends[row])
+            place = following.get(first) or first + int(self._taken[first:end].sum())
+            if place < end:
+                self._taken[place] = found[row] = True
+            following[first] = place + 1
+        return found
+
+
+def with_page(pages: Sequence[Page], added: np.ndarray, highest: float | None) -> tuple[Page, ...]:
+    """The pages and those fingerprints, which join the small page of their kind if there is one."""
+    if not len(added):
+        return tuple(pages)
+    small = next((page for page in pages if page.text and (page.highest is None) == (highest is None)), Page(highest))
+    joined = np.sort(np.concatenate([_decode(small.text), added]))
+    highest = None if highest is None or small.highest is None else max(highest, small.highest)
+    return (*(page for page in pages if page is not small), Page(highest, _encode(joined)))
+
+
+def is_large(page: Page) -> bool:
+    return len(page.text) > INLINE * 32 // 3
+
+
+def stored_apart(pages: Sequence[Page], size: int, store: Callable[[str, str], None]) -> tuple[Page, ...]:
+    """Store the large pages under ids of their own, in pieces of up to ``size`` fingerprints."""
+    result = [page for page in pages if not is_large(page)]
+    for page in filter(is_large, pages):
+        whole = _decode(page.text)
+        for start in range(0, len(whole), size):
+            result.append(Page(page.highest, id=new_id()))
+            store(result[-1].id, _encode(whole[start : start + size]))
+    return tuple(result)
+
+
+def _encode(values: np.ndarray) -> str:
+    return base64.b64encode(values.tobytes()).decode()
+
+
+def _decode(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<u8")

@@ -1,0 +1,58 @@
+"""Turns the JSON of format 1 into that of format 2. It is read this way until its next write replaces it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+Fields = dict[str, Any]
+
+
+def _position(fields: Fields) -> Fields:
+    return {**fields, "source_state": fields.get("memo", {})}
+
+
+def _delivered(fingerprints: str | None) -> Fields | None:
+    return {"basis": "", "format_1": fingerprints} if fingerprints else None
+
+
+def _stream_state(fields: Fields) -> Fields:
+    sentinels = []
+    if (witness := fields["witness"]) is not None:
+        row = {name: value for name, value in witness.items() if value is not None}
+        key = {name: value for name, value in row.items() if name in fields["keys"] or not fields["keys"]}
+        sentinels.append({"key": key, "at_least": {name: row[name] for name in row.keys() - key.keys()}})
+    return {
+        **fields,
+        "position": _position(fields["position"]),
+        "sentinels": sentinels,
+        "delivered": _delivered(fields["delivered"]),
+        "computed": [fields["cursor"]] if fields["cursor_rewritten"] else [],
+    }
+
+
+def _standalone_checkpoint(fields: Fields) -> Fields:
+    return {**fields, "saved": _position(fields.get("saved", {})), "delivered": _delivered(fields.get("delivered"))}
+
+
+def _manifest(fields: Fields) -> Fields:
+    header, start = fields["header"], fields["header"]["start"]
+    header = {
+        **header,
+        "idempotency_key": header["receipt"],
+        "source": header["source"] and {"type": "sql", "arguments": header["source"]},
+        "start": {**start, "position": _position(start["position"]), "edited_to": start["position"]["watermark"]},
+        "reading": {**header["reading"], "position": _position(header["reading"]["position"])},
+    }
+    return {**fields, "header": header, "delivered": _delivered(fields["delivered"])}
+
+
+FROM_FORMAT_1: dict[str, Callable[[Fields], Fields]] = {
+    "Position": _position,
+    "StreamState": _stream_state,
+    "StandaloneCheckpoint": _standalone_checkpoint,
+    "Manifest": _manifest,
+    "TableState": lambda fields: {**fields, "cutoffs": fields["horizons"]},
+    "Partition": lambda fields: {**fields, "idempotency_key": fields["receipt"]},
+}
+"""By the name of the stored class. The others are the same in both formats."""

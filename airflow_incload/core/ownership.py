@@ -1,0 +1,61 @@
+"""Whose rows a table holds. Streams that read the same source are one owner, whatever they are called."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from airflow_incload.core.batch import Header
+from airflow_incload.core.run import Caller
+from airflow_incload.core.watermark import StreamState
+
+STREAM = "_incload_stream"
+"""The column that names a row's owner, once a second source has come to the table."""
+
+
+@dataclass(frozen=True)
+class Ownership:
+    owner: str
+    """The name of the first stream that loaded this source."""
+    same_source: tuple[StreamState, ...]
+    """The other live streams of that owner: other filters on its table, or other names for it."""
+    other_sources: tuple[StreamState, ...]
+    """The streams of other owners, if they have rows in the table."""
+    uncertain: tuple[StreamState, ...]
+    """Those of ``other_sources`` that read the same tables through another query, for another task."""
+    first_owner: str | None
+    """Whose all the table's rows are, if only one owner has any."""
+    read_since: bool
+    """This stream has loaded a later read than the batch, under another name or filter."""
+
+    @classmethod
+    def of(cls, header: Header, caller: Caller, own: StreamState | None, others: Sequence[StreamState]) -> Ownership:
+        def overlaps(other: StreamState) -> bool:
+            if other.stream.name in header.recognised:
+                return True
+            if header.origin and other.origin:
+                return header.origin.overlaps(other.origin)
+            return header.stream.source.place == other.stream.source.place
+
+        def is_same(other: StreamState) -> bool:
+            if own and own.owner and other.owner:
+                return own.owner == other.owner
+            whole_rows = header.origin and header.origin.whole_rows and other.reads_whole_rows
+            return overlaps(other) and bool(whole_rows or follows(header, caller, other))
+
+        same = [other for other in others if is_same(other)]
+        owner = next((state.owner for state in (own, *same) if state and state.owner), header.stream.name)
+        same = [other for other in others if other in same or other.owner == owner]
+        apart = tuple(other for other in others if other not in same and other.sentinels)
+        owners = {other.owner or other.stream.name for other in apart}
+        owners |= {owner for state in (own, *same) if state and state.sentinels}
+        live = tuple(other for other in same if not other.retired)
+        later = any(follows(header, caller, other) and other.read_at > header.reading.read_at for other in same)
+        return cls(
+            owner, live, apart, tuple(filter(overlaps, apart)), owners.pop() if len(owners) == 1 else None, later
+        )
+
+
+def follows(header: Header, caller: Caller, other: StreamState) -> bool:
+    """Whether the batch's stream may be the other one, renamed or with its filter edited."""
+    return other.was_loaded_by(caller) or other.stream.source.scope == header.stream.source.scope

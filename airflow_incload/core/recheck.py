@@ -1,0 +1,72 @@
+"""When the recheck looks at the ranges that a stream has read. No fence sees every row that commits late."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from airflow_incload.core.batch import Reading
+from airflow_incload.core.cursor import parse_duration
+from airflow_incload.core.facts import Span, Watched
+from airflow_incload.core.schema import MOMENTS, Kind
+
+LATEST_ROWS = 10_000
+"""About so many, just below the read's start, are rechecked on every run."""
+SOON = timedelta(minutes=10)
+HORIZON = timedelta(days=1)
+
+
+def parse_horizon(recheck: object) -> timedelta | None:
+    """None where the recheck is turned off."""
+    if str(recheck).strip().lower() in ("false", "off", "no"):
+        return None
+    is_default = recheck is None or str(recheck).strip().lower() in ("true", "on", "yes")
+    return HORIZON if is_default else parse_duration(recheck, "recheck") or None
+
+
+def rescheduled(checked: Watched, now: datetime, horizon: timedelta) -> Watched:
+    """After its first check a range waits for the horizon. After its second, only the latest is looked at again."""
+    stays = checked.checks == 0 or checked.latest
+    return replace(
+        checked, checks=checked.checks + 1, due=now + horizon if stays else datetime.min.replace(tzinfo=now.tzinfo)
+    )
+
+
+def settled(reading: Reading, found_late: bool) -> tuple[Watched, ...]:
+    """The ranges for the next run, once the load has shown whether the suspect ones had late rows."""
+    ranges = []
+    for each in reading.position.watched:
+        if each.due and each.suspect and found_late:
+            each = replace(each, checks=0, due=reading.read_at + SOON)
+        if each.due is None or each.due.year > 1:
+            ranges.append(replace(each, suspect=False))
+    return tuple(ranges)
+
+
+def joined(ranges: Sequence[Watched], horizon: timedelta) -> list[Watched]:
+    """Neighbours that are due at about the same time become one range, so that frequent runs keep a short list."""
+    result: list[Watched] = []
+    for each in ranges:
+        last = result[-1] if result else None
+        if (
+            not (last and last.due and each.due and last.span.end == each.span.start and last.checks == each.checks)
+            or last.suspect
+            or each.suspect
+            or _slot(last.due, each.checks, horizon) != _slot(each.due, each.checks, horizon)
+        ):
+            result.append(each)
+        else:
+            count = str(int(last.summary) + int(each.summary)) if last.summary and each.summary else ""
+            result[-1] = replace(each, span=Span(last.span.start, each.span.end), summary=count)
+    return result
+
+
+def _slot(due: datetime, checks: int, horizon: timedelta) -> float:
+    return due.timestamp() // (horizon / 24 if checks else min(SOON, horizon) / 2).total_seconds()
+
+
+def likely_cause(kind: Kind | None) -> str:
+    if kind in MOMENTS:
+        return "as from a slow clock, local time without cursor_timezone, a long statement or rows with old times"
+    return "as from a cached sequence, reused ids or one value far above the rest"

@@ -1,0 +1,50 @@
+"""What jobs need of the world around them, which is usually Airflow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from airflow.sdk import Connection
+    from sqlalchemy import URL
+    from upath import UPath
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """How to reach a database."""
+
+    url: URL = field(repr=False)
+    connect: Callable[[], Any] | None = None
+    """Opens a driver connection with settings that a URL cannot carry."""
+
+
+class Variables(Protocol):
+    def get(self, key: str) -> str | None:
+        """None means that there is no such Variable. An outage raises."""
+
+    def set(self, key: str, value: str) -> None: ...
+
+    def delete(self, key: str) -> None: ...
+
+
+class Services(Protocol):
+    @property
+    def variables(self) -> Variables | None:
+        """None outside a task, where the ledger alone keeps the watermark."""
+
+    def database(self, conn_id: str) -> Endpoint: ...
+
+    def connection(self, conn_id: str) -> Connection:
+        """An Airflow connection as it is stored, for what is not a database."""
+
+    def path(self, uri: str, conn_id: str | None = None) -> UPath:
+        """A local path or one in an object store."""
+
+    def staging(self) -> UPath:
+        """The folder for batches between tasks."""
+
+    @property
+    def staging_days(self) -> int: ...

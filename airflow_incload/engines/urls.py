@@ -1,0 +1,49 @@
+"""Database URLs, and the credentials in them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from airflow_incload.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+_SECRET = re.compile(
+    r"://[^:/]*:(.+)@|[?&;]\w*(?:password|passwd|pwd|token|secret|api_?key|odbc_connect)\w*=([^&;]+)", re.I
+)
+
+
+def parse_url(text: str) -> URL:
+    from sqlalchemy import make_url
+    from sqlalchemy.exc import ArgumentError
+
+    try:
+        url = make_url(re.sub("^postgres://", "postgresql://", text))
+    except (ArgumentError, ValueError):
+        url = None
+    if url is None or "@" in (url.host or ""):
+        # The text is not shown, since a password may be anywhere in it.
+        raise ConfigError(
+            "url is not a SQLAlchemy URL such as postgresql://user:password@host/database or "
+            "sqlite:///shop.db. Percent-encode any '@' or '/' in the password."
+        )
+    return url
+
+
+def secrets_in(url: str) -> list[str]:
+    found = [secret for groups in _SECRET.findall(url) for secret in groups if secret]
+    return [*found, *map(unquote, found)]
+
+
+def database_file(url: URL, must_exist: bool) -> Path:
+    """The file of an embedded database. Its driver would quietly open an empty one in memory."""
+    if not url.database or url.database.startswith(":memory:"):
+        raise ConfigError(f"The {url.get_backend_name()} connection names no file, so its rows would be lost.")
+    path = Path(url.database.removeprefix("file:")).expanduser().absolute()
+    if not (path if must_exist else path.parent).exists():
+        raise ConfigError(f"There is no {'database file' if must_exist else 'folder for the file'} {path}.")
+    return path

@@ -1,0 +1,1 @@
+"""What else is done to a loaded table, with the write path's own steps."""

@@ -1,0 +1,65 @@
+"""Finds the rows of a batch that a load would have no use for. The table is only read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import Batch
+from airflow_incload.core.modes import DedupeOn, History, LoadOptions, Upsert, recall_mode
+from airflow_incload.core.ports import DedupeResult
+from airflow_incload.core.results import Counts
+from airflow_incload.core.schema import BIGINT, Column
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Sql
+from airflow_incload.write.compare import Rows
+from airflow_incload.write.context import TargetTable, lock_and_read
+from airflow_incload.write.modes.history import new_versions
+from airflow_incload.write.modes.upsert import changes_only, differs, latest_per_key, with_edits
+from airflow_incload.write.plan import Intake, Plan
+from airflow_incload.write.stage import stage_rows
+from airflow_incload.write.stager import ROW, Stager
+
+
+def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -> DedupeResult:
+    header, schema = batch.header, batch.header.schema
+    ctx = lock_and_read(target, header, LoadOptions(mode=Upsert(ignore_case=ignore_case)))
+    if not schema.columns or (ctx.existing is None and ctx.is_unique):
+        return DedupeResult(schema, iter(()))
+    stager = Stager(ctx.db, ctx.layout)  # rows that do not fit stay in the batch, for the load to rule on
+    staged = stage_rows(ctx, stager, batch.chunks, [ROW])
+    plan = Plan(intake=Intake(Counts()), rows=staged)
+    if sparse := any(column.sparse for column in schema.columns):  # such records add up, so the load needs them all
+        plan = replace(plan, rows=ctx.compare.normalised(staged))
+    else:
+        plan = with_edits(ctx, latest_per_key(ctx, plan))
+    last = ctx.state or next(iter(ctx.others), None)  # a new stream most likely loads as the table's others do
+    mode = recall_mode(last.mode, last.mode_fields) if last else None
+    if on == "keys":
+        wanted = ctx.compare.unseen(plan.rows, ctx.matches)
+    elif sparse:
+        wanted = plan.rows
+    elif isinstance(mode, History):
+        wanted = new_versions(ctx, plan, mode).rows
+    else:
+        wanted = changes_only(ctx, plan, differs(ctx, plan.rows.table)).rows
+    # Of a range below the watermark, the latest row per key need not be the source's latest.
+    if not (stager.rejected or sparse or header.window or header.reading.late):
+        schema = replace(schema, key=tuple(ctx.layout.source_names(ctx.layout.keys)), unique=True)
+    dropped = _dropped(ctx.db, staged, plan.rows, wanted) if wanted.count < staged.count else iter(())
+    return DedupeResult(schema, dropped, tuple(plan.notes))
+
+
+def _dropped(db: Database, staged: Rows, latest: Rows, wanted: Rows) -> Iterator[pa.RecordBatch]:
+    """Each step keeps some rows of the one before, so the last step that has a row tells its fate."""
+    steps = {rows.table.name: (step, rows.table) for step, rows in enumerate((staged, latest, wanted))}
+    reached = sa.union_all(*(sa.select(table.c[ROW], Sql(str(step)).label("step")) for step, table in steps.values()))
+    fate = reached.subquery("fate")
+    last = sa.func.max(fate.c.step)
+    query = sa.select(fate.c[ROW], last).group_by(fate.c[ROW]).having(last < 2).order_by(fate.c[ROW])
+    for chunk in db.bulk.read(query, [Column("row", BIGINT), Column("step", BIGINT)]):
+        yield pa.record_batch({"row": chunk["row"], "duplicate": pc.equal(chunk["step"], 0)})

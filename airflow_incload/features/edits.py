@@ -1,0 +1,120 @@
+"""Saves and reverts cell edits. Each is applied to the table at once, and listed in the ledger."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from airflow_incload.core.cursor import now
+from airflow_incload.core.edits import KEEP_EDITS, MOST_EDITS, Edit, SavedEdit
+from airflow_incload.core.errors import ConfigError, DataError, RefusedError
+from airflow_incload.core.modes import LOAD_NUMBER
+from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import Column, Schema
+from airflow_incload.core.stored import in_utc
+from airflow_incload.core.values import to_text
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines import statements
+from airflow_incload.ledger.edits import forget_edits, saved_edits, write_edits
+from airflow_incload.write.commit import next_load_number
+from airflow_incload.write.context import TargetTable
+from airflow_incload.write.edits import Edits, Key, StagedCells
+
+
+def is_editable(column: Column, keys_and_cursors: Sequence[str]) -> bool:
+    return not (column.name in keys_and_cursors or column.generated or column.name.startswith("_incload"))
+
+
+def row_key(target: TargetTable, schema: Schema, states: Iterable[StreamState]) -> Sequence[str]:
+    """The columns by which an edit names a row."""
+    return next((state.keys for state in states if state.keys), ()) or target.keys or schema.key
+
+
+class Editor:
+    """For one transaction, under the table's lock."""
+
+    def __init__(self, target: TargetTable, schema: Schema) -> None:
+        self.ledger, self.db, self.name = target.ledger, target.ledger.db, target.name.name
+        self.states = list(self.ledger.states().values())
+        if not (keys := row_key(target, schema, self.states)):
+            raise ConfigError(f"{self.name} has no primary key to name a row by. Set keys on the target.")
+        self.table = table = statements.table(target.name, schema.names)
+        self.edits = Edits(self.db, table, schema, keys, saved_edits(self.ledger))
+        self.also: dict[Any, Any] = {}
+        """What is set on every edited row."""
+        if LOAD_NUMBER in table.c:
+            self.also[table.c[LOAD_NUMBER]] = next_load_number(self.db, table)
+        for cursor in filter(None, (schema.find(state.cursor or "") for state in self.states)):
+            if not (cursor.fixed or cursor.generated or cursor.name in keys):  # or MySQL's ON UPDATE would move it
+                self.also.setdefault(table.c[cursor.name], table.c[cursor.name])
+
+    def save(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+        streams = [state for state in self.states if not state.retired]
+        if other := next((state.mode for state in streams if state.mode not in KEEP_EDITS), None):
+            raise RefusedError(f"{self.name} is loaded with {other}, which cannot keep edits; nothing was saved.")
+        if len(edits) + sum(map(len, self.edits.saved.values())) > MOST_EDITS:
+            raise RefusedError(f"{self.name} would have over {MOST_EDITS:,} edits. Fix the source instead.")
+        cursors = [state.cursor for state in streams if state.cursor]
+        plans = [self._plan(column, given) for column, given in self._by_column(edits, cursors).items()]
+        self.ledger.ensure()
+        for cells, saved in plans:
+            cells.set_in(self.table, self.also)
+            write_edits(self.ledger, saved)
+        self.db.sql.commit()
+        return [edit for _, saved in plans for edit in saved]
+
+    def _plan(self, column: Column, given: dict[Key, Edit]) -> tuple[StagedCells, list[SavedEdit]]:
+        cells = StagedCells(self.edits, column, {key: to_text(edit.value) for key, edit in given.items()})
+        found = list(cells.found_in(self.table))
+        stored, saved = dict(found), []
+        if len(stored) < len(found):
+            raise DataError(f"{self.name} has more than one row with an edited key; nothing was saved.")
+        for (key, value), edit in zip(cells.as_stored(), given.values(), strict=True):
+            if key not in stored:
+                raise DataError(f"{self.name} has no row with {self.edits.show(key)}; nothing was saved.")
+            before = self._current(column, key, edit)
+            source = before.source_value if before else stored[key]
+            names = dict(zip((each.name for each in self.edits.keys), map(str, key), strict=True))
+            saved.append(
+                SavedEdit(names, column.name, value, source, source, edit.by, in_utc(edit.at or now()), new_id())
+            )
+        return cells, saved
+
+    def _current(self, column: Column, key: Key, edit: Edit) -> SavedEdit | None:
+        before = self.edits.saved[column.name].get(key)
+        if edit.seen is not None and edit.seen != (before.revision if before else ""):
+            what = f"edited by {before.by or 'someone'} at {before.at:%Y-%m-%d %H:%M:%SZ}" if before else "reverted"
+            raise RefusedError(
+                f"{column.name} of {self.edits.show(key)} was {what} in the meantime; nothing was saved."
+            )
+        return before
+
+    def revert(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+        """Put the source's latest value back into the cells that these name."""
+        plans = []
+        for column, given in self._by_column(edits, ()).items():
+            found = {}
+            named = StagedCells(self.edits, None, dict.fromkeys(given)).as_stored()
+            for (key, _), edit in zip(named, given.values(), strict=True):
+                if (before := self._current(column, key, edit)) is None:
+                    raise DataError(f"{column.name} of {self.edits.show(key)} is not edited; nothing was reverted.")
+                found[key] = before
+            cells = StagedCells(self.edits, column, {key: edit.source_value for key, edit in found.items()})
+            plans.append((cells, found))
+        for cells, found in plans:
+            cells.set_in(self.table, self.also)
+            forget_edits(self.ledger, found.values())
+        self.db.sql.commit()
+        return [edit for _, found in plans for edit in found.values()]
+
+    def _by_column(self, edits: Iterable[Edit], fixed: Sequence[str]) -> dict[Column, dict[Key, Edit]]:
+        """The last edit of each cell."""
+        names = [key.name for key in self.edits.keys]
+        grouped: dict[Column, dict[Key, Edit]] = defaultdict(dict)
+        for edit in edits:
+            column = self.edits.schema.get(edit.column, f"{self.name}: the edited column")
+            if not is_editable(column, (*names, *fixed)):
+                raise RefusedError(f"{self.name}.{column.name} cannot be edited, since loads go by it.")
+            grouped[column][tuple(map(to_text, edit.key_values(names)))] = edit
+        return grouped

@@ -1,0 +1,145 @@
+"""Retention and compaction of a table."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import ConfigError, RefusedError
+from airflow_incload.core.modes import History
+from airflow_incload.core.partition import Partition, expired
+from airflow_incload.core.ports import Retention
+from airflow_incload.core.results import CompactResult, RetentionResult
+from airflow_incload.core.run import log, new_id
+from airflow_incload.core.schema import MOMENTS, Kind, Schema
+from airflow_incload.engines import statements
+from airflow_incload.engines.statements import Expr
+from airflow_incload.features.tombstones import Burial
+from airflow_incload.ledger.edits import forget_edits, saved_edits
+from airflow_incload.ledger.partitions import Partitions, member
+from airflow_incload.write.context import TargetTable
+from airflow_incload.write.edits import Edits
+from airflow_incload.write.retention import older
+from airflow_incload.write.sentinels import Lookout
+
+
+class Expiry:
+    """One run of retention. Making it takes the table's lock and finds what is to go, and writes nothing.
+
+    :param schema: None where the partitions store no rows.
+    """
+
+    def __init__(self, target: TargetTable, schema: Schema | None, retention: Retention) -> None:
+        self.target, self.ledger, self.db = target, target.ledger, target.ledger.db
+        self.schema, self.retention, self.partitions = schema, retention, Partitions(target.ledger)
+        self.lookout = Lookout(self.db, target.name, schema)
+        self.table = self.lookout.table
+        target.lock()
+        listed = self.partitions.list()
+        self.dropped = [] if retention.partitions is None else expired(listed, retention.partitions)
+        aged: tuple[str | None, Expr] = self._aged(schema) if schema else (None, sa.false())
+        self.aged_by, self.is_aged = aged
+        self.in_dropped = sa.or_(sa.false(), *map(self._member, self.dropped))
+        self.goes = statements.flag(sa.or_(self.in_dropped, self.is_aged)) == 1
+        if schema:
+            self.empties = self.db.sql.exists(self.table, self.goes) and not self.db.sql.exists(self.table, ~self.goes)
+        else:
+            self.empties = bool(self.dropped) and self.dropped == listed
+
+    def _member(self, partition: Partition) -> Expr:
+        has_rows = self.schema and partition.level == "managed"
+        return member(self.db, self.table, self.schema, partition) if self.schema and has_rows else sa.false()
+
+    def _aged(self, schema: Schema) -> tuple[str | None, Expr]:
+        """The column that tells a row's age, and the condition for being too old. A current version never is."""
+        if self.retention.column is None or self.retention.cutoff is None:
+            return None, sa.false()
+        column = schema.get(self.retention.column, f"{self.table.name}: the retention column")
+        value, kind = self.table.c[column.name], self.db.dialect.cursor_kind(self.table, column)
+        if kind is Kind.TEXT and not self.db.sql.exists(self.table, value.is_not(None)):  # it may yet hold times
+            return None, sa.false()
+        if kind not in MOMENTS:
+            raise ConfigError(
+                f"{self.table.name}.{column.name} is {column.type}, but retention needs a date or a timestamp."
+            )
+        histories = [
+            state for state in self.ledger.states().values() if state.mode == History.name and not state.retired
+        ]
+        ends = filter(None, (schema.find(state.mode_fields["valid_to"]) for state in histories))
+        is_old = older(self.db, value, column, self.retention.cutoff)
+        return column.name, sa.and_(is_old, *(self.table.c[end.name].is_not(None) for end in ends))
+
+    def run(self) -> RetentionResult:
+        retention, db, name = self.retention, self.db, self.table.name
+        if self.empties and not retention.allow_empty:
+            raise RefusedError(
+                f"{name}: deleting {retention} would empty the table. "
+                "Set allow_empty=True if that is meant; nothing was deleted."
+            )
+        if retention.dry_run:
+            return self._result(db.sql.scalar(statements.count(self.table, self.goes)) if self.schema else 0)
+        self.ledger.ensure()
+        if self.schema:
+            self._record(self.schema)
+        db.run.doing(f"deleting expired rows of {name}")
+        for partition in self.dropped:  # each in one transaction, so that no reader sees a part of one
+            if self.schema:
+                db.run.advance(db.sql.execute(sa.delete(self.table).where(self._member(partition))))
+            self.partitions.forget(partition.name)
+            self._commit_and_go_on()
+        column, limit = self.aged_by, retention.chunk_rows
+        while column and (deleted := db.catalog.delete_some(self.table, self.table.c[column], self.is_aged, limit)):
+            db.run.advance(deleted)
+            self._commit_and_go_on()
+        for partition, rows in self.partitions.shrunk(self.table, self.schema) if column and db.run.rows else ():
+            self.partitions.save(replace(partition, rows=rows)) if rows else self.partitions.forget(partition.name)
+        result = self._result(db.run.rows)
+        self.ledger.event("retention", None, result.as_json())
+        db.sql.commit()
+        return result
+
+    def _result(self, rows: int) -> RetentionResult:
+        retention, names = self.retention, tuple(each.name for each in self.dropped)
+        pruned = self.ledger.prune_log(retention.log_cutoff, retention.dry_run) if retention.log_cutoff else 0
+        return RetentionResult(self.table.name, str(retention), retention.dry_run, rows, names, pruned)
+
+    def _record(self, schema: Schema) -> None:
+        """Before the first row goes, so that a load between two chunks, or after a crash, brings none back."""
+        ledger, orphans = self.ledger, []
+        if edits := saved_edits(ledger):
+            orphans = Edits(self.db, self.table, schema, list(edits[0].key), edits).of_rows(self.goes)
+        burial = Burial(ledger, self.table, schema)
+        if self.aged_by and self.retention.cutoff:
+            burial.expire(self.aged_by, self.retention.cutoff, self.is_aged)
+        if self.dropped:
+            burial.drop(sa.and_(self.in_dropped, statements.flag(self.is_aged) == 0))
+        burial.save()
+        forget_edits(ledger, orphans)
+        for state in ledger.states().values():  # an earlier loss must not pass for part of this deletion
+            if (rewound := self.lookout.rewound(state)) != state:
+                log.warning(
+                    "%s has lost rows of %s, which its next run reads again", self.table.name, state.stream.name
+                )
+                ledger.save(replace(rewound, load_id=new_id()), state)
+
+    def _commit_and_go_on(self) -> None:
+        for state in self.ledger.states().values() if self.schema else ():
+            if state.sentinels and (renewed := self.lookout.renewed(state)) != state:
+                self.ledger.save(renewed, state)
+        self.db.sql.commit()
+        self.db.sql.begin_write(self.target.name)
+
+
+def compact(target: TargetTable, full: bool) -> CompactResult:
+    ledger, db, table = target.ledger, target.ledger.db, statements.table(target.name)
+    db.run.doing(f"compacting {table.name}")
+    before = db.catalog.size(table)
+    result = CompactResult(table.name, db.catalog.compact(table, full), before, db.catalog.size(table))
+    target.lock()
+    ledger.ensure()
+    ledger.save_table_state(replace(ledger.table_state(), compacted_at=now()))
+    ledger.event("compaction", None, result.as_json())
+    db.sql.commit()
+    return result

@@ -1,0 +1,221 @@
+"""Compares a table with its source, and repairs it.
+
+Checksums find the key ranges that differ. Only their rows are fetched, and those are planned as a load's would be,
+so edits, retention and soft deletes are no difference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import PENDING, Header
+from airflow_incload.core.errors import ConfigError, RefusedError
+from airflow_incload.core.modes import (
+    DELETED_AT,
+    Append,
+    AppendNew,
+    History,
+    LoadOptions,
+    Mode,
+    Replace,
+    Upsert,
+    recall_mode,
+)
+from airflow_incload.core.ports import Audit, Ranges, Reader
+from airflow_incload.core.rejects import Rejected
+from airflow_incload.core.results import Counts, Difference, ReconcileResult
+from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import TIMESTAMPTZ
+from airflow_incload.core.values import cells_to_text
+from airflow_incload.core.watermark import Position, Start, Stream, StreamState
+from airflow_incload.engines import checksums, statements
+from airflow_incload.engines.statements import Expr, Sql, Table
+from airflow_incload.ledger.tables import REJECTS
+from airflow_incload.write import context, guards
+from airflow_incload.write.commit import commit
+from airflow_incload.write.context import Context, TargetTable
+from airflow_incload.write.deletes import answered_for, deleting, stage_keys, without_keys_missing_from
+from airflow_incload.write.modes.append import compared
+from airflow_incload.write.modes.history import new_versions
+from airflow_incload.write.modes.upsert import changes_only, differs, latest_per_key, with_edits
+from airflow_incload.write.plan import Intake, Plan
+from airflow_incload.write.retention import without_expired
+from airflow_incload.write.stage import stage_rows
+from airflow_incload.write.stager import Stager
+
+_SAMPLES = 10
+_MOST_RANGES = checksums.RANGES // 4
+"""Beyond this many, one plain read is cheaper than picking them out."""
+
+
+def reconcile(target: TargetTable, stream: Stream, source: Reader, repair: bool, max_share: float) -> ReconcileResult:
+    origin = source.origin
+    target.lock()  # before the source's snapshot, so that the table has nothing newer than that
+    state, mode = _checked_as(target.name.name, stream, target.ledger.states())
+    audit = source.audit(_loaded_up_to(state) if state else None)
+    start = Start(state.position, state.revision, state.load_id) if state else Start()
+    header = Header(new_id(), stream, source.definition, start, audit.schema, audit.reading, new_id())
+    options = LoadOptions(mode=mode, max_delete_share=max_share)
+    ctx = context.read(target, replace(header, repairs=True, origin=origin), options)
+    check = Reconciliation(ctx, source, audit)
+    audit.close()
+    if not repair or check.result.agrees:
+        ctx.db.sql.rollback()
+        return check.result
+    guards.check_plan(ctx, check.plan)
+    commit(ctx, check.plan)
+    return replace(check.result, repaired=not check.misfits)
+
+
+def _checked_as(table: str, stream: Stream, states: Mapping[str, StreamState]) -> tuple[StreamState | None, Mode]:
+    """The stream's state, and the mode whose result the table should be."""
+    if (state := states.get(stream.name)) is None:
+        if states:
+            raise ConfigError(
+                f"{table} is loaded by {min(states)}, and not by {stream.name}. "
+                "Give the check the same source, target and stream as the load."
+            )
+        return None, Upsert()
+    replaced = Upsert() if state.keys else Append()
+    mode = replaced if state.mode == Replace.name else recall_mode(state.mode, state.mode_fields)
+    if mode is None or state.transformed:
+        how = "through a transform" if mode else f"with {state.mode}"
+        raise RefusedError(f"{table} is loaded {how}, so it is not meant to equal its source.")
+    return state, mode
+
+
+def _loaded_up_to(state: StreamState) -> Position:
+    """A stream that has only been backfilled has no watermark, but its rows can be checked all the same."""
+    return Position(state.highest) if state.position == Position() else state.position
+
+
+class Reconciliation:
+    """Makes ``result``, and the ``plan`` that would repair the table."""
+
+    def __init__(self, ctx: Context, source: Reader, audit: Audit) -> None:
+        self.ctx, self.db, self.mode, self.source, self.audit = ctx, ctx.db, ctx.options.mode, source, audit
+        self.by = ctx.layout.keys if self.mode.needs_keys else [*filter(None, [ctx.ordering_cursor])]
+        ended = self.mode.valid_to if isinstance(self.mode, History) else DELETED_AT
+        self.ended_at = ctx.own_column(ended, TIMESTAMPTZ) if ctx.has(ended) else None
+        self.rejected = 0
+        ranges = self._differing_ranges()
+        self.db.run.doing(f"comparing the rows of {ctx.name}")
+        stager = Stager(self.db, ctx.layout, self._count_rejected)
+        rows = stage_rows(ctx, stager, audit.rows(ctx.layout.source_names(self.by), ranges).chunks, [PENDING])
+        plan = Plan(
+            intake=Intake(Counts(read=stager.read, rejected=stager.rejected)), rows=rows, ended_at=self.ended_at
+        )
+        plan = with_edits(ctx, latest_per_key(ctx, plan)) if self.mode.needs_keys else plan
+        pending = self._differences(self._part(plan, 1)).rows.count
+        self.plan = self._with_extras(self._differences(self._part(plan, 0)), ranges)
+        listed = ctx.ledger.count(REJECTS, stream=ctx.header.stream.name)
+        self.misfits = max(self.rejected - listed, 0)
+        """Rows that the table cannot hold, and that no load has set aside."""
+        self.result = self._result(pending, stager.read)
+
+    def _count_rejected(self, chunk: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:
+        self.rejected += sum(not chunk[PENDING][row].as_py() for row in rejected)
+
+    def _part(self, plan: Plan, pending: int) -> Plan:
+        return plan.keeping(self.ctx.compare.without(plan.rows, plan.rows.table.c[PENDING] != pending), "skipped")
+
+    def _cells(self, names: Sequence[str]) -> list[checksums.Cell]:
+        pairs = {target.name: (source, target) for source, target in self.ctx.layout.pairs}
+        return [(self.ctx.compare.stored(name), pairs[name][1].type, pairs[name][0].type.kind) for name in names]
+
+    def _differing_ranges(self) -> Ranges:
+        ctx, layout = self.ctx, self.ctx.layout
+        ignored = [*ctx.computed, *([layout.cursor] if isinstance(self.mode, History) else [])]
+        names = [name for name in layout.names if name not in ignored]  # in history, a touched row keeps its cursor
+        self.db.run.doing(f"summing the rows of {ctx.name}")
+        if layout.added or not self.db.can.checksums:
+            return None
+        if (theirs := self.audit.summary(layout.source_names(self.by), layout.source_names(names))) is None:
+            return None
+        rows = (
+            sa.select(Sql("1"))
+            .select_from(ctx.table)
+            .where(ctx.may_be_ours, *answered_for(ctx, self.ended_at, self.source))
+        )
+        ours = checksums.summary(self.db, rows, self._cells(self.by), self._cells(names))
+        ranges = sorted(part for part in theirs.keys() | ours.keys() if theirs.get(part) != ours.get(part))
+        return ranges if len(ranges) <= _MOST_RANGES else None
+
+    def _differences(self, plan: Plan) -> Plan:
+        ctx = self.ctx
+        if isinstance(self.mode, History):
+            return new_versions(ctx, plan, self.mode)
+        if isinstance(self.mode, Append):
+            rows = ctx.compare.surplus(plan.rows, compared(ctx, every_value=True), ctx.may_be_ours)
+            return without_expired(ctx, plan.keeping(rows, "unchanged"))
+        if isinstance(self.mode, AppendNew):
+            return without_expired(ctx, plan.keeping(ctx.compare.unseen(plan.rows, ctx.matches), "unchanged"))
+        return without_expired(
+            ctx, changes_only(ctx, replace(plan, key=ctx.layout.keys), differs(ctx, plan.rows.table))
+        )
+
+    @property
+    def _finds_extras(self) -> bool:
+        """Rows that the source no longer has are rightly kept by the modes that only add."""
+        return isinstance(self.mode, Upsert | History) and not self.ctx.options.ignore_case
+
+    def _with_extras(self, plan: Plan, ranges: Ranges) -> Plan:
+        ctx = self.ctx
+        if (same := self._same_version(plan)) is not None:  # an append has one row for each key and cursor
+            return replace(plan, deletes=deleting(ctx, sa.exists(sa.select(Sql("1")).where(same).correlate(ctx.table))))
+        if not self._finds_extras:
+            return plan
+        present = stage_keys(ctx, self.audit.keys(ctx.layout.source_names(self.by), ranges))
+        within = checksums.in_ranges(self.db, self._cells(self.by), ranges)
+        return without_keys_missing_from(ctx, plan, present, self.source, self.audit.is_empty(), within)
+
+    def _same_version(self, plan: Plan) -> Expr | None:
+        ctx, rows, name = self.ctx, plan.rows.table, self.ctx.ordering_cursor
+        if not (isinstance(self.mode, Append) and ctx.layout.keys and name):
+            return None
+        other_cursor = self.db.dialect.differs(rows.c[name], ctx.compare.stored(name), ctx.layout.column(name).type)
+        return sa.and_(ctx.compare.same_key(ctx.table, rows), statements.flag(other_cursor) == 0, ctx.may_be_ours)
+
+    def _result(self, pending: int, fetched: int) -> ReconcileResult:
+        ctx, rows, deletes = self.ctx, self.plan.rows, self.plan.deletes
+        is_new = rows.is_insert
+        if (same := self._same_version(self.plan)) is not None:
+            is_new, deletes = ~sa.exists(sa.select(Sql("1")).where(same).correlate(rows.table)), None
+        missing, different = self._difference(rows.table, is_new), self._difference(rows.table, ~is_new)
+        extra = self._difference(ctx.table, *deletes.condition) if deletes and deletes.count else Difference()
+        if ctx.state and ctx.state.deletes:  # the next load removes them
+            extra, pending = Difference(), pending + extra.rows
+        has_unclaimed = ctx.is_shared and self.db.sql.exists(ctx.table, ctx.stored_owner.is_(None))
+        missing = replace(missing, rows=missing.rows + self.misfits)
+        return ReconcileResult(
+            ctx.name,
+            missing,
+            extra,
+            different,
+            pending,
+            fetched,
+            self._finds_extras and not has_unclaimed,
+            self._left_out(),
+        )
+
+    def _left_out(self) -> tuple[str, ...]:
+        ctx, rejected = self.ctx, self.rejected - self.misfits
+        columns = [*ctx.computed, *ctx.layout.generated]
+        if isinstance(self.mode, Append):
+            columns += [name for name in ctx.layout.names if name not in compared(ctx, every_value=True)]
+        parts = [f"{rejected:,} rejected rows"] * bool(rejected)
+        parts += [f"the columns {', '.join(dict.fromkeys(columns))}"] * bool(columns)
+        return (*parts, *["values other than keys"] * isinstance(self.mode, AppendNew))
+
+    def _difference(self, rows: Table, *conditions: Expr) -> Difference:
+        if not (count := self.db.sql.scalar(statements.count(rows, *conditions))):
+            return Difference()
+        layout = self.ctx.layout
+        shown = [layout.column(name) for name in layout.keys or self.by] or layout.columns[:1]
+        values = [rows.c[column.name] for column in shown]
+        chunks = self.db.bulk.read(sa.select(*values).where(*conditions).order_by(*values).limit(_SAMPLES), shown)
+        return Difference(count, tuple(row for chunk in chunks for row in cells_to_text(chunk).to_pylist()))

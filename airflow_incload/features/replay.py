@@ -1,0 +1,74 @@
+"""Turns a stream's rejected rows back into batches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, RAW, Batch, Header, Reading, absent
+from airflow_incload.core.cursor import Cursor
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.modes import Append, AppendHigher, LoadOptions, Mode, Replace, recall_mode
+from airflow_incload.core.partition import IntoPartition
+from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import Column, Schema
+from airflow_incload.core.values import chunk_of, from_text
+from airflow_incload.core.watermark import Start, StreamState
+from airflow_incload.ledger.ledger import Ledger
+from airflow_incload.ledger.partitions import Partitions
+from airflow_incload.ledger.rejects import ListedReject, listed_rejects
+
+
+def replays(ledger: Ledger, state: StreamState) -> Iterator[tuple[Batch, LoadOptions]]:
+    """One for each partition. Rows that still do not fit are rejected again."""
+    by_partition: dict[str | None, list[ListedReject]] = defaultdict(list)
+    for reject in listed_rejects(ledger, state.stream.name):
+        by_partition[reject.partition].append(reject)
+    for partition, rejects in by_partition.items():
+        columns = tuple(
+            Column(name, replace(type_, engine=""), sparse=any(name not in each.fields for each in rejects))
+            for name, type_ in state.columns.items()
+        )
+        schema = Schema(columns, tuple(name for name in state.keys if name in state.columns), unique=False)
+        cursor = Cursor(state.cursor, state.cursor_kind) if state.cursor and state.cursor_kind else None
+        by_file = any(each.row.file for each in rejects)
+        # Only a cursor reads rows again. Otherwise a row that equals a stored one is still another row.
+        rereads = cursor is not None and not by_file
+        reading = Reading(
+            ledger.db.sql.now(),
+            cursor=cursor,
+            range="rejected rows",
+            rereads=rereads,
+            carries_file=by_file,
+            by_file=by_file,
+        )
+        start, ids = Start(state.position, state.revision), tuple(each.id for each in rejects)
+        header = Header(new_id(), state.stream, state.definition, start, schema, reading, new_id(), replays=ids)
+        options = LoadOptions(mode=_mode(ledger, state, partition), max_rejects=len(rejects))
+        yield Batch(replace(header, origin=state.origin), [_chunk(schema, rejects)]), options
+
+
+def _mode(ledger: Ledger, state: StreamState, name: str | None) -> Mode:
+    if name is not None and (partition := Partitions(ledger).find(name)):
+        return IntoPartition(action="append", partition=name, level=partition.level, slice=partition.slice)
+    if state.mode in (Replace.name, AppendHigher.name):
+        return Append()
+    if (mode := recall_mode(state.mode, state.mode_fields)) is None:
+        raise RefusedError(f"These rows were rejected in another mode than {state.mode}, and cannot be replayed in it.")
+    return mode
+
+
+def _chunk(schema: Schema, rejects: Sequence[ListedReject]) -> pa.RecordBatch:
+    arrays = [from_text([each.fields.get(column.name) for each in rejects], column.type) for column in schema.columns]
+    chunk = chunk_of(schema.columns, arrays)
+    for column in schema.columns:
+        if column.sparse:
+            chunk = chunk.append_column(absent(column.name), [column.name not in each.fields for each in rejects])
+    rows = [each.row for each in rejects]
+    extras = {ORIGIN: [row.origin for row in rows], RAW: [row.record for row in rows], FILE: [row.file for row in rows]}
+    for name, texts in {**extras, BROKEN: [None if each.fields else each.row.reason for each in rejects]}.items():
+        chunk = chunk.append_column(name, pa.array(texts, pa.string()))
+    return chunk

@@ -1,0 +1,97 @@
+"""Records what retention removes, so that no later read brings it back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from datetime import datetime
+
+import numpy as np
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE
+from airflow_incload.core.facts import Tombstones
+from airflow_incload.core.fingerprints import fingerprints, is_ordered, order, with_page
+from airflow_incload.core.modes import DELETED_AT
+from airflow_incload.core.ownership import STREAM
+from airflow_incload.core.schema import Schema
+from airflow_incload.core.spool import Spool
+from airflow_incload.core.watermark import Position, StreamState
+from airflow_incload.engines.statements import Expr, Table, bind
+from airflow_incload.ledger.ledger import Ledger
+
+_START_AFRESH = ("replace", "history", "partition_overwrite")
+"""Each load in these modes is meant to bring the source's rows back."""
+
+
+class Burial:
+    """A cutoff is enough where the source has the column. Otherwise each row leaves a fingerprint."""
+
+    def __init__(self, ledger: Ledger, table: Table, schema: Schema) -> None:
+        self.ledger, self.table, self.schema = ledger, table, schema
+        self.before = self.state = ledger.table_state()
+        self.streams = [state for state in ledger.states().values() if not state.retired and _reads_again(state)]
+
+    def expire(self, column: str, cutoff: datetime, is_aged: Expr) -> None:
+        """A longer keep than before lets a replay bring rows back."""
+        kept = [each for each in self.state.tombstones if each.aged_by != column or (each.cutoff or cutoff) <= cutoff]
+        self.state = replace(self.state, cutoffs={**self.state.cutoffs, column: cutoff}, tombstones=tuple(kept))
+        self._bury([state for state in self.streams if column not in self._as_read(state)], is_aged, column, cutoff)
+
+    def drop(self, in_partitions: Expr) -> None:
+        self._bury(self.streams, in_partitions, None, None)
+
+    def save(self) -> None:
+        if self.state != self.before:
+            earlier, later = (
+                [page for each in state.tombstones for page in each.pages] for state in (self.before, self.state)
+            )
+            self.ledger.store_pages(later, earlier)
+            self.ledger.save_table_state(self.state)
+
+    def _as_read(self, state: StreamState, names: tuple[str, ...] | None = None) -> list[str]:
+        """The table's columns that hold the source's own values."""
+        found = (self.schema.find(name) for name in (names or state.columns) if name not in state.derived)
+        return [column.name for column in found if column and column.name not in state.computed]
+
+    def _known_by(self, state: StreamState) -> tuple[str, ...]:
+        version = (*state.keys, state.cursor or "")
+        if state.keys and len(names := self._as_read(state, version)) == len(version):
+            return tuple(dict.fromkeys(names))
+        return (*self._as_read(state, state.first_columns), *[FILE] * (FILE in self.table.c and state.appends))
+
+    def _bury(self, streams: list[StreamState], goes: Expr, aged_by: str | None, cutoff: datetime | None) -> None:
+        for (owner, names), state in {(each.owner, self._known_by(each)): each for each in streams}.items():
+            same = (
+                each
+                for each in self.state.tombstones
+                if (each.owner, each.columns, each.aged_by) == (owner, names, aged_by)
+            )
+            earlier = next(same, Tombstones(owner, names, aged_by=aged_by))
+            others = [each for each in self.state.tombstones if each is not earlier]
+            buried = self._added(replace(earlier, cutoff=cutoff), state, goes) if names else earlier
+            self.state = replace(self.state, tombstones=(*others, *[buried] * bool(buried.pages)))
+
+    def _added(self, tombstones: Tombstones, state: StreamState, goes: Expr) -> Tombstones:
+        table, columns = self.table, [self.schema.get(name, "The column") for name in tombstones.columns]
+        conditions = [goes, *([table.c[DELETED_AT].is_(None)] if DELETED_AT in table.c else [])]
+        if STREAM in table.c and state.owner:
+            conditions.append(sa.or_(table.c[STREAM] == bind(state.owner), table.c[STREAM].is_(None)))
+        cursor, kind, pages = Schema(tuple(columns)).find(state.cursor or ""), state.cursor_kind, tombstones.pages
+        query = sa.select(*(table.c[column.name] for column in columns)).where(*conditions)
+        for chunk in Spool(self.ledger.db.bulk.read(query, columns)):
+            marks, places = fingerprints(chunk, columns), np.full(len(chunk), np.nan)
+            if cursor and kind and is_ordered(kind):
+                places = order(chunk[cursor.name], cursor.type, kind)
+            has_place = ~np.isnan(places)
+            pages = with_page(pages, marks[has_place], float(places[has_place].max(initial=-math.inf)))
+            pages = with_page(pages, marks[~has_place], None)
+            self.ledger.ensure(pages)
+            pages = self.ledger.store_pages(pages)
+        return replace(tombstones, pages=pages)
+
+
+def _reads_again(state: StreamState) -> bool:
+    """An append with no position takes all its source's rows as new ones on each run."""
+    is_snapshot = state.appends and not state.cursor and state.position == Position()
+    return state.stores_rows and state.mode not in _START_AFRESH and not is_snapshot

@@ -1,0 +1,238 @@
+"""Reads and writes the ledger, in whatever transaction is open."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core import stored
+from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import DataError, PrivilegeError, TransientError
+from airflow_incload.core.facts import Page, Tombstones
+from airflow_incload.core.fingerprints import is_large, stored_apart
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import Column, Kind, TableName
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Table
+from airflow_incload.ledger.tables import ALL, COUNT_COLUMNS, EVENTS, LOADS, PAGES, STREAMS, TABLES, LedgerTable
+
+_PAGE_SIZE = 50_000
+"""Fingerprints, which take half a megabyte."""
+
+
+@dataclass(frozen=True)
+class TableState:
+    cutoffs: dict[str, datetime] = field(default_factory=dict)
+    """By column, the cutoff of the last retention. Older rows are not loaded again."""
+    tombstones: tuple[Tombstones, ...] = ()
+    compacted_at: datetime | None = None
+
+
+class Ledger:
+    """The part of the ledger that concerns one table."""
+
+    def __init__(self, db: Database, table: TableName, schema: str | None) -> None:
+        self.db = db
+        self.schema = db.catalog.resolve(TableName(STREAMS.name, schema)).schema if schema else table.schema
+        # Without the schema where it can be, so that a backup restored under another name still matches.
+        self.target_table = table.name if self.schema == table.schema else str(table)
+        self._present: set[str] = set()
+
+    def table(self, which: LedgerTable) -> Table:
+        return statements.table(TableName(which.name, self.schema), [*which.columns, "format"])
+
+    def columns(self, which: LedgerTable) -> list[Column]:
+        columns = []
+        for name, type_ in which.with_format.items():
+            columns.append(Column(name, self.db.dialect.store_type(type_), nullable=name not in which.key))
+        return columns
+
+    def has(self, which: LedgerTable) -> bool:
+        if which.name not in self._present and self.db.catalog.has_table(TableName(which.name, self.schema)):
+            self._present.add(which.name)
+        return which.name in self._present
+
+    def ensure(self, pages: Iterable[Page] = (), maybe: bool = False) -> None:
+        """Make all its tables at once, so that one set of grants covers every later need.
+
+        A ledger of format 1 lacks one, and its role may no longer create tables. So that one waits until there are
+        ``pages`` to store in it, or ``maybe`` will be.
+        """
+        missing = [which for which in ALL if which is not PAGES and not self.has(which)]
+        if (missing or maybe or any(map(is_large, pages))) and not self.has(PAGES):
+            missing.append(PAGES)
+        if missing:
+            self.db.sql.lock(f"the ledger in {self.schema}")
+        try:
+            for which in missing:
+                if not self.has(which):
+                    self.db.catalog.create_table(self.table(which), self.columns(which), which.key)
+                    if which.index:
+                        self.db.catalog.add_index(self.table(which), which.index)
+        except PrivilegeError as error:
+            raise PrivilegeError(f"Cannot create the ledger. {error} Or set ledger_schema.") from None
+
+    def _where(self, table: Table, equal: Mapping[str, Any]) -> list[Expr]:
+        return [table.c[name] == value for name, value in equal.items()]
+
+    def select(
+        self, which: LedgerTable, *, newest: str | None = None, limit: int | None = None, **equal: Any
+    ) -> list[dict[str, Any]]:
+        if not self.has(which):
+            return []
+        table = self.table(which)
+        query = sa.select(table).where(*self._where(table, equal)).limit(limit)
+        rows = self.db.sql.rows(query.order_by(table.c[newest].desc()) if newest else query)
+        return [self.decode(which, row) for row in rows]
+
+    def decode(self, which: LedgerTable, row: Any) -> dict[str, Any]:
+        *cells, format_ = row
+        stored.check_format(format_)
+        readers: dict[Kind, Any] = {
+            Kind.TIMESTAMP: lambda cell: stored.in_utc(datetime.fromisoformat(str(cell))),
+            Kind.FLOAT: float,
+        }
+        pairs = zip(which.columns.items(), cells, strict=True)
+        return {
+            name: readers[type_.kind](cell) if cell is not None and type_.kind in readers else cell
+            for (name, type_), cell in pairs
+        }
+
+    def count(self, which: LedgerTable, **equal: Any) -> int:
+        table = self.table(which)
+        return int(self.db.sql.scalar(statements.count(table, *self._where(table, equal)))) if self.has(which) else 0
+
+    def insert(self, which: LedgerTable, **values: Any) -> None:
+        self.db.sql.execute(sa.insert(self.table(which)).values(_cells({**values, "format": stored.FORMAT})))
+
+    def update(self, which: LedgerTable, values: Mapping[str, Any], **equal: Any) -> int:
+        table = self.table(which)
+        return self.db.sql.execute(
+            sa.update(table).where(*self._where(table, equal)).values(_cells({**values, "format": stored.FORMAT}))
+        )
+
+    def delete(self, which: LedgerTable, **equal: Any) -> int:
+        table = self.table(which)
+        return self.db.sql.execute(sa.delete(table).where(*self._where(table, equal))) if self.has(which) else 0
+
+    def delete_each(self, which: LedgerTable, ids: Sequence[str]) -> None:
+        table = self.table(which)
+        for start in range(0, len(ids), 500):
+            self.db.sql.execute(sa.delete(table).where(table.c[which.key[0]].in_(ids[start : start + 500])))
+
+    def page(self, page_id: str) -> str:
+        """Empty if someone has deleted it."""
+        return "".join(row["fingerprints"] for row in self.select(PAGES, page_id=page_id))
+
+    def has_pages(self, pages: Iterable[Page]) -> bool:
+        return all(self.count(PAGES, page_id=page.id) for page in pages if page.id)
+
+    def store_pages(self, pages: Sequence[Page], replacing: Iterable[Page] = ()) -> tuple[Page, ...]:
+        """Returns them with the large ones stored apart."""
+        kept = {page.id for page in pages}
+        if dropped := [page.id for page in replacing if page.id and page.id not in kept]:
+            self.delete_each(PAGES, dropped if self.has(PAGES) else [])
+
+        def store(page_id: str, text: str) -> None:
+            self.insert(PAGES, page_id=page_id, target_table=self.target_table, fingerprints=text)
+
+        return stored_apart(pages, _PAGE_SIZE, store)
+
+    def hold(self) -> None:
+        """Lock the rows of the table's streams, by a write that changes nothing."""
+        if self.has(STREAMS):
+            streams = self.table(STREAMS)
+            ours = streams.c.target_table == self.target_table
+            self.db.sql.execute(sa.update(streams).where(ours).values(target_table=self.target_table))
+
+    def states(self) -> dict[str, StreamState]:
+        """Of all the streams that feed the table."""
+        rows = self.select(STREAMS, target_table=self.target_table)
+        return {row["stream"]: stored.parse(StreamState, row["state"]) for row in rows}
+
+    def save(self, state: StreamState, replacing: StreamState | None) -> StreamState:
+        """Give the state a new revision and store it, unless another writer got there first."""
+        pages, earlier = (each.delivered.pages if each and each.delivered else () for each in (state, replacing))
+        pages = self.store_pages(pages, earlier)
+        state = replace(state, revision=new_id(), delivered=state.delivered and replace(state.delivered, pages=pages))
+        watermark, name = state.position.watermark, state.stream.name
+        values = {"revision": state.revision, "state": stored.dump(state), "updated_at": now()}
+        values["watermark"] = None if watermark is None else str(watermark)
+        try:
+            if replacing is None:
+                self.insert(STREAMS, stream=name, target_table=self.target_table, **values)
+            if replacing is None or self.update(STREAMS, values, stream=name, revision=replacing.revision):
+                return state
+        except DataError:
+            pass
+        raise TransientError(
+            f"Another run of the stream {name} committed first, or that name feeds another table; nothing was loaded."
+        )
+
+    def table_state(self) -> TableState:
+        rows = self.select(TABLES, target_table=self.target_table)
+        return stored.parse(TableState, rows[0]["state"]) if rows else TableState()
+
+    def save_table_state(self, state: TableState) -> None:
+        if not self.update(TABLES, {"state": stored.dump(state)}, target_table=self.target_table):
+            self.insert(TABLES, target_table=self.target_table, state=stored.dump(state))
+
+    def log(self, result: LoadResult, mode: str, schema_changes: list[str]) -> None:
+        state, counts = result.state, asdict(result.counts)
+        detail = {
+            "range": result.range,
+            "notes": result.notes,
+            "schema_changes": schema_changes,
+            "held": state.position.held,
+            **{name: count for name, count in counts.items() if count and name not in COUNT_COLUMNS},
+        }
+        self._append(
+            LOADS,
+            detail,
+            load_id=result.load_id,
+            stream=state.stream.name,
+            mode=mode,
+            seconds=result.seconds,
+            watermark=None if state.position.watermark is None else str(state.position.watermark),
+            partition_name=result.partition,
+            **{column: counts[name] for name, column in COUNT_COLUMNS.items()},
+        )
+
+    def event(self, kind: str, stream: str | None, detail: Mapping[str, Any]) -> None:
+        self._append(EVENTS, detail, event_id=new_id(), stream=stream, kind=kind)
+
+    def _append(self, which: LedgerTable, detail: Mapping[str, Any], **values: Any) -> None:
+        common = {"target_table": self.target_table, "finished_at": now(), **asdict(self.db.run.caller)}
+        self.insert(which, **common, **values, detail=json.dumps(detail, default=str))
+
+    def prune_log(self, before: datetime, dry_run: bool = False) -> int:
+        """Nothing depends on the log: not the rows, the counts, nor loading exactly once."""
+        pruned = 0
+        for table in [self.table(which) for which in (LOADS, EVENTS) if self.has(which)]:
+            old = [table.c.target_table == self.target_table, table.c.finished_at < as_stored(before)]
+            pruned += (
+                self.db.sql.scalar(statements.count(table, *old))
+                if dry_run
+                else self.db.sql.execute(sa.delete(table).where(*old))
+            )
+        return pruned
+
+
+def as_stored(moment: datetime) -> datetime:
+    return stored.in_utc(moment).replace(tzinfo=None)
+
+
+def _cells(values: Mapping[str, Any]) -> dict[str, Any]:
+    present = {name: sa.null() if value is None else value for name, value in values.items()}
+    return {
+        name: statements.bind(as_stored(value)) if isinstance(value, datetime) else value
+        for name, value in present.items()
+    }

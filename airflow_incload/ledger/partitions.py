@@ -1,0 +1,85 @@
+"""The partitions of a table, as its ledger lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from airflow_incload.core import stored
+from airflow_incload.core.cursor import Cursor, Window
+from airflow_incload.core.partition import PARTITION, Partition, Slice
+from airflow_incload.core.schema import Kind, Schema
+from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Table, bind
+from airflow_incload.ledger.ledger import Ledger
+from airflow_incload.ledger.tables import LOADS, PARTITIONS, REJECTS
+
+
+class Partitions:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.db = ledger, ledger.db
+        self.ours = {"target_table": ledger.target_table}
+
+    def list(self, limit: int | None = None, **equal: str) -> list[Partition]:
+        """The latest first."""
+        rows = self.ledger.select(PARTITIONS, newest="created_at", limit=limit, **self.ours, **equal)
+        return [stored.parse(Partition, row["state"]) for row in rows]
+
+    def find(self, name: str) -> Partition | None:
+        return next(iter(self.list(partition_name=name)), None)
+
+    def save(self, partition: Partition) -> None:
+        which = {**self.ours, "partition_name": partition.name}
+        bad, ugly = (self.ledger.count(REJECTS, kind=kind, **which) for kind in ("bad", "ugly"))
+        values = {"record_count": partition.rows, "state": stored.dump(replace(partition, bad=bad, ugly=ugly))}
+        if not self.ledger.update(PARTITIONS, values, **which):
+            self.ledger.insert(PARTITIONS, created_at=partition.created_at, **which, **values)
+
+    def forget(self, name: str) -> None:
+        for which in (PARTITIONS, REJECTS):
+            self.ledger.delete(which, **self.ours, partition_name=name)
+
+    def shrunk(self, table: Table, schema: Schema | None) -> Sequence[tuple[Partition, int]]:
+        """Those whose counts are no longer the table's, each with the rows that it has there."""
+        counted = []
+        for each in self.list():
+            if each.level == "managed":
+                rows = (
+                    self.db.sql.scalar(statements.count(table, member(self.db, table, schema, each))) if schema else 0
+                )
+                counted.append((each, int(rows)))
+        return [(each, rows) for each, rows in counted if rows != each.rows]
+
+    def shrink(self, partition: Partition, heir: str | None) -> None:
+        """Save a partition that lost rows. The loads that brought them, and its rejects if it is empty, leave it."""
+        which, kept = {**self.ours, "partition_name": partition.name}, 0
+        for load in reversed(self.ledger.select(LOADS, newest="finished_at", limit=None, **which)):
+            kept += load["rows_inserted"] - load["rows_deleted"]
+            if kept > partition.rows or not partition.rows:
+                self.ledger.update(LOADS, {"partition_name": None}, load_id=load["load_id"])
+        if partition.rows:
+            self.save(partition)
+        else:
+            self.ledger.update(REJECTS, {"partition_name": heir}, **which)
+            self.ledger.delete(PARTITIONS, **which)
+
+
+def member(db: Database, table: sa.FromClause, schema: Schema, partition: Partition) -> Expr:
+    if partition.slice:
+        return within(db, table, schema, partition.slice)
+    return table.c[PARTITION] == bind(partition.name) if schema.find(PARTITION) else sa.false()
+
+
+def within(db: Database, table: sa.FromClause, schema: Schema, part: Slice) -> Expr:
+    column = schema.get(part.column, "The partition's column")
+    value, kind = table.c[column.name], column.type.kind
+    if part.value is not None and kind in (Kind.TEXT, Kind.UUID):
+        return sa.and_(value == bind(str(part.value)), db.dialect.exact(value, column.type) == bind(str(part.value)))
+    cursor = Cursor(column.name, db.dialect.cursor_kind(table, column))
+    start, end = cursor.bounds(Window(part.start, part.end)) if part.value is None else cursor.span(part.value)
+    if end is None:
+        return value == bind(start)
+    return sa.and_(db.dialect.at_least(value, cursor.kind, start), db.dialect.below(value, cursor.kind, end))

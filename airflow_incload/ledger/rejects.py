@@ -1,0 +1,68 @@
+"""The list of a stream's rejected rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from airflow_incload.core import stored
+from airflow_incload.core.batch import Chunks
+from airflow_incload.core.cursor import now
+from airflow_incload.core.rejects import Rejected, record_fields
+from airflow_incload.core.values import arrow_type, to_text
+from airflow_incload.core.watermark import digest
+from airflow_incload.ledger.ledger import Ledger, as_stored
+from airflow_incload.ledger.tables import REJECTS
+
+
+@dataclass(frozen=True)
+class ListedReject:
+    id: str
+    """A digest of the record as it was read, its turn among equal ones, and its file: ``digest-turn@file``."""
+    row: Rejected
+    partition: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return self.id.partition("-")[0]
+
+    @cached_property
+    def fields(self) -> dict[str, str | None]:
+        return {name: to_text(value) for name, value in (record_fields(self.row.record) or {}).items()}
+
+
+def record_digest(stream: str, record: str) -> str:
+    return digest(stream, "", record, length=24)
+
+
+def listed_rejects(ledger: Ledger, stream: str) -> list[ListedReject]:
+    """The earliest first."""
+    found = []
+    for entry in reversed(ledger.select(REJECTS, newest="rejected_at", stream=stream)):
+        cells = [entry[name] for name in ("kind", "origin", "column_name", "reason", "record")]
+        row = Rejected(*cells, file=entry["reject_id"].partition("@")[2] or None)  # type: ignore[misc]
+        found.append(ListedReject(entry["reject_id"], row, entry["partition_name"]))
+    return found
+
+
+def as_chunk(entries: Iterable[ListedReject]) -> pa.RecordBatch:
+    rows = [{"reject_id": entry.id, "partition_name": entry.partition, **vars(entry.row)} for entry in entries]
+    return pa.RecordBatch.from_pylist(rows, pa.schema(dict.fromkeys(rows[0], pa.string())))
+
+
+def add_rejects(ledger: Ledger, stream: str, load_id: str, chunks: Chunks) -> None:
+    """Takes what ``as_chunk`` makes."""
+    columns = ledger.columns(REJECTS)
+    same: dict[str, Any] = {"stream": stream, "target_table": ledger.target_table, "load_id": load_id}
+    same |= {"rejected_at": as_stored(now()), "format": stored.FORMAT}
+    schema = pa.schema({name: arrow_type(type_) for name, type_ in REJECTS.with_format.items()})
+
+    def rows() -> Iterator[pa.RecordBatch]:
+        for chunk in chunks:
+            yield pa.RecordBatch.from_pylist([row | same for row in chunk.to_pylist()], schema)
+
+    ledger.db.bulk.write(ledger.table(REJECTS), columns, rows())

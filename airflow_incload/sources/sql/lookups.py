@@ -1,0 +1,99 @@
+"""Questions about single rows, which only the source can answer by its own rules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from airflow_incload.core.errors import ConfigError, PermanentError
+from airflow_incload.core.facts import Span
+from airflow_incload.core.fit import fit
+from airflow_incload.core.schema import Column, Kind
+from airflow_incload.core.values import to_python
+from airflow_incload.engines import statements
+from airflow_incload.engines.statements import Expr, Sql, bind, flag, nested
+from airflow_incload.sources.sql.cursor_column import CursorColumn
+from airflow_incload.sources.sql.relation import Relation
+
+T = TypeVar("T")
+_PER_QUERY = 100
+_ROW = "_incload_row"
+
+
+def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    return (items[start : start + _PER_QUERY] for start in range(0, len(items), _PER_QUERY))
+
+
+def missing_rows(
+    relation: Relation, cursor: CursorColumn | None, rows: Mapping[str, Mapping[str, str | None]]
+) -> tuple[str, ...]:
+    """The ids of those rows, each given by some of its values as text, that the source no longer has."""
+    missing: list[str] = []
+    for ids in _batches(list(rows)):
+        tests = [sa.and_(sa.true(), *_equalities(relation, cursor, rows[id_])) for id_ in ids]
+        query = sa.select(*(sa.func.max(flag(test)) for test in tests)).select_from(relation.rows)
+        [found] = relation.db.sql.rows(query.where(nested(tests, lambda group: sa.or_(*group))))
+        missing += [id_ for id_, is_there in zip(ids, found, strict=True) if not is_there]
+    return tuple(missing)
+
+
+def _equalities(relation: Relation, cursor: CursorColumn | None, values: Mapping[str, str | None]) -> Iterator[Expr]:
+    """Only for the types whose text compares alike everywhere. The rest can only make a row look present."""
+    for name, text in values.items():
+        if (column := relation.available.find(name)) is None:
+            continue
+        value = relation.rows.c[column.name]
+        with suppress(ConfigError, ValueError, ArithmeticError):
+            if text is None:
+                yield value.is_(None)
+            elif cursor and column.name == cursor.column.name and cursor.kind is not Kind.FLOAT:
+                moment = cursor.cursor.parse(text, "")
+                yield cursor.within(Span(moment, moment, inclusive=True)) | cursor.is_null
+            elif column.type.kind is Kind.INTEGER:
+                yield value == bind(int(text))
+            elif column.type.kind in (Kind.TEXT, Kind.UUID) and r"\u0000" not in text:
+                yield value == statements.untyped(text)
+
+
+def filter_columns(relation: Relation) -> tuple[str, ...]:
+    """Those that decide whether a row passes the filter, if nothing else does."""
+    where = re.sub(r"'(?:[^']|'')*'|--[^\n]*", "", relation.request.where or "")
+    depends_on_more = relation.uses_last_run or statements.names_in(where, ["select"])
+    return () if depends_on_more else statements.names_in(where, relation.available.names)
+
+
+def passing(relation: Relation, rows: pa.RecordBatch, stored: Sequence[Column]) -> list[bool]:
+    """Whether the filter lets each of the rows through. They need not be in the table."""
+    columns = [replace(relation.available.get(name, ""), nullable=True) for name in filter_columns(relation)]
+    fitted, misfits = fit(rows, list(zip(stored, columns, strict=True)), relation.db.dialect)
+    values = list(zip(*map(to_python, fitted.columns), strict=True))
+    foreign = {misfit.row for misfit in misfits}
+    distinct = list(dict.fromkeys(row for place, row in enumerate(values) if place not in foreign))
+    relation.db.sql.begin_read()
+    relation.db.sql.give_way()
+    try:
+        passed = {some[place] for some in _batches(distinct) for place in _passing(relation, columns, some)}
+    except PermanentError:  # it names the table in a way that no alias can stand for
+        passed = set(distinct)
+    relation.db.sql.rollback()
+    return [place not in foreign and row in passed for place, row in enumerate(values)]
+
+
+def _passing(relation: Relation, columns: Sequence[Column], rows: Sequence[tuple[Any, ...]]) -> list[int]:
+    """In a union with none of the table's rows, the values take on its columns' collations."""
+    typed = sa.select(Sql("0").label(_ROW), *(relation.rows.c[column.name] for column in columns)).where(Sql("1 = 0"))
+    constant = relation.db.dialect.constant
+    given = (
+        sa.select(
+            Sql(f"{place:d}"), *(constant(value, column.type) for value, column in zip(row, columns, strict=True))
+        )
+        for place, row in enumerate(rows)
+    )
+    both = sa.union_all(typed, *given).subquery(sa.quoted_name(relation.name.name if relation.name else "query", True))
+    return [int(place) for (place,) in relation.db.sql.rows(sa.select(both.c[_ROW]).where(relation.filters[0]))]

@@ -1,0 +1,64 @@
+"""Asks the server what a SQL source is, whatever its connection, its table or its task is called."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+from airflow_incload.core.errors import PermanentError
+from airflow_incload.core.facts import Origin
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines.database import Database
+from airflow_incload.sources.sql.last_run import NAME
+from airflow_incload.sources.sql.relation import Relation
+
+_FROM = re.compile(rf"\b(?:from|join)\s+(?:{NAME}\.)??(?:({NAME})\.)?({NAME})(?![\w.])", re.IGNORECASE)
+
+
+def origin_of(relation: Relation) -> Origin:
+    db, request = relation.db, relation.request
+    if relation.name is None:
+        return Origin(db.sql.database_id(), _tables_in(db, request.query or ""))
+    whole_rows = bool(relation.schema.key or not request.columns)
+    return Origin(db.sql.database_id(), (_full(db, relation.name),), db.catalog.table_id(relation.name), whole_rows)
+
+
+def _tables_in(db: Database, query: str) -> tuple[str, ...]:
+    named = {TableName(table.strip('"`[]'), schema.strip('"`[]') or None) for schema, table in _FROM.findall(query)}
+    folded = {TableName(name.name.lower(), name.schema and name.schema.lower()) for name in named}
+    return tuple(sorted(filter(None, {_found(db, name) for name in named | folded})))
+
+
+def _found(db: Database, name: TableName) -> str | None:
+    with suppress(PermanentError):  # a word that only looks like a table
+        if db.catalog.has_table(resolved := db.catalog.resolve(name)):
+            return _full(db, resolved)
+    return None
+
+
+def _full(db: Database, name: TableName) -> str:
+    return f"{name.schema or db.catalog.default_schema}.{name.name}"
+
+
+def is_renamed(relation: Relation, ours: Origin, other: StreamState) -> bool:
+    """Whether the other stream's table or file is no longer there, and this source has just its columns."""
+    if other.origin is None or not other.origin.tables or not set(other.first_columns) <= {*relation.available.names}:
+        return False
+    if other.origin.database == ours.database:
+        return not any(_found(relation.db, TableName.parse(table)) for table in other.origin.tables)
+    scheme, _, path = other.origin.database.partition("://")
+    return scheme == "file" and other.origin.tables == ours.tables and not Path(unquote(path)).exists()
+
+
+def was_read_in_format_1(relation: Relation, ours: Origin, other: StreamState, same_server: bool) -> bool:
+    """That format recorded only names. ``same_server`` says that the other's definition shows this database."""
+    theirs, db = other.stream.source, relation.db
+    same_database = theirs.database == relation.request.identity.database
+    if not (theirs.database and (same_database or same_server or other.was_loaded_by(db.run.caller))):
+        return False
+    table = TableName.parse(theirs.place.removeprefix(f"{theirs.database}/"))
+    tables = _tables_in(db, theirs.scope) if theirs.is_query else (_found(db, table) or "".join(ours.tables[:1]),)
+    return ours.overlaps(Origin(ours.database, tables))

@@ -1,0 +1,113 @@
+"""The table or query that a SQL source reads, with its filter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE
+from airflow_incload.core.cursor import Lookback
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.ownership import STREAM
+from airflow_incload.core.partition import PARTITION
+from airflow_incload.core.schema import Schema, TableName
+from airflow_incload.core.watermark import Identity
+from airflow_incload.engines import checksums, statements
+from airflow_incload.engines.database import Database, QueryRows
+from airflow_incload.engines.statements import Expr, Query, Sql
+from airflow_incload.sources.sql import last_run
+
+
+@dataclass(frozen=True, kw_only=True)
+class SqlRequest:
+    """What to read. ``SqlSource`` explains each field."""
+
+    identity: Identity
+    table: str | None
+    schema: str | None
+    query: str | None
+    where: str | None
+    columns: Sequence[str]
+    cursor: str | None
+    initial_value: Any
+    lookback: Lookback | None
+    recheck: Any
+    cursor_timezone: str | None
+    primary_conn_id: str | None
+    partition: str | None
+
+
+class Relation:
+    def __init__(self, request: SqlRequest, db: Database) -> None:
+        self.request, self.db = request, db
+        self.name = db.catalog.resolve(TableName.parse(request.table, request.schema)) if request.table else None
+        self.available = self._describe()
+        self.table = statements.table(self.name, self.available.names) if self.name else None
+        self.uses_last_run = last_run.mentioned(request.query) or last_run.mentioned(request.where)
+        self.bind(last_run.BEGINNING)
+        self.by_row_version = bool(request.cursor and db.is_row_version(self.table, request.cursor))
+        self.schema = self._chosen()
+        if request.partition is not None and not db.sql.exists(self.rows, self.filters[-1]):
+            raise ConfigError(f"{self.name} has no rows in a partition named {request.partition}.")
+
+    def _describe(self) -> Schema:
+        if self.name is None:
+            schema = Schema(tuple(self.db.catalog.describe_query(self._sql(self.request.query, last_run.BEGINNING))))
+            if repeated := {name for name in schema.names if schema.names.count(name) > 1}:
+                raise ConfigError(f"The query has more than one column named {min(repeated)}. Give each an alias.")
+            return schema
+        if (found := self.db.catalog.describe_source(self.name)) is None:
+            raise ConfigError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
+        return found
+
+    def _sql(self, text: str | None, since: datetime) -> Sql:
+        return last_run.bound(self.db, text or "", since, self.request.cursor_timezone)
+
+    def bind(self, since: datetime) -> None:
+        """Set ``rows`` and ``filters`` for a given last run."""
+        self.rows: sa.FromClause
+        if self.table is not None:
+            self.rows = self.table
+        else:
+            self.rows = statements.subquery(self._sql(self.request.query, since), "query", self.available.names)
+        self.filters: list[Expr] = [Sql("(", self._sql(self.request.where, since), "\n)")] if self.request.where else []
+        if self.request.partition is not None:
+            self.filters.append(self.rows.c[self.available.get(PARTITION, "The column").name] == self.request.partition)
+
+    def _chosen(self) -> Schema:
+        """Where a row of another load's target came from is not one of its values."""
+        request = self.request
+        bookkeeping = (STREAM, FILE, *([PARTITION] if request.partition is not None else []))
+        wanted = list(request.columns) or [name for name in self.available.names if name not in bookkeeping]
+        if request.cursor and not self.by_row_version:
+            wanted.append(self.available.get(request.cursor, "The cursor").name)
+        columns = tuple(dict.fromkeys(self.available.get(name, "The column") for name in wanted))
+        has_key = set(self.available.key) <= {column.name for column in columns}
+        return Schema(columns, self.available.key if has_key else ())
+
+    def select(self, names: Sequence[str], *conditions: Expr) -> Query:
+        return sa.select(*(self.rows.c[name] for name in names)).where(*self.filters, *conditions)
+
+    def exists(self, *conditions: Expr) -> bool:
+        return self.db.sql.exists(self.rows, *self.filters, *conditions)
+
+    def cells(self, names: Sequence[str]) -> list[checksums.Cell]:
+        columns = [self.schema.get(name, "The column") for name in names]
+        return [(self.rows.c[column.name], column.type, column.type.kind) for column in columns]
+
+    def summary(self, names: Sequence[str], *conditions: Expr) -> str:
+        """The count of some rows and, where the database can compute one, a checksum of those columns."""
+        query = statements.count(self.rows, *self.filters, *conditions)
+        if names and self.db.can.checksums:
+            query = query.add_columns(sa.func.sum(checksums.checksum(self.db, self.cells(names))))
+        return "/".join(str(int(number or 0)) for number in self.db.sql.rows(query)[0])
+
+    def keys(self, names: Sequence[str], *conditions: Expr, last: bool = True) -> tuple[Schema, QueryRows]:
+        """Those columns of all rows, whether or not the filter lets them through."""
+        schema = Schema(tuple(self.available.get(name, "The key") for name in names))
+        query = sa.select(*(self.rows.c[name] for name in schema.names)).where(*conditions)
+        return schema, QueryRows(self.db, query, schema.columns, last)

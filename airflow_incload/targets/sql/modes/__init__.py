@@ -1,1 +1,0 @@
-"""Each load mode, written once for all engines in the verbs of ``Load``."""

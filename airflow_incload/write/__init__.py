@@ -1,0 +1,1 @@
+"""The write path, from a batch to its commit. Start at ``load.py``."""

@@ -1,0 +1,277 @@
+"""Compares staged rows with each other and with the table, inside the database. It writes only scratch tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE, absent
+from airflow_incload.core.cursor import Cursor
+from airflow_incload.core.errors import ConfigError, DataError
+from airflow_incload.core.layout import Layout
+from airflow_incload.core.schema import BIGINT, Column, Kind, Schema
+from airflow_incload.core.spool import Spool
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Query, Sql, Table, flag, nested
+from airflow_incload.write.stager import FOLD, ROW, extra_columns, fold
+
+NEW = "_incload_new"
+"""1 for a row whose key the table lacks, 0 for one that replaces a stored row."""
+_RANK = "_incload_rank"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows in a scratch table, under the target's column names."""
+
+    table: Table
+    count: int
+    extra: Sequence[Column] = ()
+    """Its columns beyond the target's."""
+    updates: int = 0
+
+    @property
+    def inserts(self) -> int:
+        return self.count - self.updates
+
+    @property
+    def is_insert(self) -> Expr:
+        return self.table.c[NEW] == 1 if NEW in self.table.c else sa.true()
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """One row's keys and cursor."""
+
+    is_new: bool
+    row: dict[str, Any]
+    cursor: Any
+
+
+@dataclass(frozen=True)
+class Comparer:
+    db: Database
+    layout: Layout
+    target: Table
+    existing: Schema | None
+    """The table as it is now, which may lack some of the layout's columns."""
+    cursor: Cursor | None
+
+    def derive(self, query: Query, extra: Sequence[Column] = ()) -> Rows:
+        """Keep the result of a query that selects the layout's columns, then ``extra``."""
+        columns = [*self.layout.columns, *extra]
+        table = self.db.catalog.scratch(columns)
+        return self.rows(table, self.db.bulk.insert_from(table, [column.name for column in columns], query), extra)
+
+    def rows(self, table: Table, count: int, extra: Sequence[Column]) -> Rows:
+        inserts = self.db.sql.scalar(sa.select(sa.func.sum(table.c[NEW]))) if count and NEW in table.c else count
+        return Rows(table, count, extra, count - int(inserts))
+
+    def subset(self, rows: Rows, *conditions: Expr) -> Rows:
+        return self.derive(sa.select(*self.values(rows.table, rows.extra)).where(*conditions), rows.extra)
+
+    def without(self, rows: Rows, condition: Expr) -> Rows:
+        """It makes no copy if there is nothing to leave out. A row for which the condition is NULL stays."""
+        return self.subset(rows, flag(condition) == 0) if self.db.sql.exists(rows.table, condition) else rows
+
+    def values(self, rows: sa.FromClause, extra: Sequence[Column] = ()) -> list[Expr]:
+        return [rows.c[column.name] for column in (*self.layout.columns, *extra)]
+
+    def same_key(self, left: sa.FromClause, right: sa.FromClause, keys: Sequence[str] | None = None) -> Expr:
+        """Plain equality lets an index serve. The exact one decides."""
+        conditions = []
+        for column in map(self.layout.column, self.layout.keys if keys is None else keys):
+            ours, theirs = left.c[column.name], right.c[column.name]
+            conditions.append(ours == theirs)
+            if column.type.kind is Kind.TEXT:
+                conditions.append(
+                    self.db.dialect.exact(ours, column.type) == self.db.dialect.exact(theirs, column.type)
+                )
+        return sa.and_(sa.true(), *conditions)
+
+    def has_key(self, among: Table, row: sa.FromClause) -> Expr:
+        return sa.exists(sa.select(Sql("1")).select_from(among).where(self.same_key(among, row)).correlate(row))
+
+    def order(self, value: Expr) -> Expr:
+        """A value of the cursor, in a form that sorts rightly."""
+        assert self.cursor and self.layout.cursor
+        return self.db.dialect.ordered(value, self.layout.column(self.layout.cursor).type, self.cursor.kind)
+
+    def latest(self, rows: Rows) -> Rows:
+        """One row per key: the last by cursor, then by place in the batch."""
+        table = rows.table
+        folded = self.layout.text_keys if FOLD in table.c else []
+        key = [self._grouped(table, name) for name in self.layout.keys if name not in folded]
+        key += [table.c[FOLD]] if folded else []
+        if not self.db.sql.rows(
+            sa.select(Sql("1")).select_from(table).group_by(*key).having(sa.func.count() > 1).limit(1)
+        ):
+            return rows
+        order: list[Expr] = [table.c[ROW].desc()]
+        if self.layout.cursor:
+            cursor = table.c[self.layout.cursor]
+            order = [flag(cursor.is_(None)), self.order(cursor).desc(), *order]
+        values: dict[str, Expr] = {column.name: column for column in table.c}
+        for column in self.layout.columns:
+            if (omitted := absent(column.name)) in values:  # the last record that has the field decides
+                first = sa.func.first_value(table.c[column.name])
+                values[column.name] = first.over(partition_by=key, order_by=[table.c[omitted], *order])
+                values[omitted] = sa.func.min(table.c[omitted]).over(partition_by=key)
+        rank = sa.func.row_number().over(partition_by=key, order_by=order).label(_RANK)
+        ranked = sa.select(*(value.label(name) for name, value in values.items()), rank).subquery("ranked")
+        return self.derive(sa.select(*self.values(ranked, rows.extra)).where(ranked.c[_RANK] == 1), rows.extra)
+
+    def _grouped(self, rows: sa.FromClause, name: str) -> Expr:
+        return self.db.dialect.grouped(rows.c[name], self.layout.column(name).type)
+
+    def normalised(self, rows: Rows) -> Rows:
+        """Spell each key as the table does, where the two differ only by case."""
+        if FOLD not in rows.table.c or self.existing is None:
+            return rows
+        db, table, text_keys = self.db, rows.table, self.layout.text_keys
+        keys = [self.layout.column(name) for name in self.layout.keys]
+        stored = db.bulk.read(sa.select(*(self.target.c[key.name] for key in keys)), keys)
+        columns = [*keys, next(column for column in rows.extra if column.name == FOLD)]
+        spellings = db.catalog.scratch(columns)
+        db.bulk.write(spellings, columns, Spool(chunk.append_column(FOLD, fold(chunk, text_keys)) for chunk in stored))
+        db.catalog.add_index(spellings, [FOLD])
+        others = [name for name in self.layout.keys if name not in text_keys]
+        alike = sa.and_(spellings.c[FOLD] == table.c[FOLD], self.same_key(spellings, table, others))
+        best = [flag(self.same_key(spellings, table)).desc(), *(self._grouped(spellings, name) for name in text_keys)]
+        values = [sa.func.coalesce(spellings.c[c.name], c).label(c.name) if c.name in text_keys else c for c in table.c]
+        rank = sa.func.row_number().over(partition_by=table.c[ROW], order_by=best).label(_RANK)
+        ranked = sa.select(*values, rank).select_from(table.outerjoin(spellings, alike)).subquery("ranked")
+        return self.derive(sa.select(*self.values(ranked, rows.extra)).where(ranked.c[_RANK] == 1), rows.extra)
+
+    def stored(self, name: str) -> Expr:
+        return self.target.c[name] if self.existing and self.existing.find(name) else sa.null()
+
+    def differs(self, rows: sa.FromClause, *, but: Collection[str | None] = ()) -> Expr:
+        conditions = []
+        for column in self.layout.columns:
+            if column.name in self.layout.keys or column.name in but:
+                continue
+            incoming, stored = rows.c[column.name], self.stored(column.name)
+            missing = isinstance(stored, sa.Null)
+            differs = incoming.is_not(None) if missing else self.db.dialect.differs(incoming, stored, column.type)
+            omitted = rows.c.get(absent(column.name))
+            conditions.append(differs if omitted is None else sa.and_(omitted == 0, differs))
+        return nested(conditions, lambda group: sa.or_(*group)) if conditions else sa.false()
+
+    def count_matches(self, rows: Rows, *conditions: Expr) -> int:
+        """Of the rows whose keys the table has."""
+        joined = rows.table.join(self.target, self.same_key(self.target, rows.table))
+        return int(self.db.sql.scalar(sa.select(sa.func.count()).select_from(joined).where(*conditions)))
+
+    def changes(self, rows: Rows, replaces: Expr, among: Expr) -> Rows:
+        """The rows that are new, or that replace a stored row. Only stored rows ``among`` those count."""
+        table, target = rows.table, self.target
+        matches = sa.and_(self.same_key(target, table), among)
+        if self.existing and not self.existing.unique_on(self.layout.keys):
+            self._refuse_repeated_keys(table, matches)
+        is_new = target.c[self.layout.keys[0]].is_(None)
+        values = []
+        for column in self.layout.columns:
+            omitted = table.c.get(absent(column.name))
+            value = table.c[column.name]
+            values.append(value if omitted is None else sa.case((omitted == 1, self.stored(column.name)), else_=value))
+        extra = [column for column in rows.extra if column.name == ROW]
+        query = sa.select(*values, *(table.c[column.name] for column in extra), flag(is_new))
+        query = query.select_from(table.outerjoin(target, matches)).where(sa.or_(is_new, replaces))
+        return self.derive(query, [*extra, *extra_columns(self.db, [NEW])])
+
+    def _refuse_repeated_keys(self, rows: Table, matches: Expr) -> None:
+        keys = [self.layout.column(name) for name in self.layout.keys]
+        values = [rows.c[key.name] for key in keys]
+        query = sa.select(*values).select_from(rows.join(self.target, matches))
+        query = query.group_by(*values, *(self._grouped(rows, key.name) for key in keys)).having(sa.func.count() > 1)
+        if repeated := self.db.bulk.records(query.limit(1), keys):
+            shown = ", ".join(f"{name} = {value}" for name, value in repeated[0].items())
+            raise DataError(
+                f"{self.target.name} has more than one row with {shown}, so it is unclear which to update. "
+                "Remove the repeats, or set keys to the columns that tell them apart; nothing was loaded."
+            )
+
+    def unseen(self, rows: Rows, *among: Expr) -> Rows:
+        """The rows whose keys the table lacks."""
+        if self.existing is None:
+            return rows
+        joined = rows.table.outerjoin(self.target, sa.and_(self.same_key(self.target, rows.table), *among))
+        query = sa.select(*self.values(rows.table, rows.extra)).select_from(joined)
+        return self.derive(query.where(self.target.c[self.layout.keys[0]].is_(None)), rows.extra)
+
+    def surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> Rows:
+        """The rows beyond those that the table has: of three equal rows, where it has one, two."""
+        table = rows.table
+        if not (compared and rows.count and self.existing):
+            return rows
+        # Equal rows have equal cursors, files and keys, which narrows the search to what an index finds.
+        searches: list[Expr] = [sa.true()]
+        if name := next((each for each in (FILE, self.layout.cursor, *self.layout.keys) if each in compared), None):
+            stored = self.stored(name)
+            searches = (
+                []
+                if isinstance(stored, sa.Null)
+                else [self.db.dialect.among(stored, table.c[name], self.layout.column(name).type)]
+            )
+            searches += [stored.is_(None)] * self.db.sql.exists(table, table.c[name].is_(None))
+        values = [self.stored(name) for name in self.layout.names]
+        held = [self.derive(sa.select(*values).select_from(self.target).where(search, *among)) for search in searches]
+        if not any(part.count for part in held):
+            return rows
+        sides = [sa.select(*self.values(part.table), Sql("0").label(NEW)) for part in held]
+        both = sa.union_all(sa.select(*self.values(table), Sql("1").label(NEW)), *sides).subquery("sides")
+        # Among rows that are equal as compared, those that are equal throughout are the ones that the table has.
+        ranked = self._balanced(both, self.layout.names)
+        if len(compared) < len(self.layout.names):
+            ranked = self._balanced(ranked, compared, ranked.c[_RANK])
+        return self.derive(sa.select(*self.values(ranked)).where(ranked.c[_RANK] > 0))
+
+    def _balanced(self, sides: sa.FromClause, names: Sequence[str], *order: Expr) -> sa.FromClause:
+        """Stored rows count down and incoming rows up, so the balance is positive from the first surplus row on."""
+        equal = [self._grouped(sides, name) for name in names]
+        balance = sa.func.sum(sides.c[NEW] * 2 - 1).over(
+            partition_by=equal, order_by=[sides.c[NEW], *order], rows=(None, 0)
+        )
+        return sa.select(*self.values(sides), sides.c[NEW], balance.label(_RANK)).subquery()
+
+    def extremes(self, rows: Table, count: int, *conditions: Expr, highest: bool = True) -> list[Extreme]:
+        """The rows with the highest cursors, or with the lowest."""
+        if not (self.cursor and (name := self.layout.cursor)):
+            return []
+        value, query = rows.c[name], self._identifying(rows).where(*conditions)
+        if highest:
+            query = self.db.dialect.top(query, value, self.layout.column(name).type, self.cursor.kind)
+        else:
+            query = query.where(~self.db.dialect.null_cursor(value, self.layout.column(name), self.cursor.kind))
+            query = query.order_by(self.order(value))
+        return self._found(query.limit(count))
+
+    def any_row(self, rows: Table, *conditions: Expr) -> list[Extreme]:
+        return self._found(self._identifying(rows).where(*conditions).limit(1))
+
+    @property
+    def _identity(self) -> list[Column]:
+        names = [*self.layout.keys, self.layout.cursor, FILE]
+        return [column for column in self.layout.columns if column.name in names]
+
+    def _identifying(self, rows: Table) -> Query:
+        is_new = rows.c[NEW] if NEW in rows.c else Sql("1")
+        return sa.select(*(rows.c[column.name] for column in self._identity), is_new.label(NEW)).select_from(rows)
+
+    def _found(self, query: Query) -> list[Extreme]:
+        rows = self.db.bulk.records(query, [*self._identity, Column(NEW, BIGINT)])
+        return [Extreme(bool(row.pop(NEW)), row, self.parse(row.get(self.layout.cursor or ""))) for row in rows]
+
+    def parse(self, value: Any) -> Any:
+        """A stored cursor as the source's. None where it has no place in the order."""
+        with suppress(ConfigError):
+            parsed = Cursor(self.cursor.name, self.cursor.kind).parse(value, "") if self.cursor else None
+            return None if isinstance(parsed, float | Decimal) and not math.isfinite(parsed) else parsed
+        return None

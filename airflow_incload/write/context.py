@@ -1,0 +1,283 @@
+"""The facts that a load starts from. They are read once, under the table's lock, and never change."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from itertools import starmap
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE, Header
+from airflow_incload.core.conflicts import Conflict, check_conflict
+from airflow_incload.core.cursor import Cursor
+from airflow_incload.core.edits import SavedEdit
+from airflow_incload.core.facts import Loss
+from airflow_incload.core.layout import Layout, choose_keys, plan_layout
+from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, History, LoadOptions, Replace
+from airflow_incload.core.ownership import STREAM, Ownership
+from airflow_incload.core.partition import PARTITION, IntoPartition, choose_name
+from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind, Schema, TableName
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Table, bind
+from airflow_incload.ledger.edits import saved_edits
+from airflow_incload.ledger.ledger import Ledger, TableState
+from airflow_incload.ledger.partitions import Partitions
+from airflow_incload.write.compare import Comparer
+from airflow_incload.write.sentinels import Lookout
+
+
+@dataclass(frozen=True)
+class TargetTable:
+    ledger: Ledger
+    name: TableName
+    keys: Sequence[str]
+    track_changes: bool = False
+    exclusive: bool = False
+
+    def lock(self) -> None:
+        """Start a transaction, in which no other load can change the table or its ledger."""
+        db = self.ledger.db
+        db.run.doing(f"waiting for other loads of {self.name.name}")
+        db.sql.begin_write(self.name)
+        if not db.can.locks:
+            self.ledger.hold()
+
+
+@dataclass(frozen=True)
+class Context:
+    target: TargetTable
+    header: Header
+    options: LoadOptions
+    existing: Schema | None
+    """The table as it is now."""
+    layout: Layout
+    states: dict[str, StreamState]
+    """Of all the table's streams, as the ledger has them."""
+    state: StreamState | None
+    """This stream's, without the sentinel rows that are gone."""
+    loss: Loss | None
+    others: tuple[StreamState, ...]
+    """The other streams', rewound where they have lost rows too."""
+    ownership: Ownership
+    conflict: Conflict
+    table_state: TableState
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.target.ledger
+
+    @property
+    def db(self) -> Database:
+        return self.target.ledger.db
+
+    @property
+    def name(self) -> str:
+        return self.target.name.name
+
+    @cached_property
+    def table(self) -> Table:
+        """With every column that it has or may be given."""
+        mode = self.options.mode
+        own = [DELETED_AT, LOAD_NUMBER, PARTITION, STREAM]
+        own += [mode.valid_from, mode.valid_to] if isinstance(mode, History) else []
+        names = [*(self.existing.names if self.existing else ()), *self.layout.names, *own]
+        return statements.table(self.target.name, dict.fromkeys(names))
+
+    @cached_property
+    def compare(self) -> Comparer:
+        return Comparer(self.db, self.layout, self.table, self.existing, self.header.reading.cursor)
+
+    def has(self, name: str) -> bool:
+        """Whether the table has such a column of ours, and not one from a source that is itself a target."""
+        return bool(self.existing and self.existing.find(name) and not self.header.schema.find(name))
+
+    def own_column(self, name: str, type_: ColumnType) -> Column:
+        return (self.existing and self.existing.find(name)) or Column(name, self.db.dialect.store_type(type_))
+
+    @property
+    def computed(self) -> tuple[str, ...]:
+        """The columns that the target is known to set by itself."""
+        states = [*filter(None, [self.state]), *self.others] if self.existing else []
+        return tuple(dict.fromkeys(name for state in states for name in state.computed))
+
+    @property
+    def cursor_kind(self) -> Kind | None:
+        return self.header.reading.cursor.kind if self.header.reading.cursor else None
+
+    @property
+    def ordering_cursor(self) -> str | None:
+        """The table's cursor column, if it holds the source's values."""
+        return None if self.layout.cursor in self.computed else self.layout.cursor
+
+    def is_late(self, rows: Table) -> Expr:
+        """Whether a staged row lies below the start of its read."""
+        assert self.layout.cursor
+        return self.compare.order(rows.c[self.layout.cursor]) < self.compare.order(bind(self.header.reading.start))
+
+    @property
+    def moment(self) -> datetime:
+        """When versions begin and end. It never goes back, even for a batch that was read long ago."""
+        return max(
+            [self.header.reading.read_at, *(state.read_at for state in self.states.values() if self.conflict.stale)]
+        )
+
+    @cached_property
+    def edits(self) -> list[SavedEdit]:
+        return saved_edits(self.ledger)
+
+    @property
+    def derived(self) -> tuple[str, ...]:
+        """The batch's columns that a transform makes or changes, even if it left these rows' values alone."""
+        earlier = self.state.derived if self.state and self.header.reading.transformed else ()
+        return tuple(dict.fromkeys([*earlier, *self.header.reading.derived]))
+
+    @property
+    def is_unique(self) -> bool:
+        """Whether the batch is known to have each key once."""
+        return self.header.schema.unique_on(self.layout.source_names(self.layout.keys)) and not self.folds_case
+
+    @property
+    def folds_case(self) -> bool:
+        return self.options.ignore_case and bool(self.layout.text_keys)
+
+    @property
+    def first_columns(self) -> tuple[str, ...]:
+        """Those that all of this source's rows were loaded with. Older rows hold NULL in a column added since."""
+        if self.existing is None or self.options.mode.reads_everything:
+            return tuple(self.header.schema.names)
+        known = [state.first_columns for state in (self.state, *self.ownership.same_source) if state]
+        return tuple(name for name in self.header.schema.names if all(name in each for each in known if each))
+
+    @cached_property
+    def partition(self) -> str | None:
+        if not isinstance(mode := self.options.mode, IntoPartition):
+            return None
+        latest = next((each.name for each in Partitions(self.ledger).list(limit=1)), None)
+        return choose_name(mode, self.db.run.started_at, latest)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether rows carry their owner, or are to from this load on."""
+        newcomer = bool(self.ownership.other_sources) and not isinstance(self.options.mode, Replace)
+        return self.options.mode.stores_rows and (self.has(STREAM) or newcomer)
+
+    @property
+    def stored_owner(self) -> Expr:
+        """Of a row that the table had before this load."""
+        if self.has(STREAM):
+            return self.table.c[STREAM]
+        return bind(self.ownership.first_owner) if self.ownership.first_owner else sa.null()
+
+    @property
+    def is_ours(self) -> Expr:
+        return self.stored_owner == bind(self.ownership.owner) if self.is_shared else sa.true()
+
+    @property
+    def may_be_ours(self) -> Expr:
+        """Also true of rows that no stream in the ledger claims."""
+        owners = {other.owner or other.stream.name for other in self.ownership.other_sources}
+        if not (owners and self.is_shared):
+            return sa.true()
+        return sa.or_(self.stored_owner.is_(None), self.stored_owner.not_in(sorted(owners)))
+
+    @property
+    def matches(self) -> Expr:
+        """Which stored rows an incoming key can mean. Where the primary key is wider, two sources may each have it."""
+        primary = set(self.existing.key) if self.existing else set()
+        return self.may_be_ours if set(self.layout.keys) < primary else sa.true()
+
+
+def lock_and_read(target: TargetTable, header: Header, options: LoadOptions) -> Context:
+    db = target.ledger.db
+    db.catalog.check_target(target.name)
+    if enums := [column for column in header.schema.columns if column.type.labels]:
+        existing = db.catalog.describe(target.name) or Schema(())
+        db.catalog.admit([each for each in enums if (existing.find(each.name) or each).type.native == each.type.native])
+    target.lock()
+    return read(target, header, options)
+
+
+def read(target: TargetTable, header: Header, options: LoadOptions) -> Context:
+    ledger, db = target.ledger, target.ledger.db
+    existing, states = db.catalog.describe(target.name), ledger.states()
+    lookout = Lookout(db, target.name, existing)
+    others = [state for name, state in states.items() if name != header.stream.name]
+    state, loss = lookout.check(states[header.stream.name]) if header.stream.name in states else (None, None)
+    if loss or (others and lookout.is_empty()):  # once the table is refilled, our rows could pass for their sentinels
+        others = list(map(lookout.rewound, others))
+    header = _as_last_loaded(header, state) if header.reading.untried and state and state.transformed else header
+    ownership = Ownership.of(header, db.run.caller, state, others)
+    layout = _layout(target, header, options, existing, state, ownership)
+    conflict = check_conflict(header, state, loss, ownership.read_since)
+    ctx = Context(
+        target,
+        header,
+        options,
+        existing,
+        layout,
+        states,
+        state,
+        loss,
+        tuple(others),
+        ownership,
+        conflict,
+        ledger.table_state(),
+    )
+    if existing and layout.keys and not existing.unique_on(layout.keys):
+        db.catalog.expect_joins(ctx.table, layout.keys)
+    return ctx
+
+
+def _as_last_loaded(header: Header, state: StreamState) -> Header:
+    cursor = Cursor(state.cursor, state.cursor_kind) if state.cursor and state.cursor_kind else None
+    cursor = replace(header.reading.cursor, name=cursor.name) if cursor and header.reading.cursor else cursor
+    schema = Schema(
+        tuple(starmap(Column, state.columns.items())), state.keys if set(state.keys) <= {*state.columns} else ()
+    )
+    return replace(
+        header,
+        schema=schema,
+        reading=replace(header.reading, cursor=cursor, derived=state.derived, renamed=state.renamed),
+    )
+
+
+def _layout(
+    target: TargetTable,
+    header: Header,
+    options: LoadOptions,
+    existing: Schema | None,
+    state: StreamState | None,
+    ownership: Ownership,
+) -> Layout:
+    schema, cursor, dialect = header.schema, header.reading.cursor, target.ledger.db.dialect
+    if not schema.columns:
+        return Layout()
+    as_before = state.keys if state and (header.replays or ownership.other_sources) else ()
+    keys = choose_keys(target.name.name, target.keys or as_before, schema, existing)
+    layout = plan_layout(
+        target.name.name,
+        schema,
+        existing,
+        keys=schema.key if options.mode.appends else keys,
+        keys_required=options.mode.needs_keys,
+        cursor=cursor.name if cursor else None,
+        previous=state.columns if state and existing and not header.replays else {},
+        store=dialect.store_type,
+        on_change=options.on_schema_change,
+    )
+    if existing is None:
+        roomier = dialect.within_row_limit(layout.columns, {*layout.keys, layout.cursor})
+        layout = replace(layout, pairs=[(source, new) for (source, _), new in zip(layout.pairs, roomier, strict=True)])
+    if options.mode.appends and options.mode.stores_rows and header.reading.carries_file:
+        stored = existing.find(FILE) if existing else None
+        column = stored or Column(FILE, dialect.store_type(ColumnType(Kind.TEXT, 16)))
+        added = [column] if existing and not stored else []
+        layout = replace(layout, pairs=[*layout.pairs, (Column(FILE, TEXT), column)], added=[*layout.added, *added])
+    return layout

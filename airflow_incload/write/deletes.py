@@ -1,0 +1,88 @@
+"""Plans the removal of rows whose keys are gone from the source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import Extraction
+from airflow_incload.core.layout import Layout
+from airflow_incload.core.ports import Reader
+from airflow_incload.core.schema import Column
+from airflow_incload.core.spool import Spool
+from airflow_incload.engines import statements
+from airflow_incload.engines.statements import Expr, Table, bind
+from airflow_incload.write.context import Context
+from airflow_incload.write.edits import Edits
+from airflow_incload.write.plan import Deletes, Plan
+from airflow_incload.write.stager import Stager
+
+
+def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
+    """Under the lock, the source's keys are newer than any row in the table or the batch."""
+    ctx.db.run.doing("reading the source's keys")
+    renamed = ctx.header.reading.renamed
+    names = [renamed.get(name, name) for name in ctx.layout.source_names(ctx.layout.keys)]
+    present = stage_keys(ctx, source.read_keys(names))
+    deleted_since = ~ctx.compare.has_key(present, plan.rows.table)
+    plan = plan.keeping(ctx.compare.without(plan.rows, deleted_since), "skipped")
+    if ctx.is_shared and (unclaimed := ctx.db.sql.scalar(statements.count(ctx.table, ctx.stored_owner.is_(None)))):
+        plan = plan.noting(f"{unclaimed:,} rows do not say which source they are from, so none of those is deleted")
+    return without_keys_missing_from(ctx, plan, present, source, not ctx.db.sql.exists(present))
+
+
+def stage_keys(ctx: Context, keys: Extraction) -> Table:
+    pairs = list(zip(keys.schema.columns, map(ctx.layout.column, ctx.layout.keys), strict=True))
+    table, _ = Stager(ctx.db, Layout(pairs=pairs)).scratch(keys.chunks)
+    ctx.db.catalog.add_index(table, ctx.layout.keys)
+    return table
+
+
+def answered_for(ctx: Context, ended_at: Column | None, source: Reader) -> list[Expr]:
+    """Picks the live rows from the stream's initial value on."""
+    conditions: list[Expr] = [ctx.compare.stored(ended_at.name).is_(None)] if ended_at else []
+    if (name := ctx.ordering_cursor) and ctx.cursor_kind and (floor := source.scope.floor) is not None:
+        stored = ctx.compare.stored(name)
+        conditions.append(sa.or_(stored.is_(None), ctx.compare.order(stored) >= ctx.compare.order(bind(floor))))
+    return conditions
+
+
+def without_keys_missing_from(
+    ctx: Context, plan: Plan, present: Table, source: Reader, source_is_empty: bool, *within: Expr
+) -> Plan:
+    """The plan, with the rows that the stream answers for and whose keys are not ``present`` to be deleted."""
+    db, ours = ctx.db, [ctx.is_ours, *answered_for(ctx, plan.ended_at, source)]
+    filtered_by = _filtered_by(ctx, source)
+    layout = ctx.layout.only(list(dict.fromkeys([*ctx.layout.keys, *filtered_by])))
+    compare = replace(ctx.compare, layout=layout)
+    missing = ~compare.has_key(present, ctx.table)
+    gone = candidates = compare.derive(sa.select(*compare.values(ctx.table)).where(*ours, *within, missing))
+    if gone.count and filtered_by:  # only the source knows how its filter compares text
+        columns = list(map(layout.column, filtered_by))
+        chunks = Spool(db.bulk.read(sa.select(*compare.values(gone.table)), layout.columns))
+        table = db.catalog.scratch(layout.columns)
+        passing = (chunk.filter(source.passes_filter(chunk.select(filtered_by), columns)) for chunk in chunks)
+        gone = compare.rows(table, db.bulk.write(table, layout.columns, passing), ())
+    if not gone.count:
+        return replace(plan, deletes=Deletes(0))
+    db.catalog.add_index(gone.table, layout.keys)
+    deletes = deleting(ctx, *ours, compare.has_key(gone.table, ctx.table))
+    among = db.sql.scalar(statements.count(ctx.table, *ours)) - (candidates.count - gone.count)
+    deletes = replace(deletes, among=among, source_is_empty=source_is_empty)
+    orphans = Edits.of(ctx).of_rows(*deletes.condition) if ctx.edits and not plan.ended_at else ()
+    return replace(plan, deletes=deletes, dropped_edits=orphans)
+
+
+def _filtered_by(ctx: Context, source: Reader) -> Sequence[str]:
+    """The table's names for the columns of the source's filter, if it has them all as the source gave them."""
+    untouched = [name for name in ctx.header.schema.names if name not in (*ctx.derived, *ctx.header.reading.renamed)]
+    stored_as = {each.name: target.name for each, target in ctx.layout.pairs if each.name in untouched}
+    names = [stored_as.get(name, "") for name in source.scope.filtered_by]
+    return names if all(ctx.existing and ctx.existing.find(name) and name not in ctx.computed for name in names) else ()
+
+
+def deleting(ctx: Context, *condition: Expr) -> Deletes:
+    count = ctx.db.sql.scalar(statements.count(ctx.table, *condition)) if ctx.existing else 0
+    return Deletes(int(count), condition)

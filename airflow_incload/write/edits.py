@@ -1,0 +1,118 @@
+"""Lays edited cells over the rows of a load, so that it keeps them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import ORIGIN, absent
+from airflow_incload.core.edits import SavedEdit
+from airflow_incload.core.errors import DataError, RefusedError
+from airflow_incload.core.layout import Layout
+from airflow_incload.core.rejects import Rejected, in_words
+from airflow_incload.core.schema import Column, Kind, Schema
+from airflow_incload.core.values import cells_to_text, chunk_of, from_text
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Query, Table
+from airflow_incload.write.compare import Comparer
+from airflow_incload.write.context import Context
+from airflow_incload.write.stager import ROW, Stager, extra_columns
+
+Key = tuple[str | None, ...]
+
+
+class Edits:
+    """The saved edits of one table, under its lock."""
+
+    def __init__(
+        self, db: Database, table: Table, schema: Schema, keys: Sequence[str], saved: Iterable[SavedEdit]
+    ) -> None:
+        self.db, self.table, self.schema = db, table, schema
+        self.keys = [replace(schema.get(name, f"{table.name}: the key"), nullable=False) for name in keys]
+        self.saved: dict[str, dict[Key, SavedEdit]] = defaultdict(dict)
+        for edit in saved:
+            if list(edit.key) != list(keys):
+                raise RefusedError(
+                    f"{table.name} has edits by the key {', '.join(edit.key)}, not {', '.join(keys)}. "
+                    "Revert them first."
+                )
+            self.saved[edit.column][tuple(edit.key.values())] = edit
+
+    @classmethod
+    def of(cls, ctx: Context) -> Edits:
+        return cls(ctx.db, ctx.table, ctx.layout.schema, ctx.layout.keys, ctx.edits)
+
+    def lay_over(self, rows: Table, is_current: Expr) -> list[SavedEdit]:
+        """Put edited values into staged rows. Returns the edits for which a current row has another value."""
+        outdated = []
+        for name, saved in self.saved.items():
+            if column := self.schema.find(name):
+                cells = StagedCells(self, column, {key: edit.value for key, edit in saved.items()})
+                given = [rows.c[absent(name)] == 0] if absent(name) in rows.c else []
+                for key, value in list(cells.found_in(rows, is_current, *given)):
+                    if key in saved and not _same(value, saved[key].source_value, column):
+                        outdated.append(replace(saved[key], source_value=value))
+                cells.set_in(rows, {rows.c[absent(name)]: 0} if given else {})
+        return outdated
+
+    def of_rows(self, *conditions: Expr) -> list[SavedEdit]:
+        """They must go with their rows, or they would be laid over another row with that key."""
+        keys = {key: key[0] for saved in self.saved.values() for key in saved}
+        cells = StagedCells(self, None, keys)
+        found = {key for key, _ in cells.found_in(self.table, *conditions)}
+        return [edit for saved in self.saved.values() for key, edit in saved.items() if key in found]
+
+    def show(self, key: Key) -> str:
+        return ", ".join(f"{column.name} = {value}" for column, value in zip(self.keys, key, strict=True))
+
+
+def _same(one: str | None, other: str | None, column: Column) -> bool:
+    """A decimal gains zeros when its column is widened."""
+    numbers = column.type.kind is Kind.DECIMAL and one and other
+    return one == other or bool(numbers and Decimal(one or 0) == Decimal(other or 0))
+
+
+class StagedCells:
+    """Keys in a scratch table, each with its value for ``column`` if there is one, checked as a load's are."""
+
+    def __init__(self, edits: Edits, column: Column | None, cells: Mapping[Key, str | None]) -> None:
+        self.db, self.columns = edits.db, [*edits.keys, *filter(None, [column])]
+        rows = [(*key, value) for key, value in cells.items()]
+        arrays = [from_text([row[n] for row in rows], each.type) for n, each in enumerate(self.columns)]
+        origins = pa.array([edits.show(key) for key in cells], pa.string())
+        chunk = chunk_of(self.columns, arrays).append_column(ORIGIN, origins)
+        pairs = [(replace(each, type=replace(each.type, engine="")), each) for each in self.columns]
+        self._layout = Layout([key.name for key in edits.keys], pairs=pairs)
+
+        def refuse(_: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:
+            if rejected:
+                raise DataError(in_words(edits.table.name, list(rejected.values()), len(rejected)))
+
+        self.table, _ = Stager(self.db, self._layout, refuse).scratch([chunk], extra_columns(self.db, [ROW]))
+        self.db.catalog.add_index(self.table, self._layout.keys)
+        self._compare = Comparer(self.db, self._layout, edits.table, edits.schema, None)
+
+    def _read(self, query: Query) -> Iterator[tuple[Key, str | None]]:
+        for chunk in self.db.bulk.read(query, self.columns):
+            for row in zip(*(array.to_pylist() for array in cells_to_text(chunk).columns), strict=True):
+                yield row[: len(self._layout.keys)], row[-1]
+
+    def as_stored(self) -> list[tuple[Key, str | None]]:
+        """In their order, in the text that the database gives back."""
+        return list(self._read(sa.select(*self._compare.values(self.table)).order_by(self.table.c[ROW])))
+
+    def found_in(self, rows: Table, *conditions: Expr) -> Iterator[tuple[Key, str | None]]:
+        """What those rows have in the same cells."""
+        matches = self._compare.same_key(rows, self.table)
+        return self._read(sa.select(*self._compare.values(rows)).where(matches, *conditions))
+
+    def set_in(self, rows: Table, also: dict[Any, Any]) -> None:
+        name = self.columns[-1].name
+        values = {rows.c[name]: self.table.c[name], **also}
+        self.db.sql.execute(sa.update(rows).where(self._compare.same_key(rows, self.table)).values(values))

@@ -1,0 +1,164 @@
+"""Everything that makes a load refuse. It is all judged before the first write, so nothing relies on a rollback."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE
+from airflow_incload.core.edits import KEEP_EDITS
+from airflow_incload.core.errors import DataError, RefusedError
+from airflow_incload.core.modes import LOAD_NUMBER, AppendNew, History, Replace
+from airflow_incload.core.ownership import STREAM
+from airflow_incload.core.partition import IntoPartition
+from airflow_incload.core.schema import MOMENTS
+from airflow_incload.engines import statements
+from airflow_incload.ledger.partitions import within
+from airflow_incload.write.context import Context
+from airflow_incload.write.plan import Plan
+
+
+def check_request(ctx: Context) -> None:
+    """Before any row is read."""
+    if ctx.layout.pairs or isinstance(ctx.options.mode, Replace):
+        for guard in (_mode, _edits, _own_columns, _sharing, _deletes):
+            if refusal := guard(ctx):
+                raise RefusedError(f"{refusal}; nothing was loaded.")
+
+
+def _mode(ctx: Context) -> str | None:
+    mode, reading, keys = ctx.options.mode, ctx.header.reading, ctx.layout.keys
+    primary_key = ", ".join(ctx.existing.key) if ctx.existing and ctx.existing.unique_on(keys) else None
+    if isinstance(mode, Replace) and not reading.complete:
+        return (
+            f"{ctx.name}: this batch is only a part of the source ({reading.range}), and replacing the table with it "
+            "would lose the rest. Extract without a cursor or a dedupe, or use IncrementalLoadOperator"
+        )
+    if isinstance(mode, History) and primary_key:
+        return (
+            f"{ctx.name} has a primary key on {primary_key}, so it cannot hold two versions of a row. "
+            "Drop that key or load another table"
+        )
+    if isinstance(mode, AppendNew) and mode.keep_duplicates and primary_key:
+        return f"{ctx.name} has a primary key on {primary_key}, so it cannot keep duplicates"
+    if mode.appends and not mode.reads_everything and reading.by_row_version and not ctx.header.schema.key:
+        return (
+            f"{ctx.name}: a row read again by its version looks like an equal, new one. "
+            "Append by a cursor column, or read the source's primary key too"
+        )
+    return None
+
+
+def _edits(ctx: Context) -> str | None:
+    mode = ctx.options.mode
+    if ctx.edits and mode.name not in KEEP_EDITS:
+        return f"{ctx.name} has edited cells, which {mode.name} cannot keep. Revert them first"
+    if ctx.edits and isinstance(mode, Replace) and not mode.discard_edits:
+        return f"{ctx.name} has edited cells, which replacing it would discard. Revert them or set discard_edits"
+    return None
+
+
+def _own_columns(ctx: Context) -> str | None:
+    mode, schema = ctx.options.mode, ctx.header.schema
+    if isinstance(mode, History) and (taken := schema.find(mode.valid_from) or schema.find(mode.valid_to)):
+        return (
+            f"{ctx.name}: the source has a column {taken.name} of its own. Name history's columns otherwise, "
+            "with History(valid_from=..., valid_to=...)"
+        )
+    needed = {LOAD_NUMBER: ctx.target.track_changes, STREAM: ctx.is_shared, FILE: ctx.header.reading.carries_file}
+    if name := next((name for name, is_needed in needed.items() if is_needed and schema.find(name)), None):
+        return f"{ctx.name} needs a column {name} of its own, but its source has one too. Leave that out of the source"
+    return None
+
+
+def _sharing(ctx: Context) -> str | None:
+    state, origin = ctx.state, ctx.header.origin
+    others = ctx.ownership.other_sources if state is None else ()
+    if other := next((other for other in others if other.exclusive or ctx.target.exclusive), None):
+        return (
+            f"{ctx.name} is loaded from {other.stream.source.label}, and this stream would merge "
+            f"{ctx.header.stream.source.label} into it. Load another table or, to merge them, name this one for both"
+        )
+    moved = state and state.origin and origin and not state.origin.overlaps(origin)
+    moved = moved and ctx.header.stream.name not in ctx.header.recognised
+    if state and moved and not (state.was_loaded_by(ctx.db.run.caller) or state.position.rewound):
+        return (
+            f"{ctx.name}: the task {state.task_id} loads the stream {state.stream.name} from another source. "
+            "Give each source its own stream name or, if the source has moved, reset the stream"
+        )
+    return None
+
+
+def _deletes(ctx: Context) -> str | None:
+    keys = ctx.layout.source_names(ctx.layout.keys)
+    if ctx.options.deletes and (changed := next((name for name in keys if name in ctx.derived), None)):
+        return (
+            f"{ctx.name}: the transform changes the key {changed}, so deletes would not find the table's rows in the "
+            "source. Change the key in the source's query instead"
+        )
+    return None
+
+
+def check_plan(ctx: Context, plan: Plan) -> None:
+    _check_delete_share(ctx, plan)
+    _check_not_emptied(ctx, plan)
+    _check_partition_bounds(ctx, plan)
+    if ctx.existing and plan.rows.count and (ctx.options.mode.needs_keys or plan.rows.updates):
+        _check_fixed_columns(ctx, plan)
+        _check_time_keys(ctx, plan)
+
+
+def _check_delete_share(ctx: Context, plan: Plan) -> None:
+    deletes, share = plan.deletes, ctx.options.max_delete_share
+    if not (deletes and deletes.count and deletes.among) or share >= 1:
+        return
+    if deletes.source_is_empty or deletes.count > share * deletes.among:
+        found = "no rows at all" if deletes.source_is_empty else f"lost {deletes.count:,} of {deletes.among:,} rows"
+        raise RefusedError(
+            f"{ctx.name}: the source has {found}, and max_delete_share is {share}. "
+            "If that is right, run once with max_delete_share=1; nothing was changed."
+        )
+
+
+def _check_not_emptied(ctx: Context, plan: Plan) -> None:
+    mode, counts = ctx.options.mode, plan.counts
+    if isinstance(mode, Replace | IntoPartition) and counts.deleted and counts.read == counts.rejected:
+        what = f"the partition {ctx.partition}" if ctx.partition else "the table"
+        if not mode.allow_empty:
+            raise RefusedError(
+                f"{ctx.name}: the source has no rows. Set allow_empty to empty {what}; nothing was loaded."
+            )
+
+
+def _check_partition_bounds(ctx: Context, plan: Plan) -> None:
+    if isinstance(mode := ctx.options.mode, IntoPartition) and mode.slice and mode.stores_rows and plan.rows.count:
+        is_inside = statements.flag(within(ctx.db, plan.rows.table, ctx.layout.schema, mode.slice))
+        if strays := ctx.db.sql.scalar(statements.count(plan.rows.table, is_inside == 0)):
+            raise DataError(
+                f"{ctx.name}: {strays:,} of the rows lie outside the partition {mode.slice}. "
+                "Filter the source to match it; nothing was loaded."
+            )
+
+
+def _check_fixed_columns(ctx: Context, plan: Plan) -> None:
+    for column in ctx.layout.columns if plan.rows.updates and not plan.keeps_versions else ():
+        others = [name for name in ctx.layout.names if name != column.name]
+        if column.fixed and ctx.compare.count_matches(
+            plan.rows, ctx.matches, ctx.compare.differs(plan.rows.table, but=others)
+        ):
+            raise DataError(
+                f"{ctx.name}.{column.name} is GENERATED ALWAYS AS IDENTITY, so it cannot take the source's new value. "
+                "Make it GENERATED BY DEFAULT; nothing was loaded."
+            )
+
+
+def _check_time_keys(ctx: Context, plan: Plan) -> None:
+    """Where times are text, someone else's 10:00:00 would not match our 10:00:00.000000."""
+    for name in ctx.layout.keys if ctx.db.can.times_are_text and (ctx.state is None or ctx.loss) else ():
+        type_, stored, incoming = ctx.layout.column(name).type, ctx.compare.stored(name), plan.rows.table.c[name]
+        if type_.kind in MOMENTS and not isinstance(stored, sa.Null):
+            alike = ctx.db.dialect.among(stored, incoming, type_)
+            if other := ctx.db.sql.scalar(sa.select(stored).where(alike, stored.not_in(sa.select(incoming))).limit(1)):
+                raise DataError(
+                    f"{ctx.name}.{name} is a key, and spells its times as {other!r}, which the source's would not "
+                    "match. Write them as a load into a new table does; nothing was loaded."
+                )

@@ -1,0 +1,59 @@
+"""A load, from the batch to its commit: stage, plan, guards, commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from airflow_incload.core.batch import Batch
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.ports import Reader
+from airflow_incload.core.recheck import likely_cause
+from airflow_incload.core.results import LoadResult
+from airflow_incload.engines import statements
+from airflow_incload.write import guards
+from airflow_incload.write.commit import commit
+from airflow_incload.write.context import Context, TargetTable, lock_and_read
+from airflow_incload.write.deletes import with_deletes
+from airflow_incload.write.modes.append import append, append_higher, append_new
+from airflow_incload.write.modes.history import history
+from airflow_incload.write.modes.partition import into_partition
+from airflow_incload.write.modes.replace import replace_all
+from airflow_incload.write.modes.upsert import upsert
+from airflow_incload.write.plan import Plan
+from airflow_incload.write.stage import stage
+
+MODES: dict[str, Callable[[Context, Plan], Plan]] = {
+    "upsert": upsert,
+    "append": append,
+    "append_new": append_new,
+    "append_higher": append_higher,
+    "replace": replace_all,
+    "history": history,
+    "partition": into_partition,
+}
+
+
+def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
+    """``source`` is asked for its keys if the load follows deletes."""
+    if (mode := MODES.get(options.mode.name)) is None:
+        raise RefusedError(f"This target has no mode {options.mode.name}; nothing was loaded.")
+    ctx = lock_and_read(target, batch.header, options)
+    guards.check_request(ctx)
+    plan = stage(ctx, batch)
+    if ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
+        plan = mode(ctx, plan)
+    if options.deletes and source and ctx.existing and ctx.layout.pairs:
+        plan = with_deletes(ctx, plan, source)
+    plan = with_late_count(ctx, plan)
+    guards.check_plan(ctx, plan)
+    return commit(ctx, plan)
+
+
+def with_late_count(ctx: Context, plan: Plan) -> Plan:
+    if not (ctx.header.reading.late and ctx.layout.cursor):
+        return plan
+    if late := int(ctx.db.sql.scalar(statements.count(plan.rows.table, ctx.is_late(plan.rows.table)))):
+        plan = plan.noting(f"{late:,} of the rows appeared below the watermark, {likely_cause(ctx.cursor_kind)}")
+    return replace(plan, left_out=plan.left_out.plus(late=late))

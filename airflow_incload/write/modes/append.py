@@ -1,0 +1,152 @@
+"""The modes that only add rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import cast
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE
+from airflow_incload.core.errors import DataError, RefusedError, TransientError
+from airflow_incload.core.modes import AppendHigher, AppendNew
+from airflow_incload.core.schema import Kind
+from airflow_incload.core.watermark import Position
+from airflow_incload.engines.statements import Expr, bind
+from airflow_incload.ledger.tables import RECEIPTS
+from airflow_incload.write.compare import Rows
+from airflow_incload.write.context import Context
+from airflow_incload.write.modes.upsert import latest_per_key, with_edits
+from airflow_incload.write.plan import Plan
+from airflow_incload.write.rejects import RejectChanges
+from airflow_incload.write.retention import without_aged, without_expired, without_tombstoned
+from airflow_incload.write.stage import known_by
+from airflow_incload.write.stager import UNSURE
+
+
+def append(ctx: Context, plan: Plan) -> Plan:
+    plan = replace(plan, indexes=[[ctx.layout.cursor]] if ctx.layout.cursor else [])
+    return without_aged(ctx, not_yet_appended(ctx, plan))
+
+
+def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
+    """Staging has dropped the rows on record as delivered. Where there is no record, the table decides."""
+    header, mode = ctx.header, ctx.options.mode
+    is_retry = False
+    if not (header.replays or (header.reading.rereads and mode.stores_rows)):
+        plan, is_retry = _once(ctx, plan)
+    if is_retry and not ctx.loss:
+        plan = replace(plan, intake=replace(plan.intake, rejects=RejectChanges()))
+        return plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "unchanged").noting(
+            "these rows were already loaded"
+        )
+    is_recount = header.start.position.rewound or (header.reading.rereads and header.reading.files is not None)
+    if is_recount and ctx.state and plan.rows.count and not mode.stores_rows:
+        plan = plan.noting("this stream stores no rows, so those that were read before are registered anew")
+    # A table that Replace or someone else filled may have any of the rows.
+    takes_over = not any(state.appends and not state.retired for state in ctx.states.values())
+    if not (mode.stores_rows and plan.rows.count and (header.reading.rereads or takes_over or is_retry)):
+        return plan
+    if UNSURE not in plan.rows.table.c:
+        return _beyond_the_table(ctx, plan)
+    compare, staged = ctx.compare, plan.rows
+    if not ctx.db.sql.exists(staged.table, is_unsure := staged.table.c[UNSURE] == 1):
+        return plan
+    plan = _beyond_the_table(
+        ctx, replace(plan, rows=compare.derive(sa.select(*compare.values(staged.table)).where(is_unsure)))
+    )
+    new = sa.select(*compare.values(staged.table)).where(~is_unsure)
+    added = ctx.db.bulk.insert_from(plan.rows.table, ctx.layout.names, new)
+    return replace(plan, rows=Rows(plan.rows.table, plan.rows.count + added))
+
+
+def _once(ctx: Context, plan: Plan) -> tuple[Plan, bool]:
+    """File a key for a batch whose rows cannot be told from equal ones that are rightly there. True if it is filed."""
+    header = ctx.header
+    # A source without a position gives all its rows again on a retry, in a new batch.
+    key = header.idempotency_key if header.reading.position == Position() else header.id
+    if ctx.state and ctx.ledger.count(RECEIPTS, receipt=key):
+        return plan, True
+    if key == header.id and ctx.state and ctx.state.load_id != header.start.load_id:
+        raise TransientError(
+            f"{ctx.name}: another load of this source was committed after this batch was read, so some of its rows "
+            "may be there already. Run the extraction again; nothing was loaded."
+        )
+    return replace(plan, idempotency_key=key), False
+
+
+def _beyond_the_table(ctx: Context, plan: Plan) -> Plan:
+    """If the batch has three equal rows and the table has one, two are added."""
+    rows, names = plan.rows, compared(ctx)
+    if ctx.state is None and not ctx.header.stream.is_named:
+        _refuse_if_uncertain(ctx, rows, names)
+    fresh = ctx.compare.surplus(rows, names, _may_be_delivered(ctx))
+    if (doubt := ctx.header.reading.doubt) and fresh.count < rows.count and ctx.existing and not ctx.existing.key:
+        raise RefusedError(f"{ctx.name} has rows equal to some that were read. {doubt}")
+    return without_tombstoned(ctx, plan.keeping(fresh, "unchanged"))
+
+
+def compared(ctx: Context, every_value: bool = False) -> list[str]:
+    """The table's columns by which a row that is read again is found there."""
+    stored_as = {source.name: target.name for source, target in ctx.layout.pairs}
+    known = [column.name for column in known_by(ctx)]
+    if every_value or any(stored_as[name] in ctx.computed for name in known):
+        known = [name for name in stored_as if name not in ctx.derived]
+    names = [stored_as[name] for name in known if name in ctx.first_columns and stored_as[name] not in ctx.computed]
+    names = [name for name in names if ctx.existing and ctx.existing.find(name)]
+    return [*names, FILE] if ctx.header.reading.by_file and FILE in stored_as else names
+
+
+def _may_be_delivered(ctx: Context) -> Expr:
+    """Of the rows that nobody claims, those above this stream's highest cursor are not its own."""
+    name, highest = ctx.ordering_cursor, ctx.state and ctx.state.highest
+    if not (ctx.is_shared and name and ctx.existing) or highest is None or ctx.ownership.same_source:
+        return ctx.may_be_ours
+    stored, order = ctx.compare.stored(name), ctx.compare.order
+    return sa.and_(ctx.may_be_ours, sa.or_(ctx.is_ours, stored.is_(None), order(stored) <= order(bind(highest))))
+
+
+def _refuse_if_uncertain(ctx: Context, rows: Rows, names: list[str]) -> None:
+    for other in ctx.ownership.uncertain:
+        theirs = ctx.stored_owner == bind(other.owner or other.stream.name)
+        if ctx.compare.surplus(rows, names, theirs).count < rows.count:
+            raise RefusedError(
+                f"{ctx.name} has rows from the stream {other.stream.name} that equal some of these, and both read "
+                f"the same source. If this is that stream, edited, set stream='{other.stream.name}'. If these are "
+                "other rows, set stream to a new name; nothing was loaded."
+            )
+
+
+def append_new(ctx: Context, plan: Plan) -> Plan:
+    if cast("AppendNew", ctx.options.mode).keep_duplicates:
+        plan = replace(plan, indexes=[ctx.layout.keys], rows=ctx.compare.normalised(plan.rows))
+    else:
+        plan = with_edits(ctx, latest_per_key(ctx, replace(plan, key=ctx.layout.keys)))
+    return without_expired(ctx, plan.keeping(ctx.compare.unseen(plan.rows, ctx.matches), "unchanged"))
+
+
+def append_higher(ctx: Context, plan: Plan) -> Plan:
+    names = cast("AppendHigher", ctx.options.mode).fields
+    fields = [ctx.header.schema.get(name, f"{ctx.name}: the field") for name in names]
+    stored_as = {source.name: target.name for source, target in ctx.layout.pairs}
+    above = [_above_maximum(ctx, plan.rows, stored_as.get(each.name, each.name), each.type.kind) for each in fields]
+    plan = replace(plan, indexes=[[stored_as[each.name] for each in fields[:1] if each.name in stored_as]])
+    return without_expired(ctx, plan.keeping(ctx.compare.subset(plan.rows, *above), "skipped"))
+
+
+def _above_maximum(ctx: Context, rows: Rows, name: str, kind: Kind) -> Expr:
+    dialect, stored = ctx.db.dialect, ctx.compare.stored(name)
+    if name not in rows.table.c or isinstance(stored, sa.Null) or not ctx.db.sql.exists(ctx.table, stored.is_not(None)):
+        if rows.count and not (name in rows.table.c and ctx.db.sql.exists(rows.table, rows.table.c[name].is_not(None))):
+            raise DataError(
+                f"{ctx.name}: the field {name} is NULL in every row, so append_higher cannot tell which rows are "
+                "new. Choose a field that has values; nothing was loaded."
+            )
+        return sa.true()
+    incoming, column = rows.table.c[name], ctx.layout.column(name)
+    if kind is Kind.TEXT:  # by code point, on every engine
+        highest = sa.select(sa.func.max(dialect.exact(stored, column.type))).scalar_subquery()
+        return dialect.exact(incoming, column.type) > highest
+    if not (top := ctx.db.bulk.records(dialect.top(sa.select(stored), stored, column.type, kind), [column])):
+        return sa.true()
+    return dialect.ordered(incoming, column.type, kind) > dialect.ordered(bind(top[0][name]), column.type, kind)

@@ -1,0 +1,34 @@
+"""History: every version of a row, with the time from and until which it was current."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import cast
+
+import sqlalchemy as sa
+
+from airflow_incload.core.modes import History
+from airflow_incload.core.schema import TIMESTAMPTZ
+from airflow_incload.write.context import Context
+from airflow_incload.write.modes.upsert import changes_only, latest_per_key
+from airflow_incload.write.plan import Plan
+
+
+def history(ctx: Context, plan: Plan) -> Plan:
+    """Retention leaves current versions alone, so it keeps none out either."""
+    return new_versions(ctx, latest_per_key(ctx, plan), cast("History", ctx.options.mode))
+
+
+def new_versions(ctx: Context, plan: Plan, mode: History) -> Plan:
+    valid_from, valid_to = (ctx.own_column(name, TIMESTAMPTZ) for name in (mode.valid_from, mode.valid_to))
+    plan = replace(
+        plan, indexes=[ctx.layout.keys], ended_at=valid_to, keeps_versions=True, constants={valid_from: ctx.moment}
+    )
+    compare, rows, cursor = ctx.compare, plan.rows.table, ctx.layout.cursor
+    if ctx.conflict.stale:  # a touched row keeps its old cursor here, so that cannot tell which version is newer
+        return plan.keeping(compare.unseen(plan.rows, ctx.matches), "older")
+    differs = compare.differs(rows, but=[cursor, *ctx.computed])
+    if ctx.computed and ctx.ordering_cursor and not ctx.header.repairs:  # only the cursor shows a change in those
+        others = [name for name in ctx.layout.names if name != cursor]
+        differs = sa.or_(differs, sa.and_(compare.differs(rows, but=[cursor]), compare.differs(rows, but=others)))
+    return changes_only(ctx, plan, differs, compare.stored(valid_to.name).is_(None))

@@ -1,0 +1,91 @@
+"""Loads into a new partition, onto an existing one, or over one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import cast
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE
+from airflow_incload.core.cursor import now
+from airflow_incload.core.partition import LONGEST_NAME, PARTITION, IntoPartition, Partition, check_entry
+from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.ledger.partitions import Partitions, member
+from airflow_incload.write.context import Context
+from airflow_incload.write.deletes import deleting
+from airflow_incload.write.modes.append import not_yet_appended
+from airflow_incload.write.plan import Plan
+from airflow_incload.write.retention import without_aged
+
+
+def into_partition(ctx: Context, plan: Plan) -> Plan:
+    mode, name = cast("IntoPartition", ctx.options.mode), ctx.partition or ""
+    plan = _with_losses(ctx, plan)
+    existing = Partitions(ctx.ledger).find(name)
+    if lost := next((each for each in plan.lost_partitions if each.name == name), None):
+        existing = lost if lost.rows else None
+    check_entry(ctx.name, mode, ctx.header, existing)
+    partition = _continued(ctx, mode, existing)
+    if mode.level == "addressed":  # no row is read, so the watermark stays
+        return replace(plan, partition=partition, holds_position=True)
+    plan = _shaped(ctx, mode, plan)
+    if mode.action != "overwrite":
+        plan = not_yet_appended(ctx, plan)
+    elif existing and existing.read_at > ctx.header.reading.read_at:  # reads of other partitions overlap freely
+        return plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "older")
+    elif ctx.existing and mode.stores_rows:
+        plan = replace(plan, deletes=deleting(ctx, member(ctx.db, ctx.table, ctx.existing, partition)))
+    plan = without_aged(ctx, plan)
+    if mode.action == "overwrite" or plan.rows.count or plan.intake.rejects.any:
+        return replace(plan, partition=_profiled(ctx, plan, partition))
+    return plan
+
+
+def _with_losses(ctx: Context, plan: Plan) -> Plan:
+    if ctx.state and ctx.existing and not ctx.loss and not ctx.header.start.position.rewound:
+        return plan
+    shrunk = Partitions(ctx.ledger).shrunk(ctx.table, ctx.existing)
+    for before, rows in shrunk:
+        plan = plan.noting(f"the partition {before.name} has lost {before.rows - rows:,} of its {before.rows:,} rows")
+    return replace(plan, lost_partitions=[replace(before, rows=rows) for before, rows in shrunk])
+
+
+def _continued(ctx: Context, mode: IntoPartition, existing: Partition | None) -> Partition:
+    header = ctx.header
+    columns = {column.name: column.type for column in header.schema.columns}
+    new = Partition(
+        ctx.partition or "",
+        mode.level,
+        now(),
+        now(),
+        header.idempotency_key,
+        columns,
+        header.reading.newest,
+        mode.slice,
+    )
+    if existing is None:
+        return new
+    if mode.action == "overwrite":
+        return replace(new, created_at=existing.created_at, idempotency_key=existing.idempotency_key)
+    read_at = max(existing.read_at, new.read_at)
+    return replace(existing, updated_at=now(), read_at=read_at, columns=existing.columns | columns)
+
+
+def _shaped(ctx: Context, mode: IntoPartition, plan: Plan) -> Plan:
+    if mode.slice:
+        by = ctx.layout.schema.get(mode.slice.column, "The partition's column").name
+    else:
+        by, column = PARTITION, ctx.own_column(PARTITION, ColumnType(Kind.TEXT, LONGEST_NAME))
+        plan = replace(plan, constants={column: ctx.partition})
+    return replace(plan, indexes=[[name] for name in dict.fromkeys([by, ctx.layout.cursor]) if name])
+
+
+def _profiled(ctx: Context, plan: Plan, partition: Partition) -> Partition:
+    from airflow_incload.core.profile import Profiler  # it imports pandas
+
+    columns = [column for column in ctx.layout.columns if column.name != FILE]
+    profiler = Profiler(partition, columns)
+    for chunk in ctx.db.bulk.read(sa.select(*(plan.rows.table.c[column.name] for column in columns)), columns):
+        profiler.add(chunk)
+    return profiler.partition()

@@ -1,0 +1,107 @@
+"""Upsert: insert new keys, update changed rows and leave the rest alone. The other modes with keys use its steps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from airflow_incload.core.modes import DELETED_AT
+from airflow_incload.core.schema import TIMESTAMPTZ
+from airflow_incload.engines.statements import Expr, Table, flag
+from airflow_incload.write.context import Context
+from airflow_incload.write.edits import Edits
+from airflow_incload.write.plan import Plan
+from airflow_incload.write.retention import without_expired
+
+
+def upsert(ctx: Context, plan: Plan) -> Plan:
+    mark = ctx.own_column(DELETED_AT, TIMESTAMPTZ) if ctx.options.deletes == "soft" else None
+    plan = replace(plan, key=ctx.layout.keys, ended_at=mark)
+    if ctx.layout.cursor in ctx.layout.keys and len(ctx.layout.keys) > 1:
+        plan = plan.noting(
+            f"the keys include the cursor {ctx.layout.cursor}, so each version of a row is a row of its own"
+        )
+    plan = with_edits(ctx, latest_per_key(ctx, plan))
+    plan = changes_only(ctx, plan, differs(ctx, plan.rows.table))
+    return without_expired(ctx, plan)
+
+
+def latest_per_key(ctx: Context, plan: Plan) -> Plan:
+    """One row for each key, written as the table writes that key."""
+    compare, keys = ctx.compare, ", ".join(ctx.layout.keys)
+    latest = plan.rows if ctx.is_unique else compare.latest(plan.rows)
+    plan = plan.keeping(compare.normalised(latest), "duplicates")
+    if folded := plan.left_out.duplicates + _takeovers(ctx, plan) if _has_other_key(ctx) else 0:
+        plan = plan.noting(
+            f"{folded:,} distinct rows of the source were folded into others, because the keys ({keys}) are not "
+            f"its primary key ({', '.join(ctx.header.schema.key)})"
+        )
+    if ctx.existing and ctx.is_shared and (shared := compare.count_matches(plan.rows, ~ctx.may_be_ours, ctx.matches)):
+        plan = replace(plan, left_out=plan.left_out.plus(shared=shared))
+        plan = plan.noting(f"{shared:,} of the keys ({keys}) were delivered by another source too, and share one row")
+    return plan
+
+
+def _has_other_key(ctx: Context) -> bool:
+    schema = ctx.header.schema
+    return schema.unique and not set(schema.key) <= set(ctx.layout.source_names(ctx.layout.keys))
+
+
+def _takeovers(ctx: Context, plan: Plan) -> int:
+    """How many rows meet another of the source's rows under their key."""
+    others = [target.name for source, target in ctx.layout.pairs if source.name not in ctx.header.schema.key]
+    return ctx.compare.count_matches(plan.rows, ctx.compare.differs(plan.rows.table, but=others)) if ctx.existing else 0
+
+
+def with_edits(ctx: Context, plan: Plan) -> Plan:
+    if not ctx.edits:
+        return plan
+    table = plan.rows.table
+    is_outdated = sa.and_(ctx.compare.same_key(ctx.table, table), flag(is_newer(ctx, table)) == 0)
+    is_current = ~sa.exists(sa.select(sa.literal_column("1")).select_from(ctx.table).where(is_outdated))
+    return replace(plan, edits=Edits.of(ctx).lay_over(table, is_current if ctx.existing else sa.true()))
+
+
+def differs(ctx: Context, rows: Table) -> Expr:
+    """A row also differs if it was marked as deleted, or last came from another source."""
+    cursor, computed = ctx.layout.cursor, ctx.computed
+    # Without a cursor to show a change, a needless rewrite of a computed column is better than a missed one.
+    ignored = computed if ctx.ordering_cursor or ctx.header.repairs else [cursor] * (cursor in computed)
+    returns = ctx.table.c[DELETED_AT].is_not(None) if ctx.has(DELETED_AT) else sa.false()
+    changes_owner = sa.false() if ctx.header.repairs or not ctx.is_shared else flag(ctx.is_ours) == 0
+    return sa.or_(ctx.compare.differs(rows, but=ignored), returns, changes_owner)
+
+
+def changes_only(ctx: Context, plan: Plan, differs: Expr, *among: Expr) -> Plan:
+    """The rows that are new, or that differ from the stored one and are newer."""
+    if ctx.existing is None:
+        return plan
+    stored, newer = sa.and_(ctx.matches, *among), is_newer(ctx, plan.rows.table)
+    older = 0 if newer is sa.true() else ctx.compare.count_matches(plan.rows, stored, differs, flag(newer) == 0)
+    plan = plan.keeping(ctx.compare.changes(plan.rows, sa.and_(differs, newer), stored), "unchanged")
+    return replace(plan, among=[stored], left_out=plan.left_out.plus(unchanged=-older, older=older))
+
+
+def is_newer(ctx: Context, rows: Table) -> Expr:
+    """Whether an incoming row may replace the stored one.
+
+    The later read of a source is the truth. Cursors decide only where the source hands over old versions too, or
+    where the stored row is from a read that cannot be put in order with this one.
+    """
+    header, reading, name, order = ctx.header, ctx.header.reading, ctx.ordering_cursor, ctx.compare.order
+    if name is None or isinstance(ctx.compare.stored(name), sa.Null):
+        return sa.false() if ctx.conflict.stale else sa.true()
+    incoming, stored = order(rows.c[name]), order(ctx.table.c[name])
+    if ctx.conflict.stale:  # the later read saw each row that changed as it is, whatever its cursor says
+        return sa.false() if reading.current and not header.window else incoming > stored
+    by_cursor = sa.or_(incoming >= stored, incoming.is_(None), stored.is_(None))
+    if header.repairs:
+        return sa.true()
+    overlaps = any(other.read_at > reading.read_at for other in ctx.ownership.same_source)
+    if not reading.current or overlaps or (header.window and not ctx.is_unique):
+        return by_cursor
+    is_truth = ctx.is_ours
+    if reading.late and not ctx.is_unique:  # a late row may be an old version of its key
+        is_truth &= flag(ctx.is_late(rows)) == 0
+    return is_truth if is_truth is sa.true() else sa.or_(is_truth, by_cursor)

@@ -1,0 +1,167 @@
+"""Keeps one entry in the reject list for each row that the source has broken now."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.batch import Chunks
+from airflow_incload.core.errors import ConfigError, DataError
+from airflow_incload.core.partition import IntoPartition
+from airflow_incload.core.rejects import SHOWN, Rejected, in_words
+from airflow_incload.core.spool import Spool
+from airflow_incload.core.values import array_to_text, cells_to_text
+from airflow_incload.ledger.rejects import ListedReject, as_chunk, listed_rejects, record_digest
+from airflow_incload.write.context import Context
+
+Fields = dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class RejectChanges:
+    added: Chunks = ()
+    dropped: tuple[ListedReject, ...] = ()
+    any: bool = False
+
+
+class RejectList:
+    """Goes through one batch. A row is the same as a listed one if it has its key or, without a key, its values."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx, self.reading, mode = ctx, ctx.header.reading, ctx.options.mode
+        self.partition = ctx.partition  # now, since the connection is busy while the rows go by
+        self.listed = {entry.id: entry for entry in listed_rejects(ctx.ledger, ctx.header.stream.name)}
+        # Where each run appends all rows anew, an equal row is another row.
+        self._is_snapshot = mode.appends and (mode.reads_everything or not self.reading.rereads)
+        self._keys = [] if self._is_snapshot or ctx.header.replays else ctx.layout.source_names(ctx.layout.keys)
+        self._dropped = {*ctx.header.replays, *self.reading.gone_rejects}
+        self._by_key: dict[Hashable, list[tuple[str, str | None]]] = defaultdict(list)
+        self._by_values: dict[Hashable, list[str]] = defaultdict(list)
+        for entry in self.listed.values():
+            self._dropped |= {entry.id} if self._is_read_whole(entry) else set()
+            if key := self._key(entry.fields):
+                self._by_key[key].append((entry.id, self._cursor(entry.fields)))
+            if self._may_recur(entry):
+                for likeness in self._likenesses(entry):
+                    self._by_values[likeness].append(entry.id)
+        self._matched: set[str] = set()
+        self._added, self._turns, self._new = Spool(), Counter[str](), 0
+        self._first: list[Rejected] = []
+
+    def _is_read_whole(self, entry: ListedReject) -> bool:
+        """Whether this batch has the entry's row, if the source still has it."""
+        mode, files = self.ctx.options.mode, self.reading.files
+        if isinstance(mode, IntoPartition) and mode.reads_everything:
+            return entry.partition == self.partition
+        if files is not None and self._is_above(self.reading.start, self._cursor(entry.fields)):
+            return False
+        if files is not None and entry.row.origin.rsplit(" ", 2)[0] in files:
+            return entry.row.file in (None, files[entry.row.origin.rsplit(" ", 2)[0]])
+        is_in_file = files is not None and entry.row.file is not None and entry.row.file in files.values()
+        return is_in_file or (self.reading.complete and not self._is_snapshot)
+
+    def _may_recur(self, entry: ListedReject) -> bool:
+        by_cursor = self.reading.files is None and not self._is_snapshot
+        return not self.ctx.header.replays and (by_cursor or self._is_read_whole(entry))
+
+    def _key(self, fields: Fields) -> tuple[str | None, ...] | None:
+        key = tuple(fields.get(name) for name in self._keys)
+        return key if key and None not in key else None
+
+    def _cursor(self, fields: Fields) -> str | None:
+        return fields.get(self.reading.cursor.name) if self.reading.cursor else None
+
+    def _likenesses(self, entry: ListedReject) -> list[Hashable]:
+        """The digest outlives a correction by hand, and the values outlive a new column."""
+        values = tuple(entry.fields.get(name) for name in self.ctx.first_columns if name not in self.ctx.derived)
+        return [entry.digest, *([values] if any(values) else [])]
+
+    def see(self, chunk: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:
+        entries = {row: self._entry(each) for row, each in rejected.items()}
+        added = []
+        for row, fields in sorted({**self._with_listed_keys(chunk, entries), **dict.fromkeys(entries)}.items()):
+            if fields is not None:
+                self._supersede(fields)
+            elif self._is_news(entries[row]):
+                added.append(entries[row])
+        if added:
+            self._added.add(as_chunk(added))
+        if self._new > (limit := self.ctx.options.max_rejects) and not 0 < limit < 1:
+            raise self._refusal()
+
+    def _entry(self, row: Rejected) -> ListedReject:
+        # Some engines cannot store a NUL byte, which is one reason to be here.
+        row = replace(row, **{name: text.replace("\0", r"\u0000") for name, text in vars(row).items() if text})
+        digest = record_digest(self.ctx.header.stream.name, row.record)
+        while True:
+            self._turns[digest] += 1
+            if (id_ := f"{digest}-{self._turns[digest]}{f'@{row.file}' if row.file else ''}") not in self.listed:
+                return ListedReject(id_, row, self.partition)
+
+    def _with_listed_keys(self, chunk: pa.RecordBatch, entries: dict[int, ListedReject]) -> dict[int, Any]:
+        """The keys and cursors of the rows that may be later versions of rejected ones."""
+        keys: list[Any] = [*self._by_key, *filter(None, (self._key(entry.fields) for entry in entries.values()))]
+        if not keys:
+            return {}
+        rows = pc.indices_nonzero(pc.is_in(array_to_text(chunk[self._keys[0]]), pa.array([key[0] for key in keys])))
+        names = dict.fromkeys([*self._keys, *([self.reading.cursor.name] if self.reading.cursor else [])])
+        return dict(zip(rows.to_pylist(), cells_to_text(chunk.select(list(names)).take(rows)).to_pylist(), strict=True))
+
+    def _supersede(self, fields: Fields) -> list[str]:
+        """Drop the entries of earlier versions of a row, so that no replay puts one over it."""
+        entries = self._by_key.get(self._key(fields), [])
+        older = [id_ for id_, cursor in entries if not self._is_later(cursor, self._cursor(fields))]
+        entries[:] = [entry for entry in entries if entry[0] not in older]
+        self._dropped.update(older)
+        return older
+
+    def _is_later(self, one: str | None, other: str | None) -> bool:
+        return not (self.reading.current and self.ctx.is_unique) and self._is_above(one, other)
+
+    def _is_above(self, one: Any, other: Any) -> bool:
+        try:
+            return bool((cursor := self.reading.cursor) and cursor.parse(one, "") > cursor.parse(other, ""))
+        except (ConfigError, TypeError, ArithmeticError):
+            return False
+
+    def _is_news(self, entry: ListedReject) -> bool:
+        """Whether to add it. An entry that has this very record stays as it is, with any correction."""
+        earlier = [id_ for id_ in self._supersede(entry.fields) if id_ in self.listed]
+        earlier += [id_ for likeness in self._likenesses(entry) for id_ in self._by_values.get(likeness, ())]
+        earlier = [
+            id_ for id_ in earlier if id_ not in self._matched and self.listed[id_].row.file in (None, entry.row.file)
+        ]
+        match = self.listed[min(earlier, key=lambda id_: self.listed[id_].digest != entry.digest)] if earlier else None
+        stays = match is not None and match.digest == entry.digest
+        if match is None:
+            self._new, self._first = self._new + 1, [*self._first, entry.row][:SHOWN]
+        else:
+            self._matched.add(match.id)
+            (self._dropped.discard if stays else self._dropped.add)(match.id)
+        if key := self._key(entry.fields):
+            self._by_key[key].append((match.id if match and stays else entry.id, self._cursor(entry.fields)))
+        return not stays
+
+    def changes(self, read: int) -> RejectChanges:
+        """Once every chunk has been seen. Only rows that no earlier load had rejected count against the limit."""
+        if self.ctx.conflict.stale and not self.ctx.header.is_aside:
+            return RejectChanges()  # the later read has found those that are still broken
+        if 0 < (limit := self.ctx.options.max_rejects) < 1 and self._new > limit * read:
+            raise self._refusal()
+        dropped = tuple(entry for id_, entry in self.listed.items() if id_ in self._dropped)
+        return RejectChanges(self._still_current(), dropped, bool(dropped or self._added.rows))
+
+    def _still_current(self) -> Iterator[pa.RecordBatch]:
+        for chunk in self._added:
+            yield chunk.filter(pc.invert(pc.is_in(chunk["reject_id"], pa.array(list(self._dropped), pa.string()))))
+
+    def _refusal(self) -> DataError:
+        limit = self.ctx.options.max_rejects
+        advice = f"raise max_rejects (now {limit})" if limit else "set max_rejects to set them aside"
+        found = in_words(self.ctx.ledger.target_table, self._first, self._new)
+        return DataError(f"{found} Fix them, change the target column or {advice}; nothing was loaded.")

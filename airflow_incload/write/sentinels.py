@@ -1,0 +1,126 @@
+"""Notices a table that was emptied or restored behind the ledger's back, by a few rows that each load wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import sqlalchemy as sa
+
+from airflow_incload.core.facts import Loss, Sentinel
+from airflow_incload.core.ownership import STREAM
+from airflow_incload.core.schema import Column, Kind, Schema, TableName
+from airflow_incload.core.watermark import StreamState, earlier
+from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Sql, Table, bind
+
+MOST = 30
+"""For a stream. A restore from before the oldest of them makes it read everything."""
+
+
+def usable(columns: Sequence[Column]) -> list[Column]:
+    """Those whose values come back from Python as they went."""
+    finer = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+    return [
+        c for c in columns if c.type.kind is not Kind.JSON and not (c.type.kind in finer and (c.type.scale or 0) > 6)
+    ]
+
+
+@dataclass(frozen=True)
+class Lookout:
+    db: Database
+    name: TableName
+    schema: Schema | None
+
+    @cached_property
+    def table(self) -> Table:
+        return statements.table(self.name, self.schema.names if self.schema else ())
+
+    def is_empty(self) -> bool:
+        return self.schema is None or not self.db.sql.exists(self.table)
+
+    def check(self, state: StreamState) -> tuple[StreamState, Loss | None]:
+        """The state without the sentinels that are gone, and what that means. Usually it takes one lookup by key."""
+        if not state.stores_rows:
+            return state, None
+        if self.schema is None:
+            return replace(state, sentinels=()), Loss() if state.columns else None
+        gone: list[Sentinel] = []
+        doubtful: list[Sentinel] = []
+        for sentinel in state.sentinels:
+            if self.count(state, sentinel, sentinel.copies) < sentinel.copies:
+                gone.append(sentinel)
+            elif sentinel.conclusive:
+                break
+        else:  # nothing shows that the table is not older than them all
+            doubtful += state.sentinels[-1:]
+        if not gone:
+            return state, None
+        left = tuple(sentinel for sentinel in state.sentinels if sentinel not in gone)
+        return replace(state, sentinels=left), Loss(
+            reduce(earlier, (each.resume for each in reversed(gone + doubtful)))
+        )
+
+    def rewound(self, state: StreamState) -> StreamState:
+        """The state of a stream that is not running, set to read again what it has lost."""
+        state, loss = self.check(state)
+        return replace(state, position=state.position.after(loss), delivered=None) if loss else state
+
+    def count(self, state: StreamState, sentinel: Sentinel, most: int | None = None) -> int:
+        assert self.schema
+        conditions = self._of(state)
+        for name, value in {**sentinel.key, **sentinel.at_least}.items():
+            if (column := self.schema.find(name)) is None:
+                return 0
+            stored, type_, order = self.table.c[column.name], column.type, self.db.dialect.ordered
+            matches = stored.is_(None) if value is None else stored == bind(value)
+            if name in sentinel.at_least:
+                matches |= order(stored, type_, type_.kind) >= order(bind(value), type_, type_.kind)
+            conditions.append(matches)
+        found = sa.select(Sql("1").label("one")).select_from(self.table).where(*conditions).limit(most)
+        return int(self.db.sql.scalar(statements.count(found.subquery("found"))))
+
+    def _of(self, state: StreamState) -> list[Expr]:
+        """Another source may append equal rows. With keys, a row that it has taken over is still not lost."""
+        if not (state.appends and state.owner and STREAM in self.table.c):
+            return []
+        return [sa.or_(self.table.c[STREAM] == bind(state.owner), self.table.c[STREAM].is_(None))]
+
+    def renewed(self, state: StreamState) -> StreamState:
+        """After rows were removed on purpose: the highest row that is left stands in for the sentinels among them."""
+        state, loss = self.check(state)
+        if (loss or not state.sentinels) and (top := self._top(state)):
+            stand_in = replace(top, resume=loss.resume if loss and state.sentinels else None, conclusive=False)
+            return replace(state, sentinels=(stand_in, *state.sentinels))
+        return state
+
+    def _top(self, state: StreamState) -> Sentinel | None:
+        if self.schema is None:
+            return None
+        found = (self.schema.find(name) for name in dict.fromkeys([*state.keys, *filter(None, [state.cursor])]))
+        columns = usable(list(filter(None, found)))
+        is_own = [self.table.c[STREAM] == bind(state.owner)] if state.owner and STREAM in self.table.c else []
+        if not columns:
+            return Sentinel() if self.db.sql.exists(self.table, *is_own) else None
+        query = sa.select(*(self.table.c[column.name] for column in columns)).where(*is_own)
+        queries = [query.limit(1)]
+        if (cursor := self.schema.find(state.cursor or "")) and state.cursor_kind:
+            queries.insert(0, self.db.dialect.top(query, self.table.c[cursor.name], cursor.type, state.cursor_kind))
+        row = next((row for each in queries for row in self.db.bulk.records(each, columns)), None)
+        return None if row is None else self.sentinel(state, row)
+
+    def sentinel(self, state: StreamState, row: dict[str, object]) -> Sentinel:
+        """For a stored row, given its keys and cursor."""
+        is_keyed = bool(state.keys) and not state.appends
+        key = {name: value for name, value in row.items() if name in state.keys or not is_keyed}
+        found = Sentinel(key, {name: value for name, value in row.items() if name not in key and value is not None})
+        return found if state.keys or not key else replace(found, copies=self.count(state, found))
+
+
+def thinned(sentinels: Sequence[Sentinel]) -> tuple[Sentinel, ...]:
+    """At most ``MOST``. The last one that is kept answers for those that are not."""
+    if len(sentinels) <= MOST:
+        return tuple(sentinels)
+    return (*sentinels[: MOST - 1], replace(sentinels[MOST - 1], resume=None))

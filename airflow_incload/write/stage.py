@@ -1,0 +1,137 @@
+"""The first step of a load: the batch's good rows go into a scratch table, and make a plan to insert them all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE, ORIGIN, Batch, Chunks, absent
+from airflow_incload.core.deliveries import Deliveries, basis_of
+from airflow_incload.core.facts import Delivered
+from airflow_incload.core.fit import REQUIRED, Reject
+from airflow_incload.core.modes import Append, AppendNew, Replace, Upsert
+from airflow_incload.core.partition import IntoPartition
+from airflow_incload.core.rejects import rejected_rows
+from airflow_incload.core.results import Counts
+from airflow_incload.core.schema import Column
+from airflow_incload.core.spool import Spool
+from airflow_incload.engines.statements import Table
+from airflow_incload.write.compare import Rows
+from airflow_incload.write.context import Context
+from airflow_incload.write.plan import Intake, Plan
+from airflow_incload.write.rejects import RejectList
+from airflow_incload.write.stager import FOLD, ROW, UNSURE, Stager, extra_columns
+
+
+def stage(ctx: Context, batch: Batch) -> Plan:
+    ctx.db.run.doing(f"reading rows for {ctx.name}")
+    mode, layout = ctx.options.mode, ctx.layout
+    if not layout.pairs or (isinstance(mode, IntoPartition) and mode.level == "addressed"):
+        return Plan(
+            intake=Intake(Counts(), delivered=ctx.state.delivered if ctx.state else None), rows=Rows(ctx.table, 0)
+        )
+    rejects, record = RejectList(ctx), _record(ctx)
+    deliveries = _deliveries(ctx, record)
+    updates = mode.needs_keys and ctx.existing is not None
+    required = [
+        t.name for s, t in layout.pairs if updates and s.sparse and not t.nullable and t.name not in layout.keys
+    ]
+    sees_all = bool(rejects.listed or record)
+    stager = Stager(ctx.db, layout, rejects.see, sees_all=sees_all, deliveries=deliveries, may_omit=required)
+
+    def intake(inserted: int = 0, incomplete: int = 0) -> Intake:
+        counts = Counts(read=stager.read, inserted=inserted, unchanged=stager.delivered)
+        counts = counts.plus(rejected=stager.rejected + incomplete, null_cursors=ctx.header.reading.null_cursors)
+        return Intake(counts, rejects.changes(stager.read), deliveries.record() if deliveries else None)
+
+    def directly(table: Table) -> Intake:
+        return intake(inserted=stager.write(batch.chunks, table))
+
+    if _loads_directly(ctx):
+        return Plan(intake=Intake(Counts()), rows=stage_rows(ctx, Stager(ctx.db, layout), ()), direct=directly)
+    rows = stage_rows(ctx, stager, batch.chunks, [ORIGIN] * bool(required) + [UNSURE] * bool(record))
+    ctx.db.run.doing(f"merging {stager.read:,} rows into {ctx.name}")
+    complete = _without_incomplete(ctx, rows, required, rejects) if required else rows
+    return Plan(intake=intake(incomplete=rows.count - complete.count), rows=complete, set_aside=batch.set_aside)
+
+
+def stage_rows(ctx: Context, stager: Stager, chunks: Chunks, also: Sequence[str] = ()) -> Rows:
+    """With the columns beside the table's own that comparing by key needs, and those named ``also``."""
+    is_ranked = bool(ctx.layout.keys) and not ctx.is_unique and not ctx.options.mode.appends
+    sparse = [absent(target.name) for source, target in ctx.layout.pairs if source.sparse]
+    names = [ROW] * (is_ranked or ORIGIN in also) + sparse + [FOLD] * ctx.folds_case + list(also)
+    extra = extra_columns(ctx.db, list(dict.fromkeys(names)))
+    return Rows(*stager.scratch(chunks, extra), extra)
+
+
+def _loads_directly(ctx: Context) -> bool:
+    """Whether nothing is left to decide about the rows, so that they can stream straight into a new table."""
+    mode, kept = ctx.options.mode, ctx.table_state
+    if ctx.existing or not ctx.db.can.direct_load or not isinstance(mode, Upsert | Append | AppendNew | Replace):
+        return False
+    if ctx.conflict.stale or ctx.is_shared or ctx.target.track_changes or kept.cutoffs or kept.tombstones:
+        return False
+    return not ctx.edits and (ctx.is_unique or not mode.needs_keys)
+
+
+def known_by(ctx: Context) -> list[Column]:
+    """The batch's columns by which an append knows a row that is read again."""
+    columns = [source for source, _ in ctx.layout.pairs if source.name != FILE]
+    stable = [column for column in columns if column.name not in ctx.derived] or columns
+    if (cursor := ctx.header.reading.cursor) and (key := ctx.header.schema.key):
+        version = [column for column in stable if column.name in (*key, cursor.name)]
+        return version if len(version) == len({*key, cursor.name}) else stable
+    return stable
+
+
+def _keeps_record(ctx: Context) -> bool:
+    mode, reading = ctx.options.mode, ctx.header.reading
+    carries_file = reading.files is not None and mode.stores_rows
+    return mode.appends and reading.rereads and not (mode.reads_everything or carries_file or ctx.header.is_aside)
+
+
+def _record(ctx: Context) -> Delivered | None:
+    """What this stream has delivered, if the batch simply goes on from there. Otherwise the table decides."""
+    state, start = ctx.state, ctx.header.start
+    if not (_keeps_record(ctx) and state and state.delivered) or start.note or start.position.rewound:
+        return None
+    if not ctx.options.mode.stores_rows:
+        return state.delivered
+    goes_on = start.load_id == state.load_id and not (ctx.loss or ctx.conflict.fixed or ctx.ownership.same_source)
+    is_usable = state.delivered.basis == basis_of(known_by(ctx)) and ctx.ledger.has_pages(state.delivered.pages)
+    can_place = state.delivered.since is not None or not ctx.header.reading.late
+    return state.delivered if goes_on and is_usable and can_place else None
+
+
+def _deliveries(ctx: Context, record: Delivered | None) -> Deliveries | None:
+    """A record can be started only from a batch that has all the rows which the next read sees again."""
+    is_whole = not (ctx.header.reading.skips_boundary or ctx.conflict.fixed)
+    if record or (_keeps_record(ctx) and is_whole):
+        stored = known_by(ctx) if ctx.options.mode.stores_rows else ctx.header.schema.columns
+        return Deliveries(ctx.header, stored, record, ctx.ledger.page)
+    return None
+
+
+def _without_incomplete(ctx: Context, rows: Rows, required: Sequence[str], rejects: RejectList) -> Rows:
+    """Reject the records that omit a required column, where no stored row has a value for it."""
+    compare, table = ctx.compare, rows.table
+    new = compare.unseen(compare.normalised(compare.latest(rows)), ctx.matches)
+    lacking = compare.subset(new, sa.or_(*(new.table.c[absent(name)] == 1 for name in required)))
+    if not lacking.count:
+        return rows
+    is_lacking = compare.has_key(lacking.table, table)
+    sources = [replace(source, type=target.type) for source, target in ctx.layout.pairs]
+    names = {absent(target.name): absent(source.name) for source, target in ctx.layout.pairs}
+    columns = [*sources, *(replace(each, name=names.get(each.name, each.name)) for each in rows.extra)]
+    query = sa.select(*compare.values(table, rows.extra)).where(is_lacking).order_by(table.c[ROW])
+    for chunk in Spool(ctx.db.bulk.read(query, columns)):
+        found = chunk.to_pylist()
+        origins = [row[ORIGIN] or f"row {row[ROW] + 1:,}" for row in found]
+        chunk = chunk.set_column(chunk.schema.get_field_index(ORIGIN), ORIGIN, pa.array(origins))
+        omitted = [max(required, key=lambda name: row[names[absent(name)]]) for row in found]
+        ugly = [Reject(row, name, f"NULL {REQUIRED}") for row, name in enumerate(omitted)]
+        rejects.see(chunk, rejected_rows(chunk, sources, ugly, 0))
+    return compare.subset(rows, ~is_lacking)

@@ -1,0 +1,139 @@
+"""Gets rows into a table of the target's database, each value checked on its way."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE, ORIGIN, Chunks, absent
+from airflow_incload.core.deliveries import Deliveries
+from airflow_incload.core.fit import fit
+from airflow_incload.core.layout import Layout
+from airflow_incload.core.prefetch import prefetched
+from airflow_incload.core.rejects import Rejected, rejected_rows
+from airflow_incload.core.schema import BIGINT, TEXT, Column, ColumnType, Kind
+from airflow_incload.engines.database import Database, QueryRows
+from airflow_incload.engines.statements import Table
+
+ROW = "_incload_row"
+"""A row's place in its batch, from 0."""
+FOLD = "_incload_fold"
+"""A digest of the text keys with their case folded."""
+UNSURE = "_incload_unsure"
+"""1 for a row that lies below the record of deliveries, so that only the table can tell whether it is new."""
+_TYPES = {FOLD: ColumnType(Kind.TEXT, 32), ORIGIN: TEXT}
+
+OnRejected = Callable[[pa.RecordBatch, dict[int, Rejected]], None]
+
+
+def extra_columns(db: Database, names: Sequence[str]) -> list[Column]:
+    return [Column(name, db.dialect.store_type(_TYPES.get(name, BIGINT))) for name in names]
+
+
+class Stager:
+    """Takes one batch. Rows that do not fit are left out, and so are those that ``deliveries`` knows.
+
+    :param on_rejected: Sees each chunk with its rejected rows.
+    :param sees_all: It needs even the chunks in which nothing can be rejected.
+    """
+
+    def __init__(
+        self,
+        db: Database,
+        layout: Layout,
+        on_rejected: OnRejected | None = None,
+        *,
+        sees_all: bool = False,
+        deliveries: Deliveries | None = None,
+        may_omit: Collection[str] = (),
+    ) -> None:
+        self.db, self.layout, self.on_rejected, self.sees_all = db, layout, on_rejected, sees_all
+        self.deliveries, self.may_omit = deliveries, may_omit
+        self.read = self.rejected = self.delivered = 0
+
+    def scratch(self, chunks: Chunks, extra: Sequence[Column] = ()) -> tuple[Table, int]:
+        table = self.db.catalog.scratch([*self.layout.columns, *extra])
+        return table, self.write(chunks, table, extra)
+
+    def write(self, chunks: Chunks, table: Table, extra: Sequence[Column] = ()) -> int:
+        names = [column.name for column in extra]
+        if isinstance(chunks, QueryRows) and (moved := self._move(chunks, table, names)) is not None:
+            self.read = moved
+            return moved
+        fitted = (self._fit(chunk, names) for chunk in prefetched(chunks))
+        return self.db.bulk.write(table, [*self.layout.columns, *extra], fitted)
+
+    def _move(self, rows: QueryRows, table: Table, extra: Sequence[str]) -> int | None:
+        """Rows of equal types need no checks, and so need not pass through this process."""
+        pairs, query = self.layout.pairs, rows.query
+        if self.sees_all or set(extra) - {ROW} or len(pairs) != len(rows.columns):
+            return None
+        if not all(source.type.same_as(target.type) for source, target in pairs):
+            return None
+        values = zip(query.selected_columns, pairs, strict=True)
+        nulls = [value.is_(None) for value, (source, target) in values if source.nullable and not target.nullable]
+        if not self.db.sql.is_same(rows.db.sql):
+            return None if nulls or extra else self._pipe(rows, table)
+        if self.deliveries or not rows.last:  # these must be read in the source's own snapshot
+            return None
+        if nulls and rows.db.sql.exists(query.where(sa.or_(*nulls)).subquery("nulls")):
+            return None
+        rows.done()  # or this session could queue behind an ALTER TABLE that waits for the snapshot
+        query = query.add_columns(sa.func.row_number().over()) if extra else query
+        return self.db.bulk.insert_from(table, [*self.layout.names, *extra], query)
+
+    def _pipe(self, rows: QueryRows, table: Table) -> int | None:
+        if (moved := self.db.bulk.pipe(rows.db.bulk, rows.query, table, self.layout.columns)) is None:
+            return None
+        if self.deliveries:  # it has nothing to look up, and records only the rows that the next read sees again
+            for chunk in replace(rows.from_cursor(self.deliveries.cursor, self.deliveries.next_start), last=False):
+                self.deliveries.sort(chunk)
+        rows.done()
+        return moved
+
+    def _fit(self, chunk: pa.RecordBatch, extra: Sequence[str]) -> pa.RecordBatch:
+        if FILE in self.layout.names and FILE not in chunk.schema.names:
+            chunk = chunk.append_column(FILE, pa.nulls(len(chunk), pa.string()))
+        fitted, ugly = fit(chunk, self.layout.pairs, self.db.dialect, self.may_omit)
+        for name, array in self._extras(chunk, fitted, extra):
+            fitted = fitted.append_column(name, array)
+        rejected = rejected_rows(chunk, [source for source, _ in self.layout.pairs], ugly, self.read)
+        if self.on_rejected:
+            self.on_rejected(chunk, rejected)
+        self.read, self.rejected = self.read + len(chunk), self.rejected + len(rejected)
+        self.db.run.advance(len(chunk))
+        if rejected:
+            good = pc.invert(pc.is_in(pa.array(range(len(chunk))), pa.array(list(rejected))))
+            chunk, fitted = chunk.filter(good), fitted.filter(good)
+        if self.deliveries:
+            delivered, unsure = self.deliveries.sort(chunk)
+            self.delivered += int(delivered.sum())
+            fitted = fitted.append_column(UNSURE, pa.array(unsure.astype("i8"))) if UNSURE in extra else fitted
+            fitted = fitted.filter(~delivered)
+        return fitted
+
+    def _extras(
+        self, chunk: pa.RecordBatch, fitted: pa.RecordBatch, extra: Sequence[str]
+    ) -> Iterator[tuple[str, pa.Array]]:
+        in_source = {absent(target.name): absent(source.name) for source, target in self.layout.pairs}
+        for name in extra:
+            if name == ROW:
+                yield ROW, pc.cumulative_sum(pa.repeat(1, len(chunk)), start=self.read - 1)
+            elif name == FOLD:
+                yield FOLD, fold(fitted, self.layout.text_keys)
+            elif name == ORIGIN:
+                yield ORIGIN, chunk[ORIGIN] if ORIGIN in chunk.schema.names else pa.nulls(len(chunk), pa.string())
+            elif name != UNSURE:  # which comes last
+                yield name, chunk[in_source.get(name, name)].cast(pa.int64())
+
+
+def fold(chunk: pa.RecordBatch, names: Sequence[str]) -> pa.Array:
+    """Each engine's own lower() knows other letters, so Python folds the case for all of them."""
+    rows = zip(*(chunk[name].to_pylist() for name in names), strict=True)
+    folded = (repr([text and text.casefold() for text in row]).encode() for row in rows)
+    return pa.array([hashlib.blake2b(key, digest_size=16).hexdigest() for key in folded], pa.string())

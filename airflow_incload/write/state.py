@@ -1,0 +1,191 @@
+"""The streams' states once a plan has been applied."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from airflow_incload.core.facts import Sentinel
+from airflow_incload.core.fingerprints import is_ordered
+from airflow_incload.core.modes import Replace, mode_fields
+from airflow_incload.core.ownership import follows
+from airflow_incload.core.recheck import settled
+from airflow_incload.core.watermark import Position, StreamState
+from airflow_incload.engines.statements import Table, bind
+from airflow_incload.write.compare import Extreme
+from airflow_incload.write.context import Context
+from airflow_incload.write.plan import Plan
+from airflow_incload.write.sentinels import Lookout, thinned, usable
+
+_NO_COLUMNS = (
+    "mode",
+    "mode_fields",
+    "cursor",
+    "cursor_kind",
+    "columns",
+    "first_columns",
+    "keys",
+    "renamed",
+    "delivered",
+)
+"""What a batch without columns says nothing of."""
+_INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
+_BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered")
+
+
+def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) -> StreamState:
+    header, reading, mode, before = ctx.header, ctx.header.reading, ctx.options.mode, ctx.state
+    caller, counts = ctx.db.run.caller, plan.counts
+    fixed = (before.position if before else Position()) if plan.holds_position else ctx.conflict.fixed
+    same_cursor = before and before.cursor == (reading.cursor and reading.cursor.name)
+    state = StreamState(
+        stream=header.stream,
+        definition=header.definition,
+        revision=before.revision if before else "",
+        load_id=load_id,
+        position=fixed or replace(reading.position, watched=settled(reading, found_late=bool(counts.late))),
+        read_at=reading.newest,
+        mode=mode.label,
+        mode_fields=mode_fields(mode),
+        deletes=ctx.options.deletes,
+        transformed=reading.transformed,
+        stores_rows=mode.stores_rows,
+        cursor=reading.cursor.name if reading.cursor else None,
+        cursor_kind=ctx.cursor_kind,
+        columns={column.name: column.type for column in header.schema.columns},
+        first_columns=ctx.first_columns,
+        keys=tuple(ctx.layout.keys),
+        derived=ctx.derived,
+        renamed=reading.renamed,
+        computed=tuple(dict.fromkeys([*ctx.computed, *computed])),
+        origin=header.origin,
+        owner=ctx.ownership.owner,
+        exclusive=ctx.target.exclusive,
+        sentinels=before.sentinels if before else (),
+        highest=before.highest if before and same_cursor else None,
+        changed_by=header.idempotency_key if counts.changed else before.changed_by if before else None,
+        delivered=plan.intake.delivered,
+        dag_id=caller.dag_id,
+        task_id=caller.task_id,
+        map_index=caller.map_index,
+    )
+    if before is None:
+        return state
+    if not header.schema.columns:
+        state = replace(state, **{name: getattr(before, name) for name in _NO_COLUMNS})
+    if fixed is None:
+        return state
+    # The position is another load's, and so is all that gives it meaning. The record misses any row added here.
+    ours = [
+        "changed_by",
+        "computed",
+        "owner",
+        "position",
+        *["load_id"] * bool(ctx.loss),
+        *["derived"] * reading.transformed,
+    ]
+    ours += [] if ctx.conflict.stale or header.replays else ["columns"]
+    kept = replace(before, **{name: getattr(state, name) for name in ours})
+    kept = replace(kept, delivered=None) if before.stores_rows and (counts.inserted or ctx.loss) else kept
+    return kept if header.replays else replace(kept, read_at=max(before.read_at, reading.newest))
+
+
+def has_moved(before: StreamState, after: StreamState, *, for_log: bool = False) -> bool:
+    """Whether the state is worth a commit or, with ``for_log``, worth a log entry too."""
+    ignored = (*_INCIDENTAL, *(_BOOKKEEPING if for_log else ()))
+    after = replace(after, **{name: getattr(before, name) for name in ignored})
+    position = replace(after.position, watched=before.position.watched) if for_log else after.position
+    return replace(after, position=position) != before
+
+
+def other_states(ctx: Context, plan: Plan, load_id: str) -> list[StreamState]:
+    """Those that this load changes."""
+    counts, state, changed = plan.counts, ctx.state, []
+    met_its_rows = counts.updated + counts.unchanged if state is None else state.retired and counts.updated
+    takes_over = met_its_rows and ctx.header.start.at_beginning and not ctx.conflict.stale
+    for other in ctx.others:
+        if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale and other.sentinels:
+            other = replace(other, retired=True, sentinels=())
+        elif takes_over and other in ctx.ownership.same_source and follows(ctx.header, ctx.db.run.caller, other):
+            other = replace(other, retired=True)  # if an edited query is changed back, it must not resume
+        if other != (stored := ctx.states[other.stream.name]):
+            changed.append(other if other.position == stored.position else replace(other, load_id=load_id))
+    return changed
+
+
+def with_sentinels(ctx: Context, plan: Plan, state: StreamState, lookout: Lookout) -> StreamState:
+    """Call this after the rows are written."""
+    if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale:
+        state = replace(state, sentinels=())
+    if plan.counts.inserted or plan.counts.updated:
+        rows = ctx.table if plan.direct else plan.rows.table
+        top = ctx.compare.extremes(rows, 2)
+        if top and is_ordered(ctx.cursor_kind) and top[0].cursor is not None:
+            highest = ctx.compare.parse(state.highest)
+            state = replace(state, highest=top[0].cursor if highest is None else max(highest, top[0].cursor))
+            top = _below_ceiling(ctx, rows, top)
+        state = replace(state, sentinels=thinned([*_sentinels(ctx, plan, state, lookout, rows, top), *state.sentinels]))
+    return lookout.renewed(state) if plan.counts.deleted or plan.counts.updated or not state.sentinels else state
+
+
+def _below_ceiling(ctx: Context, rows: Table, top: list[Extreme]) -> list[Extreme]:
+    """A time in the far future tells nothing of when its row came."""
+    reading, order = ctx.header.reading, ctx.compare.order
+    ceiling = reading.cursor.ceiling(reading.read_at) if reading.cursor else None
+    if ceiling is None or top[0].cursor < ceiling:
+        return top
+    return ctx.compare.extremes(rows, 2, order(rows.c[ctx.layout.cursor or ""]) < order(bind(ceiling))) or top
+
+
+def _sentinels(
+    ctx: Context, plan: Plan, state: StreamState, lookout: Lookout, rows: Table, top: list[Extreme]
+) -> list[Sentinel]:
+    """The two highest rows and the lowest. If only the first is erased, little is read again."""
+    lowest = ctx.compare.extremes(rows, 1, highest=False) if top and state.sentinels else []
+    picks = [pick for pick in (*top, *lowest) if _is_conclusive(ctx, pick)]
+    if not picks:
+        anything = ctx.compare.any_row(rows, plan.rows.is_insert) or ctx.compare.any_row(rows)
+        picks = [pick for pick in anything if _is_conclusive(ctx, pick)] or (top or anything)[:1]
+    elif not state.sentinels:
+        picks += ctx.compare.any_row(rows)
+    picks = [pick for place, pick in enumerate(picks) if pick not in picks[:place]]
+    last = _resume(ctx, state, lowest)
+    resumes = [pick.cursor if is_ordered(ctx.cursor_kind) and not ctx.header.window else last for pick in picks[1:]]
+    return [
+        replace(
+            lookout.sentinel(state, _as_stored(ctx, state, pick)), resume=resume, conclusive=_is_conclusive(ctx, pick)
+        )
+        for pick, resume in zip(picks, [*resumes, last], strict=True)
+    ]
+
+
+def _resume(ctx: Context, state: StreamState, lowest: list[Extreme]) -> Any:
+    """The watermark from which a read brings back all that this load wrote."""
+    header = ctx.header
+    if header.window or not state.sentinels:
+        return None
+    if lowest and is_ordered(ctx.cursor_kind):
+        return lowest[0].cursor
+    return None if header.is_aside or header.reading.late or header.reading.files else header.start.position.watermark
+
+
+def _is_conclusive(ctx: Context, pick: Extreme) -> bool:
+    """A row that is put back may be in a backup too, and so is one that was updated without a higher cursor."""
+    cursor, start = ctx.header.reading.cursor, ctx.header.start.position
+    if ctx.header.is_aside or start.rewound or ctx.conflict.stale:
+        return False
+    if pick.is_new or cursor is None or pick.cursor is None or not is_ordered(cursor.kind):
+        return pick.is_new
+    saved, ceiling = ctx.compare.parse(start.watermark), cursor.ceiling(ctx.header.reading.read_at)
+    return saved is not None and pick.cursor > saved and (ceiling is None or pick.cursor < ceiling)
+
+
+def _as_stored(ctx: Context, state: StreamState, pick: Extreme) -> dict[str, Any]:
+    columns = usable([ctx.layout.column(name) for name in pick.row])
+    row = {column.name: pick.row[column.name] for column in columns if column.name not in state.computed}
+    if (cursor := ctx.layout.cursor) and cursor in state.computed and row and not state.appends:
+        same_row = [ctx.table.c[name] == bind(value) for name, value in row.items()]
+        for stored in ctx.compare.extremes(ctx.table, 1, *same_row):
+            row[cursor] = stored.row[cursor]
+    return row

@@ -1,0 +1,88 @@
+"""Lets rows pass a UNIQUE value among themselves. Most engines check each row as it is updated, not the result."""
+
+from __future__ import annotations
+
+import secrets
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core.cursor import Cursor
+from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, Kind
+from airflow_incload.core.spool import Spool
+from airflow_incload.core.values import from_python
+from airflow_incload.engines.catalog import UniqueIndex
+from airflow_incload.engines.statements import Table
+from airflow_incload.write.compare import Rows
+from airflow_incload.write.context import Context
+
+
+@dataclass(frozen=True)
+class Parking:
+    """A value that no row has, for each row to hold in ``column`` until it is updated."""
+
+    column: str
+    rows: Table
+
+
+def parkings(ctx: Context, rows: Rows) -> list[Parking]:
+    """For the updated rows whose stored values other updated rows are to get."""
+    if ctx.existing is None or rows.updates < 2:
+        return []
+    found = []
+    for index in ctx.db.catalog.unique_indexes(ctx.target.name, ctx.existing.names):
+        columns = [ctx.layout.column(name) for name in index.columns if name in ctx.layout.names]
+        free = [column for column in reversed(columns) if column.name not in ctx.layout.keys and _can_park(column)]
+        if free and not set(ctx.layout.keys) <= set(index.columns) and (blockers := _blockers(ctx, rows, index)).count:
+            found.append(_parked(ctx, rows, blockers, max(free, key=lambda column: column.nullable)))
+    return found
+
+
+def _can_park(column: Column) -> bool:
+    kinds = (*NUMBERS, *MOMENTS, Kind.TEXT, Kind.UUID, Kind.BINARY)
+    return not column.fixed and (column.nullable or (column.type.kind in kinds and not column.type.labels))
+
+
+def _blockers(ctx: Context, rows: Rows, index: UniqueIndex) -> Rows:
+    compare, alike = replace(ctx.compare, layout=ctx.layout.only(ctx.layout.keys)), []
+    for column in (ctx.layout.column(name) for name in index.columns if name in ctx.layout.names):
+        stored, incoming = ctx.compare.stored(column.name), rows.table.c[column.name]
+        folds = not index.plain and column.type.kind is Kind.TEXT  # the usual expression
+        alike.append(sa.func.lower(stored) == sa.func.lower(incoming) if folds else stored == incoming)
+    query = sa.select(*compare.values(ctx.table)).select_from(rows.table.join(ctx.table, sa.and_(*alike))).distinct()
+    holders = compare.derive(query.where(~rows.is_insert, ~compare.same_key(ctx.table, rows.table), ctx.matches))
+    if not holders.count:
+        return holders
+    updated = holders.table.join(rows.table, compare.same_key(holders.table, rows.table))
+    return compare.derive(sa.select(*compare.values(holders.table)).select_from(updated))
+
+
+def _parked(ctx: Context, rows: Rows, blockers: Rows, column: Column) -> Parking:
+    db, keys = ctx.db, ctx.layout.only(ctx.layout.keys).columns
+    values, parked = _unused(ctx, rows, column), Spool()
+    for chunk in db.bulk.read(sa.select(*blockers.table.c), keys):
+        array = from_python([next(values) for _ in range(len(chunk))], column.type)
+        parked.add(chunk.append_column(column.name, array))
+    table = db.catalog.scratch([*keys, column])
+    db.bulk.write(table, [*keys, column], parked)
+    return Parking(column.name, table)
+
+
+def _unused(ctx: Context, rows: Rows, column: Column) -> Iterator[Any]:
+    kind, size = column.type.kind, min(column.type.size or 32, 32)
+    if column.nullable or kind not in (*NUMBERS, *MOMENTS):
+        makers: dict[Kind, Any] = {Kind.UUID: lambda: str(uuid.uuid4()), Kind.BINARY: lambda: secrets.token_bytes(size)}
+        make = makers.get(kind, lambda: secrets.token_hex(size)[:size])
+        return (None if column.nullable else make() for _ in count())
+    tops = (sa.select(sa.func.max(table.c[column.name])) for table in (ctx.table, rows.table))
+    highest = max(_typed(ctx.db.bulk.records(top, [column])[0][column.name], column) for top in tops)
+    return (highest + (timedelta(days=step) if kind in MOMENTS else step) for step in count(1))
+
+
+def _typed(value: Any, column: Column) -> Any:
+    return Cursor(column.name, column.type.kind).parse(value, column.name)
