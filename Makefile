@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := pip install --quiet --only-binary :all:
+QUICK := tests/unit tests/conformance tests/test_model.py tests/engines/test_interference.py tests/formats
 
-.PHONY: demo test lint ui bench soak celery-proof
+.PHONY: demo quick test lint ui bench soak celery-proof
 
 demo: .venv/installed
 	@$(BIN)/incload demo
+
+quick: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadgroup -q -k 'sqlite or unit or postgres-0' $(QUICK)
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup
