@@ -20,7 +20,7 @@ from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import TargetTable, lock_and_read
 from airflow_incload.write.modes.history import new_versions
 from airflow_incload.write.modes.upsert import changes_only, differs, latest_per_key, with_edits
-from airflow_incload.write.plan import Intake, Plan
+from airflow_incload.write.plan import Plan, StageResult
 from airflow_incload.write.stage import stage_rows
 from airflow_incload.write.stager import ROW, Stager
 
@@ -32,7 +32,7 @@ def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -
         return DedupeResult(schema, iter(()))
     stager = Stager(ctx.db, ctx.layout)  # rows that do not fit stay in the batch, for the load to rule on
     staged = stage_rows(ctx, stager, batch.chunks, [ROW])
-    plan = Plan(intake=Intake(Counts()), rows=staged)
+    plan = Plan(staging=StageResult(Counts()), rows=staged)
     if sparse := any(column.sparse for column in schema.columns):  # such records add up, so the load needs them all
         plan = replace(plan, rows=ctx.compare.normalised(staged))
     else:

@@ -16,13 +16,13 @@ from airflow_incload.core.run import log, new_id
 from airflow_incload.core.schema import MOMENTS, Kind, Schema
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr
-from airflow_incload.features.tombstones import Burial
+from airflow_incload.features.tombstones import TombstoneWriter
 from airflow_incload.ledger.edits import forget_edits, saved_edits
 from airflow_incload.ledger.partitions import Partitions, member
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.edits import Edits
 from airflow_incload.write.retention import older
-from airflow_incload.write.sentinels import Lookout
+from airflow_incload.write.sentinels import SentinelCheck
 
 
 class Expiry:
@@ -34,8 +34,8 @@ class Expiry:
     def __init__(self, target: TargetTable, schema: Schema | None, retention: Retention) -> None:
         self.target, self.ledger, self.db = target, target.ledger, target.ledger.db
         self.schema, self.retention, self.partitions = schema, retention, Partitions(target.ledger)
-        self.lookout = Lookout(self.db, target.name, schema)
-        self.table = self.lookout.table
+        self.sentinels = SentinelCheck(self.db, target.name, schema)
+        self.table = self.sentinels.table
         target.lock()
         listed = self.partitions.list()
         self.dropped = [] if retention.partitions is None else expired(listed, retention.partitions)
@@ -110,15 +110,15 @@ class Expiry:
         ledger, orphans = self.ledger, []
         if edits := saved_edits(ledger):
             orphans = Edits(self.db, self.table, schema, list(edits[0].key), edits).of_rows(self.goes)
-        burial = Burial(ledger, self.table, schema)
+        tombstones = TombstoneWriter(ledger, self.table, schema)
         if self.aged_by and self.retention.cutoff:
-            burial.expire(self.aged_by, self.retention.cutoff, self.is_aged)
+            tombstones.expire(self.aged_by, self.retention.cutoff, self.is_aged)
         if self.dropped:
-            burial.drop(sa.and_(self.in_dropped, statements.flag(self.is_aged) == 0))
-        burial.save()
+            tombstones.drop(sa.and_(self.in_dropped, statements.flag(self.is_aged) == 0))
+        tombstones.save()
         forget_edits(ledger, orphans)
         for state in ledger.states().values():  # an earlier loss must not pass for part of this deletion
-            if (rewound := self.lookout.rewound(state)) != state:
+            if (rewound := self.sentinels.rewound(state)) != state:
                 log.warning(
                     "%s has lost rows of %s, which its next run reads again", self.table.name, state.stream.name
                 )
@@ -126,7 +126,7 @@ class Expiry:
 
     def _commit_and_go_on(self) -> None:
         for state in self.ledger.states().values() if self.schema else ():
-            if state.sentinels and (renewed := self.lookout.renewed(state)) != state:
+            if state.sentinels and (renewed := self.sentinels.renewed(state)) != state:
                 self.ledger.save(renewed, state)
         self.db.sql.commit()
         self.db.sql.begin_write(self.target.name)

@@ -42,7 +42,7 @@ from airflow_incload.write.deletes import answered_for, deleting, stage_keys, wi
 from airflow_incload.write.modes.append import compared
 from airflow_incload.write.modes.history import new_versions
 from airflow_incload.write.modes.upsert import changes_only, differs, latest_per_key, with_edits
-from airflow_incload.write.plan import Intake, Plan
+from airflow_incload.write.plan import Plan, StageResult
 from airflow_incload.write.retention import without_expired
 from airflow_incload.write.stage import stage_rows
 from airflow_incload.write.stager import Stager
@@ -107,7 +107,7 @@ class Reconciliation:
         stager = Stager(self.db, ctx.layout, self._count_rejected)
         rows = stage_rows(ctx, stager, audit.rows(ctx.layout.source_names(self.by), ranges).chunks, [PENDING])
         plan = Plan(
-            intake=Intake(Counts(read=stager.read, rejected=stager.rejected)), rows=rows, ended_at=self.ended_at
+            staging=StageResult(Counts(read=stager.read, rejected=stager.rejected)), rows=rows, ended_at=self.ended_at
         )
         plan = with_edits(ctx, latest_per_key(ctx, plan)) if self.mode.needs_keys else plan
         pending = self._differences(self._part(plan, 1)).rows.count

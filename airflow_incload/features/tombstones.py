@@ -24,7 +24,7 @@ _START_AFRESH = ("replace", "history", "partition_overwrite")
 """Each load in these modes is meant to bring the source's rows back."""
 
 
-class Burial:
+class TombstoneWriter:
     """A cutoff is enough where the source has the column. Otherwise each row leaves a fingerprint."""
 
     def __init__(self, ledger: Ledger, table: Table, schema: Schema) -> None:
@@ -36,10 +36,10 @@ class Burial:
         """A longer keep than before lets a replay bring rows back."""
         kept = [each for each in self.state.tombstones if each.aged_by != column or (each.cutoff or cutoff) <= cutoff]
         self.state = replace(self.state, cutoffs={**self.state.cutoffs, column: cutoff}, tombstones=tuple(kept))
-        self._bury([state for state in self.streams if column not in self._as_read(state)], is_aged, column, cutoff)
+        self._record([state for state in self.streams if column not in self._as_read(state)], is_aged, column, cutoff)
 
     def drop(self, in_partitions: Expr) -> None:
-        self._bury(self.streams, in_partitions, None, None)
+        self._record(self.streams, in_partitions, None, None)
 
     def save(self) -> None:
         if self.state != self.before:
@@ -60,7 +60,7 @@ class Burial:
             return tuple(dict.fromkeys(names))
         return (*self._as_read(state, state.first_columns), *[FILE] * (FILE in self.table.c and state.appends))
 
-    def _bury(self, streams: list[StreamState], goes: Expr, aged_by: str | None, cutoff: datetime | None) -> None:
+    def _record(self, streams: list[StreamState], goes: Expr, aged_by: str | None, cutoff: datetime | None) -> None:
         for (owner, names), state in {(each.owner, self._known_by(each)): each for each in streams}.items():
             same = (
                 each
@@ -69,8 +69,8 @@ class Burial:
             )
             earlier = next(same, Tombstones(owner, names, aged_by=aged_by))
             others = [each for each in self.state.tombstones if each is not earlier]
-            buried = self._added(replace(earlier, cutoff=cutoff), state, goes) if names else earlier
-            self.state = replace(self.state, tombstones=(*others, *[buried] * bool(buried.pages)))
+            removed = self._added(replace(earlier, cutoff=cutoff), state, goes) if names else earlier
+            self.state = replace(self.state, tombstones=(*others, *[removed] * bool(removed.pages)))
 
     def _added(self, tombstones: Tombstones, state: StreamState, goes: Expr) -> Tombstones:
         table, columns = self.table, [self.schema.get(name, "The column") for name in tombstones.columns]

@@ -25,7 +25,7 @@ from airflow_incload.ledger.tables import NAME, RECEIPTS, REJECTS
 from airflow_incload.write import verify
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
-from airflow_incload.write.sentinels import Lookout
+from airflow_incload.write.sentinels import SentinelCheck
 from airflow_incload.write.state import has_moved, next_state, other_states, with_sentinels
 from airflow_incload.write.swaps import parkings
 
@@ -45,7 +45,7 @@ def apply(ctx: Context, plan: Plan) -> LoadResult:
         plan, computed = writer.write()
         state = next_state(ctx, plan, load_id, computed)
         if plan.counts.changed or (plan.counts.read and not state.sentinels):
-            state = with_sentinels(ctx, plan, state, Lookout(ctx.db, ctx.target.name, writer.schema))
+            state = with_sentinels(ctx, plan, state, SentinelCheck(ctx.db, ctx.target.name, writer.schema))
     else:
         state = next_state(ctx, plan, load_id, ())
     others = other_states(ctx, plan, load_id)
@@ -55,7 +55,7 @@ def apply(ctx: Context, plan: Plan) -> LoadResult:
     notes = (*filter(None, [ctx.header.start.note, ctx.conflict.note]), *plan.notes, *ctx.layout.changes)
     result = LoadResult(ctx.name, ctx.header.reading.range, counts, state, 0, load_id, notes, before)
 
-    entries = (plan.intake.rejects.any, plan.edits, plan.dropped_edits, plan.partition, plan.lost_partitions)
+    entries = (plan.staging.rejects.any, plan.edits, plan.dropped_edits, plan.partition, plan.lost_partitions)
     is_news = counts.changed or any(entries) or others or ctx.header.start.note or (writer and writer.altered)
     if before and not (is_news or has_moved(before, state, for_log=True)):
         quiet = replace(state, load_id=before.load_id)
@@ -77,7 +77,7 @@ def _save(ctx: Context, state: StreamState, before: StreamState | None) -> Strea
 
 
 def _write_lists(ctx: Context, plan: Plan, load_id: str) -> None:
-    ledger, stream, rejects = ctx.ledger, ctx.header.stream.name, plan.intake.rejects
+    ledger, stream, rejects = ctx.ledger, ctx.header.stream.name, plan.staging.rejects
     ledger.delete_each(REJECTS, [entry.id for entry in rejects.dropped])
     if rejects.any:
         add_rejects(ledger, stream, load_id, rejects.added)
@@ -122,7 +122,7 @@ class TableWriter:
         ctx, plan, catalog = self.ctx, self.plan, self.db.catalog
         parked = [] if plan.keeps_versions else parkings(ctx, plan.rows)
         if not self.db.can.transactional_ddl and (self.altered or plan.counts.changed or ctx.layout.widened):
-            ctx.ledger.ensure(plan.intake.delivered.pages if plan.intake.delivered else (), maybe=bool(plan.direct))
+            ctx.ledger.ensure(plan.staging.delivered.pages if plan.staging.delivered else (), maybe=bool(plan.direct))
         key_after = self.db.can.keys_after_load and ctx.existing is None
         self._alter() if ctx.existing else self._create(with_keys=not key_after)
         self._delete()
@@ -133,7 +133,7 @@ class TableWriter:
         self._update()
         self._insert()
         if plan.direct:
-            plan = replace(plan, intake=plan.direct(self.table))
+            plan = replace(plan, staging=plan.direct(self.table))
         if key_after:
             self._index(plan.key)
         if ctx.existing and plan.rows.inserts:

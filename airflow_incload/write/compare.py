@@ -46,7 +46,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Extreme:
+class RowIdentity:
     """One row's keys and cursor."""
 
     is_new: bool
@@ -241,7 +241,7 @@ class Comparer:
         )
         return sa.select(*self.values(sides), sides.c[NEW], balance.label(_RANK)).subquery()
 
-    def extremes(self, rows: Table, count: int, *conditions: Expr, highest: bool = True) -> list[Extreme]:
+    def extremes(self, rows: Table, count: int, *conditions: Expr, highest: bool = True) -> list[RowIdentity]:
         """The rows with the highest cursors, or with the lowest."""
         if not (self.cursor and (name := self.layout.cursor)):
             return []
@@ -253,7 +253,7 @@ class Comparer:
             query = query.order_by(self.order(value))
         return self._found(query.limit(count))
 
-    def any_row(self, rows: Table, *conditions: Expr) -> list[Extreme]:
+    def any_row(self, rows: Table, *conditions: Expr) -> list[RowIdentity]:
         return self._found(self._identifying(rows).where(*conditions).limit(1))
 
     @property
@@ -265,9 +265,9 @@ class Comparer:
         is_new = rows.c[NEW] if NEW in rows.c else Sql("1")
         return sa.select(*(rows.c[column.name] for column in self._identity), is_new.label(NEW)).select_from(rows)
 
-    def _found(self, query: Query) -> list[Extreme]:
+    def _found(self, query: Query) -> list[RowIdentity]:
         rows = self.db.bulk.records(query, [*self._identity, Column(NEW, BIGINT)])
-        return [Extreme(bool(row.pop(NEW)), row, self.parse(row.get(self.layout.cursor or ""))) for row in rows]
+        return [RowIdentity(bool(row.pop(NEW)), row, self.parse(row.get(self.layout.cursor or ""))) for row in rows]
 
     def parse(self, value: Any) -> Any:
         """A stored cursor as the source's. None where it has no place in the order."""

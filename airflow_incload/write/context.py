@@ -29,7 +29,7 @@ from airflow_incload.ledger.edits import saved_edits
 from airflow_incload.ledger.ledger import Ledger, TableState
 from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.write.compare import Comparer
-from airflow_incload.write.sentinels import Lookout
+from airflow_incload.write.sentinels import SentinelCheck
 
 
 @dataclass(frozen=True)
@@ -207,11 +207,11 @@ def lock_and_read(target: TargetTable, header: Header, options: LoadOptions) -> 
 def read(target: TargetTable, header: Header, options: LoadOptions) -> Context:
     ledger, db = target.ledger, target.ledger.db
     existing, states = db.catalog.describe(target.name), ledger.states()
-    lookout = Lookout(db, target.name, existing)
+    sentinels = SentinelCheck(db, target.name, existing)
     others = [state for name, state in states.items() if name != header.stream.name]
-    state, loss = lookout.check(states[header.stream.name]) if header.stream.name in states else (None, None)
-    if loss or (others and lookout.is_empty()):  # once the table is refilled, our rows could pass for their sentinels
-        others = list(map(lookout.rewound, others))
+    state, loss = sentinels.check(states[header.stream.name]) if header.stream.name in states else (None, None)
+    if loss or (others and sentinels.is_empty()):  # once the table is refilled, our rows could pass for their sentinels
+        others = list(map(sentinels.rewound, others))
     header = _as_last_loaded(header, state) if header.reading.untried and state and state.transformed else header
     ownership = Ownership.of(header, db.run.caller, state, others)
     layout = _layout(target, header, options, existing, state, ownership)

@@ -17,7 +17,7 @@ from airflow_incload.write.rejects import RejectChanges
 
 
 @dataclass(frozen=True)
-class Intake:
+class StageResult:
     """What became known as the batch's rows went by."""
 
     counts: Counts
@@ -37,10 +37,10 @@ class Deletes:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    intake: Intake
+    staging: StageResult
     rows: Rows
     """To insert or, where they say so, to update."""
-    direct: Callable[[Table], Intake] | None = None
+    direct: Callable[[Table], StageResult] | None = None
     """For a first load, streams the batch into the new table. ``rows`` is then empty."""
     left_out: Counts = field(default_factory=Counts)
     """What became of the other staged rows."""
@@ -75,7 +75,7 @@ class Plan:
     @property
     def counts(self) -> Counts:
         written = {"inserted": self.rows.inserts, "updated": self.rows.updates}
-        counts = self.intake.counts.plus(**vars(self.left_out))
+        counts = self.staging.counts.plus(**vars(self.left_out))
         return counts.plus(**written, deleted=self.deletes.count if self.deletes else 0)
 
     def keeping(self, rows: Rows, rest: str) -> Plan:

@@ -45,21 +45,21 @@ def without_tombstoned(ctx: Context, plan: Plan) -> Plan:
     for tombstones in ctx.table_state.tombstones:
         is_ours = tombstones.owner in ("", ctx.ownership.owner) and set(tombstones.columns) <= set(ctx.layout.names)
         if is_ours and plan.rows.inserts:
-            plan = plan.keeping(_unburied(ctx, plan.rows, tombstones), "skipped")
+            plan = plan.keeping(_not_among(ctx, plan.rows, tombstones), "skipped")
     return plan
 
 
-def _unburied(ctx: Context, rows: Rows, tombstones: Tombstones) -> Rows:
+def _not_among(ctx: Context, rows: Rows, tombstones: Tombstones) -> Rows:
     lowest = ctx.compare.extremes(rows.table, 1, rows.is_insert, highest=False)
     floor = order_of(lowest[0].cursor) if lowest and is_ordered(ctx.cursor_kind) else None
     pages = [page for page in tombstones.pages if page.highest is None or floor is None or page.highest >= floor]
     if not pages:
         return rows
-    buried, known_by = Multiset(pages, ctx.ledger.page), list(map(ctx.layout.column, tombstones.columns))
+    removed, known_by = Multiset(pages, ctx.ledger.page), list(map(ctx.layout.column, tombstones.columns))
     columns, kept = [*ctx.layout.columns, *rows.extra], Spool()
     for chunk in ctx.db.bulk.read(sa.select(*ctx.compare.values(rows.table, rows.extra)), columns):
         is_gone = chunk[NEW].to_numpy() == 1 if NEW in rows.table.c else np.ones(len(chunk), bool)
-        is_gone[is_gone] = buried.take(fingerprints(chunk.filter(is_gone), known_by))
+        is_gone[is_gone] = removed.take(fingerprints(chunk.filter(is_gone), known_by))
         kept.add(chunk.filter(~is_gone))
     if kept.rows == rows.count:
         return rows

@@ -29,7 +29,7 @@ def usable(columns: Sequence[Column]) -> list[Column]:
 
 
 @dataclass(frozen=True)
-class Lookout:
+class SentinelCheck:
     db: Database
     name: TableName
     schema: Schema | None

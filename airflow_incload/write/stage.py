@@ -21,7 +21,7 @@ from airflow_incload.core.spool import Spool
 from airflow_incload.engines.statements import Table
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
-from airflow_incload.write.plan import Intake, Plan
+from airflow_incload.write.plan import Plan, StageResult
 from airflow_incload.write.rejects import RejectList
 from airflow_incload.write.stager import FOLD, ROW, UNSURE, Stager, extra_columns
 
@@ -31,7 +31,7 @@ def stage(ctx: Context, batch: Batch) -> Plan:
     mode, layout = ctx.options.mode, ctx.layout
     if not layout.pairs or (isinstance(mode, IntoPartition) and mode.level == "addressed"):
         return Plan(
-            intake=Intake(Counts(), delivered=ctx.state.delivered if ctx.state else None), rows=Rows(ctx.table, 0)
+            staging=StageResult(Counts(), delivered=ctx.state.delivered if ctx.state else None), rows=Rows(ctx.table, 0)
         )
     rejects, record = RejectList(ctx), _record(ctx)
     deliveries = _deliveries(ctx, record)
@@ -42,20 +42,20 @@ def stage(ctx: Context, batch: Batch) -> Plan:
     sees_all = bool(rejects.listed or record)
     stager = Stager(ctx.db, layout, rejects.see, sees_all=sees_all, deliveries=deliveries, may_omit=required)
 
-    def intake(inserted: int = 0, incomplete: int = 0) -> Intake:
+    def staging(inserted: int = 0, incomplete: int = 0) -> StageResult:
         counts = Counts(read=stager.read, inserted=inserted, unchanged=stager.delivered)
         counts = counts.plus(rejected=stager.rejected + incomplete, null_cursors=ctx.header.reading.null_cursors)
-        return Intake(counts, rejects.changes(stager.read), deliveries.record() if deliveries else None)
+        return StageResult(counts, rejects.changes(stager.read), deliveries.record() if deliveries else None)
 
-    def directly(table: Table) -> Intake:
-        return intake(inserted=stager.write(batch.chunks, table))
+    def directly(table: Table) -> StageResult:
+        return staging(inserted=stager.write(batch.chunks, table))
 
     if _loads_directly(ctx):
-        return Plan(intake=Intake(Counts()), rows=stage_rows(ctx, Stager(ctx.db, layout), ()), direct=directly)
+        return Plan(staging=StageResult(Counts()), rows=stage_rows(ctx, Stager(ctx.db, layout), ()), direct=directly)
     rows = stage_rows(ctx, stager, batch.chunks, [ORIGIN] * bool(required) + [UNSURE] * bool(record))
     ctx.db.run.doing(f"merging {stager.read:,} rows into {ctx.name}")
     complete = _without_incomplete(ctx, rows, required, rejects) if required else rows
-    return Plan(intake=intake(incomplete=rows.count - complete.count), rows=complete, set_aside=batch.set_aside)
+    return Plan(staging=staging(incomplete=rows.count - complete.count), rows=complete, set_aside=batch.set_aside)
 
 
 def stage_rows(ctx: Context, stager: Stager, chunks: Chunks, also: Sequence[str] = ()) -> Rows:

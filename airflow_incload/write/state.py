@@ -13,10 +13,10 @@ from airflow_incload.core.ownership import follows
 from airflow_incload.core.recheck import settled
 from airflow_incload.core.watermark import Position, StreamState
 from airflow_incload.engines.statements import Table, bind
-from airflow_incload.write.compare import Extreme
+from airflow_incload.write.compare import RowIdentity
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
-from airflow_incload.write.sentinels import Lookout, thinned, usable
+from airflow_incload.write.sentinels import SentinelCheck, thinned, usable
 
 _NO_COLUMNS = (
     "mode",
@@ -65,7 +65,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         sentinels=before.sentinels if before else (),
         highest=before.highest if before and same_cursor else None,
         changed_by=header.idempotency_key if counts.changed else before.changed_by if before else None,
-        delivered=plan.intake.delivered,
+        delivered=plan.staging.delivered,
         dag_id=caller.dag_id,
         task_id=caller.task_id,
         map_index=caller.map_index,
@@ -114,7 +114,7 @@ def other_states(ctx: Context, plan: Plan, load_id: str) -> list[StreamState]:
     return changed
 
 
-def with_sentinels(ctx: Context, plan: Plan, state: StreamState, lookout: Lookout) -> StreamState:
+def with_sentinels(ctx: Context, plan: Plan, state: StreamState, sentinels: SentinelCheck) -> StreamState:
     """Call this after the rows are written."""
     if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale:
         state = replace(state, sentinels=())
@@ -125,11 +125,13 @@ def with_sentinels(ctx: Context, plan: Plan, state: StreamState, lookout: Lookou
             highest = ctx.compare.parse(state.highest)
             state = replace(state, highest=top[0].cursor if highest is None else max(highest, top[0].cursor))
             top = _below_ceiling(ctx, rows, top)
-        state = replace(state, sentinels=thinned([*_sentinels(ctx, plan, state, lookout, rows, top), *state.sentinels]))
-    return lookout.renewed(state) if plan.counts.deleted or plan.counts.updated or not state.sentinels else state
+        state = replace(
+            state, sentinels=thinned([*_sentinels(ctx, plan, state, sentinels, rows, top), *state.sentinels])
+        )
+    return sentinels.renewed(state) if plan.counts.deleted or plan.counts.updated or not state.sentinels else state
 
 
-def _below_ceiling(ctx: Context, rows: Table, top: list[Extreme]) -> list[Extreme]:
+def _below_ceiling(ctx: Context, rows: Table, top: list[RowIdentity]) -> list[RowIdentity]:
     """A time in the far future tells nothing of when its row came."""
     reading, order = ctx.header.reading, ctx.compare.order
     ceiling = reading.cursor.ceiling(reading.read_at) if reading.cursor else None
@@ -139,7 +141,7 @@ def _below_ceiling(ctx: Context, rows: Table, top: list[Extreme]) -> list[Extrem
 
 
 def _sentinels(
-    ctx: Context, plan: Plan, state: StreamState, lookout: Lookout, rows: Table, top: list[Extreme]
+    ctx: Context, plan: Plan, state: StreamState, sentinels: SentinelCheck, rows: Table, top: list[RowIdentity]
 ) -> list[Sentinel]:
     """The two highest rows and the lowest. If only the first is erased, little is read again."""
     lowest = ctx.compare.extremes(rows, 1, highest=False) if top and state.sentinels else []
@@ -154,13 +156,13 @@ def _sentinels(
     resumes = [pick.cursor if is_ordered(ctx.cursor_kind) and not ctx.header.window else last for pick in picks[1:]]
     return [
         replace(
-            lookout.sentinel(state, _as_stored(ctx, state, pick)), resume=resume, conclusive=_is_conclusive(ctx, pick)
+            sentinels.sentinel(state, _as_stored(ctx, state, pick)), resume=resume, conclusive=_is_conclusive(ctx, pick)
         )
         for pick, resume in zip(picks, [*resumes, last], strict=True)
     ]
 
 
-def _resume(ctx: Context, state: StreamState, lowest: list[Extreme]) -> Any:
+def _resume(ctx: Context, state: StreamState, lowest: list[RowIdentity]) -> Any:
     """The watermark from which a read brings back all that this load wrote."""
     header = ctx.header
     if header.window or not state.sentinels:
@@ -170,7 +172,7 @@ def _resume(ctx: Context, state: StreamState, lowest: list[Extreme]) -> Any:
     return None if header.is_aside or header.reading.late or header.reading.files else header.start.position.watermark
 
 
-def _is_conclusive(ctx: Context, pick: Extreme) -> bool:
+def _is_conclusive(ctx: Context, pick: RowIdentity) -> bool:
     """A row that is put back may be in a backup too, and so is one that was updated without a higher cursor."""
     cursor, start = ctx.header.reading.cursor, ctx.header.start.position
     if ctx.header.is_aside or start.rewound or ctx.conflict.stale:
@@ -181,7 +183,7 @@ def _is_conclusive(ctx: Context, pick: Extreme) -> bool:
     return saved is not None and pick.cursor > saved and (ceiling is None or pick.cursor < ceiling)
 
 
-def _as_stored(ctx: Context, state: StreamState, pick: Extreme) -> dict[str, Any]:
+def _as_stored(ctx: Context, state: StreamState, pick: RowIdentity) -> dict[str, Any]:
     columns = usable([ctx.layout.column(name) for name in pick.row])
     row = {column.name: pick.row[column.name] for column in columns if column.name not in state.computed}
     if (cursor := ctx.layout.cursor) and cursor in state.computed and row and not state.appends:

@@ -29,7 +29,7 @@ from airflow_incload.ledger.tables import EVENTS
 from airflow_incload.write import context
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.load import load
-from airflow_incload.write.sentinels import Lookout
+from airflow_incload.write.sentinels import SentinelCheck
 
 
 class SqlSession(TargetSession):
@@ -43,14 +43,14 @@ class SqlSession(TargetSession):
     def status(self, stream: Stream) -> StreamStatus:
         self.db.sql.begin_read()
         others, schema = self.ledger.states(), self.db.catalog.describe(self.name)
-        state, lookout = others.pop(stream.name, None), Lookout(self.db, self.name, schema)
-        loss = lookout.check(state)[1] if state else None
+        state, sentinels = others.pop(stream.name, None), SentinelCheck(self.db, self.name, schema)
+        loss = sentinels.check(state)[1] if state else None
         appenders = [each for each in others.values() if each.appends and not each.retired]
         is_recorded = state.appends if state else bool(appenders)
         destination = Destination(
             last=state,
             appenders=appenders,
-            unrecorded_rows=not is_recorded and not lookout.is_empty(),
+            unrecorded_rows=not is_recorded and not sentinels.is_empty(),
             wants_boundary=bool(state and state.appends and not state.delivered),
             rejects=self._rejected_rows(state) if state else {},
             rechecks=state.stores_rows if state else True,

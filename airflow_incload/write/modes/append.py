@@ -36,7 +36,7 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
     if not (header.replays or (header.reading.rereads and mode.stores_rows)):
         plan, is_retry = _once(ctx, plan)
     if is_retry and not ctx.loss:
-        plan = replace(plan, intake=replace(plan.intake, rejects=RejectChanges()))
+        plan = replace(plan, staging=replace(plan.staging, rejects=RejectChanges()))
         return plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "unchanged").noting(
             "these rows were already loaded"
         )
