@@ -98,7 +98,7 @@ class Multiset:
         return len(self._sorted)
 
     def take(self, wanted: np.ndarray) -> np.ndarray:
-        """Which of them it has. Of three equal ones, where it has two, the first two."""
+        """Which of them it has. If three are identical and it has two, those are the first two."""
         firsts, ends = (np.searchsorted(self._sorted, wanted, side) for side in ("left", "right"))
         found, following = np.zeros(len(wanted), bool), dict[int, int]()
         for row in np.flatnonzero(firsts < ends).tolist():

@@ -207,7 +207,7 @@ class Comparer:
         return self.derive(query.where(self.target.c[self.layout.keys[0]].is_(None)), rows.extra)
 
     def surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> Rows:
-        """The rows beyond those that the table has: of three equal rows, where it has one, two."""
+        """The rows that the table lacks. If there are three identical rows and the table has one, it lacks two."""
         table = rows.table
         if not (compared and rows.count and self.existing):
             return rows
