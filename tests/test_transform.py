@@ -200,3 +200,13 @@ def test_deletes_go_on_in_a_quiet_run_under_a_renamed_key(load, shop, warehouse,
     assert load(source, target, transform=renamed, deletes="hard").counts.deleted == 1
     assert load(source, target, transform=renamed, deletes="hard").load_id is None
     assert warehouse.rows("orders", "number") == [(2,), (3,)]
+
+
+def test_an_append_without_a_key_tells_rows_that_differ_only_in_a_changed_column(load, shop, warehouse, target):
+    shop.sql("create table sales (cents bigint, day date)")
+    for cents in ([5], [6, 5]):
+        shop.sql("delete from sales", *(f"insert into sales values ({each}, '2024-03-01')" for each in cents))
+        load(
+            shop.source("sales", cursor="day"), target, mode=Append(), transform=lambda f: f.assign(cents=f.cents * 100)
+        )
+    assert warehouse.rows("orders", "cents") == [(500,), (600,)]

@@ -32,3 +32,13 @@ def test_the_sensor_sees_a_tie_or_a_source_without_a_cursor(jobs, warehouse, cur
     assert probe.unread(jobs.run(), config)[0] == (cursor is None)
     records.append({"id": 2, "at": 5})
     assert probe.unread(jobs.run(), config)[0]
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+def test_a_row_that_changes_back_is_handed_over_again(jobs, shop, source):
+    rows = []
+    for status in ("new", "paid", "new", "new"):
+        shop.sql(f"update orders set status = '{status}' where id = 3")
+        without_target.commit_watermark(jobs.run(), batch := jobs.extract(source))
+        rows.append(batch.rows)
+    assert rows == [3, 1, 1, 0]

@@ -65,13 +65,15 @@ class Reading:
     files: dict[str, str] | None = None
     """For a source of files, the ids of those that were read from their beginning, by name."""
     carries_file: bool = False
-    """The rows have the column ``FILE``."""
+    """An append is to store the rows' column ``FILE``."""
     by_file: bool = False
     """Any of them that an append has loaded before has it in the table too."""
     gone_rejects: tuple[str, ...] = ()
     """The ids of listed rejects whose rows the source no longer has."""
     complete: bool = False
     """These are all the rows that the source has."""
+    deduped: bool = False
+    """A dedupe may have dropped some of them since, but none that would be rejected."""
     current: bool = False
     """The rows show the source as it is now, so a row is right even where its cursor went back."""
     rereads: bool = True

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from airflow_incload.core.batch import RAW, Header
+from airflow_incload.core.batch import FILE, RAW, Header
 from airflow_incload.core.facts import Delivered
 from airflow_incload.core.fingerprints import FetchPage, Multiset, fingerprints, is_ordered, order, order_of, with_page
 from airflow_incload.core.schema import TEXT, Column
@@ -42,6 +42,9 @@ class Deliveries:
             self._anew = before is None or _bound(self.since) < _bound(before.since)
         else:  # the next read sees none of the earlier rows that this one does not
             self._anew = cursor is None or reading.position.watermark != header.start.position.watermark
+        # Without a target, a row that changes and changes back must be handed over again.
+        self._forgets = header.stream.target is None and not reading.skips_boundary
+        self._anew |= self._forgets
         self._known = Multiset(self.before.pages, fetch)
         self._format_1 = Counter(self.before.format_1[at : at + 12] for at in range(0, len(self.before.format_1), 12))
         self._ordered: list[np.ndarray] = []
@@ -54,14 +57,14 @@ class Deliveries:
         below, returns = places < _bound(self.before.since), ~(places < _bound(self.since))
         looked_up = ~below if len(self._known) else np.zeros(len(chunk), bool)
         marks, delivered = np.zeros(len(chunk), "<u8"), np.zeros(len(chunk), bool)
-        raw = [Column(RAW, TEXT)] if RAW in chunk.schema.names else []
+        notes = [Column(name, TEXT) for name in (RAW, FILE) if name in chunk.schema.names]
         if (needed := looked_up | returns).any():
-            marks[needed] = fingerprints(chunk.filter(needed), [*self.columns, *raw])
+            marks[needed] = fingerprints(chunk.filter(needed), [*self.columns, *notes])
         delivered[looked_up] = self._known.take(marks[looked_up])
         is_ordered_ = places < self._ceiling
         recorded = returns & is_ordered_ & (~delivered | self._anew)
         self._ordered.append(marks[recorded])
-        self._unordered.append(marks[~is_ordered_ & ~delivered])
+        self._unordered.append(marks[~is_ordered_ & (~delivered | self._forgets)])
         self._highest = places[recorded].max(initial=self._highest)
         # A keyed row without a place may have been deleted before the record began, and be back.
         return delivered | self._delivered_in_format_1(chunk), below | (~is_ordered_ & self._is_keyed)
@@ -88,7 +91,7 @@ class Deliveries:
         pages = tuple(
             page
             for page in self.before.pages
-            if page.highest is None or not (self._anew or page.highest < _bound(self.since))
+            if not (self._forgets if page.highest is None else self._anew or page.highest < _bound(self.since))
         )
         for parts, highest in ((self._ordered, float(self._highest)), (self._unordered, None)):
             pages = with_page(pages, np.concatenate([np.empty(0, "<u8"), *parts]), highest)

@@ -27,6 +27,7 @@ def _stream_state(fields: Fields) -> Fields:
         "position": _position(fields["position"]),
         "sentinels": sentinels,
         "delivered": _delivered(fields["delivered"]),
+        "knows_derived": not fields["transformed"] or bool(fields["deletes"]),
         "computed": [fields["cursor"]] if fields["cursor_rewritten"] else [],
     }
 

@@ -132,7 +132,7 @@ def choose_name(mode: IntoPartition, run_time: datetime, latest: str | None) -> 
 
 def check_entry(table: str, mode: IntoPartition, header: Header, existing: Partition | None) -> None:
     """Refuse a load that must not go into the partition."""
-    if mode.action == "overwrite" and not (header.reading.complete or header.window):
+    if mode.action == "overwrite" and not ((header.reading.complete and not header.reading.deduped) or header.window):
         raise RefusedError(
             f"{table}: this batch has only what changed ({header.reading.range}), so overwriting a partition with it "
             "would lose rows. Extract with full=True or a backfill range, and no dedupe; nothing was loaded."

@@ -82,6 +82,8 @@ class Destination:
     """The names, in lower case, of those that the table has as text."""
     loaded: Mapping[str, ColumnType] = field(default_factory=dict)
     """The source's types at the last load."""
+    is_empty: bool = False
+    """The table has no rows, or is missing."""
     unrecorded_rows: bool = False
     """The table has rows that may be this source's, and that no append has recorded."""
     wants_boundary: bool = False

@@ -128,6 +128,8 @@ class StreamState:
     keys: tuple[str, ...] = ()
     derived: tuple[str, ...] = ()
     """The columns that a transform has ever made or changed."""
+    knows_derived: bool = True
+    """False for rows of format 1, until all of them have been read again."""
     renamed: dict[str, str] = field(default_factory=dict)
     computed: tuple[str, ...] = ()
     """The columns that the target sets by itself, as in a trigger."""
@@ -142,6 +144,8 @@ class StreamState:
     changed_by: str | None = None
     """The idempotency key of the last load that changed rows."""
     delivered: Delivered | None = None
+    corrected: tuple[str, ...] = ()
+    """Rejected records that someone corrected and replayed. The source may still have them broken."""
     retired: bool = False
     """Another filter or query on the same source has taken over this stream's rows."""
     dag_id: str | None = None

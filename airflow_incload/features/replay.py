@@ -14,7 +14,7 @@ from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import Append, AppendHigher, LoadOptions, Mode, Replace, recall_mode
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import Column, Schema
+from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.core.values import chunk_of, from_text
 from airflow_incload.core.watermark import Start, StreamState
 from airflow_incload.ledger.ledger import Ledger
@@ -22,8 +22,9 @@ from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import ListedReject, listed_rejects
 
 
-def replays(ledger: Ledger, state: StreamState) -> Iterator[tuple[Batch, LoadOptions]]:
+def replays(ledger: Ledger, table: TableName, state: StreamState) -> Iterator[tuple[Batch, LoadOptions]]:
     """One for each partition. Rows that still do not fit are rejected again."""
+    has_files = FILE in (ledger.db.catalog.describe(table) or Schema(())).names
     by_partition: dict[str | None, list[ListedReject]] = defaultdict(list)
     for reject in listed_rejects(ledger, state.stream.name):
         by_partition[reject.partition].append(reject)
@@ -34,9 +35,9 @@ def replays(ledger: Ledger, state: StreamState) -> Iterator[tuple[Batch, LoadOpt
         )
         schema = Schema(columns, tuple(name for name in state.keys if name in state.columns), unique=False)
         cursor = Cursor(state.cursor, state.cursor_kind) if state.cursor and state.cursor_kind else None
-        by_file = any(each.row.file for each in rejects)
+        by_file = has_files and any(each.row.file for each in rejects)
         # Only a cursor reads rows again. Otherwise a row that equals a stored one is still another row.
-        rereads = cursor is not None and not by_file
+        rereads = cursor is not None and not any(each.row.file for each in rejects)
         reading = Reading(
             ledger.db.sql.now(),
             cursor=cursor,

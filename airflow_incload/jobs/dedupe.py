@@ -38,7 +38,7 @@ def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes
                 if on == "changes":
                     held.add(chunk.filter(fates == _HELD))
         manifest = replace(manifest, parts=tuple(kept.parts), set_aside=(*manifest.set_aside, *held.parts))
-    header = replace(manifest.header, schema=found.schema, reading=replace(manifest.header.reading, complete=False))
+    header = replace(manifest.header, schema=found.schema, reading=replace(manifest.header.reading, deduped=True))
     counts = {"read": read, "duplicates": totals[_DUPLICATE], "unchanged": totals[_HELD]}
     staged = staging.publish(folder, replace(manifest, header=header, counts=counts))
     account = ", ".join(f"{name} {count:,}" for name, count in {**counts, "kept": manifest.rows}.items())

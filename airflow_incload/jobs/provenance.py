@@ -65,5 +65,8 @@ class Provenance:
             rows: np.ndarray = index.to_numpy(np.int64)
             if (groups[rows] == self._result_groups).all():
                 return rows
-        firsts: np.ndarray = np.unique(groups, return_index=True)[1]
-        return firsts[self._result_groups]
+        # Otherwise the rows of a group are taken to have kept their order.
+        results, sizes = pd.Series(self._result_groups), np.bincount(groups)
+        turns = results.groupby(results).cumcount() * sizes[results] // results.groupby(results).transform("size")
+        firsts = np.cumsum(sizes) - sizes
+        return np.asarray(np.argsort(groups, kind="stable")[firsts[results] + turns.to_numpy()])

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 
 import pandas as pd
 import pyarrow as pa
@@ -32,18 +31,9 @@ def transformed(run: Run, batch: Batch, transform: Transform) -> Batch:
     run.doing(f"transforming {batch.header.stream.source.label}")
     results = _Results(batch.header, transform)
     for chunk in batch.chunks:
-        for part in _by_file(chunk):
-            results.add(part)
+        results.add(chunk)
         run.advance(chunk.num_rows)
     return Batch(results.header(), results.records)
-
-
-def _by_file(chunk: pa.RecordBatch) -> list[pa.RecordBatch]:
-    """Whatever the function makes of one file's rows is that file's."""
-    if FILE not in chunk.schema.names or not len(chunk):
-        return [chunk]
-    ends = pc.run_end_encode(chunk[FILE]).run_ends.to_pylist()
-    return [chunk[start:end] for start, end in pairwise([0, *ends])]
 
 
 def transform_staged(run: Run, manifest: Manifest, transform: Transform) -> Staged:
@@ -107,7 +97,7 @@ class _Results:
         if ORIGIN in chunk.schema.names and found.sources:
             columns[ORIGIN] = Cells(given[ORIGIN], None)
         if FILE in chunk.schema.names:
-            columns[FILE] = Cells(pa.repeat(chunk[FILE][0], len(frame)), None)
+            columns[FILE] = Cells(given[FILE], None)
         self.records.add_columns(columns)
 
     def _check_cursor(self, sources: dict[str, str]) -> None:

@@ -30,6 +30,14 @@ class ListedReject:
     def digest(self) -> str:
         return self.id.partition("-")[0]
 
+    @property
+    def original(self) -> str:
+        """Tells the record as it was read, if that is read again."""
+        return self.digest + (self.row.file or "")
+
+    def is_corrected(self, stream: str) -> bool:
+        return self.digest != record_digest(stream, self.row.record)
+
     @cached_property
     def fields(self) -> dict[str, str | None]:
         return {name: to_text(value) for name, value in (record_fields(self.row.record) or {}).items()}

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import FILE
+from airflow_incload.core.errors import PrivilegeError
 from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER
 from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.results import LoadResult
@@ -79,14 +80,14 @@ def _save(ctx: Context, state: StreamState, before: StreamState | None) -> Strea
 def _write_lists(ctx: Context, plan: Plan, load_id: str) -> None:
     ledger, stream, rejects = ctx.ledger, ctx.header.stream.name, plan.staging.rejects
     ledger.delete_each(REJECTS, [entry.id for entry in rejects.dropped])
-    if rejects.any:
+    if rejects.adds:
         add_rejects(ledger, stream, load_id, rejects.added)
     write_edits(ledger, plan.edits)
     forget_edits(ledger, plan.dropped_edits)
     partitions = Partitions(ledger)
     for lost in plan.lost_partitions:
         partitions.shrink(lost, heir=ctx.partition)
-    recounted = {entry.partition for entry in rejects.dropped if entry.partition != ctx.partition}
+    recounted = {entry.partition for entry in rejects.dropped if not plan.partition or entry.partition != ctx.partition}
     for partition in filter(None, [*map(partitions.find, filter(None, recounted)), plan.partition]):
         partitions.save(partition)
     if plan.idempotency_key and plan.counts.read:
@@ -163,7 +164,14 @@ class TableWriter:
     def _alter(self) -> None:
         catalog = self.db.catalog
         for column in self.added:
-            catalog.add_column(self.table, column, self.ctx.ownership.first_owner if column.name == STREAM else None)
+            try:
+                catalog.add_column(
+                    self.table, column, self.ctx.ownership.first_owner if column.name == STREAM else None
+                )
+            except PrivilegeError as error:
+                raise PrivilegeError(
+                    f"{self.ctx.name} needs a new column {column.name} {column.type}. {error}"
+                ) from None
             if column.name in (FILE, LOAD_NUMBER) and self._owns(column.name):
                 catalog.add_index(self.table, [column.name])
         for column in self.ctx.layout.widened:

@@ -28,7 +28,7 @@ def check_request(ctx: Context) -> None:
 def _mode(ctx: Context) -> str | None:
     mode, reading, keys = ctx.options.mode, ctx.header.reading, ctx.layout.keys
     primary_key = ", ".join(ctx.existing.key) if ctx.existing and ctx.existing.unique_on(keys) else None
-    if isinstance(mode, Replace) and not reading.complete:
+    if isinstance(mode, Replace) and (reading.deduped or not reading.complete):
         return (
             f"{ctx.name}: this batch is only a part of the source ({reading.range}), and replacing the table with it "
             "would lose the rest. Extract without a cursor or a dedupe, or use IncrementalLoadOperator"
@@ -95,6 +95,8 @@ def _deletes(ctx: Context) -> str | None:
             f"{ctx.name}: the transform changes the key {changed}, so deletes would not find the table's rows in the "
             "source. Change the key in the source's query instead"
         )
+    if ctx.options.deletes and ctx.state and not (ctx.state.knows_derived or ctx.header.reading.complete):
+        return f"{ctx.name}: deletes must know whether the transform has changed any stored key. Reset the stream once"
     return None
 
 

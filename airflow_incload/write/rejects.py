@@ -26,7 +26,11 @@ Fields = dict[str, str | None]
 class RejectChanges:
     added: Chunks = ()
     dropped: tuple[ListedReject, ...] = ()
-    any: bool = False
+    adds: bool = False
+
+    @property
+    def any(self) -> bool:
+        return self.adds or bool(self.dropped)
 
 
 class RejectList:
@@ -39,6 +43,7 @@ class RejectList:
         # Where each run appends all rows anew, an equal row is another row.
         self._is_snapshot = mode.appends and (mode.reads_everything or not self.reading.rereads)
         self._keys = [] if self._is_snapshot or ctx.header.replays else ctx.layout.source_names(ctx.layout.keys)
+        self._file_ids = set((self.reading.files or {}).values())
         self._dropped = {*ctx.header.replays, *self.reading.gone_rejects}
         self._by_key: dict[Hashable, list[tuple[str, str | None]]] = defaultdict(list)
         self._by_values: dict[Hashable, list[str]] = defaultdict(list)
@@ -50,6 +55,8 @@ class RejectList:
                 for likeness in self._likenesses(entry):
                     self._by_values[likeness].append(entry.id)
         self._matched: set[str] = set()
+        may_recur = ctx.state and self.reading.rereads and not ctx.header.replays
+        self._corrected = Counter(ctx.state.corrected if ctx.state and may_recur and not ctx.loss else ())
         self._added, self._turns, self._new = Spool(), Counter[str](), 0
         self._first: list[Rejected] = []
 
@@ -58,12 +65,10 @@ class RejectList:
         mode, files = self.ctx.options.mode, self.reading.files
         if isinstance(mode, IntoPartition) and mode.reads_everything:
             return entry.partition == self.partition
-        if files is not None and self._is_above(self.reading.start, self._cursor(entry.fields)):
-            return False
-        if files is not None and entry.row.origin.rsplit(" ", 2)[0] in files:
-            return entry.row.file in (None, files[entry.row.origin.rsplit(" ", 2)[0]])
-        is_in_file = files is not None and entry.row.file is not None and entry.row.file in files.values()
-        return is_in_file or (self.reading.complete and not self._is_snapshot)
+        if files is None or mode.reads_everything:
+            return self.reading.complete and not self._is_snapshot
+        is_read = entry.row.file in self._file_ids if entry.row.file else entry.row.origin.rsplit(" ", 2)[0] in files
+        return is_read and not self._is_above(self.reading.start, self._cursor(entry.fields))
 
     def _may_recur(self, entry: ListedReject) -> bool:
         by_cursor = self.reading.files is None and not self._is_snapshot
@@ -131,6 +136,9 @@ class RejectList:
 
     def _is_news(self, entry: ListedReject) -> bool:
         """Whether to add it. An entry that has this very record stays as it is, with any correction."""
+        if self._corrected[entry.original] > 0:  # its correction has been replayed
+            self._corrected[entry.original] -= 1
+            return False
         earlier = [id_ for id_ in self._supersede(entry.fields) if id_ in self.listed]
         earlier += [id_ for likeness in self._likenesses(entry) for id_ in self._by_values.get(likeness, ())]
         earlier = [
@@ -154,7 +162,7 @@ class RejectList:
         if 0 < (limit := self.ctx.options.max_rejects) < 1 and self._new > limit * read:
             raise self._refusal()
         dropped = tuple(entry for id_, entry in self.listed.items() if id_ in self._dropped)
-        return RejectChanges(self._still_current(), dropped, bool(dropped or self._added.rows))
+        return RejectChanges(self._still_current(), dropped, bool(self._added.rows))
 
     def _still_current(self) -> Iterator[pa.RecordBatch]:
         for chunk in self._added:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
 import sqlalchemy as sa
 
+from airflow_incload.core.batch import FILE
 from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.facts import Tombstones
 from airflow_incload.core.fingerprints import Multiset, fingerprints, is_ordered, order_of
@@ -43,9 +45,16 @@ def older(db: Database, value: Expr, column: Column, cutoff: datetime) -> Expr:
 def without_tombstoned(ctx: Context, plan: Plan) -> Plan:
     """Leaves out rows that went with a dropped partition, or by a column that the source does not have."""
     for tombstones in ctx.table_state.tombstones:
-        is_ours = tombstones.owner in ("", ctx.ownership.owner) and set(tombstones.columns) <= set(ctx.layout.names)
-        if is_ours and plan.rows.inserts:
-            plan = plan.keeping(_not_among(ctx, plan.rows, tombstones), "skipped")
+        forms = {tombstones.columns}
+        if not ctx.header.reading.by_file:  # the row may have been stored without its file
+            forms.add(tuple(name for name in tombstones.columns if name != FILE))
+        for columns in sorted(forms, key=len, reverse=True):
+            if (
+                tombstones.owner in ("", ctx.ownership.owner)
+                and {*columns} <= {*ctx.layout.names}
+                and plan.rows.inserts
+            ):
+                plan = plan.keeping(_not_among(ctx, plan.rows, replace(tombstones, columns=columns)), "skipped")
     return plan
 
 

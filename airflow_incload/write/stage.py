@@ -89,8 +89,9 @@ def known_by(ctx: Context) -> list[Column]:
 
 def _keeps_record(ctx: Context) -> bool:
     mode, reading = ctx.options.mode, ctx.header.reading
-    carries_file = reading.files is not None and mode.stores_rows
-    return mode.appends and reading.rereads and not (mode.reads_everything or carries_file or ctx.header.is_aside)
+    # Without a key, only the table can show which of two rows that differ in a transformed column it has.
+    is_in_table = mode.stores_rows and (reading.files is not None or (ctx.derived and not ctx.header.schema.key))
+    return mode.appends and reading.rereads and not (mode.reads_everything or is_in_table or ctx.header.is_aside)
 
 
 def _record(ctx: Context) -> Delivered | None:

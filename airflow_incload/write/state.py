@@ -30,6 +30,7 @@ _NO_COLUMNS = (
     "delivered",
 )
 """What a batch without columns says nothing of."""
+_MOST_CORRECTED = 10_000
 _INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
 _BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered")
 
@@ -57,7 +58,9 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         first_columns=ctx.first_columns,
         keys=tuple(ctx.layout.keys),
         derived=ctx.derived,
+        knows_derived=before is None or before.knows_derived or reading.complete,
         renamed=reading.renamed,
+        corrected=_corrected(ctx, plan),
         computed=tuple(dict.fromkeys([*ctx.computed, *computed])),
         origin=header.origin,
         owner=ctx.ownership.owner,
@@ -79,6 +82,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
     # The position is another load's, and so is all that gives it meaning. The record misses any row added here.
     ours = [
         "changed_by",
+        "corrected",
         "computed",
         "owner",
         "position",
@@ -89,6 +93,12 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
     kept = replace(before, **{name: getattr(state, name) for name in ours})
     kept = replace(kept, delivered=None) if before.stores_rows and (counts.inserted or ctx.loss) else kept
     return kept if header.replays else replace(kept, read_at=max(before.read_at, reading.newest))
+
+
+def _corrected(ctx: Context, plan: Plan) -> tuple[str, ...]:
+    replayed = plan.staging.rejects.dropped if ctx.header.replays else ()
+    news = [entry.original for entry in replayed if entry.is_corrected(ctx.header.stream.name)]
+    return (*(ctx.state.corrected if ctx.state and not ctx.loss else ()), *news)[-_MOST_CORRECTED:]
 
 
 def has_moved(before: StreamState, after: StreamState, *, for_log: bool = False) -> bool:

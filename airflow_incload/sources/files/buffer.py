@@ -188,11 +188,11 @@ class FileBuffer:
         )
 
     def chunks(self, schema: Schema) -> Iterator[pa.RecordBatch]:
-        parked, has_ids = iter(self._spool), any(file.id for file in self._files)
+        parked = iter(self._spool)
         for file in self._files:
             for chunk in islice(parked, file.chunks):
-                rows, id_ = self._finished(chunk, schema, file.spellings), pa.scalar(file.id or None, pa.string())
-                yield rows.append_column(FILE, pa.repeat(id_, len(rows))) if has_ids else rows
+                rows = self._finished(chunk, schema, file.spellings)
+                yield rows.append_column(FILE, pa.repeat(file.id, len(rows)))
 
     def _finished(self, chunk: pa.RecordBatch, schema: Schema, spellings: dict[str, Spelling]) -> pa.RecordBatch:
         parked = dict(zip(chunk.schema.names, chunk.columns, strict=True))

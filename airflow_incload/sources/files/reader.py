@@ -53,7 +53,7 @@ class FileReader(Reader):
 
     def _read(self, position: Position, floor: Any, patient: bool) -> Extraction:
         before = FilesState.parse(position.source_state)
-        found = self._survey(before, gives_ids=patient)
+        found = self._survey(before, patient, position.rewound)
         traced = bool(self.options.file_column) and (before.traced or not before.files)
         reading = Reading(now(), Position(position.watermark, source_state=position.source_state))
         is_replay = not before.files or (position.rewound and not found.unread)
@@ -83,13 +83,15 @@ class FileReader(Reader):
             chunks = followed(chunks, reading, column, reading.cursor.parse(floor, "The start"))
         return Extraction(schema, chunks, reading)
 
-    def _survey(self, before: FilesState, gives_ids: bool) -> Survey:
-        """A file has an id only while all of its rows in the table are known to carry it."""
-        mode, files = self.destination.mode, list_files(self.run, self.source.location, self.source.conn_id)
-        gives_ids &= not (self.destination.unrecorded_rows or (mode and not mode.appends))
-        found = survey(files, before.files or self._known_to_others(), self._content, gives_ids)
-        found = found if before.files else found.anew()
-        return found.without_ids() if found.unread and not gives_ids else found
+    def _survey(self, before: FilesState, incremental: bool, rewound: bool) -> Survey:
+        destination, known = self.destination, before.files or self._known_to_others()
+        may_append = incremental and (destination.mode is None or destination.mode.appends)
+        stores_ids = may_append and not destination.unrecorded_rows
+        if destination.is_empty or not stores_ids:
+            known = {key: entry._replace(stored_id=stores_ids) for key, entry in known.items()}
+        files = list_files(self.run, self.source.location, self.source.conn_id)
+        found = survey(files, known, self._content, stores_ids=stores_ids, rewound=rewound and bool(before.files))
+        return found if before.files else found.anew()
 
     def _known_to_others(self) -> dict[str, FileEntry]:
         """A new stream may be an old one under another name or glob, and its files must keep their ids."""
@@ -102,13 +104,13 @@ class FileReader(Reader):
         mode, reads = self.destination.mode, found.unread
         reading.range, reading.rereads = _in_words([*reads, *found.loaded * anew]), anew or found.repeats or not reads
         # Rows without an id may be any file's, so each file must answer for its own copies of them.
-        is_blind = found.repeats and not (all(each.id for each in reads) or traced or (mode and mode.needs_keys))
+        is_blind = found.repeats and not (all(each.stored_id for each in reads) or traced or (mode and mode.needs_keys))
         if reading.rereads:
             reads = [replace(each, start=None) for each in (*found.loaded * (anew or is_blind), *reads)]
             reading.doubt = _doubt(found) if is_blind and not anew else None
         reading.files = {each.file.name: each.id for each in reads if each.start is None}
-        reading.carries_file = any(each.id for each in reads)
-        reading.by_file = reading.carries_file and all(each.id for each in reads)
+        reading.carries_file = any(each.stored_id for each in reads)
+        reading.by_file = reading.carries_file and all(each.stored_id for each in reads)
         return reads
 
     def _content(self, file: File, patient: bool = False) -> Content:

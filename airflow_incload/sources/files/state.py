@@ -14,7 +14,7 @@ from airflow_incload.core.schema import ColumnType
 from airflow_incload.core.watermark import digest
 
 _PACKED = struct.Struct("<8s4s5sB8sQ")
-_REWRITTEN, _HAS_ID = 1, 2
+_REWRITTEN, _STORED_ID = 1, 2
 
 
 class Mark(NamedTuple):
@@ -32,7 +32,9 @@ class FileEntry(NamedTuple):
     rewritten: bool = False
     """Its last change was a rewrite, which may have been under way. What follows may then be its old rows again."""
     id: str = ""
-    """What all its appended rows carry. Empty if some may not."""
+    """It outlives a rename."""
+    stored_id: bool = False
+    """All of its rows in the table carry that id."""
 
 
 @dataclass(frozen=True)
@@ -73,18 +75,20 @@ class FilesState:
             return cls()
         record, files = stored.parse(_Stored, json.dumps(source_state)), {}
         for key, stamp, version, flags, content, length in _PACKED.iter_unpack(base64.b64decode(record.files)):
-            id_ = record.ids.get(key.hex(), key.hex()) if flags & _HAS_ID else ""
+            id_ = record.ids.get(key.hex(), key.hex())
             mark, version = Mark(content.hex(), length), version.hex() if any(version) else ""
-            files[key.hex()] = FileEntry(stamp.hex(), version, mark, bool(flags & _REWRITTEN), id_)
+            files[key.hex()] = FileEntry(
+                stamp.hex(), version, mark, bool(flags & _REWRITTEN), id_, bool(flags & _STORED_ID)
+            )
         return cls(files, record.columns, record.traced)
 
     def dump(self) -> dict[str, Any]:
         packed = base64.b64encode(b"".join(starmap(_pack, self.files.items()))).decode()
-        ids = {key: entry.id for key, entry in self.files.items() if entry.id not in ("", key)}
+        ids = {key: entry.id for key, entry in self.files.items() if entry.id != key}
         return dict(json.loads(stored.dump(_Stored(packed, self.columns, self.traced, ids))))
 
 
 def _pack(key: str, entry: FileEntry) -> bytes:
-    flags, mark = _REWRITTEN * entry.rewritten | _HAS_ID * bool(entry.id), entry.mark
+    flags, mark = _REWRITTEN * entry.rewritten | _STORED_ID * entry.stored_id, entry.mark
     names = map(bytes.fromhex, (key, entry.stamp, entry.version))
     return _PACKED.pack(*names, flags, bytes.fromhex(mark.digest), mark.length)

@@ -24,6 +24,7 @@ class Unread:
     state: Literal["new", "grown", "rewritten", "resumed", "loaded"]
     """A file that grew after a rewrite is resumed: the writer may only have been finishing."""
     id: str
+    stored_id: bool
     start: Mark | None = None
 
     @property
@@ -48,20 +49,22 @@ class Survey:
 
     def anew(self) -> Survey:
         """Of the earlier loads it keeps only the ids."""
-        return Survey({}, False, [Unread(each.file, "new", each.id) for each in (*self.loaded, *self.unread)])
-
-    def without_ids(self) -> Survey:
-        unread, loaded = ([replace(each, id="") for each in files] for files in (self.unread, self.loaded))
-        return Survey({key: entry._replace(id="") for key, entry in self.entries.items()}, self.gone, unread, loaded)
+        return Survey({}, False, [replace(each, state="new", start=None) for each in (*self.loaded, *self.unread)])
 
     def note(self, read: Unread, mark: Mark, unfinished: bool) -> None:
         file, key = read.file, key_of(read.file.path)
         rewritten = read.state == "rewritten" or (read.state == "loaded" and self.entries[key].rewritten)
-        self.entries[key] = FileEntry(file.stamp, "" if unfinished else file.version, mark, rewritten, read.id)
+        version = "" if unfinished else file.version
+        self.entries[key] = FileEntry(file.stamp, version, mark, rewritten, read.id, read.stored_id)
 
 
 def survey(
-    files: Sequence[File], before: dict[str, FileEntry], content: Callable[[File], Content], gives_ids: bool
+    files: Sequence[File],
+    before: dict[str, FileEntry],
+    content: Callable[[File], Content],
+    *,
+    stores_ids: bool,
+    rewound: bool,
 ) -> Survey:
     """A file is opened only if its store shows a change, and then its content decides."""
     listed = {key: file for file in files if (key := key_of(file.path)) in before or file.size != 0}
@@ -70,7 +73,7 @@ def survey(
         if entry := before.get(key):
             unchanged = file.version and file.version == entry.version
             matches[key] = (entry.mark, False) if unchanged else content(file).longest_match([entry.mark])
-    orphans = _Orphans(before, listed, {key for key, (mark, _) in matches.items() if mark is None})
+    orphans = _Orphans(before, listed, {key for key, (mark, _) in matches.items() if mark is None}, rewound)
     for key, file in listed.items():
         if matches.get(key, (None, True))[0] is None:
             matches[key] = orphans.claim(key, content(file))
@@ -81,17 +84,18 @@ def survey(
     taken = {entry.id for entry in before.values()}
     for key, file in listed.items():
         (mark, more), own = matches[key], result.entries.get(key)
-        id_ = earlier.id if (earlier := renamed.get(key, own)) else _unused(key, taken) if gives_ids else ""
+        earlier = renamed.get(key, own)
+        ids = (earlier.id, earlier.stored_id) if earlier else (_unused(key, taken), stores_ids)
         if mark is None:
-            result.unread.append(Unread(file, "rewritten" if own else "new", id_))
+            result.unread.append(Unread(file, "rewritten" if own else "new", *ids))
         elif more and own and own.rewritten:
-            result.unread.append(Unread(file, "resumed", id_))
+            result.unread.append(Unread(file, "resumed", *ids))
         else:
-            result.entries[key] = FileEntry(file.stamp, file.version, mark, bool(own and own.rewritten), id_)
+            result.entries[key] = FileEntry(file.stamp, file.version, mark, bool(own and own.rewritten), *ids)
             if more:
-                result.unread.append(Unread(file, "grown", id_, mark))
+                result.unread.append(Unread(file, "grown", *ids, mark))
             else:
-                result.loaded.append(Unread(file, "loaded", id_))
+                result.loaded.append(Unread(file, "loaded", *ids))
     return result
 
 
@@ -108,23 +112,32 @@ def _unused(key: str, taken: Collection[str]) -> str:
 class _Orphans:
     """Loaded content that is no longer under its name. It may have been renamed, zipped or rotated.
 
-    Equal content alone proves nothing, since tomorrow's file may rightly have the same rows as today's.
+    Equal content alone proves nothing, since tomorrow's file may rightly have the same rows as today's. It is
+    enough only after a rewind, which must double nothing even if the files were copied to another place.
     """
 
-    def __init__(self, before: dict[str, FileEntry], listed: dict[str, File], displaced: set[str]) -> None:
+    def __init__(
+        self, before: dict[str, FileEntry], listed: dict[str, File], displaced: set[str], rewound: bool
+    ) -> None:
         self.before = before
         self.displaced = displaced if len(displaced) <= _MOST_ROTATED else set()
         self.gone = before.keys() - listed.keys()
         self.claimed: dict[str, str] = {}
         """The new keys, by the old."""
-        self._by_stamp = defaultdict(list)
+        self._alike: dict[str | int | None, list[str]] = defaultdict(list)
+        """The files that are gone, by their stamps and perhaps by their sizes."""
         for key in self.gone:
-            self._by_stamp[before[key].stamp].append(key)
+            self._alike[before[key].stamp].append(key)
+            self._alike[before[key].mark.length] += [key] * rewound
 
     def claim(self, key: str, content: Content) -> tuple[Mark | None, bool]:
         file = content.file
         unzipped = self.gone & {key_of(file.path.removesuffix(".gz"))}
-        candidates = {*self._by_stamp[file.stamp], *unzipped, *self.displaced} - self.claimed.keys() - {key}
+        candidates = (
+            {*self._alike[file.stamp], *self._alike[file.size], *unzipped, *self.displaced}
+            - self.claimed.keys()
+            - {key}
+        )
         owners = {self.before[other].mark: other for other in candidates}
         mark, more = content.longest_match(owners)
         if mark:

@@ -24,7 +24,7 @@ from airflow_incload.features.reconcile import reconcile
 from airflow_incload.features.replay import replays
 from airflow_incload.ledger.edits import saved_edits
 from airflow_incload.ledger.partitions import Partitions
-from airflow_incload.ledger.rejects import listed_rejects, record_digest
+from airflow_incload.ledger.rejects import listed_rejects
 from airflow_incload.ledger.tables import EVENTS
 from airflow_incload.write import context
 from airflow_incload.write.context import TargetTable
@@ -46,11 +46,12 @@ class SqlSession(TargetSession):
         state, sentinels = others.pop(stream.name, None), SentinelCheck(self.db, self.name, schema)
         loss = sentinels.check(state)[1] if state else None
         appenders = [each for each in others.values() if each.appends and not each.retired]
-        is_recorded = state.appends if state else bool(appenders)
+        is_recorded, is_empty = state.appends if state else bool(appenders), sentinels.is_empty()
         destination = Destination(
             last=state,
             appenders=appenders,
-            unrecorded_rows=not is_recorded and not sentinels.is_empty(),
+            is_empty=is_empty,
+            unrecorded_rows=not (is_recorded or is_empty),
             wants_boundary=bool(state and state.appends and not state.delivered),
             rejects=self._rejected_rows(state) if state else {},
             rechecks=state.stores_rows if state else True,
@@ -77,7 +78,7 @@ class SqlSession(TargetSession):
         for entry in listed_rejects(self.ledger, state.stream.name):
             fields = {name: value for name, value in entry.fields.items() if name not in state.derived}
             key = {name: value for name, value in fields.items() if name in state.keys and value is not None}
-            if entry.digest == record_digest(state.stream.name, entry.row.record):
+            if not entry.is_corrected(state.stream.name):
                 rows[entry.id] = key if key and len(key) == len(state.keys) else fields
         return rows
 
@@ -101,7 +102,10 @@ class SqlSession(TargetSession):
 
     def replay(self, stream: Stream) -> list[LoadResult]:
         state = self.status(stream).state
-        return [self.load(batch, options, None) for batch, options in (replays(self.ledger, state) if state else ())]
+        return [
+            self.load(batch, options, None)
+            for batch, options in (replays(self.ledger, self.name, state) if state else ())
+        ]
 
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
         self.table.lock()

@@ -37,7 +37,7 @@ def into_partition(ctx: Context, plan: Plan) -> Plan:
     elif ctx.existing and mode.stores_rows:
         plan = replace(plan, deletes=deleting(ctx, member(ctx.db, ctx.table, ctx.existing, partition)))
     plan = without_aged(ctx, plan)
-    if mode.action == "overwrite" or plan.rows.count or plan.staging.rejects.any:
+    if mode.action == "overwrite" or plan.rows.count or plan.staging.rejects.adds:
         return replace(plan, partition=_profiled(ctx, plan, partition))
     return plan
 

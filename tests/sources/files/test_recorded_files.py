@@ -96,3 +96,58 @@ def test_two_folders_each_append_their_equal_rows(jobs, folder, warehouse, targe
     for name in ("east", "west") * 2:
         jobs.load(folder.source(f"{name}/*"), target, mode=Append(), task=name)
     assert ids(warehouse) == [1, 1]
+
+
+def test_files_that_were_copied_elsewhere_are_known_after_a_reset(jobs, folder, warehouse, target):
+    for name in ("old", "new"):
+        folder.write(f"{name}/a.csv", "id\n1\n")
+        jobs.load(folder.source(f"{name}/*"), target, mode=Append(), stream="drop")
+        jobs.rewind(folder.source(), target, "drop")
+    assert ids(warehouse) == [1]
+
+
+def test_a_transform_takes_small_files_together_and_their_rows_keep_their_files(jobs, folder, warehouse, target):
+    sizes = []
+
+    def load(**files):
+        for name, lines in files.items():
+            folder.write(name, "id\n" + lines)
+        jobs.load(folder.source(format="csv"), target, mode=Append(), transform=renumbered)
+
+    def renumbered(rows):
+        sizes.append(len(rows))
+        return rows.iloc[::-1].reset_index(drop=True)
+
+    load(a="1\n2\n", b="1\n")
+    load(b="3\n1\n")
+    assert (sizes, ids(warehouse)) == ([3, 2], [1, 1, 2, 3])
+
+
+def test_a_corrected_line_is_not_listed_again(jobs, load, warehouse, target):
+    load(a="1,5")
+    stream = load(b="2,heavy").state.stream
+    warehouse.sql("update _incload_rejects set record = replace(record, 'heavy', '7')")
+    replay_rejects(jobs.run(), target, stream)
+    load(b="3,5 2,heavy")
+    assert (warehouse.rows("_incload_rejects"), ids(warehouse)) == ([], [1, 2, 3])
+
+
+@pytest.mark.parametrize("mode", [Append(), Upsert()], ids=lambda mode: mode.name)
+def test_a_reject_follows_its_file_and_outlives_it(jobs, load, folder, warehouse, target, mode):
+    target.keys = ["id"]
+    load(mode, z="9,5")
+    load(mode, a="1,5 2,heavy")
+    (folder.path / "a.csv").rename(folder.path / "b.csv")
+    load(mode, a="3,5")
+    load(mode, b="4,5 2,heavy")
+    (folder.path / "b.csv").unlink()
+    jobs.rewind(folder.source(), target)
+    load(mode)
+    assert len(warehouse.rows("_incload_rejects")) == 1
+
+
+def test_a_removed_reject_makes_no_partition(load, target):
+    load(IntoPartition(partition="first"), a="1,5")
+    load(IntoPartition(partition="second"), b="2,heavy 3,5")
+    load(IntoPartition(partition="third"), b="3,5")
+    assert [(each.name, each.ugly) for each in list_partitions(target)] == [("second", 0), ("first", 0)]
