@@ -49,11 +49,10 @@ class Ownership:
         apart = tuple(other for other in others if other not in same and other.sentinels)
         owners = {other.owner or other.stream.name for other in apart}
         owners |= {owner for state in (own, *same) if state and state.sentinels}
+        is_sole = len(owners) == 1 and not any(state.found_rows for state in (own, *others) if state)
         live = tuple(other for other in same if not other.retired)
         later = any(follows(header, caller, other) and other.read_at > header.reading.read_at for other in same)
-        return cls(
-            owner, live, apart, tuple(filter(overlaps, apart)), owners.pop() if len(owners) == 1 else None, later
-        )
+        return cls(owner, live, apart, tuple(filter(overlaps, apart)), owners.pop() if is_sole else None, later)
 
 
 def follows(header: Header, caller: Caller, other: StreamState) -> bool:

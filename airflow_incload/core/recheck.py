@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from airflow_incload.core.batch import Reading
 from airflow_incload.core.cursor import parse_duration
 from airflow_incload.core.facts import Span, Watched
 from airflow_incload.core.schema import MOMENTS, Kind
+from airflow_incload.core.watermark import Position
 
 LATEST_ROWS = 10_000
 """About so many, just below the read's start, are rechecked on every run."""
 SOON = timedelta(minutes=10)
 HORIZON = timedelta(days=1)
+_LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 def parse_horizon(recheck: object) -> timedelta | None:
@@ -31,6 +33,14 @@ def rescheduled(checked: Watched, now: datetime, horizon: timedelta) -> Watched:
     return replace(
         checked, checks=checked.checks + 1, due=now + horizon if stays else datetime.min.replace(tzinfo=now.tzinfo)
     )
+
+
+def with_full_recheck(position: Position) -> Position:
+    """The position, with all that lies below it due for one recheck."""
+    everything = Watched(Span(None, position.watermark, inclusive=True), due=_LONG_AGO, checks=1)
+    if not position.watched or everything in position.watched:
+        return position
+    return replace(position, watched=(everything, *position.watched))
 
 
 def settled(reading: Reading, found_late: bool) -> tuple[Watched, ...]:

@@ -28,6 +28,11 @@ class Counts:
     shared: int = 0
     """Of those read, the ones whose key another source has delivered too."""
 
+    @property
+    def matched(self) -> int:
+        """The rows that met a stored one."""
+        return self.updated + self.unchanged + self.older
+
     def plus(self, **more: int) -> Counts:
         return replace(self, **{name: getattr(self, name) + count for name, count in more.items()})
 

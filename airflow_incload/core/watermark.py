@@ -137,6 +137,10 @@ class StreamState:
     owner: str = ""
     """What its rows carry in a table with several sources. Both are empty in a state of format 1."""
     exclusive: bool = False
+    found_rows: bool = False
+    """The table had rows of no known source when this stream came."""
+    shares_keys: bool = False
+    """It has delivered a key that another source had."""
     sentinels: tuple[Sentinel, ...] = ()
     """The latest first. There are none if it has no rows in the table."""
     highest: Value = None

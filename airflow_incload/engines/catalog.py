@@ -22,6 +22,8 @@ class UniqueIndex(NamedTuple):
     columns: tuple[str, ...]
     plain: bool = True
     """False for one on an expression of those columns."""
+    where: str | None = None
+    """The condition of a partial index."""
 
 
 class Catalog(ABC):
@@ -96,6 +98,9 @@ class Catalog(ABC):
 
     def expect_joins(self, table: Table, keys: Sequence[str]) -> None:  # noqa: B027
         """Rows are about to be matched with the table's by these columns, which may have no index."""
+
+    def analyse(self, table: Table) -> None:  # noqa: B027
+        """The table has a new column that loads filter by, and the planner may need to know its values."""
 
     def add_column(self, table: Table, column: Column, default: str | None = None) -> None:
         """``default`` fills the rows that are there without rewriting them."""

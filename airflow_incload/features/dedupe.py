@@ -41,7 +41,7 @@ def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -
     mode = recall_mode(last.mode, last.mode_fields) if last else None
     if on == "keys":
         wanted = ctx.compare.unseen(plan.rows, ctx.matches)
-    elif sparse:
+    elif sparse or (last and last.appends):  # an append has a key many times, and its load finds the right one
         wanted = plan.rows
     elif isinstance(mode, History):
         wanted = new_versions(ctx, plan, mode).rows

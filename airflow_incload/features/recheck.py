@@ -10,6 +10,7 @@ from airflow_incload.core.batch import Extraction
 from airflow_incload.core.layout import Layout
 from airflow_incload.core.modes import DELETED_AT, AppendHigher, AppendNew, History
 from airflow_incload.core.ownership import STREAM
+from airflow_incload.core.schema import Schema
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, bind, flag
@@ -44,7 +45,8 @@ def find_late(target: TargetTable, state: StreamState, keys: Extraction) -> list
     compare = Comparer(db, layout, statements.table(target.name, schema.names), schema, cursor)
     if layout.keys and not schema.unique_on(layout.keys):
         db.catalog.expect_joins(compare.target, layout.keys)
-    late = _lacking(compare, state, Rows(*Stager(db, layout).scratch(keys.chunks)))
+    is_unique = keys.schema.unique_on([column.name for column, stored in pairs if stored.name in layout.keys])
+    late = _lacking(compare, state, schema, Rows(*Stager(db, layout).scratch(keys.chunks)), is_unique)
     value = late.table.c[column.name]
     cutoff = None if state.mode == History.name else target.ledger.table_state().cutoffs.get(column.name)
     query = sa.select(value).where(flag(older(db, value, column, cutoff)) == 0 if cutoff else sa.true())
@@ -54,13 +56,18 @@ def find_late(target: TargetTable, state: StreamState, keys: Extraction) -> list
     return None if len(cursors) > _MOST_LISTED or None in cursors else cursors
 
 
-def _lacking(compare: Comparer, state: StreamState, rows: Rows) -> Rows:
+def _lacking(compare: Comparer, state: StreamState, schema: Schema, rows: Rows, is_unique: bool) -> Rows:
     table, name = compare.target, compare.layout.cursor or ""
+    owner = table.c.get(STREAM)
+    is_ours = sa.true() if owner is None else sa.or_(owner == bind(state.owner), owner.is_(None))
     if state.appends or not state.keys:
-        ours = [sa.or_(table.c[STREAM] == bind(state.owner), table.c[STREAM].is_(None))] if STREAM in table.c else []
-        return compare.surplus(rows, compare.layout.names, *ours)
+        return compare.surplus(rows, compare.layout.names, is_ours)
+    among: list[Expr] = [is_ours] if set(compare.layout.keys) < set(schema.key) else []  # as Context.matches
     if state.mode == AppendNew.name:
-        return compare.unseen(rows)
+        return compare.unseen(rows, *among)
     ended = state.mode_fields.get("valid_to", DELETED_AT)
-    is_live: list[Expr] = [compare.stored(ended).is_(None)] if ended in table.c and ended not in state.columns else []
-    return compare.unseen(rows, *is_live, compare.order(table.c[name]) >= compare.order(rows.table.c[name]))
+    among += [compare.stored(ended).is_(None)] if ended in table.c and ended not in state.columns else []
+    stored, incoming = compare.order(table.c[name]), compare.order(rows.table.c[name])
+    # A source that has each key once is right about its own row, even where the cursor went back.
+    is_later = sa.and_(stored > incoming, ~is_ours if is_unique else sa.true())
+    return compare.unseen(rows, *among, sa.or_(stored == incoming, is_later))

@@ -208,6 +208,7 @@ class Reconciliation:
         if isinstance(self.mode, Append):
             columns += [name for name in ctx.layout.names if name not in compared(ctx, every_value=True)]
         parts = [f"{rejected:,} rejected rows"] * bool(rejected)
+        parts += ["the rows of other sources"] * bool(ctx.is_shared and ctx.ownership.other_sources)
         parts += [f"the columns {', '.join(dict.fromkeys(columns))}"] * bool(columns)
         return (*parts, *["values other than keys"] * isinstance(self.mode, AppendNew))
 

@@ -128,7 +128,7 @@ class TableWriter:
         self._alter() if ctx.existing else self._create(with_keys=not key_after)
         self._delete()
         for parking in parked:
-            values = {self.table.c[parking.column]: parking.rows.c[parking.column]}
+            values = {self.table.c[name]: parking.rows.c[name] for name in parking.columns}
             same_row = ctx.compare.same_key(self.table, parking.rows)
             self.db.sql.execute(sa.update(self.table).where(same_row, ctx.matches).values(values))
         self._update()
@@ -137,6 +137,8 @@ class TableWriter:
             plan = replace(plan, staging=plan.direct(self.table))
         if key_after:
             self._index(plan.key)
+        if any(column == plan.ended_at or column.name == STREAM for column in self.added):
+            catalog.analyse(self.table)
         if ctx.existing and plan.rows.inserts:
             for name in catalog.advance_sequences(self.table, ctx.layout.names):
                 plan = plan.noting(f"the sequence behind {name} may lag its values: the role needs UPDATE on it")

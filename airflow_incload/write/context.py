@@ -259,7 +259,8 @@ def _layout(
     schema, cursor, dialect = header.schema, header.reading.cursor, target.ledger.db.dialect
     if not schema.columns:
         return Layout()
-    as_before = state.keys if state and (header.replays or ownership.other_sources) else ()
+    is_settled = state and (header.replays or ownership.other_sources or (existing and state.keys == existing.key))
+    as_before = state.keys if state and is_settled and all(map(schema.find, state.keys)) else ()
     keys = choose_keys(target.name.name, target.keys or as_before, schema, existing)
     layout = plan_layout(
         target.name.name,

@@ -22,6 +22,7 @@ from airflow_incload.write.modes.partition import into_partition
 from airflow_incload.write.modes.replace import replace_all
 from airflow_incload.write.modes.upsert import upsert
 from airflow_incload.write.plan import Plan
+from airflow_incload.write.predecessors import with_predecessors
 from airflow_incload.write.stage import stage
 
 MODES: dict[str, Callable[[Context, Plan], Plan]] = {
@@ -42,6 +43,7 @@ def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader
     ctx = lock_and_read(target, batch.header, options)
     guards.check_request(ctx)
     plan = stage(ctx, batch)
+    ctx = with_predecessors(ctx, plan.rows)
     if ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
         plan = mode(ctx, plan)
     if options.deletes and source and ctx.existing and ctx.layout.pairs:

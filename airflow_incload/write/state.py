@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import sqlalchemy as sa
+
 from airflow_incload.core.facts import Sentinel
 from airflow_incload.core.fingerprints import is_ordered
 from airflow_incload.core.modes import Replace, mode_fields
 from airflow_incload.core.ownership import follows
-from airflow_incload.core.recheck import settled
+from airflow_incload.core.recheck import settled, with_full_recheck
 from airflow_incload.core.watermark import Position, StreamState
-from airflow_incload.engines.statements import Table, bind
+from airflow_incload.engines.statements import Sql, Table, bind
 from airflow_incload.write.compare import RowIdentity
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
@@ -65,6 +67,8 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         origin=header.origin,
         owner=ctx.ownership.owner,
         exclusive=ctx.target.exclusive,
+        found_rows=before.found_rows if before else _has_other_rows(ctx, plan),
+        shares_keys=bool(counts.shared or (before and before.shares_keys)),
         sentinels=before.sentinels if before else (),
         highest=before.highest if before and same_cursor else None,
         changed_by=header.idempotency_key if counts.changed else before.changed_by if before else None,
@@ -95,6 +99,15 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
     return kept if header.replays else replace(kept, read_at=max(before.read_at, reading.newest))
 
 
+def _has_other_rows(ctx: Context, plan: Plan) -> bool:
+    """Whether the table's first stream, now loaded, leaves rows in it that are not its own."""
+    if ctx.existing is None or ctx.others or not ctx.options.mode.stores_rows:
+        return False
+    counts, live = plan.counts, [ctx.table.c[plan.ended_at.name].is_(None)] if plan.ended_at else []
+    ours = counts.inserted + counts.matched
+    return bool(ctx.db.sql.rows(sa.select(Sql("1")).select_from(ctx.table).where(*live).offset(ours).limit(1)))
+
+
 def _corrected(ctx: Context, plan: Plan) -> tuple[str, ...]:
     replayed = plan.staging.rejects.dropped if ctx.header.replays else ()
     news = [entry.original for entry in replayed if entry.is_corrected(ctx.header.stream.name)]
@@ -119,6 +132,12 @@ def other_states(ctx: Context, plan: Plan, load_id: str) -> list[StreamState]:
             other = replace(other, retired=True, sentinels=())
         elif takes_over and other in ctx.ownership.same_source and follows(ctx.header, ctx.db.run.caller, other):
             other = replace(other, retired=True)  # if an edited query is changed back, it must not resume
+        elif (
+            counts.deleted
+            and other in ctx.ownership.other_sources
+            and (other.shares_keys or (state and state.shares_keys))
+        ):
+            other = replace(other, position=with_full_recheck(other.position))  # it may still have a deleted key
         if other != (stored := ctx.states[other.stream.name]):
             changed.append(other if other.position == stored.position else replace(other, load_id=load_id))
     return changed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import count
@@ -13,34 +13,45 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_incload.core.cursor import Cursor
-from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, Kind
+from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, Kind, Schema
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.values import from_python
 from airflow_incload.engines.catalog import UniqueIndex
-from airflow_incload.engines.statements import Table
+from airflow_incload.engines.statements import Sql, Table, flag, names_in
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
 
 
 @dataclass(frozen=True)
 class Parking:
-    """A value that no row has, for each row to hold in ``column`` until it is updated."""
+    """Values that some rows take before the update, so that others can have the ones that they held."""
 
-    column: str
+    columns: Sequence[str]
     rows: Table
 
 
 def parkings(ctx: Context, rows: Rows) -> list[Parking]:
-    """For the updated rows whose stored values other updated rows are to get."""
     if ctx.existing is None or rows.updates < 2:
         return []
-    found = []
-    for index in ctx.db.catalog.unique_indexes(ctx.target.name, ctx.existing.names):
-        columns = [ctx.layout.column(name) for name in index.columns if name in ctx.layout.names]
-        free = [column for column in reversed(columns) if column.name not in ctx.layout.keys and _can_park(column)]
-        if free and not set(ctx.layout.keys) <= set(index.columns) and (blockers := _blockers(ctx, rows, index)).count:
-            found.append(_parked(ctx, rows, blockers, max(free, key=lambda column: column.nullable)))
-    return found
+    indexes = ctx.db.catalog.unique_indexes(ctx.target.name, ctx.existing.names)
+    others = [index for index in indexes if not set(ctx.layout.keys) <= set(index.columns)]
+    return [parking for index in others for parking in _for_index(ctx, rows, index, ctx.existing)]
+
+
+def _for_index(ctx: Context, rows: Rows, index: UniqueIndex, existing: Schema) -> Iterator[Parking]:
+    layout = ctx.layout
+    if not (columns := [layout.column(name) for name in index.columns if name in layout.names]):
+        return
+    if index.where and set(names_in(index.where, existing.names)) <= set(layout.names):
+        is_inside = flag(Sql("(", index.where, "\n)"))
+        leaving, rows = (ctx.compare.subset(rows, ~rows.is_insert, is_inside == side) for side in (0, 1))
+        if _blockers(ctx, rows, leaving, index).count:  # these only need to go first
+            yield Parking(
+                [each.name for each in layout.columns if each.name not in layout.keys and not each.fixed], leaving.table
+            )
+    free = [column for column in reversed(columns) if column.name not in layout.keys and _can_park(column)]
+    if free and (blockers := _blockers(ctx, rows, rows, index)).count:
+        yield _parked(ctx, rows, blockers, max(free, key=lambda column: column.nullable))
 
 
 def _can_park(column: Column) -> bool:
@@ -48,7 +59,8 @@ def _can_park(column: Column) -> bool:
     return not column.fixed and (column.nullable or (column.type.kind in kinds and not column.type.labels))
 
 
-def _blockers(ctx: Context, rows: Rows, index: UniqueIndex) -> Rows:
+def _blockers(ctx: Context, rows: Rows, among: Rows, index: UniqueIndex) -> Rows:
+    """The keys of the rows ``among`` those whose stored values other updated ``rows`` are to get."""
     compare, alike = replace(ctx.compare, layout=ctx.layout.only(ctx.layout.keys)), []
     for column in (ctx.layout.column(name) for name in index.columns if name in ctx.layout.names):
         stored, incoming = ctx.compare.stored(column.name), rows.table.c[column.name]
@@ -58,7 +70,7 @@ def _blockers(ctx: Context, rows: Rows, index: UniqueIndex) -> Rows:
     holders = compare.derive(query.where(~rows.is_insert, ~compare.same_key(ctx.table, rows.table), ctx.matches))
     if not holders.count:
         return holders
-    updated = holders.table.join(rows.table, compare.same_key(holders.table, rows.table))
+    updated = holders.table.join(among.table, compare.same_key(holders.table, among.table))
     return compare.derive(sa.select(*compare.values(holders.table)).select_from(updated))
 
 
@@ -70,7 +82,7 @@ def _parked(ctx: Context, rows: Rows, blockers: Rows, column: Column) -> Parking
         parked.add(chunk.append_column(column.name, array))
     table = db.catalog.scratch([*keys, column])
     db.bulk.write(table, [*keys, column], parked)
-    return Parking(column.name, table)
+    return Parking([column.name], table)
 
 
 def _unused(ctx: Context, rows: Rows, column: Column) -> Iterator[Any]:

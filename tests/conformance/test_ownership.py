@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_incload import Append, SqlSource, Upsert
+from airflow_incload import Append, History, SqlSource, Upsert
 from airflow_incload.core.errors import RefusedError
 from tests.support.databases import at
 
@@ -142,3 +142,53 @@ def test_an_append_has_one_row_for_each_key_and_cursor(jobs, shop, warehouse, so
     shop.sql(f"update orders set updated_at = '{at(130)}' where id = 2")
     jobs.load(source, target, mode=Append())
     assert warehouse.rows("orders", "id") == [(1,), (2,), (2,), (3,)]
+
+
+@pytest.mark.parametrize("options", [{"mode": Append()}, {"deletes": "hard"}], ids=["append", "deletes"])
+def test_a_new_table_does_not_inherit_the_rows_of_a_dropped_one(jobs, shop, warehouse, target, options):
+    for name, first in (("january", 1), ("february", 1 if "mode" in options else 11)):
+        shop.sql(f"create table {name} (id bigint primary key, month text)")
+        shop.insert(name, (first, name), (first + 1, name))
+        for _ in range(2):
+            jobs.load(shop.source(name, cursor="id"), target, **options)
+        shop.sql(f"drop table {name}")
+    assert warehouse.rows("orders", "month") == [("february",)] * 2 + [("january",)] * 2
+
+
+def test_a_task_that_turns_to_a_view_of_its_table_is_asked_before_it_appends(jobs, shop, warehouse, source, target):
+    shop.sql("insert into orders values " + ", ".join(f"({id_}, 'new', '{at(0)}')" for id_ in range(4, 101)))
+    shop.sql("create view latest as select * from orders")
+    name = jobs.load(source, target, mode=Append()).state.stream.name
+    with pytest.raises(RefusedError, match=f"set stream='{name}'"):
+        jobs.load(view := shop.source("latest", cursor="updated_at"), target, mode=Append())
+    jobs.load(view, target, mode=Append(), stream=name)
+    assert len(warehouse.rows("orders")) == 100
+
+
+def test_a_table_that_had_two_sources_rows_gives_neither_the_others(jobs, shop, outlet, warehouse, source, target):
+    outlet.insert("orders", (11, "new", at(0)))
+    warehouse.sql("create table orders (id bigint, status text, updated_at <timestamp>)")
+    warehouse.insert("orders", (1, "new", at(0)), (11, "new", at(0)))
+    jobs.load(source, target, mode=Append())
+    jobs.load(outlet.source(cursor="updated_at"), target, mode=Append(), task="outlet")
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,), (11,)]
+
+
+@pytest.mark.parametrize("mode", [Upsert(), History()], ids=lambda mode: mode.name)
+@pytest.mark.parametrize("leaves", ["orders", "archive"])
+def test_a_key_stays_while_either_source_has_it(jobs, shop, warehouse, target, mode, leaves):
+    shop.sql("create table archive (id bigint primary key, status text, updated_at <timestamp>)")
+    shop.insert("archive", (1, "new", at(0)), (8, "old", at(0)), (9, "old", at(90)))
+    for gone in (0, 1, 0):
+        shop.sql(f"delete from {leaves} where id = {gone}")
+        for name in ("orders", "archive"):
+            jobs.load(shop.source(name, cursor="updated_at"), target, mode=mode, deletes="hard", task=name)
+    live = "orders where valid_to is null" if mode == History() else "orders"
+    assert warehouse.rows(live, "id") == [(1,), (2,), (3,), (8,), (9,)]
+
+
+def test_an_append_in_steps_takes_a_third_version(jobs, shop, warehouse, source, target):
+    for minute in (200, 300, 400):
+        jobs.in_steps(source, target, mode=Append())
+        shop.sql(f"update orders set updated_at = '{at(minute)}' where id = 1")
+    assert jobs.in_steps(source, target, mode=Append()).counts.inserted == 1

@@ -84,3 +84,20 @@ def test_an_append_whose_record_was_deleted_doubles_no_row(jobs, shop, warehouse
         warehouse.sql(statement)
         shop.insert("orders", (id_, "tie", at(120)))
         assert jobs.load(source, target, mode=Append()).counts.inserted == 1
+
+
+@pytest.mark.parametrize("mode", [Upsert(), History()], ids=lambda mode: mode.name)
+def test_an_update_that_lowers_its_rows_cursor_arrives(jobs, shop, source, target, mode):
+    jobs.load(source, target, mode=mode)
+    shop.sql(f"update orders set status = 'paid', updated_at = '{at(30)}' where id = 2")
+    assert jobs.load(source, target, mode=mode).counts.updated == 1
+
+
+@pytest.mark.parametrize("mode", [Upsert(), Append()], ids=lambda mode: mode.name)
+def test_a_query_is_rechecked_by_the_targets_keys(jobs, shop, warehouse, mode):
+    source, target = shop.source(query="select * from orders", cursor="updated_at"), warehouse.target(keys=["id"])
+    shop.insert("orders", (4, "new", at(0)))
+    jobs.load(source, target, mode=mode)
+    shop.sql("update orders set id = 5 where id = 4", "update orders set status = 'paid' where id = 1")
+    jobs.load(source, target, mode=mode)
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,), (4,), (5,)]

@@ -153,3 +153,29 @@ def test_an_append_by_xmin_without_a_key_is_refused_at_once(jobs, shop, warehous
     with pytest.raises(RefusedError, match="read the source's primary key too"):
         jobs.load(shop.source("keyless", cursor="xmin"), target, mode=Append())
     assert "orders" not in warehouse.tables()
+
+
+@pytest.mark.parametrize("engine", ["postgres", "sqlite"])
+def test_a_flag_moves_under_a_partial_unique_index(jobs, shop, warehouse, target):
+    table = "create table orders (id bigint primary key, customer bigint not null check (customer = 1), main boolean)"
+    shop.sql("drop table orders", table, "insert into orders values (1, 1, false), (2, 1, true)")
+    warehouse.sql(table, "create unique index one_main on orders (customer) where main")
+    for _ in range(3):
+        jobs.load(shop.source(), target)
+        assert warehouse.rows("orders") == shop.rows("orders")
+        shop.sql("update orders set main = not main")
+
+
+def test_a_wider_primary_key_keeps_regions_apart(jobs, shop, warehouse, target):
+    for region in ("eu", "us"):
+        shop.sql(f"create table {region} (id bigint primary key, region varchar(9), stamp <timestamp>)")
+        shop.insert(region, (1, region, at(0)), (3, region, at(90)))
+    warehouse.sql("create table orders (id bigint, region <key>, stamp <timestamp>, primary key (region, id))")
+    warehouse.insert("orders", (1, "eu", at(0)))
+    with pytest.raises(RefusedError, match="if that tells rows apart"):
+        jobs.load(shop.source("us", cursor="stamp"), target)
+    for late in ("eu", "us"):
+        shop.insert(late, (2, late, at(30)))
+        for region in ("eu", "us"):
+            jobs.load(shop.source(region, cursor="stamp"), target, task=region)
+    assert warehouse.rows("orders", "region, id") == [(region, id_) for region in ("eu", "us") for id_ in (1, 2, 3)]

@@ -25,7 +25,8 @@ _INTERCEPTORS = """SELECT EXISTS (SELECT FROM pg_trigger WHERE NOT tgisinternal 
 
 _UNIQUE = """SELECT array(SELECT attname::text FROM pg_attribute
         WHERE attrelid = indrelid AND attnum = ANY ((indkey::int2[])[:indnkeyatts - 1])),
-    pg_get_expr(indexprs, indrelid) FROM pg_index WHERE indisunique AND indimmediate AND indrelid = """
+    pg_get_expr(indexprs, indrelid), pg_get_expr(indpred, indrelid)
+    FROM pg_index WHERE indisunique AND indimmediate AND indrelid = """
 
 # An identity's sequence depends on its column, and a default depends on its sequence.
 _SEQUENCES = """SELECT attname, seqrelid::bigint,
@@ -88,6 +89,9 @@ class PostgresCatalog(Catalog):
             rows = self.sql.driver.execute(_TYPES, [list(each) for each in zip(*asked, strict=True)])
         return [types.parse(native, labels) for native, labels in rows]
 
+    def analyse(self, table: Table) -> None:
+        self.sql.execute(Sql("ANALYZE ", table))
+
     def table_id(self, name: TableName) -> str:
         return str(self.sql.scalar(Sql("SELECT to_regclass(", self._name(statements.table(name)), ")::oid")))
 
@@ -97,7 +101,10 @@ class PostgresCatalog(Catalog):
 
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
         rows = self.sql.rows(Sql(_UNIQUE, self._name(statements.table(name)), "::regclass"))
-        return [UniqueIndex((*plain, *statements.names_in(text or "", columns)), not text) for plain, text in rows]
+        return [
+            UniqueIndex((*plain, *statements.names_in(text or "", columns)), not text, where)
+            for plain, text, where in rows
+        ]
 
     def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
         denied = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -70,7 +71,8 @@ class SQLiteCatalog(Catalog):
             names = [part for (part,) in self.sql.rows(Sql("SELECT name FROM pragma_index_info(", bind(index), ")"))]
             plain = all(names) and "COLLATE" not in (text or "").upper()
             mentioned = tuple(names) if plain else statements.names_in(text.partition("(")[2], columns)
-            indexes.append(UniqueIndex(mentioned, plain))
+            where = re.search(r"\)\s*where\b(.*)", text or "", re.IGNORECASE | re.DOTALL)
+            indexes.append(UniqueIndex(mentioned, plain, where[1] if where else None))
         return indexes
 
     def widen_column(self, table: Table, column: Column) -> None:

@@ -84,7 +84,7 @@ class FilesState:
 
     def dump(self) -> dict[str, Any]:
         packed = base64.b64encode(b"".join(starmap(_pack, self.files.items()))).decode()
-        ids = {key: entry.id for key, entry in self.files.items() if entry.id != key}
+        ids = {key: entry.id for key, entry in self.files.items() if entry.id not in ("", key)}
         return dict(json.loads(stored.dump(_Stored(packed, self.columns, self.traced, ids))))
 
 

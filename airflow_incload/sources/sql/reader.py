@@ -188,7 +188,9 @@ class SqlReader(Reader):
         later = column.present(watermark, self.db.sql.now()).where(column.above(watermark))
         if self.db.sql.exists(later.subquery("later")) or not self._has_same_boundary(column, position):
             return True
-        return any(summary_of(column, latest.span) != latest.summary for latest in position.watched[-1:])
+        return any(
+            summary_of(column, self.destination, latest.span) != latest.summary for latest in position.watched[-1:]
+        )
 
     def split(self, chunks: Chunks, shards: int) -> list[Shard]:
         """By the key if there is one, since a row that changes then stays in its shard."""

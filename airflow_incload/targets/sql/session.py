@@ -55,7 +55,7 @@ class SqlSession(TargetSession):
             wants_boundary=bool(state and state.appends and not state.delivered),
             rejects=self._rejected_rows(state) if state else {},
             rechecks=state.stores_rows if state else True,
-            late_keys=state.keys if state and recheck.can_compare(state) else None,
+            late_keys=(state.keys or self._table.keys) if state and recheck.can_compare(state) else None,
         )
         self.db.sql.rollback()
         if schema and not (state and state.transformed):

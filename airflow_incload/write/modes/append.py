@@ -12,7 +12,7 @@ from airflow_incload.core.errors import DataError, RefusedError, TransientError
 from airflow_incload.core.modes import AppendHigher, AppendNew
 from airflow_incload.core.schema import Kind
 from airflow_incload.core.watermark import Position
-from airflow_incload.engines.statements import Expr, bind
+from airflow_incload.engines.statements import Expr, Sql, bind
 from airflow_incload.ledger.tables import RECEIPTS
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
@@ -78,9 +78,9 @@ def _once(ctx: Context, plan: Plan) -> tuple[Plan, bool]:
 def _beyond_the_table(ctx: Context, plan: Plan) -> Plan:
     """If the batch has three equal rows and the table has one, two are added."""
     rows, names = plan.rows, compared(ctx)
-    if ctx.state is None and not ctx.header.stream.is_named:
-        _refuse_if_uncertain(ctx, rows, names)
     fresh = ctx.compare.surplus(rows, names, _may_be_delivered(ctx))
+    if ctx.header.reading.late and not ctx.layout.keys:
+        fresh = _without_edited(ctx, rows, fresh, names)
     if (doubt := ctx.header.reading.doubt) and fresh.count < rows.count and ctx.existing and not ctx.existing.key:
         raise RefusedError(f"{ctx.name} has rows equal to some that were read. {doubt}")
     return without_tombstoned(ctx, plan.keeping(fresh, "unchanged"))
@@ -106,15 +106,19 @@ def _may_be_delivered(ctx: Context) -> Expr:
     return sa.and_(ctx.may_be_ours, sa.or_(ctx.is_ours, stored.is_(None), order(stored) <= order(bind(highest))))
 
 
-def _refuse_if_uncertain(ctx: Context, rows: Rows, names: list[str]) -> None:
-    for other in ctx.ownership.uncertain:
-        theirs = ctx.stored_owner == bind(other.owner or other.stream.name)
-        if ctx.compare.surplus(rows, names, theirs).count < rows.count:
-            raise RefusedError(
-                f"{ctx.name} has rows from the stream {other.stream.name} that equal some of these, and both read "
-                f"the same source. If this is that stream, edited, set stream='{other.stream.name}'. If these are "
-                "other rows, set stream to a new name; nothing was loaded."
-            )
+def _without_edited(ctx: Context, rows: Rows, fresh: Rows, names: list[str]) -> Rows:
+    """Without a key, an edited row looks new. One below the watermark is late only where the table has too few."""
+    declared = [column.name for name in ctx.target.keys if (column := ctx.layout.schema.find(name))]
+    counted = [name for name in dict.fromkeys([*declared, ctx.ordering_cursor]) if name and name in names]
+    if not (fresh.count and ctx.ordering_cursor in counted):
+        return fresh
+    short = ctx.compare.surplus(rows, counted, _may_be_delivered(ctx)).table
+    ctx.db.catalog.add_index(short, counted)
+    is_short = sa.exists(
+        sa.select(Sql("1")).where(ctx.compare.same_key(short, fresh.table, counted)).correlate(fresh.table)
+    )
+    has_keys = [fresh.table.c[name].is_not(None) for name in counted]
+    return ctx.compare.without(fresh, sa.and_(ctx.is_late(fresh.table), *has_keys, ~is_short))
 
 
 def append_new(ctx: Context, plan: Plan) -> Plan:

@@ -31,4 +31,5 @@ def new_versions(ctx: Context, plan: Plan, mode: History) -> Plan:
     if ctx.computed and ctx.ordering_cursor and not ctx.header.repairs:  # only the cursor shows a change in those
         others = [name for name in ctx.layout.names if name != cursor]
         differs = sa.or_(differs, sa.and_(compare.differs(rows, but=[cursor]), compare.differs(rows, but=others)))
+    differs = sa.or_(differs, ~ctx.may_be_ours) if ctx.is_shared and not ctx.header.repairs else differs
     return changes_only(ctx, plan, differs, compare.stored(valid_to.name).is_(None))

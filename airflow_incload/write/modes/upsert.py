@@ -18,7 +18,12 @@ from airflow_incload.write.retention import without_expired
 def upsert(ctx: Context, plan: Plan) -> Plan:
     mark = ctx.own_column(DELETED_AT, TIMESTAMPTZ) if ctx.options.deletes == "soft" else None
     plan = replace(plan, key=ctx.layout.keys, ended_at=mark)
-    if ctx.layout.cursor in ctx.layout.keys and len(ctx.layout.keys) > 1:
+    key = ctx.header.schema.key
+    if not ctx.target.keys and ctx.is_unique and len(key) < len(ctx.layout.keys):
+        plan = plan.noting(
+            f"a row that changes its primary key here is added again. To update it, set keys to {', '.join(key)}"
+        )
+    elif ctx.layout.cursor in ctx.layout.keys and len(ctx.layout.keys) > 1:
         plan = plan.noting(
             f"the keys include the cursor {ctx.layout.cursor}, so each version of a row is a row of its own"
         )
@@ -101,7 +106,7 @@ def is_newer(ctx: Context, rows: Table) -> Expr:
     overlaps = any(other.read_at > reading.read_at for other in ctx.ownership.same_source)
     if not reading.current or overlaps or (header.window and not ctx.is_unique):
         return by_cursor
-    is_truth = ctx.is_ours
+    is_truth = ctx.may_be_ours
     if reading.late and not ctx.is_unique:  # a late row may be an old version of its key
         is_truth &= flag(ctx.is_late(rows)) == 0
     return is_truth if is_truth is sa.true() else sa.or_(is_truth, by_cursor)

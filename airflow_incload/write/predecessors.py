@@ -1,0 +1,57 @@
+"""Settles, by its rows, whether a new stream is an earlier one whose source has a new name."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.ownership import STREAM, Ownership
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines import statements
+from airflow_incload.engines.statements import bind
+from airflow_incload.write.compare import Rows
+from airflow_incload.write.context import Context
+
+_NO_ACCIDENT = 100
+"""So many equal rows, from one task's two sources, are worth a question."""
+
+
+def with_predecessors(ctx: Context, rows: Rows) -> Context:
+    """A source whose table is gone was renamed to this one only if most of its rows are here."""
+    header = ctx.header
+    if ctx.state or ctx.existing is None or not ctx.layout.pairs:
+        return ctx
+    gone = [other for other in ctx.others if other.origin and other.stream.name in header.recognised]
+    if dropped := [other for other in gone if not _overlap(ctx, rows, other)[1]]:
+        header = replace(header, recognised=tuple({*header.recognised} - {other.stream.name for other in dropped}))
+        ctx = replace(ctx, header=header, ownership=Ownership.of(header, ctx.db.run.caller, None, ctx.others))
+    if ctx.options.mode.appends and header.reading.rereads and not (header.reading.files or header.stream.is_named):
+        _refuse_if_uncertain(ctx, rows, [*ctx.ownership.uncertain, *dropped])
+    return ctx
+
+
+def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) -> None:
+    of_this_task = [other for other in ctx.others if other.was_loaded_by(ctx.db.run.caller)]
+    previous = max(of_this_task, key=lambda other: other.read_at, default=None)
+    for other in (other for other in ctx.ownership.other_sources if other in (*suspects, previous)):
+        equal, are_most = _overlap(ctx, rows, other)
+        if equal and (other in suspects or (are_most and equal >= _NO_ACCIDENT)):
+            raise RefusedError(
+                f"{ctx.name} has rows from the stream {other.stream.name} that equal {equal:,} of these. If this is "
+                f"that stream, edited or moved, set stream='{other.stream.name}'. If these are other rows, set "
+                "stream to a new name; nothing was loaded."
+            )
+
+
+def _overlap(ctx: Context, rows: Rows, other: StreamState) -> tuple[int, bool]:
+    """How many of the rows equal one of that stream's, and whether that is most of either side."""
+    owner = ctx.table.c[STREAM] if ctx.has(STREAM) else None
+    theirs = sa.true() if owner is None else sa.or_(owner == bind(other.owner or other.stream.name), owner.is_(None))
+    pairs = [(source.name, target.name) for source, target in ctx.layout.pairs if source.name in other.first_columns]
+    names = [stored for name, stored in pairs if name not in (FILE, *ctx.derived) and stored not in ctx.computed]
+    equal = rows.count - ctx.compare.surplus(rows, names, theirs).count
+    stored = int(ctx.db.sql.scalar(statements.count(ctx.table, theirs)))
+    return equal, equal * 2 >= min(stored, rows.count)
