@@ -47,11 +47,12 @@ def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) 
 
 
 def _overlap(ctx: Context, rows: Rows, other: StreamState) -> tuple[int, bool]:
-    """How many of the rows equal one of that stream's, and whether that is most of either side."""
+    """How many of the rows that stream has, by key or else by value, and whether that is most of either side."""
     owner = ctx.table.c[STREAM] if ctx.has(STREAM) else None
     theirs = sa.true() if owner is None else sa.or_(owner == bind(other.owner or other.stream.name), owner.is_(None))
     pairs = [(source.name, target.name) for source, target in ctx.layout.pairs if source.name in other.first_columns]
     names = [stored for name, stored in pairs if name not in (FILE, *ctx.derived) and stored not in ctx.computed]
-    equal = rows.count - ctx.compare.surplus(rows, names, theirs).count
+    compare, by_key = ctx.compare, ctx.options.mode.needs_keys
+    equal = rows.count - (compare.unseen(rows, theirs) if by_key else compare.surplus(rows, names, theirs)).count
     stored = int(ctx.db.sql.scalar(statements.count(ctx.table, theirs)))
     return equal, equal * 2 >= min(stored, rows.count)

@@ -29,11 +29,11 @@ class FileEntry(NamedTuple):
     version: str
     """Empty where the file must be looked at again, even if the store shows no change."""
     mark: Mark
-    rewritten: bool = False
+    rewritten: bool
     """Its last change was a rewrite, which may have been under way. What follows may then be its old rows again."""
-    id: str = ""
+    id: str
     """It outlives a rename."""
-    stored_id: bool = False
+    stored_id: bool
     """All of its rows in the table carry that id."""
 
 
@@ -84,7 +84,7 @@ class FilesState:
 
     def dump(self) -> dict[str, Any]:
         packed = base64.b64encode(b"".join(starmap(_pack, self.files.items()))).decode()
-        ids = {key: entry.id for key, entry in self.files.items() if entry.id not in ("", key)}
+        ids = {key: entry.id for key, entry in self.files.items() if entry.id != key}
         return dict(json.loads(stored.dump(_Stored(packed, self.columns, self.traced, ids))))
 
 

@@ -329,8 +329,8 @@ def test_the_first_run_may_find_no_file(jobs, folder, warehouse):
     assert warehouse.rows("orders") == [(1, "x")]
 
 
-def test_the_memo_of_many_files_is_compact():
-    entry = FileEntry("0a" * 4, "0b" * 5, Mark("0c" * 8, 2**40))
-    memo = FilesState({key_of(f"/data/{'deep/' * 20}{n}.csv"): entry for n in range(10_000)})
-    assert FilesState.parse(memo.dump()) == memo
-    assert len(json.dumps(memo.dump())) < 46 * 10_000
+def test_the_state_of_many_files_is_compact():
+    keys = [key_of(f"/data/{'deep/' * 20}{n}.csv") for n in range(10_000)]
+    state = FilesState({key: FileEntry("0a" * 4, "0b" * 5, Mark("0c" * 8, 2**40), False, key, True) for key in keys})
+    assert FilesState.parse(state.dump()) == state
+    assert len(json.dumps(state.dump())) < 46 * 10_000
