@@ -11,7 +11,7 @@ from typing import Any
 from airflow_incload.core.batch import Batch, Chunks, Extraction, Header
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.facts import Origin
-from airflow_incload.core.ports import Reader, Source, Target, TargetSession
+from airflow_incload.core.ports import Reader, Source, StreamStatus, Target, TargetSession
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log, new_id
 from airflow_incload.core.watermark import Checkpoint, Start, Stream, choose_start, digest
@@ -69,12 +69,21 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
     with config.source.open(run) as reader:
         can_compare = status.destination.late_keys is not None
         reader.destination = replace(status.destination, find_late=find_late if can_compare else None, **known)
-        unsettled = [other for other in status.others if not (state and state.owner and other.owner)]
-        unsettled += [state] if state and state.origin and state.origin != reader.origin else []
-        recognised = tuple(other.stream.name for other in unsettled if reader.recognises(other))
+        recognised = _recognised(reader, status)
         yield OpenStream(
             config, reader, choose_start(state, checkpoint, reader.definition, status.loss), checkpoint, recognised
         )
+
+
+def _recognised(reader: Reader, status: StreamStatus) -> tuple[str, ...]:
+    """The streams that may have read this source under another name. It is not asked about those that are settled."""
+    state, origin = status.state, reader.origin
+    is_known = origin and any(other.origin and other.origin.overlaps(origin) for other in status.others)
+    if state and state.owner:
+        asked = [other for other in status.others if not other.owner] + [state] * (state.origin != origin)
+    else:
+        asked = [other for other in status.others if not (other.origin and (is_known or other.retired))]
+    return tuple(other.stream.name for other in asked if reader.recognises(other))
 
 
 def begin(run: Run, opened: OpenStream, everything: bool = False) -> Batch:

@@ -28,6 +28,8 @@ def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
     present = stage_keys(ctx, source.read_keys(names))
     deleted_since = ~ctx.compare.has_key(present, plan.rows.table)
     plan = plan.keeping(ctx.compare.without(plan.rows, deleted_since), "skipped")
+    if ctx.existing is None:
+        return plan
     if ctx.is_shared and (unclaimed := ctx.db.sql.scalar(statements.count(ctx.table, ctx.stored_owner.is_(None)))):
         plan = plan.noting(f"{unclaimed:,} rows do not say which source they are from, so none of those is deleted")
     return without_keys_missing_from(ctx, plan, present, source, not ctx.db.sql.exists(present))

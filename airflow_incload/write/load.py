@@ -46,7 +46,7 @@ def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader
     ctx = with_predecessors(ctx, plan.rows)
     if ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
         plan = mode(ctx, plan)
-    if options.deletes and source and ctx.existing and ctx.layout.pairs:
+    if options.deletes and source and ctx.layout.pairs and (ctx.existing or ctx.conflict.stale):
         plan = with_deletes(ctx, plan, source)
     plan = with_late_count(ctx, plan)
     guards.check_plan(ctx, plan)

@@ -173,6 +173,8 @@ class World:
         elif what == "table":
             if feed.open:
                 self.late_commit()
+            if confirmed_by_rows := self.scenario.appends and (self.shop.engine != "postgres" or self.shop.portable):
+                self.take("load", feed)  # or most rows may differ by the next load, which is then refused
             self.shop.sql(f"alter table {feed.table} rename to {feed.table}x")
             feed.table += "x"
             # With deletes they would ask the old table for its keys. Without a load, nothing links the two names.
@@ -180,6 +182,8 @@ class World:
         else:
             feed.task += "x"
         feed.stream = self.model.watermark = None
+        if what == "table" and confirmed_by_rows:
+            self.take("load", feed)
 
     # Loads
 
