@@ -30,15 +30,10 @@ def stage(ctx: Context, batch: Batch) -> Plan:
     ctx.db.run.doing(f"reading rows for {ctx.name}")
     mode, layout = ctx.options.mode, ctx.layout
     if not layout.pairs or (isinstance(mode, IntoPartition) and mode.level == "addressed"):
-        return Plan(
-            staging=StageResult(Counts(), delivered=ctx.state.delivered if ctx.state else None), rows=Rows(ctx.table, 0)
-        )
+        as_before = StageResult(Counts(), delivered=ctx.state.delivered if ctx.state else None)
+        return Plan(staging=as_before, rows=Rows(ctx.table, 0))
     rejects, record = RejectList(ctx), _record(ctx)
-    deliveries = _deliveries(ctx, record)
-    updates = mode.needs_keys and ctx.existing is not None
-    required = [
-        t.name for s, t in layout.pairs if updates and s.sparse and not t.nullable and t.name not in layout.keys
-    ]
+    deliveries, required = _deliveries(ctx, record), _may_omit(ctx)
     sees_all = bool(rejects.listed or record)
     stager = Stager(ctx.db, layout, rejects.see, sees_all=sees_all, deliveries=deliveries, may_omit=required)
 
@@ -65,6 +60,14 @@ def stage_rows(ctx: Context, stager: Stager, chunks: Chunks, also: Sequence[str]
     names = [ROW] * (is_ranked or ORIGIN in also) + sparse + [FOLD] * ctx.folds_case + list(also)
     extra = extra_columns(ctx.db, list(dict.fromkeys(names)))
     return Rows(*stager.scratch(chunks, extra), extra)
+
+
+def _may_omit(ctx: Context) -> list[str]:
+    """The required columns that some records lack, and for which a stored row may have a value."""
+    if ctx.existing is None or not ctx.options.mode.needs_keys:
+        return []
+    required = [target.name for source, target in ctx.layout.pairs if source.sparse and not target.nullable]
+    return [name for name in required if name not in ctx.layout.keys]
 
 
 def _loads_directly(ctx: Context) -> bool:

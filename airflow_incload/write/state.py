@@ -20,17 +20,7 @@ from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.sentinels import SentinelCheck, thinned, usable
 
-_NO_COLUMNS = (
-    "mode",
-    "mode_fields",
-    "cursor",
-    "cursor_kind",
-    "columns",
-    "first_columns",
-    "keys",
-    "renamed",
-    "delivered",
-)
+_NO_COLUMNS = "mode mode_fields cursor cursor_kind columns first_columns keys renamed delivered"
 """What a batch without columns says nothing of."""
 _MOST_CORRECTED = 10_000
 _INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
@@ -80,19 +70,12 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
     if before is None:
         return state
     if not header.schema.columns:
-        state = replace(state, **{name: getattr(before, name) for name in _NO_COLUMNS})
+        state = replace(state, **{name: getattr(before, name) for name in _NO_COLUMNS.split()})
     if fixed is None:
         return state
     # The position is another load's, and so is all that gives it meaning. The record misses any row added here.
-    ours = [
-        "changed_by",
-        "corrected",
-        "computed",
-        "owner",
-        "position",
-        *["load_id"] * bool(ctx.loss),
-        *["derived"] * reading.transformed,
-    ]
+    ours = ["changed_by", "corrected", "computed", "owner", "position"]
+    ours += ["load_id"] * bool(ctx.loss) + ["derived"] * reading.transformed
     ours += [] if ctx.conflict.stale or header.replays else ["columns"]
     kept = replace(before, **{name: getattr(state, name) for name in ours})
     kept = replace(kept, delivered=None) if before.stores_rows and (counts.inserted or ctx.loss) else kept
@@ -126,24 +109,21 @@ def other_states(ctx: Context, plan: Plan, load_id: str) -> list[StreamState]:
     """Those that this load changes."""
     counts, state, changed = plan.counts, ctx.state, []
     met_its_rows = counts.updated + counts.unchanged if state is None else state.retired and counts.updated
+    shares_keys = state and state.shares_keys
     takes_over = met_its_rows and ctx.header.start.at_beginning and not ctx.conflict.stale
     for other in ctx.others:
         if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale and other.sentinels:
             other = replace(other, retired=True, sentinels=())
         elif takes_over and other in ctx.ownership.same_source and follows(ctx.header, ctx.db.run.caller, other):
             other = replace(other, retired=True)  # if an edited query is changed back, it must not resume
-        elif (
-            counts.deleted
-            and other in ctx.ownership.other_sources
-            and (other.shares_keys or (state and state.shares_keys))
-        ):
+        elif counts.deleted and other in ctx.ownership.other_sources and (shares_keys or other.shares_keys):
             other = replace(other, position=with_full_recheck(other.position))  # it may still have a deleted key
         if other != (stored := ctx.states[other.stream.name]):
             changed.append(other if other.position == stored.position else replace(other, load_id=load_id))
     return changed
 
 
-def with_sentinels(ctx: Context, plan: Plan, state: StreamState, sentinels: SentinelCheck) -> StreamState:
+def with_sentinels(ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck) -> StreamState:
     """Call this after the rows are written."""
     if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale:
         state = replace(state, sentinels=())
@@ -154,10 +134,9 @@ def with_sentinels(ctx: Context, plan: Plan, state: StreamState, sentinels: Sent
             highest = ctx.compare.parse(state.highest)
             state = replace(state, highest=top[0].cursor if highest is None else max(highest, top[0].cursor))
             top = _below_ceiling(ctx, rows, top)
-        state = replace(
-            state, sentinels=thinned([*_sentinels(ctx, plan, state, sentinels, rows, top), *state.sentinels])
-        )
-    return sentinels.renewed(state) if plan.counts.deleted or plan.counts.updated or not state.sentinels else state
+        latest = _sentinels(ctx, plan, state, check, rows, top)
+        state = replace(state, sentinels=thinned([*latest, *state.sentinels]))
+    return check.renewed(state) if plan.counts.deleted or plan.counts.updated or not state.sentinels else state
 
 
 def _below_ceiling(ctx: Context, rows: Table, top: list[RowIdentity]) -> list[RowIdentity]:
@@ -170,7 +149,7 @@ def _below_ceiling(ctx: Context, rows: Table, top: list[RowIdentity]) -> list[Ro
 
 
 def _sentinels(
-    ctx: Context, plan: Plan, state: StreamState, sentinels: SentinelCheck, rows: Table, top: list[RowIdentity]
+    ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck, rows: Table, top: list[RowIdentity]
 ) -> list[Sentinel]:
     """The two highest rows and the lowest. If only the first is erased, little is read again."""
     lowest = ctx.compare.extremes(rows, 1, highest=False) if top and state.sentinels else []
@@ -185,7 +164,7 @@ def _sentinels(
     resumes = [pick.cursor if is_ordered(ctx.cursor_kind) and not ctx.header.window else last for pick in picks[1:]]
     return [
         replace(
-            sentinels.sentinel(state, _as_stored(ctx, state, pick)), resume=resume, conclusive=_is_conclusive(ctx, pick)
+            check.sentinel(state, _as_stored(ctx, state, pick)), resume=resume, conclusive=_is_conclusive(ctx, pick)
         )
         for pick, resume in zip(picks, [*resumes, last], strict=True)
     ]

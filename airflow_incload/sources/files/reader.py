@@ -57,9 +57,9 @@ class FileReader(Reader):
         traced = bool(self.options.file_column) and (before.traced or not before.files)
         reading = Reading(now(), Position(position.watermark, source_state=position.source_state))
         is_replay = not before.files or (position.rewound and not found.unread)
-        reading.start = floor = (
-            position.watermark if self.source.cursor and is_replay and position.watermark is not None else floor
-        )
+        if self.source.cursor and is_replay and position.watermark is not None:
+            floor = position.watermark
+        reading.start = floor
         reads = self._choose(reading, found, position.rewound or not before.files, traced)
 
         # A cursor keeps its own type, since as text 10 would come before 9.

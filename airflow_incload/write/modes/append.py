@@ -37,9 +37,8 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
         plan, is_retry = _once(ctx, plan)
     if is_retry and not ctx.loss:
         plan = replace(plan, staging=replace(plan.staging, rejects=RejectChanges()))
-        return plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "unchanged").noting(
-            "these rows were already loaded"
-        )
+        plan = plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "unchanged")
+        return plan.noting("these rows were already loaded")
     is_recount = header.start.position.rewound or (header.reading.rereads and header.reading.files is not None)
     if is_recount and ctx.state and plan.rows.count and not mode.stores_rows:
         plan = plan.noting("this stream stores no rows, so those that were read before are registered anew")
@@ -47,16 +46,17 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
     takes_over = not any(state.appends and not state.retired for state in ctx.states.values())
     if not (mode.stores_rows and plan.rows.count and (header.reading.rereads or takes_over or is_retry)):
         return plan
-    if UNSURE not in plan.rows.table.c:
-        return _beyond_the_table(ctx, plan)
-    compare, staged = ctx.compare, plan.rows
-    if not ctx.db.sql.exists(staged.table, is_unsure := staged.table.c[UNSURE] == 1):
+    return _with_unsure_compared(ctx, plan) if UNSURE in plan.rows.table.c else _beyond_the_table(ctx, plan)
+
+
+def _with_unsure_compared(ctx: Context, plan: Plan) -> Plan:
+    """Only the rows of which the record cannot tell are looked for in the table."""
+    staged = plan.rows.table
+    values, is_unsure = sa.select(*ctx.compare.values(staged)), staged.c[UNSURE] == 1
+    if not ctx.db.sql.exists(staged, is_unsure):
         return plan
-    plan = _beyond_the_table(
-        ctx, replace(plan, rows=compare.derive(sa.select(*compare.values(staged.table)).where(is_unsure)))
-    )
-    new = sa.select(*compare.values(staged.table)).where(~is_unsure)
-    added = ctx.db.bulk.insert_from(plan.rows.table, ctx.layout.names, new)
+    plan = _beyond_the_table(ctx, replace(plan, rows=ctx.compare.derive(values.where(is_unsure))))
+    added = ctx.db.bulk.insert_from(plan.rows.table, ctx.layout.names, values.where(~is_unsure))
     return replace(plan, rows=Rows(plan.rows.table, plan.rows.count + added))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -17,19 +18,18 @@ from airflow_incload.write.retention import without_expired
 
 def upsert(ctx: Context, plan: Plan) -> Plan:
     mark = ctx.own_column(DELETED_AT, TIMESTAMPTZ) if ctx.options.deletes == "soft" else None
-    plan = replace(plan, key=ctx.layout.keys, ended_at=mark)
-    key = ctx.header.schema.key
-    if not ctx.target.keys and ctx.is_unique and len(key) < len(ctx.layout.keys):
-        plan = plan.noting(
-            f"a row that changes its primary key here is added again. To update it, set keys to {', '.join(key)}"
-        )
-    elif ctx.layout.cursor in ctx.layout.keys and len(ctx.layout.keys) > 1:
-        plan = plan.noting(
-            f"the keys include the cursor {ctx.layout.cursor}, so each version of a row is a row of its own"
-        )
+    plan = replace(plan, key=ctx.layout.keys, ended_at=mark, notes=(*plan.notes, *_about_keys(ctx)))
     plan = with_edits(ctx, latest_per_key(ctx, plan))
     plan = changes_only(ctx, plan, differs(ctx, plan.rows.table))
     return without_expired(ctx, plan)
+
+
+def _about_keys(ctx: Context) -> Iterator[str]:
+    keys, source_key = ctx.layout.keys, ctx.header.schema.key
+    if not ctx.target.keys and ctx.is_unique and len(source_key) < len(keys):
+        yield f"a row whose primary key here changes is added again. To update it, set keys to {', '.join(source_key)}"
+    elif ctx.layout.cursor in keys and len(keys) > 1:
+        yield f"the keys include the cursor {ctx.layout.cursor}, so each version of a row is a row of its own"
 
 
 def latest_per_key(ctx: Context, plan: Plan) -> Plan:
@@ -37,7 +37,7 @@ def latest_per_key(ctx: Context, plan: Plan) -> Plan:
     compare, keys = ctx.compare, ", ".join(ctx.layout.keys)
     latest = plan.rows if ctx.is_unique else compare.latest(plan.rows)
     plan = plan.keeping(compare.normalised(latest), "duplicates")
-    if folded := plan.left_out.duplicates + _takeovers(ctx, plan) if _has_other_key(ctx) else 0:
+    if _has_other_key(ctx) and (folded := plan.left_out.duplicates + _takeovers(ctx, plan)):
         plan = plan.noting(
             f"{folded:,} distinct rows of the source were folded into others, because the keys ({keys}) are not "
             f"its primary key ({', '.join(ctx.header.schema.key)})"
