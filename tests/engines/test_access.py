@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from airflow_incload import SqlSource, SqlTarget
+from airflow_incload import Append, FileSource, SqlSource, SqlTarget
 from airflow_incload.core.errors import CancelledError, ConfigError, PrivilegeError, RefusedError, TransientError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.jobs import maintain
@@ -172,3 +172,15 @@ def test_compaction_gives_space_back(jobs, new_db, warehouse, engine):
     jobs.expire(target, "day", "2020-01-05")
     result = maintain.compact(jobs.run(), target, full=engine in ("postgres", "duckdb"))
     assert result.bytes_after < result.bytes_before or (engine == "duckdb" and result.bytes_after < 2_000_000)
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_a_column_that_the_role_cannot_add_is_named(jobs, warehouse, tmp_path):
+    warehouse.sql("create table orders (id bigint)")
+    user = warehouse.user("select, insert, update, delete on orders", "create on schema public")
+    (file := tmp_path / "a.csv").write_text("id\n1\n")
+    source, target = FileSource(path=str(file)), SqlTarget(url=warehouse.url_as(user), table="orders")
+    with pytest.raises(PrivilegeError, match="needs a new column _incload_file"):
+        jobs.load(source, target, mode=Append())
+    warehouse.sql("alter table orders add _incload_file varchar(16)")
+    assert jobs.load(source, target, mode=Append()).counts.inserted == 1
