@@ -47,7 +47,7 @@ class Ownership:
         owner = next((state.owner for state in (own, *same) if state and state.owner), header.stream.name)
         same = [other for other in others if other in same or other.owner == owner]
         apart = tuple(other for other in others if other not in same and other.sentinels)
-        owners = {other.owner or other.stream.name for other in apart}
+        owners = {other.owner_name for other in apart}
         owners |= {owner for state in (own, *same) if state and state.sentinels}
         is_sole = len(owners) == 1 and not any(state.found_rows for state in (own, *others) if state)
         live = tuple(other for other in same if not other.retired)

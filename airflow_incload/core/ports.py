@@ -75,7 +75,6 @@ class Destination:
 
     mode: Mode | None = None
     """If it is known yet."""
-    last: StreamState | None = None
     appenders: Sequence[StreamState] = ()
     """The other streams that append to the table."""
     text_columns: frozenset[str] = frozenset()

@@ -160,6 +160,11 @@ class StreamState:
         return (self.dag_id, self.task_id, self.map_index) == (caller.dag_id, caller.task_id, caller.map_index)
 
     @property
+    def owner_name(self) -> str:
+        """A state of format 1 has no owner yet, and stands for itself."""
+        return self.owner or self.stream.name
+
+    @property
     def appends(self) -> bool:
         """Whether its mode adds every row that is new, with no key to find the others by."""
         return self.mode == "append" or self.mode.startswith("partition")

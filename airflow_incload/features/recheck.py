@@ -9,12 +9,11 @@ import sqlalchemy as sa
 from airflow_incload.core.batch import Extraction
 from airflow_incload.core.layout import Layout
 from airflow_incload.core.modes import DELETED_AT, AppendHigher, AppendNew, History
-from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
-from airflow_incload.engines.statements import Expr, bind, flag
-from airflow_incload.write.compare import Comparer, Rows
+from airflow_incload.engines.statements import Expr, flag
+from airflow_incload.write.compare import Comparer, Rows, owned_or_unclaimed
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.retention import older
 from airflow_incload.write.stager import Stager
@@ -58,8 +57,7 @@ def find_late(target: TargetTable, state: StreamState, keys: Extraction) -> list
 
 def _lacking(compare: Comparer, state: StreamState, schema: Schema, rows: Rows, is_unique: bool) -> Rows:
     table, name = compare.target, compare.layout.cursor or ""
-    owner = table.c.get(STREAM)
-    is_ours = sa.true() if owner is None else sa.or_(owner == bind(state.owner), owner.is_(None))
+    is_ours = owned_or_unclaimed(table, state.owner)
     if state.appends or not state.keys:
         return compare.surplus(rows, compare.layout.names, is_ours)
     among: list[Expr] = [is_ours] if set(compare.layout.keys) < set(schema.key) else []  # as Context.matches

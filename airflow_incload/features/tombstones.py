@@ -13,12 +13,12 @@ from airflow_incload.core.batch import FILE
 from airflow_incload.core.facts import Tombstones
 from airflow_incload.core.fingerprints import fingerprints, is_ordered, order, with_page
 from airflow_incload.core.modes import DELETED_AT
-from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.watermark import Position, StreamState
-from airflow_incload.engines.statements import Expr, Table, bind
+from airflow_incload.engines.statements import Expr, Table
 from airflow_incload.ledger.ledger import Ledger
+from airflow_incload.write.compare import owned_or_unclaimed
 
 _START_AFRESH = ("replace", "history", "partition_overwrite")
 """Each load in these modes is meant to bring the source's rows back."""
@@ -75,8 +75,8 @@ class TombstoneWriter:
     def _added(self, tombstones: Tombstones, state: StreamState, goes: Expr) -> Tombstones:
         table, columns = self.table, [self.schema.get(name, "The column") for name in tombstones.columns]
         conditions = [goes, *([table.c[DELETED_AT].is_(None)] if DELETED_AT in table.c else [])]
-        if STREAM in table.c and state.owner:
-            conditions.append(sa.or_(table.c[STREAM] == bind(state.owner), table.c[STREAM].is_(None)))
+        if state.owner:
+            conditions.append(owned_or_unclaimed(table, state.owner))
         cursor, kind, pages = Schema(tuple(columns)).find(state.cursor or ""), state.cursor_kind, tombstones.pages
         query = sa.select(*(table.c[column.name] for column in columns)).where(*conditions)
         for chunk in Spool(self.ledger.db.bulk.read(query, columns)):

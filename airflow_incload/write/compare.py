@@ -15,15 +15,22 @@ from airflow_incload.core.batch import FILE, absent
 from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.errors import ConfigError, DataError
 from airflow_incload.core.layout import Layout
+from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.schema import BIGINT, Column, Kind, Schema
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.statements import Expr, Query, Sql, Table, flag, nested
+from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind, flag, nested
 from airflow_incload.write.stager import FOLD, ROW, extra_columns, fold
 
 NEW = "_incload_new"
 """1 for a row whose key the table lacks, 0 for one that replaces a stored row."""
 _RANK = "_incload_rank"
+
+
+def owned_or_unclaimed(table: Table, owner: str) -> Expr:
+    """Picks the stored rows that may be that owner's. Where rows name no owner, that is all of them."""
+    column = table.c.get(STREAM)
+    return sa.true() if column is None else sa.or_(column == bind(owner), column.is_(None))
 
 
 @dataclass(frozen=True)

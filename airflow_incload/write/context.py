@@ -101,7 +101,7 @@ class Context:
     def own_column(self, name: str, type_: ColumnType) -> Column:
         return (self.existing and self.existing.find(name)) or Column(name, self.db.dialect.store_type(type_))
 
-    @property
+    @cached_property
     def computed(self) -> tuple[str, ...]:
         """The columns that the target is known to set by itself."""
         states = [*filter(None, [self.state]), *self.others] if self.existing else []
@@ -132,7 +132,7 @@ class Context:
     def edits(self) -> list[SavedEdit]:
         return saved_edits(self.ledger)
 
-    @property
+    @cached_property
     def derived(self) -> tuple[str, ...]:
         """The batch's columns that a transform makes or changes, even if it left these rows' values alone."""
         earlier = self.state.derived if self.state and self.header.reading.transformed else ()
@@ -147,7 +147,7 @@ class Context:
     def folds_case(self) -> bool:
         return self.options.ignore_case and bool(self.layout.text_keys)
 
-    @property
+    @cached_property
     def first_columns(self) -> tuple[str, ...]:
         """Those that all of this source's rows were loaded with. Older rows hold NULL in a column added since."""
         if self.existing is None or self.options.mode.reads_everything:
@@ -182,7 +182,7 @@ class Context:
     @property
     def may_be_ours(self) -> Expr:
         """Also true of rows that no stream in the ledger claims."""
-        owners = {other.owner or other.stream.name for other in self.ownership.other_sources}
+        owners = {other.owner_name for other in self.ownership.other_sources}
         if not (owners and self.is_shared):
             return sa.true()
         return sa.or_(self.stored_owner.is_(None), self.stored_owner.not_in(sorted(owners)))

@@ -11,8 +11,7 @@ from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.ownership import STREAM, Ownership
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
-from airflow_incload.engines.statements import bind
-from airflow_incload.write.compare import Rows
+from airflow_incload.write.compare import Rows, owned_or_unclaimed
 from airflow_incload.write.context import Context
 
 _NO_ACCIDENT = 100
@@ -48,8 +47,7 @@ def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) 
 
 def _overlap(ctx: Context, rows: Rows, other: StreamState) -> tuple[int, bool]:
     """How many of the rows that stream has, by key or else by value, and whether that is most of either side."""
-    owner = ctx.table.c[STREAM] if ctx.has(STREAM) else None
-    theirs = sa.true() if owner is None else sa.or_(owner == bind(other.owner or other.stream.name), owner.is_(None))
+    theirs = owned_or_unclaimed(ctx.table, other.owner_name) if ctx.has(STREAM) else sa.true()
     pairs = [(source.name, target.name) for source, target in ctx.layout.pairs if source.name in other.first_columns]
     names = [stored for name, stored in pairs if name not in (FILE, *ctx.derived) and stored not in ctx.computed]
     compare, by_key = ctx.compare, ctx.options.mode.needs_keys

@@ -15,6 +15,7 @@ from airflow_incload.core.watermark import StreamState, earlier
 from airflow_incload.engines import statements
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
+from airflow_incload.write.compare import owned_or_unclaimed
 
 MOST = 30
 """For a stream. A restore from before the oldest of them makes it read everything."""
@@ -84,9 +85,7 @@ class SentinelCheck:
 
     def _of(self, state: StreamState) -> list[Expr]:
         """Another source may append equal rows. With keys, a row that it has taken over is still not lost."""
-        if not (state.appends and state.owner and STREAM in self.table.c):
-            return []
-        return [sa.or_(self.table.c[STREAM] == bind(state.owner), self.table.c[STREAM].is_(None))]
+        return [owned_or_unclaimed(self.table, state.owner)] if state.appends and state.owner else []
 
     def renewed(self, state: StreamState) -> StreamState:
         """After rows were removed on purpose: the highest row that is left stands in for the sentinels among them."""

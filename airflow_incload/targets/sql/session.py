@@ -48,7 +48,6 @@ class SqlSession(TargetSession):
         appenders = [each for each in others.values() if each.appends and not each.retired]
         is_recorded, is_empty = state.appends if state else bool(appenders), sentinels.is_empty()
         destination = Destination(
-            last=state,
             appenders=appenders,
             is_empty=is_empty,
             unrecorded_rows=not (is_recorded or is_empty),

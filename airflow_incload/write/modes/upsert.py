@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from airflow_incload.core.modes import DELETED_AT
 from airflow_incload.core.schema import TIMESTAMPTZ
-from airflow_incload.engines.statements import Expr, Table, flag
+from airflow_incload.engines.statements import Expr, Sql, Table, flag
 from airflow_incload.write.context import Context
 from airflow_incload.write.edits import Edits
 from airflow_incload.write.plan import Plan
@@ -64,7 +64,7 @@ def with_edits(ctx: Context, plan: Plan) -> Plan:
         return plan
     table = plan.rows.table
     is_outdated = sa.and_(ctx.compare.same_key(ctx.table, table), flag(is_newer(ctx, table)) == 0)
-    is_current = ~sa.exists(sa.select(sa.literal_column("1")).select_from(ctx.table).where(is_outdated))
+    is_current = ~sa.exists(sa.select(Sql("1")).select_from(ctx.table).where(is_outdated))
     return replace(plan, edits=Edits.of(ctx).lay_over(table, is_current if ctx.existing else sa.true()))
 
 

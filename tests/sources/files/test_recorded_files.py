@@ -22,6 +22,15 @@ def load(jobs, folder, warehouse, target):
     return load
 
 
+@pytest.fixture
+def replayed(jobs, load, warehouse, target):
+    """The only line of b.csv was rejected, corrected and replayed."""
+    load(a="1,5")
+    stream = load(b="2,heavy").state.stream
+    warehouse.sql("update _incload_rejects set record = replace(record, 'heavy', '7')")
+    replay_rejects(jobs.run(), target, stream)
+
+
 def ids(warehouse):
     return [id_ for (id_,) in warehouse.rows("orders", "id")]
 
@@ -70,11 +79,7 @@ def test_a_line_that_is_fixed_or_removed_leaves_the_list(jobs, load, warehouse, 
     assert ids(warehouse) == [1, *[2] * bool(mended), 3]
 
 
-def test_a_line_that_was_replayed_and_is_then_fixed_in_its_file_is_there_once(jobs, load, warehouse, target):
-    load(a="1,5")
-    stream = load(b="2,heavy").state.stream
-    warehouse.sql("update _incload_rejects set record = replace(record, 'heavy', '7')")
-    replay_rejects(jobs.run(), target, stream)
+def test_a_line_that_was_replayed_and_is_then_fixed_in_its_file_is_there_once(replayed, load, warehouse):
     load(b="2,7")
     assert warehouse.rows("orders") == [(1, 5), (2, 7)]
 
@@ -123,11 +128,7 @@ def test_a_transform_takes_small_files_together_and_their_rows_keep_their_files(
     assert (sizes, ids(warehouse)) == ([3, 2], [1, 1, 2, 3])
 
 
-def test_a_corrected_line_is_not_listed_again(jobs, load, warehouse, target):
-    load(a="1,5")
-    stream = load(b="2,heavy").state.stream
-    warehouse.sql("update _incload_rejects set record = replace(record, 'heavy', '7')")
-    replay_rejects(jobs.run(), target, stream)
+def test_a_corrected_line_is_not_listed_again(replayed, load, warehouse):
     load(b="3,5 2,heavy")
     assert (warehouse.rows("_incload_rejects"), ids(warehouse)) == ([], [1, 2, 3])
 
