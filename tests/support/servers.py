@@ -40,6 +40,10 @@ def wait_until(condition, what, seconds=60):
     return result
 
 
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
 class Server:
     """Neither server runs as root, so root runs them as nobody."""
 
@@ -58,6 +62,7 @@ class Server:
         assert done.returncode == 0, done.stdout + done.stderr
 
     def spawn(self, *command):
+        self.command = command
         log = self.home / "server.log"
         with log.open("w") as output:
             self.process = subprocess.Popen(command, cwd=self.home, stdout=output, stderr=output, **self.account)
@@ -87,27 +92,32 @@ class Server:
             self.process.send_signal(self.stop_signal)
             self.process.wait()
 
+    def restart(self):
+        """As after a crash, on the same port and data."""
+        self.stop()
+        self.spawn(*self.command)
+
 
 class Postgres(Server):
     stop_signal = signal.SIGQUIT
 
-    def start(self, *, copy_of=None, durable=False):
+    def start(self, *, copy_of=None, durable=False, settings=None):
         data = self.home / "data"
         if copy_of:
             self.run(program("pg_basebackup"), "-d", copy_of.url("postgres"), "-D", data, "-R", "-c", "fast", "-N")
         else:
             self.run(program("initdb"), "-D", data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N")
         self.cert, key = self.certificate()
-        settings = {
+        usual = {
             "listen_addresses": "127.0.0.1",
             "port": self.port,
             "unix_socket_directories": "",
             "max_prepared_transactions": 5,
         }
-        settings |= {"ssl": "on", "ssl_cert_file": self.cert, "ssl_key_file": key}
+        usual |= {"ssl": "on", "ssl_cert_file": self.cert, "ssl_key_file": key}
         # A zone far from UTC shows any reliance on the server's.
-        settings |= {} if durable else {"fsync": "off", "timezone": "Asia/Kathmandu", "datestyle": "ISO, DMY"}
-        self.spawn(program("postgres"), "-D", data, *(f"--{name}={value}" for name, value in settings.items()))
+        usual |= {} if durable else {"fsync": "off", "timezone": "Asia/Kathmandu", "datestyle": "ISO, DMY"}
+        self.spawn(program("postgres"), "-D", data, *flags(usual | (settings or {})))
 
     def url(self, database, user="postgres"):
         return f"postgresql://{user}@127.0.0.1:{self.port}/{database}?sslmode=disable"
@@ -124,7 +134,7 @@ class Postgres(Server):
 class MariaDB(Server):
     stop_signal = signal.SIGKILL
 
-    def start(self, *, durable=False):
+    def start(self, *, durable=False, settings=None):
         data = ["--no-defaults", f"--datadir={self.home / 'data'}", f"--tmpdir={self.home}"]
         self.run(program("mariadb-install-db"), *data, "--auth-root-authentication-method=normal", "--skip-test-db")
         self.cert, key = self.certificate()
@@ -138,7 +148,7 @@ class MariaDB(Server):
         options += (
             [] if durable else ["--innodb-flush-log-at-trx-commit=0", "--debug-no-sync", "--default-time-zone=+05:45"]
         )
-        self.spawn(program("mariadbd"), *data, *options)
+        self.spawn(program("mariadbd"), *data, *options, *flags(settings or {}))
 
     def url(self, database, user="root"):
         return f"mysql://{user}@127.0.0.1:{self.port}/{database}?ssl_mode=DISABLED"
