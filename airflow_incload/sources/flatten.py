@@ -1,0 +1,93 @@
+"""Nested objects as columns: ``{"address": {"city": "Oslo"}}`` becomes ``{"address__city": "Oslo"}``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from airflow_incload.core.errors import ConfigError, DataError
+
+FlattenOption: TypeAlias = bool | int | Mapping[str, Any] | None
+MOST_LEVELS = 100
+
+_Path: TypeAlias = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Flatten:
+    """How many levels of objects become columns. Lists, and objects below that depth, stay JSON."""
+
+    depth: int = MOST_LEVELS
+    separator: str = "__"
+
+    @classmethod
+    def of(cls, option: FlattenOption) -> Flatten | None:
+        """A source's ``flatten``: a depth, True for every level, or ``{"depth": 2, "separator": "_"}``."""
+        if option is None or isinstance(option, bool):
+            return cls() if option else None
+        given = dict(option) if isinstance(option, Mapping) else {"depth": option}
+        depth, separator = given.pop("depth", cls.depth), given.pop("separator", cls.separator)
+        if given:
+            raise ConfigError(f"flatten has no option {next(iter(given))}. It has: depth, separator.")
+        if type(depth) is not int or not 0 <= depth <= MOST_LEVELS:
+            raise ConfigError(f"flatten's depth is {depth!r}. Give a whole number up to {MOST_LEVELS}, or True.")
+        if not (isinstance(separator, str) and separator):
+            raise ConfigError(f"flatten's separator is {separator!r}. Give text, such as '__'.")
+        return cls(depth, separator) if depth else None
+
+
+class Flattener:
+    """Flattens the records of one read.
+
+    A field stands for all the columns under it. Those that it no longer has are set to NULL, since an upsert keeps
+    what a record omits.
+
+    :param known: The names of the columns that earlier reads gave.
+    """
+
+    def __init__(self, options: Flatten, known: Iterable[str] = ()) -> None:
+        self.options = options
+        self._known = dict.fromkeys(known)
+        self._paths: dict[str, _Path] = {}
+        self._nulls: dict[str, dict[str, None]] = {}
+        """By top-level field, its columns."""
+
+    def __call__(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        found = {self._name(path): value for path, value in _leaves(record, (), self.options.depth)}
+        row: dict[str, Any] = {}
+        for field in record:
+            row |= self._columns_of(field)
+        return row | found
+
+    def _name(self, path: _Path) -> str:
+        name = self.options.separator.join(path)
+        if name not in self._paths:
+            self._paths[name] = path
+            for columns in self._nulls.values():  # its name alone may have put it under another field
+                columns.pop(name, None)
+            self._columns_of(path[0])[name] = None
+        elif self._paths[name] != path:
+            # A numbered name would depend on which records a read happens to have, and so change between runs.
+            first, second = sorted(" > ".join(each) for each in (self._paths[name], path))
+            other = "." if self.options.separator != "." else "__"
+            raise DataError(
+                f"flatten would put the fields '{first}' and '{second}' into one column, {name}. Choose another "
+                f"separator, as in flatten={{'depth': {self.options.depth}, 'separator': '{other}'}}."
+            )
+        return name
+
+    def _columns_of(self, field: str) -> dict[str, None]:
+        if field not in self._nulls:
+            prefix = field + self.options.separator
+            under = (name for name in self._known if name == field or name.startswith(prefix))
+            self._nulls[field] = dict.fromkeys(name for name in under if name not in self._paths)
+        return self._nulls[field]
+
+
+def _leaves(record: Mapping[str, Any], above: _Path, depth: int) -> Iterator[tuple[_Path, Any]]:
+    for name, value in record.items():
+        if depth and isinstance(value, dict):
+            yield from _leaves(value, (*above, name), depth - 1)
+        else:
+            yield (*above, name), value
