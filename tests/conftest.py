@@ -1,13 +1,13 @@
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from tests.support import airflow as airflow_support
 from tests.support import servers
-from tests.support.databases import ENGINES, PORTABLE, Db, at
+from tests.support.databases import ENGINES, PORTABLE, Db, at, base_engine
 from tests.support.harness import Harness
 
 
@@ -20,6 +20,22 @@ def pytest_configure(config):
     os.environ.update(airflow_support.environment(home))
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--engine", choices=list(servers.VARIABLES), help="leave out the other engines' variants of a test"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return base_engine(params.get("engine", wanted)) == wanted
+
+    if wanted := config.getoption("--engine"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
+
+
 def leave_out(reason):
     """Skip what this machine cannot run. CI must run it all."""
     if os.environ.get("INCLOAD_TEST_EVERYTHING"):
@@ -27,23 +43,48 @@ def leave_out(reason):
     pytest.skip(f"left out: {reason}")
 
 
-def _server(kind):
-    with ExitStack() as stack:
-        try:
-            server = stack.enter_context(servers.running(kind))
-        except servers.NotInstalledError as error:
-            leave_out(f"{kind.__name__}, since {error}")
-        yield server
+def _start(stack, kind, **options):
+    try:
+        return stack.enter_context(servers.running(servers.under_test(kind), **options))
+    except servers.NotInstalledError as error:
+        leave_out(f"{kind.__name__}, since {error}")
+
+
+def _shared(stack, kind):
+    url = servers.given_url(kind.engine)
+    return servers.Server(url) if url else _start(stack, kind)
 
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    yield from _server(servers.Postgres)
+    with ExitStack() as stack:
+        server = _shared(stack, servers.Postgres)
+        yield _start(stack, servers.PgBouncer, behind=server) if os.environ.get("INCLOAD_TEST_PGBOUNCER") else server
 
 
 @pytest.fixture(scope="session")
 def mysql_server():
-    yield from _server(servers.MariaDB)
+    with ExitStack() as stack:
+        yield _shared(stack, servers.MariaDB)
+
+
+@contextmanager
+def own_servers():
+    """Gives a function that starts a server, for tests that configure, copy or restart one."""
+
+    def start(kind, **options):
+        if servers.given_url(kind.engine):
+            leave_out("a test that starts a server of its own, since the server is given by URL")
+        return _start(stack, kind, **options)
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def new_server():
+    with own_servers() as start:
+        yield start
 
 
 @pytest.fixture
@@ -51,8 +92,8 @@ def new_db(request, tmp_path):
     made = []
 
     def make(engine):
-        fixture = {"postgres": "postgres_server", PORTABLE: "postgres_server", "mysql": "mysql_server"}.get(engine)
-        made.append(Db(engine, tmp_path, fixture and request.getfixturevalue(fixture)))
+        has_server = (base := base_engine(engine)) in servers.VARIABLES
+        made.append(Db(engine, tmp_path, request.getfixturevalue(f"{base}_server") if has_server else None))
         return made[-1]
 
     yield make

@@ -47,7 +47,7 @@ def test_postgres_extras(airflow, shop):
 @pytest.mark.parametrize("engine", ["mysql"])
 def test_mysql_passwords_and_unknown_extras(airflow, shop):
     user = shop.user("select on orders")
-    shop.sql(f"alter user {user}@'127.0.0.1' identified by 'a b+c/@%é'")
+    shop.sql(f"alter user {user} identified by 'a b+c/@%é'")
     airflow.connect("shop", shop, login=user, password="a b+c/@%é")
     assert ask("select count(*) as answer from orders") == [3]
     airflow.connect("shop", shop, login=user, password="wrong")

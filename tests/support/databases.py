@@ -8,26 +8,33 @@ from datetime import UTC, datetime
 import duckdb
 
 from airflow_incload import SqlSource, SqlTarget
+from airflow_incload.engines.statements import literal
 
 ENGINES = ["sqlite", "duckdb", "postgres", "mysql"]
 PORTABLE = "portable"
 """PostgreSQL, with the product told to use SQLAlchemy alone."""
+PORTABLE_MYSQL = "portable_mysql"
+"""The same on MariaDB, which has whole-second times, loose collations and DDL that commits."""
 
 _TYPES = {
-    "mysql": {"timestamp": "datetime(6)", "key": "varchar(100) collate utf8mb4_nopad_bin", "bytes": "longblob"},
+    "mysql": {"timestamp": "datetime(6)", "key": "varchar(100) collate <binary>", "bytes": "longblob"},
     "postgres": {"bytes": "bytea"},
 }
 
 
+def base_engine(engine):
+    return {PORTABLE: "postgres", PORTABLE_MYSQL: "mysql"}.get(engine, engine)
+
+
 class Db:
     def __init__(self, engine, folder, server=None):
-        self.portable = engine == PORTABLE
-        self.engine, self.server = "postgres" if self.portable else engine, server
+        self.engine, self.server = base_engine(engine), server
+        self.portable = self.engine != engine
         self.name = f"t{uuid.uuid4().hex[:10]}"
         if server:
             with closing(server.connect()) as admin:
                 admin.cursor().execute(f"create database {self.name}")
-            self.url = server.url(self.name)
+            self.url = self.url_as(None)
         else:
             self.path = folder / f"{self.name}.{engine}"
             self.url = f"{engine}:///{self.path}"
@@ -46,6 +53,8 @@ class Db:
             for statement in statements:
                 for name, declared in types.items():
                     statement = statement.replace(f"<{name}>", declared)
+                if "<binary>" in statement:
+                    statement = statement.replace("<binary>", f"utf8mb4_{'nopad' if self.is_mariadb else '0900'}_bin")
                 cursor.execute(statement)
             return [tuple(row) for row in cursor.fetchall()] if cursor.description else []
 
@@ -119,13 +128,23 @@ class Db:
     def user(self, *grants, database=None):
         """A new role with only those privileges. ``database`` is for MySQL, which has none by default."""
         name = f"u{uuid.uuid4().hex[:10]}"
-        who = name if self.engine == "postgres" else f"{name}@'127.0.0.1'"
+        clause = "password" if self.engine == "postgres" else "identified by"
+        password = f"{clause} {literal(self.server.address.password)}" if self.server.address.password else ""
         grants = (*grants, f"{database} on *") if database and self.engine == "mysql" else grants
-        self.sql(f"create user {who}", *(f"grant {grant} to {who}" for grant in grants))
+        if self.engine == "postgres":
+            self.sql("revoke create on schema public from public")  # as from version 15 on
+        self.sql(f"create user {name} {password}", *(f"grant {grant} to {name}" for grant in grants))
         return name
 
     def url_as(self, user):
-        return self.server.url(self.name, user)
+        url = self.server.url(self.name, user)
+        if self.portable and self.engine == "mysql":  # SQLAlchemy hands the options to the driver as they are
+            return url.replace("mysql:", "mysql+pymysql:").replace("ssl_mode=DISABLED", "ssl_disabled=true")
+        return url
+
+    @property
+    def is_mariadb(self):
+        return self.engine == "mysql" and "MariaDB" in self.one("select version()")
 
     def sleepers(self):
         """The sessions of this database that are asleep in a statement."""
@@ -141,7 +160,13 @@ class Db:
     def drop(self):
         if self.server:
             with closing(self.server.connect()) as admin:
-                admin.cursor().execute(f"drop database {self.name}" + " with (force)" * (self.engine == "postgres"))
+                cursor = admin.cursor()
+                if self.engine == "postgres" and admin.server_version < 130000:
+                    cursor.execute(
+                        f"select pg_terminate_backend(pid) from pg_stat_activity where datname = '{self.name}'"
+                    )
+                is_forced = self.engine == "postgres" and admin.server_version >= 130000
+                cursor.execute(f"drop database {self.name}" + " with (force)" * is_forced)
 
 
 def at(minute, second=0, microsecond=0):

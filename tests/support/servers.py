@@ -1,4 +1,8 @@
-"""Throwaway PostgreSQL and MariaDB servers, started from the installed programs on free loopback ports."""
+"""The servers that tests run on: throwaway ones, started on free loopback ports, or those given by URL.
+
+INCLOAD_TEST_POSTGRES and INCLOAD_TEST_MYSQL each hold a folder of programs to use before the installed ones, or an
+administrator's URL. INCLOAD_TEST_PGBOUNCER puts PgBouncer in front of the throwaway PostgreSQL.
+"""
 
 import os
 import pwd
@@ -11,18 +15,30 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from sqlalchemy import make_url
+
+VARIABLES = {"postgres": "INCLOAD_TEST_POSTGRES", "mysql": "INCLOAD_TEST_MYSQL"}
+
 
 class NotInstalledError(Exception):
     pass
 
 
-def program(*names):
+def given_url(engine):
+    given = os.environ.get(VARIABLES[engine], "")
+    return make_url(given) if "://" in given else None
+
+
+def given_folder(engine):
+    return None if given_url(engine) else os.environ.get(VARIABLES[engine])
+
+
+def program(name):
     homes = [*sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True), "/usr/sbin"]
-    path = os.pathsep.join([os.environ["PATH"], *map(str, homes)])
-    for name in names:
-        if found := shutil.which(name, path=path):
-            return found
-    raise NotInstalledError(f"{names[0]} is not installed")
+    path = [*filter(None, map(given_folder, VARIABLES)), os.environ["PATH"], *map(str, homes)]
+    if found := shutil.which(name, path=os.pathsep.join(path)):
+        return found
+    raise NotInstalledError(f"{name} is not installed")
 
 
 def free_port():
@@ -45,10 +61,46 @@ def flags(settings):
 
 
 class Server:
-    """Neither server runs as root, so root runs them as nobody."""
+    """Reached at ``address``, as an administrator."""
+
+    def __init__(self, address):
+        self.address, self.port = address, address.port
+
+    @property
+    def direct(self):
+        """The server itself, past any pooler."""
+        return self
+
+    def url(self, database, user=None):
+        """Every user that the tests make has the administrator's password."""
+        address = self.address.set(database=database, username=user or self.address.username)
+        return address.render_as_string(hide_password=False)
+
+    def connect(self, database=None):
+        """To PostgreSQL through psycopg2, which the product does not use."""
+        if self.address.drivername.startswith("postgres"):
+            import psycopg2
+
+            connection = psycopg2.connect(self.url(database or self.address.database or "postgres"))
+            connection.autocommit = True
+            connection.cursor().execute("set timezone = 'UTC'")
+            return connection
+        import pymysql
+
+        return pymysql.connect(
+            **self.address.translate_connect_args(username="user") | {"database": database},
+            autocommit=True,
+            init_command="SET time_zone = '+00:00', sql_mode = 'ANSI_QUOTES,STRICT_ALL_TABLES,PIPES_AS_CONCAT'",
+            ssl_disabled=self.address.query.get("ssl_mode") == "DISABLED",
+        )
+
+
+class Throwaway(Server):
+    """No server runs as root, so root runs them as nobody."""
 
     def __init__(self, home):
-        self.home, self.port, self.process = Path(home), free_port(), None
+        super().__init__(make_url(self.pattern.format(port=free_port())))
+        self.home, self.process = Path(home), None
         nobody = pwd.getpwnam("nobody")
         self.account = {"user": nobody.pw_uid, "group": nobody.pw_gid} if os.geteuid() == 0 else {}
         self.own(self.home)
@@ -98,13 +150,16 @@ class Server:
         self.spawn(*self.command)
 
 
-class Postgres(Server):
-    stop_signal = signal.SIGQUIT
+class Postgres(Throwaway):
+    engine, stop_signal = "postgres", signal.SIGQUIT
+    pattern = "postgresql://postgres@127.0.0.1:{port}?sslmode=disable"
 
     def start(self, *, copy_of=None, durable=False, settings=None):
         data = self.home / "data"
         if copy_of:
-            self.run(program("pg_basebackup"), "-d", copy_of.url("postgres"), "-D", data, "-R", "-c", "fast", "-N")
+            self.run(
+                program("pg_basebackup"), "-d", copy_of.direct.url("postgres"), "-D", data, "-R", "-c", "fast", "-N"
+            )
         else:
             self.run(program("initdb"), "-D", data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N")
         self.cert, key = self.certificate()
@@ -119,53 +174,63 @@ class Postgres(Server):
         usual |= {} if durable else {"fsync": "off", "timezone": "Asia/Kathmandu", "datestyle": "ISO, DMY"}
         self.spawn(program("postgres"), "-D", data, *flags(usual | (settings or {})))
 
-    def url(self, database, user="postgres"):
-        return f"postgresql://{user}@127.0.0.1:{self.port}/{database}?sslmode=disable"
 
-    def connect(self, database="postgres"):
-        """Through psycopg2, which the product does not use."""
-        import psycopg2
+class PgBouncer(Throwaway):
+    """In transaction mode, for the product. The tests' own connections go past it."""
 
-        connection = psycopg2.connect(self.url(database), options="-c timezone=UTC")
-        connection.autocommit = True
-        return connection
+    stop_signal, pattern = signal.SIGTERM, Postgres.pattern
+
+    def start(self, *, behind):
+        self.behind, self.cert = behind, behind.cert
+        (users := self.home / "users").write_text('"postgres" ""\n')
+        (config := self.home / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={behind.port} auth_user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {users}\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+        self.spawn(program("pgbouncer"), config)
+
+    @property
+    def direct(self):
+        return self.behind
+
+    def connect(self, database=None):
+        return self.behind.connect(database)
 
 
-class MariaDB(Server):
-    stop_signal = signal.SIGKILL
+class MariaDB(Throwaway):
+    engine, stop_signal = "mysql", signal.SIGKILL
+    pattern = "mysql://root@127.0.0.1:{port}?ssl_mode=DISABLED"
 
     def start(self, *, durable=False, settings=None):
         data = ["--no-defaults", f"--datadir={self.home / 'data'}", f"--tmpdir={self.home}"]
-        self.run(program("mariadb-install-db"), *data, "--auth-root-authentication-method=normal", "--skip-test-db")
+        server, usual = self.install(data, durable)
         self.cert, key = self.certificate()
-        options = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.home / 'socket'}"]
-        options += [
-            f"--ssl-cert={self.cert}",
-            f"--ssl-key={key}",
-            "--character-set-server=utf8mb4",
-            "--skip-name-resolve",
-        ]
-        options += (
-            [] if durable else ["--innodb-flush-log-at-trx-commit=0", "--debug-no-sync", "--default-time-zone=+05:45"]
+        usual |= {"bind-address": "127.0.0.1", "port": self.port, "socket": self.home / "socket"}
+        usual |= {"ssl-cert": self.cert, "ssl-key": key, "character-set-server": "utf8mb4", "skip-name-resolve": "ON"}
+        usual |= {} if durable else {"innodb-flush-log-at-trx-commit": 0, "default-time-zone": "+05:45"}
+        self.spawn(server, *data, *flags(usual | (settings or {})))
+
+    def install(self, data, durable):
+        """Returns the server's program, and the settings that only it has."""
+        self.run(program("mariadb-install-db"), *data, "--auth-root-authentication-method=normal", "--skip-test-db")
+        return program("mariadbd"), {} if durable else {"debug-no-sync": "ON"}
+
+
+class MySQL(MariaDB):
+    def install(self, data, durable):
+        own = {"secure-file-priv": "NULL", "mysqlx": "OFF"}
+        self.run(program("mysqld"), *data, "--initialize-insecure", "--secure-file-priv=NULL")
+        (script := self.home / "init.sql").write_text(
+            "create user if not exists root@'%';\ngrant all on *.* to root@'%' with grant option;\n"
         )
-        self.spawn(program("mariadbd"), *data, *options, *flags(settings or {}))
+        return program("mysqld"), own | {"init-file": script} | ({} if durable else {"sync-binlog": 0})
 
-    def url(self, database, user="root"):
-        return f"mysql://{user}@127.0.0.1:{self.port}/{database}?ssl_mode=DISABLED"
 
-    def connect(self, database=None):
-        import pymysql
-
-        setup = "SET time_zone = '+00:00', sql_mode = 'ANSI_QUOTES,STRICT_ALL_TABLES,PIPES_AS_CONCAT'"
-        return pymysql.connect(
-            host="127.0.0.1",
-            port=self.port,
-            user="root",
-            database=database,
-            autocommit=True,
-            init_command=setup,
-            ssl_disabled=True,
-        )
+def under_test(kind):
+    """MySQL takes MariaDB's place where the given folder holds its programs."""
+    folder = kind is MariaDB and given_folder("mysql")
+    return MySQL if folder and not shutil.which("mariadbd", path=folder) else kind
 
 
 @contextmanager
