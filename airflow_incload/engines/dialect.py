@@ -105,5 +105,5 @@ class Dialect(ABC):
         return sa.case((text.like(Sql("'%.%'")), Sql("rtrim(rtrim(", text, ", '0'), '.')")), else_=text)
 
     def hash(self, text: Expr) -> Expr:
-        """The first 40 bits of the text's MD5, as an integer."""
+        """The first 40 bits of the SHA-256 of the text in UTF-8, as an integer. MySQL 9.6 and FIPS mode lack MD5."""
         raise NotImplementedError

@@ -64,4 +64,4 @@ class MySQLDialect(Dialect):
         return sa.case((text.like(Sql("'%.%'")), trimmed), else_=text)
 
     def hash(self, text: Expr) -> Expr:
-        return Sql("CAST(CONV(SUBSTR(MD5(", text, "), 1, 10), 16, 10) AS UNSIGNED)")
+        return Sql("CAST(CONV(SUBSTR(SHA2(", text, ", 256), 1, 10), 16, 10) AS UNSIGNED)")

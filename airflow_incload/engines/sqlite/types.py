@@ -150,7 +150,7 @@ def _digits(value: object) -> str | None:
 
 
 def _hash(text: str | None) -> int | None:
-    return None if text is None else int(hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:10], 16)
+    return None if text is None else int(hashlib.sha256(text.encode()).hexdigest()[:10], 16)
 
 
 FUNCTIONS: dict[str, Callable[[Any], Any]] = {
