@@ -49,4 +49,4 @@ class PostgresDialect(Dialect):
         return Sql("upper(encode(", value, ", 'hex'))") if type_.kind is Kind.BINARY else super().as_text(value, type_)
 
     def hash(self, text: Expr) -> Expr:
-        return Sql("('x' || substr(md5(", text, "), 1, 10))::bit(40)::bigint")
+        return Sql("('x' || encode(substr(sha256(convert_to(", text, ", 'UTF8')), 1, 5), 'hex'))::bit(40)::bigint")
