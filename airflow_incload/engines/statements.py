@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
@@ -17,6 +18,8 @@ from airflow_incload.core.schema import TableName
 Expr: TypeAlias = ColumnElement[Any]
 Query: TypeAlias = "sa.Select[*tuple[Any, ...]]"
 Table: TypeAlias = sa.TableClause
+
+_PARAMETER = re.compile(r"%%|%\(([^)]+)\)s")
 
 
 class Sql(Executable, ColumnElement[Any]):
@@ -42,6 +45,23 @@ def _compile(element: Sql, compiler: SQLCompiler, **options: Any) -> str:
         return compiler.process(part, **{**options, "within_columns_clause": False})
 
     return "".join(map(text, element.parts))
+
+
+def compiled(statement: ClauseElement, dialect: sa.Dialect, **options: Any) -> tuple[str, list[Any]]:
+    """The text and values for a driver that takes ``?`` or ``%s``.
+
+    SQLAlchemy 2.0 takes ``%(x)s`` in a name or a query for a parameter when it numbers them, so that is done here.
+    """
+    named: Any = statement.compile(dialect=_by_name(dialect), compile_kwargs=options)
+    state = named.construct_expanded_state()
+    percent, mark = ("%", "?") if dialect.paramstyle == "qmark" else ("%%", "%s")
+    values = [state.parameters[name] for name in _PARAMETER.findall(state.statement) if name]
+    return _PARAMETER.sub(lambda found: mark if found[1] else percent, state.statement), values
+
+
+@cache
+def _by_name(dialect: Any) -> Any:
+    return type(dialect)(paramstyle="pyformat")
 
 
 def bind(value: Any) -> Expr:

@@ -6,13 +6,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import duckdb
 import sqlalchemy as sa
 
+from airflow_incload.core.run import log
 from airflow_incload.core.schema import Column, Kind, Schema, TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.catalog import TRIGGER, Catalog, UniqueIndex
 from airflow_incload.engines.duckdb import types
-from airflow_incload.engines.statements import Expr, Sql, Table, bind
+from airflow_incload.engines.statements import Expr, Sql, Table, bind, literal
+
+_SINCE_2 = not duckdb.__version__.startswith("1.")
+"""DuckDB 2 brought triggers and ``setval``."""
+_MOST_STEPS = 10**9  # about half a minute of nextval
 
 
 class DuckDBCatalog(Catalog):
@@ -28,7 +34,9 @@ class DuckDBCatalog(Catalog):
         if not self._find(name):
             return None
         rows = self.sql.rows(Sql("DESCRIBE ", statements.table(name)))
-        generated = self._listed("column_name", "duckdb_columns()", name, "is_generated")
+        # DuckDB 1 has no flag for a generated column, but only DESCRIBE leaves its expression out of the defaults.
+        computed = self._listed("column_name", "duckdb_columns()", name, "column_default IS NOT NULL")
+        generated = {row[0] for row in rows if row[0] in computed and row[4] is None}
         columns = tuple(Column(row[0], types.parse(row[1]), row[2] == "YES", row[0] in generated) for row in rows)
         return Schema(columns, tuple(row[0] for row in rows if row[3] == "PRI"))
 
@@ -41,7 +49,7 @@ class DuckDBCatalog(Catalog):
         return [value for (value,) in self.sql.rows(Sql(listed, where))]
 
     def interceptors(self, name: TableName) -> list[str]:
-        return [TRIGGER] * bool(self._listed("1", "duckdb_triggers()", name))
+        return [TRIGGER] * bool(_SINCE_2 and self._listed("1", "duckdb_triggers()", name))
 
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
         is_unique = "constraint_type IN ('UNIQUE', 'PRIMARY KEY')"
@@ -59,8 +67,17 @@ class DuckDBCatalog(Catalog):
                 top = self.sql.scalar(sa.select(sa.func.max(table.c[name])))
                 following = self.sql.scalar(f"SELECT nextval({sequence[1]})")  # there is no way to ask without taking
                 if top is not None and top > following:
-                    self.sql.rows(f"SELECT setval({sequence[1]}, {top:d})")
+                    self._advance(sequence[1], following, top)
         return []
+
+    def _advance(self, sequence: str, value: int, top: int) -> None:
+        if _SINCE_2:
+            self.sql.rows(f"SELECT setval({sequence}, {top:d})")
+        elif (step := self.sql.scalar(f"SELECT nextval({sequence})") - value) > 0:
+            if (steps := (top - value) // step) <= _MOST_STEPS:
+                self.sql.rows(f"SELECT max(nextval({sequence})) FROM range({max(steps - 1, 0):d})")
+            else:
+                log.warning("The sequence %s stays below the loaded %s: DuckDB 1 cannot jump.", sequence, top)
 
     def add_index(self, table: Table, names: Sequence[str]) -> None:
         """Joins and ranges do not use DuckDB's indexes, which would only stand in the way of ALTER."""
@@ -77,10 +94,24 @@ class DuckDBCatalog(Catalog):
     def compact(self, table: Table, full: bool) -> str:
         """A checkpoint merges only row groups that have lost many rows."""
         if full:
-            self.sql.begin_write(TableName(table.name))
-            self.sql.execute(Sql("CREATE TEMPORARY TABLE _incload_copy AS FROM ", table))
-            self.sql.execute(sa.delete(table))
-            self.sql.execute(Sql("INSERT INTO ", table, " FROM _incload_copy"))
+            self.sql.begin_write(name := TableName(table.name, table.schema))
+            columns = (self.describe(name) or Schema(())).columns
+            stored = self.dialect.quote(*(each.name for each in columns if not each.generated))
+            self.sql.execute(Sql(f"CREATE TEMPORARY TABLE _incload_copy AS SELECT {stored} FROM ", table))
+            for statement in [sa.delete(table)] if _SINCE_2 else self._making_anew(name):
+                self.sql.execute(statement)
+            self.sql.execute(Sql("INSERT INTO ", table, f" ({stored}) FROM _incload_copy"))
             self.sql.commit()
         self.sql.execute("CHECKPOINT")
         return "rewrite and CHECKPOINT" if full else "CHECKPOINT"
+
+    def _making_anew(self, name: TableName) -> list[Sql]:
+        """DuckDB 1 never frees the deleted rows of a table that has a key or an index."""
+        table = statements.table(name)
+        made = [*self._listed("sql", "duckdb_tables()", name), *self._listed("sql", "duckdb_indexes()", name)]
+        steps = [Sql("DROP TABLE ", table), *map(Sql, made)]
+        for text in self._listed("comment", "duckdb_tables()", name, "comment IS NOT NULL"):
+            steps.append(Sql("COMMENT ON TABLE ", table, f" IS {literal(text)}"))
+        for column, text in self._listed("[column_name, comment]", "duckdb_columns()", name, "comment IS NOT NULL"):
+            steps.append(Sql("COMMENT ON COLUMN ", table, f".{self.dialect.quote(column)} IS {literal(text)}"))
+        return steps

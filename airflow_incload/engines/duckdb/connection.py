@@ -13,14 +13,14 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from airflow_incload.core import errors
 from airflow_incload.core.schema import TableName
-from airflow_incload.engines import statements
 from airflow_incload.engines.connection import Connection, Statement
+from airflow_incload.engines.duckdb.settings import Settings
 from airflow_incload.engines.urls import database_file
 
 _LOCK_WAIT_SECONDS = 600
-_MEMORY_LIMIT = "1GB"  # beyond it DuckDB works on disk; its own default is most of the machine
 # The file's lock keeps other processes out. These keep this process's threads in line.
 _WRITERS: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
+_OPENING = threading.Lock()
 
 
 class DuckDBConnection(Connection):
@@ -31,18 +31,22 @@ class DuckDBConnection(Connection):
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
         self.path = database_file(self.endpoint.url, must_exist=not self.writable)
-        settings = dict(self.endpoint.url.query)
-        read_only = str(settings.pop("read_only", "")).lower() == "true" or not self.writable
-        connection = self._open(read_only)
-        for name, value in {"memory_limit": _MEMORY_LIMIT, **settings, "TimeZone": "UTC"}.items():
-            connection.execute(f"SET {statements.quote(name)} = ?", [value])
-        connection.execute("SET enable_progress_bar = false")
+        settings = Settings.of(self.endpoint.url)
+        connection = self._open(settings.read_only or not self.writable, settings.file_format)
+        try:
+            settings.apply(connection)
+        except BaseException:
+            connection.close()  # or the file would stay locked for as long as the error is kept
+            raise
         return connection
 
-    def _open(self, read_only: bool) -> duckdb.DuckDBPyConnection:
+    def _open(self, read_only: bool, file_format: str) -> duckdb.DuckDBPyConnection:
         for _ in range(_LOCK_WAIT_SECONDS * 4):
             try:
-                return duckdb.connect(self.path, read_only=read_only)
+                with _OPENING:
+                    if not (read_only or self.path.exists()):
+                        duckdb.connect(self.path, config={"storage_compatibility_version": file_format}).close()
+                    return duckdb.connect(self.path, read_only=read_only)
             except duckdb.ConnectionException:
                 if not read_only or self.writable:
                     raise

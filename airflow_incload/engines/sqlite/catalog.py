@@ -49,7 +49,7 @@ class SQLiteCatalog(Catalog):
     def describe_query(self, query: Sql) -> list[Column]:
         """Only a view tells the declared types, and a view takes no parameters."""
         view = f"{SCRATCH_PREFIX}query"
-        text = query.compile(dialect=self.sql.compiler, compile_kwargs={"literal_binds": True})
+        text, _ = statements.compiled(query, self.sql.compiler, literal_binds=True)
         self.sql.execute(f"CREATE TEMPORARY VIEW {view} AS {text}")
         try:
             # An expression is listed with its affinity, or as BLOB if it has none.
