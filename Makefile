@@ -1,18 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := pip install --quiet --only-binary :all:
-QUICK := tests/unit tests/conformance tests/test_model.py tests/engines/test_interference.py tests/formats
+PYTEST := pytest -n 2 --dist loadgroup
+QUICK := -k 'sqlite or unit or postgres-0' \
+	tests/unit tests/conformance tests/test_model.py tests/engines/test_interference.py tests/formats
+# What `quick` leaves out: Airflow itself, DuckDB, PyMySQL, psycopg, pandas and Delta.
+LIBRARIES := tests/operators/test_examples.py::test_one_task tests/operators/test_connections.py \
+	tests/engines/test_duckdb.py tests/engines/test_values.py tests/delta/test_tables.py tests/test_transform.py
 
-.PHONY: demo quick test lint ui bench soak celery-proof
+.PHONY: demo quick oldest test compat lint ui bench soak celery-proof
 
 demo: .venv/installed
 	@$(BIN)/incload demo
 
 quick: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadgroup -q -k 'sqlite or unit or postgres-0' $(QUICK)
+	$(BIN)/$(PYTEST) -q $(QUICK)
+
+oldest: .venv-oldest/installed
+	.venv-oldest/bin/$(PYTEST) -q $(QUICK)
+	.venv-oldest/bin/$(PYTEST) -q $(LIBRARIES)
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/$(PYTEST)
+
+# SERVERS holds URLs or folders of programs, and the word pgbouncer: see docs/engines.md.
+compat: .venv/installed
+	$(BIN)/python -m tests.compat $(SERVERS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -35,6 +48,11 @@ celery-proof: .venv-celery/installed
 .venv-peers/installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/$(INSTALL) --requirement $<
+	@touch $@
+
+.venv-oldest/installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/$(INSTALL) --constraint constraints-oldest.txt --editable '.[test]'
 	@touch $@
 
 .venv-celery/installed: benchmarks/celery-requirements.txt pyproject.toml
