@@ -42,4 +42,4 @@ class DuckDBDialect(Dialect):
         return sa.func.hex(value) if type_.kind is Kind.BINARY else super().as_text(value, type_)
 
     def hash(self, text: Expr) -> Expr:
-        return Sql("('0x' || substr(md5(", text, "), 1, 10))::bigint")
+        return Sql("('0x' || substr(sha256(", text, "), 1, 10))::bigint")
