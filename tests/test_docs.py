@@ -1,13 +1,14 @@
 """The docs say what the code does. Their examples are excerpts of the example DAGs, which other tests run."""
 
 import argparse
+import inspect
 import re
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from airflow_incload import operators
+from airflow_incload import HttpSource, operators
 from airflow_incload.cli.main import parser
 from airflow_incload.core import stored
 from airflow_incload.core.schema import BIGINT, DOUBLE, TEXT, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
@@ -18,6 +19,7 @@ from airflow_incload.engines.postgres import types as postgres
 from airflow_incload.engines.sqlite import types as sqlite
 from airflow_incload.ledger.tables import ALL
 from airflow_incload.pipeline.model import PipelineFile, TableBlock
+from airflow_incload.sources.http.paging import Paging
 from tests.support.airflow import EXAMPLES
 
 ROOT = Path(__file__).parents[1]
@@ -81,6 +83,11 @@ def test_everything_public_is_documented():
         "command.md": [f"incload {name}" for name in commands],
         "pipelines.md": [
             f"`{name}`" for name in [*PipelineFile.model_fields, *TableBlock.model_fields] if name != "keys"
+        ],
+        "http.md": [
+            f"`{name}`"
+            for name in [*inspect.signature(HttpSource).parameters, *Paging.__annotations__]
+            if name not in text("python.md")
         ],
         "ledger.md": [table.name for table in ALL],
         "types.md": list(type_table()),

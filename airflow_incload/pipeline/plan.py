@@ -21,6 +21,7 @@ from airflow_incload.jobs import maintain
 from airflow_incload.pipeline.document import Document, nearest
 from airflow_incload.pipeline.model import PartitionBlock, PipelineFile, TableBlock, TargetBlock
 from airflow_incload.pipeline.parse import parse
+from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
 
 T = TypeVar("T")
 _MODES: dict[str, type[Mode]] = {
@@ -139,7 +140,7 @@ def _source(file: PipelineFile, table: TableBlock) -> Source:
         layers = [layer.get("http") or {} for layer in (file.source, table.source)]
         if not all(isinstance(layer, dict) for layer in layers):
             raise ConfigError("source.http takes keys with values, such as conn_id and endpoint.")
-        return _make_source("http", "an HTTP source", {**layers[0], **layers[1], **block, "http": None})
+        return _http_source(layers[0], {**layers[1], **block, "http": None})
     if "path" in block:
         return _make_source("file", "a file source", block)
     if (
@@ -149,6 +150,20 @@ def _source(file: PipelineFile, table: TableBlock) -> Source:
     ):
         raise ConfigError("INCREMENTAL needs a replication_key.")
     return _make_source("sql", "a SQL source", {"table": None if table.query else table.name, **block})
+
+
+def _http_source(shared: dict[str, Any], own: dict[str, Any]) -> Source:
+    """A parent is laid over the file's source as a table is, and the table's cursor is its parent's."""
+    if own.keys() & {"conn_id", "url"}:
+        shared = {name: value for name, value in shared.items() if name not in ("conn_id", "url")}
+    arguments = shared | own
+    if (parent := arguments.get("parent")) is not None:
+        if not isinstance(parent, dict):
+            raise ConfigError("source.http.parent takes keys with values, such as endpoint and records.")
+        moved = {name: arguments.pop(name) for name in CURSOR_ARGUMENTS if name in arguments}
+        place = {name: value for name, value in arguments.items() if name in ("conn_id", "url")}
+        arguments["parent"] = _http_source({**shared, **place, **dict.fromkeys(CHILD_ARGUMENTS)}, moved | parent)
+    return _make_source("http", "an HTTP source", arguments)
 
 
 def _set(**values: Any) -> dict[str, Any]:

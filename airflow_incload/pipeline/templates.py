@@ -26,6 +26,8 @@ def _place(place: P, run: Run) -> P:
 
 
 def _render(value: Any, run: Run) -> Any:
+    if isinstance(value, Connector):
+        return _place(value, run)
     if isinstance(value, dict):
         return {key: _render(item, run) for key, item in value.items()}
     if isinstance(value, list):

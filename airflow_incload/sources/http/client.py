@@ -1,215 +1,119 @@
-"""Sends requests to one server, and tries again where that may help.
-
-The messages of ``requests`` quote URLs and headers, which may hold credentials, so none is passed on.
-"""
+"""Sends requests, with their credentials, to one server and to no other."""
 
 from __future__ import annotations
 
-import json
-import time
-from collections.abc import Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from decimal import Decimal
-from email.utils import parsedate_to_datetime
+from functools import partial
 from http import HTTPStatus
-from threading import Thread
-from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from typing import TYPE_CHECKING, Any
+from urllib.parse import SplitResult, urljoin, urlsplit
 
 import requests
+from requests.structures import CaseInsensitiveDict
 
-from airflow_incload.core.cursor import now
-from airflow_incload.core.errors import ConfigError, DataError, RefusedError, TransientError
-from airflow_incload.core.run import Run, log
-from airflow_incload.core.stored import in_utc
+from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.sources.cells import to_json
-from airflow_incload.sources.http.options import ClientOptions, split
-from airflow_incload.sources.http.paging import Page, Request
+from airflow_incload.sources.http.limits import Pace, server_time
+from airflow_incload.sources.http.masking import Secrets
+from airflow_incload.sources.http.paths import MISSING
+from airflow_incload.sources.http.request import Request, url_of
+from airflow_incload.sources.http.transport import Answer, FailedTryError, Transport
 
-MOST_BYTES = 256 * 2**20
-LONGEST_WAIT = 3_600
-_TIMEOUT = 60
-_TIMEOUTS_PER_PAGE = 10
-"""A server that sends a byte now and then is never silent for long enough to time out."""
-_RETRIED = {408, 425, 429, *range(500, 600)} - {501, 505}
-_HOOK_OPTIONS = (
-    *("stream", "cert", "proxies", "proxy", "timeout", "verify", "verify_ssl"),
-    *("allow_redirects", "max_redirects", "trust_env", "check_response", "srv_lookup"),
-)
-"""The extras that Airflow's HttpHook takes as settings. It sends all others as headers."""
+if TYPE_CHECKING:
+    from airflow_incload.sources.http.oauth import Tokens
 
+ErrorFinder = Callable[[Answer], str | None]
+"""Gives the error that the body of a successful answer reports."""
 
-@contextmanager
-def connect(source: ClientOptions, run: Run) -> Iterator[Client]:
-    extras: dict[str, Any] = {}
-    if source.conn_id:
-        connection = run.services.connection(source.conn_id)
-        extras, host = connection.extra_dejson, connection.host or ""
-        what = f"The host of the connection {source.conn_id}"
-        base = split(host if "://" in host else f"{connection.schema or 'http'}://{host}", what)
-        base = base._replace(netloc=f"{base.netloc}:{connection.port}") if connection.port else base
-        login = (connection.login, connection.password or "") if connection.login else None
-    else:
-        what, base, login = "url", source.address, None
-    if base.scheme not in ("http", "https") or not base.hostname:
-        raise ConfigError(f"{what} is not an address such as https://api.example.com/v1.")
-    if str(extras.get("srv_lookup", False)).lower() == "true":
-        raise RefusedError(f"The connection {source.conn_id} sets srv_lookup, which HttpSource cannot do.")
-    if (endpoint := split(source.endpoint, "endpoint")).scheme or endpoint.netloc:
-        raise ConfigError("endpoint must be a path, such as /orders. The host belongs in the connection or in url.")
-    login = login or ((unquote(base.username), unquote(base.password or "")) if base.username else None)
-    path = f"{base.path.rstrip('/')}/{endpoint.path.lstrip('/')}" if endpoint.path else base.path
-    query = "&".join(filter(None, [base.query, endpoint.query]))
-    url = base._replace(netloc=base.netloc.rpartition("@")[2], path=path, query=query).geturl()
-    with requests.Session() as session:
-        headers = {name: value for name, value in extras.items() if name not in _HOOK_OPTIONS} | source.headers
-        session.headers["Accept"] = "application/json"
-        session.headers.update({name: str(value) for name, value in headers.items() if value is not None})
-        session.auth, session.trust_env = login, extras.get("trust_env", True)
-        redirects = extras.get("max_redirects", session.max_redirects) if extras.get("allow_redirects", True) else 0
-        options = {
-            "timeout": source.timeout or _seconds(extras.get("timeout") or _TIMEOUT),
-            "verify": extras.get("verify", extras.get("verify_ssl")),
-            "cert": extras.get("cert"),
-            "proxies": extras.get("proxies", extras.get("proxy")),
-        }
-        yield Client(run, session, url, options, source.retries, int(redirects))
+_REDIRECTS = (301, 302, 303, 307, 308)
+_TOKEN_REFUSED = re.compile(r"(?i)token.{0,20}expired|expired.{0,20}token|invalid.(token|auth)|unauthenticated")
 
 
-def _seconds(timeout: Any) -> float:
-    try:
-        return max(map(float, timeout)) if isinstance(timeout, list) else float(timeout)
-    except ValueError:
-        raise ConfigError(f"The connection's timeout is {timeout!r}. Give a number of seconds.") from None
-
-
-@dataclass
+@dataclass(repr=False)
 class Client:
-    run: Run
+    transport: Transport
     session: requests.Session
-    url: str
-    options: dict[str, Any]
-    retries: int
+    base: SplitResult
+    pace: Pace
+    secrets: Secrets
     redirects: int
+    tokens: Tokens | None = None
     clock: datetime | None = None
     """The latest that the server's clock can have shown at the first response."""
 
-    def get(self, request: Request, what: str) -> Page:
-        sent = request
+    def __post_init__(self) -> None:
+        self._server = url_of(self.base, "")
+
+    def get(self, request: Request, what: str, find_error: ErrorFinder) -> Answer:
+        """The answer after any redirects and retries. Its status may be one that no retry would change."""
+        was_repeated = False
         for _ in range(self.redirects + 1):
-            response, content = self._with_retries(sent, what)
-            if not (location := self.session.get_redirect_target(response)):
-                link = response.links.get("next", {}).get("url")
-                return Page(request, sent.url, _parse(response, content, what), link)
-            sent = Request(urljoin(sent.url, location), None if response.status_code == 303 else sent.body)
+            self._check_server(request.url, what)
+            answer = self.transport.with_retries(what, partial(self._try, request, what, find_error))
+            answer.was_repeated = was_repeated = was_repeated or answer.was_repeated
+            if answer.status_code not in _REDIRECTS or "Location" not in answer.headers:
+                return answer
+            try:
+                url = urljoin(request.url, answer.headers["Location"].encode("latin1").decode())
+            except ValueError:
+                raise ConfigError(f"{what}: the server redirects to what is not a valid URL.") from None
+            request = replace(request, url=url, body=None if answer.status_code == 303 else request.body)
         raise ConfigError(f"{what}: the server redirects more than {self.redirects} times.")
 
-    def _with_retries(self, request: Request, what: str) -> tuple[requests.Response, bytes]:
-        for tries in range(1, self.retries + 2):
-            asked = None
-            try:
-                response, content = self._exchange(request, what)
-            except requests.exceptions.SSLError:
-                trouble = "TLS failed (the connection's verify can name a CA file)"
-            except (ValueError, requests.exceptions.InvalidSchema) as error:
-                raise ConfigError(f"{what}: the URL or a header is not valid ({type(error).__name__}).") from None
-            except (requests.RequestException, TimeoutError) as error:
-                trouble = f"the request failed ({type(error).__name__})"
-            except OSError:
-                raise ConfigError(f"{what}: a file that the connection's cert or verify names is missing.") from None
-            else:
-                status, asked = response.status_code, _retry_after(response)
-                if status not in _RETRIED and not (status == HTTPStatus.FORBIDDEN and asked is not None):
-                    return response, content
-                trouble = f"the server answered {_status(status)}"
-            pause = min(2 ** (tries - 1), 60) if asked is None else asked
-            if pause > LONGEST_WAIT:
-                raise TransientError(f"{what}: {trouble} and asks for a wait of {pause:,.0f} s; nothing was loaded.")
-            if tries <= self.retries:
-                log.warning("%s: %s. Trying again in %.0f s.", what, trouble, pause)
-                self.run.sleep(pause)
-        raise TransientError(f"{what}: {trouble} on try {tries} of {tries}; nothing was loaded.")
+    def quoted(self, said: Any) -> str:
+        return self.secrets.quoted(said)
 
-    def _exchange(self, request: Request, what: str) -> tuple[requests.Response, bytes]:
-        """On a thread that can be left behind, since nothing interrupts a request that waits for its answer."""
-        self._check_server(request.url, what)
-        outcome: Future[tuple[requests.Response, bytes]] = Future()
+    def trouble(self, answer: Answer) -> str:
+        said = "" if answer.body is MISSING or not answer.body else f" ({self.quoted(answer.body)})"
+        return f"the server answered {answer.status}{said}"
 
-        def work() -> None:
-            try:
-                outcome.set_result(self._download(request, what))
-            except Exception as error:
-                outcome.set_exception(error)
+    def _try(self, request: Request, what: str, find_error: ErrorFinder) -> Answer:
+        answer = self._send(request, what)
+        error = find_error(answer) if answer.is_ok else None
+        if self.tokens and _refuses_token(answer, error):
+            self.tokens.renew()
+            answer = self._send(request, what)
+            error = find_error(answer) if answer.is_ok else None
+        if error:
+            advice = ". If that is no failure, list the field in paging's ignore"
+            raise FailedTryError(f"the server answered {answer.status} with an error ({error})", answer, advice)
+        self.pace.note(answer.headers)
+        return answer
 
-        deadline = time.monotonic() + self.options["timeout"] * _TIMEOUTS_PER_PAGE
-        self.run.check()
-        Thread(target=work, name="incload-http", daemon=True).start()
-        while not wait([outcome], 0.2).done:
-            self.run.check()
-            if time.monotonic() > deadline:
-                raise TimeoutError
-        response, content = outcome.result()
-        if self.clock is None and (date := _date(response.headers.get("Date"))):
+    def _send(self, request: Request, what: str) -> Answer:
+        headers = CaseInsensitiveDict({name: v if v is None else str(v) for name, v in request.headers.items()})
+        method, data = ("GET", None) if request.body is None else ("POST", to_json(request.body).encode())
+        if data:
+            headers.setdefault("Content-Type", str(self.session.headers.get("Content-Type", "application/json")))
+        self.pace.wait(what)
+        auth = self.tokens.auth() if self.tokens else None
+        sent = {"method": method, "url": request.url, "data": data, "headers": headers, "auth": auth}
+        answer = self.transport.exchange(self.session, what, **sent)
+        if self.clock is None and (date := server_time(answer.headers)):
             self.clock = date + timedelta(seconds=1)
-        return response, content
+        return answer
 
     def _check_server(self, url: str, what: str) -> None:
         """Compares the URLs as they would be sent, since parsers differ on odd ones."""
-        ours, theirs = (str(requests.Request("GET", each).prepare().url) for each in (self.url, url))
-        if self.session.should_strip_auth(ours, theirs):
+        try:
+            ours, theirs = (str(requests.Request("GET", each).prepare().url) for each in (self._server, url))
+            is_other = self.session.should_strip_auth(ours, theirs)
+        except ValueError as error:
+            raise ConfigError(f"{what}: the URL is not valid ({type(error).__name__}).") from None
+        if is_other:
             there = urlsplit(theirs)
             raise RefusedError(
                 f"{what}: a link or redirect leads to another server, {there.scheme}://"
-                f"{there.netloc.rpartition('@')[2]}, and nothing was sent there. If that is the API's right "
-                "address, put it in the connection or in url."
+                f"{self.quoted(there.netloc.rpartition('@')[2])}, and nothing was sent there. If that is the API's "
+                "right address, put it in the connection or in url."
             )
-
-    def _download(self, request: Request, what: str) -> tuple[requests.Response, bytes]:
-        method, data, headers = "GET", None, {}
-        if request.body is not None:
-            method, data = "POST", to_json(request.body).encode()
-            headers = {"Content-Type": self.session.headers.get("Content-Type", "application/json")}
-        with self.session.request(
-            method, request.url, data=data, headers=headers, stream=True, allow_redirects=False, **self.options
-        ) as response:
-            content = bytearray()
-            for piece in response.iter_content(2**16):
-                content += piece
-                if len(content) > MOST_BYTES:
-                    raise DataError(f"{what} is over {MOST_BYTES // 2**20} MiB. Ask for smaller pages, in params.")
-        return response, bytes(content)
+        self._server = theirs  # after a step up to https there is no way back
 
 
-def _parse(response: requests.Response, content: bytes, what: str) -> Any:
-    if (status := response.status_code) == HTTPStatus.NO_CONTENT:
-        return {}
-    if status >= 300:
-        advice = "the credentials" if status in (401, 403) else "the endpoint and the parameters"
-        raise ConfigError(f"{what}: the server answered {_status(status)}. Check {advice}; nothing was loaded.")
-    try:
-        return json.loads(content, parse_float=Decimal)
-    except (ValueError, ArithmeticError, RecursionError) as error:
-        kind = response.headers.get("Content-Type", "no Content-Type")
-        raise DataError(f"{what} is not JSON ({kind}): {error}; nothing was loaded.") from None
-
-
-def _status(code: int) -> str:
-    return next((f"{code} {status.phrase}" for status in HTTPStatus if status == code), str(code))
-
-
-def _date(text: str | None) -> datetime | None:
-    with suppress(ValueError, OverflowError):
-        return in_utc(parsedate_to_datetime(text or ""))
-    return None
-
-
-def _retry_after(response: requests.Response) -> float | None:
-    text = response.headers.get("Retry-After", "").strip()
-    if text.replace(".", "", 1).isdecimal():
-        return float(text)
-    if moment := _date(text):
-        return max(0, (moment - (_date(response.headers.get("Date")) or now())).total_seconds())
-    return None
+def _refuses_token(answer: Answer, error: str | None) -> bool:
+    if answer.status_code == HTTPStatus.FORBIDDEN:
+        error = answer.headers.get("WWW-Authenticate", "") + answer.content[:2_000].decode(errors="replace")
+    return answer.status_code == HTTPStatus.UNAUTHORIZED or bool(error and _TOKEN_REFUSED.search(error))

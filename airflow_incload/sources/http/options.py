@@ -4,41 +4,58 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult
 
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.sources.flatten import Flatten
 from airflow_incload.sources.http.paging import Paging
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ClientOptions:
-    """How to reach the API. It has no repr, since the address and the headers may hold credentials."""
+    """How to reach the API. It has no repr, since the address may hold credentials."""
 
     conn_id: str | None
     address: SplitResult
-    endpoint: str
-    headers: dict[str, Any]
+    secrets: list[str]
     timeout: float | None
     retries: int
+    rate_limit: float | None
+    max_wait: float
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Query:
     """What to ask the API for, and where its answers have the records."""
 
+    label: str
+    address: SplitResult | None
+    """None for the connection's."""
+    endpoint: str
     params: dict[str, Any]
+    headers: dict[str, Any]
     body: dict[str, Any] | None
+    cursor: str | None
     cursor_param: str | None
     end_param: str | None
     records: str | None
+    one_record: bool
+    flatten: Flatten | None
     paging: Paging
     max_pages: int
+    parent: Query | None
+    parent_prefix: str
+    skip_missing: bool
 
+    @property
+    def root(self) -> Query:
+        return self.parent.root if self.parent else self
 
-def split(url: str, what: str) -> SplitResult:
-    try:
-        parts = urlsplit(url)
-        parts.port  # noqa: B018  it raises where a password was cut at a slash
-    except ValueError:  # the text is not shown, since a password may be anywhere in it
-        raise ConfigError(f"{what} is not a valid URL. Percent-encode any '[', '/' or '@' in a password.") from None
-    return parts
+    @property
+    def cursor_column(self) -> str | None:
+        """A child's rows carry their parent's cursor."""
+        if self.parent and (name := self.parent.cursor_column):
+            return self.column_for(name)
+        return self.cursor
+
+    def column_for(self, parents_field: str) -> str:
+        return self.parent_prefix + parents_field.replace(".", "_")

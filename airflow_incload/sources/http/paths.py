@@ -1,4 +1,4 @@
-"""Dotted paths into JSON, such as ``meta.next`` or ``data.-1.id``."""
+"""Dotted paths into JSON, such as ``meta.next``, ``data.-1.id``, ``edges.*.node`` or ``links.rel=next.href``."""
 
 from __future__ import annotations
 
@@ -14,13 +14,22 @@ def dig(value: Any, path: str) -> Any:
     if isinstance(value, dict) and path in value:
         return value[path]
     step, _, rest = path.partition(".")
-    if isinstance(value, list) and re.fullmatch(r"-?\d+", step) and -len(value) <= int(step) < len(value):
-        value = value[int(step)]
-    elif isinstance(value, dict) and step in value:
-        value = value[step]
-    else:
-        return MISSING
+    if isinstance(value, list) and step == "*":
+        found = [dig(item, rest) if rest and item is not None else item for item in value]
+        return MISSING if any(item is MISSING for item in found) else found
+    value = _item(value, step) if isinstance(value, list) else _field(value, step)
     return dig(value, rest) if rest and value is not None else value
+
+
+def _field(value: Any, name: str) -> Any:
+    return value.get(name, MISSING) if isinstance(value, dict) else MISSING
+
+
+def _item(items: list[Any], step: str) -> Any:
+    if re.fullmatch(r"-?\d+", step):
+        return items[int(step)] if -len(items) <= int(step) < len(items) else MISSING
+    name, _, wanted = step.partition("=")
+    return next((item for item in items if _field(item, name) == wanted), MISSING)
 
 
 def planted(into: Any, path: str, value: Any) -> dict[str, Any]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,11 +14,14 @@ from urllib.parse import SplitResult, parse_qs, parse_qsl, unquote
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError, require
 from airflow_incload.core.ports import Reader
-from airflow_incload.core.registry import MASK
+from airflow_incload.core.registry import MASK, arguments_of
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Identity, digest
-from airflow_incload.sources.http.options import ClientOptions, Query, split
+from airflow_incload.sources.flatten import Flatten, FlattenOption
+from airflow_incload.sources.http.children import placeholders
+from airflow_incload.sources.http.options import ClientOptions, Query
 from airflow_incload.sources.http.paging import Paging
+from airflow_incload.sources.http.request import split
 from airflow_incload.sources.record_source.source import (
     CURSOR_FIELDS,
     CursorUnit,
@@ -24,6 +30,11 @@ from airflow_incload.sources.record_source.source import (
     mapping,
     without_credentials,
 )
+
+CURSOR_ARGUMENTS = (*CURSOR_FIELDS, "cursor_unit", "cursor_param", "end_param")
+"""Those that a child endpoint leaves to its parent."""
+CHILD_ARGUMENTS = ("parent", "parent_prefix", "skip_missing")
+_CLIENT_ARGUMENTS = ("timeout", "retries", "rate_limit", "max_wait")
 
 
 class HttpSource(RecordSource):
@@ -36,16 +47,24 @@ class HttpSource(RecordSource):
     :param headers: Headers, beyond the connection's.
     :param body: A JSON object to POST.
     :param records: The path to the list of records, as ``data.items``. By default the response is that list.
+    :param one_record: The response, or what is at ``records``, is one record and not a list.
+    :param flatten: How many levels of nested objects become columns, or True for all.
     :param paging: How to get the next page, as ``{"type": "token", "path": "meta.next", "param": "after"}``.
         By default a Link header is followed.
     :param cursor_param: The parameter that takes the watermark. ``body.since`` puts it into the body.
     :param end_param: The parameter that takes a backfill's end.
+    :param parent: Another HttpSource, or its arguments. This one is then read for each of its records, whose fields
+        fill placeholders such as ``/orders/{id}/items``. The connection, the headers and the cursor are the parent's.
+    :param parent_prefix: Each row gets those fields, and the parent's cursor, under this prefix.
+    :param skip_missing: A 404 for a parent means that it has no children.
+    :param rate_limit: The most requests to send in a second.
+    :param max_wait: The most seconds to wait when the server asks for it.
     :param timeout: Seconds that the server may be silent: the connection's setting, or else 60.
     :param retries: How often one request is tried again.
     :param max_pages: A read fails rather than go on for longer.
     """
 
-    template_fields = ("conn_id", "url", "endpoint", "params", "headers", "body", "records", *CURSOR_FIELDS)
+    template_fields = ("conn_id", "url", "endpoint", "params", "headers", "body", "records", "parent", *CURSOR_FIELDS)
 
     def __init__(
         self,
@@ -57,6 +76,8 @@ class HttpSource(RecordSource):
         headers: Mapping[str, Any] | None = None,
         body: Mapping[str, Any] | None = None,
         records: str | None = None,
+        one_record: bool = False,
+        flatten: FlattenOption = None,
         paging: Mapping[str, Any] | None = None,
         cursor: str | None = None,
         cursor_param: str | None = None,
@@ -66,33 +87,75 @@ class HttpSource(RecordSource):
         cursor_timezone: str | None = None,
         cursor_format: str | None = None,
         cursor_unit: CursorUnit | None = None,
+        parent: HttpSource | Mapping[str, Any] | None = None,
+        parent_prefix: str = "parent_",
+        skip_missing: bool = False,
+        rate_limit: float | None = None,
+        max_wait: float = 3_600,
         timeout: float | None = None,
         retries: int = 5,
         max_pages: int = 100_000,
     ) -> None:
-        if (conn_id is None) == (url is None):
-            raise ConfigError("HttpSource needs either conn_id or url.")
-        if cursor is None and (cursor_param or end_param):
-            raise ConfigError("cursor_param and end_param take values of the cursor, but no cursor is set.")
-        for what, value, least in (("retries", retries, 0), ("max_pages", max_pages, 1)):
-            if not isinstance(value, int) or value < least:
-                raise ConfigError(f"{what} is {value!r}. Give a whole number from {least} up.")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise ConfigError(f"timeout is {timeout!r}. Give a number of seconds above 0.")
-        self.conn_id = conn_id
-        self.url = url
+        self.parent = _as_source(parent, conn_id, url)
+        if self.parent and conn_id is None and url is None:
+            conn_id, url = self.parent.conn_id, self.parent.url
+        self.conn_id: str | None = conn_id
+        self.url: str | None = url
         self.endpoint = endpoint
         self.params = mapping(params, "params")
         self.headers = mapping(headers, "headers")
         self.body = None if body is None else mapping(body, "body")
         self.records = records
+        self.one_record = one_record
+        self.flatten = flatten
         self.paging = Paging.of(mapping(paging, "paging"))
         super().__init__(cursor, initial_value, lookback, cursor_timezone, cursor_format, cursor_unit)
         self.cursor_param = cursor_param
         self.end_param = end_param
+        self.parent_prefix = parent_prefix
+        self.skip_missing = skip_missing
+        self.rate_limit = rate_limit
+        self.max_wait = max_wait
         self.timeout = timeout
         self.retries = retries
         self.max_pages = max_pages
+        self._check()
+
+    def _check(self) -> None:
+        if (self.conn_id is None) == (self.url is None):
+            raise ConfigError("HttpSource needs either conn_id or url.")
+        if self.parent:
+            self._check_child(self.parent)
+        elif self.skip_missing:
+            raise ConfigError("skip_missing is for a child endpoint, but no parent is set.")
+        if self.cursor is None and (self.cursor_param or self.end_param):
+            raise ConfigError("cursor_param and end_param take values of the cursor, but no cursor is set.")
+        for what, least in (("retries", 0), ("max_pages", 1)):
+            if not isinstance(value := getattr(self, what), int) or value < least:
+                raise ConfigError(f"{what} is {value!r}. Give a whole number from {least} up.")
+        for what, unit in (("timeout", "seconds"), ("max_wait", "seconds"), ("rate_limit", "requests a second")):
+            is_unset = (value := getattr(self, what)) is None and what != "max_wait"
+            if not (is_unset or (isinstance(value, int | float) and 0 < value < math.inf)):
+                raise ConfigError(f"{what} is {value!r}. Give a number of {unit} above 0.")
+        Flatten.of(self.flatten)
+
+    def _check_child(self, parent: HttpSource) -> None:
+        if self.conn_id != parent.conn_id:
+            raise ConfigError("A child endpoint uses its parent's connection. Leave out its conn_id and url.")
+        if own := next((name for name in CURSOR_ARGUMENTS if getattr(self, name) is not None), None):
+            raise ConfigError(
+                f"A child endpoint has no {own} of its own, since a new parent may bring old children. Set it on the "
+                "parent, or leave it out to read all children on every run."
+            )
+        if not placeholders(f"{self.url or ''} {self.endpoint}", self.params, self.body):
+            raise ConfigError("A child endpoint must name a field of its parent, as in /orders/{id}/items.")
+        if not (isinstance(self.parent_prefix, str) and self.parent_prefix):
+            raise ConfigError(f"parent_prefix is {self.parent_prefix!r}. Give text, such as 'order_'.")
+
+    @property
+    def _lineage(self) -> list[HttpSource]:
+        """The outermost parent first, and this source last."""
+        return [*self.parent._lineage, self] if self.parent else [self]
 
     @property
     def address(self) -> SplitResult:
@@ -113,6 +176,8 @@ class HttpSource(RecordSource):
             without_credentials(o) for o in (parse_qs(self._query_string), self.params, self.headers, self.body or {})
         ]
         scope = digest(selection, self.records) if any(selection) or self.records else ""
+        if self.parent:
+            scope = digest(scope, (above := self.parent.identity()).place, above.scope)
         origin = self.conn_id or "http"
         return Identity(".".join(filter(None, [origin, self.path])), f"{origin}/{self.path}", scope)
 
@@ -121,10 +186,15 @@ class HttpSource(RecordSource):
         options = (dict(parse_qsl(self._query_string)), self.params, self.headers, self.body or {})
         # A login without a password is a key.
         logins = re.findall(r"^\w+://(?:[^:/@]*:(?!@))?([^/]+?):?@", self.url or "")
-        return [*(secret for each in options for secret in credentials(each)), *logins, *map(unquote, logins)]
+        own = [*(secret for each in options for secret in credentials(each)), *logins, *map(unquote, logins)]
+        return [*own, *(self.parent.secrets() if self.parent else [])]
 
     def shown(self) -> dict[str, Any]:
         shown = {**super().shown(), "endpoint": self.endpoint.partition("?")[0], "paging": self.paging.options}
+        if self.parent:
+            shown["parent"] = self.parent.shown()
+        if isinstance(self.flatten, Mapping):
+            shown["flatten"] = dict(self.flatten)
         if self.url:
             address, _, query = self.url.partition("?")
             shown["url"] = MASK if "@" in query else re.sub(r"(?s)(^|(?<=://))(?!\w+://).*@", f"{MASK}@", address)
@@ -133,25 +203,50 @@ class HttpSource(RecordSource):
     @contextmanager
     def open(self, run: Run) -> Iterator[Reader]:
         require("requests", "http")
-        from airflow_incload.sources.http.client import connect
+        from airflow_incload.sources.http.connection import connect
         from airflow_incload.sources.http.reader import HttpReader
 
-        options = ClientOptions(
-            conn_id=self.conn_id,
-            address=self.address,
+        query, root, source = self._query(), self._lineage[0], copy.copy(self)
+        vars(source).update({name: getattr(root, name) for name in CURSOR_ARGUMENTS}, cursor=query.cursor_column)
+        # A child's own setting counts if it has one, and otherwise its parent's.
+        given = {name: value for each in self._lineage for name, value in arguments_of(each).items()}
+        limits = {name: given.get(name, getattr(self, name)) for name in _CLIENT_ARGUMENTS}
+        options = ClientOptions(conn_id=self.conn_id, address=root.address, secrets=self.secrets(), **limits)
+        with connect(options, run) as client:
+            for each in self._lineage:
+                in_url = (value for _, value in parse_qsl(each._query_string))
+                client.secrets.add_doubtful(*each.headers.values(), *each.params.values(), *in_url)
+            yield HttpReader(source, query, client, run)
+
+    def _query(self) -> Query:
+        parent = self.parent._query() if self.parent else None
+        return Query(
+            label=self.identity().label,
+            address=self.address if self.url else None,
             endpoint=self.endpoint,
-            headers=self.headers,
-            timeout=self.timeout,
-            retries=self.retries,
-        )
-        query = Query(
             params=self.params,
+            headers={**(parent.headers if parent else {}), **self.headers},
             body=self.body,
+            cursor=self.cursor,
             cursor_param=self.cursor_param,
             end_param=self.end_param,
             records=self.records,
+            one_record=self.one_record,
+            flatten=Flatten.of(self.flatten),
             paging=self.paging,
             max_pages=self.max_pages,
+            parent=parent,
+            parent_prefix=self.parent_prefix,
+            skip_missing=self.skip_missing,
         )
-        with connect(options, run) as client:
-            yield HttpReader(self, query, options.address, client, run)
+
+
+def _as_source(parent: Any, conn_id: str | None, url: str | None) -> HttpSource | None:
+    """A parent that is given by its arguments is on its child's connection, unless they name one."""
+    if parent is None or isinstance(parent, HttpSource):
+        return parent
+    arguments = mapping(parent, "parent")
+    if unknown := next((name for name in arguments if name not in inspect.signature(HttpSource).parameters), None):
+        raise ConfigError(f"parent takes no {unknown}. It takes the arguments of an HTTP source.")
+    place: dict[str, Any] = {} if arguments.keys() & {"conn_id", "url"} else {"conn_id": conn_id, "url": url}
+    return HttpSource(**place, **arguments)

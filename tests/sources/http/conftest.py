@@ -31,7 +31,7 @@ class Seen:
 
 
 class Api:
-    def __init__(self):
+    def __init__(self, tls=None):
         self.orders, self.seen, self.size, self.style = [], [], 2, "token"
         self.hook = lambda request: None
         """May change the orders, or return ``(status, headers, body)`` to answer in the API's place."""
@@ -40,7 +40,8 @@ class Api:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 url, length = urlsplit(self.path), int(self.headers.get("Content-Length", 0))
-                body = json.loads(self.rfile.read(length)) if length else None
+                text, is_form = self.rfile.read(length).decode(), "form" in self.headers.get("Content-Type", "")
+                body = dict(parse_qsl(text)) if is_form else json.loads(text or "null")
                 api.seen.append(request := Seen(url.path, dict(parse_qsl(url.query)), self.headers, body))
                 status, headers, body = api.hook(request) or api.page(request)
                 content = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -58,7 +59,9 @@ class Api:
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.server.handle_error = lambda *_: None  # a client that gave up
         self.port = self.server.server_port
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        if tls:
+            self.server.socket = tls.wrap_socket(self.server.socket, server_side=True)
         threading.Thread(target=self.server.serve_forever, args=[0.01], daemon=True).start()
 
     def add(self, id, minute, **fields):
@@ -79,6 +82,11 @@ class Api:
             meta = {"link": link} if self.style == "link" else {"next": link and f"t{end}"}
         return 200, headers, {"data": orders[start:end], "meta": meta}
 
+    def answers(self, *first):
+        """The next requests get these, or the usual page for a None."""
+        queue = list(first)
+        self.hook = lambda request: queue.pop(0) if queue else None
+
     def source(self, **options):
         defaults = {"records": "data", "paging": PAGINGS[self.style], "cursor": "updated_at", "cursor_param": "since"}
         place = {} if "conn_id" in options else {"url": f"{self.url}/orders"}
@@ -88,7 +96,7 @@ class Api:
 @pytest.fixture
 def new_api():
     made = []
-    yield lambda: made.append(Api()) or made[-1]
+    yield lambda tls=None: made.append(Api(tls)) or made[-1]
     for api in made:
         api.server.shutdown()
         api.server.server_close()
@@ -116,6 +124,28 @@ def engine():
 @pytest.fixture
 def target(warehouse):
     return warehouse.target(keys=["id"])
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    """Defines the connection ``api``."""
+
+    def define(server, login=None, password=None, **extra):
+        fields = {"conn_type": "http", "host": server.url, "login": login, "password": password, "extra": extra}
+        monkeypatch.setenv("AIRFLOW_CONN_API", json.dumps(fields))
+
+    return define
+
+
+@pytest.fixture
+def read(jobs):
+    """A source's rows, without a target."""
+
+    def rows(source):
+        with source.open(jobs.run()) as reader:
+            return [row for chunk in reader.read_all().chunks for row in chunk.to_pylist()]
+
+    return rows
 
 
 @pytest.fixture(autouse=True)

@@ -175,12 +175,6 @@ def test_parameters_in_a_posted_body(jobs, api, target):
     assert api.seen[-1].body == {"q": "x", "since": "2024-03-01T10:20:00Z", "after": "t2"}
 
 
-def test_an_error_with_status_200_is_not_the_last_page(jobs, api, target):
-    api.hook = lambda request: (200, {}, {"errors": ["busy"]}) if len(api.seen) == 2 else None
-    with pytest.raises(ConfigError, match=r"page 2 has no list at data.*errors"):
-        jobs.load(api.source(), target)
-
-
 def test_without_a_parameter_old_records_are_left_out(jobs, api, target):
     jobs.load(api.source(cursor_param=None), target)
     assert counts(jobs.load(api.source(cursor_param=None), target)) == {"read": 1, "unchanged": 1}

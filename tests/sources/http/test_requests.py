@@ -8,18 +8,13 @@ import pytest
 from airflow_incload import HttpSource
 from airflow_incload.core.errors import CancelledError, ConfigError, DataError, RefusedError, TransientError
 from airflow_incload.core.watermark import Position, Stream
-from airflow_incload.sources.http import client
-
-
-def answers(api, *first):
-    queue = list(first)
-    api.hook = lambda request: queue.pop(0) if queue else None
+from airflow_incload.sources.http import transport
 
 
 def test_retries_wait_as_long_as_they_are_told(jobs, api, target, pauses):
     dates = {"Date": "Fri, 01 Mar 2024 11:00:00 GMT", "Retry-After": "Fri, 01 Mar 2024 11:00:30 GMT"}
     cut_short = (200, {"Content-Length": 100}, b"[")
-    answers(api, (429, {"Retry-After": "7"}, {}), (503, dates, {}), (429, {}, {}), cut_short)
+    api.answers((429, {"Retry-After": "7"}, {}), (503, dates, {}), (429, {}, {}), cut_short)
     assert jobs.load(api.source(), target).counts.inserted == 5
     assert pauses == [7, 30, 4, 8]
 
@@ -42,8 +37,8 @@ def test_retries_end(jobs, api, target, pauses):
     ids=["long wait", "401", "html", "huge"],
 )
 def test_what_is_not_tried_again(jobs, api, target, monkeypatch, answer, error, message):
-    monkeypatch.setattr(client, "MOST_BYTES", 2**20)
-    answers(api, answer)
+    monkeypatch.setattr(transport, "MOST_BYTES", 2**20)
+    api.answers(answer)
     with pytest.raises(error, match=message):
         jobs.load(api.source(), target)
     assert len(api.seen) == 1
@@ -73,7 +68,7 @@ def test_nothing_goes_to_another_server(jobs, api, new_api, target, way):
     )
     api.style = "header" if way == "header" else "link"
     headers = {"Location": there, "Link": f'<{there}>; rel="next"'}
-    answers(api, (302 if way == "redirect" else 200, headers, {"data": [{"id": 1}], "meta": {"link": there}}))
+    api.answers((302 if way == "redirect" else 200, headers, {"data": [{"id": 1}], "meta": {"link": there}}))
     with pytest.raises(RefusedError, match="another server") as refusal:
         jobs.load(api.source(headers={"X-Api-Key": "hush"}), target)
     assert other.seen == []
@@ -81,14 +76,14 @@ def test_nothing_goes_to_another_server(jobs, api, new_api, target, way):
 
 
 def test_a_redirect_on_the_same_server_is_followed(jobs, api, target):
-    answers(api, (301, {"Location": "/v2/orders"}, {}))
+    api.answers((301, {"Location": "/v2/orders"}, {}))
     assert jobs.load(api.source(headers={"X-Api-Key": "hush"}), target).counts.inserted == 5
     assert (api.seen[1].path, api.seen[1].headers["X-Api-Key"]) == ("/v2/orders", "hush")
 
 
 def test_a_link_keeps_the_key_of_the_query(jobs, api, target):
     api.style = "link"
-    answers(api, (200, {}, {"data": [], "meta": {"link": "?offset=4"}}))
+    api.answers((200, {}, {"data": [], "meta": {"link": "?offset=4"}}))
     jobs.load(api.source(params={"api_key": "hush"}), target)
     assert api.seen[1].query == {"offset": "4", "api_key": "hush"}
 
@@ -196,6 +191,6 @@ assert "airflow" not in sys.modules
 
 def test_integers_widen_for_a_number_printed_from_a_float(jobs, api, warehouse, target):
     for id_, number in enumerate([7, 1 / 3]):
-        answers(api, (200, {}, [{"id": id_, "n": number}]))
+        api.answers((200, {}, [{"id": id_, "n": number}]))
         jobs.load(HttpSource(url=f"http://127.0.0.1:{api.port}/orders"), target)
     assert [str(n) for _, n in warehouse.rows("orders")][1] == "0.3333333333333333"

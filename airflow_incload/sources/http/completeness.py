@@ -1,0 +1,143 @@
+"""Whether the pages that were read are all of them. Paging that does not match the API looks like an early end."""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any
+
+import numpy as np
+
+from airflow_incload.core.errors import ConfigError, IncloadError, TransientError
+from airflow_incload.sources.http.envelope import PAGE_SIZE, Field, as_count, plain
+from airflow_incload.sources.http.paging import Page, Paging
+from airflow_incload.sources.http.paths import MISSING
+from airflow_incload.sources.http.request import Request
+
+_NUMBERED = "{'type': 'page', 'param': ...} or {'type': 'offset', 'param': ...}"
+
+
+def asked_size(request: Request) -> Field | None:
+    """The parameter that sets the page size."""
+    sizes = (Field(name, plain(name.rpartition(".")[2]), as_count(value)) for name, value in request.params)
+    return next((size for size in sizes if size.value and PAGE_SIZE.fullmatch(size.name)), None)
+
+
+class Progress:
+    """Counts one list's pages and records, and compares them with what the API states."""
+
+    def __init__(self, paging: Paging, label: str) -> None:
+        self.paging, self.label = paging, label
+        self.pages = self.records = 0
+        self.empty_pages = 0
+        """In a row, up to the latest."""
+        self._total: Field | None = None
+        """The lowest that was stated, since records may come and go during the read."""
+        self._hashes = array("q")
+
+    def add(self, page: Page) -> None:
+        self.pages, self.records = self.pages + 1, self.records + len(page.records)
+        self.empty_pages = 0 if page.records else self.empty_pages + 1
+        # Past the end, some APIs state a total of 0.
+        if (page.records or self.pages == 1) and (total := self._total_on(page)):
+            self._total = min(total, self._total or total, key=lambda stated: stated.value)
+            self._hashes.extend({hash(repr(r)) for r in page.records if isinstance(r, dict) and "id" in r})
+
+    def _total_on(self, page: Page) -> Field | None:
+        envelope, path = page.envelope, self.paging.total
+        if self.paging.skipped:
+            return None
+        if path:
+            # Some state it on the first page alone.
+            is_stated = envelope.at(path) is not MISSING or (self.pages == 1 and page.records)
+            return Field(path, "total", self.paging.count(page, path)) if is_stated else None
+        if envelope.total or not (count := envelope.count):
+            return envelope.total
+        size = asked_size(page.request)
+        return None if size and (size.name, size.value) == (count.name, count.value) else count
+
+    def _has_total(self, page: Page) -> bool:
+        total = page.envelope.total
+        return total is not None and self.records >= total.value
+
+    def is_known_last(self, page: Page) -> bool:
+        """Whether the page itself says so."""
+        envelope, pages = page.envelope, page.envelope.pages
+        if self.firm_sign(page):
+            return False
+        reached = self._has_total(page) or (pages is not None and self.pages >= pages.value)
+        return envelope.says_last or (not envelope.pointer and (reached or envelope.points_nowhere))
+
+    def firm_sign(self, page: Page) -> Field | None:
+        """A flag or a page count that says that more follows."""
+        envelope, paging = page.envelope, self.paging
+        for path, more in ((paging.has_more, True), (paging.is_last, False)):
+            if path and page.has_list and paging.flag(page, path) is more:
+                return Field(path, "", more)
+        pages = envelope.pages
+        if paging.total_pages and page.has_list:
+            pages = Field(paging.total_pages, "pages", paging.count(page, paging.total_pages))
+        if pages and self.pages + paging.skipped < pages.value and not (self._has_total(page) or envelope.says_last):
+            return envelope.more or pages
+        return envelope.more
+
+    def sign(self, page: Page) -> Field | None:
+        """That, or a pointer to the next page."""
+        return self.firm_sign(page) or (None if page.envelope.says_last else page.envelope.pointer)
+
+    def is_untried(self, page: Page) -> bool:
+        """Whether nothing has shown that the paging matches the API, nor that the first page is all."""
+        paging = self.paging
+        is_absent = paging.type == "header" or (paging.type == "token" and page.envelope.at(paging.path) is MISSING)
+        return self.pages == 1 and is_absent and not self.is_known_last(page)
+
+    def check_last(self, page: Page) -> None:
+        """Fail if the page, from which the paging leads nowhere, shows that there is more."""
+        # Some APIs point on from every page, so after numbered pages a pointer alone proves nothing.
+        sign = self.firm_sign(page) if self.paging.is_numbered else self.sign(page)
+        if not sign and self.is_untried(page):
+            size = page.envelope.page_size
+            is_full = size and size.value == len(page.records) > 0 and self.paging.type == "header"
+            sign = page.envelope.token or (size if is_full and not page.envelope.total else None)
+        if sign:
+            found = f"page {self.pages} has {sign.path}, so more pages seem to follow"
+            raise self._incomplete(found, sign, page.envelope.pointer or page.envelope.token)
+
+    def check_total(self, shifted: bool) -> None:
+        """A record that came on two pages took the place of another, unless the pages shifted."""
+        if self._total is None:
+            return
+        repeats = 0 if shifted else len(self._hashes) - len(np.unique(self._hashes))
+        if (distinct := self.records - repeats) < self._total.value:
+            found = f"{self._total.path} states {self._total.value:,} records, but {distinct:,} came"
+            found += f" and {repeats:,} came twice (ask the API to sort by a unique field)" if repeats else ""
+            raise self._incomplete(found, self._total, None)
+
+    def _incomplete(self, found: str, sign: Field, pointer: Field | None) -> IncloadError:
+        ignore = f"If {sign.path} means something else, list it in paging's ignore"
+        from_zero = " If pages count from 0, set paging's start to 0." * (self.paging.type == "page")
+        if self.pages > 1:
+            return TransientError(
+                f"{self.label}: {found}. If that happens again, check paging, and whether the API limits how much one "
+                f"query may return.{from_zero} {ignore}; nothing was loaded."
+            )
+        return ConfigError(
+            f"{self.label}: {found}, and paging={self.paging.options} leads no further. Set paging to match the API, "
+            f"as in {_suggestion(pointer)}.{from_zero} {ignore}; nothing was loaded."
+        )
+
+    def full_page(self, size: Field) -> ConfigError:
+        return ConfigError(
+            f"{self.label}: the page is full, at {size.path}={size.value}, and the API does not say whether more "
+            f"follow. Set paging, as in {_NUMBERED}, or to {{'type': 'none'}} if one page is all that you want; "
+            "nothing was loaded."
+        )
+
+
+def _suggestion(pointer: Field | None) -> Any:
+    if pointer is None:
+        return _NUMBERED
+    if pointer.path == "header.Link":
+        return {"type": "header"}
+    if str(pointer.value).startswith(("http://", "https://", "/", "?")):
+        return {"type": "link", "path": pointer.path}
+    return f"{{'type': '{'scroll' if 'scroll' in pointer.name else 'token'}', 'path': {pointer.path!r}, 'param': ...}}"

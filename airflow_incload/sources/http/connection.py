@@ -1,0 +1,92 @@
+"""Makes a client from an Airflow HTTP connection, or from a URL."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import SplitResult, parse_qsl, unquote
+
+from airflow_incload.core.errors import ConfigError, RefusedError, require
+from airflow_incload.core.run import Run
+from airflow_incload.sources.http.client import Client
+from airflow_incload.sources.http.limits import Pace
+from airflow_incload.sources.http.masking import Secrets
+from airflow_incload.sources.http.options import ClientOptions
+from airflow_incload.sources.http.request import split
+from airflow_incload.sources.http.transport import Transport
+
+_TIMEOUT = 60
+_SETTINGS = (
+    *("stream", "cert", "proxies", "proxy", "timeout", "verify", "verify_ssl"),
+    *("allow_redirects", "max_redirects", "trust_env", "check_response", "srv_lookup", "oauth2"),
+)
+"""The extras that Airflow's HttpHook takes as settings, and ours. All others are sent as headers."""
+
+
+@contextmanager
+def connect(source: ClientOptions, run: Run) -> Iterator[Client]:
+    base, login, extras = _place(source, run)
+    headers = _headers(extras, source.conn_id)
+    secrets = Secrets()
+    secrets.add(*source.secrets)
+    secrets.add_doubtful(*headers.values(), *(value for _, value in parse_qsl(base.query)))
+    if login:
+        secrets.add_login(*login)
+    options = {
+        "timeout": source.timeout or _seconds(extras.get("timeout") or _TIMEOUT),
+        "verify": extras.get("verify", extras.get("verify_ssl")),
+        "cert": extras.get("cert"),
+        "proxies": extras.get("proxies", extras.get("proxy")),
+    }
+    transport = Transport(run, options, extras.get("trust_env", True), source.retries, source.max_wait)
+    with transport.session() as session:
+        session.headers.update(headers)
+        redirects = extras.get("max_redirects", session.max_redirects) if extras.get("allow_redirects", True) else 0
+        client = Client(
+            transport, session, base, Pace(run, source.rate_limit, source.max_wait), secrets, int(redirects)
+        )
+        if "oauth2" in extras:
+            require("authlib", "http")
+            from airflow_incload.sources.http.oauth import Grant, Tokens
+
+            client.tokens = Tokens(Grant.of(str(source.conn_id), extras["oauth2"], login, base), transport, secrets)
+        else:
+            session.auth = login
+        yield client
+
+
+def _place(source: ClientOptions, run: Run) -> tuple[SplitResult, tuple[str, str] | None, dict[str, Any]]:
+    """The address, the login and password, and the extras."""
+    what, base, login, extras = "url", source.address, None, {}
+    if source.conn_id:
+        connection = run.services.connection(source.conn_id)
+        extras, host = connection.extra_dejson, connection.host or ""
+        what = f"The host of the connection {source.conn_id}"
+        base = split(host if "://" in host else f"{connection.schema or 'http'}://{host}", what)
+        base = base._replace(netloc=f"{base.netloc}:{connection.port}") if connection.port else base
+        login = (connection.login, connection.password or "") if connection.login else None
+    if base.scheme not in ("http", "https") or not base.hostname:
+        raise ConfigError(f"{what} is not an address such as https://api.example.com/v1.")
+    if str(extras.get("srv_lookup", False)).lower() == "true":
+        raise RefusedError(f"The connection {source.conn_id} sets srv_lookup, which HttpSource cannot do.")
+    login = login or ((unquote(base.username), unquote(base.password or "")) if base.username else None)
+    return base, login, extras
+
+
+def _headers(extras: dict[str, Any], conn_id: str | None) -> dict[str, str]:
+    headers = {name: value for name, value in extras.items() if name not in _SETTINGS and value is not None}
+    for name, value in headers.items():
+        if isinstance(value, dict) or name in ("token_url", "token_endpoint", "refresh_token"):
+            raise ConfigError(
+                f"The connection {conn_id} has the extra {name}, which would be sent to the API as a header. OAuth "
+                'settings belong under oauth2, as in {"oauth2": {"token_url": "https://..."}}.'
+            )
+    return {name: str(value) for name, value in headers.items()}
+
+
+def _seconds(timeout: Any) -> float:
+    try:
+        return max(map(float, timeout)) if isinstance(timeout, list) else float(timeout)
+    except ValueError:
+        raise ConfigError(f"The connection's timeout is {timeout!r}. Give a number of seconds.") from None

@@ -1,0 +1,252 @@
+"""What a response says beside its records: whether more follow, how many there are, and whether it failed.
+
+No standard names these fields, so they are known by the names that APIs commonly give them. A name is compared in
+lower case and without punctuation. What is found here can fail a read, but never supplies a request's values.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from airflow_incload.sources.http.paths import MISSING, dig, leaves
+
+_THINGS = "count|size|results?|records?|items?|entries|elements|rows|hits|docs|objects|matches"
+_TOTAL = re.compile(
+    rf"total({_THINGS})?(count)?|({_THINGS})(total|totalcount)|odatacount|numfound|nbhits|numbermatched|contentrange"
+)
+_COUNT = re.compile(r"(num|results?|records?|items?)?count|num(results|records|items)")
+_PAGES = re.compile(r"(total|num|nb|numberof)?pages|(total)?pages?count|pagestotal|totalpage|lastpage")
+_MORE = re.compile(
+    r"has(more|next).*|more(results?|records|items.*|pages|data|available)?|(is)?truncated|exceededtransferlimit"
+)
+_LAST = re.compile(r"(is)?last(page|batch)?|done|endofstream")
+_NEXT = re.compile(
+    r"(page|link|url|cursor)?next(id|batch|start(at|index)?)?|(?!has).*next"
+    r"(page|link|url|uri|href|cursor|token|offset|record|result|marker|key|range|continuation|partition|max).*"
+)
+_TOKEN = re.compile(
+    r"(?!prev|before|start|first|current)"
+    r"(.*(cursors?|cursormark|continuation.*|scroll(id|token)|(page|paging|pagination|skip|resumption)token)"
+    r"|continue|lastevaluatedkey|marker|bookmark|.*locator|(search)?after)"
+)
+_ABOUT_PAGING = re.compile(r".*(pag(e|ing|inat)|meta|cursor|link|navigation).*|(result|search|list)?info(rmation)?")
+_HEADER_PREFIX = re.compile(r"(?i)^(x-)?((wp|api|pagination|paging)-)?")
+_OTHER_HEADER = re.compile(r"(?i)rate-?limit|quota|retry|reset|^access-control")
+_MONEY = re.compile(r"currency(code)?|subtotal|tax")
+_ERROR = re.compile(r"errors?|error(messages?|code|msg)|errcode|fault|exception|timedout|incomplete(results|search)")
+_NO_ERROR = ("", "0", "200", "false", "none", "no error", "null", "ok", "success")
+PAGE_SIZE = re.compile(r"limit|perpage|(page)?size|pagelimit|max(results|records|items)|top|take|first|count")
+
+_QUOTED = r'"(?:\\.|[^"\\])*"'
+_LINK = re.compile(rf'(?:<([^>]*)>|([^\s;,<]+))\s*((?:;(?:{_QUOTED}|[^;,"])*)*)')
+_LINK_PARAMETER = re.compile(rf";\s*([\w*-]+)\s*=\s*({_QUOTED}|[^;]*)")
+
+
+@dataclass(frozen=True, repr=False)
+class Field:
+    path: str
+    """As ``paging`` takes it."""
+    name: str
+    value: Any
+    is_near: bool = True
+    """Beside the records or in an object such as ``meta``. Elsewhere, a ``total`` is of something else."""
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def as_flag(value: Any) -> bool | None:
+    return {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
+
+
+def as_count(value: Any) -> int | None:
+    return int(text) if re.fullmatch(r"[0-9]{1,18}", text := str(value)) else None
+
+
+def is_nothing(pointer: Any) -> bool:
+    """Whether that is how an API says that there is no next page."""
+    return pointer is MISSING or not pointer or str(pointer).lower() in ("0", "-1", "null", "none", "false")
+
+
+def next_link(header: str) -> str | None:
+    """The target of a Link header's ``next`` relation, by RFC 8288."""
+    for bracketed, bare, rest in _LINK.findall(header):
+        given = {name.lower(): value.strip("\"' \t").lower() for name, value in _LINK_PARAMETER.findall(rest)[::-1]}
+        if "next" in given.get("rel", "").split() and given.get("results") != "false":  # Sentry always links on
+            return str(bracketed or bare).strip()
+    return None
+
+
+class Envelope:
+    """
+    :param records: The path to the records in the body.
+    :param ignore: Paths that mean something else in this API.
+    """
+
+    def __init__(self, body: Any, headers: Mapping[str, str], records: str, ignore: Collection[str] = ()) -> None:
+        self.body, self.headers = body, headers
+        self.link = next_link(headers.get("Link", ""))
+        self._ignored = tuple(f"{path}.".lower() for path in ignore)
+        self._steps = records.split(".")
+        in_body = _fields(body, "", self._steps) if isinstance(body, dict) else ()
+        self._fields = [f for f in chain(in_body, self._header_fields()) if self._counts(f.path)]
+
+    def _counts(self, path: str) -> bool:
+        return not f"{path}.".lower().startswith(self._ignored)
+
+    def _header_fields(self) -> Iterator[Field]:
+        if self.link:
+            yield Field("header.Link", "next", self.link)
+        for name, text in self.headers.items():
+            value = _header_value(name, text)
+            if isinstance(value, dict) and _ABOUT_PAGING.fullmatch(plain(name)):
+                yield from (Field(f"header.{name}.{path}", plain(path), item) for path, item in leaves(value))
+            elif not _OTHER_HEADER.search(name):
+                yield Field(f"header.{name}", plain(_HEADER_PREFIX.sub("", name)), value)
+
+    def at(self, path: str) -> Any:
+        """The value at a path of the body, or at ``header.<name>``."""
+        if (value := dig(self.body, path)) is not MISSING or not path.startswith("header."):
+            return value
+        name, _, rest = path.removeprefix("header.").partition(".")
+        value = _header_value(name, self.headers[name]) if name in self.headers else MISSING
+        return dig(value, rest) if rest else value
+
+    def _named(self, pattern: re.Pattern[str], *, near: bool = True) -> list[Field]:
+        return [f for f in self._fields if pattern.fullmatch(f.name) and (f.is_near or not near)]
+
+    def _flag(self, more: bool) -> Field | None:
+        said = [f for f in self._named(_MORE, near=not more) if as_flag(f.value) is more]
+        said += [f for f in self._named(_LAST) if str(f.value).lower() == str(not more).lower()]
+        return next(iter(said), None)
+
+    @property
+    def more(self) -> Field | None:
+        """A flag that says that more follows, such as ``has_more: true`` or ``done: false``."""
+        return self._flag(True)
+
+    @property
+    def says_last(self) -> bool:
+        return bool(self._flag(False))
+
+    @property
+    def says_not_first(self) -> bool:
+        flags = {f.name: f.value for f in self._fields if f.is_near}
+        return flags.get("first") is False or any(flags.get(n) is True for n in ("hasprevious", "haspreviouspage"))
+
+    @property
+    def pointer(self) -> Field | None:
+        """A link or a token that is named as the next page's."""
+        return next((f for f in self._named(_NEXT, near=False) if not is_nothing(f.value)), None)
+
+    @property
+    def points_nowhere(self) -> bool:
+        """It has a place for a pointer, which is empty."""
+        return bool(self._named(_NEXT)) and not self.pointer
+
+    @property
+    def token(self) -> Field | None:
+        """What looks like a paging token. Unlike a pointer, it may be on the last page too."""
+        found = [f for f in self._fields if f.is_near and not (is_nothing(f.value) or f.value is True)]
+        return next(filter(_is_token, found), None)
+
+    def _highest(self, pattern: re.Pattern[str]) -> Field | None:
+        counts = [Field(f.path, f.name, as_count(f.value)) for f in self._named(pattern)]
+        is_money = bool(self._named(_MONEY))
+        counts = [f for f in counts if f.value is not None and not (is_money and f.name == "total")]
+        return max(counts, key=lambda f: f.value, default=None)
+
+    @property
+    def total(self) -> Field | None:
+        """How many records there are on all pages."""
+        return self._highest(_TOTAL)
+
+    @property
+    def count(self) -> Field | None:
+        """The total in some APIs, and the page's length or the page size in others."""
+        is_size = any(f.name == "start" for f in self._fields) and not self.page_size  # as in start=0&count=10
+        return None if is_size else self._highest(_COUNT)
+
+    @property
+    def pages(self) -> Field | None:
+        return self._highest(_PAGES)
+
+    @property
+    def page_size(self) -> Field | None:
+        found = self._highest(PAGE_SIZE)
+        return found if found and found.name not in ("count", "size", "first") else None
+
+    @property
+    def is_about_paging(self) -> bool:
+        return any((self.more, self.says_last, self.pointer, self.points_nowhere, self.total, self.pages))
+
+    @property
+    def error(self) -> Field | None:
+        """A failure that the body reports, whatever the status."""
+        if not isinstance(self.body, dict):
+            return None
+        top = [Field(name, plain(name), value) for name, value in self.body.items() if name != self._steps[0]]
+        top.append(Field("_shards.failed", "error", dig(self.body, "_shards.failed")))
+        found = [f for f in top if f.value is not MISSING and self._counts(f.path) and _is_failure(f.name, f.value)]
+        return max(found, key=lambda f: f.name.startswith("err"), default=None)
+
+
+def _fields(value: dict[str, Any], above: str, to_records: list[str], is_near: bool = True) -> Iterator[Field]:
+    """Leaves out the records, and any object that has a list of its own, whose paging is not theirs."""
+    for key, item in value.items():
+        path, name = f"{above}{key}", plain(key)
+        if [key] == to_records[:1]:
+            if isinstance(item, dict) and to_records[1:]:
+                yield from _fields(item, f"{path}.", to_records[1:])
+        elif isinstance(item, list):
+            yield from _listed_links(item, path)
+        elif not isinstance(item, dict):
+            yield Field(path, name, item, is_near)
+        elif _NEXT.fullmatch(name) or name in ("continue", "lastevaluatedkey"):
+            yield from (Field(where, name, inner, is_near) for where, inner in leaves(item, path))
+        elif name == "total" and "relation" in item:  # Elasticsearch
+            yield Field(f"{path}.value", name, item.get("value"), is_near)
+        elif _ABOUT_PAGING.fullmatch(name):
+            yield from _fields(item, f"{path}.", [], is_near)
+        elif not any(isinstance(inner, list) for inner in item.values()):
+            yield from _fields(item, f"{path}.", [], False)
+
+
+def _is_token(field: Field) -> bool:
+    if field.name == "offset":
+        return as_count(field.value) is None
+    return bool(_TOKEN.fullmatch(field.name)) or (field.name == "token" and "pag" in field.path.lower())
+
+
+def _listed_links(items: list[Any], path: str) -> Iterator[Field]:
+    for place in ("rel=next.href", "rel=next.url", "rel=next.uri", "relation=next.url"):
+        if (link := dig(items, place)) is not MISSING:
+            yield Field(f"{path}.{place}", "next", link)
+
+
+def _header_value(name: str, text: str) -> Any:
+    if name.lower() == "content-range":
+        return None if text.startswith("bytes") else text.rpartition("/")[2]
+    if text.startswith("{") and re.fullmatch(r"(?i)(x-)?pag(ing|ination)", name):
+        with suppress(ValueError):
+            return json.loads(text)
+    return text
+
+
+def _is_failure(name: str, value: Any) -> bool:
+    if name in ("ok", "success"):
+        return value is False
+    if name in ("status", "statuscode", "code", "result"):
+        return str(value).lower() in ("error", "fail", "failed", "failure") or 400 <= (as_count(value) or 0) < 600
+    if not _ERROR.fullmatch(name) or (name == "errors" and type(value) is int):  # a number of them is a statistic
+        return False
+    if isinstance(value, dict):
+        return _is_failure(name, value["code"]) if value.get("code") is not None else any(value.values())
+    return bool(value) and str(value).lower() not in _NO_ERROR

@@ -1,0 +1,90 @@
+"""How fast requests may be sent: by the author's limit, and by what the server says of its own."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+
+from airflow_incload.core.cursor import now
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.stored import in_utc
+
+_NUMBER = r"\d{1,18}(?:\.\d+)?"
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600}
+_EPOCH = 10**9
+"""A number of seconds from here up is a moment, and not a wait."""
+
+
+class Pace:
+    def __init__(self, run: Run, per_second: float | None, max_wait: float) -> None:
+        self.run, self.max_wait = run, max_wait
+        self._interval = 1 / per_second if per_second else 0
+        self._turn = self._reset = 0.0
+
+    def wait(self, what: str) -> None:
+        """Until the next request may go."""
+        if (pause := self._reset - time.monotonic()) > 0:
+            log.info("%s: the API's rate limit is used up. Waiting %.0f s for its reset.", what, pause)
+            self.run.sleep(pause)
+        if (pause := self._turn - time.monotonic()) > 0:
+            self.run.sleep(pause)
+        self._turn, self._reset = time.monotonic() + self._interval, 0
+
+    def note(self, headers: Mapping[str, str]) -> None:
+        """Of a request that succeeded, and may have been the last that the server allows for now."""
+        if is_used_up(headers) and 0 < (pause := until_reset(headers) or 0) <= self.max_wait:
+            self._reset = time.monotonic() + pause
+
+
+def server_time(headers: Mapping[str, str]) -> datetime | None:
+    return _moment(headers.get("Date", ""))
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    return _wait(headers.get("Retry-After", ""), headers)
+
+
+def is_used_up(headers: Mapping[str, str]) -> bool:
+    return any(remaining == 0 for remaining, _ in _windows(headers))
+
+
+def until_reset(headers: Mapping[str, str]) -> float | None:
+    """Seconds until every limit that may be used up is reset."""
+    waits = (_wait(reset, headers) for remaining, reset in _windows(headers) if not remaining)
+    return max((wait for wait in waits if wait is not None), default=None)
+
+
+def _windows(headers: Mapping[str, str]) -> Iterator[tuple[float | None, str]]:
+    """For each limit, the requests that remain and its reset. A server may have several, as by minute and by day."""
+    found: dict[str, dict[str, str]] = {}
+    for name, value in headers.items():
+        if match := re.fullmatch(r"(.*rate-?limit.*)-(remaining|reset)(?:-after|-at)?(.*)", name.lower()):
+            found.setdefault(match[1] + match[3], {})[match[2]] = value
+    for number, policy in enumerate(re.split(r',\s*(?=")', headers.get("RateLimit", ""))):  # the IETF's drafts
+        pairs = re.findall(r"\b(remaining|reset|r|t)=(\d+)", policy)
+        found[str(number)] = {{"r": "remaining", "t": "reset"}.get(name, name): value for name, value in pairs}
+    for window in found.values():
+        remaining = re.fullmatch(_NUMBER, window.get("remaining", "").strip())
+        yield float(remaining[0]) if remaining else None, window.get("reset", "")
+
+
+def _wait(text: str, headers: Mapping[str, str]) -> float | None:
+    """From seconds, a duration such as 1m30s, or a moment. That is by the server's clock, which ours may not match."""
+    text, present = text.strip(), (server_time(headers) or now()).timestamp()
+    if re.fullmatch(_NUMBER, text):
+        number = float(text)
+        return number if number < _EPOCH else max(1, (number / 1000 if number >= _EPOCH * 1000 else number) - present)
+    if re.fullmatch(rf"({_NUMBER}(ms|s|m|h))+", text):
+        return sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(rf"({_NUMBER})(ms|s|m|h)", text))
+    return max(1, moment.timestamp() - present) if (moment := _moment(text)) else None
+
+
+def _moment(text: str) -> datetime | None:
+    for parse in (parsedate_to_datetime, datetime.fromisoformat):
+        with suppress(ValueError, OverflowError):
+            return in_utc(parse(text))
+    return None

@@ -1,0 +1,86 @@
+"""A request, and how the next one is made from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import SplitResult, parse_qsl, urlencode, urljoin, urlsplit
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.sources.http.paths import leaves, planted
+from airflow_incload.sources.record_source.source import may_be_credential
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    """It has no repr, since any part may hold a credential."""
+
+    url: str
+    body: dict[str, Any] | None = None
+    headers: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def query(self) -> list[tuple[str, str]]:
+        return parse_qsl(urlsplit(self.url).query, keep_blank_values=True)
+
+    @property
+    def params(self) -> list[tuple[str, Any]]:
+        """Those of the query and the body, by the names that ``having`` takes."""
+        return [*self.query, *leaves(self.body or {}, "body")]
+
+    def having(self, param: str, value: Any) -> Request:
+        if param.startswith("body."):
+            return replace(self, body=planted(self.body, param.removeprefix("body."), value))
+        if param.startswith("header."):
+            return replace(self, headers={**self.headers, param.removeprefix("header."): value})
+        return self.asking({param: value})
+
+    def asking(self, params: dict[str, Any]) -> Request:
+        """The rest of the query stays as it was spelt, since a link may be signed."""
+        parts = urlsplit(self.url)
+        kept = [pair for pair in parts.query.split("&") if pair and not dict(parse_qsl(pair)).keys() & params.keys()]
+        values = [(name, one) for name, v in params.items() for one in (v if isinstance(v, list | tuple) else [v])]
+        added = [urlencode({n: str(v).lower() if isinstance(v, bool) else v}) for n, v in values if v is not None]
+        return replace(self, url=parts._replace(query="&".join([*kept, *added])).geturl())
+
+    def following(self, link: str, found_at: str) -> Request:
+        """A server behind a proxy tends to link to itself by ``http``, which is taken to mean ``https``."""
+        here = urlsplit(found_at)
+        try:
+            there = urlsplit(urljoin(found_at, link))
+        except ValueError:
+            raise ConfigError("The link to the next page is not a valid URL. Check paging.") from None
+        if (here.scheme, there.scheme, here.netloc) == ("https", "http", there.netloc):
+            there = there._replace(scheme="https")
+        return replace(self, url=there.geturl()).with_key_of(self)
+
+    def with_key_of(self, other: Request) -> Request:
+        """A link tends to leave out the key that the query had."""
+        return self.asking({n: v for n, v in other.query if may_be_credential(n) and n not in dict(self.query)})
+
+    def counts_on_from(self, other: Request) -> bool:
+        """Whether a number tells the two apart, which is likely a place in a list that can shift."""
+        return any(value.isdigit() for _, value in self._parts - other._parts)
+
+    @property
+    def _parts(self) -> set[tuple[object, str]]:
+        named = ((name, str(value)) for name, value in (*self.params, *self.headers.items()))
+        return {*enumerate(urlsplit(self.url).path.split("/")), *named}
+
+
+def split(url: str, what: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        parts.port  # noqa: B018  it raises where a password was cut at a slash
+    except ValueError:  # the text is not shown, since a password may be anywhere in it
+        raise ConfigError(f"{what} is not a valid URL. Percent-encode any '[', '/' or '@' in a password.") from None
+    return parts
+
+
+def url_of(base: SplitResult, endpoint: str) -> str:
+    """The endpoint under the base, without the base's login."""
+    if (under := split(endpoint, "endpoint")).scheme or under.netloc:
+        raise ConfigError("endpoint must be a path, such as /orders. The host belongs in the connection or in url.")
+    path = f"{base.path.rstrip('/')}/{under.path.lstrip('/')}" if under.path else base.path
+    query = "&".join(filter(None, [base.query, under.query]))
+    return base._replace(netloc=base.netloc.rpartition("@")[2], path=path, query=query).geturl()
