@@ -1,0 +1,25 @@
+"""PyMySQL's connection, made to choose TLS in version 1.1 as it does in 1.2."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pymysql
+from pymysql.constants import CLIENT, CR
+
+
+class Driver(pymysql.Connection):
+    """By itself, 1.1 uses TLS only when told to, and even then logs in without it where the server offers none."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._prefers_tls = not arguments.get("ssl_disabled")
+        super().__init__(**arguments)
+
+    def _request_authentication(self: Any) -> None:
+        offered = self.server_capabilities & CLIENT.SSL
+        if self.client_flag & CLIENT.SSL and not offered:
+            raise pymysql.OperationalError(CR.CR_SSL_CONNECTION_ERROR, "TLS is required, but the server has none")
+        if offered and self._prefers_tls and not self.ssl:
+            self.ssl, self.ctx = True, self._create_ssl_ctx({})
+            self.client_flag |= CLIENT.SSL
+        super()._request_authentication()  # type: ignore[misc]
