@@ -77,6 +77,10 @@ class Destination:
     """If it is known yet."""
     appenders: Sequence[StreamState] = ()
     """The other streams that append to the table."""
+    keys: Sequence[str] = ()
+    """Those that the target declares."""
+    columns: frozenset[str] = frozenset()
+    """The names of the table's columns."""
     text_columns: frozenset[str] = frozenset()
     """The names, in lower case, of those that the table has as text."""
     loaded: Mapping[str, ColumnType] = field(default_factory=dict)

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, RAW, Batch, Header, absent
+from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, Batch, Header, absent
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.frames import to_table
 from airflow_incload.core.run import Run, log
@@ -21,7 +21,7 @@ from airflow_incload.jobs.provenance import Provenance
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 from airflow_incload.sources import cells
 from airflow_incload.sources.cells import Cells
-from airflow_incload.sources.records import Records
+from airflow_incload.sources.records import NOTES, Records
 
 Transform = Callable[[pd.DataFrame], pd.DataFrame]
 
@@ -63,9 +63,7 @@ class _Results:
     def add(self, chunk: pa.RecordBatch) -> None:
         if BROKEN in chunk.schema.names:
             broken = chunk.filter(chunk[BROKEN].is_valid())
-            self.records.add_columns(
-                {n: Cells(broken[n], None) for n in (ORIGIN, BROKEN, RAW, FILE) if n in chunk.schema.names}
-            )
+            self.records.add_columns({}, {name: broken[name] for name in NOTES if name in chunk.schema.names})
             chunk = chunk.filter(chunk[BROKEN].is_null())
         if not chunk.num_rows:
             return
@@ -94,11 +92,8 @@ class _Results:
         for name, column in columns.items():
             if source := self.schema.find(found.sources.get(name, name)):
                 columns[name] = _with_source(column, source, given, name in found.sources)
-        if ORIGIN in chunk.schema.names and found.sources:
-            columns[ORIGIN] = Cells(given[ORIGIN], None)
-        if FILE in chunk.schema.names:
-            columns[FILE] = Cells(given[FILE], None)
-        self.records.add_columns(columns)
+        notes = [ORIGIN, FILE] if found.sources else [FILE]
+        self.records.add_columns(columns, {name: given[name] for name in notes if name in chunk.schema.names})
 
     def _check_cursor(self, sources: dict[str, str]) -> None:
         if (cursor := self.given.reading.cursor) and cursor.name not in sources.values():

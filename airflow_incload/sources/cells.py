@@ -1,4 +1,4 @@
-"""One column of Python values, of a DataFrame or of an Arrow batch, as an array and its type. No value changes."""
+"""One column of some records, of a DataFrame or of an Arrow batch, with the type that it states. No value changes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from decimal import Decimal
-from enum import Enum
-from typing import Any
+from enum import Enum, auto
+from itertools import pairwise, starmap
+from typing import Any, TypeAlias
 from uuid import UUID
 
 import numpy as np
@@ -16,9 +17,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_incload.core.batch import CHUNK_BYTES
 from airflow_incload.core.errors import DataError
-from airflow_incload.core.schema import NUMBERS, ColumnType, Kind
-from airflow_incload.core.values import arrow_type, as_text, each, is_text, texts, type_of
+from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.core.values import array_to_text, arrow_type, each, texts, type_of
 
 
 class Json(str):
@@ -29,8 +31,28 @@ class Digits(str):
     """A number as its file has it, so that it is not rounded."""
 
 
-_PLAIN = frozenset({type(None), str, bool, int, float, Decimal, bytes, date, time, datetime, UUID, pd.Timestamp, Json})
-_AS_TEXT = {Json: Kind.JSON, UUID: Kind.UUID, Decimal: Kind.DECIMAL}
+class Written(Enum):
+    """What a source tells of some values, beyond their text."""
+
+    TYPED = auto()
+    STRING = auto()
+    """In JSON or a dict, which have other types too."""
+    CELL = auto()
+    """A sheet's text."""
+    FIELD = auto()
+    """In a file without types, as are the next two."""
+    AMID_COMMAS = auto()
+    AMID_SEMICOLONS = auto()
+
+    @property
+    def is_untyped(self) -> bool:
+        return self not in (Written.TYPED, Written.STRING, Written.CELL)
+
+
+Sort: TypeAlias = tuple[ColumnType, Written]
+
+_PLAIN = {type(None), str, bool, int, float, Decimal, bytes, date, time, datetime, UUID, pd.Timestamp, Json, Digits}
+_AS_TEXT = {Json: Kind.JSON, UUID: Kind.UUID, Decimal: Kind.DECIMAL, Digits: Kind.DECIMAL}
 
 
 @dataclass(frozen=True)
@@ -40,6 +62,14 @@ class Cells:
     """None when nothing tells, since every value is NULL."""
     absent: pa.Array | None = None
     """True where a record omits the field."""
+    written: Written = Written.TYPED
+    parts: Sequence[Cells] = ()
+    """Where the values are of several types, those of each, with NULL for the others. ``array`` is then their text."""
+
+
+def json_constant(name: str) -> float | None:
+    """For ``json.loads``. Writers put NaN for a missing number, and it should not make its column one of floats."""
+    return None if name == "NaN" else float(name)
 
 
 def guessed(kind: Kind) -> ColumnType:
@@ -49,8 +79,7 @@ def guessed(kind: Kind) -> ColumnType:
 def to_json(value: Any) -> str:
     """Unlike ``json.dumps``, this writes a Decimal digit for digit."""
     if isinstance(value, str) and not isinstance(value, Enum):
-        is_number = isinstance(value, Digits) and value[-1].isdigit()
-        return value if is_number else json.dumps(value, ensure_ascii=False)
+        return value if isinstance(value, Digits) else json.dumps(value, ensure_ascii=False)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{to_json(str(name))}:{to_json(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple | np.ndarray):
@@ -86,16 +115,22 @@ def plain(value: Any) -> Any:
     raise DataError(f"A value of type {type(value).__name__} has no column type. Turn it into text or a number.")
 
 
-def of_values(name: str, values: Sequence[Any]) -> Cells:
-    """``values`` are ``plain``. Where their classes differ, the array is text."""
-    sorts = [_sort(value) for value in values]
-    if not (found := set(sorts) - {None}):
+def of_values(values: Sequence[Any], strings: Written = Written.TYPED) -> Cells:
+    classes = set(map(type, values)) - {type(None)}
+    if not classes <= _PLAIN:
+        return of_values(list(map(plain, values)), strings)
+    if not classes:
         return Cells(pa.nulls(len(values)), None)
-    if len(found) == 1:
-        return _of_one_sort(values)
-    parts = [_of_one_sort([v if s == sort else None for v, s in zip(values, sorts, strict=True)]) for sort in found]
-    kind = common_kind(name, {part.type.kind for part in parts if part.type})
-    return Cells(pc.coalesce(*(as_json(p) if kind is Kind.JSON else as_text(p.array) for p in parts)), guessed(kind))
+    if len(classes) == 1 and not issubclass(next(iter(classes)), datetime | time):
+        return _of_one_sort(values, strings)
+    sorts = list(map(_sort, values))
+    parts = [
+        _of_one_sort([value if sort == wanted else None for value, sort in zip(values, sorts, strict=True)], strings)
+        for wanted in dict.fromkeys(filter(None, sorts))
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    return Cells(pc.coalesce(*(array_to_text(part.array) for part in parts)), guessed(Kind.TEXT), parts=parts)
 
 
 def _sort(value: Any) -> object:
@@ -105,37 +140,22 @@ def _sort(value: Any) -> object:
     return None if value is None else type(value)
 
 
-def _of_one_sort(values: Sequence[Any]) -> Cells:
+def _of_one_sort(values: Sequence[Any], strings: Written) -> Cells:
     sample = next(value for value in values if value is not None)
+    if type(sample) is str:
+        return Cells(pa.array(values, pa.string()), guessed(Kind.TEXT), written=strings)
     if kind := _AS_TEXT.get(type(sample)):
         return Cells(texts(values), guessed(kind))
     if isinstance(sample, time) and sample.tzinfo:
         return Cells(texts(values), guessed(Kind.TEXT))
-    if isinstance(sample, datetime):
-        finer = any(getattr(value, "nanosecond", 0) for value in values)
-        wanted = pa.timestamp("ns" if finer else "us", sample.tzinfo and "UTC")
-        return of_array("", pa.array(values, wanted), inferred=True)
+    finer = isinstance(sample, datetime) and any(getattr(value, "nanosecond", 0) for value in values)
+    wanted = pa.timestamp("ns" if finer else "us", sample.tzinfo and "UTC") if isinstance(sample, datetime) else None
     try:
-        return of_array("", pa.array(values), inferred=True)
+        cells = of_array("", pa.array(values, wanted), inferred=True)
     except OverflowError:
         return Cells(texts(values), guessed(Kind.DECIMAL))
-
-
-def common_kind(name: str, kinds: set[Kind]) -> Kind:
-    """The kind of a column that has values of all these."""
-    if len(kinds) == 1:
-        return next(iter(kinds))
-    if Kind.BINARY in kinds:
-        raise DataError(f"The column {name} mixes {' and '.join(sorted(kinds))} values. Decode the bytes.")
-    if kinds <= NUMBERS:
-        return Kind.FLOAT if Kind.FLOAT in kinds else Kind.DECIMAL
-    return Kind.JSON if Kind.JSON in kinds else Kind.TEXT
-
-
-def as_json(cells: Cells) -> pa.Array:
-    if cells.type and cells.type.kind in (Kind.JSON, *NUMBERS) and is_text(cells.array):
-        return cells.array
-    return each(cells.array, to_json, pa.string())
+    is_shown = strings is Written.CELL and isinstance(sample, datetime | time)  # as text, it has no padding
+    return replace(cells, array=texts(values)) if is_shown else cells
 
 
 def of_array(name: str, array: pa.Array | pa.ChunkedArray, *, inferred: bool) -> Cells:
@@ -147,9 +167,22 @@ def of_array(name: str, array: pa.Array | pa.ChunkedArray, *, inferred: bool) ->
     if pa.types.is_duration(array.type) or pa.types.is_interval(array.type):
         raise DataError(f"The column {name} holds durations, which have no column type. Turn them into seconds.")
     type_ = replace(type_of(array.type), inferred=inferred)
-    if type_.kind in (Kind.JSON, Kind.UUID):
-        return Cells(each(array, to_json if type_.kind is Kind.JSON else str, pa.string()), type_)
-    return Cells(array.cast(arrow_type(type_)), type_)
+    if type_.kind is Kind.JSON:
+        return Cells(pa.array([to_json(_nested(v)) if v.is_valid else None for v in array], pa.string()), type_)
+    return Cells(each(array, str, pa.string()) if type_.kind is Kind.UUID else array.cast(arrow_type(type_)), type_)
+
+
+def _nested(value: pa.Scalar) -> Any:
+    """As ``as_py``, but a time beyond Python's years becomes text."""
+    try:
+        return value.as_py()
+    except (OverflowError, ValueError):
+        if isinstance(value, pa.StructScalar):
+            return {name: _nested(value[name]) for name in value}
+        if isinstance(value, pa.ListScalar):
+            return list(map(_nested, value.values))
+        zone = "+00:00" if getattr(value.type, "tz", None) else ""
+        return f"{np.datetime64(value.value, getattr(value.type, 'unit', 'D'))}{zone}"
 
 
 def of_frame(frame: pd.DataFrame) -> dict[str, Cells]:
@@ -161,10 +194,48 @@ def of_frame(frame: pd.DataFrame) -> dict[str, Cells]:
     for name, series in zip(map(str, frame.columns), (series for _, series in frame.items()), strict=True):
         if series.dtype == object:
             values = [None if missing else plain(v) for v, missing in zip(series, series.isna(), strict=True)]
-            columns[name] = of_values(name, values)
+            columns[name] = of_values(values)
         else:
             columns[name] = of_array(name, pa.array(series), inferred=True)
     return columns
+
+
+def row_sizes(batch: pa.RecordBatch | pa.Table) -> np.ndarray:
+    return sum(map(_sizes, batch.columns), np.zeros(batch.num_rows))
+
+
+def frame_sizes(frame: pd.DataFrame) -> np.ndarray:
+    sizes = np.full(len(frame), 8.0 * len(frame.columns))
+    for _, series in frame.items():
+        if series.dtype == object:
+            sizes += [len(value) if isinstance(value := plain(each), str | bytes) else 0 for each in series]
+        else:
+            sizes += _sizes(pa.array(series))
+    return sizes
+
+
+def _sizes(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """About how many bytes each value has."""
+    if isinstance(array, pa.ChunkedArray):
+        return np.concatenate([np.zeros(0), *map(_sizes, array.chunks)])
+    if pa.types.is_dictionary(array.type):
+        return np.array(pa.array(_sizes(array.dictionary)).take(array.indices).fill_null(0))
+    if pa.types.is_struct(array.type):
+        return sum(map(_sizes, array.flatten()), np.zeros(len(array)))
+    if isinstance(array, pa.ListArray | pa.LargeListArray) and len(array):
+        ends = array.offsets.to_numpy()
+        totals = np.append(0, _sizes(array.values[ends[0] : ends[-1]]).cumsum())
+        return np.array(np.diff(totals[ends - ends[0]]))
+    try:
+        return np.array(pc.binary_length(array).fill_null(0))
+    except pa.ArrowNotImplementedError:
+        return np.full(len(array), array.nbytes / max(len(array), 1))
+
+
+def slices(sizes: np.ndarray) -> list[slice]:
+    """Runs of rows of about ``CHUNK_BYTES``. At least one, since even a piece without rows has columns."""
+    starts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // CHUNK_BYTES)) + 1
+    return list(starmap(slice, pairwise([0, *starts.tolist(), len(sizes)])))
 
 
 def check_names(names: Sequence[str]) -> None:

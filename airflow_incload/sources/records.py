@@ -1,31 +1,37 @@
-"""Dicts, DataFrames and Arrow batches as a schema and chunks.
+"""Records, DataFrames and Arrow batches, from a function, an API or files, as a schema and chunks.
 
 The last record may bring a new field or a wider type, so the rows wait in a temporary file until all have come.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from itertools import chain, groupby
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_incload.core.batch import BROKEN, CHUNK_BYTES, FILE, ORIGIN, RAW, absent
 from airflow_incload.core.errors import DataError
-from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind, Schema
+from airflow_incload.core.schema import Column, ColumnType, Kind, Schema
 from airflow_incload.core.spool import Spool
-from airflow_incload.core.values import MISFIT, arrow_type, as_text, convert, each
+from airflow_incload.core.values import arrow_type, as_text
 from airflow_incload.sources import cells
-from airflow_incload.sources.cells import Cells
-from airflow_incload.sources.guess import Guess
+from airflow_incload.sources.cells import Cells, Sort, Written
+from airflow_incload.sources.inference.guess import Guess
+from airflow_incload.sources.inference.rules import Rules
+from airflow_incload.sources.names import column_names
 
 MOST_COLUMNS = 4_096
+NOTES = (ORIGIN, BROKEN, RAW, FILE)
 _CELL_BYTES = 32
-_NOTES = (ORIGIN, BROKEN, RAW, FILE)
+_MOST_CELLS = 200_000
 
 
 @dataclass(frozen=True)
@@ -36,42 +42,55 @@ class Broken:
     raw: str
 
 
+@dataclass
+class _Field:
+    """One spelling of a name, and where the spool has its values."""
+
+    sorts: dict[Sort, str] = field(default_factory=dict)
+    hint: ColumnType | None = None
+    rows: int = 0
+    """How many records have it."""
+    values: int = 0
+
+
 class Records:
-    """Add all the rows, then take ``schema`` and iterate for the chunks, as often as needed.
+    """Add all the rows, then take ``schema`` and iterate for the chunks, as often as needed."""
 
-    :param known: Columns of earlier reads, with None for one that never had a value. They are all in the schema,
-        and none with a narrower type.
-    :param loaded: Types that columns were last loaded with. Guessed numbers widen from those, if the records have them.
-    """
+    def __init__(self, rules: Rules | None = None) -> None:
+        self.rules = rules or Rules()
+        self.known = self.rules.known
+        self.rows = self.broken = 0
+        self.first_broken: str | None = None
+        self._fields: dict[str, _Field] = {}
+        self._apart: set[str] = set()
+        """Names, in lower case, that some record has in two spellings."""
+        self._spool, self._files = Spool(), list[int]()
+        """The number of each parked chunk's file."""
+        self._file, self._file_ids, self._constants = 0, dict[int, str](), dict[str, str]()
+        self._pending: list[tuple[Mapping[str, Any] | Broken, str | None]] = []
+        self._pending_names, self._pending_bytes = set[str](), 0
 
-    def __init__(
-        self, known: Mapping[str, ColumnType | None] | None = None, loaded: Mapping[str, ColumnType] | None = None
-    ) -> None:
-        self.known = known or {}
-        self._numbers = {name: t for name, t in (loaded or {}).items() if t.inferred and t.kind in NUMBERS}
-        self.rows = 0
-        self.broken = 0
-        self._guesses = {name: Guess(name, type_) for name, type_ in self.known.items()}
-        self._spool = Spool()
-        self._piece_types: list[dict[str, ColumnType | None]] = []
-        self._filled: dict[str, int] = {}
-        """How many records have each field."""
-        self._notes: set[str] = set()
-        self._pending: list[dict[str, Any]] = []
-        self._pending_bytes = 0
+    def begin_file(self, id_: str, constants: dict[str, str]) -> None:
+        """The rows from here on have their own conventions, and these further columns."""
+        self.flush()
+        self._file += 1
+        self._file_ids[self._file], self._constants = id_, constants
 
     def add(self, item: object, origin: str | None = None) -> None:
         """Take a dict, a ``Broken`` record, a DataFrame, an Arrow batch or table, or a list of those."""
         if isinstance(item, Mapping):
-            self._add_record({str(name): cells.plain(value) for name, value in item.items()}, origin)
+            record = {str(name): cells.plain(value) for name, value in item.items()}
+            texts = "".join([*record, *(value for value in record.values() if isinstance(value, str))])
+            size = len(texts) + sum(len(value) for value in record.values() if isinstance(value, bytes))
+            self.add_parsed(record, origin, size, may_be_malformed=not texts.isascii())
         elif isinstance(item, Broken):
-            self._add_record({BROKEN: item.reason, RAW: item.raw.encode(errors="backslashreplace").decode()}, origin)
+            self._hold(replace(item, raw=item.raw.encode(errors="backslashreplace").decode()), origin, len(item.raw))
         elif isinstance(item, pd.DataFrame):
-            for rows in _slices(len(item), int(item.memory_usage(deep=True).sum())):
+            for rows in cells.slices(cells.frame_sizes(item)):
                 self.add_columns(cells.of_frame(item.iloc[rows]))
         elif isinstance(item, pa.RecordBatch | pa.Table):
             cells.check_names(names := item.schema.names)
-            for rows in _slices(item.num_rows, item.nbytes):
+            for rows in cells.slices(cells.row_sizes(item)):
                 self.add_columns({name: cells.of_array(name, item[name][rows], inferred=False) for name in names})
         elif isinstance(item, list):
             for part in item:
@@ -79,119 +98,177 @@ class Records:
         else:
             raise DataError(f"Expected a dict, a DataFrame or an Arrow batch, but got {type(item).__name__}.")
 
-    def _add_record(self, record: dict[str, Any], origin: str | None) -> None:
-        sized = [value for value in record.values() if isinstance(value, str | bytes)]
+    def add_parsed(self, record: dict[str, Any], origin: str | None, size: int, *, may_be_malformed: bool) -> None:
+        """Take a record of about that many bytes, which nothing will change."""
         try:
-            "".join([*record, *(value for value in sized if isinstance(value, str))]).encode()
+            if may_be_malformed:
+                "".join([*record, *(t for v in record.values() if isinstance(t := cells.plain(v), str))]).encode()
         except UnicodeEncodeError:
-            return self.add(Broken("its text has half of a surrogate pair", cells.to_json(record)), origin)
-        self.rows, self.broken = self.rows + 1, self.broken + (BROKEN in record)
-        self._pending.append(record | {ORIGIN: origin} if origin else record)
-        self._pending_bytes += _CELL_BYTES * (len(record) + 1) + sum(map(len, sized))
-        return self._flush() if self._pending_bytes >= CHUNK_BYTES else None
+            return self.add(Broken("has half of a surrogate pair", cells.to_json(record)), origin)
+        self._pending_names.update(record)
+        return self._hold(record, origin, size + _CELL_BYTES * len(record))
 
-    def _flush(self) -> None:
-        records, self._pending, self._pending_bytes = self._pending, [], 0
-        names = dict.fromkeys(name for record in records for name in record)
-        _check_width(len(names))
-        columns = {}
+    def _hold(self, record: Mapping[str, Any] | Broken, origin: str | None, size: int) -> None:
+        self.rows += 1
+        if isinstance(record, Broken):
+            self.broken, origin = self.broken + 1, origin or f"row {self.rows:,}"
+            self.first_broken = self.first_broken or f"{origin} {record.reason}"
+        self._pending.append((record, origin))
+        self._pending_bytes += size + _CELL_BYTES
+        if self._pending_bytes >= CHUNK_BYTES or len(self._pending) * len(self._pending_names) >= _MOST_CELLS:
+            self.flush()
+
+    def flush(self) -> None:
+        pending, self._pending, self._pending_bytes, self._pending_names = self._pending, [], 0, set()
+        if broken := [(origin, each.reason, each.raw) for each, origin in pending if isinstance(each, Broken)]:
+            self._park({}, dict(zip((ORIGIN, BROKEN, RAW), map(pa.array, zip(*broken, strict=True)), strict=True)))
+        if not (records := [each for each, _ in pending if not isinstance(each, Broken)]):
+            return
+        names, columns = dict.fromkeys(chain.from_iterable(records)), {}
+        check_width(len(names))
+        ragged = any(len(record) < len(names) for record in records)
         for name in names:
-            found = cells.of_values(name, [record.get(name) for record in records])
-            omitted = [name not in record and BROKEN not in record for record in records]
-            columns[name] = Cells(found.array, found.type, pa.array(omitted) if any(omitted) else None)
-        if records:
-            self._park(columns, len(records))
+            columns[name] = cells.of_values([record.get(name) for record in records], Written.STRING)
+            if ragged and any(omitted := [name not in record for record in records]):
+                columns[name] = replace(columns[name], absent=pa.array(omitted))
+        origins = [origin for each, origin in pending if not isinstance(each, Broken)]
+        self._park(columns, {ORIGIN: pa.array(origins, pa.string())})
 
-    def add_columns(self, columns: Mapping[str, Cells]) -> None:
-        """Take one chunk's worth of rows. ``ORIGIN``, ``BROKEN`` and ``RAW`` may be among the columns."""
-        self._flush()
-        rows = max((len(column.array) for column in columns.values()), default=0)
-        self.rows += rows
-        self.broken += rows - columns[BROKEN].array.null_count if BROKEN in columns else 0
-        self._park(columns, rows)
+    def add_columns(self, columns: Mapping[str, Cells], notes: Mapping[str, pa.Array] | None = None) -> None:
+        """Take one chunk's worth of rows. With the note ``BROKEN``, all of them are."""
+        self.flush()
+        rows = self._park(columns, notes or {})
+        self.rows, self.broken = self.rows + rows, self.broken + rows * (BROKEN in (notes or {}))
 
-    def _park(self, columns: Mapping[str, Cells], rows: int) -> None:
-        records = columns[BROKEN].array.null_count if BROKEN in columns else rows
-        arrays = {name: column.array for name, column in columns.items()}
+    def _park(self, columns: Mapping[str, Cells], notes: Mapping[str, pa.Array]) -> int:
+        rows = max(map(len, [*notes.values(), *(column.array for column in columns.values())]), default=0)
+        arrays = {name: array for name, array in notes.items() if array.null_count < rows}
+        for name, value in self._constants.items() if columns else ():
+            if name.lower() in map(str.lower, columns):
+                raise DataError(f"{value} has a column {name} of its own. Set file_column to another name.")
+            columns = {**columns, name: Cells(pa.repeat(value, rows), cells.guessed(Kind.TEXT))}
         for name, column in columns.items():
-            if name in _NOTES:
-                self._notes.add(name)
-                continue
-            self._guesses.setdefault(name, Guess(name, self._numbers.get(name))).see(column)
+            found = self._fields.setdefault(name, _Field())
             omitted = 0 if column.absent is None else column.absent.true_count
-            self._filled[name] = self._filled.get(name, 0) + records - omitted
-            arrays |= {absent(name): column.absent} if omitted else {}
-        _check_width(len(self._guesses))
+            found.rows, found.hint = found.rows + rows - omitted, found.hint or column.type
+            arrays |= {f"absent {name}": column.absent} if omitted else {f"present {name}": pa.nulls(rows)}
+            for part in column.parts or [column]:
+                if part.type and (array := self._without_nulls(part.array)).null_count < rows:
+                    arrays[found.sorts.setdefault((part.type, part.written), f"{len(found.sorts)} {name}")] = array
+                    found.values += rows - array.null_count
+        check_width(len(self._fields))
+        self._note_collisions(columns, rows)
         if rows:
-            self._spool.add(pa.record_batch(arrays or {ORIGIN: pa.nulls(rows)}))
-            types = {name: column.type for name, column in columns.items()}
-            self._piece_types.append(self._piece_types[-1] if self._piece_types[-1:] == [types] else types)
+            self._spool.add(pa.record_batch(arrays or {"": pa.nulls(rows)}))
+            self._files.append(self._file)
+        return rows
+
+    def _without_nulls(self, array: pa.Array) -> pa.Array:
+        words = self.rules.conventions.null_values if self.rules.conventions else ()
+        return pc.if_else(pc.is_in(array, pa.array(words)), None, array) if words and array.type == "string" else array
+
+    def _note_collisions(self, columns: Mapping[str, Cells], rows: int) -> None:
+        if len({name.lower() for name in columns}) < len(columns):
+            counts: dict[str, Any] = defaultdict(int)
+            for name, column in columns.items():
+                counts[name.lower()] += np.ones(rows + 1) if column.absent is None else ~np.append(column.absent, True)
+            self._apart.update(name for name, count in counts.items() if count.max() > 1)
+
+    @cached_property
+    def fields(self) -> dict[str, list[str]]:
+        """Each column, with the spellings that the records have for it."""
+        self.flush()
+        rules, columns = self.rules, {name: list[str]() for name in self.known}
+        names = {name: name for name in self._fields}
+        if rules.existing is not None:
+            filled = {name for name, found in self._fields.items() if found.values}
+            names = column_names(names, self._apart, filled, self.known, rules.existing)
+        for spelling, name in names.items():
+            columns.setdefault(name, []).append(spelling)
+        return columns
+
+    def column_of(self, spelling: str) -> str:
+        return next((name for name, spellings in self.fields.items() if spelling in spellings), spelling)
+
+    def values(self, column: str) -> int:
+        """How many records have one."""
+        return sum(self._fields[spelling].values for spelling in self.fields[column])
+
+    @cached_property
+    def guesses(self) -> dict[str, Guess]:
+        guesses = {}
+        for name, spellings in self.fields.items():
+            fields = [self._fields[spelling] for spelling in spellings]
+            sorts = {sort for each in fields for sort in each.sorts}
+            hint = next((each.hint for each in fields if each.hint), None)
+            guesses[name] = Guess(name, spellings, sorts, hint, self.rules)
+        for file, parked in groupby(self._parked(), lambda pair: pair[0]):
+            for _, arrays in parked:
+                for name, guess in guesses.items():
+                    for part in self._parts(name, arrays):
+                        guess.see(part, file, arrays.get(ORIGIN))
+            for guess in guesses.values():
+                guess.settle(file, guesses.values())
+        return guesses
 
     @cached_property
     def types(self) -> dict[str, ColumnType | None]:
         """For a later read's ``known``."""
-        self._flush()
-        if numbers := [guess for guess in self._guesses.values() if guess.needs_digits]:
-            for piece in self._spool:
-                for guess in numbers:
-                    if guess.name in piece.schema.names:
-                        guess.measure(piece[guess.name])
-        return {name: None if guess.is_blank else guess.type for name, guess in self._guesses.items()}
+        return {name: guess.settled() for name, guess in self.guesses.items()}
 
     @cached_property
     def schema(self) -> Schema:
         """A blank column is text if it must be made, since that takes whatever comes later."""
-        records, text = self.rows - self.broken, cells.guessed(Kind.TEXT)
-        columns = tuple(
-            Column(name, type_ or text, sparse=self._filled.get(name, 0) < records, blank=self._guesses[name].is_blank)
-            for name, type_ in self.types.items()
-        )
-        return Schema(columns if self.rows or not all(column.blank for column in columns) else ())
+        columns = []
+        for name, type_ in self.types.items():
+            sparse = sum(self._fields[spelling].rows for spelling in self.fields[name]) < self.rows - self.broken
+            stand_in = self.guesses[name].hint or cells.guessed(Kind.TEXT)
+            columns.append(Column(name, type_ or stand_in, sparse=sparse, blank=type_ is None))
+        return Schema(tuple(columns) if self.rows or not all(column.blank for column in columns) else ())
+
+    def _parked(self) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+        for file, piece in zip(self._files, self._spool, strict=True):
+            yield file, dict(zip(piece.schema.names, piece.columns, strict=True))
+
+    def _parts(self, column: str, arrays: Mapping[str, pa.Array]) -> list[Cells]:
+        sorts = chain.from_iterable(self._fields[spelling].sorts.items() for spelling in self.fields[column])
+        return [Cells(arrays[key], type_, written=written) for (type_, written), key in sorts if key in arrays]
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
-        columns = self.schema.columns
-        for piece, types in zip(self._spool, self._piece_types, strict=True):
-            # Rows that were narrow when they came may be wide now.
-            for rows in _slices(piece.num_rows, piece.num_rows * len(columns) * 8):
-                yield self._chunk(piece[rows], types)
+        return self.chunks(self.schema.columns)
 
-    def _chunk(self, piece: pa.RecordBatch, types: Mapping[str, ColumnType | None]) -> pa.RecordBatch:
-        given, nulls = dict(zip(piece.schema.names, piece.columns, strict=True)), pa.nulls(piece.num_rows)
-        columns = self.schema.columns
-        arrays = {c.name: _as_type(Cells(given.get(c.name, nulls), types.get(c.name)), c.type) for c in columns}
-        for name in (column.name for column in columns if column.sparse):
-            arrays[absent(name)] = given.get(absent(name), pa.repeat(name not in given, piece.num_rows))
-        arrays |= {name: given.get(name, nulls).cast(pa.string()) for name in _NOTES if name in self._notes}
-        return pa.record_batch(arrays)
+    def chunks(self, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+        step = max(1, CHUNK_BYTES // (8 * len(columns) + 1))  # rows that were narrow when they came may be wide now
+        for file, arrays in self._parked():
+            rows = len(next(iter(arrays.values())))
+            for start in range(0, rows, step):
+                some = {key: array[start : start + step] for key, array in arrays.items()} if rows > step else arrays
+                yield self._chunk(columns, some, file, min(step, rows - start))
 
-
-def _as_type(found: Cells, type_: ColumnType) -> pa.Array:
-    array = found.array
-    if found.type is None or array.null_count == len(array):
-        return pa.nulls(len(array), arrow_type(type_))
-    if found.type == type_:
-        return array
-    if type_.kind is Kind.JSON:
-        return cells.as_json(found)
-    if found.type.kind is Kind.JSON:
-        return each(array, lambda text: json.loads(text) if text[0] == '"' else text, pa.string())
-    if type_.kind is Kind.DECIMAL:  # as written: a target that keeps it as text must not see 1.5 turn into 1.50
-        return as_text(array)
-    try:
-        return convert(array, type_)
-    except MISFIT:
-        return as_text(array)
+    def _chunk(self, columns: Collection[Column], arrays: dict[str, pa.Array], file: int, rows: int) -> pa.RecordBatch:
+        chunk = {}
+        for column in columns:
+            guess = self.guesses[column.name]
+            parts = [guess.typed(part, file, column.type) for part in self._parts(column.name, arrays)]
+            parts = list(map(as_text, parts)) if len({part.type for part in parts}) > 1 else parts
+            chunk[column.name] = reduce(pc.coalesce, parts) if parts else pa.nulls(rows, arrow_type(column.type))
+        for column in filter(lambda column: column.sparse, columns):
+            chunk[absent(column.name)] = _omitted(self.fields[column.name], arrays, rows)
+        chunk |= {name: arrays[name] for name in NOTES if name in arrays}
+        if file in self._file_ids:
+            chunk[FILE] = pa.repeat(self._file_ids[file], rows)
+        return pa.record_batch(chunk or {ORIGIN: pa.nulls(rows, pa.string())})
 
 
-def _slices(rows: int, size: int) -> Iterator[slice]:
-    """At least one, since even a piece without rows has columns."""
-    step = max(1, rows * CHUNK_BYTES // max(size, 1))
-    return (slice(start, start + step) for start in range(0, max(rows, 1), step))
+def _omitted(spellings: Iterable[str], arrays: Mapping[str, pa.Array], rows: int) -> pa.Array:
+    is_given = any(f"present {name}" in arrays for name in spellings)
+    masks = [arrays[key] for name in spellings if (key := f"absent {name}") in arrays]
+    return reduce(pc.and_, masks) if masks and not is_given else pa.repeat(not is_given, rows)
 
 
-def _check_width(columns: int) -> None:
+def check_width(columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise DataError(
             f"The records have over {MOST_COLUMNS:,} different fields. If their names are data, such as ids, "
-            "nest them under one field."
+            "nest them under one field. For files, check format, delimiter and records; nothing was loaded."
         )

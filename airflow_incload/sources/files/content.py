@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import IO
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.batch import CHUNK_BYTES
 from airflow_incload.core.errors import DataError, TransientError
 from airflow_incload.core.run import Run
 from airflow_incload.sources.files.listing import File
@@ -21,12 +26,33 @@ _BY_LINE = ("csv", "tsv", "jsonl")
 _BINARY = ("parquet", "excel")
 _LINE_ENDS = (b"\n", b"\r")
 _WRITE_BUFFER = 4096
+_MOST_JOINED = 500
 
 
 def count_lines(text: bytes) -> int:
     """A line ends in LF, CR LF or CR."""
     returns = text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0
     return text.count(b"\n") + returns
+
+
+def numbered(first: int, count: int) -> pa.Array:
+    return pc.cumulative_sum(pa.repeat(1, count), start=first - 1)
+
+
+def joined(chunks: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Small chunks would otherwise cost a statement each."""
+    waiting: list[pa.RecordBatch] = []
+    size = 0
+    for chunk in filter(len, chunks):
+        if waiting and (len(waiting) >= _MOST_JOINED or not chunk.schema.equals(waiting[0].schema)):
+            yield pa.concat_batches(waiting)
+            waiting, size = [], 0
+        waiting.append(chunk)
+        if (size := size + chunk.get_total_buffer_size()) >= CHUNK_BYTES // 2:
+            yield pa.concat_batches(waiting) if len(waiting) > 1 else chunk
+            waiting, size = [], 0
+    if waiting:
+        yield pa.concat_batches(waiting)
 
 
 class Content:
@@ -51,6 +77,7 @@ class Content:
         self._hash = hashlib.sha256()
         self._length = 0
         self._last = b"\n"
+        self._mid_character = False
 
     @property
     def mark(self) -> Mark:
@@ -58,38 +85,35 @@ class Content:
 
     @property
     def left_over(self) -> bool:
-        return bool(self._buffer)
+        return bool(self._buffer) or self._mid_character
 
     @cached_property
     def may_grow(self) -> bool:
         return self.patient and self.file.is_recent()
+
+    def origins(self, unit: str, numbers: pa.Array) -> pa.Array:
+        return pc.binary_replace_slice(numbers.cast(pa.string()), 0, 0, f"{self.file.name} {unit} ")
 
     def _read(self) -> Iterator[bytes]:
         blocks = self.file.blocks()
         if self.format in _BINARY:
             yield from blocks
             return
+        first = next(blocks, b"")
+        # It knows UTF-8, 16 and 32 apart, with or without a byte-order mark.
+        encoding = json.detect_encoding(first) if self.options.encoding == "utf-8" else self.options.encoding
+        decoder = codecs.getincrementaldecoder(encoding)()
         try:
-            if self.options.encoding != "utf-8":
-                blocks = (text.encode() for text in codecs.iterdecode(blocks, self.options.encoding))
-            yield next(blocks, b"").removeprefix(codecs.BOM_UTF8)
-            yield from blocks
-        except UnicodeError:
-            raise self.misencoded(self.file.name) from None
-
-    def misencoded(self, where: str) -> DataError:
-        return DataError(
-            f"{where} is not {self.options.encoding} text. Set encoding to the file's own, such as 'cp1252' or "
-            "'utf-16'; nothing was loaded."
-        )
-
-    def decode(self, text: bytes) -> str:
-        """For bytes that begin at the first line not yet taken."""
-        try:
-            return text.decode()
-        except UnicodeDecodeError as error:
-            line = self.line + count_lines(text[: error.start])
-            raise self.misencoded(f"{self.file.name} line {line}") from None
+            yield decoder.decode(first).removeprefix("\ufeff").encode()
+            yield from (decoder.decode(block).encode() for block in blocks)
+            self._mid_character = bool(decoder.getstate()[0])
+            decoder.decode(b"", final=self._mid_character and not self.may_grow)
+        except UnicodeError as error:
+            before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            raise DataError(
+                f"{self.file.name} line {self.line + count_lines(self._buffer + before)} is not "
+                f"{self.options.encoding} text. Set encoding to the file's own, such as 'cp1252'; nothing was loaded."
+            ) from None
 
     def _fill(self) -> bool:
         self.run.check()
@@ -103,11 +127,12 @@ class Content:
             pass
         return self._buffer[:size]
 
-    def take(self, size: int) -> bytes:
+    def take(self, size: int, lines: int | None = None) -> bytes:
+        """``lines`` is how many end in it, if the caller knows."""
         taken, self._buffer = self._buffer[:size], self._buffer[size:]
         self._hash.update(taken)
         self._length += len(taken)
-        self.line += count_lines(taken) - (self._last == b"\r" and taken[:1] == b"\n")
+        self.line += (lines or count_lines(taken)) - (self._last == b"\r" and taken[:1] == b"\n")
         self._last = taken[-1:] or self._last
         return taken
 
@@ -148,12 +173,11 @@ class Content:
         if self._buffer[-1:] in (b"", *_LINE_ENDS):
             return False
         last = self._buffer[_end_of_lines(self._buffer, len(self._buffer)) :]
-        mid_character = codecs.utf_8_decode(last, "replace", False)[1] < len(last)
         full_buffers = (self._length + len(self._buffer)) % _WRITE_BUFFER == 0
         # A JSON object shows where it ends. A CSV line that is cut in its last field looks whole.
         only_line = len(last) == len(self._buffer) + self._length and not self.options.column_names
         suspect = self.is_tail or full_buffers or only_line or (self.file.shows_parts and not self.replaceable)
-        return (mid_character or (self.format != "jsonl" and suspect)) and self.may_grow
+        return (self._mid_character or (self.format != "jsonl" and suspect)) and self.may_grow
 
     def too_long(self) -> DataError:
         return DataError(
@@ -163,10 +187,7 @@ class Content:
 
     def texts(self) -> Iterator[str]:
         """All of it, cut anywhere."""
-        try:
-            yield from codecs.iterdecode(self._rest(), "utf-8")
-        except UnicodeDecodeError:
-            raise self.misencoded(self.file.name) from None
+        return codecs.iterdecode(self._rest(), "utf-8")
 
     def _rest(self) -> Iterator[bytes]:
         while self.peek(1):

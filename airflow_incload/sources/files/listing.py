@@ -24,7 +24,11 @@ QUIET_MINUTES = 10
 _BLOCK_BYTES = 2**20
 """Parsing makes several copies of a block, on two threads, and Arrow's allocator keeps what they once took."""
 _WILDCARD = re.compile(r"[*?[]")
-_HIDDEN = re.compile(r"(^|/)(\.|~\$|_SUCCESS$|_temporary/)")
+_HIDDEN = re.compile(
+    r"(^|/)(\.|~\$|(_temporary|_spark_metadata|__MACOSX)/|_(committed|started)_|_SUCCESS|_(common_)?metadata$"
+    r"|Thumbs\.db$|desktop\.ini$)|_\$folder\$$"
+)
+"""What editors, desktops, Spark and Hadoop leave beside the data."""
 _OBJECT_STORES = frozenset({"s3", "gs", "abfs", "memory"})
 # Every store has its own names for these.
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime", "modify")

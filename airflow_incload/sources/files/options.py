@@ -11,6 +11,8 @@ from typing import Any, Literal
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice
 from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
+from airflow_incload.sources.flatten import Flatten
+from airflow_incload.sources.inference.rules import EVERY_COLUMN, Conventions
 
 Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "excel"]
 
@@ -25,7 +27,6 @@ _TYPES = {
     "timestamp": TIMESTAMP,
     "timestamptz": TIMESTAMPTZ,
 }
-_EVERY_COLUMN = ""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Conventions):
     """How to read a file."""
 
     format: str | None
@@ -47,15 +48,10 @@ class Options:
     delimiter: str | None
     header_line: int | None
     column_names: tuple[str, ...]
-    types: Mapping[str, ColumnType]
-    """By column name in lower case."""
-    decimal: str | None
-    day_first: bool | None
-    timezone: str | None
-    null_values: tuple[str, ...]
     file_column: str | None
     sheet: str | None
     records: str | None
+    flatten: Flatten | None
 
     def format_of(self, name: str) -> str:
         """The last suffix that tells one counts, as in ``orders.jsonl.1.gz``."""
@@ -66,9 +62,6 @@ class Options:
             f"{name}: its suffix is none of .csv, .tsv, .jsonl, .json, .parquet and .xlsx. "
             "Set format, or narrow path to leave this file out."
         )
-
-    def type_of(self, column: str) -> ColumnType | None:
-        return self.types.get(column.lower(), self.types.get(_EVERY_COLUMN))
 
 
 def parse_format(text: str | None) -> str | None:
@@ -94,7 +87,7 @@ def parse_delimiter(text: str | None) -> str | None:
 
 
 def parse_types(given: Mapping[str, str] | str | None) -> dict[str, ColumnType]:
-    types = given if isinstance(given, Mapping | None) else {_EVERY_COLUMN: given}
+    types = given if isinstance(given, Mapping | None) else {EVERY_COLUMN: given}
     return {str(name).lower(): _type(str(text)) for name, text in (types or {}).items()}
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-
-from airflow_incload.core.batch import CHUNK_BYTES, Chunks, Extraction, Reading
+from airflow_incload.core.batch import Chunks, Extraction, Reading
 from airflow_incload.core.cursor import Cursor, now
 from airflow_incload.core.errors import DataError, RefusedError, SchemaError
 from airflow_incload.core.facts import Origin
@@ -19,14 +17,12 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.watermark import Position, digest
 from airflow_incload.sources.files.buffer import FileBuffer
-from airflow_incload.sources.files.content import Content
+from airflow_incload.sources.files.content import Content, joined
 from airflow_incload.sources.files.cursors import followed
 from airflow_incload.sources.files.listing import QUIET_MINUTES, File, list_files
 from airflow_incload.sources.files.options import Options, Selection
 from airflow_incload.sources.files.state import FileEntry, FilesState
 from airflow_incload.sources.files.survey import Survey, Unread, survey
-
-_MOST_JOINED = 500
 
 
 class FileReader(Reader):
@@ -62,13 +58,11 @@ class FileReader(Reader):
         reading.start = floor
         reads = self._choose(reading, found, position.rewound or not before.files, traced)
 
-        # A cursor keeps its own type, since as text 10 would come before 9.
-        texts = self.destination.text_columns - {(self.source.cursor or "").lower()}
-        buffer = FileBuffer(before.columns, self.options, texts)
+        buffer = FileBuffer(before.columns, self.options, self.destination, self.source.cursor)
         finished = [self._gather(buffer, found, unread, patient) for unread in reads]
         schema, after = self._checked(buffer), FilesState(found.entries, buffer.known, traced)
         reading.complete = all(finished) and floor is None and (position.rewound or not before.files)
-        if patient and not (before.files or buffer.rows or buffer.first_broken):
+        if patient and not (before.files or buffer.records.rows):
             log.warning("No file that matches %s has a row yet", self.source.location)
             return Extraction(Schema(()), (), reading)  # a header alone would make a table whose columns are all text
         if after != before or position.rewound:
@@ -76,10 +70,14 @@ class FileReader(Reader):
             moved = not self.source.cursor and (reads or position.watermark is None)
             reading.position = Position(reading.read_at if moved else position.watermark, source_state=after.dump())
 
-        chunks: Chunks = _joined(buffer.chunks(schema))
+        mode, records = self.destination.mode, buffer.records
+        if self.destination.is_empty and mode and mode.needs_keys:
+            schema = buffer.with_key(schema, self.destination.keys)
+        chunks: Chunks = joined(records.chunks(schema.columns))
         if self.source.cursor and schema.columns:
-            column = schema.get(self.source.cursor, "The cursor")
-            reading.cursor, reading.null_cursors = Cursor(column.name, column.type.kind), buffer.nulls(column.name)
+            column = schema.get(records.column_of(self.source.cursor), "The cursor")
+            reading.cursor = Cursor(column.name, column.type.kind)
+            reading.null_cursors = records.rows - records.broken - records.values(column.name)
             chunks = followed(chunks, reading, column, reading.cursor.parse(floor, "The start"))
         return Extraction(schema, chunks, reading)
 
@@ -133,14 +131,15 @@ class FileReader(Reader):
         return not content.left_over
 
     def _checked(self, buffer: FileBuffer) -> Schema:
-        schema = buffer.schema
-        if buffer.first_broken and not schema.columns:
-            raise DataError(f"No record could be read: {buffer.first_broken}. Check format; nothing was loaded.")
-        unknown = {*self.options.types} - {"", *(column.name.lower() for column in buffer.known)}
+        schema, records = buffer.schema, buffer.records
+        if records.first_broken and not schema.columns:
+            raise DataError(f"No record could be read: {records.first_broken}. Check format; nothing was loaded.")
+        names = {name.lower() for column, spellings in records.fields.items() for name in (column, *spellings)}
+        unknown = {*self.options.types} - {"", *names}
         if unknown and schema.columns:
             log.warning("types names %s, which the files do not have.", ", ".join(sorted(unknown)))
         cursor = schema.find(self.source.cursor or "")
-        if cursor and cursor.name.lower() in self.destination.text_columns and buffer.normalises(cursor.name):
+        if cursor and cursor.name.lower() in self.destination.text_columns and records.guesses[cursor.name].respells:
             raise SchemaError(
                 f"The target has the cursor {cursor.name} as text, and its values cannot be put in order as the files "
                 f"spell them. Make it a {cursor.type.kind} column, or leave cursor out; nothing was loaded."
@@ -164,17 +163,3 @@ def _in_words(reads: Iterable[Unread]) -> str:
     counts = Counter(unread.state.replace("resumed", "rewritten") for unread in reads)
     parts = [f"{count:,} {word} file{'s' * (count > 1)}" for word, count in sorted(counts.items())]
     return ", ".join(parts) or "no new files"
-
-
-def _joined(chunks: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Small files would otherwise cost a statement each."""
-    waiting: list[pa.RecordBatch] = []
-    size = 0
-    for chunk in filter(len, chunks):
-        if waiting and (size >= CHUNK_BYTES // 2 or len(waiting) >= _MOST_JOINED or chunk.schema != waiting[0].schema):
-            yield pa.concat_batches(waiting)
-            waiting, size = [], 0
-        waiting.append(chunk)
-        size += chunk.nbytes
-    if waiting:
-        yield pa.concat_batches(waiting)

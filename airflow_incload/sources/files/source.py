@@ -24,6 +24,7 @@ from airflow_incload.sources.files.options import (
     parse_format,
     parse_types,
 )
+from airflow_incload.sources.flatten import Flatten, FlattenOption
 
 _CREDENTIAL = re.compile(r"://[^/:@{]*:([^/]+)@|://[^?]*\?([\w-]+=.*)", re.DOTALL)
 
@@ -43,10 +44,12 @@ class FileSource(Source):
     :param header: The number of the header's line or, for files without one, the names of the columns.
     :param decimal: ``"."`` or ``","``, for files whose numbers do not show which it is.
     :param day_first: Whether 01/02/2024 is in February, for files whose dates do not show it.
+    :param earliest_year: The first year that a year of two digits may mean. With 1930, 55 is 1955 and 29 is 2029.
     :param timezone: The zone of times that have no offset. They are then loaded as instants.
     :param null_values: Text that stands for NULL in every column.
     :param sheet: The name of an Excel sheet. By default, the first that holds a table.
     :param records: Where a JSON document has its list of records, as ``data.orders``.
+    :param flatten: How many levels of nested JSON objects become columns, or True for all.
     """
 
     template_fields = (
@@ -69,10 +72,12 @@ class FileSource(Source):
         header: int | Sequence[str] | None = None,
         decimal: str | None = None,
         day_first: bool | None = None,
+        earliest_year: int | None = None,
         timezone: str | None = None,
         null_values: Sequence[str] | None = None,
         sheet: str | None = None,
         records: str | None = None,
+        flatten: FlattenOption = None,
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not str(path).strip():
             raise ConfigError("FileSource needs a path, such as /data/orders/*.csv or s3://drop/orders/*.csv.")
@@ -90,10 +95,12 @@ class FileSource(Source):
         self.header = header
         self.decimal = decimal
         self.day_first = day_first
+        self.earliest_year = earliest_year
         self.timezone = timezone
         self.null_values = names(null_values)
         self.sheet = sheet
         self.records = records
+        self.flatten = flatten
 
     @property
     def location(self) -> str:
@@ -129,6 +136,8 @@ class FileSource(Source):
         check_choice("day_first", self.day_first, Literal[True, False, None])
         if self.timezone and self.timezone not in available_timezones():
             raise ConfigError(f"timezone is {self.timezone!r}, which is no zone such as 'UTC' or 'Europe/Paris'.")
+        if self.earliest_year not in (None, *range(1000, 9900)):
+            raise ConfigError(f"earliest_year is {self.earliest_year!r}. Give a year of four digits, such as 1930.")
         header = self.header
         if isinstance(header, str | bool) or (isinstance(header, int) and header < 1):
             raise ConfigError(f"header is {header!r}. Give its line, counted from 1, or a list of the columns' names.")
@@ -141,11 +150,13 @@ class FileSource(Source):
             types=parse_types(self.types),
             decimal=self.decimal,
             day_first=self.day_first,
+            earliest_year=self.earliest_year,
             timezone=self.timezone,
             null_values=tuple(map(str, self.null_values)),
             file_column=self.file_column,
             sheet=None if self.sheet is None else str(self.sheet),
             records=self.records,
+            flatten=Flatten.of(self.flatten),
         )
 
     def shown(self) -> dict[str, Any]:

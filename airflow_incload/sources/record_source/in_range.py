@@ -41,7 +41,7 @@ class RecordsInRange:
 
     def __init__(self, source: RecordSource, records: Records, saved: Position, since: Any) -> None:
         self.records = records
-        self.column = records.schema.get(source.cursor or "", "The cursor")
+        self.column = records.schema.get(records.column_of(source.cursor or ""), "The cursor")
         self.types = dict(records.types)
         self._start = self._end = None
         self._keeps_null_cursors = True

@@ -13,9 +13,10 @@ from airflow_incload.core.cursor import Window, now
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.core.schema import MOMENTS, NUMBERS, ColumnType, Kind
 from airflow_incload.core.stored import tag, untag
 from airflow_incload.core.watermark import Position, digest
+from airflow_incload.sources.inference.rules import Rules
 from airflow_incload.sources.record_source.cursor_values import CursorValues, kind_of, read_text
 from airflow_incload.sources.record_source.in_range import CursorRange, RecordsInRange
 from airflow_incload.sources.record_source.source import RecordSource
@@ -51,6 +52,12 @@ class RecordReader(Reader):
         cursor = (options.cursor, options.cursor_timezone, options.cursor_format, options.cursor_unit)
         return digest(cursor, identity.place, identity.scope, self.server)
 
+    def _records(self, known: dict[str, ColumnType | None]) -> Records:
+        table, widening = self.destination, NUMBERS | MOMENTS
+        loaded = {name: type_ for name, type_ in table.loaded.items() if type_.inferred and type_.kind in widening}
+        cursor, texts = self.options.cursor, table.text_columns
+        return Records(Rules(known=known, loaded=loaded, existing=table.columns, texts=texts, cursor=cursor))
+
     def _take(self, records: Records, since: Any = None, until: Any = None) -> Fetched:
         fetched = self.fetch(records, since, until)
         if records.rows and not records.schema.columns:
@@ -67,7 +74,7 @@ class RecordReader(Reader):
         columns = saved.source_state.get("columns", {})
         if saved.rewound:
             saved = Position(saved.watermark, source_state={"columns": columns})
-        began, records = now(), Records(_recall(columns), self.destination.loaded)
+        began, records = now(), self._records(_recall(columns))
         if self.options.cursor is None:
             self._take(records)
             return Extraction(records.schema, records, Reading(began, complete=True, current=True, rereads=False))
@@ -124,7 +131,7 @@ class RecordReader(Reader):
     def read_window(self, window: Window) -> Extraction:
         if (name := self.options.cursor) is None:
             raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor.")
-        began, records = now(), Records(loaded=self.destination.loaded)
+        began, records = now(), self._records({})
         since, until = self._given(window.start, "The backfill's start"), self._given(window.end, "The backfill's end")
         self._take(records, since, until)
         sides = [f"{name} {sign} {bound}" for sign, bound in ((">=", since), ("<", until)) if bound is not None]

@@ -49,6 +49,8 @@ class SqlSession(TargetSession):
         is_recorded, is_empty = state.appends if state else bool(appenders), sentinels.is_empty()
         destination = Destination(
             appenders=appenders,
+            keys=self._table.keys,
+            columns=frozenset(schema.names if schema else ()),
             is_empty=is_empty,
             unrecorded_rows=not (is_recorded or is_empty),
             wants_boundary=bool(state and state.appends and not state.delivered),

@@ -42,7 +42,7 @@ class Read:
                 self.raw += chunk[RAW].to_pylist()
             else:
                 self.rows += zip(*(natural(chunk[c.name], c.type).to_pylist() for c in columns), strict=True)
-                self.origins += chunk[ORIGIN].to_pylist()
+                self.origins += chunk[ORIGIN].to_pylist() if ORIGIN in chunk.schema.names else []
 
 
 @pytest.fixture

@@ -58,11 +58,17 @@ def test_gzip(read):
         read(gzip.compress(CLEAN.encode())[:-9], "a.csv.gz")
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
-def test_a_wrong_encoding_names_the_file_and_the_option(read, encoding):
-    with pytest.raises(DataError, match=r"a\.csv.* is not utf-8 text\. Set encoding"):
-        read(CLEAN.encode(encoding))
-    assert read(encoding=encoding).rows == ROWS
+def test_a_wrong_encoding_names_the_line_and_the_option(read):
+    with pytest.raises(DataError, match=r"a\.csv line 2 is not utf-8 text\. Set encoding"):
+        read(CLEAN.encode("cp1252"))
+    assert read(encoding="cp1252").rows == ROWS
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_unicode_needs_no_option(read, encoding, mark):
+    assert read((mark + CLEAN).encode(encoding)).rows == ROWS
 
 
 def test_empty_text_and_words_for_null_stay_apart(read):
@@ -120,13 +126,11 @@ def test_column_names(read):
         'a"b',
         "50%",
     ]
-    with pytest.raises(DataError, match="more than one column named id"):
-        read("id,ID\n1,2\n")
 
 
 def test_limits(read, monkeypatch):
-    with pytest.raises(DataError, match="2,000 is the most"):
-        read(",".join(f"c{n}" for n in range(2001)) + "\n")
+    with pytest.raises(DataError, match="over 4,096 different fields"):
+        read(",".join(f"c{n}" for n in range(4097)) + "\n")
     monkeypatch.setattr("airflow_incload.sources.files.content.LONGEST_RECORD", 2**20)
     with pytest.raises(DataError, match="record of over 1 MiB"):
         read("id,note\n1," + "x" * 2**21)
@@ -141,6 +145,7 @@ def test_limits(read, monkeypatch):
         {"decimal": ";"},
         {"day_first": "no"},
         {"header": 0},
+        {"earliest_year": 30},
         {"timezone": "Mars"},
         {"types": {"id": "number"}},
     ],

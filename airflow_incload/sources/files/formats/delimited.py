@@ -11,42 +11,48 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice, pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
+from airflow_incload.core.batch import ORIGIN
 from airflow_incload.core.errors import DataError
-from airflow_incload.sources.files.content import LONGEST_RECORD, Content, count_lines
+from airflow_incload.core.prefetch import prefetched
+from airflow_incload.core.schema import Kind
+from airflow_incload.sources.cells import Cells, Written, guessed
+from airflow_incload.sources.files.content import LONGEST_RECORD, Content, count_lines, numbered
 from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, HeaderRow, SheetRow, find_header
-from airflow_incload.sources.files.piece import BrokenLine, Piece, Written, numbered
+from airflow_incload.sources.records import Broken, Records
 
 _SAMPLE_BYTES = 2**17
 _DELIMITERS = ",;\t|"
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _QUOTED = rb'"(?:[^"]++|"")*+'
+_WRITTEN = {",": Written.AMID_COMMAS, ";": Written.AMID_SEMICOLONS}
 
 
-def read(content: Content) -> Iterator[Piece]:
-    table = _sniff(content)
+def read(content: Content, records: Records) -> None:
+    if (table := _sniff(content)) is None:
+        _take_blank(content)
+        return
+    blocks, header = table.blocks(content), table.header
+    text, written = guessed(Kind.TEXT), _WRITTEN.get(table.delimiter, Written.FIELD)
+    for numbers, arrays, broken in prefetched(blocks) if (content.file.size or 0) > 2**20 else blocks:
+        for number, record in broken.items():
+            records.add(record, f"{content.file.name} line {number}")
+        origins, *arrays = header.data(records, content.origins("line", numbers), arrays)
+        named = header.named(arrays).items()
+        records.add_columns({name: Cells(arrays[at], text, written=written) for at, name in named}, {ORIGIN: origins})
+
+
+def _take_blank(content: Content) -> None:
     for block in content.lines():
-        if table is None:
-            _take_blank(content, block)
-            continue
-        content.decode(block)
-        above = 0
-        for _ in range(table.header_end - content.line + 1):
-            above = _line_at(block, above).end()
-        content.take(above)
-        yield table.piece(content, block[above:])
-
-
-def _take_blank(content: Content, block: bytes) -> None:
-    if re.search(rf'[^\s"{_DELIMITERS}]', content.decode(block)):
-        raise DataError(f"{content.file.name} has no header where one should be. Check header; nothing was loaded.")
-    content.take(len(block))
+        if re.search(rf'[^\s"{_DELIMITERS}]', block.decode()):
+            raise DataError(f"{content.file.name} has no header where one should be. Check header; nothing was loaded.")
+        content.take(len(block))
 
 
 def _line_at(block: bytes, at: int) -> re.Match[bytes]:
@@ -57,17 +63,20 @@ def _line_at(block: bytes, at: int) -> re.Match[bytes]:
 
 def _sniff(content: Content) -> _Table | None:
     options, head = content.options, content.peek(_SAMPLE_BYTES)
-    if b"\0" in head[:4]:  # as UTF-16 has
-        raise content.misencoded(content.file.name)
     sample, delimiter = head.decode(errors="replace"), options.delimiter
     if told := re.match(r"sep=(.)\r?\n", sample):  # Excel's own note
         sample, delimiter = "\n" + sample[told.end() :], delimiter or told[1]
     usual = "\t" if content.format == "tsv" else ","
     delimiter = delimiter or _delimiter(_below_titles(sample, options.header_line)) or usual
     rows = _rows(sample, delimiter, SAMPLE_ROWS + (options.header_line or 0))
-    if (first := find_header(rows, options)) is None:
+    if (first := find_header(content.file.name, rows, options)) is None:
         return None
-    return _Table(delimiter, HeaderRow.of(content.file.name, first, rows, options), first, sample)
+    header, below = HeaderRow(content.file.name, first, rows, options), rows[rows.index(first) + 1 : -1] or rows[-1:]
+    # R's write.table quotes the names of the rows, and has no cell for them in the header.
+    is_short = all(len(row.cells) == len(header.cells) + 1 and row.cells[-1] for row in below)
+    if is_short and re.match(r'".*"\r?\n"', sample):
+        header.cells.insert(0, "")
+    return _Table(delimiter, header, first, sample)
 
 
 def _below_titles(sample: str, header_line: int | None) -> list[str]:
@@ -112,7 +121,7 @@ class _Sorted:
 
     good: list[bytes] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
-    broken: list[BrokenLine] = field(default_factory=list)
+    broken: dict[int, Broken] = field(default_factory=dict)
     end: int = 0
 
 
@@ -140,20 +149,22 @@ class _Table:
         bare = rf"(?m)^{gap}|{gap}{gap}|{gap}\r?$|{gap}\d|^\d"
         return bool(re.search(r'"-?[\d.,]*\d"', sample)) and not re.search(bare, re.sub(r'"[^"]*"', "q", sample))
 
-    def piece(self, content: Content, block: bytes) -> Piece:
-        """Takes the block's records from the content, as far as they are whole."""
-        first = content.line
-        if (arrays := self._parse_regular(block)) is not None:
-            content.take(len(block))
-            numbers, broken = numbered(first, len(arrays[0])), []
-        else:
-            records = self._sort(content, block)
-            content.take(records.end)
-            arrays = self._parse(b"\n".join([*records.good, b""]))
-            numbers, broken = pa.array(records.numbers, pa.int64()), records.broken
-        form = Written.AMID_SEMICOLONS if self.delimiter == ";" else Written.UNTOLD
-        piece = self.header.piece(numbers, arrays, [form] * self.width, "line")
-        return replace(piece, broken=[*broken, *piece.broken])
+    def blocks(self, content: Content) -> Iterator[tuple[pa.Array, list[pa.Array], dict[int, Broken]]]:
+        """The line numbers and columns of the good records, and the broken ones, as far as records are whole."""
+        for block in content.lines():
+            above = 0
+            for _ in range(self.header_end - content.line + 1):
+                above = _line_at(block, above).end()
+            content.take(above)
+            block, first = block[above:], content.line
+            if (arrays := self._parse_regular(block)) is not None:
+                content.take(len(block), len(arrays[0]))
+                yield numbered(first, len(arrays[0])), arrays, {}
+            else:
+                records = self._sort(content, block)
+                content.take(records.end)
+                arrays = self._parse(b"\n".join([*records.good, b""]))
+                yield pa.array(records.numbers, pa.int64()), arrays, records.broken
 
     def _parse_regular(self, block: bytes) -> list[pa.Array] | None:
         """The short way, for a block with one good record on each line."""
@@ -219,7 +230,7 @@ class _Table:
             reason = f"has {len(cells)} field{'s' * (len(cells) > 1)} where the header has {self.width}"
         else:
             match, reason = _line_at(block, at), "has a quote that is not closed, or text after a closing quote"
-        records.broken.append(BrokenLine(line, reason, match[0].decode().rstrip("\r\n")))
+        records.broken[line] = Broken(reason, match[0].decode().rstrip("\r\n"))
         return match
 
     def _cells(self, record: bytes) -> list[bytes]:

@@ -1,35 +1,42 @@
-"""Excel workbooks. Cells become the text that a CSV file would have."""
+"""Excel workbooks. Each cell has its own type."""
 
 from __future__ import annotations
 
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from datetime import datetime, time
+from contextlib import closing, suppress
+from datetime import datetime, time, timedelta
+from functools import cache
 from itertools import chain, islice
 from typing import Any
 from zipfile import BadZipFile
 
 import pyarrow as pa
 
+from airflow_incload.core.batch import CHUNK_BYTES, ORIGIN
 from airflow_incload.core.errors import ConfigError, IncloadError, require
 from airflow_incload.core.run import log
-from airflow_incload.sources.cells import Digits
+from airflow_incload.sources.cells import Digits, Written, of_values
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, HeaderRow, SheetRow, find_header
-from airflow_incload.sources.files.piece import Piece, Written, check_width
+from airflow_incload.sources.records import Broken, Records
 
-_CELLS_IN_A_PIECE = 100_000
-_DAMAGE = (BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError, SyntaxError)  # the last is for bad XML
+_DAMAGE = (BadZipFile, zlib.error, OSError, EOFError, LookupError, ValueError, SyntaxError)  # the last is for bad XML
+_ESCAPE = re.compile("_x(00[01][0-9A-Fa-f]|005F)_")
+"""Of a control character, or of an underscore that would begin one."""
 
 
-def read(content: Content) -> Iterator[Piece]:
+class _Formula(str):
+    """One whose result was not saved."""
+
+
+def read(content: Content, records: Records) -> None:
     openpyxl = require("openpyxl", "excel")
     with content.copy() as copy:
         try:
             with closing(openpyxl.load_workbook(copy, read_only=True, data_only=True)) as workbook:
-                yield from _pieces(content, _rows(_sheet(content, workbook)))
+                _read(content, _rows(_sheet(content, workbook)), records)
         except IncloadError:
             raise
         except _DAMAGE as error:
@@ -38,8 +45,6 @@ def read(content: Content) -> Iterator[Piece]:
 
 def _sheet(content: Content, workbook: Any) -> Any:
     file, wanted, sheets = content.file.name, content.options.sheet, workbook.worksheets
-    for sheet in sheets:
-        sheet.reset_dimensions()  # some writers state too few rows, and the rest would be lost
     if wanted:
         found = [sheet for sheet in sheets if sheet.title.lower() == wanted.lower()]
     else:
@@ -59,47 +64,77 @@ def _has_table(sheet: Any) -> bool:
 
 
 def _rows(sheet: Any) -> Iterator[SheetRow]:
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        texts = [_text(cell) for cell in cells]
-        while texts and not texts[-1]:
-            texts.pop()
-        if texts:
-            yield SheetRow(number, texts)
+    """By openpyxl's parser, since its sheets give a formula without a result as an empty cell."""
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+
+    @cache
+    def number_format(style: int) -> str:
+        with suppress(IndexError):  # some writers name styles that they do not define
+            return str(ReadOnlyCell(sheet, 1, 1, None, style_id=style).number_format)
+        return ""
+
+    class Parser(WorkSheetParser):
+        def parse_cell(self, element: Any) -> Any:
+            cell = super().parse_cell(element)
+            if cell["value"] is None and cell["data_type"] != "str" and element.find(FORMULA_TAG) is not None:
+                return cell["column"], _Formula(f"={element.findtext(FORMULA_TAG)}")
+            return cell["column"], _value(cell["value"], number_format(cell["style_id"] or 0))
+
+    book = sheet.parent
+    with sheet._get_source() as xml:
+        parser = Parser(xml, sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        for number, cells in parser.parse():
+            if filled := {column: value for column, value in cells if value is not None}:
+                values = list(map(filled.get, range(1, max(filled) + 1)))
+                yield SheetRow(number, ["" if value is None else str(value) for value in values], values)
 
 
-def _text(cell: Any) -> str:
-    match value := cell.value:
-        case None:
-            return ""
-        case bool():
-            return str(value).lower()
-        case int() if re.fullmatch("00+", cell.number_format):  # 7, shown as 007
-            return f"{value:0{len(cell.number_format)}}"
-        case int() | float():
-            return Digits(value)
-        case datetime() if value.time() == time() and "h" not in cell.number_format.lower():
-            return str(value.date())
-    return str(value)
+def _value(value: Any, number_format: str) -> Any:
+    match value:
+        case str():
+            return _ESCAPE.sub(lambda code: chr(int(code[1], 16)), value) or None
+        case int() | float() if not isinstance(value, bool):
+            if isinstance(value, float) and not (value.is_integer() and abs(value) < 1e16):
+                return Digits(value)
+            shows_zeros = re.fullmatch("00+", number_format)  # 7, shown as 007
+            return f"{int(value):0{len(number_format)}}" if shows_zeros else Digits(int(value))
+        case datetime() if value.time() == time() and "h" not in number_format.lower():
+            return value.date()
+    return str(value) if isinstance(value, timedelta) else value
 
 
-def _pieces(content: Content, rows: Iterator[SheetRow]) -> Iterator[Piece]:
+def _read(content: Content, rows: Iterator[SheetRow], records: Records) -> None:
+    from openpyxl.utils import get_column_letter
+
     name, options = content.file.name, content.options
     sample = list(islice(rows, SAMPLE_ROWS + (options.header_line or 0)))
-    if (first := find_header(sample, options, ragged=True)) is None:
+    if (first := find_header(name, sample, options)) is None:
         return
-    header = HeaderRow.of(name, first, sample, options)
-    below = (row for row in chain(sample, rows) if row.number > header.number)
-    size = _CELLS_IN_A_PIECE // len(header.cells)
-    yield _piece(name, header, list(islice(below, size)))
-    while some := list(islice(below, size)):
-        yield _piece(name, header, some)
+    header, waiting, size = HeaderRow(name, first, sample, options), list[SheetRow](), 0
+    for row in (row for row in chain(sample, rows) if row.number > header.number):
+        if _Formula in map(type, row.values):
+            cell = f"{get_column_letter([*map(type, row.values)].index(_Formula) + 1)}{row.number}"
+            reason = f"has a formula without a result in {cell}. Open and save the workbook, which computes it"
+            records.add(Broken(reason, ",".join(row.cells)), f"{name} row {row.number}")
+            continue
+        if size >= CHUNK_BYTES:
+            _add(content, header, waiting, records)
+            waiting, size = [], 0
+        waiting.append(row)
+        size += sum(map(len, row.cells)) + 32 * max(len(row.cells), len(header.cells))
+    _add(content, header, waiting, records)
 
 
-def _piece(file: str, header: HeaderRow, rows: Sequence[SheetRow]) -> Piece:
-    width = max([len(header.cells), *(len(row.cells) for row in rows)])
-    check_width(file, width)
-    columns = [[row.cells[at] or None if at < len(row.cells) else None for row in rows] for at in range(width)]
-    forms = [Written.NUMBERS if Digits in map(type, cells) else Written.UNTOLD for cells in columns]
-    whole = HeaderRow([*header.cells, *[""] * (width - len(header.cells))], header.number)
-    numbers = pa.array([row.number for row in rows], pa.int64())
-    return whole.piece(numbers, [pa.array(cells, pa.string()) for cells in columns], forms, "row")
+def _add(content: Content, header: HeaderRow, rows: Sequence[SheetRow], records: Records) -> None:
+    header.widen(max((len(row.cells) for row in rows), default=0))
+    places = range(len(header.cells))
+    texts = [pa.array([row.cells[at] if at < len(row.cells) else "" for row in rows], pa.string()) for at in places]
+    origins = content.origins("row", pa.array([row.number for row in rows], pa.int64()))
+    origins, kept, *texts = header.data(records, origins, texts, pa.array(range(len(rows)), pa.int64()))
+    values = [rows[at].values for at in kept.to_pylist()]
+    columns = {
+        name: of_values([row[at] if at < len(row) else None for row in values], Written.CELL)
+        for at, name in header.named(texts).items()
+    }
+    records.add_columns(columns, {ORIGIN: origins})

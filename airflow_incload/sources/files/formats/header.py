@@ -1,11 +1,10 @@
-"""Finds the header among the first rows of a CSV file or a sheet, below any title."""
+"""Finds the header among the first rows of a CSV file or a sheet. A row is left out only if it shows to be a title."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,11 +12,14 @@ import pyarrow.compute as pc
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import log
 from airflow_incload.sources.files.options import Options
-from airflow_incload.sources.files.piece import BrokenLine, Piece, Written, check_width
+from airflow_incload.sources.names import header_names
+from airflow_incload.sources.records import Broken, Records, check_width
 
 SAMPLE_ROWS = 100
 _MOST_TITLE_ROWS = 20
 _VALUE = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
+_DATUM = re.compile(rf"{_VALUE.pattern}|true|false|na|n/a|nan|null|none|#.+|-", re.IGNORECASE)
+_PERIOD = re.compile(r"(19|20)\d\d\b.*")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -25,85 +27,104 @@ class SheetRow(NamedTuple):
     number: int
     cells: Sequence[str]
     """For a sheet, up to the last one that is filled."""
+    values: Sequence[Any] = ()
+    """A sheet's, with their types."""
 
     @property
-    def filled(self) -> list[str]:
-        return [text for cell in self.cells if (text := cell.strip())]
+    def filled(self) -> dict[int, str]:
+        return {at: text for at, cell in enumerate(self.cells) if (text := cell.strip())}
 
 
-def find_header(rows: Sequence[SheetRow], options: Options, *, ragged: bool = False) -> SheetRow | None:
-    """The header, or for files without one the first row. In ``ragged`` rows, empty cells at the end are left out."""
+def find_header(file: str, rows: Sequence[SheetRow], options: Options) -> SheetRow | None:
+    """The header, or for files without one the first row."""
     rows = [row for row in rows if row.filled and row.number >= (options.header_line or 0)]
     if not rows or options.header_line or options.column_names:
         return next(iter(rows), None)
+    at = _first_full(rows)
+    above, row, below = rows[:at], rows[at], rows[at + 1 :]
+    data = [text for text in row.filled.values() if _DATUM.fullmatch(text)]
+    if not above or (not data and _heads_values(row, below)):
+        return row
+    # pandas and R leave the first cell blank, above the names of the rows.
+    if min(above[-1].filled) > min(row.filled) and max(above[-1].filled) >= max(row.filled):
+        return above[-1]
+    gap = row.number - above[-1].number
+    is_shorter = not row.values and len(above[-1].cells) < len(row.cells) - bool(data)
+    if gap > (below[0].number - row.number if below else 1) or is_shorter:
+        return row
+    if len(above) == 1 and not all(map(_PERIOD.fullmatch, data)):
+        return above[0]
+    raise DataError(
+        f"{file}: the header may be line {above[-1].number}, with blank names, or line {row.number}, below a title. "
+        "Set header to its line; nothing was loaded."
+    )
+
+
+def _first_full(rows: Sequence[SheetRow]) -> int:
+    """The place of the first row that fills the table's width, if those above it are as sparse as titles are."""
     widest_above = 0
     for at, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-        width, filled, below = len(row.cells), len(row.filled), rows[at + 1 :]
-        fitting = sum(len(other.cells) <= width if ragged else len(other.cells) == width for other in below)
-        under_titles = filled > widest_above and widest_above <= max(2, filled / 2) and bool(below)
-        names = filled > max(1, width / 2) and not _VALUE.fullmatch(row.filled[0])
+        width, filled, below = len(row.cells), list(row.filled.values()), rows[at + 1 :]
+        fitting = sum(len(other.cells) <= width if row.values else len(other.cells) == width for other in below)
+        under_titles = len(filled) > widest_above and widest_above <= max(2, len(filled) / 2) and bool(below)
+        is_full = len(filled) > max(1, (width - min(row.filled)) / 2)
         # A caption such as "Exported: 2024-03-01" has a value, where a header has names.
-        caption = filled == 2 and _VALUE.fullmatch(row.filled[1]) and below and len(below[0].filled) > 2
-        if under_titles and names and not caption and fitting * 2 >= len(below):
-            return row
-        if filled > 1 and _VALUE.fullmatch(row.filled[0]):
+        caption = len(filled) == 2 and _VALUE.fullmatch(filled[1]) and below and len(below[0].filled) > 2
+        if len(filled) > 1 and _VALUE.fullmatch(filled[0]):
             break
-        widest_above = max(widest_above, filled)
-    return rows[0]
+        if under_titles and is_full and not caption and fitting * 2 >= len(below):
+            return at
+        widest_above = max(widest_above, len(filled))
+    return 0
 
 
-@dataclass(frozen=True)
+def _heads_values(row: SheetRow, below: Sequence[SheetRow]) -> bool:
+    """Whether some column has a word in this row, and mostly numbers or dates below it."""
+    columns = ([text for other in below if (text := other.filled.get(at))] for at in row.filled)
+    return any(sum(bool(_DATUM.fullmatch(text)) for text in texts) * 2 > len(texts) for texts in columns)
+
+
 class HeaderRow:
-    cells: Sequence[str]
-    """Empty for a column without a name."""
-    number: int
-    """Of its line. 0 if the file has none."""
-
-    @classmethod
-    def of(cls, file: str, row: SheetRow, sample: Sequence[SheetRow], options: Options) -> HeaderRow:
-        check_width(file, len(row.cells))
-        cells = [cell.strip() for cell in options.column_names or row.cells]
-        if not (options.column_names or options.header_line):
-            if _VALUE.fullmatch(row.filled[0]):
-                raise DataError(
-                    f"{file} line {row.number} begins with {row.filled[0]!r}, which looks like a value and not a "
-                    "column's name. Set header to the header's line, or to a list of names if there is none; "
-                    "nothing was loaded."
-                )
-            if any(above.filled for above in sample if above.number < row.number):
-                log.info("%s: the header is on line %s, and the lines above it are left out", file, row.number)
-        folded = [cell.lower() for cell in cells if cell]
-        if len(set(folded)) < len(folded):
+    def __init__(self, file: str, row: SheetRow, sample: Sequence[SheetRow], options: Options) -> None:
+        self.file, self.cells = file, [cell.strip() for cell in options.column_names or row.cells]
+        self.number = 0 if options.column_names else row.number
+        """Of its line. 0 if the file has none."""
+        self._names: dict[int, str] = {}
+        self.widen(0)
+        if options.column_names or options.header_line:
+            return
+        if _VALUE.fullmatch(first := next(iter(row.filled.values()))):
             raise DataError(
-                f"{file} has more than one column named {max(folded, key=folded.count)}. Rename one, or set header "
-                "if that line is not the header; nothing was loaded."
+                f"{file} line {row.number} begins with {first!r}, which looks like a value and not a column's name. "
+                "Set header to the header's line, or to a list of names if there is none; nothing was loaded."
             )
-        return cls(cells, 0 if options.column_names else row.number)
+        if any(above.filled for above in sample if above.number < row.number):
+            log.info("%s: the header is on line %s, and the lines above it are left out", file, row.number)
 
-    def piece(self, numbers: pa.Array, arrays: Sequence[pa.Array], forms: Sequence[Written], unit: str) -> Piece:
-        """Without blank rows, repeats of the header, and columns that have neither a name nor a value."""
-        for expected in ([""] * len(arrays), self.cells):
-            if (idle := _rows_equal_to(expected, arrays)) is not None:
-                numbers, *arrays = (array.filter(pc.invert(idle)) for array in (numbers, *arrays))
-        broken = list(_totals(numbers, arrays))
-        if broken:
-            numbers, *arrays = (array[:-1] for array in (numbers, *arrays))
-        names = {
-            at: cell or f"column_{at + 1}"
-            for at, cell in enumerate(self.cells)
-            if cell or _rows_with("", arrays[at]).false_count
-        }
-        columns = {name: arrays[at] for at, name in names.items()}
-        return Piece(numbers, columns, {name: forms[at] for at, name in names.items()}, None, broken, unit)
+    def widen(self, width: int) -> None:
+        self.cells += [""] * (width - len(self.cells))
+        check_width(len(self.cells))
 
+    def data(self, records: Records, origins: pa.Array, texts: Sequence[pa.Array], *more: pa.Array) -> list[pa.Array]:
+        """``origins``, ``more`` and ``texts`` without blank rows, repeats of the header and a closing row of totals."""
+        arrays, skip = [origins, *more, *texts], 1 + len(more)
+        for expected in ([""] * len(texts), self.cells):
+            if (idle := _rows_equal_to(expected, arrays[skip:])) is not None:
+                arrays = [array.filter(pc.invert(idle)) for array in arrays]
+        if len(arrays[0]) > 1:  # totals would turn the first column, of ids or dates, into text
+            above, label = (cell or "" for cell in arrays[skip][-2:].to_pylist())
+            if _TOTAL.fullmatch(label.strip()) and _VALUE.fullmatch(above.strip()):
+                raw = ",".join(array[-1].as_py() or "" for array in arrays[skip:])
+                records.add(Broken("is a row of totals", raw), arrays[0][-1].as_py())
+                arrays = [array[:-1] for array in arrays]
+        return arrays
 
-def _totals(numbers: pa.Array, arrays: Sequence[pa.Array]) -> Iterator[BrokenLine]:
-    """A last row that sums up the others would turn the first column, of ids or dates, into text."""
-    if len(numbers) > 1:
-        above, label = (cell or "" for cell in arrays[0][-2:].to_pylist())
-        if _TOTAL.fullmatch(label.strip()) and _VALUE.fullmatch(above.strip()):
-            raw = ",".join(array[-1].as_py() or "" for array in arrays)
-            yield BrokenLine(numbers[-1].as_py(), "is a row of totals", raw)
+    def named(self, texts: Sequence[pa.Array]) -> dict[int, str]:
+        """By place, without the columns that have had neither a name nor a value."""
+        places = {at for at, cell in enumerate(self.cells) if cell or _rows_with("", texts[at]).false_count}
+        if not places <= self._names.keys():
+            self._names = header_names(self.file, self.cells, places | self._names.keys())
+        return self._names
 
 
 def _rows_with(text: str, array: pa.Array) -> pa.Array:

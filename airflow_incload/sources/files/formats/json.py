@@ -4,123 +4,47 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
 from typing import Any
 
-import pyarrow as pa
-
-from airflow_incload.core.batch import CHUNK_BYTES
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.schema import ColumnType, Kind
-from airflow_incload.sources.cells import Digits, to_json
+from airflow_incload.sources.cells import Digits, json_constant
 from airflow_incload.sources.files.content import LONGEST_RECORD, Content
-from airflow_incload.sources.files.piece import BrokenLine, Piece, Written, check_width
+from airflow_incload.sources.flatten import Flattener
+from airflow_incload.sources.records import Broken, Records
 
 _SPACE = re.compile(r"\s*")
-_CELLS_IN_A_PIECE = 200_000
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_DECODER = json.JSONDecoder(parse_float=Digits, parse_int=Digits, parse_constant=Digits)
+_DECODER = json.JSONDecoder(parse_float=Digits, parse_int=Digits, parse_constant=json_constant)
 
 
-def read_lines(content: Content) -> Iterator[Piece]:
-    records = _Records(content.file.name, "line")
+def read(content: Content, records: Records, flatten: Flattener | None) -> None:
+    by_line = content.format == "jsonl"
+    place = f"{content.file.name} {'line' if by_line else 'record'}"
+    for number, (value, text) in _lines(content) if by_line else enumerate(_Document(content).records(), 1):
+        if isinstance(value, dict):
+            record, may_be_malformed = flatten(value) if flatten else value, "\\u" in text and _SURROGATE.search(text)
+            records.add_parsed(record, f"{place} {number}", len(text), may_be_malformed=bool(may_be_malformed))
+        else:
+            broken = value if isinstance(value, Broken) else Broken("is not a JSON object", text)
+            records.add(broken, f"{place} {number}")
+
+
+def _lines(content: Content) -> Iterator[tuple[int, tuple[Any, str]]]:
     for block in content.lines():
         end = len(block)
-        content.decode(block)
         for number, line in enumerate(block.splitlines(keepends=True), content.line):
             if not (text := line.decode().strip()):
                 continue
             try:
-                records.add(number, _DECODER.decode(text), text)
+                value = _DECODER.decode(text)
             except (ValueError, RecursionError) as error:
                 if not line.endswith((b"\n", b"\r")) and content.may_grow:
                     end -= len(line)
-                else:
-                    records.broken.append(BrokenLine(number, f"is not JSON: {getattr(error, 'msg', 'too deep')}", text))
-            if records.full:
-                yield records.piece()
+                    break
+                value = Broken(f"is not JSON: {getattr(error, 'msg', 'too deep')}", text)
+            yield number, (value, text)
         content.take(end)
-    yield records.piece()
-
-
-def read_document(content: Content) -> Iterator[Piece]:
-    records = _Records(content.file.name, "record")
-    for number, (value, text) in enumerate(_Document(content).records(), 1):
-        records.add(number, value, text)
-        if records.full:
-            yield records.piece()
-    yield records.piece()
-
-
-class _Records:
-    """Gathers records into pieces."""
-
-    def __init__(self, file: str, unit: str) -> None:
-        self.file, self.unit = file, unit
-        self._clear()
-
-    def _clear(self) -> None:
-        self.broken: list[BrokenLine] = []
-        self._good: list[dict[str, Any]] = []
-        self._numbers: list[int] = []
-        self._names: set[str] = set()
-        self._size = 0
-
-    @property
-    def full(self) -> bool:
-        cells = len(self._good) * len(self._names) + len(self.broken)
-        return self._size >= CHUNK_BYTES or cells >= _CELLS_IN_A_PIECE
-
-    def add(self, number: int, value: Any, text: str) -> None:
-        self._size += len(text)
-        if not isinstance(value, dict):
-            self.broken.append(BrokenLine(number, "is not a JSON object", text))
-        elif "\\u" in text and _SURROGATE.search(text) and re.search("[\ud800-\udfff]", to_json(value)):
-            self.broken.append(BrokenLine(number, "has half of a surrogate pair, which is no character", text))
-        else:
-            self._good.append(value)
-            self._numbers.append(number)
-            self._names.update(value)
-
-    def piece(self) -> Piece:
-        check_width(self.file, len(self._names))
-        records, columns, forms, omitted = self._good, {}, {}, {}
-        if len({name.lower() for name in self._names}) < len(self._names):
-            records = self._in_one_case(records)
-        names = dict.fromkeys(chain.from_iterable(records))
-        ragged = any(len(record) < len(names) for record in records)
-        for name in names:
-            columns[name], forms[name] = _column([record.get(name) for record in records])
-            if ragged and any(lacking := [name not in record for record in records]):
-                omitted[name] = pa.array(lacking)
-        piece = Piece(pa.array(self._numbers, pa.int64()), columns, forms, omitted, self.broken, self.unit)
-        self._clear()
-        return piece
-
-    def _in_one_case(self, records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-        spellings: dict[str, str] = {}
-        normalised, numbers, self._numbers = [], self._numbers, []
-        for number, record in zip(numbers, records, strict=True):
-            fields = {spellings.setdefault(name.lower(), name): value for name, value in record.items()}
-            if len(fields) < len(record):
-                self.broken.append(
-                    BrokenLine(number, "has two fields whose names differ only by case", to_json(record))
-                )
-            else:
-                normalised.append(fields)
-                self._numbers.append(number)
-        return normalised
-
-
-def _column(values: list[Any]) -> tuple[pa.Array, Written | ColumnType]:
-    classes = set(map(type, values)) - {type(None)}
-    if classes & {dict, list}:
-        return pa.array([None if v is None else to_json(v) for v in values], pa.string()), ColumnType(Kind.JSON)
-    if bool in classes:
-        values = [str(value).lower() if isinstance(value, bool) else value for value in values]
-    form = Written.NUMBERS if Digits in classes else Written.STRINGS if classes == {str} else Written.UNTOLD
-    return pa.array(values, pa.string()), form
 
 
 class _Document:

@@ -2,37 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import chain
+from typing import IO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from airflow_incload.core.batch import CHUNK_BYTES
+from airflow_incload.core.batch import ORIGIN
+from airflow_incload.core.schema import BIGINT, ColumnType, Kind
+from airflow_incload.core.values import as_text
 from airflow_incload.sources import cells
-from airflow_incload.sources.files.content import Content
-from airflow_incload.sources.files.piece import Piece, Written, numbered
+from airflow_incload.sources.files.content import Content, joined, numbered
+from airflow_incload.sources.names import header_names
+from airflow_incload.sources.records import Records
 
-_MOST_ROWS = 32_768
+_ROWS = 64
+"""Taken at a time. Nothing in a file tells how large its next rows are, once a dictionary's values are put in."""
 
 
-def read(content: Content) -> Iterator[Piece]:
+def read(content: Content, records: Records) -> None:
     with content.copy() as copy:
         try:
-            yield from _pieces(pq.ParquetFile(copy, pre_buffer=False, buffer_size=2**18))
+            _read(content, copy, records)
         except (pa.ArrowException, OSError) as error:
             raise content.file.unreadable("Parquet", error) from None
 
 
-def _pieces(parquet: pq.ParquetFile) -> Iterator[Piece]:
-    schema, facts = parquet.schema_arrow, parquet.metadata
-    cells.check_names(schema.names)
-    size = sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups))
-    rows = min(_MOST_ROWS, 1 + CHUNK_BYTES * facts.num_rows // (size + 1))
-    first, empty = 1, pa.RecordBatch.from_pylist([], schema)  # a file without rows has columns too
-    for batch in chain([empty], parquet.iter_batches(rows, use_threads=False)):
-        found = {name: cells.of_array(name, batch[name], inferred=False) for name in schema.names}
-        columns = {name: each.array if each.type else each.array.cast(pa.string()) for name, each in found.items()}
-        forms = {name: each.type or Written.UNTOLD for name, each in found.items()}
-        yield Piece(numbered(first, batch.num_rows), columns, forms, unit="row")
-        first += batch.num_rows
+def _open(copy: IO[bytes], unit: str) -> pq.ParquetFile:
+    return pq.ParquetFile(copy, pre_buffer=False, buffer_size=2**18, coerce_int96_timestamp_unit=unit)
+
+
+def _read(content: Content, copy: IO[bytes], records: Records) -> None:
+    """Spark's and Hive's INT96 times have more years than 64 bits of nanoseconds, so they are read twice."""
+    parquet, first = _open(copy, "us"), 1
+    schema = parquet.schema_arrow
+    names = list(header_names(content.file.name, schema.names, range(len(schema))).values())
+    int96 = [column.path for column in parquet.schema if column.physical_type == "INT96" and column.path in names]
+    batches = parquet.iter_batches(_ROWS, use_threads=False)
+    if int96:
+        pairs = zip(batches, _open(copy, "ns").iter_batches(_ROWS, columns=int96, use_threads=False), strict=True)
+        batches = (pa.record_batch([*batch.columns, *finer.columns], [*names, *int96]) for batch, finer in pairs)
+    records.add_columns({name: _cells(name, pa.nulls(0, each.type)) for name, each in zip(names, schema, strict=True)})
+    for batch in joined(batches):
+        for rows in cells.slices(cells.row_sizes(batch)):
+            arrays = batch[rows].columns
+            nanoseconds = dict(zip(int96, arrays[len(names) :], strict=True))
+            columns = {name: _cells(name, arrays[at], nanoseconds.get(name)) for at, name in enumerate(names)}
+            records.add_columns(columns, {ORIGIN: content.origins("row", numbered(first, len(arrays[0])))})
+            first += len(arrays[0])
+
+
+def _cells(name: str, array: pa.Array, nanoseconds: pa.Array | None = None) -> cells.Cells:
+    if nanoseconds is not None:  # both sides wrap around alike
+        rest = pc.subtract(nanoseconds.view(pa.int64()), pc.multiply(array.view(pa.int64()), 1000))
+        if pc.max(rest).as_py():
+            text = pc.binary_join_element_wise(as_text(array), pc.utf8_lpad(as_text(rest), 3, "0"), "")
+            return cells.Cells(text, ColumnType(Kind.TIMESTAMP, scale=9))
+    found = cells.of_array(name, array, inferred=False)
+    return cells.Cells(found.array.cast(pa.int64()), BIGINT) if found.type and BIGINT.holds(found.type) else found

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from airflow_incload.core.schema import BIGINT, ColumnType, Kind
 from airflow_incload.core.values import MISFIT, each
+from airflow_incload.sources.inference.rules import Conventions
 
 _MOST_DIGITS = 38
 _LEAST_WHOLE_DIGITS = 10
@@ -16,6 +17,10 @@ _LEAST_WHOLE_DIGITS = 10
 
 # A zero or a plus sign in front marks a code or a telephone number, which is text.
 PLAIN = {".": r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d+)$", ",": r"^(0|-?[1-9]\d*)$"}
+AS_TYPED = r"^-?\d+\.(\d?|\d{3,})0$|[eE]"
+"""A sheet would have made 1.1 of 1.10, and 100000 of 1e5, had they been meant as numbers."""
+NO_LIST = r"\d[^\d,]\d{3},\d|,\d{3}\.\d|,0\d$|^[-(].*,\d\d?\)?$"
+"""Numbers with a comma that cannot be a list, as 2,2 can."""
 _MINUS = "\N{MINUS SIGN}"
 
 
@@ -33,26 +38,50 @@ def _pattern(point: str, thousands: str) -> str:
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
-def respell(values: pa.Array, point: str) -> pa.Array:
+def respell(values: pa.Array, point: str, _: Conventions) -> pa.Array:
     """Plain digits with a decimal point, and NULL for what is no number."""
     numbers = pc.if_else(pc.match_substring_regex(values, _PATTERNS[point]), values, None)
     numbers = pc.replace_substring_regex(numbers, rf"^[({_MINUS}](.*)|^(.*)-$", r"-\1\2")
     numbers = pc.replace_substring(pc.replace_substring_regex(numbers, rf"[^\deE+{point}-]", ""), point, ".")
-    odd = pc.match_substring_regex(numbers, r"[eE]|^-?\.|^-0$").fill_null(False)
-    if not odd.true_count:
-        return numbers
-    plain = each(numbers.filter(odd), lambda text: format(Decimal(text) or abs(Decimal(text)), "f"), pa.string())
-    return pc.replace_with_mask(numbers, odd, plain)
+    return _replaced(numbers, pc.match_substring_regex(numbers, r"[eE]|^-?\.|^-0$"))
 
 
-def measure(numbers: pa.Array) -> ColumnType:
-    """The type that holds these plain numbers exactly. That is never a float."""
+def measure(numbers: pa.Array) -> set[ColumnType]:
+    """The type that holds these plain numbers exactly, if there are any. That is never a float."""
+    if numbers.null_count == len(numbers):
+        return set()
     lengths, points = pc.binary_length(numbers), pc.find_substring(numbers, ".")
     whole = pc.less(points, 0)
     if not whole.false_count and ((longest := pc.max(lengths).as_py()) < 19 or _fit_64_bits(numbers)):
-        return ColumnType(Kind.INTEGER, 32) if longest < 10 else BIGINT  # the first fits any column of decimals
+        return {ColumnType(Kind.INTEGER, 32) if longest < 10 else BIGINT}  # the first fits any column of decimals
     scale = pc.max(pc.if_else(whole, 0, pc.subtract(lengths, pc.add(points, 1)))).as_py()
-    return decimal(max(pc.max(pc.if_else(whole, lengths, points)).as_py(), _LEAST_WHOLE_DIGITS), scale)
+    return {decimal(max(pc.max(pc.if_else(whole, lengths, points)).as_py(), _LEAST_WHOLE_DIGITS), scale)}
+
+
+def measure_stated(text: pa.Array, floats: bool) -> tuple[set[ColumnType], bool]:
+    """For numbers as programs print them. Also tells whether these, like those before, all have a float's digits."""
+    text = text.filter(pc.match_substring_regex(text, r"^-?[\d.]+([eE][+-]?\d+)?$"))
+    if pc.match_substring_regex(text, r"[eE][+-]?\d{4}").true_count:
+        return {ColumnType(Kind.DECIMAL)}, False
+    scientific = pc.match_substring(text, "e", ignore_case=True)
+    if floats:
+        long = text.filter(pc.or_(scientific, pc.greater(pc.binary_length(text), 15))).unique()
+        floats = all(Decimal(repr(float(number))) == Decimal(number) for number in long.to_pylist())
+    return measure(_replaced(text, scientific)), floats
+
+
+def whole(text: pa.Array) -> pa.Array:
+    """Whole numbers such as 7.0 and 1e3 as integers are written."""
+    text = _replaced(text, pc.match_substring_regex(text, r"^(-0|-?\d+(\.\d+)?[eE][+-]?\d\d?)$"))
+    return pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
+
+
+def _replaced(numbers: pa.Array, odd: pa.Array) -> pa.Array:
+    """With plain digits where ``odd`` is true."""
+    if not (odd := odd.fill_null(False)).true_count:
+        return numbers
+    plain = each(numbers.filter(odd), lambda text: format(Decimal(text) or abs(Decimal(text)), "f"), pa.string())
+    return pc.replace_with_mask(numbers, odd, plain)
 
 
 def decimal(whole_digits: int, scale: int) -> ColumnType:

@@ -10,11 +10,13 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_incload.core.cursor import now
 from airflow_incload.core.schema import TIMESTAMP, ColumnType, Kind
-from airflow_incload.core.values import each
+from airflow_incload.core.values import MISFIT, each
+from airflow_incload.sources.inference.rules import Conventions
 
 _ISO_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
-_ISO = rf"^{_ISO_DATE}([T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{{1,6}})?(Z|[+-]\d\d(:?\d\d)?)?)?$"
+ISO = rf"^{_ISO_DATE}([T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{{1,6}})?(Z|[+-]\d\d(:?\d\d)?)?)?$"
 _ZONED = r":\d\d(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)$"
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -37,22 +39,41 @@ _CLOCK = re.compile(
 )
 
 DAY_FIRST, MONTH_FIRST = "day first", "month first"
-PLAIN = {DAY_FIRST: _ISO, MONTH_FIRST: _ISO}
+PLAIN = {DAY_FIRST: ISO, MONTH_FIRST: ISO}
+_EARLIEST_YEAR = 1969  # as strptime has it
 
 
-def respell(values: pa.Array, order: str) -> pa.Array:
+def respell(values: pa.Array, order: str, options: Conventions) -> pa.Array:
     """ISO text, and NULL for what is no date.
 
     The 30th of February passes, for the load to reject: it should not turn its column into text.
     """
-    distinct = values.dictionary_encode()
-    return each(distinct.dictionary, lambda text: _moment(text.lower(), order), pa.string()).take(distinct.indices)
+    distinct, earliest = values.dictionary_encode(), options.earliest_year or _EARLIEST_YEAR
+    plain = each(distinct.dictionary, lambda text: _moment(text.lower(), order, earliest), pa.string())
+    return plain.take(distinct.indices)
 
 
-def _moment(text: str, order: str) -> str | None:
+def doubtful_year(values: pa.Array, plain: pa.Array) -> int:
+    """The place of the first year of two digits that was read as one beyond the next, or -1."""
+    years = pc.utf8_slice_codeunits(plain, 0, 4)
+    late = pc.indices_nonzero(pc.greater(years, str(now().year + 1)))
+    rows = zip(late.to_pylist(), years.take(late).to_pylist(), values.take(late).to_pylist(), strict=True)
+    return next((row for row, year, value in rows if year not in value), -1)
+
+
+def are_iso(text: pa.Array) -> bool:
+    if pc.match_substring_regex(text, ISO).false_count:
+        return False
+    try:
+        return bool(pc.min(pc.utf8_slice_codeunits(text, 0, 10).cast(pa.date32())).as_py())
+    except MISFIT:  # the 30th of February, or the year 0
+        return False
+
+
+def _moment(text: str, order: str, earliest: int) -> str | None:
     if ":" not in text:
-        return _date(text, order)
-    if not (clock := _CLOCK.search(text)) or not (date := _date(text[: clock.start()], order)):
+        return _date(text, order, earliest)
+    if not (clock := _CLOCK.search(text)) or not (date := _date(text[: clock.start()], order, earliest)):
         return None
     hour = int(clock["hour"])
     if hour > (12 if clock["half"] else 23):
@@ -65,7 +86,7 @@ def _moment(text: str, order: str) -> str | None:
 
 
 @lru_cache(8192)
-def _date(text: str, order: str) -> str | None:
+def _date(text: str, order: str, earliest: int) -> str | None:
     if not (match := next(filter(None, (pattern.fullmatch(text) for pattern in _DATES)), None)):
         return None
     parts = match.groupdict()
@@ -75,19 +96,25 @@ def _date(text: str, order: str) -> str | None:
     year, day = int(parts["year"]), int(parts["day"])
     month = int(parts["month"]) if parts["month"].isdigit() else _MONTH_NUMBERS.get(parts["month"], 0)
     if len(parts["year"]) == 2:
-        year += 1900 if year >= 69 else 2000  # as strptime has it
+        year = earliest + (year - earliest) % 100
     return f"{year:04}-{month:02}-{day:02}" if 1 <= month <= 12 and 1 <= day <= 31 else None
 
 
-def measure(moments: pa.Array) -> ColumnType:
-    longest = pc.max(pc.binary_length(moments)).as_py()
-    if longest == len("2024-03-01"):
-        return ColumnType(Kind.DATE)
-    if longest == len("2024-03-01 10:00:00"):
-        return TIMESTAMP
-    zoned = pc.match_substring_regex(moments, _ZONED).true_count
+def measure(moments: pa.Array) -> set[ColumnType]:
+    """Two types where only some have a zone."""
+    if (longest := pc.max(pc.binary_length(moments)).as_py()) is None:
+        return set()
+    if longest <= len("2024-03-01 10:00:00"):
+        return {ColumnType(Kind.DATE) if longest == len("2024-03-01") else TIMESTAMP}
+    zoned = pc.match_substring_regex(moments, _ZONED)
     finer = longest > len("2024-03-01 10:00:00.123456") and pc.match_substring_regex(moments, r"\.\d{7}").true_count
-    return ColumnType(Kind.TIMESTAMPTZ if zoned else Kind.TIMESTAMP, scale=9 if finer else 6)
+    counts = {Kind.TIMESTAMPTZ: zoned.true_count, Kind.TIMESTAMP: zoned.false_count}
+    return {ColumnType(kind, scale=9 if finer else 6) for kind, count in counts.items() if count}
+
+
+def without_padding(moments: pa.Array) -> pa.Array:
+    """Nanoseconds that are all zeros would not fit a column of microseconds."""
+    return pc.replace_substring_regex(moments, r"(:\d\d\.\d{6})000\b", r"\1")
 
 
 def in_zone(moments: pa.Array, name: str) -> pa.Array:

@@ -1,0 +1,1 @@
+"""The one type inference: for files, APIs and Python records."""

@@ -1,0 +1,189 @@
+"""Settles a column's type from all of its values, in any order, and turns them into that type.
+
+A type that the source states is kept. Text becomes another type only if every value is one of that type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.errors import DataError
+from airflow_incload.core.run import log
+from airflow_incload.core.schema import BIGINT, DOUBLE, MOMENTS, NUMBERS, TEXT, ColumnType, Kind
+from airflow_incload.core.values import MISFIT, arrow_type, as_text, convert, each, is_text
+from airflow_incload.sources.cells import Cells, Sort, Written, to_json
+from airflow_incload.sources.inference import moments, numbers
+from airflow_incload.sources.inference.rules import Conventions, Rules
+from airflow_incload.sources.inference.text import IsoScan, TextScan, present
+
+_FLOAT_SCALE = 15
+"""A number with this many digits after the point was most likely printed from a float, and the next has more."""
+_PARSED_HERE = (Kind.INTEGER, Kind.FLOAT, Kind.BOOLEAN, Kind.DATE)
+"""Other kinds go on as text, so that a text column of the target gets ``1.5`` and not ``1.50``."""
+_LOOKS_TYPED = r"^([-+(]?(0|[1-9]\d*)([.,]\d+)*\)?|\d+[-/.]\d+[-/.]\d+([ T][\d:.Z+-]+)?|(?i:true|false))$"
+_MOST_STRAYS = 1000
+_QUOTED = (Written.TYPED, Written.STRING)
+"""Text that is a string in a column of JSON. Other text is JSON already."""
+
+
+def wider(one: ColumnType, other: ColumnType) -> ColumnType | None:
+    """A type for the values of both, if they are alike enough to have one."""
+    if one.holds(other) or other.holds(one):
+        return one if one.holds(other) else other
+    kinds, scale = {one.kind, other.kind}, max(one.scale or 0, other.scale or 0)
+    if kinds <= MOMENTS:
+        return ColumnType(Kind.TIMESTAMPTZ if Kind.TIMESTAMPTZ in kinds else Kind.TIMESTAMP, scale=scale)
+    if kinds <= NUMBERS:
+        return DOUBLE if Kind.FLOAT in kinds else numbers.decimal(max(one.whole_digits, other.whole_digits), scale)
+    return None
+
+
+class Guess:
+    """Shown every value of a column, file by file, it gives the column's type.
+
+    :param sorts: Those of its values.
+    :param hint: The type that the source states for it where it has no values.
+    """
+
+    def __init__(self, name: str, fields: Collection[str], sorts: set[Sort], hint: ColumnType | None, rules: Rules):
+        self.name, self.sorts, self.hint, self.rules = name, sorts, hint, rules
+        self.options = rules.conventions or Conventions()
+        self.declared = rules.declared(name, *fields)
+        self.is_cursor = (rules.cursor or "").lower() in map(str.lower, (name, *fields))
+        self.stated = {type_ for type_, written in sorts if written is Written.TYPED}
+        known = rules.known.get(name) or rules.loaded.get(name)
+        self.known = known and replace(known, inferred=False)
+        """The target has a column for it, so it may grow but not change its kind."""
+        if rules.conventions is None:  # a record source works out for itself what its cursor's text means
+            is_verbatim = self.is_cursor or name.lower() in rules.texts
+            self.known = TEXT if is_verbatim and len(self.stated) < len(sorts) else self.known
+        elif name.lower() in rules.texts and not self.is_cursor:  # as text, 10 would come before 9
+            self.declared = self.declared or TEXT
+        self.expected = self.declared or self.known
+        self.scans: dict[int, IsoScan | TextScan] = {}
+        """Of its text, by file."""
+        self._found = {replace(type_, inferred=False) for type_ in self.stated}
+        self._measures = not self.declared and self._needs_digits()
+        self._found -= {type_ for type_ in self._found if self._measures and _is_measured(type_)}
+        self._floats = True
+        """Every stated number is written with the same digits as the nearest float."""
+        self._like, self._unlike, self._stray = 0, 0, ""
+
+    def _needs_digits(self) -> bool:
+        types = {type_ for type_ in (*self._found, self.known) if type_ and type_.kind in NUMBERS}
+        return len(types) > 1 or any(t.inferred and t.kind is Kind.DECIMAL and not t.size for t in self.stated)
+
+    def see(self, cells: Cells, file: int, origins: pa.Array | None) -> None:
+        array = cells.array
+        if cells.type is None or array.null_count == len(array) or self.expected == TEXT:
+            return
+        if cells.written is not Written.TYPED:
+            if file not in self.scans:
+                self.scans[file] = self._scan(cells.written)
+            (scan := self.scans[file]).see(array, origins)
+            may_surprise = not self.expected and (self.stated or cells.written.is_untyped)
+            if isinstance(scan, TextScan) and may_surprise and self._unlike <= _MOST_STRAYS:
+                self._count_strays(array, scan, origins)
+        elif self._measures and _is_measured(cells.type):
+            types, self._floats = numbers.measure_stated(as_text(array), self._floats)
+            self._found |= types
+
+    def _scan(self, written: Written) -> IsoScan | TextScan:
+        is_told = self.expected or self.is_cursor or self.options.day_first is not None
+        if written is Written.STRING and not (self.rules.conventions and is_told):
+            return IsoScan(self.expected)
+        return TextScan(self.name, written, self.expected, {type_.kind for type_ in self.stated}, self.options)
+
+    def settle(self, file: int, others: Collection[Guess]) -> None:
+        if file in self.scans:
+            self._found |= self.scans[file].settle(other.scans.get(file) for other in others)
+
+    def settled(self) -> ColumnType | None:
+        """None if it has had no value, and nothing else tells."""
+        if len(self.sorts) == len(self.stated) == 1 and not self.rules.conventions:
+            [stated] = self.stated
+            if not stated.inferred:  # it stands whatever came before, and the target rules on the change
+                return stated
+        if not (self.sorts or self.declared):
+            hint = self.hint if self.hint and not self.hint.inferred else None
+            return self.rules.known.get(self.name) or self.rules.loaded.get(self.name) or hint
+        kinds = {type_.kind for type_ in (self.expected, *(type_ for type_, _ in self.sorts)) if type_}
+        if Kind.BINARY in kinds and len(kinds) > 1:
+            raise DataError(f"The column {self.name} mixes {' and '.join(sorted(kinds))} values; nothing was loaded.")
+        type_ = self.declared or self._common()
+        if type_.kind is Kind.TIMESTAMP and self.options.timezone and not self.declared:
+            type_ = replace(type_, kind=Kind.TIMESTAMPTZ)
+        if BIGINT.holds(type_) and (self._measures or self.scans):
+            type_ = BIGINT
+        if type_ == TEXT and self._like and self._unlike <= min(self._like, _MOST_STRAYS):
+            why = f"{self._stray}: the value there is unlike others" if self._stray else "Its values differ in form"
+            log.warning("%s, so %s is text", why, self.name)
+        return replace(type_, inferred=True)
+
+    def _common(self) -> ColumnType:
+        types = [*filter(None, [self.known]), *sorted(self._found, key=repr)]
+        kinds = {type_.kind for type_ in types}
+        if not types:  # the values are all such as NaN, or all such as NA
+            return DOUBLE if self.stated else TEXT
+        if self.known:
+            return reduce(lambda one, other: wider(one, other) or one, types)
+        if kinds <= NUMBERS and self._measures and self._floats and not self.scans:
+            has_floats = any(type_.kind is Kind.FLOAT for type_ in self.stated)
+            is_long = any((t.scale or 0) >= _FLOAT_SCALE or (not t.size and t.kind is Kind.DECIMAL) for t in types)
+            if (has_floats or is_long) and all(map(_is_measured, self.stated)):
+                return DOUBLE
+        if Kind.JSON in kinds and all(written in _QUOTED for _, written in self.sorts):
+            return ColumnType(Kind.JSON)
+        if Kind.TIMESTAMPTZ in kinds and len(kinds) > 1 and not self.options.timezone:
+            return TEXT  # a time without a zone is no instant
+        return reduce(lambda one, other: wider(one, other) or TEXT, types)
+
+    def _count_strays(self, text: pa.Array, scan: TextScan, origins: pa.Array) -> None:
+        """Count the values that do and do not look like numbers, dates or booleans, for a warning."""
+        values = text if scan.is_plain and not scan.is_text else present(text)
+        like = pc.match_substring_regex(values, _LOOKS_TYPED) if scan.is_text else None
+        strays = 0 if like is None else like.false_count
+        self._like, self._unlike = self._like + len(values) - values.null_count - strays, self._unlike + strays
+        self._stray = self._stray or (origins[pc.index(like, False).as_py()].as_py() if strays else "")
+
+    @property
+    def respells(self) -> bool:
+        return any(isinstance(s, TextScan) and not (s.is_plain or s.is_text) for s in self.scans.values())
+
+    def typed(self, cells: Cells, file: int, type_: ColumnType) -> pa.Array:
+        """Values that are not of the type become text, for the target to rule on."""
+        array, stated = cells.array, cells.type
+        if stated is None or array.null_count == len(array):
+            return pa.nulls(len(array), arrow_type(type_))
+        if type_.kind is Kind.JSON and stated.kind is not Kind.JSON and not (self.declared and is_text(array)):
+            is_json = is_text(array) and (stated.kind in NUMBERS or cells.written not in _QUOTED)
+            return array if is_json else each(array, to_json, pa.string())
+        if cells.written is not Written.TYPED:
+            array = self.scans[file].plain(array) if type_.kind is not Kind.TEXT and file in self.scans else array
+        elif stated == type_:
+            return array
+        elif stated.kind is not type_.kind and not ({stated.kind, type_.kind} <= NUMBERS - {Kind.DECIMAL}):
+            array = as_text(array)  # a cast would take a time without a zone as UTC, and true as 1
+        return _converted(array, type_, self.options.timezone)
+
+
+def _is_measured(type_: ColumnType) -> bool:
+    """Whether its values tell how many digits it needs. A decimal with limits tells that itself."""
+    return type_.kind in NUMBERS and not (type_.kind is Kind.DECIMAL and type_.size)
+
+
+def _converted(array: pa.Array, type_: ColumnType, timezone: str | None) -> pa.Array:
+    if is_text(array) and timezone and type_.kind is Kind.TIMESTAMPTZ:
+        return moments.in_zone(moments.without_padding(array), timezone)
+    if is_text(array) and type_.kind not in _PARSED_HERE:
+        return array
+    try:
+        return convert(array, type_)
+    except MISFIT:
+        text = as_text(array)
+        return numbers.whole(text) if type_.kind is Kind.INTEGER else moments.without_padding(text)

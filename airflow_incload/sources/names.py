@@ -1,0 +1,72 @@
+"""Column names that every engine takes. Each depends on its own spelling, and not on the order of the records."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
+
+from airflow_incload.core.run import log
+from airflow_incload.core.watermark import digest
+
+_LONGEST = 63
+"""In bytes, which is PostgreSQL's limit and the lowest."""
+_OURS = "_incload_"
+_SYSTEM = re.compile(r"tableoid|[xc](min|max)|ctid|db_(row_id|trx_id|roll_ptr)|fts_doc_id", re.IGNORECASE)
+_REFUSED = re.compile(r"[\0\U00010000-\U0010ffff]|\s+$")  # by MySQL
+
+
+def header_names(file: str, cells: Sequence[str], places: Collection[int]) -> dict[int, str]:
+    """The names of the columns in these places. A blank one is named by its place, and a repeat by its turn."""
+    names, taken = dict[int, str](), set(cells)
+    for at in sorted(places):
+        cell = cells[at]
+        numbered = (f"{cell}_{turn}" if cell else f"column_{at + 1}{'_' * (turn - 2)}" for turn in count(2))
+        names[at] = cell if cell and cells.index(cell) == at else next(name for name in numbered if name not in taken)
+        taken.add(names[at])
+    if renamed := [f"column {at + 1} is {name}" for at, name in names.items() if name != cells[at]]:
+        log.info("%s has blank or repeated names: %s", file, ", ".join(renamed))
+    return names
+
+
+def column_names(
+    fields: Iterable[str], apart: Collection[str], filled: Collection[str], known: Iterable[str], table: Collection[str]
+) -> dict[str, str]:
+    """The column of each field. A name that the stream or its table has already stays, whatever is wrong with it.
+
+    :param apart: Names, in lower case, that some record has in two spellings. Otherwise case makes no difference.
+    :param filled: The fields that have a value.
+    """
+    spelt = {name.lower(): name for name in known}
+    kept = {*known, *(name for name in table if name.lower() not in spelt)}
+    in_use = {name.lower() for name in kept if not name.startswith(_OURS)}
+    names, groups = dict.fromkeys(fields, ""), defaultdict(list)
+    for field in names:
+        names[field] = own if (own := _tagged(field, "case")) in kept else _fitting(field, in_use)
+        groups[names[field].lower()].append(field)
+    for folded, group in groups.items():
+        first = max(group, key=lambda field: (field in kept, field))
+        name = names[first] if names[first] in kept else spelt.get(folded, names[first])
+        for field in group:
+            collides = field.lower() in apart if field.lower() == first.lower() else field in filled and first in filled
+            own = field if field in kept else _tagged(field, "case")
+            names[field] = own if field != first and (collides or field in kept) else name
+    if renamed := [f"{field!r} is {name}" for field, name in names.items() if name.lower() != field.lower()]:
+        log.info("Some names cannot be a column's: %s", ", ".join(renamed))
+    return names
+
+
+def _fitting(name: str, in_use: Collection[str]) -> str:
+    if name.lower() in in_use:
+        return name
+    if _SYSTEM.fullmatch(name):
+        return f"{name}_"
+    is_unfit = not name or len(name.encode()) > _LONGEST or _REFUSED.search(name) or name.lower().startswith(_OURS)
+    return _tagged(name, None) if is_unfit else name
+
+
+def _tagged(name: str, case: str | None) -> str:
+    """Its start, and a digest of all of it."""
+    start = _REFUSED.sub("", name).lstrip("_").encode()[: _LONGEST - 7].decode(errors="ignore")
+    return f"{start or 'column'}_{digest(name if case else name.lower(), case, length=6)}"
