@@ -17,6 +17,7 @@ from airflow_incload.cli.progress import ProgressBar
 from airflow_incload.core.cursor import Window, now
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.run import Caller, Run, log, new_id
+from airflow_incload.jobs.attempts import full_disk_named
 from airflow_incload.jobs.supervise import supervise
 from airflow_incload.pipeline import steps
 from airflow_incload.pipeline.plan import TablePlan, load_pipeline
@@ -60,9 +61,10 @@ def _step(arguments: argparse.Namespace) -> Step:
 def _report(run: Run, plan: TablePlan, step: Step, bar: ProgressBar, out: TextIO | None) -> dict[str, Any]:
     report: dict[str, Any] = {"name": plan.name, "ok": True}
     try:
-        for outcome in step(run, rendered(plan, run)):
-            report |= {**outcome.fields, "ok": report["ok"] and outcome.ok}
-            bar.say(outcome.text, out)
+        with full_disk_named():
+            for outcome in step(run, rendered(plan, run)):
+                report |= {**outcome.fields, "ok": report["ok"] and outcome.ok}
+                bar.say(outcome.text, out)
     except Exception as error:
         if os.environ.get("INCLOAD_DEBUG"):
             raise

@@ -15,7 +15,7 @@ class TransientError(IncloadError):
 
 
 class LockTimeoutError(TransientError):
-    """A statement gave up waiting for a lock."""
+    """A statement gave up waiting for a lock, or lost a deadlock. Its job may start over at once."""
 
 
 class CancelledError(TransientError):

@@ -108,6 +108,8 @@ class Reader(ABC):
     """An open source."""
 
     destination = Destination()
+    dataset: Dataset | None = None
+    """Set where an open source knows better than its declaration."""
 
     @property
     @abstractmethod
@@ -122,6 +124,10 @@ class Reader(ABC):
     def recognises(self, other: StreamState) -> bool:
         """Whether that stream read this source, although their origins do not show it."""
         return False
+
+    def doubt(self, position: Position) -> str | None:
+        """Why going on from a saved position could miss rows, so that the read must start from the beginning."""
+        return None
 
     @abstractmethod
     def read(self, position: Position) -> Extraction:
@@ -250,6 +256,10 @@ class TargetSession(ABC):
 
     @abstractmethod
     def status(self, stream: Stream) -> StreamStatus: ...
+
+    @abstractmethod
+    def wait_for_turn(self) -> None:
+        """Return once no load has the table."""
 
     @abstractmethod
     def find_late(self, state: StreamState, keys: Extraction) -> list[Any] | None:

@@ -59,6 +59,8 @@ class LoadResult:
     before: StreamState | None = None
     partition: str | None = None
     source: Dataset | None = None
+    target: Dataset | None = None
+    """Set where the open target knows better than its declaration."""
     repeats: bool = False
     """An earlier try of the same task committed rows, and may have died before it could say so."""
 

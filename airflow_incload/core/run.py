@@ -31,6 +31,9 @@ class Caller:
 
 
 class Run:
+    lock_wait = 600.0
+    """The longest that a job waits for a lock, in seconds."""
+
     def __init__(self, services: Services, caller: Caller | None = None, started_at: datetime | None = None) -> None:
         self.services = services
         self.caller = caller or Caller()
@@ -38,6 +41,10 @@ class Run:
         """The same for all tasks and tries of a DAG run."""
         self.activity = "starting"
         self.rows = 0
+        self.subject = ".".join(filter(None, [self.caller.dag_id, self.caller.task_id]))
+        """What a database's administrator sees in the names of its sessions: the stream, once that is known."""
+        self.transactions: set[object] = set()
+        """Those of its connections that are in a transaction, and so may hold locks."""
         self._cancelled = threading.Event()
         self._interrupts: list[Callable[[], None]] = []
 
@@ -79,6 +86,7 @@ class Run:
         """A run for a side matter, which is cancelled rather than waited for."""
         self.check()
         brief = Run(self.services, self.caller)
+        brief.subject = self.subject
         timer = threading.Timer(seconds, brief.cancel)
         timer.start()
         try:

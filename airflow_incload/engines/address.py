@@ -30,6 +30,16 @@ _LINEAGE = {
 }
 
 
+def dataset_of(url: URL, table: TableName) -> Dataset:
+    backend = url.get_backend_name()
+    if backend in _FILE_BACKENDS:
+        return Dataset(f"{backend}://{Path(url.database or '').resolve()}", str(table))
+    scheme, port, schema = _LINEAGE.get(backend, (backend, None, None))
+    path = [url.database, table.schema or schema] if schema or not port else [table.schema or url.database]
+    address = ":".join(str(part) for part in (url.host, url.port or port) if part)
+    return Dataset(f"{scheme}://{address}", ".".join(filter(None, [*path, table.name])))
+
+
 class SqlConnector(Connector):
     """What SQL sources and targets have in common."""
 
@@ -52,14 +62,7 @@ class SqlConnector(Connector):
         return services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))
 
     def _dataset(self, services: Services, table: TableName) -> Dataset:
-        url = self._endpoint(services).url
-        backend = url.get_backend_name()
-        if backend in _FILE_BACKENDS:
-            return Dataset(f"{backend}://{Path(url.database or '').resolve()}", str(table))
-        scheme, port, schema = _LINEAGE.get(backend, (backend, None, None))
-        path = [url.database, table.schema or schema] if schema or not port else [table.schema or url.database]
-        address = ":".join(str(part) for part in (url.host, url.port or port) if part)
-        return Dataset(f"{scheme}://{address}", ".".join(filter(None, [*path, table.name])))
+        return dataset_of(self._endpoint(services).url, table)
 
     def _identity(self, table: str) -> Identity:
         label = place = self.conn_id or ""

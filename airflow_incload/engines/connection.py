@@ -13,8 +13,8 @@ import sqlalchemy as sa
 from sqlalchemy.sql.expression import ClauseElement
 
 from airflow_incload.core import cursor as cursors
-from airflow_incload.core.errors import IncloadError
-from airflow_incload.core.run import Run
+from airflow_incload.core.errors import IncloadError, LockTimeoutError
+from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint
 from airflow_incload.core.watermark import digest
@@ -23,8 +23,6 @@ from airflow_incload.engines.urls import secrets_in
 
 Statement = ClauseElement | str
 GIVE_WAY_SECONDS = 2
-
-
 SCRATCH_PREFIX = "_incload_tmp_"
 
 
@@ -37,7 +35,8 @@ class Connection(ABC):
 
     def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
         self.endpoint, self.run, self.writable = endpoint, run, writable
-        self.in_transaction = False
+        self.holder: str | None = None
+        """Whom the running statement waits for, as far as is known."""
         self.reading = threading.Lock()
         """Held while a thread reads ahead. The connection must not be closed under it."""
         with self.errors("connect"):
@@ -55,7 +54,40 @@ class Connection(ABC):
         """A driver's error as one of ours, of the class that says whether a retry may help."""
 
     def close(self) -> None:
+        self.in_transaction = False
         self.driver.close()
+
+    @property
+    def in_transaction(self) -> bool:
+        return self in self.run.transactions
+
+    @in_transaction.setter
+    def in_transaction(self, is_open: bool) -> None:
+        self.run.transactions.add(self) if is_open else self.run.transactions.discard(self)
+
+    @property
+    def lock_wait(self) -> float:
+        """How many seconds the next statement may wait for a lock.
+
+        While another connection of the job is in a transaction, this one gives way almost at once. That transaction
+        may hold up an ALTER TABLE, and the application behind it, and no server sees the two as one client's.
+        """
+        return min(GIVE_WAY_SECONDS, self.run.lock_wait) if self.run.transactions - {self} else self.run.lock_wait
+
+    def waits_for(self, holder: str) -> None:
+        self.holder = holder
+        log.warning("%s: waiting for %s", self.name, holder)
+
+    @contextmanager
+    def statement(self, sql: str) -> Iterator[None]:
+        """Around the start of a statement, which is when it may wait for locks."""
+        self.holder = None
+        with self.errors(sql):
+            self._limit_lock_wait()
+            yield
+
+    def _limit_lock_wait(self) -> None:  # noqa: B027
+        """Tell the database of ``lock_wait``."""
 
     @contextmanager
     def errors(self, sql: str) -> Iterator[None]:
@@ -66,6 +98,8 @@ class Connection(ABC):
             self.run.check()
             ours = self._explain(error, sql)
             message = f"{self.name}: {ours}"
+            if isinstance(ours, LockTimeoutError):
+                message += f". It waited for {self.holder}." if self.holder else "."
             if sql == "connect":  # a driver may quote the settings that it could not use
                 for secret in secrets_in(self.endpoint.url.render_as_string(hide_password=False)):
                     message = message.replace(secret, "***")
@@ -81,7 +115,7 @@ class Connection(ABC):
 
     def cursor(self, statement: Statement) -> Any:
         sql, parameters = self.compile(statement)
-        with self.errors(sql):
+        with self.statement(sql):
             cursor = self.driver.cursor()
             cursor.execute(sql, parameters)
         return cursor
@@ -117,13 +151,6 @@ class Connection(ABC):
     def lock(self, name: str) -> None:  # noqa: B027
         """Wait for a lock that lasts as long as the transaction, where transactions can overlap."""
 
-    def give_way(self) -> None:  # noqa: B027
-        """Make this snapshot fail after ``GIVE_WAY_SECONDS`` of waiting for a table, rather than wait on.
-
-        A second session needs this while our first holds the table: it would queue behind an ALTER TABLE that
-        waits for the first, and the server does not see that as a deadlock.
-        """
-
     def begin(self, sql: str) -> None:
         self.rollback()
         self.execute(sql)
@@ -141,7 +168,7 @@ class Connection(ABC):
             self.execute(sql)
 
     def is_same(self, other: Connection) -> bool:
-        """Whether the other connection's queries would give the same rows on this one."""
+        """Whether a write here may run the other connection's query itself."""
         return type(self) is type(other) and self.endpoint.url == other.endpoint.url
 
     def fingerprint(self) -> str:

@@ -26,6 +26,8 @@ class Database:
     """An engine is a subclass that declares its capabilities and its parts, and how it fences late commits."""
 
     can: ClassVar[Capabilities]
+    asks_primary: ClassVar[bool] = False
+    """Its fence can ask a replica's primary."""
     parts: ClassVar[tuple[type[Connection], type[Dialect], type[Catalog], type[Bulk]]]
 
     def __init__(self, sql: Connection) -> None:
@@ -57,8 +59,7 @@ class Database:
         """Whether ``cursor`` names a version that the engine keeps of each row."""
         return False
 
-    def row_versions(self) -> RowVersions:
-        """Start the snapshot for a read by such a cursor."""
+    def row_versions(self, table: Table) -> RowVersions:
         raise NotImplementedError
 
 

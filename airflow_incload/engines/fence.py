@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_incload.core.cursor import Cursor
+from airflow_incload.core.facts import Span
 from airflow_incload.core.schema import Column
 from airflow_incload.core.services import Endpoint
 from airflow_incload.core.watermark import Position
 from airflow_incload.engines.statements import Expr, Query, Table
+
+PASSED = "passed"
+"""In a position's ``source_state``: open transactions that may yet commit rows below its watermark."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Scan:
     cursors: CursorScan | None
     """None when the watermark is the time of the run, and no column's value."""
     primary: Endpoint | None
+    can_go_back: bool = False
+    """A later read could add ``Fence.overdue``."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +51,23 @@ class Fence:
     source_state: dict[str, Any] = field(default_factory=dict)
     also: Expr | None = None
     """Rows to read although they lie below the start."""
+    overdue: Span | None = None
+    """Cursors below the watermark that may have gained rows."""
 
 
-@dataclass(frozen=True)
-class RowVersions:
-    """A cursor that the engine keeps by itself, outside the table's columns."""
+class RowVersions(ABC):
+    """A cursor that the engine keeps by itself, outside a table's columns."""
 
-    watermark: int
-    since: Callable[[int], Expr]
+    basis: dict[str, Any]
+    """What its values rely on, to be saved with them."""
+
+    @abstractmethod
+    def begin(self) -> int:
+        """Start the snapshot, and give the next watermark."""
+
+    @abstractmethod
+    def since(self, version: int) -> Expr: ...
+
+    @abstractmethod
+    def doubt(self, version: int, basis: dict[str, Any]) -> str | None:
+        """Why a saved version may hide rows that were never read."""

@@ -23,6 +23,7 @@ _KEPT, _HELD, _DUPLICATE = range(3)
 def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes", ignore_case: bool = False) -> Staged:
     check_choice("on", on, DedupeOn)
     began, staging = time.monotonic(), Staging(run)
+    run.subject = manifest.header.stream.name
     with target.open(run) as session:
         found = session.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
         dropped = Spool(found.dropped)

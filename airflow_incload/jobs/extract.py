@@ -14,8 +14,9 @@ from airflow_incload.core.facts import Origin
 from airflow_incload.core.ports import Reader, Source, StreamStatus, Target, TargetSession
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log, new_id
-from airflow_incload.core.watermark import Checkpoint, Start, Stream, choose_start, digest
+from airflow_incload.core.watermark import Checkpoint, Position, Start, Stream, choose_start, digest
 from airflow_incload.jobs import checkpoints, without_target
+from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
 
@@ -56,7 +57,8 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
     checkpoint, target = checkpoints.read(run, config.stream), config.target
     if target is None:
         with config.source.open(run) as reader:
-            yield OpenStream(config, reader, without_target.choose_start(checkpoint, reader.definition), checkpoint)
+            start = without_target.choose_start(checkpoint, reader.definition)
+            yield OpenStream(config, reader, _unless_doubted(start, reader), checkpoint)
         return
     with nullcontext(session) if session else target.open(run) as current:
         status = current.status(config.stream)
@@ -70,9 +72,13 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
         can_compare = status.destination.late_keys is not None
         reader.destination = replace(status.destination, find_late=find_late if can_compare else None, **known)
         recognised = _recognised(reader, status)
-        yield OpenStream(
-            config, reader, choose_start(state, checkpoint, reader.definition, status.loss), checkpoint, recognised
-        )
+        start = choose_start(state, checkpoint, reader.definition, status.loss)
+        yield OpenStream(config, reader, _unless_doubted(start, reader), checkpoint, recognised)
+
+
+def _unless_doubted(start: Start, reader: Reader) -> Start:
+    doubt = reader.doubt(start.position)
+    return replace(start, position=Position(), note=doubt) if doubt else start
 
 
 def _recognised(reader: Reader, status: StreamStatus) -> tuple[str, ...]:
@@ -111,7 +117,7 @@ def begin(run: Run, opened: OpenStream, everything: bool = False) -> Batch:
         window=config.window,
         origin=origin,
         recognised=opened.recognised,
-        dataset=config.source.dataset(run.services),
+        dataset=reader.dataset or config.source.dataset(run.services),
     )
     return Batch(header, extraction.chunks)
 
@@ -127,6 +133,10 @@ def log_hold(header: Header) -> None:
 
 
 def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
+    return patiently(run, config.stream.name, lambda: _extract(run, config, everything))
+
+
+def _extract(run: Run, config: StreamConfig, everything: bool) -> Staged:
     began, stream, staging = time.monotonic(), config.stream, Staging(run)
     with opened(run, config) as stream_in:
         batch, folder = begin(run, stream_in, everything), staging.new_folder()

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from itertools import count
+from typing import Any, cast
 
 from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import ConfigError, IncloadError
@@ -17,6 +18,7 @@ from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Stream
 from airflow_incload.jobs import checkpoints
+from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import StreamConfig, begin, log_hold, opened
 from airflow_incload.jobs.staging import Manifest, Staging
 
@@ -25,22 +27,25 @@ def load_source(
     run: Run, config: StreamConfig, options: LoadOptions, transform: Callable[[Any], Any] | None = None
 ) -> LoadResult:
     """Extract and load in one stream, with no files in between."""
-    assert config.target
-    began, stream = time.monotonic(), config.stream
+    target, began, tries = cast("Target", config.target), time.monotonic(), count()
     # What a transform makes of the rows says nothing of the source's types.
     untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if transform else {}
-    with (
-        _failure_recorded(run, config.target, stream),
-        config.target.open(run) as session,
-        opened(run, config, session, mode=options.mode, **untyped) as stream_in,
-    ):
-        batch = begin(run, stream_in, options.mode.reads_everything)
-        if transform:
-            from airflow_incload.jobs.transform import transformed
 
-            batch = transformed(run, batch, transform)
-        result = session.load(batch, options, stream_in.reader)
-    return _finish(run, batch.header, replace(result, seconds=time.monotonic() - began))
+    def attempt() -> tuple[Header, LoadResult]:
+        with target.open(run) as session:
+            if next(tries):  # it gave way, most likely to another load
+                session.wait_for_turn()
+            with opened(run, config, session, mode=options.mode, **untyped) as stream_in:
+                batch = begin(run, stream_in, options.mode.reads_everything)
+                if transform:
+                    from airflow_incload.jobs.transform import transformed
+
+                    batch = transformed(run, batch, transform)
+                return batch.header, session.load(batch, options, stream_in.reader)
+
+    with _failure_recorded(run, target, config.stream):
+        header, result = patiently(run, config.stream.name, attempt)
+    return _finish(run, header, replace(result, seconds=time.monotonic() - began))
 
 
 def load_staged(
@@ -54,12 +59,13 @@ def load_staged(
             "Give the extract and the load the same target; nothing was loaded."
         )
     source = (source or _source_of(header)) if options.deletes else None
-    with (
-        _failure_recorded(run, target, header.stream),
-        target.open(run) as session,
-        source.open(run) if source else nullcontext() as reader,
-    ):
-        result = session.load(Staging(run).batch(manifest), options, reader)
+
+    def attempt() -> LoadResult:
+        with target.open(run) as session, source.open(run) if source else nullcontext() as reader:
+            return session.load(Staging(run).batch(manifest), options, reader)
+
+    with _failure_recorded(run, target, header.stream):
+        result = patiently(run, header.stream.name, attempt)
     return _finish(run, header, result)
 
 

@@ -8,16 +8,19 @@ from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import StreamStatus, Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Position, Stream
+from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import StreamConfig, begin, opened
 
 
 def unread(run: Run, config: StreamConfig) -> tuple[bool, Position]:
     """Whether the source has rows that the stream has not loaded, and the position that says so."""
+    run.subject = config.stream.name
     with opened(run, config) as stream:
         return stream.reader.has_new_rows(stream.start.position), stream.start.position
 
 
 def status(run: Run, target: Target, stream: Stream) -> StreamStatus:
+    run.subject = stream.name
     with target.open(run) as session:
         return session.status(stream)
 
@@ -31,8 +34,12 @@ class Preview:
 
 def preview(run: Run, config: StreamConfig, options: LoadOptions) -> Preview:
     """What a load would read, and do to the table's schema."""
-    assert config.target
-    with opened(run, config, mode=options.mode) as stream:
-        header = begin(run, stream, options.mode.reads_everything).header
-    with config.target.open(run) as session:
-        return Preview(header.reading.range, header.start.note, session.preview(header, options))
+
+    def attempt() -> Preview:
+        assert config.target
+        with opened(run, config, mode=options.mode) as stream:
+            header = begin(run, stream, options.mode.reads_everything).header
+        with config.target.open(run) as session:
+            return Preview(header.reading.range, header.start.note, session.preview(header, options))
+
+    return patiently(run, config.stream.name, attempt)

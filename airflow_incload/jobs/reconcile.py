@@ -6,16 +6,21 @@ from airflow_incload.core.errors import DifferenceError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.results import ReconcileResult
 from airflow_incload.core.run import Run, log
+from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import StreamConfig
 
 
 def reconcile(
     run: Run, config: StreamConfig, repair: bool = False, max_delete_share: float = LoadOptions.max_delete_share
 ) -> ReconcileResult:
-    assert config.target
-    with config.target.open(run) as session, config.source.open(run) as reader:
-        result = session.reconcile(config.stream, reader, repair, max_delete_share)
-        session.record("reconciliation", config.stream, result.as_json())
+    def attempt() -> ReconcileResult:
+        assert config.target
+        with config.target.open(run) as session, config.source.open(run) as reader:
+            result = session.reconcile(config.stream, reader, repair, max_delete_share)
+            session.record("reconciliation", config.stream, result.as_json())
+        return result
+
+    result = patiently(run, config.stream.name, attempt)
     log.info("%s", result)
     return result
 

@@ -32,6 +32,7 @@ def revert_edits(run: Run, target: Target, edits: Edits) -> list[SavedEdit]:
 
 
 def replay_rejects(run: Run, target: Target, stream: Stream) -> list[LoadResult]:
+    run.subject = stream.name
     with target.open(run) as session:
         results = session.replay(stream)
     for result in results:

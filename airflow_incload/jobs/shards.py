@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from airflow_incload.core.batch import Header
+from airflow_incload.core.batch import Header, Shard
 from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.ports import Destination
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log
+from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, log_hold, opened
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
@@ -23,10 +24,14 @@ def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) 
     if config.target is None:
         raise ConfigError("An extract with shards needs a target.")
     staging = Staging(run)
-    with opened(run, config) as stream:
-        batch = begin(run, stream, everything)
-        pieces = stream.reader.split(batch.chunks, shards)
-    header = replace(batch.header, source=config.source.declaration())
+
+    def attempt() -> tuple[Header, list[Shard]]:
+        with opened(run, config) as stream:
+            batch = begin(run, stream, everything)
+            return batch.header, stream.reader.split(batch.chunks, shards)
+
+    header, pieces = patiently(run, config.stream.name, attempt)
+    header = replace(header, source=config.source.declaration())
     log.info("%s: %s, in %s shards", config.stream.source.label, header.reading.range, len(pieces))
     log_hold(header)
     staged = staging.publish(staging.new_folder(), Manifest(header, (), shards=tuple(pieces)))
@@ -36,7 +41,7 @@ def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) 
 
 def read_shard(run: Run, config: StreamConfig, planned: Manifest, number: int, everything: bool = False) -> Staged:
     """Each try writes to a folder of its own, so one that was given up for dead can do no harm."""
-    staging = Staging(run)
+    staging, run.subject = Staging(run), config.stream.name
     with config.source.open(run) as reader:
         reader.destination = Destination(planned=planned.header.reading)
         batch = begin(run, OpenStream(config, reader, replace(planned.header.start, note=None)), everything)

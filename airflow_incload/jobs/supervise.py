@@ -10,9 +10,10 @@ from threading import Thread
 from typing import TypeVar
 
 from airflow_incload.core.run import Run, log
+from airflow_incload.jobs.attempts import full_disk_named
 
 T = TypeVar("T")
-_STOP_SECONDS = 30
+_STOP_SECONDS = 6
 
 
 def log_progress(run: Run, seconds: float) -> None:
@@ -26,21 +27,22 @@ def supervise(
 
     def work() -> None:
         try:
-            outcome.set_result(job())
+            with full_disk_named():
+                outcome.set_result(job())
         except BaseException as error:
             outcome.set_exception(error)
 
     began = reported = time.monotonic()
     Thread(target=contextvars.copy_context().run, args=[work], name="incload-job", daemon=True).start()
     try:
-        while not wait([outcome], min(every, 0.5)).done:
-            if run.cancelled:  # again, for a statement that began just as the last one was cancelled
-                run.cancel()
-            elif (now := time.monotonic()) - reported >= every:
+        while not (wait([outcome], min(every, 0.5)).done or run.cancelled):
+            if (now := time.monotonic()) - reported >= every:
                 report(run, (reported := now) - began)
     finally:
         deadline = time.monotonic() + _STOP_SECONDS
         while not outcome.done() and time.monotonic() < deadline:
-            run.cancel()
+            run.cancel()  # again and again, for a statement that began just as the last one was cancelled
             wait([outcome], 0.5)
+    if not outcome.done():  # it is stuck in a call that nothing interrupts, and runs no statement after that
+        run.check()
     return outcome.result()

@@ -66,7 +66,7 @@ class BaseLoadOperator(JobOperator):
         result = self.load(run, context)
         signals.emit_asset_event(context, self.target, result)
         signals.send_metrics(result)
-        self._lineage = (self.target.dataset(run.services), result)
+        self._lineage = (result.target or self.target.dataset(run.services), result)
         return result.as_json()
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import closing, suppress
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
@@ -12,27 +16,39 @@ from pymysql.constants import CLIENT, FIELD_TYPE
 from pymysql.converters import encoders
 from sqlalchemy.dialects.mysql.base import MySQLDialect
 
-from airflow_incload.core import errors
+from airflow_incload.core.errors import IncloadError, LockTimeoutError
+from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
+from airflow_incload.core.services import Endpoint
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.watermark import digest
-from airflow_incload.engines.connection import GIVE_WAY_SECONDS, Connection
+from airflow_incload.engines.connection import Statement
 from airflow_incload.engines.mysql import settings
+from airflow_incload.engines.mysql.errors import explain
+from airflow_incload.engines.server import ServerConnection
 from airflow_incload.engines.statements import Query
 
-_DENIED = (1044, 1142, 1143, 1227, 1370)
-_MISCONFIGURED = (1045, 1049, 1698, 2026, 3159)
-_TRANSIENT = (0, 1040, 1053, 1114, 1152, 1158, 1159, 1160, 1161, 1213, 1290, 1317, 1412, 1927, 4031)
-_BAD_DATA = (1048, 1062, 1264, 1265, 1292, 1364, 1366, 1406, 1452, 4025)
-_LOCK_TIMEOUT = 1205
+IDLE_SECONDS = 300
+"""The server ends a session that is silent for this long, and so frees the locks of a worker that has vanished."""
 # Only integers are decoded by the driver. It would turn a zero date into None and 25:30 into a timedelta.
 _INTEGER_FIELDS = (FIELD_TYPE.TINY, FIELD_TYPE.SHORT, FIELD_TYPE.INT24, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG)
+# Without the PROCESS privilege, a user sees only its own sessions.
+_SESSION = "SELECT state, user, host, command, time FROM information_schema.processlist WHERE id = %s"
+_ROW_LOCK_WAIT = """SELECT 1 FROM information_schema.innodb_trx
+    WHERE trx_state = 'LOCK WAIT' AND trx_mysql_thread_id = %s"""
+_OLDEST_TRANSACTIONS = """SELECT trx_mysql_thread_id FROM information_schema.innodb_trx
+    WHERE trx_mysql_thread_id NOT IN (%s, connection_id()) ORDER BY trx_started LIMIT 3"""
 
 
-class MySQLConnection(Connection):
+class MySQLConnection(ServerConnection):
     name = "MySQL"
     driver_error = pymysql.Error
     compiler = MySQLDialect(paramstyle="format")
+
+    def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
+        self._lock_wait, self._lock_name = 0, ""
+        self._calls, self._last_call, self._pinging = 0, time.monotonic(), threading.Lock()
+        super().__init__(endpoint, run, writable)
 
     def _open(self) -> pymysql.Connection[Any]:
         conversions: dict[Any, Any] = {**encoders, **dict.fromkeys(_INTEGER_FIELDS, int)}
@@ -42,6 +58,7 @@ class MySQLConnection(Connection):
             autocommit=True,
             conv=conversions,
             client_flag=CLIENT.FOUND_ROWS,
+            program_name=self.application,
         )
 
     def _connect(self) -> pymysql.Connection[Any]:
@@ -51,6 +68,7 @@ class MySQLConnection(Connection):
         self.collation = "utf8mb4_nopad_bin" if self.is_mariadb else "utf8mb4_0900_bin"
         # A slow target must not make the server give up on its reader.
         session = ["time_zone = '+00:00'", "net_write_timeout = 3600", "max_sort_length = 4096"]
+        session.append(f"wait_timeout = {IDLE_SECONDS}")
         if self.writable:
             session.append("sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES'")
         connection.cursor().execute(f"SET {', '.join(session)}")
@@ -60,26 +78,71 @@ class MySQLConnection(Connection):
         # An unfinished streaming result would otherwise be read to its end.
         if result := self.driver._result:
             result.unbuffered_active = False
-        with suppress(pymysql.Error):
-            self.driver.close()
+        with self._pinging, suppress(pymysql.Error):
+            super().close()
 
-    def cancel(self) -> None:
+    def compile(self, statement: Statement) -> tuple[str, Any]:
+        """The process list shows no program's name, but it does show comments."""
+        sql, parameters = super().compile(statement)
+        return f"/* {self.application} */ {sql}", parameters
+
+    def _fileno(self) -> int:
+        return int(self.driver._sock.fileno())
+
+    def _cancel_statement(self) -> None:
         with closing(self._open()) as other:
             other.cursor().execute(f"KILL QUERY {self.driver.thread_id():d}")
 
-    def _explain(self, error: pymysql.Error, sql: str) -> errors.IncloadError:
-        code = error.args[0] if isinstance(error.args[0], int) else 0
-        message = f"{str(error.args[-1]) or 'the connection is lost'} ({code})"
-        if code in _DENIED:
-            needs = "the CREATE TEMPORARY TABLES privilege" if "TEMPORARY" in sql else "that privilege"
-            return errors.PrivilegeError(f"{message}. The user needs {needs}.")
-        if code in _MISCONFIGURED or "CERTIFICATE_VERIFY_FAILED" in message:
-            return errors.ConfigError(message)
-        if code == _LOCK_TIMEOUT:
-            return errors.LockTimeoutError(message)
-        if code in _TRANSIENT or 2000 <= code < 3000:
-            return errors.TransientError(message)
-        return errors.DataError(message) if code in _BAD_DATA else errors.PermanentError(message)
+    @contextmanager
+    def errors(self, sql: str) -> Iterator[None]:
+        with self._pinging:
+            self._calls += 1
+        try:
+            with super().errors(sql):
+                yield
+        finally:
+            self._calls, self._last_call = self._calls - 1, time.monotonic()
+
+    def _while_idle(self) -> None:
+        """The server has no keepalives for one session, so a worker that lives says so."""
+        with self._pinging:
+            is_streaming = self.driver._result and self.driver._result.unbuffered_active
+            if not (self._calls or is_streaming) and time.monotonic() - self._last_call > IDLE_SECONDS / 10:
+                self._last_call = time.monotonic()
+                self.driver.cursor().execute("DO 0")
+
+    def _find_holder(self) -> str | None:
+        with closing(self._open()) as other, other.cursor() as cursor:
+
+            def ask(sql: str, value: Any) -> list[Any]:
+                cursor.execute(sql, [value])
+                return list(cursor.fetchall())
+
+            def described(id_: int) -> str:
+                return f"connection {id_}" + "".join(
+                    f" (user {user}, {host}, {command.lower()} for {seconds} s)"
+                    for _, user, host, command, seconds in ask(_SESSION, id_)
+                )
+
+            state = ask(_SESSION, ours := self.driver.thread_id())[0][0] or ""
+            if state == "User lock":
+                return f"another load, in {described(ask('SELECT is_used_lock(%s)', self._lock_name)[0][0])}"
+            suspects, is_blocked = [], "lock" in state.lower()
+            with suppress(pymysql.Error):
+                is_blocked |= bool(ask(_ROW_LOCK_WAIT, ours))
+                suspects = [described(id_) for (id_,) in ask(_OLDEST_TRANSACTIONS, ours)]
+            whose = f"one of {', '.join(suspects)}" if suspects else "another session, which SHOW PROCESSLIST lists"
+            return f"a lock of {whose}" if is_blocked else None
+
+    def _limit_lock_wait(self) -> None:
+        if self._lock_wait != (seconds := math.ceil(self.lock_wait)):
+            names = ("lock_wait_timeout", "innodb_lock_wait_timeout")
+            limits = (f"{name} = CAST(LEAST(@@global.{name}, {seconds}) AS UNSIGNED)" for name in names)
+            self.driver.cursor().execute(f"SET {', '.join(limits)}")
+            self._lock_wait = seconds
+
+    def _explain(self, error: pymysql.Error, sql: str) -> IncloadError:
+        return explain(error, sql)
 
     def _adapt(self, value: Any) -> Any:
         return in_utc(value).replace(tzinfo=None) if isinstance(value, datetime) else value
@@ -96,11 +159,10 @@ class MySQLConnection(Connection):
         self.begin("SET autocommit = 0")
 
     def lock(self, name: str) -> None:
-        while not self.scalar(sa.select(sa.func.get_lock(f"incload_{digest(name)}", 60))):
+        self._lock_name = f"incload_{digest(name)}"
+        if not self.scalar(sa.select(sa.func.get_lock(self._lock_name, math.ceil(self.lock_wait)))):
             self.run.check()
-
-    def give_way(self) -> None:
-        self.execute(f"SET SESSION lock_wait_timeout = {GIVE_WAY_SECONDS}")
+            raise LockTimeoutError(f"MySQL: gave up waiting for {self.holder or 'another load'}, which has {name}.")
 
     def _end(self, sql: str) -> None:
         if self.in_transaction:
@@ -121,6 +183,6 @@ class MySQLConnection(Connection):
 
     def stream(self, query: Query) -> Any:
         cursor = self.driver.cursor(pymysql.cursors.SSCursor)
-        with self.errors("SELECT"):
+        with self.statement("SELECT"):
             cursor.execute(*self.compile(query))
         return cursor

@@ -30,7 +30,6 @@ def fence(db: Database, scan: Scan) -> Fence:
     passed = cursors.query.where(cursor <= bind(candidate))
     with db.open(db.sql.endpoint, db.run, writable=False) as dirty:
         dirty.sql.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
-        dirty.sql.give_way()
         overall = passed.with_only_columns(mark)
         by_cursor = passed.with_only_columns(cursor, mark).group_by(cursor).order_by(cursor)
         try:

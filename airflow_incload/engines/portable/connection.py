@@ -40,7 +40,7 @@ class PortableConnection(Connection):
             for table in self.scratch_tables:
                 sa.Table(table.name, sa.MetaData(), schema=table.schema).drop(self.driver, checkfirst=True)
             self.driver.commit()
-        self.driver.close()
+        super().close()
 
     def cancel(self) -> None:
         driver = self.driver.connection.driver_connection
@@ -66,11 +66,13 @@ class PortableConnection(Connection):
 
     def begin(self, sql: str) -> None:
         self._end("ROLLBACK")
+        self.in_transaction = True
 
     def begin_scratch(self, table: TableName) -> None:
         self.scratch_schema = table.schema
-        self.rollback()
+        self.begin("BEGIN")
 
     def _end(self, sql: str) -> None:
+        self.in_transaction = False
         with self.errors(sql):
             self.driver.commit() if sql == "COMMIT" else self.driver.rollback()

@@ -26,10 +26,10 @@ class PostgresBulk(Bulk):
         alone = not self.sql.in_transaction
         if alone:
             self.sql.begin_read()
+        with self.sql.statement("SELECT"):
+            copy.start_copy_out(self.sql.driver, self.sql.text(Sql("COPY (", query, f") TO STDOUT {form}")))
         with self.sql.errors("SELECT"):
-            for block in copy.copy_out(
-                self.sql.driver, self.sql.text(Sql("COPY (", query, f") TO STDOUT {form}")), size
-            ):
+            for block in copy.copy_out(self.sql.driver, size):
                 yield block
                 self.sql.run.check()
         if alone:
@@ -42,15 +42,10 @@ class PostgresBulk(Bulk):
     def _copy_in(self, table: Table, columns: Sequence[Column], form: str, blocks: Iterator[Any]) -> int:
         names = self.dialect.quote(*(each.name for each in columns))
         sql = self.sql.text(Sql("COPY ", table, f" ({names}) FROM STDIN {form}"))
-        cursor, raw = self.sql.driver.cursor(), self.sql.driver.pgconn
+        cursor = self.sql.driver.cursor()
         with self.sql.errors(sql), cursor.copy(sql) as stream:
-            # Blocking writes, or libpq would buffer all that the server has not taken yet.
-            raw.nonblocking = 0
-            try:
-                for block in blocks:
-                    stream.write(block)
-            finally:
-                raw.nonblocking = 1
+            stream.write(b"")  # or psycopg would add a header of its own
+            copy.send(self.sql.driver, blocks)
         return int(cursor.rowcount)
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:

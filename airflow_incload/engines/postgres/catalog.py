@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -14,10 +16,24 @@ from airflow_incload.engines.postgres import types
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
-_COLUMNS = """SELECT attname, NOT attnotnull, attgenerated <> '', array_position(indkey::int2[], attnum) < indnkeyatts,
+_COLUMNS = """SELECT attname, NOT attnotnull OR attnum IN (
+        SELECT conkey[1] FROM pg_constraint WHERE conrelid = attrelid AND contype = 'n' AND NOT convalidated),
+    attgenerated <> '', array_position(indkey::int2[], attnum) < indnkeyatts,
     array_position(indkey::int2[], attnum), attidentity = 'a', atttypid, atttypmod
     FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
     WHERE attnum > 0 AND NOT attisdropped AND attrelid = to_regclass("""
+_PARTS = """WITH RECURSIVE parts(oid) AS (
+    SELECT to_regclass(%s)::oid UNION SELECT inhrelid FROM pg_inherits JOIN parts ON inhparent = oid)"""
+# Nothing holds a table's children, or a foreign table, to the key and the NOT NULL that are declared.
+_IS_UNENFORCED = """SELECT relkind = 'f' OR relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = oid)
+    FROM pg_class WHERE oid = to_regclass(%s)"""
+# UPDATE and DELETE fail on a published table that has no way to name its rows.
+_KEYLESS = f"""{_PARTS} SELECT oid::regclass::text FROM parts JOIN pg_class c USING (oid)
+    WHERE relkind = 'r' AND relreplident = 'd' AND pg_has_role(relowner, 'USAGE')
+        AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)"""
+_IS_PUBLISHED = f"""{_PARTS} SELECT FROM parts JOIN pg_class USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
+    JOIN pg_publication_tables ON (schemaname, tablename) = (nspname, relname) JOIN pg_publication USING (pubname)
+    WHERE pubupdate OR pubdelete"""
 # Foreign keys are internal triggers. A partition's triggers fire for rows that are written to its parent.
 _INTERCEPTORS = """SELECT EXISTS (SELECT FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
         AND tgrelid IN (SELECT relid FROM pg_partition_tree(c.oid) UNION SELECT c.oid)),
@@ -70,6 +86,12 @@ class PostgresCatalog(Catalog):
         return bool(self.sql.rows(Sql(listed, bind(name.schema), ", ", bind(name.name), ")")))
 
     def describe(self, name: TableName) -> Schema | None:
+        if schema := self._declared(name):
+            columns = (replace(each, type=types.as_on(self.sql.version, each.type)) for each in schema.columns)
+            return replace(schema, columns=tuple(columns))
+        return None
+
+    def _declared(self, name: TableName) -> Schema | None:
         rows = self.sql.rows(Sql(_COLUMNS, self._name(statements.table(name)), ") ORDER BY attnum"))
         if not rows:
             return None
@@ -78,6 +100,38 @@ class PostgresCatalog(Catalog):
         key = sorted((row for row in rows if row[3]), key=lambda row: row[4])
         return Schema(tuple(columns), tuple(row[0] for row in key))
 
+    def describe_source(self, name: TableName) -> Schema | None:
+        schema = self._declared(name)
+        if schema and self._ask(_IS_UNENFORCED, self.sql.text(Sql(statements.table(name))))[0][0]:
+            return Schema(tuple(replace(each, nullable=True) for each in schema.columns), schema.key, unique=False)
+        return schema
+
+    def parts(self, table: Table) -> list[int]:
+        """The oids of the table, its partitions and its children."""
+        return [oid for (oid,) in self._ask(f"{_PARTS} SELECT oid FROM parts ORDER BY 1", self.sql.text(Sql(table)))]
+
+    def _ask(self, sql: str, *values: Any) -> list[Any]:
+        with self.sql.errors("SELECT"):
+            return self.sql.driver.execute(sql, values).fetchall()  # type: ignore[no-any-return]
+
+    def check_target(self, name: TableName) -> None:
+        self._name_rows(statements.table(name))
+
+    def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
+        super().create_table(table, columns, key)
+        if not key:
+            self._name_rows(table)
+
+    def add_key(self, table: Table, key: Sequence[str]) -> None:
+        super().add_key(table, key)
+        self.sql.execute(Sql("ALTER TABLE ", table, " REPLICA IDENTITY DEFAULT"))
+
+    def _name_rows(self, table: Table) -> None:
+        name = self.sql.text(Sql(table))
+        if (keyless := self._ask(_KEYLESS, name)) and self._ask(_IS_PUBLISHED, name):
+            for (part,) in keyless:
+                self.sql.execute(f"ALTER TABLE {part} REPLICA IDENTITY FULL")
+
     def describe_query(self, query: Sql) -> list[Column]:
         cursor = self.sql.cursor(Sql("SELECT * FROM (", query, "\n) q LIMIT 0"))
         result = cursor.pgresult
@@ -85,8 +139,7 @@ class PostgresCatalog(Catalog):
         return [Column(field.name, type_) for field, type_ in zip(cursor.description, kinds, strict=True)]
 
     def _types(self, asked: Sequence[tuple[int, int]]) -> list[ColumnType]:
-        with self.sql.errors("SELECT"):
-            rows = self.sql.driver.execute(_TYPES, [list(each) for each in zip(*asked, strict=True)])
+        rows = self._ask(_TYPES, *map(list, zip(*asked, strict=True)))
         return [types.parse(native, labels) for native, labels in rows]
 
     def analyse(self, table: Table) -> None:
@@ -159,7 +212,7 @@ class PostgresCatalog(Catalog):
         skipped: list[str] = []
         self.sql.driver.add_notice_handler(lambda notice: skipped.append(notice.message_primary or ""))
         method = "VACUUM (FULL, ANALYZE)" if full else "VACUUM (ANALYZE)"
-        self.sql.execute(Sql(f"{method} ", table))
+        self.sql.execute_alone(Sql(f"{method} ", table))
         if refusal := next((text for text in skipped if "skipping" in text), None):
             raise errors.PrivilegeError(f"PostgreSQL: {refusal}. The role needs to own the table, or MAINTAIN.")
         return method

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -13,39 +15,39 @@ from airflow_incload.core import errors
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.watermark import digest
-from airflow_incload.engines.connection import GIVE_WAY_SECONDS, SCRATCH_PREFIX, Connection, Statement
+from airflow_incload.engines.connection import Statement
+from airflow_incload.engines.postgres.errors import explain
+from airflow_incload.engines.server import KEEPALIVE, STOP_SECONDS, UNANSWERED_SECONDS, ServerConnection
 
 READER_MARK = 1_768_842_092
 """An advisory lock that our own read-only snapshots share, so that they do not wait for each other."""
 
-# Set for each transaction rather than the session, which a pooler may swap.
-_SETTINGS = """SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle', 'ISO', true),
-    set_config('IntervalStyle', 'postgres', true), set_config('extra_float_digits', '3', true),
-    set_config('bytea_output', 'hex', true), set_config('jit', 'off', true)"""
+# Set for each transaction rather than the session, which a pooler may swap. Keepalives free the locks of a worker
+# that has vanished.
+_SETTINGS = """SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO'; SET LOCAL IntervalStyle = 'postgres';
+    SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off;
+""" + "".join(f"SET LOCAL tcp_keepalives_{name} = {value};" for name, value in KEEPALIVE.items())
 # By its default costs, the planner would hash the whole table where looking up the batch's keys is faster.
 # A pooled session that has used temporary tables already cannot resize their buffers.
-_WRITE_SETTINGS = """SET LOCAL random_page_cost = 1.1;
+_WRITE_SETTINGS = f"""SET LOCAL random_page_cost = 1.1; SET LOCAL tcp_user_timeout = '{UNANSWERED_SECONDS}s';
     DO 'BEGIN SET LOCAL temp_buffers = 8192; EXCEPTION WHEN invalid_parameter_value THEN NULL; END'"""
-_NEEDS = {
-    "CREATE TEMPORARY": "the TEMPORARY privilege on the database",
-    "CREATE": "the CREATE privilege on the schema",
-    "ALTER": "to own it, to change its columns",
-    f'INSERT INTO "{SCRATCH_PREFIX}': "the SELECT privilege",
-    "INSERT": "the INSERT privilege",
-    'COPY "': "the INSERT privilege",
-    "UPDATE": "the UPDATE privilege",
-    "DELETE": "the DELETE privilege",
-    "": "the SELECT privilege, and USAGE on the schema",
-}
-_TRANSIENT_CLASSES = ("08", "25", "40", "53", "55", "57", "58", "XX")
+# Only its owner and administrators see a session's state. Outside a transaction, a pooler hides our own pid.
+_HOLDERS = """SELECT CASE WHEN holder = 0 THEN 'a prepared transaction' ELSE 'pid ' || holder || ' (' || concat_ws(', ',
+        'user ' || a.usename, nullif(a.application_name, ''), host(a.client_addr),
+        a.state || ' for ' || round(extract(epoch FROM now() - a.state_change)) || ' s') || ')' END
+    FROM (SELECT DISTINCT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity
+        WHERE pid = %s OR application_name = %s AND usename = session_user) holders(holder)
+    LEFT JOIN pg_stat_activity a ON a.pid = holder ORDER BY a.xact_start LIMIT 3"""
 
 
-class PostgresConnection(Connection):
+class PostgresConnection(ServerConnection):
     name = "PostgreSQL"
     driver_error = psycopg.Error
     compiler = PGDialect(paramstyle="format")
+    _lock_timeout = ""
+    """The statement that set it for the open transaction."""
 
-    def _connect(self) -> psycopg.Connection[Any]:
+    def _open(self) -> psycopg.Connection[Any]:
         url = self.endpoint.url
         if self.endpoint.connect:
             connection: psycopg.Connection[Any] = self.endpoint.connect()
@@ -55,29 +57,70 @@ class PostgresConnection(Connection):
         connection.autocommit, connection.row_factory, connection.prepare_threshold = True, tuple_row, None
         # COPY takes no parameters, so psycopg binds values on the client. All statements go that one way.
         connection.cursor_factory = psycopg.ClientCursor
-        connection.execute("SET client_encoding = 'UTF8'")
+        # Poolers carry these two from session to session.
+        name = connection.info.get_parameters().get("application_name") or self.application
+        connection.execute("SET client_encoding = 'UTF8'; SET application_name = %s", [name])
         return connection
 
-    def cancel(self) -> None:
-        self.driver.cancel_safe(timeout=5)
+    def _connect(self) -> psycopg.Connection[Any]:
+        connection = self._open()
+        self.pid = connection.info.backend_pid
+        [(seconds,)] = connection.execute("SELECT extract(epoch FROM current_setting('lock_timeout')::interval)")
+        self._servers_lock_wait = float(seconds) or math.inf
+        return connection
+
+    @property
+    def version(self) -> int:
+        return int(self.driver.info.server_version) // 10_000
+
+    def _fileno(self) -> int:
+        return int(self.driver.fileno())
+
+    def _cancel_statement(self) -> None:
+        self.driver.cancel_safe(timeout=STOP_SECONDS)
+
+    def _find_holder(self) -> str | None:
+        with self._open() as other:
+            holders = other.execute(_HOLDERS, [self.pid, None if self.in_transaction else self.application])
+            return " and ".join(holder for (holder,) in holders) or None
 
     def _explain(self, error: psycopg.Error, sql: str) -> errors.IncloadError:
-        state, diag = error.sqlstate, error.diag
-        parts = [diag.message_primary or str(error).strip(), diag.message_detail, diag.context]
-        message = "; ".join(part[:300] for part in parts if part)
-        if state == "42501":
-            needs = next(need for start, need in _NEEDS.items() if sql.startswith(start))
-            return errors.PrivilegeError(f"{message}. The role needs {needs}.")
-        if state is None:
-            refused = ("authentication failed", "does not exist", "pg_hba.conf", "invalid connection option")
-            lost = isinstance(error, psycopg.OperationalError) and not any(map(message.__contains__, refused))
-            return errors.TransientError(message) if lost else errors.ConfigError(message)
-        if state.startswith(_TRANSIENT_CLASSES):
-            return errors.TransientError(message)
-        return errors.DataError(message) if state.startswith(("22", "23")) else errors.PermanentError(message)
+        return explain(error, sql)
+
+    def _timeout(self, scope: str = "LOCAL") -> str:
+        return f"SET {scope} lock_timeout = {min(self.lock_wait, self._servers_lock_wait) * 1000:.0f}"
+
+    def _limit_lock_wait(self) -> None:
+        if self.in_transaction and self._lock_timeout != (timeout := self._timeout()):
+            self.driver.execute(timeout)
+            self._lock_timeout = timeout
+
+    def cursor(self, statement: Statement) -> Any:
+        if self.in_transaction or (isinstance(statement, str) and statement in ("COMMIT", "ROLLBACK")):
+            return super().cursor(statement)
+        sql, parameters = self.compile(statement)
+        with self.statement(sql):  # sent together, the two are one transaction
+            cursor = self.driver.execute(f"{self._timeout()}; {sql}", parameters)
+        cursor.nextset()
+        return cursor
+
+    def execute_alone(self, statement: Statement) -> None:
+        """For VACUUM, which cannot run in a transaction."""
+        super().cursor(self._timeout("SESSION"))
+        try:
+            super().cursor(statement)
+        finally:
+            with suppress(psycopg.Error):
+                self.driver.execute("RESET lock_timeout")
 
     def begin(self, sql: str) -> None:
-        super().begin(f"{sql}; {_SETTINGS}")
+        self.rollback()
+        self._lock_timeout = self._timeout()
+        cursor = super().cursor(f"{sql}; {_SETTINGS} {self._lock_timeout}; SELECT pg_backend_pid()")
+        self.in_transaction = True
+        while cursor.nextset():
+            pass
+        [(self.pid,)] = cursor
 
     def begin_read(self) -> None:
         mark = f"SELECT pg_advisory_xact_lock_shared({READER_MARK}, 1)"
@@ -89,9 +132,6 @@ class PostgresConnection(Connection):
 
     def lock(self, name: str) -> None:
         self.execute(f"SELECT pg_advisory_xact_lock({int(digest('incload', name, length=15), 16)})")
-
-    def give_way(self) -> None:
-        self.execute(f"SET LOCAL lock_timeout = '{GIVE_WAY_SECONDS}s'")
 
     def text(self, statement: Statement) -> str:
         return str(self.driver.cursor().mogrify(*self.compile(statement)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import count
+import select
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import psycopg
 import pyarrow as pa
 from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGconn
 from pyarrow import csv
 
 from airflow_incload.core.values import as_text, each
@@ -16,31 +17,62 @@ from airflow_incload.core.values import as_text, each
 OUT_FORMAT = r"(FORMAT csv, NULL '\N')"
 IN_FORMAT = "(FORMAT csv)"
 BINARY = "(FORMAT binary)"
+_PIECE_BYTES = 2**17
 
 
-def copy_out(connection: psycopg.Connection[Any], sql: str, size: int) -> Iterator[tuple[bytearray, int]]:
-    """Whole rows and their count, about ``size`` bytes at a time. psycopg's own loop is four times slower."""
-    raw = connection.pgconn
-    result = raw.exec_(sql.encode())
+def start_copy_out(connection: psycopg.Connection[Any], sql: str) -> None:
+    result = connection.pgconn.exec_(sql.encode())
     if result.status != ExecStatus.COPY_OUT:
         raise psycopg.errors.error_from_result(result)
-    next_row, length = raw.get_copy_data, 0
-    while length >= 0:
-        block = bytearray()
-        for rows in count():  # noqa: B007
-            length, row = next_row(0)
-            if length < 0:
-                break
+
+
+def copy_out(connection: psycopg.Connection[Any], size: int) -> Iterator[tuple[bytearray, int]]:
+    """Whole rows and their count, about ``size`` bytes at a time. psycopg's own loop is four times slower."""
+    raw, block, rows = connection.pgconn, bytearray(), 0
+    next_row, wait = raw.get_copy_data, _waiter(raw, select.POLLIN)
+    while True:
+        length, row = next_row(1)
+        if length > 0:
             block += row
+            rows += 1
             if len(block) >= size:
-                break
-        if length >= 0:
-            yield block, rows + 1
+                yield block, rows
+                block, rows = bytearray(), 0
+        elif length == 0:
+            wait()
+        else:
+            break
+    while raw.is_busy():
+        wait()
     for ending in list(iter(raw.get_result, None)):
         if ending.status != ExecStatus.COMMAND_OK:
             raise psycopg.errors.error_from_result(ending)
     if block:
         yield block, rows
+
+
+def send(connection: psycopg.Connection[Any], blocks: Iterable[Any]) -> None:
+    """Send the data of a COPY that has begun, no faster than the server takes it: libpq would buffer the rest."""
+    raw = connection.pgconn
+    wait = _waiter(raw, select.POLLIN | select.POLLOUT)
+    for block in blocks:
+        for start in range(0, len(block), _PIECE_BYTES):
+            while not raw.put_copy_data(memoryview(block)[start : start + _PIECE_BYTES]):
+                wait()
+            while raw.flush():
+                wait()
+
+
+def _waiter(raw: PGconn, events: int) -> Callable[[], None]:
+    """libpq's own waits hold Python's global lock, so that no signal handler and no other thread could run."""
+    poller = select.poll()
+    poller.register(raw.socket, events)
+
+    def wait() -> None:
+        poller.poll(100)  # TLS may have read ahead, and then the socket stays silent
+        raw.consume_input()
+
+    return wait
 
 
 def encode(chunk: pa.RecordBatch) -> memoryview:

@@ -13,13 +13,18 @@ from airflow_incload.core.schema import MOMENTS, TEXT, ColumnType, Kind
 from airflow_incload.core.values import is_text
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.postgres import types
+from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.statements import Expr, Sql, bind
 
 
 class PostgresDialect(Dialect):
+    sql: PostgresConnection
     longest_name = 63
 
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
+        return types.as_on(self.sql.version, self._store_type(type_))
+
+    def _store_type(self, type_: ColumnType) -> ColumnType:
         if type_.engine != types.ENGINE:
             return types.store(type_)
         plain = type_.kind not in (Kind.OTHER, Kind.TEXT) or type_.native == "text"
@@ -34,6 +39,8 @@ class PostgresDialect(Dialect):
         # Searching the whole buffer first spares most chunks the search value by value.
         if is_text(array) and b"\0" in (array.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
             yield pc.match_substring(array, "\0"), "has a NUL byte, which PostgreSQL's text cannot hold"
+        if type_.native == "decimal":
+            yield pc.match_substring(array, "inf", ignore_case=True), "needs PostgreSQL 14 or later"
         if type_.native.startswith("character("):
             yield pc.ends_with(array, " "), f"would lose its trailing space in {type_}"
 
@@ -42,7 +49,7 @@ class PostgresDialect(Dialect):
 
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
         # json has no equality, and 1.0 = 1.00, '1 day' = '24 hours'.
-        loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER) or type_.native == "numeric"
+        loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER) or type_.native in ("numeric", "decimal")
         return Sql("(", value, '::text COLLATE "C")') if loose else value
 
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:

@@ -10,11 +10,13 @@ from airflow_incload.engines.postgres.bulk import PostgresBulk
 from airflow_incload.engines.postgres.catalog import PostgresCatalog
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.postgres.dialect import PostgresDialect
+from airflow_incload.engines.postgres.row_versions import Xmin
 from airflow_incload.engines.statements import Table
 
 
 class Postgres(Database):
     can = Capabilities(keys_after_load=True)
+    asks_primary = True
     parts = (PostgresConnection, PostgresDialect, PostgresCatalog, PostgresBulk)
     catalog: PostgresCatalog
 
@@ -24,5 +26,5 @@ class Postgres(Database):
     def is_row_version(self, table: Table | None, cursor: str) -> bool:
         return cursor == "xmin" and table is not None and self.catalog.is_plain_table(table)
 
-    def row_versions(self) -> RowVersions:
-        return fence.row_versions(self)
+    def row_versions(self, table: Table) -> RowVersions:
+        return Xmin(self, table, self.catalog.parts(table))

@@ -2,105 +2,161 @@
 
 A transaction can stamp a row, stay open while later rows are loaded, and commit below the watermark. So the
 highest cursor is only a candidate until every transaction that was open when it was seen has ended.
-``pg_stat_activity.xact_start`` is hidden from other roles, and a snapshot omits transactions that have not
-written yet, so they are listed from ``pg_locks``.
+
+One that has written nothing may idle for days, and probably never will. The watermark passes it, and the run after
+its end reads once more from where the watermark stood when it began.
 """
 
 from __future__ import annotations
 
 import time
-from typing import Any
+from dataclasses import replace
+from functools import reduce
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import ConfigError, PermanentError
+from airflow_incload.core.facts import Span
 from airflow_incload.core.stored import tag, untag
+from airflow_incload.core.watermark import earlier
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.fence import Fence, RowVersions, Scan
+from airflow_incload.engines.fence import PASSED, Fence, Scan
+from airflow_incload.engines.postgres import row_versions
 from airflow_incload.engines.postgres.connection import READER_MARK
-from airflow_incload.engines.statements import Expr, Sql, bind
+from airflow_incload.engines.statements import Sql, bind
 
 WAIT_SECONDS = 2.0
 
+# ``pg_stat_activity.xact_start`` is hidden from other roles, and a snapshot omits transactions that have not written.
 _OPEN = f"""
-    SELECT l.virtualtransaction, min(l.pid) FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid
+    SELECT l.virtualtransaction, min(l.pid),
+        bool_or(l.locktype = 'transactionid' OR l.locktype = 'relation' AND l.mode <> 'AccessShareLock')
+    FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid
     WHERE l.virtualtransaction NOT LIKE '%/0' AND (l.pid IS NULL
         OR a.datname = current_database() AND a.usesysid IS NOT NULL AND l.pid <> pg_backend_pid())
     GROUP BY 1 HAVING NOT bool_or(l.locktype = 'advisory' AND l.classid = {READER_MARK} AND l.objid = 1)
+        AND bool_or(l.pid IS NOT NULL OR l.database = (SELECT oid FROM pg_database WHERE datname = current_database()))
 """
+_SUBSCRIBES = """SELECT EXISTS (SELECT subdbid FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid
+    WHERE datname = current_database())"""
+
+
+class _Transaction(NamedTuple):
+    pid: int | None
+    """None for a prepared one."""
+    writes: bool
 
 
 def fence(db: Database, scan: Scan) -> Fence:
     # An earlier read of a replica left rows that only their xmin gives away.
-    also = None
-    if "xmin" in scan.saved.source_state and scan.table is not None and scan.cursors:
+    also, xmin = None, scan.saved.source_state.get("xmin")
+    if xmin is not None and scan.table is not None and scan.cursors:
         name = scan.cursors.column.name
-        late = sa.select(scan.table.alias("late").c[name]).where(_written_since(scan.saved.source_state["xmin"]))
+        late = sa.select(scan.table.alias("late").c[name]).where(row_versions.written_since(xmin))
         also = scan.table.c[name].in_(late)
-    if not db.sql.scalar("SELECT pg_is_in_recovery()"):
-        return _behind_open_transactions(db, db, scan, also)
+    is_standby = db.sql.scalar("SELECT pg_is_in_recovery()")
     if scan.primary:
         with db.open(scan.primary, db.run, writable=False) as primary:
-            if primary.sql.fingerprint() != db.sql.fingerprint() or primary.sql.scalar("SELECT pg_is_in_recovery()"):
-                raise ConfigError("primary_conn_id does not lead to the primary of this replica's database.")
-            return _behind_open_transactions(db, primary, scan, also)
-    if scan.cursors and db.is_row_version(scan.table, "xmin"):
-        xmin = row_versions(db).watermark
-        return Fence(scan.highest(), source_state={"xmin": xmin}, also=also)
-    db.sql.begin_read()
-    held = "a replica hides open transactions, and this source has no xmin to go by; set primary_conn_id"
-    return Fence(scan.saved.watermark, held)
+            _check_primary(db, primary, is_standby)
+            found = _behind_open_transactions(db, primary if is_standby else db, scan)
+    elif not is_standby:
+        found = _behind_open_transactions(db, db, scan)
+    elif scan.cursors and db.is_row_version(scan.table, "xmin"):
+        state = {"xmin": row_versions.begin(db)}
+        return Fence(scan.highest(), source_state=state, also=also, overdue=_ended(scan, {})[1])
+    else:
+        db.sql.begin_read()
+        held = "a replica hides open transactions, and this source has no xmin to go by; set primary_conn_id"
+        return Fence(scan.saved.watermark, held, _passing(_passed(scan), scan.saved.watermark))
+    kept = {"xmin": xmin} if found.held and also is not None else {}
+    return replace(found, source_state={**kept, **found.source_state}, also=also)
 
 
-def _behind_open_transactions(db: Database, primary: Database, scan: Scan, also: Expr | None) -> Fence:
-    candidate = scan.highest()
-    still_open = dict(primary.sql.rows(_OPEN))
-    earlier = scan.saved.source_state.get("pending")
-    deadline = time.monotonic() + WAIT_SECONDS
-    moves = candidate != scan.saved.watermark
-    while still_open and moves and time.monotonic() < deadline:
+def _check_primary(db: Database, primary: Database, is_standby: bool) -> None:
+    """After a failover the source is a primary itself, and then the other connection is not needed."""
+    is_same = primary.sql.fingerprint() == db.sql.fingerprint()
+    if is_standby and (not is_same or primary.sql.scalar("SELECT pg_is_in_recovery()")):
+        raise ConfigError("primary_conn_id does not lead to the primary of this replica's database.")
+    if not is_standby and (not is_same or db.sql.scalar(_SUBSCRIBES) > primary.sql.scalar(_SUBSCRIBES)):
+        raise ConfigError(
+            "primary_conn_id serves only a physical replica, and this source is not one of that server. Remove it: "
+            "on a logical replica, the recheck loads the rows that arrive late."
+        )
+
+
+def _open(primary: Database) -> dict[str, _Transaction]:
+    return {id_: _Transaction(pid, writes) for id_, pid, writes in primary.sql.rows(_OPEN)}
+
+
+def _is_recovered(id_: str) -> bool:
+    """A restart names a prepared transaction by its xid, so it may be any of those that were seen before."""
+    return id_.startswith("-1/")
+
+
+def _behind_open_transactions(db: Database, primary: Database, scan: Scan) -> Fence:
+    candidate, saved = scan.highest(), scan.saved
+    moves, known = candidate != saved.watermark, {id_ for id_, _ in _passed(scan)}
+    still_open, deadline = _open(primary), time.monotonic() + WAIT_SECONDS
+    while moves and time.monotonic() < deadline and any(t.writes or id_ not in known for id_, t in still_open.items()):
         db.run.sleep(0.02)
-        still_open = {id_: pid for id_, pid in primary.sql.rows(_OPEN) if id_ in still_open}
+        still_open = {id_: each for id_, each in _open(primary).items() if id_ in still_open or _is_recovered(id_)}
     replayed = primary is db or _replayed(db, primary)
     db.sql.begin_read()
-    if not moves or (replayed and not still_open):
-        return Fence(candidate, also=also)
-    watermark, pending = scan.saved.watermark, {"candidate": tag(candidate), "waits_for": sorted(still_open)}
-    if earlier and replayed and still_open.keys().isdisjoint(earlier["waits_for"]):
-        watermark = untag(earlier["candidate"])
-    elif earlier:  # keep the older candidate, or a steady overlap of transactions would hold it for ever
-        pending = earlier
-    return Fence(
-        watermark,
-        _reason(still_open),
-        {**({"xmin": scan.saved.source_state["xmin"]} if also is not None else {}), "pending": pending},
-        also,
-    )
+    ends_show = replayed and not any(map(_is_recovered, still_open))
+    passed, overdue = _ended(scan, still_open) if ends_show else (_passed(scan), None)
+    holders = {id_: each.pid for id_, each in still_open.items() if each.writes or not scan.can_go_back}
+    if moves:
+        passed += [[id_, tag(saved.watermark)] for id_ in still_open if id_ not in holders and id_ not in known]
+    if not moves or (replayed and not holders):
+        return Fence(candidate, source_state=_passing(passed, candidate), overdue=overdue)
+    watermark, pending = saved.watermark, {"candidate": tag(candidate), "waits_for": sorted(holders)}
+    if before := saved.source_state.get("pending"):
+        if ends_show and still_open.keys().isdisjoint(before["waits_for"]):
+            watermark = untag(before["candidate"])
+        else:  # keep the older candidate, or a steady overlap of transactions would hold it for ever
+            pending = before
+    return Fence(watermark, _reason(holders), {**_passing(passed, watermark), "pending": pending}, overdue=overdue)
 
 
-def _reason(still_open: dict[str, Any]) -> str:
-    if not still_open:
+def _passed(scan: Scan) -> list[list[Any]]:
+    """The transactions that the watermark has passed, the oldest first, each with the watermark before it."""
+    record, saved = scan.saved.source_state.get(PASSED), scan.saved.watermark
+    if not record or (scan.saved.rewound and earlier(saved, untag(record["as_of"])) != saved):
+        return []  # a person has skipped ahead
+    return list(record["transactions"])
+
+
+def _passing(passed: list[list[Any]], watermark: Any) -> dict[str, Any]:
+    return {PASSED: {"transactions": passed, "as_of": tag(watermark)}} if passed else {}
+
+
+def _ended(scan: Scan, still_open: dict[str, _Transaction]) -> tuple[list[list[Any]], Span | None]:
+    """Those that are still open, and the cursors that the others may have written."""
+    passed = _passed(scan)
+    floors = [untag(floor) for id_, floor in passed if id_ not in still_open]
+    overdue = Span(reduce(earlier, floors), scan.saved.watermark) if floors else None
+    return [each for each in passed if each[0] in still_open], overdue
+
+
+def _reason(holders: dict[str, int | None]) -> str:
+    if not holders:
         return "the replica is behind its primary"
-    owners = sorted(f"pid {pid}" if pid else "prepared" for pid in still_open.values())
+    owners = sorted(f"pid {pid}" if pid else "prepared" for pid in holders.values())
     return f"open transactions may yet commit earlier rows ({', '.join(owners[:5])})"
 
 
 def _replayed(replica: Database, primary: Database) -> bool:
-    position = primary.sql.scalar("SELECT pg_current_wal_lsn()::text")
+    """Wait for the replica to show all that the primary has committed."""
+    try:
+        position = primary.sql.scalar("SELECT pg_current_wal_lsn()::text")
+        replica.sql.scalar(has_all := Sql("SELECT pg_last_wal_replay_lsn() >= ", bind(position), "::pg_lsn"))
+    except PermanentError:  # Aurora has no such functions. Going by xids, any long write on the server delays it.
+        next_xid = primary.sql.scalar("SELECT txid_snapshot_xmax(txid_current_snapshot())")
+        has_all = Sql("SELECT txid_snapshot_xmin(txid_current_snapshot()) >= ", bind(next_xid))
     deadline = time.monotonic() + WAIT_SECONDS
-    while not replica.sql.scalar(Sql("SELECT pg_last_wal_replay_lsn() >= ", bind(position), "::pg_lsn")):
+    while not replica.sql.scalar(has_all):
         if time.monotonic() > deadline:
             return False
         replica.run.sleep(0.02)
     return True
-
-
-def row_versions(db: Database) -> RowVersions:
-    db.sql.begin_read()
-    return RowVersions(db.sql.scalar("SELECT txid_snapshot_xmin(txid_current_snapshot())"), _written_since)
-
-
-def _written_since(xid: int) -> Expr:
-    """A row's xmin has only the low 32 bits of a transaction id, so compare distances from ``xid``."""
-    span = f"txid_snapshot_xmax(txid_current_snapshot()) - {xid:d}"
-    return Sql(f"(((xmin::text::bigint - {xid:d}) & 4294967295) <= (SELECT {span}))")

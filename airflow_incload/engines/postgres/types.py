@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from airflow_incload.core.schema import ColumnType, Kind
 
@@ -47,6 +48,11 @@ def parse(native: str, labels: Sequence[str] = ()) -> ColumnType:
     elif base in _PLAIN:
         kind, size = _PLAIN[base]
     return ColumnType(kind, size, scale, labels=tuple(labels), engine=ENGINE, native=native)
+
+
+def as_on(version: int, type_: ColumnType) -> ColumnType:
+    """Before version 14, numeric holds no infinity. Under its other name, values are checked on their way into it."""
+    return replace(type_, native="decimal") if version < 14 and type_.native == "numeric" else type_
 
 
 def store(type_: ColumnType) -> ColumnType:

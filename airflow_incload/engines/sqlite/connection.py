@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
+import time as clock
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
@@ -18,12 +19,7 @@ from airflow_incload.engines.statements import Query
 from airflow_incload.engines.urls import database_file
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
-_TRANSIENT = (*_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_INTERRUPT)
-_LOCK_WAIT_SECONDS = 600
-
-
-class _BusyError(errors.TransientError):
-    pass
+_TRANSIENT = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_INTERRUPT)
 
 
 class SQLiteConnection(Connection):
@@ -62,19 +58,24 @@ class SQLiteConnection(Connection):
         code, message = getattr(error, "sqlite_errorcode", 0) & 0xFF, str(error)[:300]
         if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM, sqlite3.SQLITE_CANTOPEN):
             return errors.PrivilegeError(f"{message}. It needs write access to {self.path} and its folder.")
+        if code in _BUSY:
+            return errors.LockTimeoutError(f"another connection keeps {self.path} locked")
         if code in _TRANSIENT:
-            return (_BusyError if code in _BUSY else errors.TransientError)(message)
+            return errors.TransientError(f"{message}, in {self.path} or a temporary file")
         return (
             errors.DataError(message) if isinstance(error, sqlite3.IntegrityError) else errors.PermanentError(message)
         )
 
     def cursor(self, statement: Statement) -> Any:
-        for _ in range(_LOCK_WAIT_SECONDS * 4):
+        deadline, tries = clock.monotonic() + self.lock_wait, 0
+        while True:
             try:
                 return super().cursor(statement)
-            except _BusyError:
-                self.run.check()
-        raise errors.TransientError(f"SQLite: {self.path} stayed locked for {_LOCK_WAIT_SECONDS} s.")
+            except errors.LockTimeoutError:
+                if clock.monotonic() > deadline:
+                    raise
+                if (tries := tries + 1) == 4:
+                    self.waits_for(f"another connection's lock on {self.path}")
 
     def _adapt(self, value: Any) -> Any:
         if isinstance(value, datetime):

@@ -76,7 +76,6 @@ def passing(relation: Relation, rows: pa.RecordBatch, stored: Sequence[Column]) 
     foreign = {misfit.row for misfit in misfits}
     distinct = list(dict.fromkeys(row for place, row in enumerate(values) if place not in foreign))
     relation.db.sql.begin_read()
-    relation.db.sql.give_way()
     try:
         passed = {some[place] for some in _batches(distinct) for place in _passing(relation, columns, some)}
     except PermanentError:  # it names the table in a way that no alias can stand for

@@ -13,21 +13,24 @@ import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks, Extraction, Reading, Shard
 from airflow_incload.core.cursor import Cursor, Window
-from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin, Span
 from airflow_incload.core.ports import Audit, Reader, Scope
 from airflow_incload.core.recheck import parse_horizon
 from airflow_incload.core.schema import NUMBERS, Column, Kind
 from airflow_incload.core.stored import in_utc, tag, untag
 from airflow_incload.core.watermark import Identity, Position, StreamState, digest
+from airflow_incload.engines.address import dataset_of
 from airflow_incload.engines.database import Database, QueryRows
-from airflow_incload.engines.fence import CursorScan, Fence, Scan
+from airflow_incload.engines.fence import PASSED, CursorScan, Fence, RowVersions, Scan
 from airflow_incload.engines.statements import Expr, nested
 from airflow_incload.sources.sql import last_run, lookups, origin, sharding
 from airflow_incload.sources.sql.audit import SqlAudit
 from airflow_incload.sources.sql.cursor_column import CursorColumn
 from airflow_incload.sources.sql.recheck import Recheck, summary_of
 from airflow_incload.sources.sql.relation import Relation, SqlRequest
+
+_BASIS = "row_versions"
 
 
 class SqlReader(Reader):
@@ -36,6 +39,18 @@ class SqlReader(Reader):
         self.relation = Relation(request, db)
         self.column = CursorColumn(self.relation) if request.cursor and not self.relation.by_row_version else None
         self.cursor, self.schema = self.column.cursor if self.column else None, self.relation.schema
+        self.dataset = dataset_of(db.sql.endpoint.url, self.relation.name) if self.relation.name else None
+        if request.primary_conn_id and not db.asks_primary:
+            raise ConfigError(f"primary_conn_id serves only PostgreSQL's replicas, not {db.sql.name}. Remove it.")
+
+    @cached_property
+    def _versions(self) -> RowVersions:
+        assert self.relation.table is not None
+        return self.db.row_versions(self.relation.table)
+
+    def doubt(self, position: Position) -> str | None:
+        basis, version = position.source_state.get(_BASIS), position.watermark
+        return self._versions.doubt(version, basis) if basis and isinstance(version, int) else None
 
     @cached_property
     def _fingerprint(self) -> str:
@@ -75,7 +90,9 @@ class SqlReader(Reader):
         return self._read(Position(), None)
 
     def _read(self, saved: Position, floor: Any) -> Extraction:
-        saved = replace(saved, source_state={}) if saved.rewound else saved
+        if saved.rewound:
+            kept = {key: value for key, value in saved.source_state.items() if key == PASSED}
+            saved = replace(saved, source_state=kept)
         if self.column:
             return self._by_cursor(self.column, saved, floor)
         if self.request.cursor:
@@ -112,6 +129,8 @@ class SqlReader(Reader):
             reading.position = replace(reading.position, source_state={**fence.source_state, "last_run": last})
         elif watermark is not None:
             self._look_back(column, saved, reading, came_down)
+            if fence.overdue and start is not None and not self.destination.planned:
+                reading.late += (Span(column.start(fence.overdue.start, floor), start),)
         new = column.above(saved.watermark) if reading.skips_boundary else column.read_from(start)
         also = [*map(column.within, reading.late), *([] if fence.also is None else [fence.also])]
         return self._extraction(reading, nested([new, *also], lambda group: sa.or_(*group)))
@@ -155,7 +174,7 @@ class SqlReader(Reader):
         if saved.watermark is None:
             return sa.true()
         if self.column is None:
-            return self.db.row_versions().since(saved.watermark)
+            return sa.true() if self.doubt(saved) else self._versions.since(saved.watermark)
         watermark = self.column.cursor.parse(saved.watermark, "The watermark")
         if self.db.can.checksums and self._has_same_boundary(self.column, saved):
             return self.column.above(watermark)
@@ -183,7 +202,12 @@ class SqlReader(Reader):
         if column is None:
             return relation.exists(self._is_pending(position) if self.request.cursor else sa.true())
         watermark = column.cursor.parse(position.watermark, "The watermark")
-        if position.held or position.rewound or "boundary" not in position.source_state:
+        if (
+            position.held
+            or position.rewound
+            or PASSED in position.source_state
+            or "boundary" not in position.source_state
+        ):
             return relation.exists(column.read_from(column.start(watermark, column.floor)))
         later = column.present(watermark, self.db.sql.now()).where(column.above(watermark))
         if self.db.sql.exists(later.subquery("later")) or not self._has_same_boundary(column, position):
@@ -206,9 +230,9 @@ class SqlReader(Reader):
         return SqlAudit(self.relation, self.column, self._is_pending(saved) if saved else sa.false())
 
     def _by_row_version(self, name: str, saved: Position) -> Extraction:
-        versions = self.db.row_versions()
-        start = Cursor(name, Kind.INTEGER).parse(saved.watermark, "The watermark")
-        reading = replace(self._reading(saved, Fence(versions.watermark), name, start), by_row_version=True)
+        versions, start = self._versions, Cursor(name, Kind.INTEGER).parse(saved.watermark, "The watermark")
+        fence = Fence(versions.begin(), source_state={_BASIS: versions.basis})
+        reading = replace(self._reading(saved, fence, name, start), by_row_version=True)
         return self._extraction(reading, sa.true() if start is None else versions.since(start))
 
     def _by_last_run(self, saved: Position) -> Extraction:
@@ -234,7 +258,8 @@ class SqlReader(Reader):
     def _fence(self, saved: Position, highest: Callable[[], Any], cursors: CursorScan | None = None) -> Fence:
         conn_id = self.request.primary_conn_id
         primary = self.db.run.services.database(conn_id) if conn_id else None
-        return self.db.fence(Scan(saved, highest, self.relation.table, cursors, primary))
+        can_go_back = cursors is not None and self.destination.rechecks and not self.relation.uses_last_run
+        return self.db.fence(Scan(saved, highest, self.relation.table, cursors, primary, can_go_back))
 
     def _reading(self, saved: Position, fence: Fence, name: str, start: Any) -> Reading:
         now = self.db.sql.now()
@@ -263,7 +288,6 @@ class SqlReader(Reader):
     def read_keys(self, keys: Sequence[str]) -> Extraction:
         self.relation.bind(last_run.BEGINNING)
         self.db.sql.begin_read()
-        self.db.sql.give_way()  # within one database, the load's own session holds the table by now
         return Extraction(*self.relation.keys(keys), Reading(self.db.sql.now()))
 
     def _extraction(self, reading: Reading, *conditions: Expr) -> Extraction:

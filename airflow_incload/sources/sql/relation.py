@@ -87,7 +87,7 @@ class Relation:
             wanted.append(self.available.get(request.cursor, "The cursor").name)
         columns = tuple(dict.fromkeys(self.available.get(name, "The column") for name in wanted))
         has_key = set(self.available.key) <= {column.name for column in columns}
-        return Schema(columns, self.available.key if has_key else ())
+        return Schema(columns, self.available.key if has_key else (), self.available.unique)
 
     def select(self, names: Sequence[str], *conditions: Expr) -> Query:
         return sa.select(*(self.rows.c[name] for name in names)).where(*self.filters, *conditions)

@@ -16,7 +16,7 @@ from airflow_incload.core.ports import DedupeResult, Destination, Reader, Retent
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Kind, Schema, TableName
-from airflow_incload.core.watermark import Stream, StreamState
+from airflow_incload.core.watermark import Dataset, Stream, StreamState
 from airflow_incload.features import maintenance, recheck
 from airflow_incload.features.dedupe import dedupe
 from airflow_incload.features.edits import Editor
@@ -33,7 +33,8 @@ from airflow_incload.write.sentinels import SentinelCheck
 
 
 class SqlSession(TargetSession):
-    def __init__(self, table: TargetTable) -> None:
+    def __init__(self, table: TargetTable, dataset: Dataset | None = None) -> None:
+        self.dataset = dataset
         self._table, self.ledger, self.db, self.name = table, table.ledger, table.ledger.db, table.name
 
     @property
@@ -83,11 +84,15 @@ class SqlSession(TargetSession):
                 rows[entry.id] = key if key and len(key) == len(state.keys) else fields
         return rows
 
+    def wait_for_turn(self) -> None:
+        self.table.lock()
+        self.db.sql.rollback()
+
     def find_late(self, state: StreamState, keys: Extraction) -> list[Any] | None:
         return recheck.find_late(self.table, state, keys)
 
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
-        return load(self.table, batch, options, source)
+        return replace(load(self.table, batch, options, source), target=self.dataset)
 
     def preview(self, header: Header, options: LoadOptions) -> list[str]:
         ctx = context.read(self.table, header, options)

@@ -12,7 +12,7 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
-from airflow_incload.engines.address import SqlConnector
+from airflow_incload.engines.address import SqlConnector, dataset_of
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
@@ -78,8 +78,6 @@ class SqlTarget(SqlConnector, Target):
         from airflow_incload.write.context import TargetTable
 
         name = db.catalog.resolve(TableName.parse(self.table, self.schema))
-        return SqlSession(
-            TargetTable(
-                Ledger(db, name, self.ledger_schema), name, names(self.keys), self.track_changes, self.exclusive
-            )
-        )
+        ledger = Ledger(db, name, self.ledger_schema)
+        table = TargetTable(ledger, name, names(self.keys), self.track_changes, self.exclusive)
+        return SqlSession(table, dataset_of(db.sql.endpoint.url, name))

@@ -1,0 +1,52 @@
+"""What PostgreSQL's errors mean for a load, and whether a retry may help."""
+
+from __future__ import annotations
+
+import psycopg
+
+from airflow_incload.core import errors
+from airflow_incload.engines.connection import SCRATCH_PREFIX
+
+_NEEDS = {
+    "CREATE TEMPORARY": "the TEMPORARY privilege on the database",
+    "CREATE": "the CREATE privilege on the schema",
+    "ALTER": "to own it, to change its columns",
+    f'INSERT INTO "{SCRATCH_PREFIX}': "the SELECT privilege",
+    "INSERT": "the INSERT privilege",
+    'COPY "': "the INSERT privilege",
+    "UPDATE": "the UPDATE privilege",
+    "DELETE": "the DELETE privilege",
+    "": "the SELECT privilege, and USAGE on the schema",
+}
+_REFUSALS = (
+    *("authentication failed", "no password supplied", "does not exist", "no such database", "pg_hba.conf"),
+    *("invalid connection option", "permission denied", "not permitted to log in", "certificate"),
+)
+# By SQLSTATE or its class, the more exact first.
+_MEANINGS: dict[tuple[str, ...], tuple[type[errors.IncloadError], str]] = {
+    ("55P03", "40P01"): (errors.LockTimeoutError, ""),
+    ("53100",): (errors.TransientError, ". The server's disk is full."),
+    ("53400",): (errors.ConfigError, ". Raise that limit for the role."),
+    ("55000",): (errors.PermanentError, ""),
+    ("08", "25", "40", "53", "55", "57", "58", "XX"): (errors.TransientError, ""),
+    ("22", "23"): (errors.DataError, ""),
+    ("",): (errors.PermanentError, ""),
+}
+
+
+def explain(error: psycopg.Error, sql: str) -> errors.IncloadError:
+    state, diag = error.sqlstate, error.diag
+    parts = [diag.message_primary or str(error).strip(), diag.message_detail, diag.context]
+    message = "; ".join(" ".join(part[:300].split()) for part in parts if part)
+    if sql == "connect" and state is None:
+        is_refused = not isinstance(error, psycopg.OperationalError) or any(map(message.__contains__, _REFUSALS))
+        return errors.ConfigError(message) if is_refused else errors.TransientError(message)
+    if state is None:  # the client's own
+        if isinstance(error, psycopg.DataError | psycopg.ProgrammingError):
+            return errors.ConfigError(message)
+        return errors.TransientError(f"the connection was lost: {message}")
+    if state == "42501":
+        needs = next(need for start, need in _NEEDS.items() if sql.startswith(start))
+        return errors.PrivilegeError(f"{message}. The role needs {needs}.")
+    kind, advice = next(meaning for states, meaning in _MEANINGS.items() if state.startswith(states))
+    return kind(message + advice)

@@ -1,0 +1,111 @@
+"""A connection over a network, which can stall, go half open, or wait for another session's lock."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from airflow_incload.core.run import Run
+from airflow_incload.core.services import Endpoint
+from airflow_incload.engines.connection import Connection
+
+KEEPALIVE = {"idle": 60, "interval": 10, "count": 6}
+"""Two minutes of silence end a connection."""
+UNANSWERED_SECONDS = 300
+"""So does data that the other end leaves unacknowledged for this long."""
+STOP_SECONDS = 2
+"""How long the server has to honour a cancel."""
+_FIRST_LOOK_SECONDS, _NEXT_LOOK_SECONDS = 1, 15
+_TCP_OPTIONS = {
+    "TCP_KEEPIDLE": KEEPALIVE["idle"],
+    "TCP_KEEPINTVL": KEEPALIVE["interval"],
+    "TCP_KEEPCNT": KEEPALIVE["count"],
+    "TCP_USER_TIMEOUT": UNANSWERED_SECONDS * 1000,
+}
+
+
+class ServerConnection(Connection):
+    """The server bounds each wait for a lock. A thread only asks it, on a second connection, who holds that lock."""
+
+    def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
+        self.application = re.sub(r"[^\w. -]", "_", f"incload {run.subject}".strip(), flags=re.ASCII)[:63]
+        self._next_look: float | None = None
+        self._closed = threading.Event()
+        super().__init__(endpoint, run, writable)
+        self._socket = _with_keepalives(self._fileno())
+        threading.Thread(target=self._watch, name="incload-watch", daemon=True).start()
+
+    @abstractmethod
+    def _fileno(self) -> int: ...
+
+    @abstractmethod
+    def _cancel_statement(self) -> None: ...
+
+    @abstractmethod
+    def _find_holder(self) -> str | None:
+        """The session whose lock the running statement waits for, if it waits."""
+
+    def _while_idle(self) -> None:
+        """Called from the watching thread, a few times a second."""
+
+    @contextmanager
+    def statement(self, sql: str) -> Iterator[None]:
+        self._next_look = time.monotonic() + _FIRST_LOOK_SECONDS
+        try:
+            with super().statement(sql):
+                yield
+        finally:
+            self._next_look = None
+
+    def _watch(self) -> None:
+        while not self._closed.wait(0.25):
+            with suppress(Exception):  # a server that is full or gone has nothing to say, and the statement will
+                if (due := self._next_look) is None:
+                    self._while_idle()
+                elif due <= time.monotonic():
+                    self._next_look = due = time.monotonic() + _NEXT_LOOK_SECONDS
+                    if (holder := self._find_holder()) and self._next_look == due:
+                        self.waits_for(holder)
+
+    def is_same(self, other: Connection) -> bool:
+        return False  # the write's transaction would hold the source's table until it commits, long after the read
+
+    def cancel(self) -> None:
+        """Returns at once. If the server cannot be reached, closing the socket frees whoever waits on it."""
+        threading.Thread(target=self._stop, name="incload-cancel", daemon=True).start()
+
+    def _stop(self) -> None:
+        hang_up = threading.Timer(STOP_SECONDS, self._hang_up)
+        hang_up.start()
+        with suppress(Exception):
+            self._cancel_statement()
+
+    def _hang_up(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._closed.set()
+        try:
+            super().close()
+        finally:
+            self._socket.close()
+
+
+def _with_keepalives(fileno: int) -> socket.socket:
+    """A handle of our own on the driver's socket. Stricter settings that it came with stay."""
+    blocking = os.get_blocking(fileno)
+    handle = socket.socket(fileno=os.dup(fileno))
+    os.set_blocking(fileno, blocking)  # a default timeout in this process would have changed it for both
+    if handle.family != socket.AF_UNIX:
+        for name, limit in _TCP_OPTIONS.items():
+            if option := getattr(socket, name, None):
+                current = handle.getsockopt(socket.IPPROTO_TCP, option)
+                handle.setsockopt(socket.IPPROTO_TCP, option, min(current or limit, limit))
+    return handle

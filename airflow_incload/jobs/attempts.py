@@ -1,0 +1,45 @@
+"""What a job does when it meets a lock or a full disk."""
+
+from __future__ import annotations
+
+import errno
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from airflow_incload.core.errors import LockTimeoutError, TransientError
+from airflow_incload.core.run import Run, log
+
+T = TypeVar("T")
+
+
+def patiently(run: Run, subject: str, attempt: Callable[[], T]) -> T:
+    """Start over for as long as one may wait for a lock. Between attempts the job holds nothing, so it blocks nobody.
+
+    :param subject: The stream, which the job's connections are named for.
+    """
+    run.subject, deadline, pause = subject, time.monotonic() + run.lock_wait, 0.1
+    while True:
+        try:
+            with full_disk_named():
+                return attempt()
+        except LockTimeoutError as error:
+            if time.monotonic() + pause > deadline:
+                raise
+            log.info("%s Starting over.", error)
+        run.sleep(random.uniform(pause / 2, pause))
+        pause = min(pause * 2, 30)
+
+
+@contextmanager
+def full_disk_named() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        where = error.filename or f"temporary files, in {tempfile.gettempdir()}"
+        raise TransientError(f"The worker's disk is full: there is no room for {where}. Free some space.") from None
