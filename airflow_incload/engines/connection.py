@@ -18,7 +18,7 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint
 from airflow_incload.core.watermark import digest
-from airflow_incload.engines.statements import Expr, Query, Sql
+from airflow_incload.engines.statements import Expr, Query, Sql, compiled
 from airflow_incload.engines.urls import secrets_in
 
 Statement = ClauseElement | str
@@ -106,9 +106,8 @@ class Connection(ABC):
             raise type(ours)(message) from None
 
     def compile(self, statement: Statement) -> tuple[str, Any]:
-        statement = Sql(statement) if isinstance(statement, str) else statement
-        state = statement.compile(dialect=self.compiler).construct_expanded_state()  # type: ignore[attr-defined]
-        return state.statement, [self._adapt(value) for value in state.positional_parameters]
+        sql, values = compiled(Sql(statement) if isinstance(statement, str) else statement, self.compiler)
+        return sql, [self._adapt(value) for value in values]
 
     def _adapt(self, value: Any) -> Any:
         return value

@@ -45,7 +45,7 @@ def test_a_target_that_publishes_all_tables(jobs, shop, warehouse, source, mode,
     warehouse.sql(publish if published.startswith("after") else "select 1")
     shop.sql(f"update orders set status = 'paid', updated_at = '{at(200)}' where id = 1")
     jobs.load(source, target, mode=mode)
-    assert jobs.expire(target, "updated_at", "2024-03-01 11:30").rows
+    assert jobs.expire(target, "updated_at", "2024-03-01 11:30").expired
     assert (1, "paid") in warehouse.rows("orders", "id, status")
     identity = warehouse.one("select relreplident from pg_class where relname = 'orders'")
     assert identity == ("d" if mode == Upsert() else "f")

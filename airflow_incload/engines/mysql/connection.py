@@ -24,6 +24,7 @@ from airflow_incload.core.stored import in_utc
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines.connection import Statement
 from airflow_incload.engines.mysql import settings
+from airflow_incload.engines.mysql.driver import Driver
 from airflow_incload.engines.mysql.errors import explain
 from airflow_incload.engines.server import ServerConnection
 from airflow_incload.engines.statements import Query
@@ -52,7 +53,7 @@ class MySQLConnection(ServerConnection):
 
     def _open(self) -> pymysql.Connection[Any]:
         conversions: dict[Any, Any] = {**encoders, **dict.fromkeys(_INTEGER_FIELDS, int)}
-        return pymysql.connect(
+        return Driver(
             **settings.arguments(self.endpoint.url),
             charset="utf8mb4",
             autocommit=True,
