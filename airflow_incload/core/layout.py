@@ -89,9 +89,12 @@ def plan_layout(
         )
     for column in source.columns:
         is_key, is_cursor = column.name in keys, column.name == cursor and not keys_required
-        wanted = store(column.type, len(keys) if is_key else int(is_cursor))
+        wanted = store(column.type, width := len(keys) if is_key else int(is_cursor))
+        if column.type.amount and wanted.kind is Kind.TEXT:
+            wanted = store(column.type.amount, width)
         target = existing.find(column.name) if existing else None
         before = previous.get(column.name, column.type)
+        before = column.type if column.type.amount and before.same_as(column.type) else before  # format 1 has no scale
         if target is None and column.blank and not is_key and column.name != cursor:
             continue
         if target is None:

@@ -36,7 +36,7 @@ class ColumnType:
     size: int | None = None
     """Bits of an integer or float, digits of a decimal, length of text or bytes. None is unbounded."""
     scale: int | None = None
-    """Digits after the point, of a decimal or of seconds."""
+    """Digits after the point, of a decimal, of seconds or of money."""
     unsigned: bool = False
     labels: tuple[str, ...] = ()
     """The values of an enum, whose kind is text."""
@@ -68,12 +68,18 @@ class ColumnType:
             return len(str(self.integer_range[1]))
         return (self.size or 0) - (self.scale or 0)
 
+    @property
+    def amount(self) -> ColumnType | None:
+        """For money, which travels as text with a currency sign: the decimal that holds it."""
+        is_money = self.kind is Kind.OTHER and self.scale is not None
+        return ColumnType(Kind.DECIMAL, 19, self.scale) if is_money else None
+
     def same_as(self, other: ColumnType) -> bool:
-        """Whether both are one engine's same type, so that every value passes unchecked."""
+        """Whether both are one engine's same type, so that every value of this one goes into ``other`` unchecked."""
         mine = (self.engine, self.native, self.labels)
         return (
             bool(self.engine)
-            and self.charset in ("", other.charset)
+            and other.charset in ("", self.charset)
             and mine == (other.engine, other.native, other.labels)
         )
 
@@ -106,7 +112,7 @@ class ColumnType:
             return True
         if self.kind is Kind.TEXT:
             return other.kind is not Kind.BINARY
-        return other.kind in _ACCEPTS.get(self.kind, ())
+        return (other.amount or other).kind in _ACCEPTS.get(self.kind, ())
 
 
 # Text never goes into a number: 007 is not 7. A time without a zone is UTC.

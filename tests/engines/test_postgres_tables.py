@@ -74,3 +74,22 @@ def test_an_infinite_numeric_is_rejected_by_a_server_that_has_none(jobs, shop, w
     monkeypatch.setattr(PostgresConnection, "version", 13)
     assert jobs.load(source, warehouse.target(keys=["id"]), max_rejects=1).counts.rejected == 1
     assert warehouse.rows("orders", "id, amount::text") == [(1, "1.5"), (3, "NaN")]
+
+
+@pytest.mark.xfail
+@pytest.mark.parametrize("into", ["postgres", "mysql", "sqlite", "duckdb"])
+def test_money_is_a_decimal_where_there_is_no_such_type(jobs, shop, new_db, into):
+    shop.sql("create table prices (id int primary key, price money)")
+    amounts = ["1000.01", "-0.05", "92233720368547758.07"]
+    shop.insert("prices", *enumerate([*amounts, None]))
+    warehouse, source = new_db(into), shop.source("prices")
+    jobs.load(source, warehouse.target("prices"))
+    stored = warehouse.rows("prices", "id, price::numeric" if into == "postgres" else "id, price")
+    assert [price and str(price) for _, price in stored] == [*amounts, None]
+    assert jobs.reconcile(source, warehouse.target("prices")).agrees
+
+
+def test_a_text_column_goes_on_getting_money_as_text(jobs, shop, new_db):
+    (warehouse := new_db("duckdb")).sql("create table prices (id int primary key, price text)")
+    jobs.load(shop.source(query="select 1 as id, 1000.01::money as price"), warehouse.target("prices"))
+    assert warehouse.rows("prices") == [(1, "$1,000.01")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import sqlalchemy as sa
@@ -60,7 +61,8 @@ _TYPES = """WITH RECURSIVE base(n, oid, typmod) AS (
         SELECT n, oid, typmod FROM unnest(%s::oid[], %s::int[]) WITH ORDINALITY asked(oid, typmod, n)
         UNION ALL SELECT n, typbasetype, typtypmod FROM base JOIN pg_type t USING (oid) WHERE typtype = 'd')
     SELECT format_type(oid, typmod),
-        array(SELECT enumlabel::text FROM pg_enum WHERE enumtypid IN (t.oid, typelem) ORDER BY enumsortorder)
+        array(SELECT enumlabel::text FROM pg_enum WHERE enumtypid IN (t.oid, typelem) ORDER BY enumsortorder),
+        scale(0::money::numeric)
     FROM base JOIN pg_type t USING (oid) WHERE typtype <> 'd' ORDER BY n"""
 
 
@@ -140,7 +142,7 @@ class PostgresCatalog(Catalog):
 
     def _types(self, asked: Sequence[tuple[int, int]]) -> list[ColumnType]:
         rows = self._ask(_TYPES, *map(list, zip(*asked, strict=True)))
-        return [types.parse(native, labels) for native, labels in rows]
+        return list(starmap(types.parse, rows))
 
     def analyse(self, table: Table) -> None:
         self.sql.execute(Sql("ANALYZE ", table))

@@ -32,7 +32,7 @@ _CLOCKS = {
 _TEXTS = ("character varying", "character", "bpchar", "name", "citext", "public.citext")
 
 
-def parse(native: str, labels: Sequence[str] = ()) -> ColumnType:
+def parse(native: str, labels: Sequence[str] = (), money_scale: int = 2) -> ColumnType:
     """``native`` is what ``format_type`` gives."""
     base = re.sub(r"\(.*\)", "", native)
     numbers = [int(number) for number in re.findall(r"(?<=[(,])-?\d+", native)]
@@ -45,6 +45,8 @@ def parse(native: str, labels: Sequence[str] = ()) -> ColumnType:
         kind, size, scale = Kind.DECIMAL, *numbers
     elif base in _CLOCKS:
         kind, scale = _CLOCKS[base], numbers[0] if numbers else 6
+    elif base == "money":
+        scale = money_scale
     elif base in _PLAIN:
         kind, size = _PLAIN[base]
     return ColumnType(kind, size, scale, labels=tuple(labels), engine=ENGINE, native=native)
