@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import json
 import re
 import textwrap
 from pathlib import Path
@@ -93,6 +94,12 @@ def test_everything_public_is_documented():
         "types.md": list(type_table()),
     }
     assert [(page, name) for page, names in expected.items() for name in names if name not in text(page)] == []
+
+
+def test_the_pagings_in_the_docs_are_valid():
+    pagings = list(map(json.loads, re.findall(r'`(\{"type": .*?\})`', text("http.md"))))
+    assert pagings
+    assert [Paging.of(paging).options for paging in pagings] == pagings
 
 
 def test_the_variable_in_the_docs_is_readable():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from airflow_incload.core.errors import ConfigError, DataError
 
 FlattenOption: TypeAlias = bool | int | Mapping[str, Any] | None
 MOST_LEVELS = 100
+_SHORTENED_BYTES = 60
 
 _Path: TypeAlias = tuple[str, ...]
 
@@ -80,9 +82,17 @@ class Flattener:
     def _columns_of(self, field: str) -> dict[str, None]:
         if field not in self._nulls:
             prefix = field + self.options.separator
-            under = (name for name in self._known if name == field or name.startswith(prefix))
+            under = (name for name in self._known if name == field or _begins(name, prefix))
             self._nulls[field] = dict.fromkeys(name for name in under if name not in self._paths)
         return self._nulls[field]
+
+
+def _begins(column: str, prefix: str) -> bool:
+    """Of a name that was too long, a column has only the start, without leading underscores, and a digest."""
+    if len(column.encode()) >= _SHORTENED_BYTES and (shortened := re.fullmatch(r"(?s)(.*)_[0-9a-f]{6}", column)):
+        start = shortened[1]
+        return start.startswith(prefix.lstrip("_")[: len(start)])
+    return column.startswith(prefix)
 
 
 def _leaves(record: Mapping[str, Any], above: _Path, depth: int) -> Iterator[tuple[_Path, Any]]:

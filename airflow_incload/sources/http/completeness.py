@@ -70,11 +70,13 @@ class Progress:
     def firm_sign(self, page: Page) -> Field | None:
         """A flag or a page count that says that more follows."""
         envelope, paging = page.envelope, self.paging
+        if paging.is_blank(page):
+            return None
         for path, more in ((paging.has_more, True), (paging.is_last, False)):
-            if path and page.has_list and paging.flag(page, path) is more:
+            if path and paging.flag(page, path) is more:
                 return Field(path, "", more)
         pages = envelope.pages
-        if paging.total_pages and page.has_list:
+        if paging.total_pages:
             pages = Field(paging.total_pages, "pages", paging.count(page, paging.total_pages))
         if pages and self.pages + paging.skipped < pages.value and not (self._has_total(page) or envelope.says_last):
             return envelope.more or pages

@@ -188,13 +188,25 @@ class Envelope:
         return any((self.more, self.says_last, self.pointer, self.points_nowhere, self.total, self.pages))
 
     @property
+    def has_message(self) -> bool:
+        said = self.body.items() if isinstance(self.body, dict) else ()
+        return any(plain(name) in ("message", "msg", "detail") and _is_failure("error", text) for name, text in said)
+
+    @property
     def error(self) -> Field | None:
-        """A failure that the body reports, whatever the status."""
-        if not isinstance(self.body, dict):
-            return None
-        top = [Field(name, plain(name), value) for name, value in self.body.items() if name != self._steps[0]]
-        top.append(Field("_shards.failed", "error", dig(self.body, "_shards.failed")))
-        found = [f for f in top if f.value is not MISSING and self._counts(f.path) and _is_failure(f.name, f.value)]
+        """A failure that the body reports, whatever the status.
+
+        Further in, ``status`` or ``error`` may describe what the records belong to, so they count only without any.
+        """
+        places = [""]
+        if dig(self.body, ".".join(self._steps)) in (None, MISSING, []):
+            places += ["meta", *(".".join(self._steps[:depth]) for depth in range(1, len(self._steps)))]
+        said = [Field("_shards.failed", "error", dig(self.body, "_shards.failed"))]
+        for place in places:
+            if isinstance(within := dig(self.body, place) if place else self.body, dict):
+                names = (name for name in within if name not in self._steps)
+                said += (Field(f"{place}.{name}".lstrip("."), plain(name), within[name]) for name in names)
+        found = [f for f in said if f.value is not MISSING and self._counts(f.path) and _is_failure(f.name, f.value)]
         return max(found, key=lambda f: f.name.startswith("err"), default=None)
 
 

@@ -118,12 +118,13 @@ class Pages:
         return self._page(request, answer, number)
 
     def _check_blank(self, page: Page, before: Page) -> None:
-        """A 404, or an answer without a list, is the end only if the page before promised no more."""
-        if page.has_list or page.envelope.is_about_paging:
+        """A blank page is the end only if the one before promised no more. A pointer may lead to an empty page."""
+        if not self.paging.is_blank(page):
             return
         progress, what = self.progress, f"{self.label}, page {self.progress.pages + 1}"
         is_gone = page.status == HTTPStatus.NOT_FOUND
-        if sign := progress.sign(before) if is_gone else progress.firm_sign(before):
+        is_doubtful = is_gone or (page.envelope.has_message and not self.paging.is_numbered)
+        if sign := progress.sign(before) if is_doubtful else progress.firm_sign(before):
             raise TransientError(
                 f"{what} is {'not found' if is_gone else 'blank'}, although the page before has {sign.path}. If "
                 "that is so at every end, list it in paging's ignore; nothing was loaded."
@@ -166,13 +167,15 @@ class Pages:
         return self._page(request, self._send(request, number), number)
 
     def _envelope(self, answer: Answer) -> Envelope:
-        is_record = self.query.one_record and not self.query.records
+        """A response that is itself the record has none, unless it is too short to be more than an error."""
+        is_error = isinstance(body := answer.body, dict) and len(body) <= 3 and body.keys() & {"error", "errors"}
+        is_record = self.query.one_record and not self.query.records and not (is_error and "id" not in body)
         return Envelope(
             None if is_record else answer.body, answer.headers, self.query.records or "", self.paging.ignore
         )
 
     def _nothing(self, request: Request, answer: Answer) -> Page:
-        return Page(request, answer.url, Envelope(None, {}, ""), [], has_list=False, status=answer.status_code)
+        return Page(request, answer.url, Envelope(None, {}, ""), [], status=answer.status_code)
 
     def _page(self, request: Request, answer: Answer, number: int) -> Page:
         """Once the first page has come, the options are right and a bad answer may pass."""
@@ -190,7 +193,7 @@ class Pages:
         # Some APIs leave out a list that would be empty.
         is_left_out = envelope.is_about_paging if is_later else bool(envelope.total and not envelope.total.value)
         if found is None or answer.body in ({}, None) or (found is MISSING and is_left_out):
-            return Page(request, answer.url, envelope, [], has_list=False, was_repeated=answer.was_repeated)
+            return Page(request, answer.url, envelope, [], was_repeated=answer.was_repeated)
         found = [found] if self.query.one_record and isinstance(found, dict) else found
         if not isinstance(found, list):
             lists = ", ".join(where or "the top" for where, value in leaves(answer.body) if isinstance(value, list))

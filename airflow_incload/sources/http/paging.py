@@ -31,7 +31,6 @@ class Page:
     """After any redirect."""
     envelope: Envelope
     records: list[Any]
-    has_list: bool = True
     status: int = 200
     was_repeated: bool = False
     """The server may have answered the request before, and that answer was lost."""
@@ -88,9 +87,15 @@ class Paging:
         first = int(self.type == "page") if self.start is None else self.start
         return request.having(self.param, first + (pages if self.type == "page" else records))
 
+    def is_blank(self, page: Page) -> bool:
+        """Whether it has no records, and says nothing of the paging either."""
+        named = filter(None, (self.path, self.has_more, self.is_last, self.total, self.total_pages))
+        is_silent = all(page.envelope.at(path) in (None, MISSING) for path in named)
+        return not page.records and is_silent and not page.envelope.is_about_paging
+
     def is_over(self, page: Page, pages: int, records: int) -> bool:
         """Whether a field that the options name says that this page is the last."""
-        if not page.has_list and not page.envelope.is_about_paging:
+        if self.is_blank(page):
             return False
         if self.has_more and not self.flag(page, self.has_more):
             return True

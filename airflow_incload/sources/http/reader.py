@@ -103,6 +103,7 @@ class HttpReader(RecordReader):
     def _parents(self, parent: Query, names: list[str], since: Any, until: Any) -> Iterable[_Row]:
         """The key and the cursor of each parent in range, once."""
         cursor, found = parent.cursor_column, dict[object, _Row]()
+        unseen, sample = set(names), dict[str, Any]()
         flatten = parent.flatten and Flattener(parent.flatten)
         for number, row in enumerate(self._rows(parent, since, until)):
             if isinstance(row.fields, Broken):
@@ -110,6 +111,7 @@ class HttpReader(RecordReader):
                 continue
             record = row.fields | flatten(row.fields) if flatten else row.fields
             fields = {name: dig(record, name) for name in names}
+            unseen, sample = {name for name in unseen if fields[name] is MISSING}, record
             stamp = record.get(cursor) if cursor else None
             if not self._may_be_in_range(stamp, None if self.is_told else since, until):
                 continue
@@ -120,6 +122,11 @@ class HttpReader(RecordReader):
                 key = tuple(map(str, fields.values()))
                 found.pop(key, None)  # in the order of their latest versions
                 found[key] = replace(row, fields=fields | ({cursor: stamp} if cursor else {}))
+        if unseen and sample:
+            raise ConfigError(
+                f"{parent.label} has no field {min(unseen)}, which its child endpoint names. Its fields: "
+                f"{', '.join(list(sample)[:50])}; nothing was loaded."
+            )
         return found.values()
 
     def _may_be_in_range(self, stamp: Any, since: Any, until: Any) -> bool:

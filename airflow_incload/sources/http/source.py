@@ -126,8 +126,8 @@ class HttpSource(RecordSource):
             raise ConfigError("HttpSource needs either conn_id or url.")
         if self.parent:
             self._check_child(self.parent)
-        elif self.skip_missing:
-            raise ConfigError("skip_missing is for a child endpoint, but no parent is set.")
+        elif self.skip_missing or re.match(r"[^?]*/\{[A-Za-z_][\w.]*\}", self.endpoint):
+            raise ConfigError("skip_missing and placeholders such as {id} are for a child endpoint. Set its parent.")
         if self.cursor is None and (self.cursor_param or self.end_param):
             raise ConfigError("cursor_param and end_param take values of the cursor, but no cursor is set.")
         for what, least in (("retries", 0), ("max_pages", 1)):

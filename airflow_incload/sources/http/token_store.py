@@ -41,6 +41,8 @@ class TokenStore:
         name = hmac.digest(seed.encode(), b"incload token name", "sha256").hex()[:32]
         self._file = run.services.path(folder) / f"{name}.token"
         self._local = Path(self._file.path) if self._file.protocol in ("", "file", "local") else None
+        if self._local and not self._local.is_absolute():
+            raise ConfigError("oauth2's token_store must be an absolute path or a URI, so that every task finds it.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

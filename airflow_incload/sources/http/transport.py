@@ -21,6 +21,7 @@ import requests
 
 from airflow_incload.core.errors import ConfigError, DataError, TransientError
 from airflow_incload.core.run import Run, log
+from airflow_incload.sources.cells import json_constant
 from airflow_incload.sources.http import limits
 from airflow_incload.sources.http.paths import MISSING
 from airflow_incload.version import __version__
@@ -53,8 +54,10 @@ class Answer:
     @cached_property
     def body(self) -> Any:
         """``MISSING`` if it is not JSON."""
+        if self.status_code == HTTPStatus.NO_CONTENT:
+            return {}
         try:
-            return {} if self.status_code == HTTPStatus.NO_CONTENT else json.loads(self.content, parse_float=Decimal)
+            return json.loads(self.content, parse_float=Decimal, parse_constant=json_constant)
         except (ValueError, ArithmeticError, RecursionError):
             return MISSING
 

@@ -105,6 +105,13 @@ def test_a_parent_without_a_usable_key_is_a_bad_row(jobs, api, lines, target, ke
     assert jobs.load(items(api), target, max_rejects=1).counts.inserted == 5
 
 
+def test_a_misspelt_placeholder_and_a_forgotten_parent(api, lines, read):
+    with pytest.raises(ConfigError, match=r"no field order_id, which its child endpoint names\. Its fields: id, "):
+        read(items(api, endpoint="/{order_id}/items"))
+    with pytest.raises(ConfigError, match="Set its parent"):
+        api.source(endpoint="/{id}/items")
+
+
 def test_a_childs_own_field_is_never_overwritten(api, lines, read):
     lines["1"] = (200, {}, {"data": [{"parent_id": 77, "order_id": 1}]})
     with pytest.raises(ConfigError, match="Set parent_prefix"):
@@ -160,6 +167,19 @@ def test_an_object_that_turns_null_clears_its_columns(jobs, api, warehouse):
     api.add(1, 60, to=None)
     jobs.load(source, target)
     assert warehouse.sql("select to__city, to__at from orders where id = 1") == [(None, None)]
+
+
+@pytest.mark.parametrize("cursor", [{}, {"cursor": None, "cursor_param": None}], ids=["cursor", "no cursor"])
+@pytest.mark.parametrize("field", ["a" * 70, "_embedded", "to"])
+def test_a_shortened_column_is_cleared_too(jobs, api, warehouse, cursor, field):
+    source, target = api.source(flatten=True, **cursor), warehouse.target(keys=["id"])
+    api.orders[4] |= {field: {"b" * 60: "Oslo"}, f"{field}2": {"b" * 60: "Rome"}}
+    for _ in range(2):
+        jobs.load(source, target)
+        assert warehouse.rows("orders")[4][3:] == ("Oslo", "Rome")
+    api.orders[4][field] = None
+    jobs.load(source, target)
+    assert warehouse.rows("orders")[4][3:] == (None, "Rome")
 
 
 def test_a_pipeline_files_parent_is_rendered_and_takes_the_cursor(jobs, api, lines, read, tmp_path):

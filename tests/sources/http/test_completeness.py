@@ -303,6 +303,7 @@ def test_a_full_page_from_an_api_that_never_tells(api, ids):
         {"data": [], "error": {"code": 503}},
         {"data": [], "errorMessages": ["busy"]},
         {"data": [], "timed_out": True},
+        {"data": [], "meta": {"code": 500}},
         {"data": [], "incomplete_results": True},
         {"data": [], "_shards": {"total": 5, "failed": 1}},
     ],
@@ -322,6 +323,7 @@ def test_an_error_in_a_200_is_tried_again_and_is_never_the_end(api, ids, body):
         (200, {}, {}),
         (204, {}, b""),
         (200, {}, {"data": None}),
+        (200, {}, {"data": []}),
         (200, {}, {"message": "busy"}),
         (200, {}, b"<html>"),
         (404, {}, {}),
@@ -332,6 +334,29 @@ def test_a_blank_answer_after_a_promise_of_more_is_a_failure(api, ids, answer):
     api.answers((200, {}, {"data": [{"id": 1}], "has_more": True, "next": "t2"}), answer)
     with pytest.raises(TransientError, match="page 2"):
         ids(paging=token("next", has_more="has_more"))
+
+
+def test_an_error_further_in_counts_only_without_records(api, ids):
+    api.answers((200, {}, {"job": {"status": "failed", "steps": [{"id": 1}]}}))
+    assert ids("job.steps") == [1]
+    api.answers((200, {}, {"job": {"error": "busy", "steps": None}}))
+    with pytest.raises(TransientError, match=r"job\.error: busy"):
+        ids("job.steps", retries=0)
+
+
+def test_an_error_is_not_taken_for_the_one_record(api, ids):
+    api.answers((200, {}, {"errors": ["busy"]}), (200, {}, {"id": 1, "error": "its own", "next": "a", "total": 9}))
+    assert ids(None, one_record=True) == [1]
+
+
+@pytest.mark.parametrize("last", [{}, {"data": []}, {"data": None}, {"data": None, "message": "OK"}], ids=str)
+def test_a_pointer_may_lead_to_an_empty_page_but_not_to_a_complaint(api, ids, last):
+    first = (200, {}, {"data": [{"id": 1}], "next": "t2"})
+    api.answers(first, (200, {}, last))
+    assert ids(paging=token("next")) == [1]
+    api.answers(first, (200, {}, last | {"message": "Please try later"}))
+    with pytest.raises(TransientError, match="page 2"):
+        ids(paging=token("next"))
 
 
 @pytest.mark.parametrize(

@@ -189,6 +189,15 @@ assert "airflow" not in sys.modules
     assert done.returncode == 0, done.stderr
 
 
+def test_a_stream_that_an_earlier_release_named_goes_on(jobs):
+    source = HttpSource(
+        url="https://a.invalid/v1?x=1", endpoint="/orders", params={"s": 2}, records="data", cursor="at"
+    )
+    with source.open(jobs.run()) as reader:
+        names = (Stream.between(source.identity(), None).name, reader.definition, reader.origin.database)
+    assert names == ("http.v1_orders-b6584f11", "3737283a08b21a5d", "9fa388fc631c6dd0")
+
+
 def test_integers_widen_for_a_number_printed_from_a_float(jobs, api, warehouse, target):
     for id_, number in enumerate([7, 1 / 3]):
         api.answers((200, {}, [{"id": id_, "n": number}]))
