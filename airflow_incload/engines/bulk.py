@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 from sqlalchemy.sql.expression import ClauseElement
 
-from airflow_incload.core.batch import CHUNK_BYTES, Chunks
+from airflow_incload.core.batch import Chunks
+from airflow_incload.core.chunks import grouped, split
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import Column, ColumnType
 from airflow_incload.core.values import chunk_of, from_python, to_python
@@ -32,20 +33,20 @@ class Bulk(ABC):
 
     def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
         """Stream a query whose selected values are those of ``columns``."""
-        cursor, size = self.sql.stream(self._for_reading(query, columns)), 16
-        while True:
-            with self.sql.errors("SELECT"):
-                rows = cursor.fetchmany(size)
-            if not rows:
-                return
-            arrays = []
-            for column, values in zip(columns, zip(*rows, strict=True), strict=True):
-                try:
-                    arrays.append(self._array(values, column.type))
-                except TypeError as error:
-                    raise DataError(f"Cannot read {column.name}: {error}. Cast it in the query.") from None
-            yield (chunk := chunk_of(columns, arrays))
-            size = max(1, min(size * 8, 20_000, size * CHUNK_BYTES // (chunk.nbytes + 1)))
+        cursor = self.sql.stream(self._for_reading(query, columns))
+        with self.sql.errors("SELECT"):
+            for rows in grouped(cursor, columns):
+                yield from split([self._chunk(rows, columns)])  # a character may take four bytes
+                self.sql.run.check()
+
+    def _chunk(self, rows: Sequence[Sequence[Any]], columns: Sequence[Column]) -> pa.RecordBatch:
+        arrays = []
+        for column, values in zip(columns, zip(*rows, strict=True), strict=True):
+            try:
+                arrays.append(self._array(values, column.type))
+            except TypeError as error:
+                raise DataError(f"Cannot read {column.name}: {error}. Cast it in the query.") from None
+        return chunk_of(columns, arrays)
 
     def records(self, query: Query, columns: Sequence[Column]) -> list[dict[str, Any]]:
         """A small result, with values that are typed alike on every engine."""

@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_incload.core import stored
-from airflow_incload.core.batch import CHUNK_BYTES, Batch, Chunks, Header, Shard
+from airflow_incload.core.batch import Batch, Chunks, Header, Shard
+from airflow_incload.core.chunks import split
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.facts import Delivered
@@ -147,5 +148,6 @@ class PartWriter:
             file = self.files.enter_context((self.root / self.parts[-1].path).open("wb"))
             options = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
             self._writer = self.files.enter_context(pq.ParquetWriter(file, chunk.schema, **options))
-        self._writer.write_batch(chunk, row_group_size=max(1, chunk.num_rows * 2 * CHUNK_BYTES // (chunk.nbytes + 1)))
+        for group in split([chunk]):
+            self._writer.write_batch(group, row_group_size=group.num_rows)
         self.parts[-1] = replace(self.parts[-1], rows=self.parts[-1].rows + chunk.num_rows)

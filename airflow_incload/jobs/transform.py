@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, Batch, Header, absent
+from airflow_incload.core.chunks import split
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.frames import to_table
 from airflow_incload.core.run import Run, log
@@ -33,7 +34,7 @@ def transformed(run: Run, batch: Batch, transform: Transform) -> Batch:
     for chunk in batch.chunks:
         results.add(chunk)
         run.advance(chunk.num_rows)
-    return Batch(results.header(), results.records)
+    return Batch(results.header(), split(results.records))
 
 
 def transform_staged(run: Run, manifest: Manifest, transform: Transform) -> Staged:
