@@ -9,6 +9,8 @@ from dataclasses import dataclass
 class Capabilities:
     transactional_ddl: bool = True
     """Creating or altering a table does not commit the open transaction."""
+    temporary_tables: bool = True
+    """Making a scratch table does not commit it either."""
     keys_after_load: bool = False
     """A key can be added to a filled table in the same transaction, which is faster."""
     direct_load: bool = True

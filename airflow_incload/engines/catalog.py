@@ -26,6 +26,16 @@ class UniqueIndex(NamedTuple):
     """The condition of a partial index."""
 
 
+class Check(NamedTuple):
+    name: str
+    condition: str
+    """In brackets."""
+    columns: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name} CHECK {self.condition}".lstrip()
+
+
 class Catalog(ABC):
     scratch_suffix: ClassVar[str] = ""
 
@@ -65,6 +75,14 @@ class Catalog(ABC):
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
         """``columns`` are all the table's."""
 
+    def checks(self, name: TableName, columns: Sequence[str]) -> list[Check]:
+        """Its CHECK constraints, where the database would not name the row that breaks one."""
+        return []
+
+    def self_updating(self, name: TableName) -> list[str]:
+        """The columns that take the present time in any UPDATE that does not set them."""
+        return []
+
     def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
         """Move the sequences behind these columns past their values. Returns the columns where that is not allowed."""
         return []
@@ -76,13 +94,15 @@ class Catalog(ABC):
         """Before the transaction, create the enums that these source columns use, or add their labels."""
 
     def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
-        parts = [*map(self.dialect.declare, columns), *([f"PRIMARY KEY ({self.dialect.quote(*key)})"] if key else [])]
-        self.sql.execute(Sql("CREATE TABLE ", table, f" ({', '.join(parts)})"))
+        self.sql.execute(Sql("CREATE TABLE ", table, f" ({', '.join(self._definitions(columns, key))})"))
+
+    def _definitions(self, columns: Sequence[Column], key: Sequence[str] = ()) -> list[str]:
+        return [*map(self.dialect.declare, columns), *([f"PRIMARY KEY ({self.dialect.quote(*key)})"] if key else [])]
 
     def scratch(self, columns: Sequence[Column]) -> Table:
         """An empty table that only this connection sees."""
         table = statements.table(TableName(SCRATCH_PREFIX + new_id()[:12]), [each.name for each in columns])
-        parts = ", ".join(self.dialect.declare(Column(each.name, each.type)) for each in columns)
+        parts = ", ".join(self._definitions([Column(each.name, each.type) for each in columns]))
         self.sql.execute(Sql("CREATE TEMPORARY TABLE ", table, f" ({parts}){self.scratch_suffix}"))
         return table
 
@@ -95,6 +115,10 @@ class Catalog(ABC):
 
     def _indexed(self, table: Table, names: Sequence[str]) -> str:
         return self.dialect.quote(*names)
+
+    def indexed_columns(self, table: Table) -> set[str]:
+        """Those with which an index begins, where that is known."""
+        return set()
 
     def expect_joins(self, table: Table, keys: Sequence[str]) -> None:  # noqa: B027
         """Rows are about to be matched with the table's by these columns, which may have no index."""

@@ -215,30 +215,44 @@ class Comparer:
 
     def surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> Rows:
         """The rows that the table lacks. If there are three identical rows and the table has one, it lacks two."""
-        table = rows.table
         if not (compared and rows.count and self.existing):
             return rows
-        # Equal rows have equal cursors, files and keys, which narrows the search to what an index finds.
+        held = [self.derive(query) for query in self._maybe_equal(rows.table, compared, among)]
+        if not any(part.count for part in held):
+            return rows
+        return self.derive(self._beyond(rows.table, [part.table for part in held], compared))
+
+    def has_surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> bool:
+        """Safe after the load's first write, when making an ordinary table could commit it."""
+        if self.db.can.temporary_tables:  # which MySQL cannot open twice in one query
+            return bool(self.surplus(rows, compared, *among).count)
+        held = [query.subquery() for query in self._maybe_equal(rows.table, compared, among)]
+        return not (compared and held) or self.db.sql.exists(self._beyond(rows.table, held, compared).subquery())
+
+    def _maybe_equal(self, rows: Table, compared: Sequence[str], among: Sequence[Expr]) -> list[Query]:
+        """Equal rows have equal cursors, files and keys, which narrows the search to what an index finds."""
         searches: list[Expr] = [sa.true()]
-        if name := next((each for each in (FILE, self.layout.cursor, *self.layout.keys) if each in compared), None):
+        if handles := [each for each in (FILE, self.layout.cursor, *self.layout.keys) if each and each in compared]:
+            name = max(handles, key=self.db.catalog.indexed_columns(self.target).__contains__)
+            self.db.catalog.expect_joins(self.target, [name])
             stored = self.stored(name)
             searches = (
                 []
                 if isinstance(stored, sa.Null)
-                else [self.db.dialect.among(stored, table.c[name], self.layout.column(name).type)]
+                else [self.db.dialect.among(stored, rows.c[name], self.layout.column(name).type)]
             )
-            searches += [stored.is_(None)] * self.db.sql.exists(table, table.c[name].is_(None))
-        values = [self.stored(name) for name in self.layout.names]
-        held = [self.derive(sa.select(*values).select_from(self.target).where(search, *among)) for search in searches]
-        if not any(part.count for part in held):
-            return rows
-        sides = [sa.select(*self.values(part.table), Sql("0").label(NEW)) for part in held]
-        both = sa.union_all(sa.select(*self.values(table), Sql("1").label(NEW)), *sides).subquery("sides")
+            searches += [stored.is_(None)] * self.db.sql.exists(rows, rows.c[name].is_(None))
+        values = [self.stored(name).label(name) for name in self.layout.names]
+        return [sa.select(*values).select_from(self.target).where(search, *among) for search in searches]
+
+    def _beyond(self, rows: Table, held: Sequence[sa.FromClause], compared: Sequence[str]) -> Query:
+        sides = [sa.select(*self.values(part), Sql("0").label(NEW)) for part in held]
+        both = sa.union_all(sa.select(*self.values(rows), Sql("1").label(NEW)), *sides).subquery("sides")
         # Among rows that are equal as compared, those that are equal throughout are the ones that the table has.
         ranked = self._balanced(both, self.layout.names)
         if len(compared) < len(self.layout.names):
             ranked = self._balanced(ranked, compared, ranked.c[_RANK])
-        return self.derive(sa.select(*self.values(ranked)).where(ranked.c[_RANK] > 0))
+        return sa.select(*self.values(ranked)).where(ranked.c[_RANK] > 0)
 
     def _balanced(self, sides: sa.FromClause, names: Sequence[str], *order: Expr) -> sa.FromClause:
         """Stored rows count down and incoming rows up, so the balance is positive from the first surplus row on."""

@@ -75,7 +75,7 @@ def _by_key(ctx: Context, plan: Plan, compare: Comparer, causes: Sequence[str], 
 
 def _by_values(ctx: Context, plan: Plan, compare: Comparer, causes: Sequence[str], among: list[Expr]) -> list[str]:
     def is_missing(*names: str) -> bool:
-        return bool(compare.surplus(plan.rows, names, *among).count)
+        return compare.has_surplus(plan.rows, names, *among)
 
     names = [name for name in ctx.layout.names if name not in ctx.computed]
     if not is_missing(*names):

@@ -53,6 +53,7 @@ def test_append_new_leaves_existing_rows_alone(jobs, shop, warehouse, source, ta
 def test_append_new_ignoring_case(jobs, shop, warehouse):
     shop.sql("create table people (email <key>, n bigint)")
     shop.insert("people", ("Ünal@x.org", 1), ("ünal@X.org", 2))
+    warehouse.with_exact_keys("orders", "email <key> primary key, n bigint")
     source, target, mode = shop.source("people"), warehouse.target(keys=["email"]), AppendNew(ignore_case=True)
     assert counts(jobs.load(source, target, mode=mode)) == {"read": 2, "inserted": 1, "duplicates": 1}
     shop.insert("people", ("ÜNAL@X.ORG", 3), ("unal@x.org", 4))
@@ -125,10 +126,10 @@ def test_an_earlier_snapshot_does_not_replace_a_later_one(jobs, shop, warehouse,
 
 
 def test_a_replace_that_fails_on_its_last_row_leaves_table_and_view(jobs, shop, warehouse, source, target):
-    warehouse.sql("create table orders (id bigint check (id < 4), status text, updated_at <timestamp>)")
+    warehouse.sql("create table orders (id bigint, status text, updated_at <timestamp> unique)")
     warehouse.sql("create view recent as select id from orders")
     jobs.load(source, target, mode=Replace())
-    shop.insert("orders", (4, "new", at(200)))
+    shop.insert("orders", (4, "new", at(120)))
     with pytest.raises(DataError):
         jobs.load(source, target, mode=Replace())
     assert warehouse.rows("recent") == [(1,), (2,), (3,)]

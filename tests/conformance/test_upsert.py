@@ -84,6 +84,7 @@ def test_a_null_in_a_key_is_refused_by_name(load, shop, warehouse):
 def test_keys_that_differ_by_case_or_a_space_stay_apart(load, shop, warehouse, target):
     shop.sql("create table words (word <key> primary key, n bigint)")
     shop.insert("words", ("abc", 1), ("ABC", 2), ("abc ", 3))
+    warehouse.with_exact_keys("orders", "word <key> primary key, n bigint")
     load(shop.source("words"), target)
     shop.sql("update words set n = n + 10")
     assert load(shop.source("words"), target).counts.updated == 3
@@ -101,6 +102,7 @@ def test_a_change_of_case_alone_is_a_change(jobs, shop, warehouse, source, targe
 def test_ignore_case_keeps_the_stored_spelling(jobs, shop, warehouse, target):
     shop.sql("create table words (word <key> primary key, n bigint)")
     shop.insert("words", ("Straße", 1), ("ÉTÉ", 2))
+    warehouse.with_exact_keys("orders", "word <key> primary key, n bigint")
     source, mode = shop.source("words", cursor="n"), Upsert(ignore_case=True)
     jobs.load(source, target, mode=mode)
     shop.insert("words", ("STRASSE", 3), ("été", 4), ("Été", 5), ("ete", 6))

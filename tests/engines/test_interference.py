@@ -6,9 +6,9 @@ import pytest
 
 from airflow_incload import Append, History, SqlTarget, Upsert
 from airflow_incload.core.errors import PermanentError, RefusedError
-from tests.support.databases import PORTABLE, at
+from tests.support.databases import PORTABLE, PORTABLE_MYSQL, at
 
-TRIGGERS = pytest.mark.parametrize("engine", ["sqlite", "postgres", "mysql", PORTABLE])
+TRIGGERS = pytest.mark.parametrize("engine", ["sqlite", "postgres", "mysql", PORTABLE, PORTABLE_MYSQL])
 POSTGRES = pytest.mark.parametrize("engine", ["postgres", PORTABLE])
 ORDERS = "create table orders (id bigint, status text, updated_at <timestamp>)"
 EFFECTS = {"upper": ("status", "upper(new.status)"), "touch": ("updated_at", "<now>")}

@@ -11,9 +11,9 @@ from decimal import Decimal
 import pytest
 
 from airflow_incload.core.errors import DataError
-from tests.support.databases import ENGINES, PORTABLE
+from tests.support.databases import ENGINES, PORTABLE, PORTABLE_MYSQL
 
-PAIRS = [*itertools.product(ENGINES, ENGINES), (PORTABLE, PORTABLE)]
+PAIRS = [*itertools.product(ENGINES, ENGINES), (PORTABLE, PORTABLE), (PORTABLE_MYSQL, PORTABLE_MYSQL)]
 TEXTS = [
     "\ufeffmark",
     "",
@@ -79,7 +79,7 @@ def test_common_types_between_any_two_engines(jobs, load, new_db, from_, to):
     assert jobs.reconcile(source, target).different.rows == 2
 
 
-@pytest.mark.parametrize(("from_", "to"), [pair for pair in PAIRS if PORTABLE not in pair])
+@pytest.mark.parametrize(("from_", "to"), list(itertools.product(ENGINES, ENGINES)))
 def test_checksums_agree_between_engines_so_that_nothing_is_fetched(jobs, new_db, from_, to):
     shop, warehouse, draw = new_db(from_), new_db(to), random.Random(1)
     shop.sql(
@@ -335,6 +335,8 @@ def test_postgres_takes_every_plain_type_in_binary(jobs, new_db, scale):
 
 def test_mariadbs_own_uuid_and_addresses(load, new_db):
     shop, warehouse = new_db("mysql"), new_db("sqlite")
+    if not shop.is_mariadb:
+        pytest.skip("MySQL has neither type")
     shop.sql("create table t (id uuid primary key, a inet6)", f"insert into t values ('{uuid.UUID(int=255)}', '::1')")
     load(shop.source("t", columns=["id"]), warehouse.target("ids"))
     load(shop.source("t"), warehouse.target("t"))

@@ -125,6 +125,11 @@ class Db:
     def schema(self):
         return {"postgres": "public", "mysql": self.name}.get(self.engine, "main")
 
+    def with_exact_keys(self, table, columns):
+        """On the portable path a new table's keys get MariaDB's loose collation, so make that table first."""
+        if self.portable and self.engine == "mysql":
+            self.sql(f"create table {table} ({columns})")
+
     def user(self, *grants, database=None):
         """A new role with only those privileges. ``database`` is for MySQL, which has none by default."""
         name = f"u{uuid.uuid4().hex[:10]}"

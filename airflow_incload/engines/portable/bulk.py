@@ -2,46 +2,87 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
 import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks
+from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import Column, ColumnType, Kind
-from airflow_incload.core.values import from_python, natural
+from airflow_incload.core.values import from_python, natural, to_python
 from airflow_incload.engines.bulk import Bulk
+from airflow_incload.engines.connection import SCRATCH_PREFIX
+from airflow_incload.engines.portable import types
+from airflow_incload.engines.portable.connection import PortableConnection
 from airflow_incload.engines.portable.dialect import AS_TEXT, PortableDialect
 from airflow_incload.engines.statements import Expr, Table
 
 
 class PortableBulk(Bulk):
+    sql: PortableConnection
     dialect: PortableDialect
 
     def _array(self, values: Sequence[Any], type_: ColumnType) -> pa.Array:
-        return from_python(
-            [None if v is None else str(v) for v in values] if type_.kind is Kind.UUID else values, type_
-        )
+        if type_.kind is Kind.UUID:
+            values = [None if value is None else str(value) for value in values]
+        elif type_.kind is Kind.TIME:
+            values = list(map(_time_of_day, values))
+        return from_python(values, type_)
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
-        loose = (Kind.UUID, Kind.TEXT, *AS_TEXT)
         values: dict[Any, Expr] = {
-            table.c[each.name]: sa.bindparam(
-                f"v{number}", type_=sa.types.NullType() if each.type.kind in loose else self.dialect.declared(each.type)
-            )
+            table.c[each.name]: sa.bindparam(f"v{number}", type_=self._bound_as(each.type))
             for number, each in enumerate(columns)
         }
-        written = 0
+        written, sent = 0, Counter[str]()
         for chunk in chunks:
-            arrays = [natural(array, each.type) for array, each in zip(chunk.columns, columns, strict=True)]
-            rows = pa.RecordBatch.from_arrays(arrays, [f"v{number}" for number in range(len(columns))]).to_pylist()
-            if rows:
+            cells = [to_python(natural(array, each.type)) for array, each in zip(chunk.columns, columns, strict=True)]
+            names = [f"v{number}" for number in range(len(columns))]
+            if rows := [dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True)]:
                 with self.sql.errors(""):
                     self.sql.driver.execute(sa.insert(table).values(values), rows)
             written += len(rows)
+            sent.update({each.name: _checksum(column) for each, column in zip(columns, cells, strict=True)})
+        if written and table.name.startswith(SCRATCH_PREFIX):
+            self._read_back(table, [each for each in columns if _has_one_form(each.type)], sent)
         return written
+
+    def _bound_as(self, type_: ColumnType) -> types.Declared:
+        is_loose = type_.kind in (Kind.UUID, Kind.TEXT, *AS_TEXT)
+        return sa.types.NullType() if is_loose else types.declared(type_, self.sql.compiler)
+
+    def _read_back(self, table: Table, columns: Sequence[Column], sent: Counter[str]) -> None:
+        """A declared type does not tell all that an unknown database does to a value."""
+        kept = Counter[str]()
+        for chunk in self.read(sa.select(*(table.c[each.name] for each in columns)), columns) if columns else ():
+            kept.update({each.name: _checksum(to_python(chunk[each.name])) for each in columns})
+        if altered := next((each for each in columns if kept[each.name] != sent[each.name]), None):
+            raise DataError(
+                f"This {self.sql.compiler.name} database rounds, cuts or replaces some values of {altered.name} as it "
+                f"stores them in {altered.type}. Give that column a type that holds them; nothing was loaded."
+            )
 
     def insert_from(self, table: Table, names: Sequence[str], query: Any) -> int:
         insert = sa.insert(table).from_select([table.c[name] for name in names], query)
         return self.sql.execute(insert.execution_options(preserve_rowcount=True))
+
+
+def _time_of_day(value: Any) -> Any:
+    """Some drivers give a time as a duration."""
+    is_within_a_day = isinstance(value, timedelta) and value.days == 0
+    return (datetime.min + value).time() if is_within_a_day else value
+
+
+def _has_one_form(type_: ColumnType) -> bool:
+    """A database may rightly pad a CHAR, or respell a document or a number without a scale."""
+    is_free_number = type_.kind is Kind.DECIMAL and type_.size is None
+    return not (type_.kind in (Kind.UUID, *AS_TEXT) or is_free_number or types.is_padded(type_))
+
+
+def _checksum(values: Sequence[Any]) -> int:
+    """Of values in any order, within one process. It leaves out NaN, whose hash is that of its object."""
+    return sum(hash((value,)) for value in values if value == value)

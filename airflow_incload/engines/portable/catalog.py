@@ -18,6 +18,7 @@ from airflow_incload.core.values import type_of
 from airflow_incload.engines import statements
 from airflow_incload.engines.catalog import Catalog, UniqueIndex
 from airflow_incload.engines.connection import SCRATCH_PREFIX
+from airflow_incload.engines.portable import types
 from airflow_incload.engines.portable.connection import PortableConnection
 from airflow_incload.engines.portable.dialect import PortableDialect
 from airflow_incload.engines.statements import Expr, Sql, Table
@@ -37,7 +38,7 @@ class PortableCatalog(Catalog):
             if not inspector.has_table(name.name, name.schema):
                 return None
             columns = tuple(
-                Column(each["name"], self.dialect.parse(each["type"]), each["nullable"], "computed" in each)
+                Column(each["name"], types.parse(each["type"], self.sql.compiler), each["nullable"], "computed" in each)
                 for each in inspector.get_columns(name.name, name.schema)
             )
             return Schema(columns, tuple(inspector.get_pk_constraint(name.name, name.schema)["constrained_columns"]))
@@ -63,6 +64,11 @@ class PortableCatalog(Catalog):
             with suppress(NotImplementedError):
                 found += inspector.get_unique_constraints(name.name, name.schema)
         return [UniqueIndex(tuple(filter(None, each["column_names"]))) for each in found]
+
+    def self_updating(self, name: TableName) -> list[str]:
+        with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
+            columns = sa.inspect(self.sql.driver).get_columns(name.name, name.schema)
+        return [each["name"] for each in columns if " ON UPDATE " in (each["default"] or "").upper()]
 
     def check_target(self, name: TableName) -> None:
         """Nothing declares whether the database has transactions, so roll a row back and see."""

@@ -11,5 +11,5 @@ from airflow_incload.engines.portable.dialect import PortableDialect
 
 
 class Portable(Database):
-    can = Capabilities(transactional_ddl=False, direct_load=False, locks=False, checksums=False)
+    can = Capabilities(transactional_ddl=False, temporary_tables=False, direct_load=False, locks=False, checksums=False)
     parts = (PortableConnection, PortableDialect, PortableCatalog, PortableBulk)
