@@ -75,6 +75,12 @@ class SQLiteCatalog(Catalog):
             indexes.append(UniqueIndex(mentioned, plain, where[1] if where else None))
         return indexes
 
+    def indexed_columns(self, table: Table) -> set[str]:
+        indexes = Sql("pragma_index_list(", bind(table.name), ") i, pragma_index_info(i.name) c")
+        first = Sql("SELECT c.name FROM ", indexes, " WHERE c.seqno = 0 AND NOT i.partial")
+        key = Sql("SELECT name FROM pragma_table_info(", bind(table.name), ") WHERE pk = 1")
+        return {name for (name,) in self.sql.rows(Sql(first, " UNION ", key))}
+
     def widen_column(self, table: Table, column: Column) -> None:
         """SQLite cannot change a type, so a new column takes the old one's values and name."""
         old, new = self.dialect.quote(column.name), self.dialect.quote(f"{SCRATCH_PREFIX}wider")

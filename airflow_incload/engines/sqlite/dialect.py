@@ -72,9 +72,9 @@ class SQLiteDialect(Dialect):
 
     def at_least(self, value: Expr, kind: Kind, bound: Any) -> Expr:
         if kind not in MOMENTS:
-            return self._comparable(value, bound) >= bind(bound)
+            return _rare(self._comparable(value, bound) >= bind(bound))
         # The day lets an index serve. The instant decides.
-        return sa.and_(value >= _day(bound, -1), sa.func.incload_instant(value) >= types.instant(str(bound)))
+        return sa.and_(_rare(value >= _day(bound, -1)), sa.func.incload_instant(value) >= types.instant(str(bound)))
 
     def below(self, value: Expr, kind: Kind, bound: Any) -> Expr:
         if kind not in MOMENTS:
@@ -86,8 +86,10 @@ class SQLiteDialect(Dialect):
 
     def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
         if kind in MOMENTS:
-            return sa.or_(value.is_(None), value < _YEARS[0], value >= _YEARS[1])
-        return sa.or_(value.is_(None), value >= "") if column.type.kind is Kind.INTEGER else value.is_(None)
+            others = [value < _YEARS[0], value >= _YEARS[1]]
+        else:
+            others = [value >= ""] * (column.type.kind is Kind.INTEGER)
+        return sa.or_(*map(_rare, [value.is_(None), *others]))
 
     def top(self, query: Query, value: Expr, type_: ColumnType, kind: Kind) -> Query:
         if kind in MOMENTS:  # only the last days need the slow, exact order
@@ -102,6 +104,11 @@ class SQLiteDialect(Dialect):
 
     def hash(self, text: Expr) -> Expr:
         return sa.func.incload_hash(text)
+
+
+def _rare(condition: Expr) -> Expr:
+    """The planner takes an open range for a quarter of the table, and would scan it for an OR of several."""
+    return Sql("likelihood(", condition, ", 0.001)")
 
 
 def _day(moment: date, days: int) -> str:
