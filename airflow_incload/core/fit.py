@@ -9,13 +9,23 @@ from typing import Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_incload.core import money
 from airflow_incload.core.batch import absent
-from airflow_incload.core.schema import MOMENTS, Column, ColumnType, Kind
+from airflow_incload.core.chunks import too_large
+from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind
 from airflow_incload.core.values import arrow_type, as_text, convert_or_null, is_text
+from airflow_incload.core.watermark import digest
 
 REQUIRED = "is not allowed in a key or required column"
 Misfits = Iterator[tuple["pa.BooleanArray", str]]
 """Which values fail a check, and the reason, worded to follow the value."""
+Refusals = Iterator[tuple[str, "pa.BooleanArray", str]]
+"""The same, after the name of their column."""
+
+
+def refused(column: str) -> str:
+    """The name of a column's companion in a chunk, which gives the reason where the table would refuse its value."""
+    return f"_incload_refused_{digest(column, length=8)}"
 
 
 class Limits(Protocol):
@@ -25,6 +35,9 @@ class Limits(Protocol):
         """Values without an Arrow form that it takes as text, such as ``infinity``."""
 
     def misfits(self, array: pa.Array, type_: ColumnType) -> Misfits: ...
+
+    def refusals(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> Refusals:
+        """What it would not take even from a column of the same type."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +55,27 @@ def fit(
 
     :param may_omit: Required columns that a record may leave out, since a stored row has a value for them.
     """
-    arrays, rejects = [], []
+    arrays, found = [], []
     for source, target in pairs:
         original = chunk.column(source.name)
         array, misfits = _fit_array(original, source.type, target.type, limits)
+        misfits += too_large(original)
         if not target.nullable and original.null_count:
             excused = source.sparse and target.name in may_omit
             nulls = pc.and_not(original.is_null(), chunk[absent(source.name)]) if excused else original.is_null()
             misfits.append((nulls, REQUIRED))
-        for mask, reason in misfits:
-            for row in pc.indices_nonzero(mask).to_pylist():
-                rejects.append(Reject(row, target.name, f"{_show(original, row)} {reason}"))
+        if refused(source.name) in chunk.schema.names:
+            reasons = chunk[refused(source.name)]
+            misfits += [(pc.equal(reasons, reason), reason) for reason in reasons.drop_null().unique().to_pylist()]
+        found += [(target.name, mask, reason) for mask, reason in misfits]
         arrays.append(array)
     fitted = pa.RecordBatch.from_arrays(arrays, [target.name for _, target in pairs])
+    originals = {target.name: chunk.column(source.name) for source, target in pairs}
+    rejects = [
+        Reject(row, name, f"{_show(originals[name], row)} {reason}")
+        for name, mask, reason in (*found, *limits.refusals(fitted, [target for _, target in pairs]))
+        for row in pc.indices_nonzero(mask).to_pylist()
+    ]
     return fitted, sorted(rejects, key=lambda reject: reject.row)
 
 
@@ -63,6 +84,8 @@ def _fit_array(
 ) -> tuple[pa.Array, list[tuple[pa.BooleanArray, str]]]:
     if source.same_as(target):
         return array, []
+    if source.amount and target.kind in NUMBERS:
+        array = money.as_number(array, source.scale or 0)
     literal = None
     if is_text(array) and (literals := limits.literals(target)):
         literal = pc.is_in(array, pa.array(literals))
@@ -97,5 +120,5 @@ def _show(array: pa.Array, row: int) -> str:
     if not array[row].is_valid:
         return "NULL"
     one = array[row : row + 1]
-    shown = repr((one if pa.types.is_binary(one.type) else as_text(one))[0].as_py())
+    shown = repr((one if pa.types.is_binary(one.type) else as_text(one))[0].as_py()[:100])
     return shown if len(shown) <= 60 else f"{shown[:57]}..."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +16,8 @@ from airflow_incload.core.schema import Column
 from airflow_incload.core.values import cells_to_text
 
 SHOWN = 5
+LEFT_OUT = "_incload_left_out"
+"""In a record, the fields that were too large for the ledger."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,17 @@ def rejected_rows(
             record = json.dumps({name: cells[name] for name in given}, ensure_ascii=False)
             found[row] = Rejected("ugly", origin, reasons[row].column, reasons[row].reason, record, cells.get(FILE))
     return found
+
+
+def shortened(row: Rejected, limit: int) -> Rejected:
+    """With a record of at most so many bytes, which says that it is not whole. It keeps its short fields."""
+    if len(row.record) * 4 <= limit or len(row.record.encode()) <= limit:
+        return row
+    if row.kind == "bad" or not (fields := record_fields(row.record)):
+        return replace(row, record=f"{row.record[:1000]} ({LEFT_OUT}: the rest)")
+    short = {name: value for name, value in fields.items() if len(json.dumps(value)) <= limit // (2 * len(fields))}
+    record = short | {LEFT_OUT: [name for name in fields if name not in short]}
+    return replace(row, record=json.dumps(record, ensure_ascii=False))
 
 
 def in_words(table: str, first: Sequence[Rejected], count: int) -> str:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.errors import PermanentError
-from airflow_incload.core.fit import Misfits
+from airflow_incload.core.fit import Misfits, Refusals
 from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import Connection
@@ -20,6 +20,8 @@ from airflow_incload.engines.statements import Expr, Query, Sql, bind
 
 class Dialect(ABC):
     longest_name: ClassVar[int | None] = None
+    largest_row: int | None = None
+    """In bytes as it is sent, where the server has a limit."""
 
     def __init__(self, sql: Connection) -> None:
         self.sql = sql
@@ -36,6 +38,9 @@ class Dialect(ABC):
         return ()
 
     def misfits(self, array: pa.Array, type_: ColumnType) -> Misfits:
+        yield from ()
+
+    def refusals(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> Refusals:
         yield from ()
 
     def quote(self, *names: str) -> str:

@@ -45,9 +45,9 @@ class Editor:
         """What is set on every edited row."""
         if LOAD_NUMBER in table.c:
             self.also[table.c[LOAD_NUMBER]] = next_load_number(self.db, table)
-        for cursor in filter(None, (schema.find(state.cursor or "") for state in self.states)):
-            if not (cursor.fixed or cursor.generated or cursor.name in keys):  # or MySQL's ON UPDATE would move it
-                self.also.setdefault(table.c[cursor.name], table.c[cursor.name])
+        loaded = {name.lower() for state in self.states for name in state.columns}
+        kept = [table.c[name] for name in self.db.catalog.self_updating(target.name) if name.lower() in loaded]
+        self.also |= {column: column for column in kept}
 
     def save(self, edits: Sequence[Edit]) -> list[SavedEdit]:
         streams = [state for state in self.states if not state.retired]

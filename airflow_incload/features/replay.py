@@ -70,6 +70,6 @@ def _chunk(schema: Schema, rejects: Sequence[ListedReject]) -> pa.RecordBatch:
             chunk = chunk.append_column(absent(column.name), [column.name not in each.fields for each in rejects])
     rows = [each.row for each in rejects]
     extras = {ORIGIN: [row.origin for row in rows], RAW: [row.record for row in rows], FILE: [row.file for row in rows]}
-    for name, texts in {**extras, BROKEN: [None if each.fields else each.row.reason for each in rejects]}.items():
+    for name, texts in {**extras, BROKEN: [None if each.is_whole else each.row.reason for each in rejects]}.items():
         chunk = chunk.append_column(name, pa.array(texts, pa.string()))
     return chunk

@@ -12,7 +12,7 @@ import pyarrow as pa
 from airflow_incload.core import stored
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.cursor import now
-from airflow_incload.core.rejects import Rejected, record_fields
+from airflow_incload.core.rejects import LEFT_OUT, Rejected, record_fields
 from airflow_incload.core.values import arrow_type, to_text
 from airflow_incload.core.watermark import digest
 from airflow_incload.ledger.ledger import Ledger, as_stored
@@ -40,7 +40,13 @@ class ListedReject:
 
     @cached_property
     def fields(self) -> dict[str, str | None]:
-        return {name: to_text(value) for name, value in (record_fields(self.row.record) or {}).items()}
+        fields = record_fields(self.row.record) or {}
+        return {name: to_text(value) for name, value in fields.items() if name != LEFT_OUT}
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of a row's values, so that it can be replayed."""
+        return bool(self.fields) and LEFT_OUT not in (record_fields(self.row.record) or {})
 
 
 def record_digest(stream: str, record: str) -> str:

@@ -18,7 +18,7 @@ from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import BIGINT, Column, Schema
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.statements import Table, bind
+from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.ledger.edits import forget_edits, write_edits
 from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import add_rejects
@@ -130,7 +130,7 @@ class TableWriter:
         for parking in parked:
             values = {self.table.c[name]: parking.rows.c[name] for name in parking.columns}
             same_row = ctx.compare.same_key(self.table, parking.rows)
-            self.db.sql.execute(sa.update(self.table).where(same_row, ctx.matches).values(values))
+            self._set(values, same_row, ctx.matches)
         self._update()
         self._insert()
         if plan.direct:
@@ -179,7 +179,13 @@ class TableWriter:
         for column in self.ctx.layout.widened:
             catalog.widen_column(self.table, column)
         if number := next((each for each in self.added if each.name == LOAD_NUMBER and self._owns(each.name)), None):
-            self.db.sql.execute(sa.update(self.table).values(self._bound({number: self.on_every_write[number]})))
+            self._set(self._bound({number: self.on_every_write[number]}))
+
+    def _set(self, values: dict[Any, Any], *conditions: Expr) -> int:
+        """A column that loads write, such as a key, keeps its value even if it is declared ON UPDATE."""
+        written = [*self.ctx.layout.names, *(column.name for column in self.plan.constants)]
+        kept = [self.table.c[name] for name in self.db.catalog.self_updating(self.ctx.target.name) if name in written]
+        return self.db.sql.execute(sa.update(self.table).where(*conditions).values({c: c for c in kept} | values))
 
     def _bound(self, values: dict[Column, Any]) -> dict[Any, Any]:
         return {self.table.c[column.name]: bind(value) for column, value in values.items()}
@@ -193,8 +199,10 @@ class TableWriter:
         """First, so that a unique value can pass from a deleted row to another."""
         if not ((deletes := self.plan.deletes) and deletes.count):
             return
-        statement = sa.update(self.table).values(self._ending()) if self.plan.ended_at else sa.delete(self.table)
-        deleted = self.db.sql.execute(statement.where(*deletes.condition))
+        if self.plan.ended_at:
+            deleted = self._set(self._ending(), *deletes.condition)
+        else:
+            deleted = self.db.sql.execute(sa.delete(self.table).where(*deletes.condition))
         # A row that a cascade took first is not counted by every engine.
         if deleted != deletes.count and self.db.sql.exists(self.table, *deletes.condition):
             verify.expect(self.ctx, "deleted", deletes.count, deleted)
@@ -212,9 +220,7 @@ class TableWriter:
             ]
             values = {self.table.c[name]: rows.table.c[name] for name in names} | self._bound(self.on_every_write)
             values |= {self.table.c[DELETED_AT]: sa.null()} if ctx.has(DELETED_AT) else {}
-        verify.expect(
-            ctx, "updated", rows.updates, self.db.sql.execute(sa.update(self.table).where(*matches).values(values))
-        )
+        verify.expect(ctx, "updated", rows.updates, self._set(values, *matches))
 
     def _insert(self) -> None:
         rows, own = self.plan.rows, self._bound({**self.plan.constants, **self.on_every_write})

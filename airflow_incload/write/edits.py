@@ -114,5 +114,5 @@ class StagedCells:
 
     def set_in(self, rows: Table, also: dict[Any, Any]) -> None:
         name = self.columns[-1].name
-        values = {rows.c[name]: self.table.c[name], **also}
+        values = {**also, rows.c[name]: self.table.c[name]}
         self.db.sql.execute(sa.update(rows).where(self._compare.same_key(rows, self.table)).values(values))

@@ -10,10 +10,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_incload.core import chunks
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.errors import ConfigError, DataError
 from airflow_incload.core.partition import IntoPartition
-from airflow_incload.core.rejects import SHOWN, Rejected, in_words
+from airflow_incload.core.rejects import SHOWN, Rejected, in_words, shortened
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.values import array_to_text, cells_to_text
 from airflow_incload.ledger.rejects import ListedReject, as_chunk, listed_rejects, record_digest
@@ -102,11 +103,18 @@ class RejectList:
     def _entry(self, row: Rejected) -> ListedReject:
         # Some engines cannot store a NUL byte, which is one reason to be here.
         row = replace(row, **{name: text.replace("\0", r"\u0000") for name, text in vars(row).items() if text})
+        row = shortened(row, self._largest_record)
         digest = record_digest(self.ctx.header.stream.name, row.record)
         while True:
             self._turns[digest] += 1
             if (id_ := f"{digest}-{self._turns[digest]}{f'@{row.file}' if row.file else ''}") not in self.listed:
                 return ListedReject(id_, row, self.partition)
+
+    @property
+    def _largest_record(self) -> int:
+        """On its way to a server, escapes may double it, and the entry has other columns."""
+        sent = self.ctx.db.dialect.largest_row
+        return min(chunks.LARGEST_VALUE_BYTES, sent // 2 - 10_000) if sent else chunks.LARGEST_VALUE_BYTES
 
     def _with_listed_keys(self, chunk: pa.RecordBatch, entries: dict[int, ListedReject]) -> dict[int, Any]:
         """The keys and cursors of the rows that may be later versions of rejected ones."""

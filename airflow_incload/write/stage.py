@@ -19,6 +19,7 @@ from airflow_incload.core.results import Counts
 from airflow_incload.core.schema import Column
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines.statements import Table
+from airflow_incload.write.checks import with_violations
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan, StageResult
@@ -59,7 +60,7 @@ def stage_rows(ctx: Context, stager: Stager, chunks: Chunks, also: Sequence[str]
     sparse = [absent(target.name) for source, target in ctx.layout.pairs if source.sparse]
     names = [ROW] * (is_ranked or ORIGIN in also) + sparse + [FOLD] * ctx.folds_case + list(also)
     extra = extra_columns(ctx.db, list(dict.fromkeys(names)))
-    return Rows(*stager.scratch(chunks, extra), extra)
+    return Rows(*stager.scratch(with_violations(ctx, chunks), extra), extra)
 
 
 def _may_omit(ctx: Context) -> list[str]:

@@ -76,7 +76,6 @@ def test_an_infinite_numeric_is_rejected_by_a_server_that_has_none(jobs, shop, w
     assert warehouse.rows("orders", "id, amount::text") == [(1, "1.5"), (3, "NaN")]
 
 
-@pytest.mark.xfail
 @pytest.mark.parametrize("into", ["postgres", "mysql", "sqlite", "duckdb"])
 def test_money_is_a_decimal_where_there_is_no_such_type(jobs, shop, new_db, into):
     shop.sql("create table prices (id int primary key, price money)")

@@ -12,7 +12,7 @@ from airflow_incload.core.ports import Retention
 from airflow_incload.core.run import Caller, Run, new_id
 from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.urls import parse_url
-from airflow_incload.jobs import dedupe, extract, load, maintain, reconcile
+from airflow_incload.jobs import dedupe, extract, load, maintain, reconcile, repair
 
 
 class MemoryVariables(dict):
@@ -80,6 +80,9 @@ class Harness:
 
     def reconcile(self, source, target, stream=None, **options):
         return reconcile.reconcile(self.run(), extract.StreamConfig(source, target, stream), **options)
+
+    def replay(self, source, target):
+        return repair.replay_rejects(self.run(), target, extract.StreamConfig(source, target).stream)
 
     def rewind(self, source, target, stream=None):
         return maintain.reset(self.run(), target, extract.StreamConfig(source, target, stream).stream)

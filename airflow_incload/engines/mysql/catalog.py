@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,12 +13,18 @@ import sqlalchemy as sa
 from airflow_incload.core import errors
 from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.engines import statements
-from airflow_incload.engines.catalog import TRIGGER, Catalog, UniqueIndex
+from airflow_incload.engines.catalog import TRIGGER, Catalog, Check, UniqueIndex
 from airflow_incload.engines.mysql import types
 from airflow_incload.engines.mysql.connection import MySQLConnection
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
 _NO_SUCH_TABLE = 1146
+_ROW_ID = "_incload_id"
+"""The hidden primary key of a table that would have none, on a server that wants one."""
+_KEY_SETTINGS = ("sql_require_primary_key", "sql_generate_invisible_primary_key", "innodb_force_primary_key")
+_HASH_JOINS = {"join_cache_level": 4, "join_buffer_size": 2**26, "join_buffer_space_limit": 2**27}
+# MariaDB leaves a column's own constraint on its line. One that is not enforced ends in a comment.
+_CHECK = re.compile(r"^  (?:CONSTRAINT `(.*?)`|`.*) CHECK (\(.*\)),?$", re.MULTILINE)
 
 
 class MySQLCatalog(Catalog):
@@ -35,11 +42,11 @@ class MySQLCatalog(Catalog):
                 return None
             raise
         columns = []
-        for field, native, collation, null, _, _, extra, *_ in rows:
+        for field, native, collation, null, _, _, extra, *_ in (row for row in rows if row[0] != _ROW_ID):
             type_ = types.parse(native.decode() if isinstance(native, bytes) else native, collation or "")
             columns.append(Column(field, type_, null == "YES", bool(re.search("(VIRTUAL|STORED) GEN", extra))))
         key = self.sql.rows(Sql("SHOW KEYS FROM ", table, " WHERE Key_name = 'PRIMARY'"))
-        return Schema(tuple(columns), tuple(row[4] for row in key))
+        return Schema(tuple(columns), tuple(row[4] for row in key if row[4] != _ROW_ID))
 
     def describe_query(self, query: Sql) -> list[Column]:
         # The DB-API description says neither what is unsigned nor what is binary.
@@ -62,6 +69,25 @@ class MySQLCatalog(Catalog):
             parts[row[2]] += [row[4]] if row[4] else []
         return [UniqueIndex(tuple(names)) for names in parts.values()]
 
+    def checks(self, name: TableName, columns: Sequence[str]) -> list[Check]:
+        constraints = []
+        for label, condition in _CHECK.findall(self._definition(statements.table(name))):
+            places = {column: condition.find(self.dialect.quote(column)) for column in columns}
+            named = sorted((column for column in columns if places[column] >= 0), key=places.__getitem__)
+            constraints.append(Check(label, condition, tuple(named)))
+        return constraints
+
+    def _definition(self, table: Table) -> str:
+        """Empty for a user who has privileges only on some of its columns."""
+        try:
+            return str(self.sql.rows(Sql("SHOW CREATE TABLE ", table))[0][1])
+        except errors.PrivilegeError:
+            return ""
+
+    def self_updating(self, name: TableName) -> list[str]:
+        rows = self.sql.rows(Sql("SHOW COLUMNS FROM ", statements.table(name)))
+        return [row[0] for row in rows if "on update" in row[5].lower()]
+
     def check_target(self, name: TableName) -> None:
         atomic = "(SELECT transactions FROM information_schema.engines e WHERE e.engine = t.engine)"
         if self._about(atomic, name.schema, name.name) == "NO":
@@ -72,11 +98,13 @@ class MySQLCatalog(Catalog):
 
     def expect_joins(self, table: Table, keys: Sequence[str]) -> None:
         """MariaDB hashes a join only when told to, and then prefers that to any index."""
-        leading = {row[4] for row in self.sql.rows(Sql("SHOW KEYS FROM ", table)) if int(row[3]) == 1}
-        if self.sql.is_mariadb and leading.isdisjoint(keys):
-            self.sql.execute(
-                "SET join_cache_level = 4, join_buffer_size = 67108864, join_buffer_space_limit = 134217728"
-            )
+        if self.sql.is_mariadb:
+            is_hashed = self.indexed_columns(table).isdisjoint(keys)
+            values = (f"{name} = {value if is_hashed else 'DEFAULT'}" for name, value in _HASH_JOINS.items())
+            self.sql.execute(f"SET {', '.join(values)}")
+
+    def indexed_columns(self, table: Table) -> set[str]:
+        return {row[4] for row in self.sql.rows(Sql("SHOW KEYS FROM ", table)) if int(row[3]) == 1}
 
     def _indexed(self, table: Table, names: Sequence[str]) -> str:
         """Text and blobs can be indexed only by a prefix."""
@@ -88,6 +116,20 @@ class MySQLCatalog(Catalog):
     def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
         self.sql.execute("SET default_storage_engine = InnoDB")
         super().create_table(table, columns, key)
+
+    def _definitions(self, columns: Sequence[Column], key: Sequence[str] = ()) -> list[str]:
+        parts = super()._definitions(columns, key)
+        if key or not self._wants_keys:
+            return parts
+        # The server's own generated key would clash with a source's, which is also named my_row_id.
+        hidden = "INVISIBLE" if self.sql.is_mariadb else "/*!80023 INVISIBLE */"
+        return [*parts, f"{_ROW_ID} bigint unsigned NOT NULL AUTO_INCREMENT {hidden} PRIMARY KEY"]
+
+    @cached_property
+    def _wants_keys(self) -> bool:
+        """Turning these off for a session takes a privilege that managed services withhold."""
+        settings = self.sql.rows(f"SHOW VARIABLES WHERE Variable_name IN {_KEY_SETTINGS}")
+        return any(value == "ON" for _, value in settings)
 
     def widen_column(self, table: Table, column: Column) -> None:
         """MODIFY restates the whole column, so its default, comment and the rest are copied over."""

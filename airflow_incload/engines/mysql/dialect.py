@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 import sqlalchemy as sa
 
-from airflow_incload.core.fit import Misfits
+from airflow_incload.core.fit import Misfits, Refusals
 from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines.dialect import Dialect
-from airflow_incload.engines.mysql import types
+from airflow_incload.engines.mysql import inserts, types
 from airflow_incload.engines.mysql.connection import MySQLConnection
 from airflow_incload.engines.statements import Expr, Sql
 
@@ -21,8 +21,13 @@ STRINGS = (Kind.TEXT, Kind.JSON, Kind.OTHER)
 class MySQLDialect(Dialect):
     sql: MySQLConnection
 
+    def __init__(self, sql: MySQLConnection) -> None:
+        super().__init__(sql)
+        if sql.writable:  # asked now, since the connection is busy while rows are checked
+            self.largest_row = sql.scalar("SELECT @@max_allowed_packet") - inserts.STATEMENT_START_BYTES
+
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
-        native = types.store(type_, index_width)
+        native = types.store(type_, index_width, self.sql.driver.get_server_info())
         return types.parse(native, self.sql.collation if re.match(r"\w*(char|text|enum|set)\b", native) else "")
 
     def within_row_limit(self, columns: Sequence[Column], indexed: Collection[str | None]) -> Sequence[Column]:
@@ -31,16 +36,30 @@ class MySQLDialect(Dialect):
     def misfits(self, array: pa.Array, type_: ColumnType) -> Misfits:
         return types.misfits(array, type_)
 
+    def refusals(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> Refusals:
+        if self.largest_row is None:
+            return
+        for array, column in zip(rows.columns, columns, strict=True):
+            yield from ((column.name, mask, reason) for mask, reason in types.unwritable(array, column.type))
+        for name, mask in inserts.too_large(rows, self.largest_row):
+            yield name, mask, "makes its row too large for the server's max_allowed_packet"
+
     def quote(self, *names: str) -> str:
         return ", ".join(f"`{name.replace('`', '``')}`" for name in names)
 
     def declare(self, column: Column) -> str:
         collation = f" COLLATE {column.type.collation}" if column.type.collation else ""
-        return f"{self.quote(column.name)} {column.type.native}{collation} {'' if column.nullable else 'NOT '}NULL"
+        rules = "NULL" if column.nullable else "NOT NULL"
+        if column.type.kind is Kind.TIMESTAMPTZ and not column.nullable:
+            # Given no default, it gains ON UPDATE where explicit_defaults_for_timestamp is off.
+            rules += f" DEFAULT CURRENT_TIMESTAMP({column.type.scale or 0})"
+        return f"{self.quote(column.name)} {column.type.native}{collation} {rules}"
 
     def readable(self, value: Expr, type_: ColumnType) -> Expr:
         if type_.kind is Kind.FLOAT:  # a float is printed with six digits
             return Sql("(", value, " + 0e0)")
+        if type_.native.startswith("vector"):  # the driver takes it for text
+            return Sql("CAST(", value, " AS BINARY)")
         return Sql("CAST(", value, " AS UNSIGNED)") if type_.unsigned or type_.native.startswith("year") else value
 
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
@@ -56,8 +75,9 @@ class MySQLDialect(Dialect):
         return super().ordered(value, type_, kind)
 
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:
-        value = sa.func.hex(value) if type_.kind is Kind.BINARY else self.readable(value, type_)
-        return Sql("CAST(", value, " AS CHAR CHARACTER SET utf8mb4)")
+        if type_.kind is Kind.BINARY:  # MariaDB gives NULL for hex that would outgrow a packet
+            return sa.func.coalesce(sa.func.hex(value), Sql("SHA2(", value, ", 256)"))
+        return Sql("CAST(", self.readable(value, type_), " AS CHAR CHARACTER SET utf8mb4)")
 
     def without_trailing_zeros(self, text: Expr) -> Expr:
         trimmed = Sql("TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM ", text, "))")

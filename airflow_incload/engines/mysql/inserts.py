@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_incload.core.values import each
 
-_STATEMENT_BYTES = 2**20
+STATEMENT_START_BYTES = 2**17
+"""Room for the names of the table and its columns."""
+_STATEMENT_BYTES = 2**20 - STATEMENT_START_BYTES
+_WIDEST_SCALAR = 80
 
 
 def value_lists(chunk: pa.RecordBatch) -> Iterator[bytes]:
@@ -22,9 +26,22 @@ def value_lists(chunk: pa.RecordBatch) -> Iterator[bytes]:
             yield b"(%b)" % b"),(".join(piece)
             piece, size = [], 0
         piece.append(row)
-        size += len(row)
+        size += len(row) + len(b"),(")
     if piece:
         yield b"(%b)" % b"),(".join(piece)
+
+
+def too_large(chunk: pa.RecordBatch, limit: int) -> Iterator[tuple[str, pa.BooleanArray]]:
+    """The rows that would take more bytes than that, each under the name of its longest value."""
+    strings = [array for array in chunk.columns if pa.types.is_string(array.type) or pa.types.is_binary(array.type)]
+    longest = sum(pc.max(pc.binary_length(array)).as_py() or 0 for array in strings)
+    if 2 * longest + _WIDEST_SCALAR * chunk.num_columns <= limit:  # escapes and hex at most double a value
+        return
+    lengths = [pc.binary_length(_literals(array)).cast(pa.int64()) for array in chunk.columns]
+    is_over = pc.greater(reduce(pc.add, lengths), limit - chunk.num_columns)
+    most = pc.max_element_wise(*lengths)
+    for name, length in zip(chunk.schema.names, lengths, strict=True):
+        yield name, pc.and_(is_over, pc.equal(length, most))
 
 
 def _literals(array: pa.Array) -> pa.Array:

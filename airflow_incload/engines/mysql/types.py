@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 
 from airflow_incload.core.fit import Misfits
 from airflow_incload.core.schema import Column, ColumnType, Kind
+from airflow_incload.core.values import each
+from airflow_incload.engines.mysql import documents
 
 ENGINE = "mysql"
 _INDEX_CHARACTERS = 760  # InnoDB indexes 3,072 bytes, at four to a character
@@ -37,6 +39,13 @@ _SIZED = {
 }
 _STRINGS = {"char": Kind.TEXT, "varchar": Kind.TEXT, "binary": Kind.BINARY, "varbinary": Kind.BINARY}
 _CLOCKS = {"time": Kind.TIME, "datetime": Kind.TIMESTAMP, "timestamp": Kind.TIMESTAMPTZ}
+_SHAPES = {"geometry": None, "point": 1, "linestring": 2, "polygon": 3, "multipoint": 4, "multilinestring": 5}
+_SHAPES |= {"multipolygon": 6, "geometrycollection": 7, "geomcollection": 7}
+_SINCE = {
+    "vector": {"MySQL": (9, 0), "MariaDB": (11, 7)},
+    "inet6": {"MariaDB": (10, 5)},
+    "inet4": {"MariaDB": (10, 10)},
+}
 
 
 def parse(native: str, collation: str = "") -> ColumnType:
@@ -53,22 +62,33 @@ def parse(native: str, collation: str = "") -> ColumnType:
     elif base == "decimal":
         kind, size, scale = Kind.DECIMAL, *numbers
     elif base == "enum":
-        quoted = re.findall(r"'((?:[^']|'')*)'", native)
-        kind, labels = Kind.TEXT, [label.replace("''", "'").replace("\\\\", "\\") for label in quoted]
-    elif re.search("geom|point|linestring|polygon|vector", base):
+        kind, labels = Kind.TEXT, _labels(native)
+    elif base in _SHAPES or base == "vector":
         kind = Kind.BINARY
     charset = collation.partition("_")[0].replace("utf8mb4", "")
     unsigned = kind is Kind.INTEGER and ("unsigned" in native or base == "bit")
     return ColumnType(kind, size, scale, unsigned, tuple(labels), ENGINE, native, collation, charset)
 
 
-def store(type_: ColumnType, index_width: int) -> str:
+def _labels(native: str) -> list[str]:
+    return [label.replace("''", "'").replace("\\\\", "\\") for label in re.findall(r"'((?:[^']|'')*)'", native)]
+
+
+def _has_type(server: str, native: str) -> bool:
+    """Whether a server, by its version text, has a type from another server."""
+    product = "MariaDB" if "MariaDB" in server else "MySQL"
+    version = tuple(map(int, re.findall(r"\d+", server.removeprefix("5.5.5-"))[:2]))
+    since = _SINCE.get(re.split(r"\W", native)[0])
+    return since is None or (product in since and version >= since[product])
+
+
+def store(type_: ColumnType, index_width: int, server: str) -> str:
     if index_width and type_.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER) and not type_.labels:
         room = _INDEX_CHARACTERS // index_width
         length = min(type_.size or room, room)
         return f"varbinary({length})" if type_.kind is Kind.BINARY else f"varchar({length})"
-    if type_.engine == ENGINE and type_.kind not in (Kind.UUID, Kind.JSON):
-        return type_.native
+    if type_.engine == ENGINE and type_.kind not in (Kind.UUID, Kind.JSON) and _has_type(server, type_.native):
+        return re.sub("^geomcollection", "geometrycollection", type_.native)  # the name that both products know
     size, scale = type_.size or 0, type_.scale or 0
     match type_.kind:
         case Kind.BOOLEAN:
@@ -112,6 +132,8 @@ def of_field(field: Any) -> ColumnType:
     if code in (0, 246):
         digits = field.length - (not unsigned) - bool(field.scale)
         return parse(f"decimal({min(digits, 65)},{field.scale})")
+    if code == 242:
+        return parse(f"vector({field.length // 4})")
     if code == 16:
         return parse("bigint unsigned")
     if field.charsetnr == _BINARY_CHARSET and code != 6:
@@ -122,16 +144,12 @@ def of_field(field: Any) -> ColumnType:
 
 def within_row_limit(columns: Sequence[Column], indexed: Collection[str | None]) -> list[Column]:
     """A row's varchars may take 65,535 bytes together, at four to a character. Text is kept outside the row."""
-    sizes = {
-        each.name: 4 * (each.type.size or 0) for each in columns if each.type.native.startswith(("varchar", "char"))
-    }
+    sizes = {c.name: 4 * (c.type.size or 0) for c in columns if c.type.native.startswith(("varchar", "char"))}
     roomier = set()
     for name in sorted(sizes.keys() - indexed, key=lambda name: (-sizes[name], name)):
         if sum(size for other, size in sizes.items() if other not in roomier) > _ROW_BYTES:
             roomier.add(name)
-    return [
-        replace(each, type=parse("longtext", each.type.collation)) if each.name in roomier else each for each in columns
-    ]
+    return [replace(c, type=parse("longtext", c.type.collation)) if c.name in roomier else c for c in columns]
 
 
 def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
@@ -154,3 +172,32 @@ def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
         yield pc.greater(pc.binary_length(array), type_.size), f"is too long for {type_}"
     elif base == "year":
         yield pc.or_(pc.less(array, 1901), pc.greater(array, 2155)), "is out of range for year"
+    elif base == "set":
+        yield each(array, lambda value: not _is_set(value, type_), pa.bool_()), f"is not a value of {type_}"
+    elif base == "vector":
+        lengths = pa.array(range(4, 4 * int(re.findall(r"\d+", type_.native)[0]) + 1, 4), pa.int32())
+        is_vector = pc.is_in(pc.binary_length(array), lengths)
+        yield pc.and_not(array.is_valid(), is_vector), f"is not the 4-byte floats of a {type_}"
+    elif base in _SHAPES:
+        wrong = each(array, lambda value: not _is_shape(value, _SHAPES[base]), pa.bool_())
+        yield wrong, f"is not a {type_} in MySQL's form, which is a 4-byte SRID and then WKB"
+
+
+def _is_set(value: str, type_: ColumnType) -> bool:
+    """The server would put the members in their declared order, and drop a repeat."""
+    members = value.split(",")
+    return value == ",".join(label for label in _labels(type_.native) if label in members)
+
+
+def _is_shape(value: bytes, wanted: int | None) -> bool:
+    code = int.from_bytes(value[5:9], "little")
+    return len(value) >= 13 and value[4] == 1 and 1 <= code <= 7 and wanted in (None, code)
+
+
+def unwritable(array: pa.Array, type_: ColumnType) -> Misfits:
+    """Values that a column of this type can hold, and that an INSERT would still alter or refuse."""
+    if type_.labels and "" not in type_.labels:  # which a lax sql_mode stores for an unknown label
+        yield pc.equal(array, ""), f"is not a label of {type_}"
+    elif type_.kind is Kind.JSON:
+        altered = each(array, lambda text: not documents.is_kept(text), pa.bool_())
+        yield altered, "has a number, a repeated name or a depth that MySQL's json would not keep; longtext does"

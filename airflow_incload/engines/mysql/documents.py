@@ -1,0 +1,66 @@
+"""What MySQL's json type would alter or refuse in a document. MariaDB keeps documents as text."""
+
+from __future__ import annotations
+
+import json
+from decimal import Decimal
+from typing import Any
+
+_DEEPEST = 100
+
+
+def is_kept(text: str) -> bool:
+    try:
+        document = json.loads(
+            text, parse_int=_integer, parse_float=_double, parse_constant=_no_constant, object_pairs_hook=_members
+        )
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(document, ensure_ascii=False).encode()  # fails on half of a surrogate pair
+        return text.count("[") + text.count("{") <= _DEEPEST or _depth(document) <= _DEEPEST
+    except (ValueError, OverflowError, RecursionError):
+        return False
+
+
+def _integer(text: str) -> None:
+    if not -(2**63) <= int(text) < 2**64:
+        _double(text)
+
+
+def _double(text: str) -> None:
+    is_short = len(text) <= 15 and "e" not in text and "E" not in text
+    if not is_short and Decimal(repr(_as_parsed(text.lstrip("-").lower()))) != Decimal(text).copy_abs():
+        raise ValueError("the number would be rounded")
+
+
+def _as_parsed(number: str) -> float:
+    """MySQL's parser, RapidJSON at normal precision, rounds more than once. It misses one in ten 17-digit doubles."""
+    mantissa, _, exponent = number.partition("e")
+    whole, _, fraction = mantissa.partition(".")
+    value: float = 0
+    for digit in map(int, whole):
+        value = (value if value * 10 + digit < 2**64 else float(value)) * 10 + digit
+    power, significant = int(exponent or 0), len(whole) - 1
+    for digit in map(int, fraction):
+        if value >= 2**53 and significant >= 17:
+            break
+        value = (value if value < 2**53 else float(value)) * 10 + digit
+        power, significant = power - 1, significant + bool(value)
+    if power < -308:
+        value, power = float(value) / 1e308, power + 308
+    return float(value) * float(f"1e{power}") if power >= 0 else float(value) / float(f"1e{-power}")
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("a repeated name would lose a value")
+    return members
+
+
+def _depth(document: Any) -> int:
+    if not isinstance(document, dict | list):
+        return 0
+    return 1 + max(map(_depth, document.values() if isinstance(document, dict) else document), default=0)
