@@ -7,11 +7,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import FILE, absent
+from airflow_incload.core.batch import FILE
 from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.errors import ConfigError, DataError
 from airflow_incload.core.layout import Layout
@@ -20,6 +21,7 @@ from airflow_incload.core.schema import BIGINT, Column, Kind, Schema
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind, flag, nested
+from airflow_incload.write.omissions import Omissions
 from airflow_incload.write.stager import FOLD, ROW, extra_columns, fold
 
 NEW = "_incload_new"
@@ -70,7 +72,11 @@ class Comparer:
     """The table as it is now, which may lack some of the layout's columns."""
     cursor: Cursor | None
 
-    def derive(self, query: Query, extra: Sequence[Column] = ()) -> Rows:
+    @cached_property
+    def omissions(self) -> Omissions:
+        return Omissions(self.layout)
+
+    def derive(self, query: Query | sa.CompoundSelect[Any], extra: Sequence[Column] = ()) -> Rows:
         """Keep the result of a query that selects the layout's columns, then ``extra``."""
         columns = [*self.layout.columns, *extra]
         table = self.db.catalog.scratch(columns)
@@ -112,27 +118,48 @@ class Comparer:
 
     def latest(self, rows: Rows) -> Rows:
         """One row per key: the last by cursor, then by place in the batch."""
-        table = rows.table
+        table, extra = rows.table, rows.extra
+        repeats = sa.select(Sql("1")).select_from(table).group_by(*self._key(table)).having(sa.func.count() > 1)
+        if not self.db.sql.rows(repeats.limit(1)):
+            return rows
+        if not (words := list(self.omissions.words)):
+            return self.derive(self._last(rows, None), extra)
+        # Each sparse column costs a sort, so only the repeated keys take part, and a few columns at a time.
+        counted = sa.select(*table.c, sa.func.count().over(partition_by=self._key(table)).label(_RANK)).subquery()
+        every = sa.select(*self.values(counted, extra))
+        repeated = self.derive(every.where(counted.c[_RANK] > 1), extra)
+        for word in words[:-1]:
+            repeated = self.derive(sa.select(*self._filled(repeated, word)), extra)
+        return self.derive(sa.union_all(every.where(counted.c[_RANK] == 1), self._last(repeated, words[-1])), extra)
+
+    def _key(self, table: Table) -> list[Expr]:
         folded = self.layout.text_keys if FOLD in table.c else []
         key = [self._grouped(table, name) for name in self.layout.keys if name not in folded]
-        key += [table.c[FOLD]] if folded else []
-        if not self.db.sql.rows(
-            sa.select(Sql("1")).select_from(table).group_by(*key).having(sa.func.count() > 1).limit(1)
-        ):
-            return rows
-        order: list[Expr] = [table.c[ROW].desc()]
-        if self.layout.cursor:
-            cursor = table.c[self.layout.cursor]
-            order = [flag(cursor.is_(None)), self.order(cursor).desc(), *order]
-        values: dict[str, Expr] = {column.name: column for column in table.c}
-        for column in self.layout.columns:
-            if (omitted := absent(column.name)) in values:  # the last record that has the field decides
-                first = sa.func.first_value(table.c[column.name])
-                values[column.name] = first.over(partition_by=key, order_by=[table.c[omitted], *order])
-                values[omitted] = sa.func.min(table.c[omitted]).over(partition_by=key)
-        rank = sa.func.row_number().over(partition_by=key, order_by=order).label(_RANK)
-        ranked = sa.select(*(value.label(name) for name, value in values.items()), rank).subquery("ranked")
-        return self.derive(sa.select(*self.values(ranked, rows.extra)).where(ranked.c[_RANK] == 1), rows.extra)
+        return [*key, table.c[FOLD]] if folded else key
+
+    def _latest_first(self, table: Table) -> list[Expr]:
+        if not self.layout.cursor:
+            return [table.c[ROW].desc()]
+        cursor = table.c[self.layout.cursor]
+        return [flag(cursor.is_(None)), self.order(cursor).desc(), table.c[ROW].desc()]
+
+    def _last(self, rows: Rows, word: str | None) -> sa.Select[Any]:
+        values = self._filled(rows, word) if word else self.values(rows.table, rows.extra)
+        rank = sa.func.row_number().over(partition_by=self._key(rows.table), order_by=self._latest_first(rows.table))
+        ranked = sa.select(*values, rank.label(_RANK)).subquery("ranked")
+        return sa.select(*self.values(ranked, rows.extra)).where(ranked.c[_RANK] == 1)
+
+    def _filled(self, rows: Rows, word: str) -> list[Expr]:
+        """A row's values. In that word's columns, the last record that has the field decides for all of its key."""
+        table, bits = rows.table, []
+        values: dict[str, Expr] = {column.name: table.c[column.name] for column in (*self.layout.columns, *rows.extra)}
+        key, order = self._key(table), self._latest_first(table)
+        for name in self.omissions.words[word]:
+            omitted = self.omissions.of(table, name)
+            values[name] = sa.func.first_value(table.c[name]).over(partition_by=key, order_by=[omitted, *order])
+            bits.append(sa.func.min(omitted).over(partition_by=key))
+        values[word] = sum(bits[1:], bits[0])
+        return [value.label(name) for name, value in values.items()]
 
     def _grouped(self, rows: sa.FromClause, name: str) -> Expr:
         return self.db.dialect.grouped(rows.c[name], self.layout.column(name).type)
@@ -167,8 +194,8 @@ class Comparer:
             incoming, stored = rows.c[column.name], self.stored(column.name)
             missing = isinstance(stored, sa.Null)
             differs = incoming.is_not(None) if missing else self.db.dialect.differs(incoming, stored, column.type)
-            omitted = rows.c.get(absent(column.name))
-            conditions.append(differs if omitted is None else sa.and_(omitted == 0, differs))
+            has_it = [self.omissions.of(rows, column.name) == 0] if self.omissions.covers(rows, column.name) else []
+            conditions.append(sa.and_(*has_it, differs))
         return nested(conditions, lambda group: sa.or_(*group)) if conditions else sa.false()
 
     def count_matches(self, rows: Rows, *conditions: Expr) -> int:
@@ -185,9 +212,10 @@ class Comparer:
         is_new = target.c[self.layout.keys[0]].is_(None)
         values = []
         for column in self.layout.columns:
-            omitted = table.c.get(absent(column.name))
-            value = table.c[column.name]
-            values.append(value if omitted is None else sa.case((omitted == 1, self.stored(column.name)), else_=value))
+            value: Expr = table.c[column.name]
+            if self.omissions.covers(table, column.name):
+                value = sa.case((self.omissions.of(table, column.name) == 0, value), else_=self.stored(column.name))
+            values.append(value)
         extra = [column for column in rows.extra if column.name == ROW]
         query = sa.select(*values, *(table.c[column.name] for column in extra), flag(is_new))
         query = query.select_from(table.outerjoin(target, matches)).where(sa.or_(is_new, replaces))

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import ORIGIN, absent
+from airflow_incload.core.batch import ORIGIN
 from airflow_incload.core.edits import SavedEdit
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.layout import Layout
@@ -22,6 +22,7 @@ from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Query, Table
 from airflow_incload.write.compare import Comparer
 from airflow_incload.write.context import Context
+from airflow_incload.write.omissions import Omissions
 from airflow_incload.write.stager import ROW, Stager, extra_columns
 
 Key = tuple[str | None, ...]
@@ -31,9 +32,16 @@ class Edits:
     """The saved edits of one table, under its lock."""
 
     def __init__(
-        self, db: Database, table: Table, schema: Schema, keys: Sequence[str], saved: Iterable[SavedEdit]
+        self,
+        db: Database,
+        table: Table,
+        schema: Schema,
+        keys: Sequence[str],
+        saved: Iterable[SavedEdit],
+        layout: Layout | None = None,
     ) -> None:
         self.db, self.table, self.schema = db, table, schema
+        self.omissions = Omissions(layout or Layout())
         self.keys = [replace(schema.get(name, f"{table.name}: the key"), nullable=False) for name in keys]
         self.saved: dict[str, dict[Key, SavedEdit]] = defaultdict(dict)
         for edit in saved:
@@ -46,19 +54,19 @@ class Edits:
 
     @classmethod
     def of(cls, ctx: Context) -> Edits:
-        return cls(ctx.db, ctx.table, ctx.layout.schema, ctx.layout.keys, ctx.edits)
+        return cls(ctx.db, ctx.table, ctx.layout.schema, ctx.layout.keys, ctx.edits, ctx.layout)
 
     def lay_over(self, rows: Table, is_current: Expr) -> list[SavedEdit]:
         """Put edited values into staged rows. Returns the edits for which a current row has another value."""
-        outdated = []
+        outdated, omissions = [], self.omissions
         for name, saved in self.saved.items():
             if column := self.schema.find(name):
                 cells = StagedCells(self, column, {key: edit.value for key, edit in saved.items()})
-                given = [rows.c[absent(name)] == 0] if absent(name) in rows.c else []
+                given = [omissions.of(rows, name) == 0] if omissions.covers(rows, name) else []
                 for key, value in list(cells.found_in(rows, is_current, *given)):
                     if key in saved and not _same(value, saved[key].source_value, column):
                         outdated.append(replace(saved[key], source_value=value))
-                cells.set_in(rows, {rows.c[absent(name)]: 0} if given else {})
+                cells.set_in(rows, omissions.given(rows, name) if given else {})
         return outdated
 
     def of_rows(self, *conditions: Expr) -> list[SavedEdit]:

@@ -57,7 +57,7 @@ def stage(ctx: Context, batch: Batch) -> Plan:
 def stage_rows(ctx: Context, stager: Stager, chunks: Chunks, also: Sequence[str] = ()) -> Rows:
     """With the columns beside the table's own that comparing by key needs, and those named ``also``."""
     is_ranked = bool(ctx.layout.keys) and not ctx.is_unique and not ctx.options.mode.appends
-    sparse = [absent(target.name) for source, target in ctx.layout.pairs if source.sparse]
+    sparse = list(stager.omissions.words)
     names = [ROW] * (is_ranked or ORIGIN in also) + sparse + [FOLD] * ctx.folds_case + list(also)
     extra = extra_columns(ctx.db, list(dict.fromkeys(names)))
     return Rows(*stager.scratch(with_violations(ctx, chunks), extra), extra)
@@ -124,19 +124,20 @@ def _without_incomplete(ctx: Context, rows: Rows, required: Sequence[str], rejec
     """Reject the records that omit a required column, where no stored row has a value for it."""
     compare, table = ctx.compare, rows.table
     new = compare.unseen(compare.normalised(compare.latest(rows)), ctx.matches)
-    lacking = compare.subset(new, sa.or_(*(new.table.c[absent(name)] == 1 for name in required)))
+    lacking = compare.subset(new, sa.or_(*(compare.omissions.of(new.table, name) != 0 for name in required)))
     if not lacking.count:
         return rows
     is_lacking = compare.has_key(lacking.table, table)
     sources = [replace(source, type=target.type) for source, target in ctx.layout.pairs]
-    names = {absent(target.name): absent(source.name) for source, target in ctx.layout.pairs}
-    columns = [*sources, *(replace(each, name=names.get(each.name, each.name)) for each in rows.extra)]
+    flags = {target.name: absent(source.name) for source, target in ctx.layout.pairs}
     query = sa.select(*compare.values(table, rows.extra)).where(is_lacking).order_by(table.c[ROW])
-    for chunk in Spool(ctx.db.bulk.read(query, columns)):
+    for chunk in Spool(ctx.db.bulk.read(query, [*sources, *rows.extra])):
+        for name, flag in compare.omissions.unpacked(chunk):
+            chunk = chunk.append_column(name, flag)
         found = chunk.to_pylist()
         origins = [row[ORIGIN] or f"row {row[ROW] + 1:,}" for row in found]
         chunk = chunk.set_column(chunk.schema.get_field_index(ORIGIN), ORIGIN, pa.array(origins))
-        omitted = [max(required, key=lambda name: row[names[absent(name)]]) for row in found]
+        omitted = [max(required, key=lambda name: row[flags[name]]) for row in found]
         ugly = [Reject(row, name, f"NULL {REQUIRED}") for row, name in enumerate(omitted)]
         rejects.see(chunk, rejected_rows(chunk, sources, ugly, 0))
     return compare.subset(rows, ~is_lacking)

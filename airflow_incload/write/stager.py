@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import FILE, ORIGIN, Chunks, absent
+from airflow_incload.core.batch import FILE, ORIGIN, Chunks
 from airflow_incload.core.deliveries import Deliveries
 from airflow_incload.core.fit import fit
 from airflow_incload.core.layout import Layout
@@ -19,6 +19,7 @@ from airflow_incload.core.rejects import Rejected, rejected_rows
 from airflow_incload.core.schema import BIGINT, TEXT, Column, ColumnType, Kind
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.statements import Table
+from airflow_incload.write.omissions import Omissions
 
 ROW = "_incload_row"
 """A row's place in its batch, from 0."""
@@ -54,6 +55,7 @@ class Stager:
     ) -> None:
         self.db, self.layout, self.on_rejected, self.sees_all = db, layout, on_rejected, sees_all
         self.deliveries, self.may_omit = deliveries, may_omit
+        self.omissions = Omissions(layout)
         self.read = self.rejected = self.delivered = 0
 
     def scratch(self, chunks: Chunks, extra: Sequence[Column] = ()) -> tuple[Table, int]:
@@ -120,7 +122,6 @@ class Stager:
     def _extras(
         self, chunk: pa.RecordBatch, fitted: pa.RecordBatch, extra: Sequence[str]
     ) -> Iterator[tuple[str, pa.Array]]:
-        in_source = {absent(target.name): absent(source.name) for source, target in self.layout.pairs}
         for name in extra:
             if name == ROW:
                 yield ROW, pc.cumulative_sum(pa.repeat(1, len(chunk)), start=self.read - 1)
@@ -128,8 +129,10 @@ class Stager:
                 yield FOLD, fold(fitted, self.layout.text_keys)
             elif name == ORIGIN:
                 yield ORIGIN, chunk[ORIGIN] if ORIGIN in chunk.schema.names else pa.nulls(len(chunk), pa.string())
+            elif name in self.omissions.words:
+                yield name, self.omissions.packed(chunk, name)
             elif name != UNSURE:  # which comes last
-                yield name, chunk[in_source.get(name, name)].cast(pa.int64())
+                yield name, chunk[name].cast(pa.int64())
 
 
 def fold(chunk: pa.RecordBatch, names: Sequence[str]) -> pa.Array:
