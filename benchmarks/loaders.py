@@ -28,6 +28,8 @@ class Loader:
     def command(self):
         if self.name == "COPY pipe":
             return ["bash", "-o", "pipefail", "-c", self._pipe()]
+        if self.name == "psql":
+            return self._psql(self.target.url, *self._first_load(f"\\copy orders FROM '{self.source}' CSV HEADER"))
         if not self.name.startswith("incload"):
             urls = [
                 url.partition("?")[0].replace("postgres@", "postgres:unused@") for url in (self.source, self.target.url)
@@ -47,12 +49,19 @@ class Loader:
             file,
         ]
 
+    @staticmethod
+    def _psql(url, *steps):
+        return [program("psql"), "-Xq1", "-v", "ON_ERROR_STOP=1", url, *(f"--command={step}" for step in steps)]
+
+    @staticmethod
+    def _first_load(copy):
+        create = f"CREATE TABLE orders {workload.TABLE.replace(' PRIMARY KEY', '')}"
+        return [create, copy, "ALTER TABLE orders ADD PRIMARY KEY (id)"]
+
     def _pipe(self):
         """Binary COPY into the same work: the key after a first load, else a merge that skips unchanged rows."""
         if self.watermark is None:
-            rows = "orders"
-            steps = [f"CREATE TABLE orders {workload.TABLE.replace(' PRIMARY KEY', '')}"]
-            steps += ["COPY orders FROM STDIN (FORMAT binary)", "ALTER TABLE orders ADD PRIMARY KEY (id)"]
+            rows, steps = "orders", self._first_load("COPY orders FROM STDIN (FORMAT binary)")
         else:
             rows = f"(SELECT * FROM orders WHERE updated_at >= '{self.watermark}')"
             new = ", ".join(f"excluded.{name}" for name in workload.COLUMNS.split(", "))
@@ -61,9 +70,8 @@ class Loader:
                 f"""INSERT INTO orders AS o SELECT * FROM stage ON CONFLICT (id)
                 DO UPDATE SET ({workload.COLUMNS}) = ({new}) WHERE o IS DISTINCT FROM excluded"""
             ]
-        psql = [program("psql"), "-Xq", "-v", "ON_ERROR_STOP=1"]
-        read = [*psql, self.source, "-c", f"COPY {rows} TO STDOUT (FORMAT binary)"]
-        write = [*psql, self.target.url, "-1", *(f"--command={step}" for step in steps)]
+        read = self._psql(self.source, f"COPY {rows} TO STDOUT (FORMAT binary)")
+        write = self._psql(self.target.url, *steps)
         return f"{shlex.join(read)} | {shlex.join(write)}"
 
     def run(self):

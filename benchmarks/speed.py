@@ -1,6 +1,6 @@
 """Loads one workload with each loader on throwaway servers, checks the rows, and prints medians.
 
-python -m benchmarks.speed --peers PYTHON [--only postgres,routes,scale] [--repeats 3] [--chart FILE]
+python -m benchmarks.speed --peers PYTHON [--only postgres,csv,routes,scale] [--repeats 3] [--chart FILE]
 """
 
 import argparse
@@ -120,14 +120,25 @@ def postgres(bench):
         bench.arguments.chart.write_text(chart(results))
 
 
+def csv(bench):
+    """psql is told the types, and runs \\copy and then adds the key."""
+    names = [name for name in ("psql", "incload", "dlt tuned") if name not in bench.arguments.without]
+    results = bench.measure(names, "csv")
+    show("CSV to PostgreSQL", results, ("first load",))
+    (seconds, peak), (baseline, _) = results["incload"], results["psql"]
+    judge("first load, times psql", seconds / baseline, 1.25)
+    judge("peak MB", peak, 300)
+    if "dlt tuned" in results:
+        judge("first load, times faster than tuned dlt", results["dlt tuned"][0] / seconds, 1, at_least=True)
+
+
 def routes(bench):
-    titles = {"postgres": "PostgreSQL", "mysql": "MariaDB", "duckdb": "DuckDB", "csv": "CSV"}
-    for from_, to in (("postgres", "duckdb"), ("mysql", "postgres"), ("postgres", "mysql"), ("csv", "postgres")):
+    titles = {"postgres": "PostgreSQL", "mysql": "MariaDB", "duckdb": "DuckDB"}
+    for from_, to in (("postgres", "duckdb"), ("mysql", "postgres"), ("postgres", "mysql")):
         if f"{from_}-{to}" not in bench.arguments.without:
             results = bench.measure(["incload", "dlt tuned"], from_, to, repeats=bench.arguments.route_repeats)
-            phases = ("first load",) if from_ == "csv" else ("first load", "change", "nothing new")
-            show(f"{titles[from_]} to {titles[to]}", results, phases)
-            for phase, name in enumerate(phases[:2]):
+            show(f"{titles[from_]} to {titles[to]}", results)
+            for phase, name in enumerate(("first load", "change")):
                 judge(
                     f"{name}, times faster than tuned dlt",
                     results["dlt tuned"][phase] / results["incload"][phase],
@@ -148,7 +159,7 @@ def scale(bench):
 
 
 def main():
-    parts = {part.__name__: part for part in (postgres, routes, scale)}
+    parts = {part.__name__: part for part in (postgres, csv, routes, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(parts))
