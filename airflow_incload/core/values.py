@@ -72,6 +72,14 @@ def is_text(array: pa.Array) -> bool:
     return bool(pa.types.is_string(array.type))
 
 
+def may_have(text: pa.Array, *parts: bytes) -> bool:
+    """False only if no value has any of them. It searches the array's memory, which is quicker than each value."""
+    _, offsets, data = text.buffers()
+    ends = memoryview(offsets).cast("B").cast("i")
+    content = bytes(memoryview(data)[ends[text.offset] : ends[text.offset + len(text)]]) if len(text) and data else b""
+    return any(part in content for part in parts)
+
+
 def each(array: pa.Array, function: Callable[[Any], Any], type_: pa.DataType) -> pa.Array:
     """Apply a Python function to the values that are not NULL. Slow: for what Arrow has no kernel for."""
     return pa.array([None if value is None else function(value) for value in array.to_pylist()], type_)
@@ -218,7 +226,7 @@ def _parse(text: pa.Array, wanted: pa.DataType) -> pa.Array:
 def _parse_decimals(text: pa.Array, wanted: pa.DataType) -> pa.Array:
     # Arrow's parser overflows without an error when the scaled value has more digits than its integers.
     longest = pc.max(pc.binary_length(text)).as_py() or 0
-    if longest + wanted.scale > 38 or pc.any(pc.match_substring_regex(text, "[eE]")).as_py():
+    if longest + wanted.scale > 38 or may_have(text, b"e", b"E"):
         return each(text, Decimal, wanted)
     return text.cast(wanted)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum, auto
-from itertools import pairwise, starmap
+from itertools import chain
 from typing import Any, TypeAlias
 from uuid import UUID
 
@@ -17,7 +17,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_incload.core.batch import CHUNK_BYTES
+from airflow_incload.core.batch import CHUNK_BYTES, Chunks
+from airflow_incload.core.chunks import joined, split
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import ColumnType, Kind
 from airflow_incload.core.values import array_to_text, arrow_type, each, texts, type_of
@@ -51,6 +52,8 @@ class Written(Enum):
 
 Sort: TypeAlias = tuple[ColumnType, Written]
 
+FEW_ROWS = 64
+"""Taken at a time where nothing tells how large the next rows are, as with the codes of a dictionary."""
 _PLAIN = {type(None), str, bool, int, float, Decimal, bytes, date, time, datetime, UUID, pd.Timestamp, Json, Digits}
 _AS_TEXT = {Json: Kind.JSON, UUID: Kind.UUID, Decimal: Kind.DECIMAL, Digits: Kind.DECIMAL}
 
@@ -200,42 +203,21 @@ def of_frame(frame: pd.DataFrame) -> dict[str, Cells]:
     return columns
 
 
-def row_sizes(batch: pa.RecordBatch | pa.Table) -> np.ndarray:
-    return sum(map(_sizes, batch.columns), np.zeros(batch.num_rows))
+def split_frame(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Halve it until each part is of a chunk's size. Categories count even for no rows."""
+    size, categories = (part.memory_usage(deep=True).sum() for part in (frame, frame.iloc[:0]))
+    if len(frame) <= 1 or size - categories <= 2 * CHUNK_BYTES:
+        yield frame
+    else:
+        yield from chain(split_frame(frame.iloc[: len(frame) // 2]), split_frame(frame.iloc[len(frame) // 2 :]))
 
 
-def frame_sizes(frame: pd.DataFrame) -> np.ndarray:
-    sizes = np.full(len(frame), 8.0 * len(frame.columns))
-    for _, series in frame.items():
-        if series.dtype == object:
-            sizes += [len(value) if isinstance(value := plain(each), str | bytes) else 0 for each in series]
-        else:
-            sizes += _sizes(pa.array(series))
-    return sizes
-
-
-def _sizes(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """About how many bytes each value has."""
-    if isinstance(array, pa.ChunkedArray):
-        return np.concatenate([np.zeros(0), *map(_sizes, array.chunks)])
-    if pa.types.is_dictionary(array.type):
-        return np.array(pa.array(_sizes(array.dictionary)).take(array.indices).fill_null(0))
-    if pa.types.is_struct(array.type):
-        return sum(map(_sizes, array.flatten()), np.zeros(len(array)))
-    if isinstance(array, pa.ListArray | pa.LargeListArray) and len(array):
-        ends = array.offsets.to_numpy()
-        totals = np.append(0, _sizes(array.values[ends[0] : ends[-1]]).cumsum())
-        return np.array(np.diff(totals[ends - ends[0]]))
-    try:
-        return np.array(pc.binary_length(array).fill_null(0))
-    except pa.ArrowNotImplementedError:
-        return np.full(len(array), array.nbytes / max(len(array), 1))
-
-
-def slices(sizes: np.ndarray) -> list[slice]:
-    """Runs of rows of about ``CHUNK_BYTES``. At least one, since even a piece without rows has columns."""
-    starts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // CHUNK_BYTES)) + 1
-    return list(starmap(slice, pairwise([0, *starts.tolist(), len(sizes)])))
+def in_chunks(schema: pa.Schema, batches: Chunks) -> Iterator[pa.RecordBatch]:
+    """Of a chunk's size and without dictionaries. At least one, since even no rows have columns."""
+    decoded = pa.schema(f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in schema)
+    if decoded != schema:
+        batches = (b[at : at + FEW_ROWS].cast(decoded) for b in batches for at in range(0, len(b), FEW_ROWS))
+    return split(joined(chain([pa.record_batch([pa.nulls(0, f.type) for f in decoded], schema=decoded)], batches)))
 
 
 def check_names(names: Sequence[str]) -> None:

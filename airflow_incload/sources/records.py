@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import chain, groupby
 from typing import Any
 
@@ -86,12 +87,12 @@ class Records:
         elif isinstance(item, Broken):
             self._hold(replace(item, raw=item.raw.encode(errors="backslashreplace").decode()), origin, len(item.raw))
         elif isinstance(item, pd.DataFrame):
-            for rows in cells.slices(cells.frame_sizes(item)):
-                self.add_columns(cells.of_frame(item.iloc[rows]))
+            for frame in cells.split_frame(item):
+                self.add_columns(cells.of_frame(frame))
         elif isinstance(item, pa.RecordBatch | pa.Table):
             cells.check_names(names := item.schema.names)
-            for rows in cells.slices(cells.row_sizes(item)):
-                self.add_columns({name: cells.of_array(name, item[name][rows], inferred=False) for name in names})
+            for batch in cells.in_chunks(item.schema, item.to_batches() if isinstance(item, pa.Table) else [item]):
+                self.add_columns({name: cells.of_array(name, batch[name], inferred=False) for name in names})
         elif isinstance(item, list):
             for part in item:
                 self.add(part, origin)
@@ -202,14 +203,17 @@ class Records:
             sorts = {sort for each in fields for sort in each.sorts}
             hint = next((each.hint for each in fields if each.hint), None)
             guesses[name] = Guess(name, spellings, sorts, hint, self.rules)
-        for file, parked in groupby(self._parked(), lambda pair: pair[0]):
-            for _, arrays in parked:
-                for name, guess in guesses.items():
-                    for part in self._parts(name, arrays):
-                        guess.see(part, file, arrays.get(ORIGIN))
-            for guess in guesses.values():
-                guess.settle(file, guesses.values())
+        with ThreadPoolExecutor(2, "incload-infer") as pool:
+            for file, parked in groupby(self._parked(), lambda pair: pair[0]):
+                for _, arrays in parked:
+                    list(pool.map(partial(self._show, file, arrays), guesses.values()))
+                for guess in guesses.values():
+                    guess.settle(file, guesses.values())
         return guesses
+
+    def _show(self, file: int, arrays: Mapping[str, pa.Array], guess: Guess) -> None:
+        for part in self._parts(guess.name, arrays):
+            guess.see(part, file, arrays.get(ORIGIN))
 
     @cached_property
     def types(self) -> dict[str, ColumnType | None]:

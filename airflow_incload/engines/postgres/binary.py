@@ -26,7 +26,7 @@ def encode(chunk: pa.RecordBatch, columns: Sequence[Column]) -> memoryview | Non
         return None
     counts = _cells(np.full(chunk.num_rows, len(columns), ">i2"))
     fields = [field for array, type_ in pairs for field in _fields(array, type_)]
-    rows = pc.binary_join_element_wise(counts, *fields, _constant(b""))
+    rows = pc.binary_join_element_wise(counts, *fields, _constant(b""), null_handling="replace")
     return memoryview(rows.buffers()[2])[: rows.total_values_length]
 
 
@@ -42,7 +42,7 @@ def _fields(array: pa.Array, type_: ColumnType) -> list[pa.Array]:
         data = array.cast(pa.binary())
         data = pc.binary_replace_slice(data, 0, 0, b"\1") if type_.native == "jsonb" else data  # its version
         lengths = _cells(_numbers(pc.binary_length(data), "i4").astype(">i4"))
-        return [_or_null(lengths, array, _NULL), _or_null(data, array, b"")]
+        return [_or_null(lengths, array, _NULL), data]
     values = _fixed(array, type_)
     framed = np.empty(len(array), [("length", ">i4"), ("value", values.dtype)])
     framed["length"], framed["value"] = values.dtype.itemsize, values
@@ -79,13 +79,18 @@ def _decimals(array: pa.Array) -> np.ndarray:
         carry >>= 32
     fields = np.empty((len(array), 4 + before + after), ">u2")
     fields[:, 0], fields[:, 1], fields[:, 2], fields[:, 3] = before + after, (before - 1) % 2**16, negative << 14, scale
-    for group in range(before + after):
+    for group in range(before + after + 3, 3, -2):  # two at a time, from the last
+        while len(limbs) > 1 and not limbs[-1].any():
+            limbs.pop()
         rest = np.zeros(len(array), "u8")
         for place in reversed(range(len(limbs))):
             whole = rest << 32 | limbs[place]
-            limbs[place] = whole // 10_000
-            rest = whole - limbs[place] * 10_000
-        fields[:, -1 - group] = rest
+            limbs[place] = whole // 10**8
+            rest = whole - limbs[place] * 10**8
+        high = rest // 10_000
+        fields[:, group] = rest - high * 10_000
+        if group > 4:
+            fields[:, group - 1] = high
     return fields.view(f"V{fields.shape[1] * 2}").ravel()
 
 
@@ -95,8 +100,8 @@ def _numbers(array: pa.Array, code: str) -> np.ndarray:
 
 
 def _cells(values: np.ndarray) -> pa.Array:
-    fixed = pa.Array.from_buffers(pa.binary(values.dtype.itemsize), len(values), [None, pa.py_buffer(values.tobytes())])
-    return fixed.cast(pa.binary())
+    offsets = np.arange(0, (len(values) + 1) * values.itemsize, values.itemsize, dtype="i4")
+    return pa.Array.from_buffers(pa.binary(), len(values), [None, *map(pa.py_buffer, (offsets, values.view("u1")))])
 
 
 def _constant(value: bytes) -> pa.Scalar:

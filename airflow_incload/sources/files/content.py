@@ -14,7 +14,6 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_incload.core.batch import CHUNK_BYTES
 from airflow_incload.core.errors import DataError, TransientError
 from airflow_incload.core.run import Run
 from airflow_incload.sources.files.listing import File
@@ -26,7 +25,6 @@ _BY_LINE = ("csv", "tsv", "jsonl")
 _BINARY = ("parquet", "excel")
 _LINE_ENDS = (b"\n", b"\r")
 _WRITE_BUFFER = 4096
-_MOST_JOINED = 500
 
 
 def count_lines(text: bytes) -> int:
@@ -37,22 +35,6 @@ def count_lines(text: bytes) -> int:
 
 def numbered(first: int, count: int) -> pa.Array:
     return pc.cumulative_sum(pa.repeat(1, count), start=first - 1)
-
-
-def joined(chunks: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Small chunks would otherwise cost a statement each."""
-    waiting: list[pa.RecordBatch] = []
-    size = 0
-    for chunk in filter(len, chunks):
-        if waiting and (len(waiting) >= _MOST_JOINED or not chunk.schema.equals(waiting[0].schema)):
-            yield pa.concat_batches(waiting)
-            waiting, size = [], 0
-        waiting.append(chunk)
-        if (size := size + chunk.get_total_buffer_size()) >= CHUNK_BYTES // 2:
-            yield pa.concat_batches(waiting) if len(waiting) > 1 else chunk
-            waiting, size = [], 0
-    if waiting:
-        yield pa.concat_batches(waiting)
 
 
 class Content:

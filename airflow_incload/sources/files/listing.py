@@ -21,7 +21,7 @@ from airflow_incload.core.watermark import digest
 QUIET_MINUTES = 10
 """A file that has not changed for this long is taken to be finished."""
 
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES = 2**21
 """Parsing makes several copies of a block, on two threads, and Arrow's allocator keeps what they once took."""
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from airflow_incload.core.batch import Chunks, Extraction, Reading
+from airflow_incload.core.chunks import joined
 from airflow_incload.core.cursor import Cursor, now
 from airflow_incload.core.errors import DataError, RefusedError, SchemaError
 from airflow_incload.core.facts import Origin
@@ -17,7 +18,7 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.watermark import Position, digest
 from airflow_incload.sources.files.buffer import FileBuffer
-from airflow_incload.sources.files.content import Content, joined
+from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.cursors import followed
 from airflow_incload.sources.files.listing import QUIET_MINUTES, File, list_files
 from airflow_incload.sources.files.options import Options, Selection

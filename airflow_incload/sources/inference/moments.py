@@ -61,6 +61,15 @@ def doubtful_year(values: pa.Array, plain: pa.Array) -> int:
     return next((row for row, year, value in rows if year not in value), -1)
 
 
+def hidden(values: pa.Array, shapes: pa.Array) -> pa.Array:
+    """All, if some may have a 13th month or a 25th hour."""
+    try:
+        values.cast(pa.timestamp("us", "UTC" if pc.match_substring_regex(shapes, _ZONED).true_count else None))
+    except MISFIT:
+        return values
+    return values[:0]
+
+
 def are_iso(text: pa.Array) -> bool:
     if pc.match_substring_regex(text, ISO).false_count:
         return False

@@ -46,6 +46,13 @@ def respell(values: pa.Array, point: str, _: Conventions) -> pa.Array:
     return _replaced(numbers, pc.match_substring_regex(numbers, r"[eE]|^-?\.|^-0$"))
 
 
+def hidden(values: pa.Array, shapes: pa.Array) -> pa.Array:
+    """A zero in front may mark a code, and 19 digits may be too many for 64 bits."""
+    if pc.match_substring_regex(shapes, r"^-?1{19}$").true_count:
+        return values
+    return values.filter(pc.or_(pc.starts_with(values, "0"), pc.starts_with(values, "-0")))
+
+
 def measure(numbers: pa.Array) -> set[ColumnType]:
     """The type that holds these plain numbers exactly, if there are any. That is never a float."""
     if numbers.null_count == len(numbers):

@@ -18,6 +18,7 @@ from airflow_incload.sources.inference import moments, numbers
 from airflow_incload.sources.inference.rules import Conventions
 
 _MISSING = ["", "-", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", r"\N"]
+_ONES = bytes.maketrans(b"0123456789", b"1" * 10)
 _GLANCE = 32
 _HOPELESS = 1000
 """A convention that fails on this many more values than another is no longer tried."""
@@ -32,6 +33,8 @@ class Family:
     """For each convention, a pattern of the values that need no respelling. The last is the strictest."""
     respell: Callable[[pa.Array, str, Conventions], pa.Array]
     measure: Callable[[pa.Array], set[ColumnType]]
+    hidden: Callable[[pa.Array, pa.Array], pa.Array] = lambda values, _: values[:0]
+    """Of some values and their shapes, the values whose digits tell more than their shapes do."""
     advice: str = ""
 
     def is_plain(self, values: pa.Array, convention: str) -> bool:
@@ -52,8 +55,8 @@ def _booleans(*words: str) -> Family:
     return Family(frozenset({Kind.BOOLEAN}), {"": "^(true|false)$"}, respell, lambda _: {ColumnType(Kind.BOOLEAN)})
 
 
-NUMBER = Family(NUMBERS, numbers.PLAIN, numbers.respell, numbers.measure, "decimal to '.' or ','")
-MOMENT = Family(MOMENTS, moments.PLAIN, moments.respell, moments.measure, "day_first to true or false")
+NUMBER = Family(NUMBERS, numbers.PLAIN, numbers.respell, numbers.measure, numbers.hidden, "decimal to '.' or ','")
+MOMENT = Family(MOMENTS, moments.PLAIN, moments.respell, moments.measure, moments.hidden, "day_first to true or false")
 BOOLEAN = _booleans("true", "false")
 YES_OR_NO = _booleans("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0")
 """For a column that is known to be one of booleans."""
@@ -65,6 +68,13 @@ def present(text: pa.Array) -> pa.Array:
     if (missing := pc.is_in(trimmed, pa.array(_MISSING))).true_count:
         return pc.if_else(missing, None, trimmed)
     return text if trimmed.equals(text) else trimmed
+
+
+def _shapes(text: pa.Array) -> pa.Array:
+    """The distinct values once every digit is a 1. They are few, so patterns are tried on them far sooner."""
+    validity, offsets, data = text.buffers()
+    buffers = [validity, offsets, pa.py_buffer(data.to_pybytes().translate(_ONES))]
+    return pa.Array.from_buffers(text.type, len(text), buffers, offset=text.offset).unique()
 
 
 def _family_of(value: pa.Array, options: Conventions) -> Family | None:
@@ -125,9 +135,13 @@ class TextScan:
         if self.is_text or (self.expected and not self.family):
             self.is_plain = False
             return
-        if self.family and self.family.is_plain(text, [*self._types][-1]):
-            self._record(self.family, text, dict.fromkeys(self._types, text), origins)
-            return
+        self._counts["values"] += len(text) - text.null_count
+        if self.family and self.written is not Written.CELL:
+            shapes = _shapes(text)
+            sample = pa.concat_arrays([shapes, self.family.hidden(text, shapes)])
+            if self.family.is_plain(sample, [*self._types][-1]):
+                self._record(self.family, sample, dict.fromkeys(self._types, sample), origins)
+                return
         values = present(text)
         self.is_plain &= values is text
         if not len(first := values.drop_null()[:_GLANCE]):
@@ -157,7 +171,6 @@ class TextScan:
         measured = family.measure(one)
         for way, reading in readings.items():
             self._types[way] |= measured if reading is one else family.measure(reading)
-        self._counts["values"] += len(values) - values.null_count
 
         def doubt(sort: str, row: int, meanings: Callable[[str], str]) -> None:
             if row >= 0 and sort not in self._doubts:

@@ -46,7 +46,10 @@ def test_the_delimiter_is_found_amid_commas_titles_and_broken_lines(read, delimi
     assert (list(found.types), found.rows, len(found.bad)) == (["id", "amount"], [(1, Decimal("1.5"))] * 33, 1)
 
 
-@pytest.mark.parametrize(("text", "name"), [("id;n, EUR;x\n1;1,5;a\n", "n, EUR"), ("id,a|b,x\n1,1.5,a\n", "a|b")])
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [("id;n, EUR;x\n1;1,5;a\n", "n, EUR"), ("id,a|b,x\n1,1.5,a\n", "a|b"), ("id\ta,b\tx\n1\t1.5\ta\n", "a,b")],
+)
 def test_a_name_may_hold_another_delimiter(read, text, name):
     found = read(text + "9\n")
     assert (list(found.types), found.rows) == (["id", name, "x"], [(1, Decimal("1.5"), "a")])

@@ -8,7 +8,6 @@ from __future__ import annotations
 import csv
 import io
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,7 +27,7 @@ from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, HeaderRow,
 from airflow_incload.sources.records import Broken, Records
 
 _SAMPLE_BYTES = 2**17
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;,|"
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _QUOTED = rb'"(?:[^"]++|"")*+'
 _WRITTEN = {",": Written.AMID_COMMAS, ";": Written.AMID_SEMICOLONS}
@@ -80,7 +79,7 @@ def _sniff(content: Content) -> _Table | None:
 
 
 def _below_titles(sample: str, header_line: int | None) -> list[str]:
-    """DuckDB's sniffer goes by the first line, so under a title it takes any file for one with commas."""
+    """The first lines from the header on, without what they quote."""
     lines = re.sub(r'"[^"]*"', "text", sample).splitlines()[(header_line or 1) - 1 :][:SAMPLE_ROWS]
     lines = [line for line in lines if line.strip()]
     split = [(at, found) for at, line in enumerate(lines) if (found := set(line) & set(_DELIMITERS))]
@@ -92,17 +91,13 @@ def _below_titles(sample: str, header_line: int | None) -> list[str]:
 
 
 def _delimiter(lines: Sequence[str]) -> str:
-    """Empty for a single column. Most headers leave no choice, which saves starting DuckDB for each file."""
-    if len(choices := set(_DELIMITERS).intersection(*lines[:1] or [""])) < 2:
-        return "".join(choices)
-    import duckdb
+    """Of those in the header, the one that splits the most lines alike. Empty for a single column."""
 
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file, duckdb.connect(config={"threads": 1}) as db:
-        file.write("\n".join(lines))
-        file.flush()
-        # Without ignore_errors, one broken line makes it choose a delimiter that the file does not have.
-        [(found,)] = db.execute("SELECT Delimiter FROM sniff_csv(?, ignore_errors = true)", [file.name]).fetchall()
-    return str(found)
+    def fit(delimiter: str) -> tuple[int, int]:
+        count = lines[0].count(delimiter)
+        return sum(line.count(delimiter) - count in (0, line.endswith(delimiter)) for line in lines), count
+
+    return max((each for each in _DELIMITERS if lines and each in lines[0]), key=fit, default="")
 
 
 def _rows(sample: str, delimiter: str, count: int) -> list[SheetRow]:
@@ -181,10 +176,11 @@ class _Table:
         names = [str(at) for at in range(self.width)]
         if not records:
             return [pa.array([], pa.string())] * self.width
+        quote = b'"' in records and '"'  # without one, Arrow has a faster parser
         table = arrow_csv.read_csv(
             pa.BufferReader(b"\n" + records),  # or Arrow would drop a byte-order mark that begins the first value
             arrow_csv.ReadOptions(column_names=names, skip_rows=1, use_threads=False, block_size=len(records) + 2),
-            arrow_csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False),
+            arrow_csv.ParseOptions(delimiter=self.delimiter, quote_char=quote, ignore_empty_lines=False),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],

@@ -11,13 +11,10 @@ import pyarrow.parquet as pq
 from airflow_incload.core.batch import ORIGIN
 from airflow_incload.core.schema import BIGINT, ColumnType, Kind
 from airflow_incload.core.values import as_text
-from airflow_incload.sources import cells
-from airflow_incload.sources.files.content import Content, joined, numbered
+from airflow_incload.sources.cells import FEW_ROWS, Cells, in_chunks, of_array
+from airflow_incload.sources.files.content import Content, numbered
 from airflow_incload.sources.names import header_names
 from airflow_incload.sources.records import Records
-
-_ROWS = 64
-"""Taken at a time. Nothing in a file tells how large its next rows are, once a dictionary's values are put in."""
 
 
 def read(content: Content, records: Records) -> None:
@@ -38,25 +35,23 @@ def _read(content: Content, copy: IO[bytes], records: Records) -> None:
     schema = parquet.schema_arrow
     names = list(header_names(content.file.name, schema.names, range(len(schema))).values())
     int96 = [column.path for column in parquet.schema if column.physical_type == "INT96" and column.path in names]
-    batches = parquet.iter_batches(_ROWS, use_threads=False)
+    batches = parquet.iter_batches(FEW_ROWS, use_threads=False)
     if int96:
-        pairs = zip(batches, _open(copy, "ns").iter_batches(_ROWS, columns=int96, use_threads=False), strict=True)
-        batches = (pa.record_batch([*batch.columns, *finer.columns], [*names, *int96]) for batch, finer in pairs)
-    records.add_columns({name: _cells(name, pa.nulls(0, each.type)) for name, each in zip(names, schema, strict=True)})
-    for batch in joined(batches):
-        for rows in cells.slices(cells.row_sizes(batch)):
-            arrays = batch[rows].columns
-            nanoseconds = dict(zip(int96, arrays[len(names) :], strict=True))
-            columns = {name: _cells(name, arrays[at], nanoseconds.get(name)) for at, name in enumerate(names)}
-            records.add_columns(columns, {ORIGIN: content.origins("row", numbered(first, len(arrays[0])))})
-            first += len(arrays[0])
+        pairs = zip(batches, _open(copy, "ns").iter_batches(FEW_ROWS, columns=int96, use_threads=False), strict=True)
+        schema = pa.schema([*schema, *(pa.field(name, "timestamp[ns]") for name in int96)])
+        batches = (pa.record_batch([*batch.columns, *finer.columns], schema=schema) for batch, finer in pairs)
+    for batch in in_chunks(schema, batches):
+        nanoseconds = dict(zip(int96, batch.columns[len(names) :], strict=True))
+        columns = {name: _cells(name, batch[at], nanoseconds.get(name)) for at, name in enumerate(names)}
+        records.add_columns(columns, {ORIGIN: content.origins("row", numbered(first, len(batch)))})
+        first += len(batch)
 
 
-def _cells(name: str, array: pa.Array, nanoseconds: pa.Array | None = None) -> cells.Cells:
+def _cells(name: str, array: pa.Array, nanoseconds: pa.Array | None) -> Cells:
     if nanoseconds is not None:  # both sides wrap around alike
         rest = pc.subtract(nanoseconds.view(pa.int64()), pc.multiply(array.view(pa.int64()), 1000))
         if pc.max(rest).as_py():
             text = pc.binary_join_element_wise(as_text(array), pc.utf8_lpad(as_text(rest), 3, "0"), "")
-            return cells.Cells(text, ColumnType(Kind.TIMESTAMP, scale=9))
-    found = cells.of_array(name, array, inferred=False)
-    return cells.Cells(found.array.cast(pa.int64()), BIGINT) if found.type and BIGINT.holds(found.type) else found
+            return Cells(text, ColumnType(Kind.TIMESTAMP, scale=9))
+    found = of_array(name, array, inferred=False)
+    return Cells(found.array.cast(pa.int64()), BIGINT) if found.type and BIGINT.holds(found.type) else found
