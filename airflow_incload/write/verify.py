@@ -20,6 +20,8 @@ from airflow_incload.write.plan import Plan
 
 _SAMPLE = 100
 """Rows, where the catalog shows nothing that could interfere. Otherwise all are read back."""
+_AT_ONCE = 500
+"""Columns. The join has two of each, and PostgreSQL allows it 1,664."""
 
 
 def expect(ctx: Context, verb: str, planned: int, written: int) -> None:
@@ -65,9 +67,10 @@ def _by_key(ctx: Context, plan: Plan, compare: Comparer, causes: Sequence[str], 
         name: ctx.db.dialect.differs(rows.c[name], ctx.table.c[name], ctx.layout.column(name).type) for name in names
     }
     tests = {name: test for name, test in tests.items() if test is not sa.true()}  # where the engine cannot tell
-    sums = (sa.func.sum(flag(test)) for test in (ctx.table.c[ctx.layout.keys[0]].is_(None), *tests.values()))
+    sums = [sa.func.sum(flag(test)) for test in (ctx.table.c[ctx.layout.keys[0]].is_(None), *tests.values())]
     joined = rows.outerjoin(ctx.table, sa.and_(compare.same_key(ctx.table, rows), *among))
-    missing, *differing = map(int, ctx.db.sql.rows(sa.select(*sums).select_from(joined))[0])
+    groups = (sa.select(*sums[at : at + _AT_ONCE]).select_from(joined) for at in range(0, len(sums), _AT_ONCE))
+    missing, *differing = (int(total) for group in groups for total in ctx.db.sql.rows(group)[0])
     if missing:
         _refuse(ctx, causes)
     return [name for name, count in zip(tests, differing, strict=True) if count]

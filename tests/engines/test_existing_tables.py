@@ -51,12 +51,14 @@ def test_identity_and_generated_columns(jobs, shop, warehouse):
 def test_a_very_wide_table(jobs, new_db, warehouse):
     shop = new_db("sqlite")
     shop.sql(
-        f"create table t (id integer primary key, {', '.join(f'c{n} integer' for n in range(600))})",
+        f"create table t (id integer primary key, {', '.join(f'c{n} integer' for n in range(900))})",
         "insert into t (id) values (1)",
     )
     for _ in range(2):
         result = jobs.load(shop.source("t"), warehouse.target())
     assert result.counts.unchanged == 1
+    shop.sql("update t set c899 = 1")
+    assert jobs.load(shop.source("t"), warehouse.target()).counts.updated == 1
 
 
 def test_a_row_too_wide_for_mysqls_varchars(jobs, new_db):
