@@ -82,7 +82,7 @@ def _has_type(server: str, native: str) -> bool:
     return since is None or (product in since and version >= since[product])
 
 
-def store(type_: ColumnType, index_width: int, server: str) -> str:
+def store(type_: ColumnType, index_width: int, server: str = "") -> str:
     if index_width and type_.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER) and not type_.labels:
         room = _INDEX_CHARACTERS // index_width
         length = min(type_.size or room, room)
