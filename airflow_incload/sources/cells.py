@@ -52,8 +52,6 @@ class Written(Enum):
 
 Sort: TypeAlias = tuple[ColumnType, Written]
 
-FEW_ROWS = 64
-"""Taken at a time where nothing tells how large the next rows are, as with the codes of a dictionary."""
 _PLAIN = {type(None), str, bool, int, float, Decimal, bytes, date, time, datetime, UUID, pd.Timestamp, Json, Digits}
 _AS_TEXT = {Json: Kind.JSON, UUID: Kind.UUID, Decimal: Kind.DECIMAL, Digits: Kind.DECIMAL}
 
@@ -215,8 +213,8 @@ def split_frame(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
 def in_chunks(schema: pa.Schema, batches: Chunks) -> Iterator[pa.RecordBatch]:
     """Of a chunk's size and without dictionaries. At least one, since even no rows have columns."""
     decoded = pa.schema(f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in schema)
-    if decoded != schema:
-        batches = (b[at : at + FEW_ROWS].cast(decoded) for b in batches for at in range(0, len(b), FEW_ROWS))
+    if decoded != schema:  # a few rows at a time, since codes do not tell how large their values are
+        batches = (b[at : at + 64].cast(decoded) for b in batches for at in range(0, len(b), 64))
     return split(joined(chain([pa.record_batch([pa.nulls(0, f.type) for f in decoded], schema=decoded)], batches)))
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from airflow_incload.core.batch import ORIGIN
+from airflow_incload.core.batch import CHUNK_BYTES, ORIGIN
 from airflow_incload.core.schema import BIGINT, ColumnType, Kind
 from airflow_incload.core.values import as_text
-from airflow_incload.sources.cells import FEW_ROWS, Cells, in_chunks, of_array
+from airflow_incload.sources.cells import Cells, in_chunks, of_array
 from airflow_incload.sources.files.content import Content, numbered
 from airflow_incload.sources.names import header_names
 from airflow_incload.sources.records import Records
@@ -29,15 +30,23 @@ def _open(copy: IO[bytes], unit: str) -> pq.ParquetFile:
     return pq.ParquetFile(copy, pre_buffer=False, buffer_size=2**18, coerce_int96_timestamp_unit=unit)
 
 
+def _batches(parquet: pq.ParquetFile, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+    """Far smaller than chunks, since a file tells only the mean size of its rows, and large ones may be together."""
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        rows = min(512, 1 + CHUNK_BYTES // 32 * group.num_rows // (group.total_byte_size + 1))
+        yield from parquet.iter_batches(max(rows, 4), [number], columns, use_threads=False)
+
+
 def _read(content: Content, copy: IO[bytes], records: Records) -> None:
     """Spark's and Hive's INT96 times have more years than 64 bits of nanoseconds, so they are read twice."""
     parquet, first = _open(copy, "us"), 1
     schema = parquet.schema_arrow
     names = list(header_names(content.file.name, schema.names, range(len(schema))).values())
     int96 = [column.path for column in parquet.schema if column.physical_type == "INT96" and column.path in names]
-    batches = parquet.iter_batches(FEW_ROWS, use_threads=False)
+    batches = _batches(parquet, None)
     if int96:
-        pairs = zip(batches, _open(copy, "ns").iter_batches(FEW_ROWS, columns=int96, use_threads=False), strict=True)
+        pairs = zip(batches, _batches(_open(copy, "ns"), int96), strict=True)
         schema = pa.schema([*schema, *(pa.field(name, "timestamp[ns]") for name in int96)])
         batches = (pa.record_batch([*batch.columns, *finer.columns], schema=schema) for batch, finer in pairs)
     for batch in in_chunks(schema, batches):
