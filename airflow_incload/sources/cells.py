@@ -45,10 +45,6 @@ class Written(Enum):
     AMID_COMMAS = auto()
     AMID_SEMICOLONS = auto()
 
-    @property
-    def is_untyped(self) -> bool:
-        return self not in (Written.TYPED, Written.STRING, Written.CELL)
-
 
 Sort: TypeAlias = tuple[ColumnType, Written]
 

@@ -207,8 +207,9 @@ class Records:
             for file, parked in groupby(self._parked(), lambda pair: pair[0]):
                 for _, arrays in parked:
                     list(pool.map(partial(self._show, file, arrays), guesses.values()))
+                scans = [guess.scans.get(file) for guess in guesses.values()]
                 for guess in guesses.values():
-                    guess.settle(file, guesses.values())
+                    guess.settle(file, scans)
         return guesses
 
     def _show(self, file: int, arrays: Mapping[str, pa.Array], guess: Guess) -> None:

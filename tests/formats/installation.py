@@ -201,14 +201,14 @@ class Site:
         """The whole ledger, the Variables and the staged batches, with the tables of this site's streams."""
         tables = {FEEDS[name].table for name in self.names}
         for conn_id, db in self.sources.items():
-            _restore(db, json.loads((FROZEN / "sources" / f"{conn_id}.json").read_text()), tables)
+            restore_tables(db, json.loads((FROZEN / "sources" / f"{conn_id}.json").read_text()), tables)
         for file in (FROZEN / "sources").glob("*.csv"):
             (DROP / file.name).write_bytes(file.read_bytes())
         if self.engine == "delta":
             for table in tables:
                 shutil.copytree(FROZEN / "delta" / "lake" / table, self.warehouse.path / table)
         else:
-            _restore(self.warehouse, self.frozen("warehouse.json"), tables)
+            restore_tables(self.warehouse, self.frozen("warehouse.json"), tables)
         self.variables.update(self.frozen("variables.json"))
         shutil.copytree(FROZEN / self.engine / "staging", self.staging)
         for manifest in self.staging.rglob("batch.json"):
@@ -220,7 +220,7 @@ def _row(id_, status, stamp):
     return id_, status, stamp and datetime.fromisoformat(str(stamp))
 
 
-def _restore(db, dump, tables):
+def restore_tables(db, dump, tables):
     dump = {name: table for name, table in dump.items() if name in tables or name.startswith("_incload_")}
     statements = [statement for table in dump.values() for statement in table["ddl"]]
     for name, table in dump.items():

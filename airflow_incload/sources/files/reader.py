@@ -15,7 +15,7 @@ from airflow_incload.core.facts import Origin
 from airflow_incload.core.modes import Upsert
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run, log
-from airflow_incload.core.schema import Schema
+from airflow_incload.core.schema import Kind, Schema
 from airflow_incload.core.watermark import Position, digest
 from airflow_incload.sources.files.buffer import FileBuffer
 from airflow_incload.sources.files.content import Content
@@ -140,7 +140,8 @@ class FileReader(Reader):
         if unknown and schema.columns:
             log.warning("types names %s, which the files do not have.", ", ".join(sorted(unknown)))
         cursor = schema.find(self.source.cursor or "")
-        if cursor and cursor.name.lower() in self.destination.text_columns and records.guesses[cursor.name].respells:
+        is_respelt = cursor and cursor.type.kind is not Kind.TEXT and records.guesses[cursor.name].scans
+        if cursor and is_respelt and cursor.name.lower() in self.destination.text_columns:
             raise SchemaError(
                 f"The target has the cursor {cursor.name} as text, and its values cannot be put in order as the files "
                 f"spell them. Make it a {cursor.type.kind} column, or leave cursor out; nothing was loaded."

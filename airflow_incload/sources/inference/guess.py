@@ -56,17 +56,18 @@ class Guess:
         self.declared = rules.declared(name, *fields)
         self.is_cursor = (rules.cursor or "").lower() in map(str.lower, (name, *fields))
         self.stated = {type_ for type_, written in sorts if written is Written.TYPED}
+        self._has_text = len(self.stated) < len(sorts)
         known = rules.known.get(name) or rules.loaded.get(name)
         self.known = known and replace(known, inferred=False)
         """The target has a column for it, so it may grow but not change its kind."""
         if rules.conventions is None:  # a record source works out for itself what its cursor's text means
             is_verbatim = self.is_cursor or name.lower() in rules.texts
-            self.known = TEXT if is_verbatim and len(self.stated) < len(sorts) else self.known
+            self.known = TEXT if is_verbatim and self._has_text else self.known
         elif name.lower() in rules.texts and not self.is_cursor:  # as text, 10 would come before 9
             self.declared = self.declared or TEXT
         self.expected = self.declared or self.known
         self.scans: dict[int, IsoScan | TextScan] = {}
-        """Of its text, by file."""
+        """Of its text, by file. Once a file is settled, only one that respells stays."""
         self._found = {replace(type_, inferred=False) for type_ in self.stated}
         self._measures = not self.declared and self._needs_digits()
         self._found -= {type_ for type_ in self._found if self._measures and _is_measured(type_)}
@@ -86,8 +87,7 @@ class Guess:
             if file not in self.scans:
                 self.scans[file] = self._scan(cells.written)
             (scan := self.scans[file]).see(array, origins)
-            may_surprise = not self.expected and (self.stated or cells.written.is_untyped)
-            if isinstance(scan, TextScan) and may_surprise and self._unlike <= _MOST_STRAYS:
+            if isinstance(scan, TextScan) and not self.expected and self._unlike <= _MOST_STRAYS:
                 self._count_strays(array, scan, origins)
         elif self._measures and _is_measured(cells.type):
             types, self._floats = numbers.measure_stated(as_text(array), self._floats)
@@ -99,9 +99,12 @@ class Guess:
             return IsoScan(self.expected)
         return TextScan(self.name, written, self.expected, {type_.kind for type_ in self.stated}, self.options)
 
-    def settle(self, file: int, others: Collection[Guess]) -> None:
-        if file in self.scans:
-            self._found |= self.scans[file].settle(other.scans.get(file) for other in others)
+    def settle(self, file: int, neighbours: Collection[object]) -> None:
+        """Once all of a file was seen. ``neighbours`` are the scans of its columns."""
+        if scan := self.scans.get(file):
+            self._found |= scan.settle(neighbours)
+            if not scan.respells:  # there may be many thousands of files
+                del self.scans[file]
 
     def settled(self) -> ColumnType | None:
         """None if it has had no value, and nothing else tells."""
@@ -118,11 +121,11 @@ class Guess:
         type_ = self.declared or self._common()
         if type_.kind is Kind.TIMESTAMP and self.options.timezone and not self.declared:
             type_ = replace(type_, kind=Kind.TIMESTAMPTZ)
-        if BIGINT.holds(type_) and (self._measures or self.scans):
+        if BIGINT.holds(type_) and (self._measures or self._has_text):
             type_ = BIGINT
         if type_ == TEXT and self._like and self._unlike <= min(self._like, _MOST_STRAYS):
-            why = f"{self._stray}: the value there is unlike others" if self._stray else "Its values differ in form"
-            log.warning("%s, so %s is text", why, self.name)
+            why = f"the value in {self._stray} is unlike others" if self._stray else "it has text cells or mixed forms"
+            log.warning("The column %s is text, since %s. Set types to choose another type.", self.name, why)
         return replace(type_, inferred=True)
 
     def _common(self) -> ColumnType:
@@ -132,7 +135,7 @@ class Guess:
             return DOUBLE if self.stated else TEXT
         if self.known:
             return reduce(lambda one, other: wider(one, other) or one, types)
-        if kinds <= NUMBERS and self._measures and self._floats and not self.scans:
+        if kinds <= NUMBERS and self._measures and self._floats and not self._has_text:
             has_floats = any(type_.kind is Kind.FLOAT for type_ in self.stated)
             is_long = any((t.scale or 0) >= _FLOAT_SCALE or (not t.size and t.kind is Kind.DECIMAL) for t in types)
             if (has_floats or is_long) and all(map(_is_measured, self.stated)):
@@ -150,10 +153,6 @@ class Guess:
         strays = 0 if like is None else like.false_count
         self._like, self._unlike = self._like + len(values) - values.null_count - strays, self._unlike + strays
         self._stray = self._stray or (origins[pc.index(like, False).as_py()].as_py() if strays else "")
-
-    @property
-    def respells(self) -> bool:
-        return any(isinstance(s, TextScan) and not (s.is_plain or s.is_text) for s in self.scans.values())
 
     def typed(self, cells: Cells, file: int, type_: ColumnType) -> pa.Array:
         """Values that are not of the type become text, for the target to rule on."""

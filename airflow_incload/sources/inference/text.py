@@ -92,6 +92,7 @@ class IsoScan:
 
     def __init__(self, expected: ColumnType | None) -> None:
         self.expected, self.types = expected, set[ColumnType]()
+        self.respells = bool(expected and expected.kind in MOMENTS)
 
     def see(self, text: pa.Array, origins: pa.Array | None) -> None:
         if self.expected:
@@ -103,8 +104,7 @@ class IsoScan:
         return self.types
 
     def plain(self, text: pa.Array) -> pa.Array:
-        is_time = self.expected and self.expected.kind in MOMENTS
-        return pc.if_else(pc.equal(text, ""), None, text) if is_time else text
+        return pc.if_else(pc.equal(text, ""), None, text)
 
 
 class TextScan:
@@ -208,7 +208,8 @@ class TextScan:
 
     def settle(self, neighbours: Iterable[object]) -> set[ColumnType]:
         """The types that the values have. The file's other columns may show a convention that these do not."""
-        if self.is_text or self._is_stated_text():
+        self.is_text |= self._is_stated_text()
+        if self.is_text:
             return {TEXT}
         if self.family is None:
             return set()
@@ -242,9 +243,11 @@ class TextScan:
             "as text; nothing was loaded."
         )
 
+    @property
+    def respells(self) -> bool:
+        return not (self.is_plain or self.is_text)
+
     def plain(self, text: pa.Array) -> pa.Array:
         """The plain text of the column's type. A value of another is left as it is, for the target to rule on."""
-        values = text if self.is_plain else present(text)
-        if self.is_plain or not self.family:
-            return values
-        return pc.coalesce(self.family.read(values, self._way, self.options), values)
+        values = present(text)
+        return pc.coalesce(self.family.read(values, self._way, self.options), values) if self.family else values
