@@ -16,9 +16,9 @@ _ERASE = "\r\x1b[K"
 class ProgressBar(logging.Handler):
     """It prints the log's warnings too, so that they do not run into the bar."""
 
-    def __init__(self, tables: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.tables, self.done = tables, 0
+        self.tables, self.done = 1, 0
         self.on_terminal = sys.stderr.isatty()
         self.every = 0.1 if self.on_terminal else 15
 
@@ -26,11 +26,12 @@ class ProgressBar(logging.Handler):
         doing = f"{run.progress} after {seconds:.0f} s"
         if not self.on_terminal:
             return self.say(f"still {doing}", sys.stderr)
-        filled = _WIDTH * self.done // self.tables
+        number = min(self.done + 1, self.tables)
+        filled = _WIDTH * max(number - 1, 0) // max(self.tables, 1)
         # How many rows are to come is not known, so a mark wanders over the part that is left.
         mark = filled + int(seconds * 10) % (_WIDTH - filled)
         bar = "".join("#" if cell < filled or cell == mark else "." for cell in range(_WIDTH))
-        line = f"[{bar}] {self.done + 1}/{self.tables} {doing}"
+        line = f"[{bar}] {number}/{self.tables} {doing}"
         print(_ERASE + line[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
         return None
 

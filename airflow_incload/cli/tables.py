@@ -7,68 +7,81 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any, TextIO
 
 from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.cli.progress import ProgressBar
-from airflow_incload.core.cursor import Window, now
+from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.run import Caller, Run, log, new_id
-from airflow_incload.jobs.attempts import full_disk_named
+from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs.supervise import supervise
-from airflow_incload.pipeline import steps
-from airflow_incload.pipeline.plan import TablePlan, load_pipeline
+from airflow_incload.pipeline import runner, steps
+from airflow_incload.pipeline.plan import Pipeline, TablePlan, load_pipeline
+from airflow_incload.pipeline.resolve import Resolution, resolve
 from airflow_incload.pipeline.templates import rendered
-
-Step = Callable[[Run, TablePlan], steps.Outcomes]
 
 
 def for_each_table(arguments: argparse.Namespace) -> int:
-    pipeline = load_pipeline(arguments.file)
-    plans, step = pipeline.only(arguments.tables), _step(arguments)
-    bar = ProgressBar(len(plans))
+    pipeline, bar, out = load_pipeline(arguments.file), ProgressBar(), None if arguments.json else sys.stdout
     log.addHandler(bar)
     log.setLevel(logging.WARNING)
     log.propagate = False
-    run_id, started_at, out, reports = f"command__{new_id()}", now(), sys.stdout, []
+    sys.path.append(str(arguments.file.resolve().parent))  # for a transform that lives beside the file
+    run = Run(AirflowServices(), Caller(pipeline.file.name, "command", f"command__{new_id()}"))
+
+    def job() -> dict[str, Any]:
+        with shared_connections(run):
+            found = _tables(run, pipeline, arguments)
+            bar.tables = len(found.tables)
+            for warning in found.warnings:
+                log.warning("%s", warning)
+            reports = {report.plan.name: _shown(report, bar, out) for report in _reports(run, found.tables, arguments)}
+        tables = [reports[plan.name] for plan in found.tables]
+        return {"ok": all(table["ok"] for table in tables), "tables": tables, "warnings": found.warnings}
+
     with redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported
-        for plan in plans:  # under the names of its DAG and task, so that either can take over from the other
-            run = Run(AirflowServices(), Caller(pipeline.file.name, f"{plan.group}.load", run_id), started_at)
-            job = partial(_report, run, plan, step, bar, None if arguments.json else out)
-            reports.append(supervise(run, job, bar.show, bar.every))
-            bar.done += 1
-    ok = all(report["ok"] for report in reports)
+        outcome = supervise(run, job, bar.show, bar.every)
     if arguments.json:
-        print(json.dumps({"pipeline": pipeline.file.name, "ok": ok, "tables": reports}, indent=2))
-    return 0 if ok else 1
+        print(json.dumps({"pipeline": pipeline.file.name, **outcome}, indent=2))
+    elif len(outcome["tables"]) > 1 and (failed := [each["name"] for each in outcome["tables"] if not each["ok"]]):
+        bar.say(f"{len(failed)} of {len(outcome['tables'])} tables need attention: {', '.join(failed)}", sys.stderr)
+    return 0 if outcome["ok"] else 1
 
 
-def _step(arguments: argparse.Namespace) -> Step:
+def _tables(run: Run, pipeline: Pipeline, arguments: argparse.Namespace) -> Resolution:
+    render = partial(rendered, run=run)
+    if arguments.command in ("run", "check") or pipeline.patterns:
+        return resolve(run, pipeline, render, arguments.tables)
+    return Resolution(list(map(render, pipeline.only(arguments.tables, pipeline.tables))))  # the source may be down
+
+
+def _reports(run: Run, plans: list[TablePlan], arguments: argparse.Namespace) -> Iterator[runner.Report]:
     match arguments.command:
         case "run":
             window = Window(*(side or None for side in arguments.backfill)) if arguments.backfill else None
-            return partial(steps.dry_run if arguments.dry_run else steps.load, window=window)
+            if not arguments.dry_run:
+                return runner.replicate(run, plans, window)
+            return runner.each_table(run, plans, partial(steps.dry_run, window=window))
         case "check":
-            return partial(steps.check, repair=arguments.repair)
+            return runner.each_table(run, plans, partial(steps.check, repair=arguments.repair))
         case "reset":
-            return partial(steps.reset, to=arguments.to)
-    return steps.status if arguments.command == "status" else steps.replay
+            return runner.each_table(run, plans, partial(steps.reset, to=arguments.to))
+    return runner.each_table(run, plans, steps.status if arguments.command == "status" else steps.replay)
 
 
-def _report(run: Run, plan: TablePlan, step: Step, bar: ProgressBar, out: TextIO | None) -> dict[str, Any]:
-    report: dict[str, Any] = {"name": plan.name, "ok": True}
-    try:
-        with full_disk_named():
-            for outcome in step(run, rendered(plan, run)):
-                report |= {**outcome.fields, "ok": report["ok"] and outcome.ok}
-                bar.say(outcome.text, out)
-    except Exception as error:
-        if os.environ.get("INCLOAD_DEBUG"):
-            raise
+def _shown(report: runner.Report, bar: ProgressBar, out: TextIO | None) -> dict[str, Any]:
+    shown, error = {"name": report.plan.name, **report.fields, "ok": report.ok}, report.error
+    bar.done += 1
+    for outcome in report.outcomes:
+        bar.say(outcome.text, out)
+    if error and os.environ.get("INCLOAD_DEBUG"):
+        raise error
+    if error:
         unforeseen = f"an unforeseen {type(error).__name__}. Set INCLOAD_DEBUG=1 to see where."
-        report |= {"ok": False, "error": str(error) if isinstance(error, IncloadError) else unforeseen}
-        bar.say(f"{plan.name} failed: {report['error']}", sys.stderr)
-    return report
+        shown["error"] = str(error) if isinstance(error, IncloadError) else unforeseen
+        bar.say(f"{report.plan.name} failed: {shown['error']}", sys.stderr)
+    return shown

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Literal, get_args
 
 from airflow_incload.core.errors import ConfigError
@@ -143,8 +143,12 @@ class LoadOptions:
     max_delete_share: float = 0.5
     max_rejects: int | float = 0
     """A count or, as a float below 1, a share of the rows read."""
+    pre_sql: Sequence[str] = ()
+    post_sql: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        for name in ("pre_sql", "post_sql"):
+            object.__setattr__(self, name, tuple(names(getattr(self, name))))
         if not isinstance(self.mode, Mode):
             raise ConfigError(f"mode is {self.mode!r}. Give a mode such as Upsert() or Append().")
         check_choice("on_schema_change", self.on_schema_change, OnSchemaChange)
@@ -162,6 +166,11 @@ class LoadOptions:
                 raise ConfigError(f"deletes works with upsert and history, not with {self.mode.name}.")
             if self.ignore_case:
                 raise ConfigError("deletes matches keys exactly, so it cannot be combined with ignore_case.")
+
+    def rendered(self, render: Callable[[Any], Any]) -> LoadOptions:
+        """With its templates filled in."""
+        pre_sql, post_sql = list(map(render, self.pre_sql)), list(map(render, self.post_sql))
+        return replace(self, mode=self.mode.rendered(render), pre_sql=pre_sql, post_sql=post_sql)
 
     @property
     def ignore_case(self) -> bool:

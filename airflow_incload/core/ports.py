@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -133,6 +133,21 @@ class Reader(ABC):
     def read(self, position: Position) -> Extraction:
         """Every row that is new or changed since ``position``. Some may have been read before."""
 
+    def get_ready(self, position: Position | None) -> None:  # noqa: B027
+        """Do the first part of a read from there, or with None of ``read_all``, so that readers can wait together."""
+
+    def wait_for_writers(self) -> None:  # noqa: B027
+        """After ``get_ready``, and before ``snapshot``."""
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        """Within it, the readers that share a connection read one snapshot."""
+        return nullcontext()
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        """If they are known before the read."""
+        return ()
+
     def read_all(self) -> Extraction:
         """The source's full contents, whatever its initial value."""
         return self.read(Position())
@@ -228,6 +243,10 @@ class Target(Connector):
     @abstractmethod
     def open(self, run: Run, *, writable: bool = True) -> AbstractContextManager[TargetSession]: ...
 
+    def turn(self, services: Services) -> str:
+        """Equal for targets whose loads cannot run side by side."""
+        return self.identity().place
+
 
 @dataclass(frozen=True)
 class DedupeResult:
@@ -256,6 +275,10 @@ class TargetSession(ABC):
 
     @abstractmethod
     def status(self, stream: Stream) -> StreamStatus: ...
+
+    @abstractmethod
+    def keys(self) -> Sequence[str]:
+        """Those that the table has already."""
 
     @abstractmethod
     def wait_for_turn(self) -> None:

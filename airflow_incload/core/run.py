@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Any
 
 from airflow_incload.core.errors import CancelledError
 from airflow_incload.core.services import Services
@@ -36,7 +37,10 @@ class Run:
 
     def __init__(self, services: Services, caller: Caller | None = None, started_at: datetime | None = None) -> None:
         self.services = services
-        self.caller = caller or Caller()
+        self.caller = self.task = caller or Caller()
+        """Where one task loads many tables, ``caller`` names each table's turn as if it were a task of its own."""
+        self.connections: Any = None
+        """Set while its tables take turns on one connection to each database."""
         self.started_at = started_at or datetime.now(UTC)
         """The same for all tasks and tries of a DAG run."""
         self.activity = "starting"
@@ -86,7 +90,7 @@ class Run:
         """A run for a side matter, which is cancelled rather than waited for."""
         self.check()
         brief = Run(self.services, self.caller)
-        brief.subject = self.subject
+        brief.subject, brief.task = self.subject, self.task
         timer = threading.Timer(seconds, brief.cancel)
         timer.start()
         try:

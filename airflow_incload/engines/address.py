@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.ports import Connector
+from airflow_incload.core.ports import Connector, Target
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint, Services
 from airflow_incload.core.watermark import Dataset, Identity
+from airflow_incload.engines.sharing import lent
 from airflow_incload.engines.urls import parse_url, secrets_in
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
     from airflow_incload.engines.database import Database
 
-_FILE_BACKENDS = ("sqlite", "duckdb")
+FILE_BACKENDS = ("sqlite", "duckdb")
 # Scheme, default port and default schema.
 _LINEAGE = {
     "postgresql": ("postgres", 5432, "public"),
@@ -32,7 +34,7 @@ _LINEAGE = {
 
 def dataset_of(url: URL, table: TableName) -> Dataset:
     backend = url.get_backend_name()
-    if backend in _FILE_BACKENDS:
+    if backend in FILE_BACKENDS:
         return Dataset(f"{backend}://{Path(url.database or '').resolve()}", str(table))
     scheme, port, schema = _LINEAGE.get(backend, (backend, None, None))
     path = [url.database, table.schema or schema] if schema or not port else [table.schema or url.database]
@@ -53,10 +55,18 @@ class SqlConnector(Connector):
     def secrets(self) -> list[str]:
         return secrets_in(self.url or "")
 
+    @property
+    def address(self) -> Hashable:
+        """Equal for those that can share a connection."""
+        return self.conn_id, self.url, self.portable
+
     def connect(self, run: Run, *, writable: bool) -> AbstractContextManager[Database]:
         from airflow_incload.engines.registry import connect
 
-        return connect(self._endpoint(run.services), run, writable=writable, portable=self.portable)
+        def anew() -> AbstractContextManager[Database]:
+            return connect(self._endpoint(run.services), run, writable=writable, portable=self.portable)
+
+        return lent(run, (self.address, isinstance(self, Target), writable), anew)
 
     def _endpoint(self, services: Services) -> Endpoint:
         return services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))
@@ -69,7 +79,7 @@ class SqlConnector(Connector):
         if not self.conn_id:
             url = parse_url(self.url or "")
             label = place = url.database or url.get_backend_name()
-            if url.get_backend_name() in _FILE_BACKENDS:
+            if url.get_backend_name() in FILE_BACKENDS:
                 label, place = Path(place).stem, str(Path(place).resolve())
         return Identity(f"{label}.{table}", f"{place}/{table}", database=place)
 

@@ -20,6 +20,12 @@ class Capabilities:
     checksums: bool = True
     triggers: bool = True
     """A table may change or drop the rows that are written to it."""
+    checks_keys_late: bool = False
+    """Foreign keys are checked after each statement, so it may add a row along with its parent."""
+    eager_keys: bool = False
+    """A parent cannot go until its children's going has committed, and setting its foreign key counts as going."""
+    runs_sql: bool = True
+    """An author's own statements can be run on it."""
     times_are_text: bool = False
     reuses_ids: bool = False
     """A new row may get the id of a deleted one."""

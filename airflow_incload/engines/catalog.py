@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, NamedTuple
 
 from airflow_incload.core.errors import RefusedError
@@ -38,9 +39,15 @@ class Check(NamedTuple):
 
 class Catalog(ABC):
     scratch_suffix: ClassVar[str] = ""
+    scratch_kind: ClassVar[str] = "TABLE"
 
     def __init__(self, sql: Connection, dialect: Dialect) -> None:
         self.sql, self.dialect = sql, dialect
+        self._scratch: list[Table] = []
+
+    def remembering(self, names: Sequence[TableName]) -> AbstractContextManager[None]:
+        """Within it, what is said of these tables may all have been read at its start."""
+        return nullcontext()
 
     @property
     def default_schema(self) -> str:
@@ -104,7 +111,13 @@ class Catalog(ABC):
         table = statements.table(TableName(SCRATCH_PREFIX + new_id()[:12]), [each.name for each in columns])
         parts = ", ".join(self._definitions([Column(each.name, each.type) for each in columns]))
         self.sql.execute(Sql("CREATE TEMPORARY TABLE ", table, f" ({parts}){self.scratch_suffix}"))
+        self._scratch.append(table)
         return table
+
+    def drop_scratch(self) -> None:
+        """For a connection that stays open."""
+        while self._scratch:
+            self.sql.execute(Sql(f"DROP {self.scratch_kind} IF EXISTS ", self._scratch.pop()))
 
     def add_key(self, table: Table, key: Sequence[str]) -> None:
         self.sql.execute(Sql("ALTER TABLE ", table, f" ADD PRIMARY KEY ({self.dialect.quote(*key)})"))

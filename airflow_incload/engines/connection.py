@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
@@ -23,7 +24,8 @@ from airflow_incload.engines.urls import secrets_in
 
 Statement = ClauseElement | str
 GIVE_WAY_SECONDS = 2
-SCRATCH_PREFIX = "_incload_tmp_"
+OWN_PREFIX = "_incload_"
+SCRATCH_PREFIX = f"{OWN_PREFIX}tmp_"
 
 
 class Connection(ABC):
@@ -35,6 +37,8 @@ class Connection(ABC):
 
     def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
         self.endpoint, self.run, self.writable = endpoint, run, writable
+        self.keeps_snapshot: datetime | None = None
+        """Within ``snapshot``, the time at which it began."""
         self.holder: str | None = None
         """Whom the running statement waits for, as far as is known."""
         self.reading = threading.Lock()
@@ -136,7 +140,25 @@ class Connection(ABC):
 
     def begin_read(self) -> None:
         """Start a snapshot."""
+        if not self.keeps_snapshot:
+            self._begin_read()
+
+    def _begin_read(self) -> None:
         self.begin("BEGIN")
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """All reads within it share one snapshot."""
+        if self.keeps_snapshot:
+            yield
+            return
+        self.begin_read()
+        self.keeps_snapshot = self.now()
+        try:
+            yield
+        finally:
+            self.keeps_snapshot = None
+        self.rollback()
 
     def begin_write(self, table: TableName) -> None:
         """Start a transaction, once no other of ours is writing to the table."""
@@ -159,7 +181,8 @@ class Connection(ABC):
         self._end("COMMIT")
 
     def rollback(self) -> None:
-        self._end("ROLLBACK")
+        if not self.keeps_snapshot:
+            self._end("ROLLBACK")
 
     def _end(self, sql: str) -> None:
         if self.in_transaction:
@@ -170,6 +193,7 @@ class Connection(ABC):
         """Whether a write here may run the other connection's query itself."""
         return type(self) is type(other) and self.endpoint.url == other.endpoint.url
 
+    @cached_property
     def fingerprint(self) -> str:
         """Tells this database from another of the same name, whatever host name leads to it."""
         return ""
@@ -177,9 +201,13 @@ class Connection(ABC):
     def database_id(self) -> str:
         """Equal for all connections that reach the same tables by the same full names. It shows no host."""
         url = self.endpoint.url
-        return digest(self.fingerprint() or (url.host, url.port, url.database))
+        return digest(self.fingerprint or (url.host, url.port, url.database))
 
     def now(self) -> datetime:
+        """By the database's clock, which stands still within ``snapshot``."""
+        return self.keeps_snapshot or self._clock()
+
+    def _clock(self) -> datetime:
         return cursors.now()
 
     def stream(self, query: Query) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -19,7 +19,9 @@ from airflow_incload.engines.catalog import Catalog
 from airflow_incload.engines.connection import Connection
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.fence import Fence, RowVersions, Scan
+from airflow_incload.engines.sharing import lent
 from airflow_incload.engines.statements import Query, Table
+from airflow_incload.engines.survey import Survey
 
 
 class Database:
@@ -29,6 +31,7 @@ class Database:
     asks_primary: ClassVar[bool] = False
     """Its fence can ask a replica's primary."""
     parts: ClassVar[tuple[type[Connection], type[Dialect], type[Catalog], type[Bulk]]]
+    surveyor: ClassVar[type[Survey]]
 
     def __init__(self, sql: Connection) -> None:
         _, dialect, catalog, bulk = self.parts
@@ -49,6 +52,20 @@ class Database:
                     sql.cancel()
             with sql.reading:
                 sql.close()
+
+    def beside(self, endpoint: Endpoint) -> AbstractContextManager[Self]:
+        """A second connection, for a fence."""
+        return lent(self.run, ("fence", endpoint.url), lambda: self.open(endpoint, self.run, writable=False))
+
+    def survey(self, schemas: Collection[str | None] = ()) -> Survey:
+        return self.surveyor(self.sql, self.dialect, schemas)
+
+    def look_ahead(self, scan: Scan) -> Scan:
+        """Do now what must come before the wait for open transactions, so that many scans can share one wait."""
+        return scan
+
+    def wait_for_writers(self, scan: Scan) -> None:
+        """Do now what must come between ``look_ahead`` and the snapshot."""
 
     def fence(self, scan: Scan) -> Fence:
         """Start the snapshot, and say how far the watermark may move. With one writer, that is all the way."""

@@ -41,6 +41,8 @@ class Scan:
     primary: Endpoint | None
     can_go_back: bool = False
     """A later read could add ``Fence.overdue``."""
+    since: float | None = None
+    """When ``highest`` was read ahead, by the monotonic clock."""
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,15 @@ class ServerConnection(Connection):
     """The server bounds each wait for a lock. A thread only asks it, on a second connection, who holds that lock."""
 
     def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
-        self.application = re.sub(r"[^\w. -]", "_", f"incload {run.subject}".strip(), flags=re.ASCII)[:63]
         self._next_look: float | None = None
         self._closed = threading.Event()
         super().__init__(endpoint, run, writable)
         self._socket = _with_keepalives(self._fileno())
         threading.Thread(target=self._watch, name="incload-watch", daemon=True).start()
+
+    @property
+    def application(self) -> str:
+        return re.sub(r"[^\w. -]", "_", f"incload {self.run.subject}".strip(), flags=re.ASCII)[:63]
 
     @abstractmethod
     def _fileno(self) -> int: ...

@@ -17,7 +17,7 @@ from airflow_incload.core.schema import BIGINT, Column
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Sql
 from airflow_incload.write.compare import Rows
-from airflow_incload.write.context import TargetTable, lock_and_read
+from airflow_incload.write.context import TargetTable, read
 from airflow_incload.write.modes.history import new_versions
 from airflow_incload.write.modes.upsert import changes_only, differs, latest_per_key, with_edits
 from airflow_incload.write.plan import Plan, StageResult
@@ -27,7 +27,9 @@ from airflow_incload.write.stager import ROW, Stager
 
 def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -> DedupeResult:
     header, schema = batch.header, batch.header.schema
-    ctx = lock_and_read(target, header, LoadOptions(mode=Upsert(ignore_case=ignore_case)))
+    target.admit(header.schema.columns)
+    target.lock()
+    ctx = read(target, header, LoadOptions(mode=Upsert(ignore_case=ignore_case)))
     if not schema.columns or (ctx.existing is None and ctx.is_unique):
         return DedupeResult(schema, iter(()))
     stager = Stager(ctx.db, ctx.layout)  # rows that do not fit stay in the batch, for the load to rule on

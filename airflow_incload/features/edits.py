@@ -17,9 +17,9 @@ from airflow_incload.core.values import to_text
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.ledger.edits import forget_edits, saved_edits, write_edits
-from airflow_incload.write.commit import next_load_number
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.edits import Edits, Key, StagedCells
+from airflow_incload.write.writer import next_load_number
 
 
 def is_editable(column: Column, keys_and_cursors: Sequence[str]) -> bool:

@@ -3,49 +3,92 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, cast
+from typing import Any
 
-from airflow_incload.core.batch import Header
+from airflow_incload.core.batch import Batch, Header
 from airflow_incload.core.errors import ConfigError, IncloadError
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.ports import Source, Target, TargetSession
 from airflow_incload.core.registry import rebuild
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Stream
+from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.attempts import patiently
-from airflow_incload.jobs.extract import StreamConfig, begin, log_hold, opened
+from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, log_hold, opened
 from airflow_incload.jobs.staging import Manifest, Staging
 
 
+@dataclass(frozen=True)
+class TableLoad:
+    """All that one table's load needs."""
+
+    config: StreamConfig
+    options: LoadOptions
+    transform: Callable[[Any], Any] | None = None
+    name: str = ""
+    task_id: str | None = None
+    """Among many tables of one task, what stands for this one's task. It stays the same from run to run."""
+
+    @property
+    def target(self) -> Target:
+        assert self.config.target
+        return self.config.target
+
+    @contextmanager
+    def as_caller(self, run: Run) -> Iterator[None]:
+        run.subject, run.caller = self.config.stream.name, replace(run.task, task_id=self.task_id, map_index=-1)
+        try:
+            yield
+        finally:
+            run.caller = run.task
+
+    def opened(self, run: Run, session: TargetSession | None = None) -> AbstractContextManager[OpenStream]:
+        # What a transform makes of the rows says nothing of the source's types.
+        untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if self.transform else {}
+        return opened(run, self.config, session, mode=self.options.mode, **untyped)
+
+    def get_ready(self, run: Run, stack: ExitStack) -> OpenStream:
+        stream = stack.enter_context(self.opened(run))
+        if not self.config.window:
+            stream.reader.get_ready(None if self.options.mode.reads_everything else stream.start.position)
+        return stream
+
+    def begin(self, run: Run, stream: OpenStream) -> Batch:
+        batch = begin(run, stream, self.options.mode.reads_everything)
+        if self.transform is None:
+            return batch
+        from airflow_incload.jobs.transform import transformed
+
+        return transformed(run, batch, self.transform)
+
+
 def load_source(
-    run: Run, config: StreamConfig, options: LoadOptions, transform: Callable[[Any], Any] | None = None
+    run: Run,
+    config: StreamConfig,
+    options: LoadOptions,
+    transform: Callable[[Any], Any] | None = None,
+    ready: OpenStream | None = None,
 ) -> LoadResult:
-    """Extract and load in one stream, with no files in between."""
-    target, began, tries = cast("Target", config.target), time.monotonic(), count()
-    # What a transform makes of the rows says nothing of the source's types.
-    untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if transform else {}
+    """Extract and load in one stream, with no files in between. ``ready`` is from ``TableLoad.get_ready``."""
+    load, began, tries = TableLoad(config, options, transform), time.monotonic(), count()
 
     def attempt() -> tuple[Header, LoadResult]:
-        with target.open(run) as session:
-            if next(tries):  # it gave way, most likely to another load
+        with load.target.open(run) as session:
+            if is_retry := next(tries):  # it gave way, most likely to another load
                 session.wait_for_turn()
-            with opened(run, config, session, mode=options.mode, **untyped) as stream_in:
-                batch = begin(run, stream_in, options.mode.reads_everything)
-                if transform:
-                    from airflow_incload.jobs.transform import transformed
+            with nullcontext(ready) if ready and not is_retry else load.opened(run, session) as stream:
+                batch = load.begin(run, stream)
+                return batch.header, session.load(batch, options, stream.reader)
 
-                    batch = transformed(run, batch, transform)
-                return batch.header, session.load(batch, options, stream_in.reader)
-
-    with _failure_recorded(run, target, config.stream):
+    with failure_recorded(run, [(load.target, config.stream)]):
         header, result = patiently(run, config.stream.name, attempt)
-    return _finish(run, header, replace(result, seconds=time.monotonic() - began))
+    return finish(run, header, replace(result, seconds=time.monotonic() - began))
 
 
 def load_staged(
@@ -64,9 +107,9 @@ def load_staged(
         with target.open(run) as session, source.open(run) if source else nullcontext() as reader:
             return session.load(Staging(run).batch(manifest), options, reader)
 
-    with _failure_recorded(run, target, header.stream):
+    with failure_recorded(run, [(target, header.stream)]):
         result = patiently(run, header.stream.name, attempt)
-    return _finish(run, header, result)
+    return finish(run, header, result)
 
 
 def _source_of(header: Header) -> Source:
@@ -79,7 +122,7 @@ def _source_of(header: Header) -> Source:
     return source
 
 
-def _finish(run: Run, header: Header, result: LoadResult) -> LoadResult:
+def finish(run: Run, header: Header, result: LoadResult) -> LoadResult:
     repeats = not result.counts.changed and result.state.changed_by == header.idempotency_key
     result = replace(result, source=header.dataset, repeats=repeats)
     log.info("%s", result)
@@ -91,12 +134,14 @@ def _finish(run: Run, header: Header, result: LoadResult) -> LoadResult:
 
 
 @contextmanager
-def _failure_recorded(run: Run, target: Target, stream: Stream) -> Iterator[None]:
+def failure_recorded(run: Run, streams: Sequence[tuple[Target, Stream]]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         # Only our own messages are known to hold no credential.
         reason = str(error) if isinstance(error, IncloadError) else type(error).__name__
-        with suppress(IncloadError), run.briefly() as brief, target.open(brief) as session:
-            session.record("failure", stream, {"error": reason, "class": type(error).__name__})
+        with suppress(IncloadError), run.briefly() as brief, shared_connections(brief):
+            for target, stream in streams:
+                with target.open(brief) as session:
+                    session.record("failure", stream, {"error": reason, "class": type(error).__name__})
         raise

@@ -158,6 +158,10 @@ class Ledger:
         rows = self.select(STREAMS, target_table=self.target_table)
         return {row["stream"]: stored.parse(StreamState, row["state"]) for row in rows}
 
+    def all_states(self) -> list[StreamState]:
+        """Of every table that this ledger serves."""
+        return [stored.parse(StreamState, row["state"]) for row in self.select(STREAMS)]
+
     def save(self, state: StreamState, replacing: StreamState | None) -> StreamState:
         """Give the state a new revision and store it, unless another writer got there first."""
         pages, earlier = (each.delivered.pages if each and each.delivered else () for each in (state, replacing))
@@ -210,7 +214,7 @@ class Ledger:
         self._append(EVENTS, detail, event_id=new_id(), stream=stream, kind=kind)
 
     def _append(self, which: LedgerTable, detail: Mapping[str, Any], **values: Any) -> None:
-        common = {"target_table": self.target_table, "finished_at": now(), **asdict(self.db.run.caller)}
+        common = {"target_table": self.target_table, "finished_at": now(), **asdict(self.db.run.task)}
         self.insert(which, **common, **values, detail=json.dumps(detail, default=str))
 
     def prune_log(self, before: datetime, dry_run: bool = False) -> int:

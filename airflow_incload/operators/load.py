@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.bridge import signals
@@ -31,6 +30,8 @@ class BaseLoadOperator(JobOperator):
     :param deletes: ``"hard"`` removes the rows that are gone from the source, and ``"soft"`` marks them.
     :param max_delete_share: Refuse to delete more than this share of the table at once.
     :param max_rejects: How many rows, or what share, may be set aside in the ledger before the load fails.
+    :param pre_sql: Statements to run on the target in the load's transaction, before it looks at the table.
+    :param post_sql: Likewise, after its last write.
     """
 
     def __init__(
@@ -42,6 +43,8 @@ class BaseLoadOperator(JobOperator):
         deletes: Deletes | None = None,
         max_delete_share: float = LoadOptions.max_delete_share,
         max_rejects: int | float = 0,
+        pre_sql: str | Sequence[str] = (),
+        post_sql: str | Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -54,10 +57,12 @@ class BaseLoadOperator(JobOperator):
             deletes=deletes,
             max_delete_share=max_delete_share,
             max_rejects=max_rejects,
+            pre_sql=pre_sql,
+            post_sql=post_sql,
         )
 
     def rendered_options(self, context: Context) -> LoadOptions:
-        return replace(self.options, mode=self.options.mode.rendered(lambda text: self.render_template(text, context)))
+        return self.options.rendered(lambda text: self.render_template(text, context))
 
     def load(self, run: Run, context: Context) -> LoadResult:
         raise NotImplementedError

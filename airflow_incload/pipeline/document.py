@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,10 @@ def _plain(text: str) -> Any:
     return text
 
 
-def nearest(key: str, valid: Iterable[str]) -> str:
+def did_you_mean(key: str, valid: Iterable[str]) -> str:
     by_fold = {name.lower(): name for name in valid}
-    close = get_close_matches(key.lower(), by_fold, n=1, cutoff=0.5)
-    return f"Did you mean {by_fold[close[0]]}?" if close else f"The keys here are {', '.join(by_fold.values())}."
+    return "".join(f"Did you mean {by_fold[name]}?" for name in get_close_matches(key.lower(), by_fold, 1, 0.5))
+
+
+def nearest(key: str, valid: Collection[str]) -> str:
+    return did_you_mean(key, valid) or f"The keys here are {', '.join(valid)}."

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from airflow_incload.core.modes import Deletes, LoadOptions, OnSchemaChange
+from airflow_incload.core.naming import Naming
 from airflow_incload.core.partition import Action, Level
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower().replace("-", "_") if isinstance(value, str) else value)
@@ -16,7 +17,12 @@ Names = Annotated[
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=list[str] | str),
 ]
 LoadMethod = Annotated[Literal["upsert", "append", "append_new", "append_higher", "replace", "history"], AnyCase]
-Keys = Annotated[Names, Field(validation_alias=AliasChoices("primaryKeys", "primary_key"))]
+Keys = Annotated[Names, Field(validation_alias=AliasChoices("primaryKeys", "primary_key", "keys"))]
+
+
+def _also(*spellings: str, default: Any = None) -> Any:
+    """A key that has Python's name for it too."""
+    return Field(default, validation_alias=AliasChoices(*spellings))
 
 
 class Block(BaseModel):
@@ -64,28 +70,37 @@ class MetadataBlock(Block):
     keys: Keys
 
 
-class TableBlock(Block):
-    name: str
-    """The source table, and the target table unless target_table is set."""
-    target_table: str | None = None
+class TableOptions(Block):
+    """The keys that suit many tables."""
+
     replication_method: Annotated[Literal["incremental", "full_table"], AnyCase] | None = None
-    replication_key: str | None = None
+    replication_key: str | None = _also("replication_key", "cursor")
     """The cursor."""
-    replication_value: str | None = None
+    replication_value: str | None = _also("replication_value", "initial_value")
     """Where the first run starts, inclusive."""
     keys: Keys = Field(default_factory=list)
-    load_method: LoadMethod | None = None
+    load_method: LoadMethod | None = _also("load_method", "mode")
     source: dict[str, Any] = Field(default_factory=dict)
     """Laid over the file's source, for this table."""
-    query: str | None = None
     where: str | None = None
     columns: Names | None = None
+    exclude_columns: Names = Field(default_factory=list)
+    rename: dict[str, str] = Field(default_factory=dict)
+    types: dict[str, str] = Field(default_factory=dict)
+    mask: dict[str, Annotated[Literal["hash", "redact"], AnyCase]] = Field(default_factory=dict)
+    naming: Annotated[Naming, AnyCase] | None = None
+    """For the target's columns, and for its table unless target_table is set."""
+    loaded_at: bool = False
+    """Add _incload_loaded_at, the time at which a row was last written."""
+    transform: str | None = Field(default=None, pattern=r"^\w+(\.\w+)*[.:]\w+$")
+    """The import path of a function from DataFrame to DataFrame."""
+    pre_sql: Names = Field(default_factory=list)
+    post_sql: Names = Field(default_factory=list)
     lookback: str | None = None
     recheck: bool | str | None = None
     """How long late rows are looked for, such as 3d, or false."""
     cursor_timezone: str | None = None
-    stream: str | None = None
-    shards: int = Field(1, ge=1)
+    shards: int = Field(default=1, ge=1)
     ignore_case: bool = False
     keep_duplicates: bool = False
     higher_fields: Names = Field(default_factory=list)
@@ -109,6 +124,23 @@ class TableBlock(Block):
     ] = None
 
 
+class TableBlock(TableOptions):
+    name: str
+    """The source table or a pattern of names, and the target table unless target_table is set."""
+    target_table: str | None = None
+    query: str | None = None
+    stream: str | None = None
+
+
+Entry = Annotated[
+    TableBlock,
+    BeforeValidator(
+        lambda value: {"name": value} if isinstance(value, str | int) else value,
+        json_schema_input_type=TableBlock | str,
+    ),
+]
+
+
 class PipelineFile(Block):
     """A pipeline of airflow-incload."""
 
@@ -121,6 +153,13 @@ class PipelineFile(Block):
     source: dict[str, Any]
     """conn_id or url for a database, path for files, or http; and that source's other arguments."""
     target: TargetBlock
-    load_method: LoadMethod = "upsert"
-    tables: list[TableBlock] = Field(min_length=1)
+    mask_key: str | None = Field(None, repr=False)
+    """The secret behind mask: hash."""
+    mask_conn_id: str | None = None
+    """A connection whose password is that secret."""
+    load_method: LoadMethod = _also("load_method", "mode", default="upsert")
+    defaults: TableOptions = Field(default_factory=TableOptions)
+    tables: list[Entry] = Field(min_length=1)
+    exclude_tables: Names = Field(default_factory=list)
+    """Names or patterns that the patterns under tables leave out."""
     metadata: dict[str, MetadataBlock] = Field(default_factory=dict)

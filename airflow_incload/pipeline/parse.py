@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import starmap
 from typing import Any, get_args
 
 from pydantic import AliasChoices, BaseModel, ValidationError
@@ -9,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.pipeline.document import Document, KeyPath, nearest
-from airflow_incload.pipeline.model import PipelineFile, TableBlock
+from airflow_incload.pipeline.model import Block, PipelineFile, TableBlock
 
 
 def parse(document: Document) -> PipelineFile:
@@ -29,6 +30,8 @@ def _words(problem: Any) -> str:
             valid = _keys(_model_at(tuple(block)))
             if key in valid:
                 return "this is another name for a key that is given already."
+            if block == ["defaults"] and key in _keys(TableBlock):
+                return "this key names one table, so it cannot be a default."
             if key in _keys(TableBlock) or key in _keys(PipelineFile):
                 home = "a table" if key in _keys(TableBlock) else "the top level"
                 return f"this key belongs to {home}. Check its indentation."
@@ -55,23 +58,30 @@ def _model_at(place: KeyPath) -> type[BaseModel]:
     model: type[BaseModel] = PipelineFile
     for step in place:
         if field := model.model_fields.get(str(step)):
-            kinds = (field.annotation, *get_args(field.annotation))
+            kinds = [field.annotation, *get_args(field.annotation)]
+            kinds += [inner for kind in kinds[1:] for inner in get_args(kind)]
             model = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), model)
     return model
+
+
+def _models(base: type[BaseModel]) -> list[type[BaseModel]]:
+    return [model for child in base.__subclasses__() for model in (child, *_models(child))]
 
 
 def json_schema() -> dict[str, Any]:
     """For editors. It lists each spelling of a key, and each choice in capitals too."""
     schema = PipelineFile.model_json_schema()
-    for block in (schema, *schema["$defs"].values()):
+    models = {model.__name__: model for model in _models(Block)}
+    for name, block in [(PipelineFile.__name__, schema), *schema["$defs"].items()]:
         keys = block["properties"]
-        if "primaryKeys" in keys:
-            keys["primary_key"] = keys["primaryKeys"]
-            block["required"] = [key for key in block.get("required", []) if key != "primaryKeys"]
+        for first, *others in starmap(_spellings, models[name].model_fields.items()):
+            keys |= {other: dict(keys[first]) for other in others}
+            if others and first in block.get("required", ()):
+                block["required"].remove(first)
         for key in keys.values():
             for form in key.get("anyOf", [key]):
                 if "enum" in form:
-                    form["enum"] = [*form["enum"], *map(str.upper, form["enum"])]
+                    form["enum"] = list(dict.fromkeys([*form["enum"], *map(str.upper, form["enum"])]))
                 elif form.get("type") == "string":
                     form["type"] = ["string", "number"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

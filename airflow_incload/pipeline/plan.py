@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,12 +14,14 @@ from airflow_incload.core import modes
 from airflow_incload.core.cursor import parse_duration
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import LoadOptions, Mode
+from airflow_incload.core.naming import snake_case
 from airflow_incload.core.partition import IntoPartition, Slice
 from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.registry import lookup
 from airflow_incload.core.schema import TableName
 from airflow_incload.jobs import maintain
-from airflow_incload.pipeline.document import Document, nearest
+from airflow_incload.pipeline.document import Document, KeyPath, did_you_mean, nearest
+from airflow_incload.pipeline.layers import COLUMN_RULES, Layered, is_pattern, layered, matches
 from airflow_incload.pipeline.model import PartitionBlock, PipelineFile, TableBlock, TargetBlock
 from airflow_incload.pipeline.parse import parse
 from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
@@ -34,10 +37,18 @@ _MODES: dict[str, type[Mode]] = {
 class TablePlan:
     name: str
     """Unique in its pipeline."""
-    block: TableBlock
+    entry: TableBlock
+    """As the file has it, without what it inherits."""
+    layers: Layered
     source: Source
     target: Target
     options: LoadOptions
+    notes: tuple[str, ...] = ()
+    """Where the defaults did not suit the table, and what is done in their place."""
+
+    @property
+    def block(self) -> TableBlock:
+        return self.layers.block
 
     @property
     def group(self) -> str:
@@ -53,34 +64,71 @@ def airflow_id(text: str) -> str:
 class Pipeline:
     file: PipelineFile
     tables: list[TablePlan]
+    """Those that it names."""
+    patterns: list[TablePlan]
+    """Each planned as if it were a table's name."""
 
-    def only(self, names: list[str]) -> list[TablePlan]:
-        """Those tables, or all when none is named."""
-        known = {table.name: table for table in self.tables}
+    def only(self, names: Sequence[str], plans: list[TablePlan]) -> list[TablePlan]:
+        """Those of the plans, or all when none is named."""
+        known = {plan.name: plan for plan in plans}
         if unknown := next((name for name in names if name not in known), None):
-            raise ConfigError(f"The pipeline {self.file.name} has no table {unknown}. Its tables: {', '.join(known)}.")
-        return [known[name] for name in names] or self.tables
+            listed = f"Its tables: {', '.join(known)}." if len(known) <= 20 else did_you_mean(unknown, known)
+            raise ConfigError(f"The pipeline {self.file.name} has no table {unknown}. {listed}".strip())
+        return [known[name] for name in dict.fromkeys(names)] or plans
 
 
 def load_pipeline(path: Path) -> Pipeline:
     document = Document(path)
-    file = parse(document)
-    names = [table.name for table in file.tables]
+    return plan_pipeline(parse(document), document.error)
+
+
+def plan_pipeline(file: PipelineFile, error: Callable[[KeyPath, str], ConfigError]) -> Pipeline:
+    """``error`` says where in the file a problem is."""
+    counts = Counter(entry.name for entry in file.tables)
+    wide = [entry for entry in file.tables if is_pattern(entry.name)]
     for name in file.metadata:
-        if name not in names:
-            raise document.error(("metadata", name), f"there is no such table. {nearest(name, names)}")
+        if name not in counts:
+            raise error(("metadata", name), f"there is no such table. {nearest(name, counts)}")
     plans: dict[str, TablePlan] = {}
+    patterns: list[TablePlan] = []
     first_into: dict[str, TableBlock] = {}
-    for number, table in enumerate(file.tables):
-        name = table.name if names.count(table.name) == 1 else table.stream or table.target_table or table.name
+    for number, entry in enumerate(file.tables):
+        name = entry.name if counts[entry.name] == 1 else entry.stream or entry.target_table or entry.name
         try:
             if name in plans:
                 raise ConfigError(f"{name} is listed twice. Give each entry its own target_table or stream.")
-            plans[name] = _plan(name, file, table)
-            _check_not_merged(table, first_into.setdefault(plans[name].target.identity().place, table))
-        except ConfigError as error:
-            raise document.error(("tables", number), str(error)) from None
-    return Pipeline(file, list(plans.values()))
+            if is_pattern(entry.name):
+                patterns.append(_plan_pattern(file, entry))
+                continue
+            above = [each for each in wide if matches(TableName.parse(each.name), TableName.parse(entry.name))]
+            layers = layered(entry, [file.defaults, *(above if _is_table(file, entry) else ())])
+            plans[name] = plan_table(name, file, entry, layers)
+            _check_not_merged(entry, first_into.setdefault(plans[name].target.identity().place, entry))
+        except ConfigError as problem:
+            raise error(("tables", number), str(problem)) from None
+    return Pipeline(file, list(plans.values()), patterns)
+
+
+def _is_table(file: PipelineFile, entry: TableBlock) -> bool:
+    """Elsewhere, an entry's name is only its target's."""
+    return not (entry.query or {"http", "path"} & {*file.source, *file.defaults.source, *entry.source})
+
+
+def _plan_pattern(file: PipelineFile, entry: TableBlock) -> TablePlan:
+    if not _is_table(file, entry):
+        raise ConfigError(f"{entry.name} is a pattern, and only a database's tables can be matched.")
+    layers = layered(entry, [file.defaults])
+    for_one = {"target_table": entry.target_table, "stream": entry.stream, "shards": layers.block.shards > 1}
+    if key := next((key for key, is_set in for_one.items() if is_set), None):
+        raise ConfigError(f"{entry.name} is a pattern, and {key} is for one table. Give that one an entry of its own.")
+    return plan_table(entry.name, file, entry, layers)
+
+
+def check_apart(plans: Iterable[TablePlan]) -> None:
+    """Many databases take names that differ only by case for one."""
+    first_into: dict[str, TableBlock] = {}
+    for plan in plans:
+        _check_not_merged(plan.entry, first_into.setdefault(plan.target.identity().place.casefold(), plan.entry))
 
 
 def _check_not_merged(table: TableBlock, other: TableBlock) -> None:
@@ -92,19 +140,19 @@ def _check_not_merged(table: TableBlock, other: TableBlock) -> None:
         )
 
 
-def _plan(name: str, file: PipelineFile, table: TableBlock) -> TablePlan:
-    keys = file.metadata[table.name].keys if table.name in file.metadata else table.keys
-    if table.keys and table.keys != keys:
-        raise ConfigError("its key differs from the one under metadata. Keep one of them.")
+def plan_table(name: str, file: PipelineFile, entry: TableBlock, layers: Layered) -> TablePlan:
+    if entry.name in file.metadata:
+        if entry.keys and entry.keys != file.metadata[entry.name].keys:
+            raise ConfigError("its key differs from the one under metadata. Keep one of them.")
+        layers = replace(layers.without(keys=file.metadata[entry.name].keys), own=layers.own | {"keys"})
+    table = layers.block
     if rules := table.retention:
         maintain.retention(**rules.model_dump())
     if table.compact and table.compact.min_interval:
         parse_duration(table.compact.min_interval, "min_interval")
-    options = LoadOptions(
-        mode=_mode(table, table.load_method or file.load_method),
-        **table.model_dump(include={"on_schema_change", "deletes", "max_delete_share", "max_rejects"}),
-    )
-    return TablePlan(name, table, _source(file, table), _target(file.target, table, keys), options)
+    choices = {"on_schema_change", "deletes", "max_delete_share", "max_rejects", "pre_sql", "post_sql"}
+    options = LoadOptions(mode=_mode(table, table.load_method or file.load_method), **table.model_dump(include=choices))
+    return TablePlan(name, entry, layers, _source(file, layers), _target(file.target, table), options)
 
 
 def _make(kind: Callable[..., T], what: str, arguments: dict[str, Any]) -> T:
@@ -129,18 +177,20 @@ def _make_target(name: str, what: str, arguments: dict[str, Any]) -> Target:
     return _make(cls, what, arguments)
 
 
-def _source(file: PipelineFile, table: TableBlock) -> Source:
+def _source(file: PipelineFile, layers: Layered) -> Source:
+    table = layers.block
     replaced = {"conn_id", "url"} if table.source.keys() & {"conn_id", "url"} else set()
     block = {key: value for key, value in file.source.items() if key not in replaced} | table.source
     if table.replication_method != "full_table":
         block |= _set(cursor=table.replication_key, initial_value=table.replication_value, lookback=table.lookback)
     block |= {} if table.recheck is None else {"recheck": table.recheck}
     block |= _set(query=table.query, where=table.where, columns=table.columns, cursor_timezone=table.cursor_timezone)
+    block |= _column_rules(file, layers, block.get("types") or {})
     if "http" in block:
-        layers = [layer.get("http") or {} for layer in (file.source, table.source)]
-        if not all(isinstance(layer, dict) for layer in layers):
+        given = [layer.get("http") or {} for layer in (file.source, table.source)]
+        if not all(isinstance(layer, dict) for layer in given):
             raise ConfigError("source.http takes keys with values, such as conn_id and endpoint.")
-        return _http_source(layers[0], {**layers[1], **block, "http": None})
+        return _http_source(given[0], {**given[1], **block, "http": None})
     if "path" in block:
         return _make_source("file", "a file source", block)
     if (
@@ -150,6 +200,15 @@ def _source(file: PipelineFile, table: TableBlock) -> Source:
     ):
         raise ConfigError("INCREMENTAL needs a replication_key.")
     return _make_source("sql", "a SQL source", {"table": None if table.query else table.name, **block})
+
+
+def _column_rules(file: PipelineFile, layers: Layered, types: dict[str, str]) -> dict[str, Any]:
+    table = layers.block
+    rules = {**table.model_dump(include={*COLUMN_RULES, "naming"}), "types": table.types and types | table.types}
+    rules["optional_columns"] = list(layers.inherited_columns)
+    if "hash" in table.mask.values():
+        rules |= {"mask_key": file.mask_key, "mask_conn_id": file.mask_conn_id}
+    return {name: value for name, value in rules.items() if value}
 
 
 def _http_source(shared: dict[str, Any], own: dict[str, Any]) -> Source:
@@ -170,11 +229,14 @@ def _set(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None and value is not False}
 
 
-def _target(block: TargetBlock, table: TableBlock, keys: list[str]) -> Target:
+def _target(block: TargetBlock, table: TableBlock) -> Target:
     own_schema = block.schema_ or block.delta
-    name = table.target_table or (TableName.parse(table.name).name if own_schema else table.name)
-    arguments = _set(**block.model_dump(by_alias=True), track_changes=table.track_changes, show_rows=table.show_rows)
-    arguments |= {"table": name, "keys": keys} | _set(exclusive=name not in (table.target_table, table.name))
+    theirs = TableName(table.source["table"]) if "table" in table.source and "schema" in table.source else None
+    name = (theirs or TableName.parse(table.name)).name if own_schema else table.name
+    name = table.target_table or (".".join(map(snake_case, name.split("."))) if table.naming else name)
+    own = table.model_dump(include={"track_changes", "show_rows", "loaded_at"})
+    arguments = _set(**block.model_dump(by_alias=True), **own)
+    arguments |= {"table": name, "keys": table.keys} | _set(exclusive=name not in (table.target_table, table.name))
     if block.delta:
         return _make_target("delta", "a Delta target", {**arguments, "uri": block.delta, "delta": None})
     return _make_target("sql", "a SQL target", arguments)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from airflow_incload.core.cursor import Window
+from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.run import Run
 from airflow_incload.core.stored import tag
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.jobs import maintain, probe, repair
 from airflow_incload.jobs.extract import StreamConfig
-from airflow_incload.jobs.load import load_source
+from airflow_incload.jobs.load import TableLoad
 from airflow_incload.jobs.reconcile import reconcile
 from airflow_incload.pipeline.plan import TablePlan
 
@@ -30,9 +32,23 @@ def _flow(plan: TablePlan, window: Window | None = None) -> StreamConfig:
     return StreamConfig(plan.source, plan.target, plan.block.stream, window)
 
 
-def load(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
-    result = load_source(run, _flow(plan, window), plan.options)
-    yield Outcome("\n".join([str(result), *(f"  {note}" for note in result.notes)]), result.as_json())
+def table_load(plan: TablePlan, window: Window | None = None) -> TableLoad:
+    """Under the name that its task has where each table has its own, so that either can take over from the other."""
+    transform = _imported(plan.block.transform) if isinstance(plan.block.transform, str) else plan.block.transform
+    return TableLoad(_flow(plan, window), plan.options, transform, plan.name, f"{plan.group}.load")
+
+
+def _imported(path: str) -> Any:
+    try:
+        function = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"The transform {path} cannot be imported: {error}.") from None
+    if not callable(function):
+        raise ConfigError(f"The transform {path} is not a function.")
+    return function
+
+
+def after_load(run: Run, plan: TablePlan) -> Outcomes:
     if rules := plan.block.retention:
         expired = maintain.expire(run, plan.target, maintain.retention(**rules.model_dump()))
         yield Outcome(str(expired), {"retention": expired.as_json()})
@@ -43,7 +59,7 @@ def load(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
 
 def dry_run(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
     found = probe.preview(run, _flow(plan, window), plan.options)
-    lines = [*filter(None, [found.note]), *(found.schema_changes or ["no schema change"])]
+    lines = [*plan.notes, *filter(None, [found.note]), *(found.schema_changes or ["no schema change"])]
     yield Outcome("\n  ".join([f"{plan.name}: would read {found.range}", *lines]), asdict(found))
 
 

@@ -15,7 +15,7 @@ P = TypeVar("P", bound=Connector)
 
 
 def rendered(plan: TablePlan, run: Run) -> TablePlan:
-    options = replace(plan.options, mode=plan.options.mode.rendered(lambda text: _render(text, run)))
+    options = plan.options.rendered(lambda text: _render(text, run))
     return replace(plan, source=_place(plan.source, run), target=_place(plan.target, run), options=options)
 
 

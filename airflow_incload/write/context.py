@@ -48,6 +48,21 @@ class TargetTable:
         if not db.can.locks:
             self.ledger.hold()
 
+    def lock_too(self) -> None:
+        """In the transaction that another table's ``lock`` began."""
+        self.ledger.db.sql.lock(str(self.name))
+        if not self.ledger.db.can.locks:
+            self.ledger.hold()
+
+    def admit(self, incoming: Sequence[Column]) -> None:
+        """What must come before the lock."""
+        catalog = self.ledger.db.catalog
+        catalog.check_target(self.name)
+        if enums := [column for column in incoming if column.type.labels]:
+            existing = catalog.describe(self.name) or Schema(())
+            ours = [each for each in enums if (existing.find(each.name) or each).type.native == each.type.native]
+            catalog.admit(ours)
+
 
 @dataclass(frozen=True)
 class Context:
@@ -192,16 +207,6 @@ class Context:
         """Which stored rows an incoming key can mean. Where the primary key is wider, two sources may each have it."""
         primary = set(self.existing.key) if self.existing else set()
         return self.may_be_ours if set(self.layout.keys) < primary else sa.true()
-
-
-def lock_and_read(target: TargetTable, header: Header, options: LoadOptions) -> Context:
-    db = target.ledger.db
-    db.catalog.check_target(target.name)
-    if enums := [column for column in header.schema.columns if column.type.labels]:
-        existing = db.catalog.describe(target.name) or Schema(())
-        db.catalog.admit([each for each in enums if (existing.find(each.name) or each).type.native == each.type.native])
-    target.lock()
-    return read(target, header, options)
 
 
 def read(target: TargetTable, header: Header, options: LoadOptions) -> Context:

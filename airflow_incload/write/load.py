@@ -13,8 +13,8 @@ from airflow_incload.core.recheck import likely_cause
 from airflow_incload.core.results import LoadResult
 from airflow_incload.engines import statements
 from airflow_incload.write import guards
-from airflow_incload.write.commit import commit
-from airflow_incload.write.context import Context, TargetTable, lock_and_read
+from airflow_incload.write.commit import commit, run_statements
+from airflow_incload.write.context import Context, TargetTable, read
 from airflow_incload.write.deletes import with_deletes
 from airflow_incload.write.modes.append import append, append_higher, append_new
 from airflow_incload.write.modes.history import history
@@ -38,9 +38,19 @@ MODES: dict[str, Callable[[Context, Plan], Plan]] = {
 
 def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
     """``source`` is asked for its keys if the load follows deletes."""
+    target.admit(batch.header.schema.columns)
+    target.lock()
+    return commit(*plan_load(target, batch, options, source))
+
+
+def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader | None) -> tuple[Context, Plan]:
+    """Call it under the table's lock."""
     if (mode := MODES.get(options.mode.name)) is None:
         raise RefusedError(f"This target has no mode {options.mode.name}; nothing was loaded.")
-    ctx = lock_and_read(target, batch.header, options)
+    if (options.pre_sql or options.post_sql) and not target.ledger.db.can.runs_sql:
+        raise RefusedError("Only a SQL target can run pre_sql and post_sql; nothing was loaded.")
+    run_statements(target.ledger.db, "pre_sql", options.pre_sql)
+    ctx = read(target, batch.header, options)
     guards.check_request(ctx)
     plan = stage(ctx, batch)
     ctx = with_predecessors(ctx, plan.rows)
@@ -50,7 +60,7 @@ def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader
         plan = with_deletes(ctx, plan, source)
     plan = with_late_count(ctx, plan)
     guards.check_plan(ctx, plan)
-    return commit(ctx, plan)
+    return ctx, plan
 
 
 def with_late_count(ctx: Context, plan: Plan) -> Plan:

@@ -8,8 +8,12 @@ from airflow_incload.engines.duckdb.bulk import DuckDBBulk
 from airflow_incload.engines.duckdb.catalog import DuckDBCatalog
 from airflow_incload.engines.duckdb.connection import DuckDBConnection
 from airflow_incload.engines.duckdb.dialect import DuckDBDialect
+from airflow_incload.engines.duckdb.survey import DuckDBSurvey
 
 
 class DuckDB(Database):
-    can = Capabilities()
+    can = Capabilities(
+        eager_keys=True,
+    )
     parts = (DuckDBConnection, DuckDBDialect, DuckDBCatalog, DuckDBBulk)
+    surveyor = DuckDBSurvey

@@ -29,6 +29,7 @@ _CHECK = re.compile(r"^  (?:CONSTRAINT `(.*?)`|`.*) CHECK (\(.*\)),?$", re.MULTI
 
 class MySQLCatalog(Catalog):
     sql: MySQLConnection
+    scratch_kind = "TEMPORARY TABLE"
 
     def resolve(self, name: TableName) -> TableName:
         return TableName(name.name, name.schema or self.sql.scalar("SELECT database()"))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import pymysql
@@ -148,7 +149,7 @@ class MySQLConnection(ServerConnection):
     def _adapt(self, value: Any) -> Any:
         return in_utc(value).replace(tzinfo=None) if isinstance(value, datetime) else value
 
-    def begin_read(self) -> None:
+    def _begin_read(self) -> None:
         self.rollback()
         self.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         self.begin("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
@@ -171,15 +172,16 @@ class MySQLConnection(ServerConnection):
             self.execute("SET autocommit = 1")
             self.execute("DO RELEASE_ALL_LOCKS()")
 
+    @cached_property
     def fingerprint(self) -> str:
         server = self.rows("SHOW VARIABLES WHERE Variable_name IN ('server_uuid', 'server_uid')")
         return f"{server[0][1] if server else ''}/{self.scalar('SELECT database()')}"
 
     def database_id(self) -> str:
         """Of the server, since a table's full name has its database."""
-        return digest(self.fingerprint().partition("/")[0] or self.rows("SELECT @@hostname, @@port"))
+        return digest(self.fingerprint.partition("/")[0] or self.rows("SELECT @@hostname, @@port"))
 
-    def now(self) -> datetime:
+    def _clock(self) -> datetime:
         return in_utc(datetime.fromisoformat(self.scalar("SELECT utc_timestamp(6)")))
 
     def stream(self, query: Query) -> Any:

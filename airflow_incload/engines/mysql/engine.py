@@ -10,11 +10,13 @@ from airflow_incload.engines.mysql.bulk import MySQLBulk
 from airflow_incload.engines.mysql.catalog import MySQLCatalog
 from airflow_incload.engines.mysql.connection import MySQLConnection
 from airflow_incload.engines.mysql.dialect import MySQLDialect
+from airflow_incload.engines.mysql.survey import MySQLSurvey
 
 
 class MySQL(Database):
     can = Capabilities(transactional_ddl=False)
     parts = (MySQLConnection, MySQLDialect, MySQLCatalog, MySQLBulk)
+    surveyor = MySQLSurvey
 
     def fence(self, scan: Scan) -> Fence:
         return fence.fence(self, scan)

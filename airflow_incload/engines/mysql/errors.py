@@ -13,8 +13,9 @@ _MEANINGS: list[tuple[Collection[int], type[errors.IncloadError], str]] = [
     # The last two: another session changed a table's definition just then.
     ((1205, 1213, 3058, 1412, 1684), errors.LockTimeoutError, ""),
     ((1045, 1049, 1130, 1698, 1820, 1862, 2026, 3118, 3159, 4151), errors.ConfigError, ""),
-    ((1665,), errors.ConfigError, ". A load cannot be logged by statement: set binlog_format to ROW or MIXED."),
+    ((1665, 3748), errors.ConfigError, ". A load cannot be logged by statement: set binlog_format to ROW or MIXED."),
     ((1153, 1301), errors.DataError, ". Raise the server's max_allowed_packet."),
+    ((1173, 3750), errors.ConfigError, ". Give the table a primary key."),
     ((1197,), errors.ConfigError, ". A load is one transaction."),
     ((3, 1021, 1026, 1114), errors.TransientError, ". The server's disk may be full."),
     ((1969, 3024), errors.TransientError, ". Raise the user's time limit for statements."),

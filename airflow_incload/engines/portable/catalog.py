@@ -90,6 +90,9 @@ class PortableCatalog(Catalog):
         self.create_table(table, [Column(each.name, each.type) for each in columns])
         return table
 
+    def drop_scratch(self) -> None:
+        self.sql.drop_scratch()
+
     def widen_column(self, table: Table, column: Column) -> None:
         raise errors.SchemaError(
             f"{table.name}.{column.name} must be widened to {column.type}, and there is no portable statement "

@@ -13,6 +13,14 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.engines.connection import Connection, Statement
 from airflow_incload.engines.statements import Query, Sql, Table
 
+# The standard's way, then MySQL's, Oracle's and Snowflake's.
+_TO_UTC = (
+    "SET TIME ZONE 'UTC'",
+    "SET time_zone = '+00:00'",
+    "ALTER SESSION SET TIME_ZONE = 'UTC'",
+    "ALTER SESSION SET TIMEZONE = 'UTC'",
+)
+
 
 class PortableConnection(Connection):
     name = "SQLAlchemy"
@@ -28,18 +36,28 @@ class PortableConnection(Connection):
         self.scratch_tables: list[Table] = []
         self.scratch_schema: str | None = None
         connection = engine.connect()
-        with suppress(exc.DBAPIError):  # standard SQL, which not every database knows
-            connection.exec_driver_sql("SET TIME ZONE 'UTC'")
-            connection.commit()
-        connection.rollback()
+        if hasattr(driver := connection.connection.driver_connection, "prepare_threshold"):
+            setattr(driver, "prepare_threshold", None)  # noqa: B010  # a pooler would mix up psycopg's statements
+        for statement in _TO_UTC:
+            with suppress(exc.DBAPIError), connection.begin():
+                connection.exec_driver_sql(statement)
+                break
         return connection
+
+    def drop_scratch(self) -> None:
+        with self.errors("DROP"):
+            self._drop_scratch()
+
+    def _drop_scratch(self) -> None:
+        self.driver.rollback()
+        while self.scratch_tables:
+            table = self.scratch_tables.pop()
+            sa.Table(table.name, sa.MetaData(), schema=table.schema).drop(self.driver, checkfirst=True)
+        self.driver.commit()
 
     def close(self) -> None:
         with suppress(exc.SQLAlchemyError):
-            self.driver.rollback()
-            for table in self.scratch_tables:
-                sa.Table(table.name, sa.MetaData(), schema=table.schema).drop(self.driver, checkfirst=True)
-            self.driver.commit()
+            self._drop_scratch()
         super().close()
 
     def cancel(self) -> None:
@@ -59,7 +77,7 @@ class PortableConnection(Connection):
             return self.driver.execute(Sql(statement) if isinstance(statement, str) else statement)
 
     def stream(self, query: Query) -> Any:
-        return self.cursor(query.execution_options(stream_results=True))
+        return self.cursor(query.execution_options(stream_results=True, max_row_buffer=128))
 
     def is_same(self, other: Connection) -> bool:
         return False  # nothing is known of what its snapshots and locks would do

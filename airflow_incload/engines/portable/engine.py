@@ -8,8 +8,10 @@ from airflow_incload.engines.portable.bulk import PortableBulk
 from airflow_incload.engines.portable.catalog import PortableCatalog
 from airflow_incload.engines.portable.connection import PortableConnection
 from airflow_incload.engines.portable.dialect import PortableDialect
+from airflow_incload.engines.portable.survey import PortableSurvey
 
 
 class Portable(Database):
     can = Capabilities(transactional_ddl=False, temporary_tables=False, direct_load=False, locks=False, checksums=False)
     parts = (PortableConnection, PortableDialect, PortableCatalog, PortableBulk)
+    surveyor = PortableSurvey

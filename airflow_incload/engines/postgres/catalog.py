@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import starmap
-from typing import Any
+from functools import cached_property
 
 import sqlalchemy as sa
 
 from airflow_incload.core import errors
-from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
+from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.catalog import POLICY, TRIGGER, Catalog, UniqueIndex
+from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.postgres import types
 from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.postgres.tables import Definition, Definitions
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
-_COLUMNS = """SELECT attname, NOT attnotnull OR attnum IN (
-        SELECT conkey[1] FROM pg_constraint WHERE conrelid = attrelid AND contype = 'n' AND NOT convalidated),
-    attgenerated <> '', array_position(indkey::int2[], attnum) < indnkeyatts,
-    array_position(indkey::int2[], attnum), attidentity = 'a', atttypid, atttypmod
-    FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
-    WHERE attnum > 0 AND NOT attisdropped AND attrelid = to_regclass("""
 _PARTS = """WITH RECURSIVE parts(oid) AS (
     SELECT to_regclass(%s)::oid UNION SELECT inhrelid FROM pg_inherits JOIN parts ON inhparent = oid)"""
-# Nothing holds a table's children, or a foreign table, to the key and the NOT NULL that are declared.
-_IS_UNENFORCED = """SELECT relkind = 'f' OR relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = oid)
-    FROM pg_class WHERE oid = to_regclass(%s)"""
 # UPDATE and DELETE fail on a published table that has no way to name its rows.
 _KEYLESS = f"""{_PARTS} SELECT oid::regclass::text FROM parts JOIN pg_class c USING (oid)
     WHERE relkind = 'r' AND relreplident = 'd' AND pg_has_role(relowner, 'USAGE')
@@ -56,65 +49,69 @@ _SEQUENCES = """SELECT attname, seqrelid::bigint,
     JOIN pg_sequence ON seqrelid = behind.objid
     WHERE (attidentity <> '' OR atthasdef) AND atttypid IN (20, 21, 23) AND attrelid = """
 
-# A domain is read as its base type. An array of enums has their labels too, so that the enum can be made.
-_TYPES = """WITH RECURSIVE base(n, oid, typmod) AS (
-        SELECT n, oid, typmod FROM unnest(%s::oid[], %s::int[]) WITH ORDINALITY asked(oid, typmod, n)
-        UNION ALL SELECT n, typbasetype, typtypmod FROM base JOIN pg_type t USING (oid) WHERE typtype = 'd')
-    SELECT format_type(oid, typmod),
-        array(SELECT enumlabel::text FROM pg_enum WHERE enumtypid IN (t.oid, typelem) ORDER BY enumsortorder),
-        scale(0::money::numeric)
-    FROM base JOIN pg_type t USING (oid) WHERE typtype <> 'd' ORDER BY n"""
-
 
 class PostgresCatalog(Catalog):
     sql: PostgresConnection
     scratch_suffix = " ON COMMIT DROP"
 
+    def __init__(self, sql: PostgresConnection, dialect: Dialect) -> None:
+        super().__init__(sql, dialect)
+        self._reader = Definitions(sql)
+        self._remembered: dict[TableName, Definition | None] = {}
+
+    @contextmanager
+    def remembering(self, names: Sequence[TableName]) -> Iterator[None]:
+        before, found = self._remembered, self._reader.of(names)
+        missing = (each for name in names if name not in found for each in (name, self._in_schema(name)))
+        self._remembered = dict.fromkeys(missing) | found | {each.name: each for each in found.values()}
+        try:
+            yield
+        finally:
+            self._remembered = before
+
+    def _definition(self, name: TableName) -> Definition | None:
+        return self._remembered[name] if name in self._remembered else self._reader.of([name]).get(name)
+
+    def _in_schema(self, name: TableName) -> TableName:
+        """Where it would be created."""
+        return name if name.schema else TableName(name.name, self._current_schema)
+
+    @cached_property
+    def _current_schema(self) -> str | None:
+        return self.sql.scalar("SELECT current_schema()")  # type: ignore[no-any-return]
+
     def _name(self, table: Table) -> Expr:
-        return bind(self.sql.text(Sql(table)))
+        return bind(self._quoted(table))
+
+    def _quoted(self, table: Table) -> str:
+        return ".".join(map(self.dialect.quote, filter(None, [table.schema, table.name])))
 
     def resolve(self, name: TableName) -> TableName:
         if len(name.name.encode()) > 63:
             raise errors.ConfigError(f"PostgreSQL would cut the table name {name.name} to 63 bytes.")
-        found = "SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = "
-        query = Sql(
-            f"SELECT coalesce(({found}to_regclass(", self._name(statements.table(name)), ")), current_schema())"
-        )
-        return name if name.schema else TableName(name.name, self.sql.scalar(query))
+        found = None if name.schema else self._definition(name)
+        return found.name if found else self._in_schema(name)
 
     def has_table(self, name: TableName) -> bool:
         # Asked of the catalog, since to_regclass may answer from a cache that predates a wait for a lock.
-        listed = "SELECT 1 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = ("
-        return bool(self.sql.rows(Sql(listed, bind(name.schema), ", ", bind(name.name), ")")))
+        listed = "SELECT FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (%s, %s)"
+        return bool(self._remembered.get(name) or self.sql.ask(listed, name.schema, name.name))
 
     def describe(self, name: TableName) -> Schema | None:
-        if schema := self._declared(name):
-            columns = (replace(each, type=types.as_on(self.sql.version, each.type)) for each in schema.columns)
-            return replace(schema, columns=tuple(columns))
-        return None
-
-    def _declared(self, name: TableName) -> Schema | None:
-        rows = self.sql.rows(Sql(_COLUMNS, self._name(statements.table(name)), ") ORDER BY attnum"))
-        if not rows:
+        if (found := self._definition(name)) is None:
             return None
-        kinds = self._types([row[6:] for row in rows])
-        columns = (Column(row[0], type_, row[1], row[2], row[5]) for row, type_ in zip(rows, kinds, strict=True))
-        key = sorted((row for row in rows if row[3]), key=lambda row: row[4])
-        return Schema(tuple(columns), tuple(row[0] for row in key))
+        columns = (replace(each, type=types.as_on(self.sql.version, each.type)) for each in found.schema.columns)
+        return found.schema if self.sql.version >= 14 else replace(found.schema, columns=tuple(columns))
 
     def describe_source(self, name: TableName) -> Schema | None:
-        schema = self._declared(name)
-        if schema and self._ask(_IS_UNENFORCED, self.sql.text(Sql(statements.table(name))))[0][0]:
-            return Schema(tuple(replace(each, nullable=True) for each in schema.columns), schema.key, unique=False)
-        return schema
+        if (found := self._definition(name)) is None or found.is_enforced:
+            return found.schema if found else None
+        columns = tuple(replace(each, nullable=True) for each in found.schema.columns)
+        return Schema(columns, found.schema.key, unique=False)
 
     def parts(self, table: Table) -> list[int]:
         """The oids of the table, its partitions and its children."""
-        return [oid for (oid,) in self._ask(f"{_PARTS} SELECT oid FROM parts ORDER BY 1", self.sql.text(Sql(table)))]
-
-    def _ask(self, sql: str, *values: Any) -> list[Any]:
-        with self.sql.errors("SELECT"):
-            return self.sql.driver.execute(sql, values).fetchall()  # type: ignore[no-any-return]
+        return [oid for (oid,) in self.sql.ask(f"{_PARTS} SELECT oid FROM parts ORDER BY 1", self._quoted(table))]
 
     def check_target(self, name: TableName) -> None:
         self._name_rows(statements.table(name))
@@ -129,26 +126,25 @@ class PostgresCatalog(Catalog):
         self.sql.execute(Sql("ALTER TABLE ", table, " REPLICA IDENTITY DEFAULT"))
 
     def _name_rows(self, table: Table) -> None:
-        name = self.sql.text(Sql(table))
-        if (keyless := self._ask(_KEYLESS, name)) and self._ask(_IS_PUBLISHED, name):
+        name = self._quoted(table)
+        if (keyless := self.sql.ask(_KEYLESS, name)) and self.sql.ask(_IS_PUBLISHED, name):
             for (part,) in keyless:
                 self.sql.execute(f"ALTER TABLE {part} REPLICA IDENTITY FULL")
 
     def describe_query(self, query: Sql) -> list[Column]:
         cursor = self.sql.cursor(Sql("SELECT * FROM (", query, "\n) q LIMIT 0"))
         result = cursor.pgresult
-        kinds = self._types([(result.ftype(n), result.fmod(n)) for n in range(result.nfields)])
+        kinds = self._reader.types([(result.ftype(n), result.fmod(n)) for n in range(result.nfields)])
         return [Column(field.name, type_) for field, type_ in zip(cursor.description, kinds, strict=True)]
 
-    def _types(self, asked: Sequence[tuple[int, int]]) -> list[ColumnType]:
-        rows = self._ask(_TYPES, *map(list, zip(*asked, strict=True)))
-        return list(starmap(types.parse, rows))
+    def drop_scratch(self) -> None:
+        self._scratch.clear()  # they went with their transaction
 
     def analyse(self, table: Table) -> None:
         self.sql.execute(Sql("ANALYZE ", table))
 
     def table_id(self, name: TableName) -> str:
-        return str(self.sql.scalar(Sql("SELECT to_regclass(", self._name(statements.table(name)), ")::oid")))
+        return str((found := self._definition(name)) and found.oid)
 
     def interceptors(self, name: TableName) -> list[str]:
         [found] = self.sql.rows(Sql(_INTERCEPTORS, self._name(statements.table(name)), "::regclass"))
@@ -189,7 +185,7 @@ class PostgresCatalog(Catalog):
                 for schema in self.sql.scalar(Sql("SELECT parse_ident(", bind(name), ")"))[:-1]:
                     self.sql.execute(f"CREATE SCHEMA IF NOT EXISTS {self.dialect.quote(schema)}")
                 self.sql.execute(f"CREATE TYPE {name} AS ENUM ()")
-            known = self._types([(oid, -1)])[0].labels if oid else ()
+            known = self._reader.types([(oid, -1)])[0].labels if oid else ()
             for label in labels:
                 if label not in known:
                     self.sql.execute(Sql(f"ALTER TYPE {name} ADD VALUE ", bind(label)))

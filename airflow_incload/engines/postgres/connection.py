@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import psycopg
@@ -64,7 +65,8 @@ class PostgresConnection(ServerConnection):
 
     def _connect(self) -> psycopg.Connection[Any]:
         connection = self._open()
-        self.pid = connection.info.backend_pid
+        self.pid, self._named = connection.info.backend_pid, self.application
+        self._is_named_by_user = bool(connection.info.get_parameters().get("application_name"))
         [(seconds,)] = connection.execute("SELECT extract(epoch FROM current_setting('lock_timeout')::interval)")
         self._servers_lock_wait = float(seconds) or math.inf
         return connection
@@ -81,7 +83,7 @@ class PostgresConnection(ServerConnection):
 
     def _find_holder(self) -> str | None:
         with self._open() as other:
-            holders = other.execute(_HOLDERS, [self.pid, None if self.in_transaction else self.application])
+            holders = other.execute(_HOLDERS, [self.pid, None if self.in_transaction else self._named])
             return " and ".join(holder for (holder,) in holders) or None
 
     def _explain(self, error: psycopg.Error, sql: str) -> errors.IncloadError:
@@ -116,13 +118,15 @@ class PostgresConnection(ServerConnection):
     def begin(self, sql: str) -> None:
         self.rollback()
         self._lock_timeout = self._timeout()
-        cursor = super().cursor(f"{sql}; {_SETTINGS} {self._lock_timeout}; SELECT pg_backend_pid()")
+        is_renamed = self.application != self._named and not self._is_named_by_user  # it is another table's turn
+        name = f"SET LOCAL application_name = '{self.application}';" * is_renamed
+        cursor = super().cursor(f"{sql}; {_SETTINGS} {name} {self._lock_timeout}; SELECT pg_backend_pid()")
         self.in_transaction = True
         while cursor.nextset():
             pass
         [(self.pid,)] = cursor
 
-    def begin_read(self) -> None:
+    def _begin_read(self) -> None:
         mark = f"SELECT pg_advisory_xact_lock_shared({READER_MARK}, 1)"
         self.begin(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {mark}")
 
@@ -133,14 +137,20 @@ class PostgresConnection(ServerConnection):
     def lock(self, name: str) -> None:
         self.execute(f"SELECT pg_advisory_xact_lock({int(digest('incload', name, length=15), 16)})")
 
+    def ask(self, sql: str, *values: Any) -> list[Any]:
+        """A question to the catalog, which waits for no lock."""
+        with self.errors("SELECT"):
+            return self.driver.execute(sql, values).fetchall()  # type: ignore[no-any-return]
+
     def text(self, statement: Statement) -> str:
         return str(self.driver.cursor().mogrify(*self.compile(statement)))
 
+    @cached_property
     def fingerprint(self) -> str:
         # Hosted services may withhold the cluster's identifier. Physical replicas share it.
         cluster = self.scalar("SELECT has_function_privilege('pg_control_system()', 'EXECUTE')")
         system = "(SELECT system_identifier FROM pg_control_system())" if cluster else "''"
         return str(self.scalar(f"SELECT {system} || '/' || oid FROM pg_database WHERE datname = current_database()"))
 
-    def now(self) -> datetime:
+    def _clock(self) -> datetime:
         return in_utc(datetime.fromisoformat(self.scalar("SELECT to_json(clock_timestamp())")))

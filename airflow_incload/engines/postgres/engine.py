@@ -11,17 +11,30 @@ from airflow_incload.engines.postgres.catalog import PostgresCatalog
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.postgres.dialect import PostgresDialect
 from airflow_incload.engines.postgres.row_versions import Xmin
+from airflow_incload.engines.postgres.survey import PostgresSurvey
 from airflow_incload.engines.statements import Table
 
 
 class Postgres(Database):
-    can = Capabilities(keys_after_load=True)
+    can = Capabilities(keys_after_load=True, checks_keys_late=True)
     asks_primary = True
     parts = (PostgresConnection, PostgresDialect, PostgresCatalog, PostgresBulk)
+    surveyor = PostgresSurvey
     catalog: PostgresCatalog
+    _writers: fence.Writers | None = None
+
+    def look_ahead(self, scan: Scan) -> Scan:
+        return scan if scan.since else fence.look_ahead(scan)
+
+    def wait_for_writers(self, scan: Scan) -> None:
+        if not self.sql.keeps_snapshot:
+            self._writers = fence.writers(self, scan, self._writers)
 
     def fence(self, scan: Scan) -> Fence:
-        return fence.fence(self, scan)
+        assert scan.since or not self.sql.keeps_snapshot
+        self.wait_for_writers(scan := self.look_ahead(scan))
+        assert self._writers
+        return fence.fence(self, scan, self._writers)
 
     def is_row_version(self, table: Table | None, cursor: str) -> bool:
         return cursor == "xmin" and table is not None and self.catalog.is_plain_table(table)

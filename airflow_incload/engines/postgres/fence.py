@@ -10,7 +10,8 @@ its end reads once more from where the watermark stood when it began.
 from __future__ import annotations
 
 import time
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -48,34 +49,68 @@ class _Transaction(NamedTuple):
     writes: bool
 
 
-def fence(db: Database, scan: Scan) -> Fence:
+@dataclass(frozen=True)
+class Writers:
+    """The transactions that were open after a moment. It serves every candidate that was read before then."""
+
+    at: float
+    primary: sa.URL | None
+    waited: bool
+    open: dict[str, _Transaction] | None
+    """None on a replica that cannot ask its primary."""
+    replayed: bool = True
+
+
+def look_ahead(scan: Scan) -> Scan:
+    candidate = scan.highest()
+    return replace(scan, highest=lambda: candidate, since=time.monotonic())
+
+
+def writers(db: Database, scan: Scan, last: Writers | None) -> Writers:
+    """``scan`` has looked ahead."""
+    url, moves = scan.primary.url if scan.primary else None, scan.highest() != scan.saved.watermark
+    if last and scan.since and last.at > scan.since and last.primary == url and last.waited >= moves:
+        return last
+    began, is_standby = time.monotonic(), db.sql.scalar("SELECT pg_is_in_recovery()")
+    with db.beside(scan.primary) if scan.primary else nullcontext(db) as primary:
+        if scan.primary:
+            _check_primary(db, primary, is_standby)
+        elif is_standby:
+            return Writers(began, url, True, None)
+        still_open = _waited_for(primary if is_standby else db, scan, WAIT_SECONDS * moves)
+        return Writers(began, url, moves, still_open, not is_standby or _replayed(db, primary))
+
+
+def _waited_for(primary: Database, scan: Scan, seconds: float) -> dict[str, _Transaction]:
+    still_open, deadline, known = _open(primary), time.monotonic() + seconds, {id_ for id_, _ in _passed(scan)}
+    while time.monotonic() < deadline and any(each.writes or id_ not in known for id_, each in still_open.items()):
+        primary.run.sleep(0.02)
+        still_open = {id_: each for id_, each in _open(primary).items() if id_ in still_open or _is_recovered(id_)}
+    return still_open
+
+
+def fence(db: Database, scan: Scan, found: Writers) -> Fence:
     # An earlier read of a replica left rows that only their xmin gives away.
     also, xmin = None, scan.saved.source_state.get("xmin")
     if xmin is not None and scan.table is not None and scan.cursors:
         name = scan.cursors.column.name
         late = sa.select(scan.table.alias("late").c[name]).where(row_versions.written_since(xmin))
         also = scan.table.c[name].in_(late)
-    is_standby = db.sql.scalar("SELECT pg_is_in_recovery()")
-    if scan.primary:
-        with db.open(scan.primary, db.run, writable=False) as primary:
-            _check_primary(db, primary, is_standby)
-            found = _behind_open_transactions(db, primary if is_standby else db, scan)
-    elif not is_standby:
-        found = _behind_open_transactions(db, db, scan)
-    elif scan.cursors and db.is_row_version(scan.table, "xmin"):
+    if found.open is None and scan.cursors and db.is_row_version(scan.table, "xmin"):
         state = {"xmin": row_versions.begin(db)}
         return Fence(scan.highest(), source_state=state, also=also, overdue=_ended(scan, {})[1])
-    else:
-        db.sql.begin_read()
+    db.sql.begin_read()
+    if found.open is None:
         held = "a replica hides open transactions, and this source has no xmin to go by; set primary_conn_id"
         return Fence(scan.saved.watermark, held, _passing(_passed(scan), scan.saved.watermark))
-    kept = {"xmin": xmin} if found.held and also is not None else {}
-    return replace(found, source_state={**kept, **found.source_state}, also=also)
+    behind = _behind(scan, found.open, found.replayed)
+    kept = {"xmin": xmin} if behind.held and also is not None else {}
+    return replace(behind, source_state={**kept, **behind.source_state}, also=also)
 
 
 def _check_primary(db: Database, primary: Database, is_standby: bool) -> None:
     """After a failover the source is a primary itself, and then the other connection is not needed."""
-    is_same = primary.sql.fingerprint() == db.sql.fingerprint()
+    is_same = primary.sql.fingerprint == db.sql.fingerprint
     if is_standby and (not is_same or primary.sql.scalar("SELECT pg_is_in_recovery()")):
         raise ConfigError("primary_conn_id does not lead to the primary of this replica's database.")
     if not is_standby and (not is_same or db.sql.scalar(_SUBSCRIBES) > primary.sql.scalar(_SUBSCRIBES)):
@@ -94,15 +129,9 @@ def _is_recovered(id_: str) -> bool:
     return id_.startswith("-1/")
 
 
-def _behind_open_transactions(db: Database, primary: Database, scan: Scan) -> Fence:
+def _behind(scan: Scan, still_open: dict[str, _Transaction], replayed: bool) -> Fence:
     candidate, saved = scan.highest(), scan.saved
     moves, known = candidate != saved.watermark, {id_ for id_, _ in _passed(scan)}
-    still_open, deadline = _open(primary), time.monotonic() + WAIT_SECONDS
-    while moves and time.monotonic() < deadline and any(t.writes or id_ not in known for id_, t in still_open.items()):
-        db.run.sleep(0.02)
-        still_open = {id_: each for id_, each in _open(primary).items() if id_ in still_open or _is_recovered(id_)}
-    replayed = primary is db or _replayed(db, primary)
-    db.sql.begin_read()
     ends_show = replayed and not any(map(_is_recovered, still_open))
     passed, overdue = _ended(scan, still_open) if ends_show else (_passed(scan), None)
     holders = {id_: each.pid for id_, each in still_open.items() if each.writes or not scan.can_go_back}

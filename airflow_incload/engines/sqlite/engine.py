@@ -8,6 +8,7 @@ from airflow_incload.engines.sqlite.bulk import SQLiteBulk
 from airflow_incload.engines.sqlite.catalog import SQLiteCatalog
 from airflow_incload.engines.sqlite.connection import SQLiteConnection
 from airflow_incload.engines.sqlite.dialect import SQLiteDialect
+from airflow_incload.engines.sqlite.survey import SQLiteSurvey
 
 
 class SQLite(Database):
@@ -15,3 +16,4 @@ class SQLite(Database):
         reuses_ids=True, times_are_text=True, direct_load=False
     )  # a large write locks out readers, such as the source
     parts = (SQLiteConnection, SQLiteDialect, SQLiteCatalog, SQLiteBulk)
+    surveyor = SQLiteSurvey

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, cast
@@ -33,7 +34,19 @@ from airflow_incload.sources.sql.relation import Relation, SqlRequest
 _BASIS = "row_versions"
 
 
+@dataclass(frozen=True)
+class _Outset:
+    """What a read knows before its fence."""
+
+    scan: Scan
+    began: datetime
+    since: datetime | None
+    """What ``$LastRunTime`` stands for."""
+
+
 class SqlReader(Reader):
+    _ready: _Outset | None = None
+
     def __init__(self, request: SqlRequest, db: Database) -> None:
         self.request, self.db, self.horizon = request, db, parse_horizon(request.recheck)
         self.relation = Relation(request, db)
@@ -52,15 +65,11 @@ class SqlReader(Reader):
         basis, version = position.source_state.get(_BASIS), position.watermark
         return self._versions.doubt(version, basis) if basis and isinstance(version, int) else None
 
-    @cached_property
-    def _fingerprint(self) -> str:
-        return self.db.sql.fingerprint()
-
     def _definition(self, identity: Identity) -> str:
         request = self.request
         cursor = (self.cursor.name, self.cursor.kind) if self.cursor else request.cursor
         columns, zone = sorted(request.columns), request.cursor_timezone
-        return digest(cursor, columns, zone, identity.place, identity.scope, self._fingerprint)
+        return digest(cursor, columns, zone, identity.place, identity.scope, self.db.sql.fingerprint)
 
     @property
     def definition(self) -> str:
@@ -73,7 +82,7 @@ class SqlReader(Reader):
     def recognises(self, other: StreamState) -> bool:
         if other.origin:
             return origin.is_renamed(self.relation, self.origin, other)
-        same_server = bool(self._fingerprint) and other.definition == self._definition(other.stream.source)
+        same_server = bool(self.db.sql.fingerprint) and other.definition == self._definition(other.stream.source)
         return origin.was_read_in_format_1(self.relation, self.origin, other, same_server)
 
     @property
@@ -89,43 +98,69 @@ class SqlReader(Reader):
     def read_all(self) -> Extraction:
         return self._read(Position(), None)
 
+    def get_ready(self, position: Position | None) -> None:
+        if outset := self._outset(position or Position(), self.scope.floor if position else None):
+            self._ready = replace(outset, scan=self.db.look_ahead(outset.scan))
+
+    def wait_for_writers(self) -> None:
+        if self._ready:
+            self.db.wait_for_writers(self._ready.scan)
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        return self.db.sql.snapshot()
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        return self.schema.columns
+
     def _read(self, saved: Position, floor: Any) -> Extraction:
-        if saved.rewound:
-            kept = {key: value for key, value in saved.source_state.items() if key == PASSED}
-            saved = replace(saved, source_state=kept)
-        if self.column:
-            return self._by_cursor(self.column, saved, floor)
+        outset, self._ready = self._ready or self._outset(saved, floor), None
+        if outset and self.column:
+            return self._by_cursor(self.column, outset, floor)
+        if outset:  # the watermark is the time at which the last load began to read
+            fence = self.db.fence(outset.scan)
+            return self._extraction(self._reading(outset.scan.saved, fence, "$LastRunTime", outset.since))
         if self.request.cursor:
             return self._by_row_version(self.request.cursor, saved)
-        if self.relation.uses_last_run:
-            return self._by_last_run(saved)
         self.db.sql.begin_read()
         return self._extraction(Reading(self.db.sql.now(), complete=True, current=True, rereads=False))
 
-    def _by_cursor(self, column: CursorColumn, saved: Position, floor: Any) -> Extraction:
-        began, cursor, relation = self.db.sql.now(), column.cursor, self.relation
+    def _outset(self, saved: Position, floor: Any) -> _Outset | None:
+        """None for a read that needs no fence."""
+        column, relation = self.column, self.relation
+        if not column and (self.request.cursor or not relation.uses_last_run):
+            return None
+        kept = {key: value for key, value in saved.source_state.items() if key == PASSED or not saved.rewound}
+        began, cursor = self.db.sql.now(), self.cursor or Cursor("$LastRunTime", Kind.TIMESTAMPTZ)
+        saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"), source_state=kept)
+        if column is None:
+            return _Outset(self._scan(saved, lambda: began), began, self._go_back(saved.watermark))
         since = self._go_back(untag(saved.source_state.get("last_run")))
-        saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"))
-        start, lowest = column.start(saved.watermark, floor), floor if saved.watermark is None else saved.watermark
-        present, key = column.present(start, began), [relation.rows.c[name] for name in relation.available.key]
+        present = column.present(column.start(saved.watermark, floor), began)
 
         def highest() -> Any:
             """A watermark above all of the source's rows comes down to them."""
             top = column.highest(present)
             if top is None and saved.watermark is not None and not relation.uses_last_run:
                 top = column.highest(column.present(floor, began))
-            return lowest if top is None else top
+            return next((each for each in (top, saved.watermark) if each is not None), floor)
 
-        fence = self._fence(saved, highest, CursorScan(cursor, column.column, present, key))
+        key = [relation.rows.c[name] for name in relation.available.key]
+        return _Outset(self._scan(saved, highest, CursorScan(cursor, column.column, present, key)), began, since)
+
+    def _by_cursor(self, column: CursorColumn, outset: _Outset, floor: Any) -> Extraction:
+        saved, cursor, relation = outset.scan.saved, column.cursor, self.relation
+        start, lowest = column.start(saved.watermark, floor), floor if saved.watermark is None else saved.watermark
+        fence = self.db.fence(outset.scan)
         watermark = lowest if fence.watermark is None else fence.watermark
         came_down = saved.watermark not in (None, watermark) and not self._is_above(column, watermark, saved.watermark)
         if came_down and not saved.rewound:  # a person may rightly skip past the last row
             start = column.start(watermark, floor)
         reading = self._reading(saved, replace(fence, watermark=watermark), cursor.name, start)
         reading.start, reading.null_cursors = start, column.null_count()
-        reading.complete &= since is None
+        reading.complete &= outset.since is None
         if relation.uses_last_run:  # the filter changes from run to run, and so does what lies in any range
-            last = saved.source_state.get("last_run") if fence.held else tag(began)
+            last = saved.source_state.get("last_run") if fence.held else tag(outset.began)
             reading.position = replace(reading.position, source_state={**fence.source_state, "last_run": last})
         elif watermark is not None:
             self._look_back(column, saved, reading, came_down)
@@ -235,15 +270,6 @@ class SqlReader(Reader):
         reading = replace(self._reading(saved, fence, name, start), by_row_version=True)
         return self._extraction(reading, sa.true() if start is None else versions.since(start))
 
-    def _by_last_run(self, saved: Position) -> Extraction:
-        """The watermark is the time at which the last load began to read."""
-        began = self.db.sql.now()
-        saved = replace(
-            saved, watermark=Cursor("$LastRunTime", Kind.TIMESTAMPTZ).parse(saved.watermark, "The watermark")
-        )
-        since = self._go_back(saved.watermark)
-        return self._extraction(self._reading(saved, self._fence(saved, lambda: began), "$LastRunTime", since))
-
     def _go_back(self, last: datetime | None) -> datetime | None:
         """Bind the last run's time, less the lookback."""
         since = None
@@ -255,11 +281,11 @@ class SqlReader(Reader):
         self.relation.bind(since or last_run.BEGINNING)
         return since
 
-    def _fence(self, saved: Position, highest: Callable[[], Any], cursors: CursorScan | None = None) -> Fence:
+    def _scan(self, saved: Position, highest: Callable[[], Any], cursors: CursorScan | None = None) -> Scan:
         conn_id = self.request.primary_conn_id
         primary = self.db.run.services.database(conn_id) if conn_id else None
         can_go_back = cursors is not None and self.destination.rechecks and not self.relation.uses_last_run
-        return self.db.fence(Scan(saved, highest, self.relation.table, cursors, primary, can_go_back))
+        return Scan(saved, highest, self.relation.table, cursors, primary, can_go_back)
 
     def _reading(self, saved: Position, fence: Fence, name: str, start: Any) -> Reading:
         now = self.db.sql.now()

@@ -99,7 +99,7 @@ class DeltaBulk(DuckDBBulk):
 
 
 class DeltaDatabase(Database):
-    can = Capabilities(triggers=False)
+    can = Capabilities(triggers=False, runs_sql=False)
     parts = (DeltaConnection, DeltaDialect, DeltaCatalog, DeltaBulk)
     sql: DeltaConnection
 

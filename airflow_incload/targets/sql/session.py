@@ -84,6 +84,10 @@ class SqlSession(TargetSession):
                 rows[entry.id] = key if key and len(key) == len(state.keys) else fields
         return rows
 
+    def keys(self) -> Sequence[str]:
+        schema = self.db.catalog.describe(self.name)
+        return self.table.keys or (schema.key if schema else ())
+
     def wait_for_turn(self) -> None:
         self.table.lock()
         self.db.sql.rollback()

@@ -12,7 +12,7 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
-from airflow_incload.engines.address import SqlConnector, dataset_of
+from airflow_incload.engines.address import FILE_BACKENDS, SqlConnector, dataset_of
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
@@ -66,6 +66,10 @@ class SqlTarget(SqlConnector, Target):
 
     def dataset(self, services: Services) -> Dataset:
         return self._dataset(services, TableName.parse(self.table, self.schema))
+
+    def turn(self, services: Services) -> str:
+        is_file = self._endpoint(services).url.get_backend_name() in FILE_BACKENDS
+        return self.identity().database if is_file else super().turn(services)
 
     @contextmanager
     def open(self, run: Run, *, writable: bool = True) -> Iterator[SqlSession]:

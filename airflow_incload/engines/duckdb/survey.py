@@ -1,0 +1,31 @@
+"""DuckDB's tables and foreign keys."""
+
+from __future__ import annotations
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.statements import Sql, bind
+from airflow_incload.engines.survey import ForeignKey, Survey
+
+_HERE = "database_name = current_database()"
+_TABLES = f"SELECT schema_name, table_name, estimated_size * column_count * 8 FROM duckdb_tables() WHERE {_HERE}"
+# A foreign key cannot leave its schema.
+_FOREIGN_KEYS = f"""SELECT constraint_name, c.schema_name, c.table_name, constraint_column_names, p.table_name,
+        referenced_column_names
+    FROM (FROM duckdb_constraints() WHERE constraint_type = 'FOREIGN KEY' AND {_HERE}) c
+    JOIN (FROM duckdb_tables() WHERE {_HERE}) p
+        ON p.schema_name = c.schema_name AND lower(p.table_name) = lower(referenced_table)"""
+
+
+class DuckDBSurvey(Survey):
+    def tables(self) -> dict[TableName, int]:
+        return {TableName(name, schema): size or 0 for schema, name, size in self.sql.rows(_TABLES)}
+
+    def foreign_keys(self) -> list[ForeignKey]:
+        return [
+            ForeignKey(name, TableName(table, schema), tuple(ours), TableName(parent, schema), tuple(theirs))
+            for name, schema, table, ours, parent, theirs in self.sql.rows(_FOREIGN_KEYS)
+        ]
+
+    def has_schema(self, name: str) -> bool:
+        listed = f"SELECT 1 FROM duckdb_schemas() WHERE {_HERE} AND lower(schema_name) = lower("
+        return bool(self.sql.rows(Sql(listed, bind(name), ")")))

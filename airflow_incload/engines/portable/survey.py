@@ -1,0 +1,45 @@
+"""Tables and foreign keys, as SQLAlchemy reflects them."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+from sqlalchemy.schema import CreateSchema
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.survey import ForeignKey, Survey
+
+
+class PortableSurvey(Survey):
+    """Nothing portable tells the system's schemas from others, so only those that are asked for are looked at."""
+
+    def tables(self) -> dict[TableName, int]:
+        with self.sql.errors(""):
+            inspector = sa.inspect(self.sql.driver)
+            return {
+                TableName(name, schema): 0
+                for schema in self.schemas or [None]
+                for name in inspector.get_table_names(schema)
+            }
+
+    def foreign_keys(self) -> list[ForeignKey]:
+        with self.sql.errors(""):
+            inspector = sa.inspect(self.sql.driver)
+            return [
+                ForeignKey(
+                    key["name"] or "",
+                    TableName(table, schema),
+                    tuple(key["constrained_columns"]),
+                    TableName(key["referred_table"], key["referred_schema"] or schema),
+                    tuple(key["referred_columns"]),
+                )
+                for schema in self.schemas or [None]
+                for (_, table), keys in inspector.get_multi_foreign_keys(schema).items()
+                for key in keys
+            ]
+
+    def has_schema(self, name: str) -> bool:
+        with self.sql.errors(""):
+            return bool(sa.inspect(self.sql.driver).has_schema(name))
+
+    def create_schema(self, name: str) -> None:
+        self.sql.execute(CreateSchema(name))

@@ -1,0 +1,41 @@
+"""PostgreSQL's tables and foreign keys."""
+
+from __future__ import annotations
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.statements import Sql, bind
+from airflow_incload.engines.survey import ForeignKey, Survey
+
+# A parent's rows include its children's. An extension fills its own tables.
+_TABLES = """SELECT nspname, relname, (relpages + coalesce((SELECT sum(relpages) FROM pg_class
+        WHERE oid = c.reltoastrelid OR oid = ANY (array(SELECT inhrelid FROM pg_inherits WHERE inhparent = c.oid))), 0)
+    )::bigint * 8192 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p') AND nspname !~ '^pg_|^information_schema$'
+        AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid)
+        AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))"""
+_NAMES = """array(SELECT attname::text FROM unnest({0}key) WITH ORDINALITY k(attnum, place)
+    JOIN pg_attribute USING (attnum) WHERE attrelid = {0}relid ORDER BY place)"""
+# A key that is declared on a partition binds the table that we write to.
+_FOREIGN_KEYS = f"""SELECT conname, cn.nspname, c.relname, {_NAMES.format("con")},
+        pn.nspname, p.relname, {_NAMES.format("conf")}, condeferrable
+    FROM pg_constraint JOIN pg_class c ON c.oid = coalesce(pg_partition_root(conrelid), conrelid)
+    JOIN pg_class p ON p.oid = coalesce(pg_partition_root(confrelid), confrelid)
+    JOIN pg_namespace cn ON cn.oid = c.relnamespace JOIN pg_namespace pn ON pn.oid = p.relnamespace
+    WHERE contype = 'f' AND conparentid = 0 ORDER BY 1"""
+
+
+class PostgresSurvey(Survey):
+    def tables(self) -> dict[TableName, int]:
+        return {TableName(name, schema): max(size, 0) for schema, name, size in self.sql.rows(_TABLES)}
+
+    def foreign_keys(self) -> list[ForeignKey]:
+        return [
+            ForeignKey(name, TableName(table, schema), tuple(ours), TableName(parent, above), tuple(theirs), deferrable)
+            for name, schema, table, ours, above, parent, theirs, deferrable in self.sql.rows(_FOREIGN_KEYS)
+        ]
+
+    def has_schema(self, name: str) -> bool:
+        return bool(self.sql.rows(Sql("SELECT 1 FROM pg_namespace WHERE nspname = ", bind(name))))
+
+    def defer_constraints(self) -> None:
+        self.sql.execute("SET CONSTRAINTS ALL DEFERRED")

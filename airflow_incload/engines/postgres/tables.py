@@ -1,0 +1,74 @@
+"""Reads the definitions of any number of PostgreSQL tables in one query."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, starmap
+from typing import Any
+
+from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
+from airflow_incload.engines.postgres import types
+from airflow_incload.engines.postgres.connection import PostgresConnection
+
+_FIRST_USER_OID = 16_384
+# Nothing holds a table's children, or a foreign table, to the key and the NOT NULL that are declared.
+_TABLES = """SELECT place, nspname, c.oid, relkind <> 'f' AND NOT (relkind = 'r' AND relhassubclass
+        AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)),
+    attname, NOT attnotnull {unproven}, attgenerated <> '', attidentity = 'a',
+    (SELECT array_position((indkey::int2[])[:indnkeyatts - 1], attnum) FROM pg_index
+        WHERE indrelid = c.oid AND indisprimary), atttypid, atttypmod
+    FROM unnest(%s::name[], %s::name[]) WITH ORDINALITY asked(schema, name, place)
+    JOIN pg_class c ON relname = name JOIN pg_namespace n ON n.oid = relnamespace
+    JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+    WHERE coalesce(nspname = schema, pg_table_is_visible(c.oid)) ORDER BY place, attnum"""
+_UNPROVEN = """OR attnum IN (
+    SELECT conkey[1] FROM pg_constraint WHERE conrelid = c.oid AND contype = 'n' AND NOT convalidated)"""
+# A domain is read as its base type. An array of enums has their labels too, so that the enum can be made.
+_TYPES = """WITH RECURSIVE base(n, oid, typmod) AS (
+        SELECT n, oid, typmod FROM unnest(%s::oid[], %s::int[]) WITH ORDINALITY asked(oid, typmod, n)
+        UNION ALL SELECT n, typbasetype, typtypmod FROM base JOIN pg_type t USING (oid) WHERE typtype = 'd')
+    SELECT format_type(oid, typmod),
+        array(SELECT enumlabel::text FROM pg_enum WHERE enumtypid IN (t.oid, typelem) ORDER BY enumsortorder),
+        scale(0::money::numeric)
+    FROM base JOIN pg_type t USING (oid) WHERE typtype <> 'd' ORDER BY n"""
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: TableName
+    oid: int
+    schema: Schema
+    is_enforced: bool
+    """Its key and its NOT NULL hold for every row that a SELECT gives."""
+
+
+class Definitions:
+    def __init__(self, sql: PostgresConnection) -> None:
+        self.sql = sql
+        self._built_in: dict[tuple[int, int], ColumnType] = {}
+
+    def of(self, names: Sequence[TableName]) -> dict[TableName, Definition]:
+        """Those that exist."""
+        query = _TABLES.format(unproven=_UNPROVEN * (self.sql.version >= 18))
+        rows = self.sql.ask(query, [name.schema for name in names], [name.name for name in names])
+        typed = zip(rows, self.types([row[-2:] for row in rows]), strict=True)
+        found = {}
+        for (place, schema, oid, is_enforced), parts in groupby(typed, lambda pair: pair[0][:4]):
+            name = names[place - 1]
+            found[name] = Definition(TableName(name.name, schema), oid, _schema(list(parts)), is_enforced)
+        return found
+
+    def types(self, asked: Sequence[tuple[int, int]]) -> list[ColumnType]:
+        """For each oid and modifier."""
+        known = dict(self._built_in)
+        if new := list(set(asked) - known.keys()):
+            rows = self.sql.ask(_TYPES, *map(list, zip(*new, strict=True)))
+            known |= zip(new, starmap(types.parse, rows), strict=True)
+            self._built_in |= {each: known[each] for each in new if each[0] < _FIRST_USER_OID}
+        return [known[each] for each in asked]
+
+
+def _schema(parts: list[tuple[Any, ColumnType]]) -> Schema:
+    key = sorted((row[8], row[4]) for row, _ in parts if row[8] is not None)
+    return Schema(tuple(Column(row[4], type_, *row[5:8]) for row, type_ in parts), tuple(name for _, name in key))

@@ -1,0 +1,65 @@
+"""Connections that the tables of one job take turns on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from airflow_incload.core.run import Run
+
+T = TypeVar("T")
+
+
+class SharedConnections:
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._open: dict[Hashable, Any] = {}
+        self.closings = 0
+        """When this changes, whatever was opened on them before is of no more use."""
+
+    @contextmanager
+    def lend(self, key: Hashable, connect: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+        with self.closed_on_error():
+            if key not in self._open:
+                self._open[key] = self._stack.enter_context(connect())
+            yield self._open[key]
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """One of them may be in the middle of a statement."""
+        try:
+            yield
+        except Exception:
+            self.close()
+            raise
+
+    def tidy(self) -> None:
+        """Between tables: end transactions, and drop scratch tables."""
+        for db in self._open.values():
+            db.sql.rollback()
+            db.catalog.drop_scratch()
+
+    def close(self) -> None:
+        self._open.clear()
+        self.closings += 1
+        self._stack.close()
+
+
+@contextmanager
+def shared_connections(run: Run) -> Iterator[SharedConnections]:
+    if run.connections:
+        with run.connections.closed_on_error():
+            yield run.connections
+        return
+    run.connections = shared = SharedConnections()
+    try:
+        yield shared
+    finally:
+        run.connections = None
+        shared.close()
+
+
+def lent(run: Run, key: Hashable, connect: Callable[[], AbstractContextManager[T]]) -> AbstractContextManager[T]:
+    """The run's shared connection for that key or, where it shares none, one of its own."""
+    return run.connections.lend(key, connect) if run.connections else connect()

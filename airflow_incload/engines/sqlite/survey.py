@@ -1,0 +1,23 @@
+"""SQLite's tables."""
+
+from __future__ import annotations
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.survey import ForeignKey, Survey
+
+_TABLES = r"""SELECT name FROM pragma_table_list
+    WHERE schema = 'main' AND type = 'table' AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"""
+
+
+class SQLiteSurvey(Survey):
+    def tables(self) -> dict[TableName, int]:
+        return {TableName(name): 0 for (name,) in self.sql.rows(_TABLES)}
+
+    def foreign_keys(self) -> list[ForeignKey]:
+        """SQLite does not hold our connections to them, but its readers expect parents and children to agree."""
+        listed = f"SELECT t.name, p.name FROM ({_TABLES}) t, pragma_foreign_key_list(t.name) k JOIN ({_TABLES}) p"
+        pairs = self.sql.rows(f'{listed} ON p.name = k."table" COLLATE NOCASE WHERE k.seq = 0')
+        return [ForeignKey("", TableName(table), (), TableName(parent), (), deferrable=True) for table, parent in pairs]
+
+    def has_schema(self, name: str) -> bool:
+        return True  # the catalog refuses any but its own

@@ -1,0 +1,59 @@
+"""A whole database at a glance: its tables, and the foreign keys between them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.connection import Connection
+from airflow_incload.engines.dialect import Dialect
+
+
+@dataclass(frozen=True)
+class ForeignKey:
+    """Its tables are named as ``Catalog.resolve`` names them."""
+
+    name: str
+    table: TableName
+    columns: tuple[str, ...]
+    parent: TableName
+    parent_columns: tuple[str, ...]
+    deferrable: bool = False
+
+
+class Survey(ABC):
+    def __init__(self, sql: Connection, dialect: Dialect, schemas: Collection[str | None]) -> None:
+        """It covers at least ``schemas``, where None is the default one. If there are none, it covers all it can."""
+        self.sql, self.dialect, self.schemas = sql, dialect, schemas
+
+    @abstractmethod
+    def tables(self) -> dict[TableName, int]:
+        """With a rough size in bytes. Views, partitions and the system's own tables are left out."""
+
+    @abstractmethod
+    def foreign_keys(self) -> list[ForeignKey]:
+        """Those that this connection would be held to."""
+
+    @abstractmethod
+    def has_schema(self, name: str) -> bool: ...
+
+    def create_schema(self, name: str) -> None:
+        self.sql.execute(f"CREATE SCHEMA IF NOT EXISTS {self.dialect.quote(name)}")
+
+    def defer_constraints(self) -> None:  # noqa: B027
+        """Until this transaction commits, for those that allow it."""
+
+
+def from_rows(rows: Iterable[Sequence[Any]]) -> list[ForeignKey]:
+    """A row for each column, in order: name, schema, table, the parent's schema and name, and the two columns."""
+    keys = []
+    for (name, schema, table, parent_schema, parent), parts in groupby(rows, lambda row: tuple(row[:5])):
+        columns, parent_columns = zip(*(part[5:7] for part in parts), strict=True)
+        keys.append(
+            ForeignKey(name, TableName(table, schema), columns, TableName(parent, parent_schema), parent_columns)
+        )
+    return keys

@@ -1,0 +1,102 @@
+"""Sorts tables into the groups that commit together: those that the target's foreign keys join."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from airflow_incload.core.errors import IncloadError, RefusedError
+from airflow_incload.core.ports import Target
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.survey import ForeignKey
+from airflow_incload.targets.sql.target import SqlTarget
+
+
+@dataclass(frozen=True)
+class Group:
+    members: tuple[int, ...]
+    """Places in the list of targets, parents first."""
+    keys: tuple[ForeignKey, ...] = ()
+    """Those among the members."""
+    refusal: RefusedError | None = None
+
+
+def groups_of(run: Run, targets: Sequence[Target]) -> list[Group]:
+    by_database = defaultdict[object, dict[int, SqlTarget]](dict)
+    for place, target in enumerate(targets):
+        if isinstance(target, SqlTarget):
+            by_database[target.address][place] = target
+    groups: list[Group] = []
+    for some in by_database.values():
+        with suppress(IncloadError):  # each table's own load then says what is wrong with the target
+            groups += _joined(run, some)
+        run.check()
+    grouped = {place for group in groups for place in group.members}
+    groups += [Group((place,)) for place in range(len(targets)) if place not in grouped]
+    return sorted(groups, key=lambda group: min(group.members))
+
+
+def _joined(run: Run, targets: dict[int, SqlTarget]) -> list[Group]:
+    asked = {place: TableName.parse(target.table, target.schema) for place, target in targets.items()}
+    with next(iter(targets.values())).connect(run, writable=True) as db:
+        if not (keys := db.survey({name.schema for name in asked.values()}).foreign_keys()):
+            return []
+        places = defaultdict[TableName, list[int]](list)
+        with db.catalog.remembering(list(asked.values())):
+            for place, name in asked.items():
+                places[db.catalog.resolve(name)].append(place)
+    return [
+        _group(component, places) for component in _components(k for k in keys if {k.table, k.parent} <= places.keys())
+    ]
+
+
+def _components(keys: Iterable[ForeignKey]) -> Iterator[list[ForeignKey]]:
+    around = defaultdict[TableName, list[ForeignKey]](list)
+    for key in keys:
+        around[key.table].append(key)
+        around[key.parent].append(key)
+    while around:
+        found: list[ForeignKey] = []
+        reached = [next(iter(around))]
+        for table in reached:
+            found += (some := around.pop(table, []))
+            reached += [end for key in some for end in (key.table, key.parent)]
+        yield list(dict.fromkeys(found))
+
+
+def _group(keys: list[ForeignKey], places: dict[TableName, list[int]]) -> Group:
+    tables = sorted({end for key in keys for end in (key.table, key.parent)}, key=places.__getitem__)
+    refusal = None
+    try:
+        tables = _parents_first(tables, keys)
+    except CycleError:
+        try:
+            tables = _parents_first(tables, [key for key in keys if not key.deferrable])
+        except CycleError as error:
+            refusal = _refusal(error.args[1], keys)
+    if shared := next((table for table in tables if len(places[table]) > 1), None):
+        refusal = RefusedError(
+            f"{shared} has foreign keys and several sources, and cannot take them in one commit. Load it from one "
+            "query, or drop those keys; nothing was loaded."
+        )
+    return Group(tuple(place for table in tables for place in places[table]), tuple(keys), refusal)
+
+
+def _parents_first(tables: list[TableName], keys: list[ForeignKey]) -> list[TableName]:
+    order = TopologicalSorter[TableName](dict.fromkeys(tables, ()))
+    for key in keys:
+        if key.parent != key.table:
+            order.add(key.table, key.parent)
+    return list(order.static_order())
+
+
+def _refusal(cycle: list[TableName], keys: list[ForeignKey]) -> RefusedError:
+    names = [key.name for key in keys if key.table != key.parent and {key.table, key.parent} <= {*cycle}]
+    return RefusedError(
+        f"The target's foreign keys {', '.join(names)} form a cycle ({' -> '.join(each.name for each in cycle)}), and "
+        "none can be deferred. Make one DEFERRABLE, or drop it; nothing was loaded."
+    )

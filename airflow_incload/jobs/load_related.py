@@ -1,0 +1,84 @@
+"""Loads the tables that the target's foreign keys join: from one snapshot of each source, and in one commit."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import cast
+
+from airflow_incload.core.batch import Header
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import Run
+from airflow_incload.engines.survey import ForeignKey
+from airflow_incload.jobs.attempts import patiently
+from airflow_incload.jobs.extract import OpenStream
+from airflow_incload.jobs.load import TableLoad, failure_recorded, finish
+from airflow_incload.targets.sql.target import SqlTarget
+from airflow_incload.write.related import RelatedLoads
+
+
+def load_related(
+    run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey], ready: Sequence[OpenStream | None]
+) -> list[LoadResult]:
+    """``loads`` come parents first. The run must share its connections."""
+    began, given = time.monotonic(), iter([ready])
+
+    def commit() -> tuple[list[LoadResult], int]:
+        with failure_recorded(run, [(load.target, load.config.stream) for load in loads]):
+            loaded, postponed = patiently(
+                run, loads[0].config.stream.name, lambda: _attempt(run, loads, keys, next(given, [None] * len(loads)))
+            )
+        return [finish(run, header, result) for header, result in loaded], postponed
+
+    results, postponed = commit()
+    while postponed:
+        later, postponed = commit()
+        results = list(map(_added_up, results, later))
+    return [replace(result, seconds=time.monotonic() - began) for result in results]
+
+
+def _added_up(first: LoadResult, then: LoadResult) -> LoadResult:
+    more = {name: getattr(then.counts, name) for name in ("inserted", "updated", "deleted")}
+    return replace(first, counts=first.counts.plus(**more), state=then.state)
+
+
+def _attempt(
+    run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey], ready: Sequence[OpenStream | None]
+) -> tuple[list[tuple[Header, LoadResult]], int]:
+    """Also says how many deletes are left for another commit."""
+    with ExitStack() as stack:
+        sessions = [stack.enter_context(cast("SqlTarget", load.target).open(run)) for load in loads]
+        streams = []
+        for load, stream in zip(loads, ready, strict=True):
+            with _turn_of(run, load, loads):
+                streams.append(stream or load.get_ready(run, stack))
+        for stream in streams:
+            stream.reader.wait_for_writers()
+        related = RelatedLoads([session.table for session in sessions], keys)
+        # The locks first, so that no table has a row that is newer than the snapshot.
+        related.lock([stream.reader.columns for stream in streams])
+        headers = []
+        with ExitStack() as snapshots:
+            for stream in streams:
+                snapshots.enter_context(stream.reader.snapshot())
+            for load, stream in zip(loads, streams, strict=True):
+                with _turn_of(run, load, loads):
+                    headers.append((batch := load.begin(run, stream)).header)
+                    related.plan(batch, load.options, stream.reader)
+        results = related.commit(lambda place: _turn_of(run, loads[place], loads))
+    targets = (replace(result, target=session.dataset) for result, session in zip(results, sessions, strict=True))
+    return list(zip(headers, targets, strict=True)), related.postponed
+
+
+@contextmanager
+def _turn_of(run: Run, load: TableLoad, loads: Sequence[TableLoad]) -> Iterator[None]:
+    try:
+        with load.as_caller(run):
+            yield
+    except IncloadError as error:
+        if len(loads) == 1:
+            raise
+        raise type(error)(f"{load.name}, which commits with the tables that foreign keys join to it: {error}") from None

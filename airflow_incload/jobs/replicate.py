@@ -1,0 +1,131 @@
+"""Loads many tables on one connection to each database. One table's failure does not stop the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.sharing import shared_connections
+from airflow_incload.jobs.attempts import full_disk_named
+from airflow_incload.jobs.extract import OpenStream
+from airflow_incload.jobs.groups import Group, groups_of
+from airflow_incload.jobs.load import TableLoad, load_source
+from airflow_incload.jobs.load_related import load_related
+from airflow_incload.sources.sql.source import SqlSource
+from airflow_incload.targets.sql.target import SqlTarget
+
+T = TypeVar("T")
+_AT_ONCE = 200
+"""Groups whose catalogs are read together, and that wait together for the source's open transactions."""
+
+
+def outcome_of(run: Run, work: Callable[[], T]) -> T | Exception:
+    """Do one table's work, and leave the shared connections ready for the next. Only a stop is raised."""
+    try:
+        with shared_connections(run) as shared, full_disk_named():
+            result = work()
+            shared.tidy()
+            return result
+    except Exception as error:
+        run.check()
+        return error
+
+
+def load_tables(run: Run, loads: Sequence[TableLoad]) -> Iterator[tuple[TableLoad, LoadResult | Exception]]:
+    """Each table's result comes as soon as it has committed."""
+    with shared_connections(run) as shared, ExitStack() as opened:
+        make_schemas(run, loads)
+        groups = groups_of(run, [load.target for load in loads])
+        ready: dict[int, OpenStream | None] = {}
+        closings = shared.closings
+        for number, group in enumerate(groups):
+            if group.members[0] not in ready or closings != shared.closings:
+                opened.close()
+                ready = _get_ready(run, loads, groups[number : number + _AT_ONCE], opened)
+                closings = shared.closings
+            members = [loads[place] for place in group.members]
+            streams = [ready.get(place) for place in group.members]
+            results = outcome_of(run, lambda: _load(run, group, members, streams))  # noqa: B023
+            for place, member in enumerate(members):
+                yield member, results if isinstance(results, Exception) else results[place]
+
+
+def _load(run: Run, group: Group, members: list[TableLoad], ready: list[OpenStream | None]) -> list[LoadResult]:
+    if group.refusal:
+        raise group.refusal
+    if group.keys:
+        return load_related(run, members, group.keys, ready)
+    [load] = members
+    with load.as_caller(run):
+        return [load_source(run, load.config, load.options, load.transform, ready[0])]
+
+
+def make_schemas(run: Run, loads: Sequence[TableLoad]) -> None:
+    targets = [load.target for load in loads if isinstance(load.target, SqlTarget)]
+    wanted = {
+        (target.address, schema): target
+        for target in targets
+        for schema in filter(None, [TableName.parse(target.table, target.schema).schema, target.ledger_schema])
+    }
+    for (_, schema), target in wanted.items():
+        # If another task has just made it, all is well. If it cannot be made, each table's load says so.
+        with suppress(IncloadError), target.connect(run, writable=True) as db:
+            if not (survey := db.survey([schema])).has_schema(schema):
+                survey.create_schema(schema)
+                db.sql.commit()
+        run.check()
+
+
+def _get_ready(
+    run: Run, loads: Sequence[TableLoad], groups: Sequence[Group], opened: ExitStack
+) -> dict[int, OpenStream | None]:
+    """Open the streams of as many of the groups as can be. The others open their own, and fail by themselves."""
+    groups = _independent(loads, groups)
+    while groups:
+        ready: dict[int, OpenStream | None] = {}
+        done = 0
+        try:
+            with ExitStack() as remembered:
+                _remember(run, [loads[place] for group in groups for place in group.members], remembered)
+                for group in groups:
+                    ready |= {place: _opened(run, loads[place], opened) for place in group.members}
+                    done += 1
+            return ready
+        except Exception:
+            run.check()
+            opened.close()
+            groups = groups[:done] if done < len(groups) else ()
+    return {}
+
+
+def _independent(loads: Sequence[TableLoad], groups: Sequence[Group]) -> Sequence[Group]:
+    """A load must see what an earlier one has put into its table."""
+    seen: set[str] = set()
+    for number, group in enumerate(groups):
+        places = {loads[place].target.identity().place for place in group.members}
+        if not seen.isdisjoint(places):
+            return groups[:number]
+        seen |= places
+    return groups
+
+
+def _remember(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> None:
+    names: dict[tuple[object, bool], tuple[SqlSource | SqlTarget, list[TableName]]] = {}
+    for end in (end for load in loads for end in (load.target, load.config.source)):
+        if isinstance(end, SqlSource | SqlTarget) and end.table:
+            key = (end.address, isinstance(end, SqlTarget))
+            names.setdefault(key, (end, []))[1].append(TableName.parse(end.table, end.schema))
+    for (_, writable), (end, tables) in names.items():
+        stack.enter_context(stack.enter_context(end.connect(run, writable=writable)).catalog.remembering(tables))
+
+
+def _opened(run: Run, load: TableLoad, stack: ExitStack) -> OpenStream | None:
+    if not isinstance(load.config.source, SqlSource):
+        return None
+    with load.as_caller(run):
+        return load.get_ready(run, stack)

@@ -1,0 +1,124 @@
+"""Looks at whole databases: which tables there are, what they look like, and which have gone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from airflow_incload.core.errors import ConfigError, IncloadError
+from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import Schema, TableName
+from airflow_incload.core.watermark import Stream
+from airflow_incload.engines.database import Database
+from airflow_incload.ledger.ledger import Ledger
+from airflow_incload.sources.sql.source import SqlSource
+from airflow_incload.targets.sql.target import SqlTarget
+
+T = TypeVar("T")
+Place: TypeAlias = tuple[str, TableName]
+"""A database's id, and a table there with its schema."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    database: str
+    default_schema: str
+    names_schema: bool
+    """The source sets that schema, so a dot in a table's name is part of the name."""
+    tables: list[TableName]
+
+
+def _full(db: Database, name: TableName) -> TableName:
+    return TableName(name.name, name.schema or db.catalog.default_schema)
+
+
+def list_tables(
+    run: Run, source: SqlSource, target: Target, schema: str | None, is_pattern: Callable[[str], bool]
+) -> Listing:
+    """Those of one schema or, for a pattern, of all but the target's own: runs would copy the copies."""
+    home = None
+    if isinstance(target, SqlTarget) and target.schema and is_pattern(schema or ""):
+        with suppress(IncloadError), target.connect(run, writable=False) as db:
+            home = (db.sql.database_id(), target.schema)
+    with source.connect(run, writable=False) as db:
+        default = source.schema or _full(db, db.catalog.resolve(TableName("_incload"))).schema or ""
+        id_, tables = db.sql.database_id(), db.survey([] if is_pattern(schema or "") else [schema or default]).tables()
+        names = sorted((_full(db, name) for name in tables if (id_, name.schema) != home), key=str)
+        return Listing(id_, default, bool(source.schema), names)
+
+
+def place_of(run: Run, source: Source) -> tuple[Place | None, bool]:
+    """Where a source's table is, and whether it exists. A source that is no table is taken to exist."""
+    if not (isinstance(source, SqlSource) and source.table):
+        return None, True
+    with source.connect(run, writable=False) as db:
+        name = db.catalog.resolve(TableName.parse(source.table, source.schema))
+        return (db.sql.database_id(), _full(db, name)), db.catalog.has_table(name)
+
+
+def source_schemas(run: Run, sources: Sequence[Source]) -> dict[int, Schema]:
+    """By each source's ``id``."""
+    return _about_each(run, sources, lambda db, _: db.catalog.describe_source)
+
+
+def sizes(run: Run, sources: Sequence[Source]) -> dict[int, int]:
+    """Roughly and in bytes, by each source's ``id``."""
+    return _about_each(run, sources, lambda db, names: db.survey({name.schema for name in names}).tables().get)
+
+
+def _about_each(
+    run: Run, sources: Sequence[Source], asker: Callable[[Database, list[TableName]], Callable[[TableName], T | None]]
+) -> dict[int, T]:
+    """A table of which nothing can be learnt is left out, to fail in its own load."""
+    by_database = defaultdict[object, list[SqlSource]](list)
+    for source in sources:
+        if isinstance(source, SqlSource) and source.table:
+            by_database[source.address].append(source)
+    found: dict[int, T | None] = {}
+    for group in by_database.values():
+        names = [TableName.parse(source.table or "", source.schema) for source in group]
+        with suppress(IncloadError), group[0].connect(run, writable=False) as db, db.catalog.remembering(names):
+            ask = asker(db, names)
+            for source, name in zip(group, names, strict=True):
+                with suppress(IncloadError):
+                    found[id(source)] = ask(db.catalog.resolve(name))
+        run.check()
+    return {key: answer for key, answer in found.items() if answer is not None}
+
+
+def may_be_keyed(run: Run, target: Target, source: Schema) -> bool:
+    """Whether the target names its rows by columns that the source has, or cannot be asked."""
+    try:
+        with target.open(run, writable=False) as session:
+            return bool(keys := session.keys()) and all(map(source.find, keys))
+    except IncloadError as error:
+        run.check()
+        return not isinstance(error, ConfigError)  # its file is yet to be made
+
+
+def gone_tables(run: Run, loaded: Sequence[tuple[Source, Target]], others: Sequence[Target]) -> dict[str, Stream]:
+    """By its target's place, each stream of this DAG whose source table is no longer there."""
+    sources = {source.identity().database: source for source, _ in loaded if isinstance(source, SqlSource)}
+    targets = [target for target in (*(target for _, target in loaded), *others) if isinstance(target, SqlTarget)]
+    ledgers = {(each.address, TableName.parse(each.table, each.schema).schema): each for each in targets}
+    current, gone = {target.identity().place for _, target in loaded}, {}
+    for target in ledgers.values():
+        with suppress(IncloadError), target.connect(run, writable=False) as db:  # it may not exist yet
+            name = db.catalog.resolve(TableName.parse(target.table, target.schema))
+            states = Ledger(db, name, target.ledger_schema).all_states()
+            for stream in (state.stream for state in states if state.dag_id == run.caller.dag_id):
+                source = sources.get(stream.source.database)
+                if source and stream.target and stream.target.place not in current and not stream.source.is_query:
+                    gone[stream.target.place] = (stream, source)
+        run.check()
+    return {place: stream for place, (stream, source) in gone.items() if not _has(run, source, stream)}
+
+
+def _has(run: Run, source: SqlSource, stream: Stream) -> bool:
+    table = TableName.parse(stream.source.place.removeprefix(f"{stream.source.database}/"))
+    with source.connect(run, writable=False) as db:
+        return db.catalog.has_table(db.catalog.resolve(table))

@@ -1,0 +1,188 @@
+"""Finds the tables that a pipeline means, when a run starts, and suits its defaults to each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.naming import snake_case
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import Schema, TableName
+from airflow_incload.engines.connection import OWN_PREFIX
+from airflow_incload.engines.sharing import shared_connections
+from airflow_incload.jobs import survey
+from airflow_incload.pipeline.document import did_you_mean
+from airflow_incload.pipeline.layers import Layered, is_pattern, layered, matches, ruled_columns
+from airflow_incload.pipeline.model import TableBlock, TableOptions
+from airflow_incload.pipeline.plan import Pipeline, TablePlan, check_apart, plan_table
+from airflow_incload.sources.sql.source import SqlSource
+
+Render = Callable[[TablePlan], TablePlan]
+_OF_THE_CURSOR = ("replication_key", "replication_value", "replication_method", "lookback", "cursor_timezone")
+_OF_THE_KEY = ("deletes", "ignore_case", "keep_duplicates")
+_CHOICES = {"load_method", "partition", "level", "replication_key", *_OF_THE_KEY}
+"""An entry that sets one of these has chosen how its table is loaded."""
+
+
+@dataclass(frozen=True)
+class Resolution:
+    tables: list[TablePlan]
+    """Their templates are rendered."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str] = ()) -> Resolution:
+    """``only`` keeps the tables of those names."""
+    run.doing("listing the tables")
+    with shared_connections(run) as shared:
+        found = _resolve(run, pipeline, render, only)
+        shared.close()  # they only read, and DuckDB cannot open a file in two ways at once
+    return found
+
+
+def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str]) -> Resolution:
+    found = _Expansion(run, pipeline, render).result() if pipeline.patterns else None
+    plans = found.tables if found else list(map(render, pipeline.tables))
+    chosen = pipeline.only(only, plans)
+    names = {plan.name for plan in chosen}
+    asked = [plan for plan in plans if plan.layers.inherited_columns or (plan.name in names and _may_not_suit(plan))]
+    schemas = survey.source_schemas(run, [plan.source for plan in asked])
+    described = {plan.name: schemas.get(id(plan.source)) for plan in plans}
+    _check_inherited_rules(plans, described)
+    suited = (_suited(run, pipeline, plan, described[plan.name], render) for plan in chosen)
+    return Resolution(list(suited), found.warnings if found else [])
+
+
+class _Expansion:
+    def __init__(self, run: Run, pipeline: Pipeline, render: Render) -> None:
+        self.run, self.pipeline, self.render = run, pipeline, render
+        self.excluded = [TableName.parse(text) for text in pipeline.file.exclude_tables]
+        self.listings = [self._listing(pattern) for pattern in pipeline.patterns]
+
+    def _listing(self, pattern: TablePlan) -> survey.Listing:
+        probe = self.render(pattern)
+        schema = TableName.parse(pattern.name).schema
+        listing = survey.list_tables(self.run, cast("SqlSource", probe.source), probe.target, schema, is_pattern)
+        wanted = TableName(TableName.parse(pattern.name).name, schema or listing.default_schema)
+        tables = [table for table in listing.tables if matches(wanted, table) and not table.name.startswith(OWN_PREFIX)]
+        if not tables:
+            raise ConfigError(
+                f"The pattern {pattern.name} matches no table in the schema {wanted.schema} of the source. "
+                "Views are taken only by name."
+            )
+        return replace(listing, tables=tables)
+
+    def result(self) -> Resolution:
+        matched: dict[survey.Place, list[tuple[TableBlock, survey.Listing]]] = {}
+        for pattern, listing in zip(self.pipeline.patterns, self.listings, strict=True):
+            for table in listing.tables:
+                matched.setdefault((listing.database, table), []).append((pattern.entry, listing))
+        plans, missing, named = list[TablePlan](), list[TablePlan](), set()
+        for plan in map(self.render, self.pipeline.tables):
+            place, exists = survey.place_of(self.run, plan.source)
+            named.add(place)
+            if place and (patterns := matched.get(place)):
+                plan = self._plan(plan.name, plan.entry, patterns)
+            (plans if exists else missing).append(plan)
+        for place, patterns in matched.items():
+            if place not in named and not any(matches(each, place[1]) for each in self.excluded):
+                plans.append(self._matched(place[1], patterns))
+        check_apart(plans)
+        return Resolution(plans, [*self._gone(plans, missing), *self._idle_exclusions()])
+
+    def _matched(self, table: TableName, patterns: list[tuple[TableBlock, survey.Listing]]) -> TablePlan:
+        """It is named as an entry of its own would name it, so that adding one keeps its stream."""
+        is_bare = table.schema == patterns[0][1].default_schema and any("." not in each.name for each, _ in patterns)
+        entry = TableBlock(name=table.name if is_bare else str(table))
+        if "." in table.name or (not is_bare and patterns[0][1].names_schema):
+            entry = TableBlock(name=entry.name, source={"table": table.name, "schema": table.schema})
+        return self._plan(entry.name, entry, patterns)
+
+    def _plan(self, name: str, entry: TableBlock, patterns: list[tuple[TableBlock, survey.Listing]]) -> TablePlan:
+        layers = layered(entry, [self.pipeline.file.defaults, *(pattern for pattern, _ in patterns)])
+        try:
+            plan = plan_table(name, self.pipeline.file, entry, layers)
+        except ConfigError as error:
+            raise ConfigError(f"{name}: {error}") from None
+        return self.render(plan)
+
+    def _gone(self, plans: list[TablePlan], missing: list[TablePlan]) -> Iterator[str]:
+        """An entry that never had a table is a typing mistake, and a pattern may load that table without its rules."""
+        gone = survey.gone_tables(self.run, [(plan.source, plan.target) for plan in plans], [p.target for p in missing])
+        for plan in missing:
+            if plan.target.identity().place not in gone:
+                hint = did_you_mean(plan.entry.name, (each.name for each in plans)) or "Check its spelling and schema."
+                raise ConfigError(f"The source has no table {plan.entry.name}, so nothing was loaded. {hint}")
+        for stream in gone.values():
+            assert stream.target
+            yield f"{stream.source.label} is gone from the source. Its copy, {stream.target.label}, is kept."
+
+    def _idle_exclusions(self) -> Iterator[str]:
+        tables = [table for listing in self.listings for table in listing.tables]
+        for pattern in self.excluded:
+            if not (is_pattern(str(pattern)) or any(matches(pattern, table) for table in tables)):
+                yield f"exclude_tables names {pattern}, which is not among the tables that the patterns match."
+
+
+def _may_not_suit(plan: TablePlan) -> bool:
+    return bool(plan.block.model_fields_set - plan.layers.own) or not plan.layers.own & {"keys", *_CHOICES}
+
+
+def _check_inherited_rules(plans: list[TablePlan], described: dict[str, Schema | None]) -> None:
+    """A rule for many tables need not suit each of them, but one that suits none is a typing mistake."""
+    unused = {name for plan in plans for name in plan.layers.inherited_columns}
+    for plan in plans:
+        schema, names = described[plan.name], ruled_columns(plan.block)
+        if schema or not isinstance(plan.source, SqlSource):
+            unused -= {name for name in names if schema is None or _column(plan.block, schema, name)}
+    if unused and any(described.values()):
+        raise ConfigError(
+            f"A column rule names {min(unused)}, which none of its tables has. Check its spelling; nothing was loaded."
+        )
+
+
+def _column(block: TableOptions, schema: Schema, name: str) -> str | None:
+    """The source's column that goes by that name, there or in the target."""
+    if found := schema.find(name):
+        return found.name
+    renamed = (old for old, new in block.rename.items() if new == name)
+    converted = (each for each in schema.names if block.naming and snake_case(each) == name)
+    return next((each.name for old in (*renamed, *converted) if (each := schema.find(old))), None)
+
+
+def _suited(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None, render: Render) -> TablePlan:
+    """What the table's own entry says is never changed."""
+    if schema is None:
+        return plan
+    layers, notes = plan.layers, []
+    block, own = layers.block, layers.own
+    if block.keys and "keys" not in own and not all(_column(block, schema, name) for name in block.keys):
+        layers = layers.without("keys")
+    if block.retention and block.retention.column and "retention" not in own:
+        layers = layers if _column(block, schema, block.retention.column) else layers.without("retention")
+    if (cursor := block.replication_key) and cursor != "xmin" and "replication_key" not in own:
+        if name := _column(block, schema, cursor):
+            layers = layers.without(replication_key=name)
+        else:
+            layers = layers.without(*_OF_THE_CURSOR)
+            notes.append(f"it has no column {cursor}, so it is read in full")
+    if _has_nothing_to_go_by(run, plan, layers, schema):
+        why = "it has no primary key" if plan.options.mode.needs_keys else "it has no cursor"
+        layers = layers.without(*_OF_THE_CURSOR, *_OF_THE_KEY, load_method="replace")
+        notes = [f"{why}, so it is read in full and replaced, with any duplicates"]
+    if layers.block == block:
+        return plan
+    return render(replace(plan_table(plan.name, pipeline.file, plan.entry, layers), notes=tuple(notes)))
+
+
+def _has_nothing_to_go_by(run: Run, plan: TablePlan, layers: Layered, schema: Schema) -> bool:
+    mode = plan.options.mode
+    if layers.own & _CHOICES:
+        return False
+    if mode.name == "append":  # without the cursor that it was meant to have, every run would add every row
+        return bool(plan.block.replication_key) and not layers.block.replication_key
+    if mode.name != "upsert" or schema.key or layers.block.keys:
+        return False
+    return not survey.may_be_keyed(run, plan.target, schema)

@@ -1,0 +1,105 @@
+"""Takes a pipeline's tables through a step, for the command and for Airflow's tasks alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from airflow_incload.core.cursor import Window
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import Run, log
+from airflow_incload.engines.sharing import shared_connections
+from airflow_incload.jobs import survey
+from airflow_incload.jobs.groups import groups_of
+from airflow_incload.jobs.load import TableLoad
+from airflow_incload.jobs.replicate import load_tables, outcome_of
+from airflow_incload.pipeline import steps
+from airflow_incload.pipeline.plan import TablePlan
+from airflow_incload.pipeline.steps import Outcome
+
+Step = Callable[[Run, TablePlan], steps.Outcomes]
+_TASK_BYTES = 256 * 2**20
+"""A table of this size is worth a task of its own."""
+_TABLE_BYTES = 2 * 2**20
+"""What any table costs, however small."""
+
+
+@dataclass(frozen=True)
+class Report:
+    plan: TablePlan
+    outcomes: Sequence[Outcome] = field(default_factory=list)
+    error: Exception | None = None
+    load: LoadResult | None = None
+    """Set if the load committed, whatever failed after it."""
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None and all(outcome.ok for outcome in self.outcomes)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: value for outcome in self.outcomes for name, value in outcome.fields.items()}
+
+
+def each_table(run: Run, plans: Sequence[TablePlan], step: Step) -> Iterator[Report]:
+    with shared_connections(run):
+        for plan in plans:
+            yield _stepped(run, Report(plan), step)
+
+
+def _stepped(run: Run, report: Report, step: Step) -> Report:
+    outcomes = list(report.outcomes)
+
+    def work() -> None:
+        with steps.table_load(report.plan).as_caller(run):
+            for outcome in step(run, report.plan):
+                outcomes.append(outcome)  # one by one, to keep those before an error
+
+    return replace(report, error=outcome_of(run, work), outcomes=outcomes)
+
+
+def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None) -> Iterator[Report]:
+    """Load each table, then expire and compact it."""
+    by_name, loads = {plan.name: plan for plan in plans}, list[TableLoad]()
+    with shared_connections(run):
+        for plan in plans:
+            load = outcome_of(run, partial(steps.table_load, plan, window))
+            if isinstance(load, Exception):
+                yield Report(plan, error=load)
+            else:
+                loads.append(load)
+        for load, result in load_tables(run, loads):
+            plan = by_name[load.name]
+            if isinstance(result, Exception):
+                yield Report(plan, error=result)
+                continue
+            for note in plan.notes:
+                log.info("%s: %s", plan.name, note)
+            result = replace(result, notes=(*plan.notes, *result.notes))
+            text = "\n".join([str(result), *(f"  {note}" for note in result.notes)])
+            report = Report(plan, [Outcome(text, result.as_json())], load=result)
+            yield _stepped(run, report, steps.after_load) if plan.block.retention or plan.block.compact else report
+
+
+def share_out(run: Run, plans: Sequence[TablePlan], most: int) -> list[list[str]]:
+    """The names of the tables for each of at most so many tasks: large ones apart, and small ones together."""
+    units: dict[object, list[TablePlan]] = {}
+    for group in groups_of(run, [plan.target for plan in plans]):
+        members = [plans[place] for place in group.members]
+        units.setdefault(members[0].target.turn(run.services), []).extend(members)
+    sizes = survey.sizes(run, [plan.source for plan in plans])
+
+    def weight(unit: Sequence[TablePlan]) -> int:
+        return sum(sizes.get(id(plan.source), _TASK_BYTES) + _TABLE_BYTES for plan in unit)
+
+    large = [unit for unit in units.values() if weight(unit) >= _TASK_BYTES]
+    rest = sum(map(weight, units.values())) - sum(map(weight, large))
+    count = min(most, len(units), len(large) + -(-rest // _TASK_BYTES))
+    tasks, weights = [list[str]() for _ in range(count)], [0] * count
+    for unit in sorted(units.values(), key=weight, reverse=True):
+        lightest = weights.index(min(weights))
+        tasks[lightest] += [plan.name for plan in unit]
+        weights[lightest] += weight(unit)
+    return tasks

@@ -1,0 +1,114 @@
+"""One commit for tables that foreign keys join. Rows are written parents first, and deleted children first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import Batch
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.ports import Reader
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.schema import Column, TableName
+from airflow_incload.engines import statements
+from airflow_incload.engines.statements import Expr, Sql, Table
+from airflow_incload.engines.survey import ForeignKey
+from airflow_incload.write import commit
+from airflow_incload.write.context import Context, TargetTable
+from airflow_incload.write.guards import is_changed
+from airflow_incload.write.load import plan_load
+from airflow_incload.write.plan import Plan
+from airflow_incload.write.writer import TableWriter
+
+
+class RelatedLoads:
+    """The tables come parents first, and share one connection."""
+
+    def __init__(self, tables: Sequence[TargetTable], keys: Sequence[ForeignKey]) -> None:
+        self.tables, self.keys, self.db = tables, keys, tables[0].ledger.db
+        self.planned: list[tuple[Context, Plan]] = []
+        self.postponed = 0
+        """How many deletes must wait for another commit."""
+
+    def lock(self, incoming: Sequence[Sequence[Column]]) -> None:
+        for table, columns in zip(self.tables, incoming, strict=True):
+            table.admit(columns)
+        first, *others = sorted(self.tables, key=lambda table: str(table.name))
+        first.lock()
+        for table in others:
+            table.lock_too()
+
+    def plan(self, batch: Batch, options: LoadOptions, source: Reader) -> None:
+        """For the next table."""
+        self.planned.append(plan_load(self.tables[len(self.planned)], batch, options, source))
+
+    def commit(self, turn_of: Callable[[int], AbstractContextManager[None]]) -> list[LoadResult]:
+        writers = [TableWriter(ctx, plan) for ctx, plan in self.planned]
+        forward = list(enumerate(writers))
+
+        def each(order: Sequence[tuple[int, TableWriter]], step: Callable[[TableWriter], object]) -> None:
+            for place, writer in order:
+                with turn_of(place):
+                    step(writer)
+
+        each(forward, lambda writer: writer.ctx.ledger.ensure(writer.pages))
+        each(forward, TableWriter.prepare)
+        self.db.survey().defer_constraints()
+        # Early where nothing refers to a row, so that its unique values can pass to another.
+        each(forward if self.db.can.eager_keys else forward[::-1], self._delete_unreferenced)
+        each(forward, self._write)
+        if self.db.can.eager_keys and any(writer.plan.counts.changed > writer.to_delete for writer in writers):
+            self.postponed = sum(writer.postpone_deletes() for writer in writers)
+        each(forward[::-1], self._delete_the_rest)
+        results: list[LoadResult] = []
+        each(forward, lambda writer: results.append(commit.record(writer)))
+        each(forward, lambda writer: commit.run_statements(self.db, "post_sql", writer.ctx.options.post_sql))
+        self.db.sql.commit()
+        return results
+
+    def _delete_unreferenced(self, writer: TableWriter) -> None:
+        keys = [key for key in self.keys if key.parent == writer.ctx.target.name and key.columns]
+        if not (keys and writer.deletes_by_key):
+            return writer.finish_deletes()
+        free = [~_has_row(key, key.table, key.columns, writer.table, key.parent_columns) for key in keys]
+        can = self.db.can
+        in_waves = not (can.checks_keys_late or can.eager_keys) and any(key.table == key.parent for key in keys)
+        while writer.delete(*free) and in_waves:
+            pass  # that may have freed those rows' own parents
+        return None
+
+    def _delete_the_rest(self, writer: TableWriter) -> None:
+        self._delete_unreferenced(writer)
+        writer.finish_deletes()
+
+    def _write(self, writer: TableWriter) -> None:
+        own = [key for key in self.keys if key.table == key.parent == writer.ctx.target.name and not key.deferrable]
+        own = [key for key in own if {*key.columns, *key.parent_columns} <= {*writer.ctx.layout.names}]
+        if own and not writer.plan.keeps_versions:  # an updated row may refer to a new one
+            writer.insert(*(() if self.db.can.checks_keys_late else (_has_parent(key, writer) for key in own)))
+        writer.write(leaving=self._unchanged_keys(writer) if self.db.can.eager_keys else ())
+
+    def _unchanged_keys(self, writer: TableWriter) -> list[str]:
+        ctx, rows = writer.ctx, writer.plan.rows
+        indexes = self.db.catalog.unique_indexes(ctx.target.name, ctx.layout.names) if rows.updates else []
+        named = {name for key in self.keys if key.table == ctx.target.name for name in key.columns if rows.updates}
+        named |= {name for index in indexes for name in index.columns}
+        return [name for name in named & {*ctx.layout.names} if not is_changed(ctx, writer.plan, name)]
+
+
+def _has_parent(key: ForeignKey, writer: TableWriter) -> Expr:
+    rows, pairs = writer.plan.rows.table, zip(key.columns, key.parent_columns, strict=True)
+    is_its_own = sa.and_(*(rows.c[ours] == rows.c[theirs] for ours, theirs in pairs))
+    needs_none = (rows.c[name].is_(None) for name in key.columns)
+    return sa.or_(*needs_none, is_its_own, _has_row(key, key.parent, key.parent_columns, rows, key.columns))
+
+
+def _has_row(key: ForeignKey, name: TableName, columns: Sequence[str], other: Table, theirs: Sequence[str]) -> Expr:
+    table: sa.FromClause = statements.table(name, columns)
+    if key.table == key.parent and other.name == name.name:  # MySQL deletes by a copy of the table, not by itself
+        table = sa.select(table).distinct().subquery()
+    table = table.alias("related")
+    equal = (table.c[ours] == other.c[their] for ours, their in zip(columns, theirs, strict=True))
+    return sa.exists(sa.select(Sql("1")).select_from(table).where(*equal).correlate(other))

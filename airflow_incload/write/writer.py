@@ -1,0 +1,203 @@
+"""Writes a plan to its table."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import FILE
+from airflow_incload.core.errors import PrivilegeError
+from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, Replace
+from airflow_incload.core.ownership import STREAM
+from airflow_incload.core.schema import BIGINT, Column, Schema
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Table, bind
+from airflow_incload.ledger.tables import NAME
+from airflow_incload.write import verify
+from airflow_incload.write.context import Context
+from airflow_incload.write.plan import Plan
+from airflow_incload.write.swaps import Parking, parkings
+
+
+def next_load_number(db: Database, table: Table | None) -> int:
+    """Take it under the table's lock. Being a time in microseconds, it rises even if the table is made anew."""
+    last = None if table is None else db.sql.scalar(sa.select(sa.func.max(table.c[LOAD_NUMBER])))
+    return max(int(db.sql.now().timestamp() * 1e6), (last or 0) + 1)
+
+
+class TableWriter:
+    """Some engines commit on DDL, so all of it comes before the first row is written."""
+
+    def __init__(self, ctx: Context, plan: Plan) -> None:
+        self.ctx, self.plan, self.db, self.table = ctx, plan, ctx.db, ctx.table
+        self.on_every_write: dict[Column, Any] = {}
+        if ctx.is_shared:
+            self.on_every_write[ctx.own_column(STREAM, NAME)] = ctx.ownership.owner
+        if ctx.target.track_changes or ctx.has(LOAD_NUMBER):
+            number = next_load_number(ctx.db, ctx.table if ctx.has(LOAD_NUMBER) else None)
+            self.on_every_write[ctx.own_column(LOAD_NUMBER, BIGINT)] = number
+        own = [*plan.constants, *filter(None, [plan.ended_at]), *self.on_every_write]
+        self.added = [*ctx.layout.added, *(each for each in own if not (ctx.existing and ctx.existing.find(each.name)))]
+        known = (*(ctx.existing.columns if ctx.existing else ()), *ctx.layout.columns, *own)
+        self.schema = Schema(tuple({column.name: column for column in known}.values()))
+        self.writes = bool(ctx.layout.pairs or plan.deletes) and ctx.options.mode.stores_rows
+        self.altered = self.writes and bool(ctx.existing is None or self.added)
+        self.pages = plan.staging.delivered.pages if plan.staging.delivered else ()
+        self._keys_after = self.db.can.keys_after_load and ctx.existing is None
+        self._parked: Sequence[Parking] = ()
+        self.to_delete = plan.deletes.count if plan.deletes and self.writes else 0
+        self._to_insert = plan.rows.count if plan.keeps_versions else plan.rows.inserts
+
+    def prepare(self) -> None:
+        """Then delete, so that a unique value can pass from a deleted row to another, and then write."""
+        ctx, plan = self.ctx, self.plan
+        if not self.writes:
+            return
+        self._parked = () if plan.keeps_versions else parkings(ctx, plan.rows)
+        if not self.db.can.transactional_ddl and (self.altered or plan.counts.changed or ctx.layout.widened):
+            ctx.ledger.ensure(self.pages, maybe=bool(plan.direct))
+        self._alter() if ctx.existing else self._create(with_keys=not self._keys_after)
+
+    def write(self, leaving: Collection[str] = ()) -> None:
+        """An update does not set the columns ``leaving``, in which no row changes."""
+        ctx = self.ctx
+        if not self.writes:
+            return
+        for parking in self._parked:
+            values = {self.table.c[name]: parking.rows.c[name] for name in parking.columns}
+            self._set(values, ctx.compare.same_key(self.table, parking.rows), ctx.matches)
+        self._update(leaving)
+        self.insert()
+        if self.plan.direct:
+            self.plan = replace(self.plan, staging=self.plan.direct(self.table))
+        if self._keys_after:
+            self._index(self.plan.key)
+
+    def verified(self) -> tuple[Plan, list[str]]:
+        """The plan with what became known in writing it, and the columns that the table computes."""
+        ctx, plan, catalog = self.ctx, self.plan, self.db.catalog
+        if not self.writes:
+            return plan, []
+        if any(column == plan.ended_at or column.name == STREAM for column in self.added):
+            catalog.analyse(self.table)
+        if ctx.existing and plan.rows.inserts:
+            for name in catalog.advance_sequences(self.table, ctx.layout.names):
+                plan = plan.noting(f"the sequence behind {name} may lag its values: the role needs UPDATE on it")
+        computed = [*ctx.layout.generated, *verify.computed_columns(ctx, plan, self.schema)]
+        if news := [name for name in computed if name not in ctx.computed]:
+            plan = plan.noting(
+                f"the target computes {', '.join(news)} itself, so the source's values there are not kept"
+            )
+        return plan, computed
+
+    def _create(self, with_keys: bool) -> None:
+        self.db.catalog.create_table(self.table, self.schema.columns, self.plan.key if with_keys else ())
+        if with_keys:
+            self._index(())
+
+    def _index(self, key: Sequence[str]) -> None:
+        if key:
+            self.db.catalog.add_key(self.table, key)
+        for names in filter(None, [*self.plan.indexes, *([name] for name in (FILE, LOAD_NUMBER) if self._owns(name))]):
+            self.db.catalog.add_index(self.table, names)
+
+    def _owns(self, name: str) -> bool:
+        return name in self.schema.names and not self.ctx.header.schema.find(name)
+
+    def _alter(self) -> None:
+        catalog = self.db.catalog
+        for column in self.added:
+            try:
+                catalog.add_column(
+                    self.table, column, self.ctx.ownership.first_owner if column.name == STREAM else None
+                )
+            except PrivilegeError as error:
+                raise PrivilegeError(
+                    f"{self.ctx.name} needs a new column {column.name} {column.type}. {error}"
+                ) from None
+            if column.name in (FILE, LOAD_NUMBER) and self._owns(column.name):
+                catalog.add_index(self.table, [column.name])
+        for column in self.ctx.layout.widened:
+            catalog.widen_column(self.table, column)
+        if number := next((each for each in self.added if each.name == LOAD_NUMBER and self._owns(each.name)), None):
+            self._set(self._bound({number: self.on_every_write[number]}))
+
+    def _set(self, values: dict[Any, Any], *conditions: Expr) -> int:
+        """A column that loads write, such as a key, keeps its value even if it is declared ON UPDATE."""
+        written = [*self.ctx.layout.names, *(column.name for column in self.plan.constants)]
+        kept = [self.table.c[name] for name in self.db.catalog.self_updating(self.ctx.target.name) if name in written]
+        return self.db.sql.execute(sa.update(self.table).where(*conditions).values({c: c for c in kept} | values))
+
+    def _bound(self, values: dict[Column, Any]) -> dict[Any, Any]:
+        return {self.table.c[column.name]: bind(value) for column, value in values.items()}
+
+    def _ending(self) -> dict[Any, Any]:
+        assert self.plan.ended_at
+        tracked = {column: value for column, value in self.on_every_write.items() if column.name == LOAD_NUMBER}
+        return self._bound({self.plan.ended_at: self.ctx.moment, **tracked})
+
+    @property
+    def deletes_by_key(self) -> bool:
+        """Whether it removes rows that no written row can be taken for, so that they may go after the writes too."""
+        mode, existing = self.ctx.options.mode, self.ctx.existing
+        is_merged = isinstance(mode, Replace) and existing and existing.unique_on(self.ctx.layout.keys)
+        return bool(mode.needs_keys or is_merged) and not self.plan.ended_at
+
+    def delete(self, *conditions: Expr) -> int:
+        """Those of the plan's rows that meet the conditions."""
+        if not (self.to_delete and self.plan.deletes):
+            return 0
+        conditions = (*self.plan.deletes.condition, *conditions)
+        if self.plan.ended_at:
+            deleted = self._set(self._ending(), *conditions)
+        else:
+            deleted = self.db.sql.execute(sa.delete(self.table).where(*conditions))
+        self.to_delete -= deleted
+        return deleted
+
+    def postpone_deletes(self) -> int:
+        left, self.to_delete = self.to_delete, 0
+        if deletes := self.plan.deletes:
+            self.plan = replace(self.plan, deletes=replace(deletes, count=deletes.count - left))
+        return left
+
+    def finish_deletes(self) -> None:
+        self.delete()
+        # A row that a cascade took first is not counted by every engine.
+        if self.to_delete and (deletes := self.plan.deletes) and self.db.sql.exists(self.table, *deletes.condition):
+            verify.expect(self.ctx, "deleted", deletes.count, deletes.count - self.to_delete)
+        self.to_delete = 0
+
+    def _update(self, leaving: Collection[str]) -> None:
+        ctx, plan, rows = self.ctx, self.plan, self.plan.rows
+        if not rows.updates:
+            return
+        matches = [~rows.is_insert, ctx.compare.same_key(self.table, rows.table), *plan.among]
+        if plan.keeps_versions:
+            values = self._ending()
+        else:
+            kept = {*ctx.layout.keys, *leaving}
+            names = [column.name for column in ctx.layout.columns if column.name not in kept and not column.fixed]
+            values = {self.table.c[name]: rows.table.c[name] for name in names} | self._bound(self.on_every_write)
+            values |= {self.table.c[DELETED_AT]: sa.null()} if ctx.has(DELETED_AT) else {}
+        verify.expect(ctx, "updated", rows.updates, self._set(values, *matches))
+
+    def insert(self, *is_ready: Expr) -> None:
+        """With ``is_ready``, in waves of the rows that meet it, for as long as there are any."""
+        if not (self.writes and (planned := self._to_insert)):
+            return
+        rows, own = self.plan.rows, self._bound({**self.plan.constants, **self.on_every_write})
+        query = sa.select(*self.ctx.compare.values(rows.table), *own.values())
+        query = query if planned == rows.count else query.where(rows.is_insert)
+        names, inserted = [*self.ctx.layout.names, *(column.name for column in own)], 0
+        if is_ready and self.ctx.layout.keys:
+            query = query.where(~self.ctx.compare.has_key(self.table, rows.table))
+            while inserted < planned and (wave := self.db.bulk.insert_from(self.table, names, query.where(*is_ready))):
+                inserted += wave
+        if inserted < planned:
+            inserted += self.db.bulk.insert_from(self.table, names, query)
+        verify.expect(self.ctx, "inserted", planned, inserted)
+        self._to_insert = 0
