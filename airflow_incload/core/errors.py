@@ -38,6 +38,10 @@ class DataError(PermanentError):
     """The rows themselves cannot be loaded."""
 
 
+class OutOfMemoryError(PermanentError):
+    """An engine in this process needs more than its default memory. Its job may start over with more."""
+
+
 class PrivilegeError(PermanentError):
     """The database role lacks a privilege."""
 

@@ -49,6 +49,8 @@ class Run:
         """What a database's administrator sees in the names of its sessions: the stream, once that is known."""
         self.transactions: set[object] = set()
         """Those of its connections that are in a transaction, and so may hold locks."""
+        self.memory_factor = 1
+        """How many times its default memory an engine in this process may take."""
         self._cancelled = threading.Event()
         self._interrupts: list[Callable[[], None]] = []
 

@@ -1,4 +1,4 @@
-"""What a job does when it meets a lock or a full disk."""
+"""What a job does when it meets a lock, a lack of memory or a full disk."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from airflow_incload.core.errors import LockTimeoutError, TransientError
+from airflow_incload.core.errors import LockTimeoutError, OutOfMemoryError, TransientError
 from airflow_incload.core.run import Run, log
 
 T = TypeVar("T")
+_MOST_MEMORY_FACTOR = 16
 
 
 def patiently(run: Run, subject: str, attempt: Callable[[], T]) -> T:
@@ -26,6 +27,11 @@ def patiently(run: Run, subject: str, attempt: Callable[[], T]) -> T:
         try:
             with full_disk_named():
                 return attempt()
+        except OutOfMemoryError:
+            if run.memory_factor >= _MOST_MEMORY_FACTOR:
+                raise
+            run.memory_factor *= 2
+            log.info("%s: the rows need more memory. Starting over with twice as much.", subject)
         except LockTimeoutError as error:
             if time.monotonic() + pause > deadline:
                 raise

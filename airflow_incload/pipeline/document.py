@@ -36,7 +36,7 @@ class Document:
         except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a password
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise ConfigError(
-                f"{path}, line {line}: {error.problem}. Check the indentation and quotes there."
+                f"{path}, line {line}: {error.problem}. Check the indentation, which takes no tabs, and the quotes."
             ) from None
         except yaml.YAMLError:
             raise ConfigError(f"{path} is not text in UTF-8. Save it as that.") from None

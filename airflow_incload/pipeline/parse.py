@@ -12,6 +12,8 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.pipeline.document import Document, KeyPath, nearest
 from airflow_incload.pipeline.model import Block, PipelineFile, TableBlock
 
+_NAME_RULE = "use up to 200 letters, digits, '_', '.' and '-'."
+
 
 def parse(document: Document) -> PipelineFile:
     try:
@@ -40,6 +42,8 @@ def _words(problem: Any) -> str:
             return "this key is missing."
         case "model_type" | "dict_type":
             return "expected keys with values, indented beneath it."
+        case "string_pattern_mismatch":
+            return "expected a path such as package.module.function." if key == "transform" else _NAME_RULE
         case "list_type":
             return "expected a list, with a '-' before each item."
     return f"{problem['msg'][0].lower()}{problem['msg'][1:]}."

@@ -103,7 +103,7 @@ def test_a_table_that_refers_to_itself(incload, pipeline, shop, warehouse):
     warehouse.sql(
         "create table staff (id bigint primary key, boss bigint, updated_at <timestamp>, foreign key (boss) references staff (id))"
     )
-    shop.insert("staff", (1, 2, at(0)), (2, 3, at(0)), (3, None, at(0)), (4, 1, at(0)), (5, 4, at(0)))
+    shop.insert("staff", (1, 2, at(0)), (2, 3, at(0)), (3, None, at(0)), (4, 2, at(0)), (5, 4, at(0)))
     incload("run", file := pipeline(TABLES))
     shop.sql(
         f"update staff set boss = 9, updated_at = '{at(10)}' where id = 1", "delete from staff where id in (2, 4, 5)"
