@@ -2,12 +2,13 @@
 
 from datetime import time, timedelta
 
+import pyarrow as pa
 import pytest
 from sqlalchemy.dialects import mssql, oracle
 
-from airflow_incload import Append, History
+from airflow_incload import Append, History, SqlTarget
 from airflow_incload.core.errors import DataError
-from airflow_incload.core.schema import TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
+from airflow_incload.core.schema import TEXT, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
 from airflow_incload.engines.portable import types
 from tests.support.databases import PORTABLE, PORTABLE_MYSQL, at
 
@@ -102,3 +103,19 @@ def test_the_times_of_databases_that_no_test_starts(database, new, narrow):
     dialect, times = database.dialect(), [TIMESTAMP, TIMESTAMPTZ, ColumnType(Kind.TIME, scale=6)]
     assert [types.parse(types.declared(each, dialect), dialect).native for each in times] == new
     assert {declared: types.parse(declared(), dialect).scale for declared in narrow} == narrow
+
+
+def test_oracle_is_not_left_to_turn_empty_text_into_null():
+    [(mask, _)] = types.misfits(pa.array(["", " ", None]), TEXT, oracle.dialect())
+    assert mask.to_pylist() == [True, False, None]
+
+
+def test_a_database_that_keeps_times_as_text_passes_the_read_back(jobs, new_db):
+    values = "timestamptz '2024-03-01 12:00:00.7+02' as moment, date '2024-03-01' as day, time '10:00:00.7' as clock"
+    source, warehouse = (
+        new_db("duckdb").source(query=f"select 1 as id, 0.10 as n, true as b, {values}"),
+        new_db("sqlite"),
+    )
+    for _ in range(2):
+        jobs.load(source, SqlTarget(url=warehouse.url, table="t", keys=["id"], portable=True))
+    assert warehouse.rows("t") == [(1, 0.1, 1, "2024-03-01 10:00:00.700000", "2024-03-01", "10:00:00.700000")]

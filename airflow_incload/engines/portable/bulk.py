@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -31,6 +32,8 @@ class PortableBulk(Bulk):
             values = [None if value is None else str(value) for value in values]
         elif type_.kind is Kind.TIME:
             values = list(map(_time_of_day, values))
+        elif type_.kind is Kind.TIMESTAMPTZ and any(isinstance(value, str) for value in values):
+            return natural(from_python(values, replace(type_, kind=Kind.TIMESTAMP)), type_)  # it may name no zone
         return from_python(values, type_)
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:

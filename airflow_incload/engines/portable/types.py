@@ -111,6 +111,8 @@ def is_padded(type_: ColumnType) -> bool:
 
 
 def misfits(array: pa.Array, type_: ColumnType, database: sa.Dialect) -> Misfits:
+    if _family(database) == "oracle" and type_.kind in (Kind.TEXT, Kind.BINARY):
+        yield pc.equal(pc.binary_length(array), 0), "would become NULL in Oracle"
     if (_family(database), type_.native) in _SINGLE_FLOATS:
         # A driver gives either the single's own value or its shortest digits.
         single = array.cast(pa.float32(), safe=False)
