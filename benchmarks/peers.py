@@ -29,6 +29,17 @@ def with_dlt(source, target, folder, tuned):
     pipeline.run(orders, write_disposition="merge", primary_key="id", loader_file_format="parquet" if tuned else None)
 
 
+def whole_database_with_dlt(source, target, folder):
+    import dlt
+    from dlt.sources.sql_database import sql_database
+
+    tables = sql_database(_with_driver(source), backend="pyarrow")
+    for table in tables.resources.values():
+        table.apply_hints(incremental=dlt.sources.incremental("updated_at"), write_disposition="merge")
+    destination = dlt.destinations.postgres(target)
+    dlt.pipeline("bench", destination=destination, dataset_name="loaded", pipelines_dir=folder).run(tables)
+
+
 def with_pandas(source, target):
     import pandas as pd
     import sqlalchemy as sa
@@ -58,5 +69,7 @@ if __name__ == "__main__":
     loader, source, target, folder = sys.argv[1:]
     if loader == "pandas":
         with_pandas(source, target)
+    elif loader == "dlt pyarrow":
+        whole_database_with_dlt(source, target, folder)
     else:
         with_dlt(source, target, folder, tuned=loader == "dlt tuned")
