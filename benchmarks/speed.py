@@ -4,6 +4,7 @@ python -m benchmarks.speed --peers PYTHON [--only postgres,csv,routes,scale] [--
 """
 
 import argparse
+import compileall
 import os
 import tempfile
 from collections import defaultdict
@@ -11,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
+import airflow_incload
 from benchmarks import workload
 from benchmarks.chart import chart
 from benchmarks.loaders import Loader
@@ -170,6 +172,7 @@ def main():
     parser.add_argument("--route-repeats", type=int, default=1)
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
+    compileall.compile_dir(Path(airflow_incload.__file__).parent, quiet=1)  # as pip did for the peers
     with (
         tempfile.TemporaryDirectory(prefix="incload-bench-") as folder,
         servers.running(servers.Postgres, durable=True) as postgres_server,

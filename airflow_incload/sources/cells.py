@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, auto
 from itertools import chain
@@ -107,7 +107,7 @@ def plain(value: Any) -> Any:
         return date(value.year, value.month, value.day)
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
-    if isinstance(value, str):
+    if isinstance(value, str | timedelta):
         return str(value)
     raise DataError(f"A value of type {type(value).__name__} has no column type. Turn it into text or a number.")
 
@@ -148,21 +148,21 @@ def _of_one_sort(values: Sequence[Any], strings: Written) -> Cells:
     finer = isinstance(sample, datetime) and any(getattr(value, "nanosecond", 0) for value in values)
     wanted = pa.timestamp("ns" if finer else "us", sample.tzinfo and "UTC") if isinstance(sample, datetime) else None
     try:
-        cells = of_array("", pa.array(values, wanted), inferred=True)
+        cells = of_array(pa.array(values, wanted), inferred=True)
     except OverflowError:
         return Cells(texts(values), guessed(Kind.DECIMAL))
     is_shown = strings is Written.CELL and isinstance(sample, datetime | time)  # as text, it has no padding
     return replace(cells, array=texts(values)) if is_shown else cells
 
 
-def of_array(name: str, array: pa.Array | pa.ChunkedArray, *, inferred: bool) -> Cells:
+def of_array(array: pa.Array | pa.ChunkedArray, *, inferred: bool) -> Cells:
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     if pa.types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
     if pa.types.is_null(array.type):
         return Cells(array, None)
     if pa.types.is_duration(array.type) or pa.types.is_interval(array.type):
-        raise DataError(f"The column {name} holds durations, which have no column type. Turn them into seconds.")
+        array = each(array, str, pa.string())
     type_ = replace(type_of(array.type), inferred=inferred)
     if type_.kind is Kind.JSON:
         return Cells(pa.array([to_json(_nested(v)) if v.is_valid else None for v in array], pa.string()), type_)
@@ -193,7 +193,7 @@ def of_frame(frame: pd.DataFrame) -> dict[str, Cells]:
             values = [None if missing else plain(v) for v, missing in zip(series, series.isna(), strict=True)]
             columns[name] = of_values(values)
         else:
-            columns[name] = of_array(name, pa.array(series), inferred=True)
+            columns[name] = of_array(pa.array(series), inferred=True)
     return columns
 
 

@@ -92,7 +92,7 @@ class Records:
         elif isinstance(item, pa.RecordBatch | pa.Table):
             cells.check_names(names := item.schema.names)
             for batch in cells.in_chunks(item.schema, item.to_batches() if isinstance(item, pa.Table) else [item]):
-                self.add_columns({name: cells.of_array(name, batch[name], inferred=False) for name in names})
+                self.add_columns({name: cells.of_array(batch[name], inferred=False) for name in names})
         elif isinstance(item, list):
             for part in item:
                 self.add(part, origin)

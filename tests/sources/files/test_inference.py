@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import permutations
 
@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_incload import PythonSource
+from airflow_incload import HttpSource, PythonSource
 from airflow_incload.core.errors import DataError
 from tests.sources.files.conftest import Read
 from tests.sources.files.test_formats import parquet, workbook
 from tests.sources.files.test_types import column
+from tests.sources.http.conftest import Api
 
 
 def values(found):
@@ -102,6 +103,11 @@ def test_nanoseconds_load_where_no_digit_is_lost(jobs, folder, warehouse, zone):
     assert str(warehouse.one("select at from orders where id = 1")).startswith("2001-09-09 01:46:40.000001")
 
 
+def test_a_duration_is_text(read):
+    found = read(parquet(nested=[[timedelta(hours=1)]], v=[timedelta(hours=25)]), "a.parquet")
+    assert found.rows == [('["1:00:00"]', "1 day, 1:00:00")]
+
+
 def test_a_nested_time_may_be_in_any_year(read):
     times = pa.array([[{"t": 2**58}, {"t": 0}]], pa.list_(pa.struct({"t": pa.timestamp("us")})))
     [text] = values(read(parquet(v=times), "a.parquet"))
@@ -162,11 +168,21 @@ RECORDS = """
 """
 
 
-def test_a_record_gets_the_same_columns_from_any_source(read, jobs):
-    records = [json.loads(line, parse_float=Decimal) for line in RECORDS.strip().splitlines()]
-    with PythonSource(function=lambda since: records, name="records").open(jobs.run()) as reader:
-        extraction = reader.read_all()
-        given = Read(extraction)
+@pytest.fixture(params=["api", "function"])
+def same_records(request):
+    body = f"[{','.join(RECORDS.strip().splitlines())}]"
+    if request.param == "function":
+        yield PythonSource(function=lambda since: json.loads(body, parse_float=Decimal), name="records")
+        return
+    (api := Api()).answers((200, {}, body.encode()))
+    yield HttpSource(url=api.url)
+    api.server.shutdown()
+    api.server.server_close()
+
+
+def test_a_record_gets_the_same_columns_from_any_source(read, jobs, same_records):
+    with same_records.open(jobs.run()) as reader:
+        given = Read(reader.read_all())
     found = read(RECORDS, "a.jsonl")
     assert (given.types, given.rows) == (found.types, found.rows)
     assert " ".join(found.types.values()) == (

@@ -35,6 +35,9 @@ def table(form, *rows):
         ([["Towns", "", ""]], ["town", "n", "note"], ["town", "n", "note"]),
         ([["", "2024", ""]], ["town", "n", "note"], ["town", "n", "note"]),
         ([["Towns", "", ""], []], ["town", "2023", "2024"], ["town", "2023", "2024"]),
+        ([], ["", "2023", "2024"], ["column_1", "2023", "2024"]),
+        ([], ["", "0"], ["column_1", "0"]),
+        ([["Towns", "", ""]], ["town", "# of inns", "note"], ["town", "# of inns", "note"]),
         ([], ["a", "a", "a_2"], ["a", "a_3", "a_2"]),
         ([], ["", "column_1"], ["column_1_", "column_1"]),
     ],
@@ -53,6 +56,17 @@ def test_a_table_of_words(read, form):
     with pytest.raises(DataError, match=r"the header may be line 1, with blank names, or line 2.* Set header"):
         read(table(form, ["code", ""], *rows), f"a.{form}")
     assert (read(header=1).rows, read(header=2).rows) == (rows, rows[1:])
+
+
+@pytest.mark.parametrize("first", ["unknown", ""])
+def test_the_first_row_may_look_like_a_header_or_a_title(read, first):
+    assert [town for town, _ in read(f",n\nAyr,{first}\nEly,6\nRye,8\n").rows] == ["Ayr", "Ely", "Rye"]
+
+
+@pytest.mark.parametrize("text", ["town,\n\nAyr,4\nEly,6\nRye,8\n", "a,b\nc,d,e\nf,g,h\n", ",,p\na,b,c\nd,e,5\n"])
+def test_where_either_row_may_be_the_header(read, text):
+    with pytest.raises(DataError, match="Set header to its line"):
+        read(text)
 
 
 @pytest.mark.parametrize("header", ['"","n","note"', '"n","note"'])

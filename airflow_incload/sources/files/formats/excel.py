@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from datetime import datetime, time, timedelta
+from datetime import datetime, time
 from functools import cache
 from itertools import chain, islice
 from typing import Any
@@ -17,7 +17,7 @@ import pyarrow as pa
 from airflow_incload.core.batch import CHUNK_BYTES, ORIGIN
 from airflow_incload.core.errors import ConfigError, IncloadError, require
 from airflow_incload.core.run import log
-from airflow_incload.sources.cells import Digits, Written, of_values
+from airflow_incload.sources.cells import Digits, Written, of_values, plain
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, HeaderRow, SheetRow, find_header
 from airflow_incload.sources.records import Broken, Records
@@ -101,7 +101,7 @@ def _value(value: Any, number_format: str) -> Any:
             return f"{int(value):0{len(number_format)}}" if shows_zeros else Digits(int(value))
         case datetime() if value.time() == time() and "h" not in number_format.lower():
             return value.date()
-    return str(value) if isinstance(value, timedelta) else value
+    return plain(value)
 
 
 def _read(content: Content, rows: Iterator[SheetRow], records: Records) -> None:

@@ -18,7 +18,7 @@ from airflow_incload.sources.records import Broken, Records, check_width
 SAMPLE_ROWS = 100
 _MOST_TITLE_ROWS = 20
 _VALUE = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
-_DATUM = re.compile(rf"{_VALUE.pattern}|true|false|na|n/a|nan|null|none|#.+|-", re.IGNORECASE)
+_DATUM = re.compile(rf"{_VALUE.pattern}|true|false|na|n/a|nan|null|none|#n/a|#\S+[!?]|-", re.IGNORECASE)
 _PERIOD = re.compile(r"(19|20)\d\d\b.*")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
@@ -43,16 +43,19 @@ def find_header(file: str, rows: Sequence[SheetRow], options: Options) -> SheetR
     at = _first_full(rows)
     above, row, below = rows[:at], rows[at], rows[at + 1 :]
     data = [text for text in row.filled.values() if _DATUM.fullmatch(text)]
-    if not above or (not data and _heads_values(row, below)):
+    if not above:
         return row
-    # pandas and R leave the first cell blank, above the names of the rows.
-    if min(above[-1].filled) > min(row.filled) and max(above[-1].filled) >= max(row.filled):
-        return above[-1]
-    gap = row.number - above[-1].number
-    is_shorter = not row.values and len(above[-1].cells) < len(row.cells) - bool(data)
-    if gap > (below[0].number - row.number if below else 1) or is_shorter:
+    is_names = not data and _heads_values(row, below)
+    # pandas and R leave the first cells blank, above the names of the rows.
+    indexed = [r for r in above if min(r.filled) > min(row.filled) and max(r.filled) >= max(row.filled)]
+    if indexed and not (is_names and len(indexed[-1].filled) < len(row.filled) - 1):
+        return indexed[-1]
+    is_apart = row.number - above[-1].number > (below[0].number - row.number if below else 1)
+    is_line = not row.values and len(above[-1].cells) == 1 and len(row.cells) > 1 + bool(data)
+    has_periods = all(map(_PERIOD.fullmatch, data))
+    if not indexed and (is_names or is_line or (is_apart and has_periods)):
         return row
-    if len(above) == 1 and not all(map(_PERIOD.fullmatch, data)):
+    if len(above) == 1 and not (has_periods or is_apart):
         return above[0]
     raise DataError(
         f"{file}: the header may be line {above[-1].number}, with blank names, or line {row.number}, below a title. "
@@ -93,7 +96,10 @@ class HeaderRow:
         self.widen(0)
         if options.column_names or options.header_line:
             return
-        if _VALUE.fullmatch(first := next(iter(row.filled.values()))):
+        names = list(row.filled.values())
+        is_counted = all(map(_PERIOD.fullmatch, names)) or names == list(map(str, range(len(names))))
+        is_pivot = is_counted and all((0 in other.filled) == (other is not row) for other in sample if other.filled)
+        if _VALUE.fullmatch(first := names[0]) and not is_pivot:
             raise DataError(
                 f"{file} line {row.number} begins with {first!r}, which looks like a value and not a column's name. "
                 "Set header to the header's line, or to a list of names if there is none; nothing was loaded."

@@ -51,16 +51,16 @@ def _read(content: Content, copy: IO[bytes], records: Records) -> None:
         batches = (pa.record_batch([*batch.columns, *finer.columns], schema=schema) for batch, finer in pairs)
     for batch in in_chunks(schema, batches):
         nanoseconds = dict(zip(int96, batch.columns[len(names) :], strict=True))
-        columns = {name: _cells(name, batch[at], nanoseconds.get(name)) for at, name in enumerate(names)}
+        columns = {name: _cells(batch[at], nanoseconds.get(name)) for at, name in enumerate(names)}
         records.add_columns(columns, {ORIGIN: content.origins("row", numbered(first, len(batch)))})
         first += len(batch)
 
 
-def _cells(name: str, array: pa.Array, nanoseconds: pa.Array | None) -> Cells:
+def _cells(array: pa.Array, nanoseconds: pa.Array | None) -> Cells:
     if nanoseconds is not None:  # both sides wrap around alike
         rest = pc.subtract(nanoseconds.view(pa.int64()), pc.multiply(array.view(pa.int64()), 1000))
         if pc.max(rest).as_py():
             text = pc.binary_join_element_wise(as_text(array), pc.utf8_lpad(as_text(rest), 3, "0"), "")
             return Cells(text, ColumnType(Kind.TIMESTAMP, scale=9))
-    found = of_array(name, array, inferred=False)
+    found = of_array(array, inferred=False)
     return Cells(found.array.cast(pa.int64()), BIGINT) if found.type and BIGINT.holds(found.type) else found
