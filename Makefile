@@ -39,6 +39,7 @@ ui: .venv/installed
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python --chart docs/performance.svg
 	$(BIN)/python -m benchmarks.database --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.wide
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -77,7 +78,9 @@ class Staging:
         except PermissionError as error:
             raise ConfigError(f"Cannot use [incload] staging_uri: {error}") from None
         except OSError as error:
-            raise TransientError(f"Cannot use the staging folder {self.root}: {error}") from None
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            cause = "its disk is full. Free some space, or lower [incload] staging_days." if is_full else error
+            raise TransientError(f"Cannot use the staging folder {self.root}: {cause}") from None
 
     def new_folder(self) -> str:
         folder = f"incload-{now():%Y-%m-%d}/{new_id()}"

@@ -6,34 +6,48 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from airflow_incload.core import errors
 from airflow_incload.core.batch import Chunks
+from airflow_incload.core.chunks import joined, split
 from airflow_incload.core.schema import Column
 from airflow_incload.core.values import as_text, chunk_of, natural
 from airflow_incload.engines.bulk import Bulk
+from airflow_incload.engines.duckdb import sizes, slices
+from airflow_incload.engines.duckdb.connection import DuckDBConnection
 from airflow_incload.engines.statements import Query, Sql, Table
 
 
 class DuckDBBulk(Bulk):
+    sql: DuckDBConnection
+
     def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
-        sql, parameters = self.sql.compile(self._for_reading(query, columns))
-        with self.sql.errors(sql):
-            reader = self.sql.driver.sql(sql, params=parameters).to_arrow_reader(8192)
-        while True:
-            try:
-                chunk = reader.read_next_batch()
-            except StopIteration:
-                return
-            except (OSError, pa.ArrowException) as error:  # DuckDB's errors, as Arrow passes them on
-                self.sql.run.check()
-                raise errors.DataError(f"DuckDB: {error}") from None
+        readable = self._for_reading(query, columns)
+        if (table := slices.sliceable(self.sql, query)) is not None:
+            size = sizes.row_bytes(zip(query.selected_columns, (each.type for each in columns), strict=True))
+            pieces: Chunks = slices.Slices(self.sql, table, readable, size)
+        else:
+            pieces = self.sql.batches(*self.sql.compile(readable))
+        for chunk in split(joined(pieces)):
             yield chunk_of(columns, [natural(a, c.type) for a, c in zip(chunk.columns, columns, strict=True)])
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
-        written = 0
+        written = size = 0
         for chunk in chunks:
+            if sizes.is_bulky(written + chunk.num_rows, size := size + chunk.nbytes):
+                self.sql.limit_memory(sizes.MEMORY_FOR_WIDE_ROWS * self.sql.run.memory_factor)
             arrays = [as_text(array) if pa.types.is_decimal256(array.type) else array for array in chunk.columns]
-            self.sql.driver.register("_incload_chunk", pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
+            lent = _Lent(pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
+            self.sql.driver.register("_incload_chunk", lent)
             written += self.insert_from(table, [each.name for each in columns], Sql("FROM _incload_chunk"))
             self.sql.driver.unregister("_incload_chunk")
+            del lent.rows
         return written
+
+
+class _Lent:
+    """Rows that can be taken back. DuckDB keeps whatever was registered until the transaction ends."""
+
+    def __init__(self, rows: pa.Table) -> None:
+        self.rows = rows
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.rows.__arrow_c_stream__(requested_schema)

@@ -51,6 +51,11 @@ class DuckDBCatalog(Catalog):
     def interceptors(self, name: TableName) -> list[str]:
         return [TRIGGER] * bool(_SINCE_2 and self._listed("1", "duckdb_triggers()", name))
 
+    def is_referenced(self, name: TableName) -> bool:
+        """Whether a foreign key points at it."""
+        listed = "SELECT 1 FROM duckdb_constraints() WHERE lower(referenced_table) = lower("
+        return bool(self.sql.rows(Sql(listed, bind(name.name), ")")))
+
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
         is_unique = "constraint_type IN ('UNIQUE', 'PRIMARY KEY')"
         constraints = self._listed("constraint_column_names", "duckdb_constraints()", name, is_unique)

@@ -2,37 +2,62 @@
 
 from __future__ import annotations
 
+import re
 import threading
+import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
+import pyarrow as pa
+import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from airflow_incload.core import errors
+from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
+from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.connection import Connection, Statement
+from airflow_incload.engines.duckdb import updates
 from airflow_incload.engines.duckdb.settings import Settings
 from airflow_incload.engines.urls import database_file
 
-_LOCK_WAIT_SECONDS = 600
+T = TypeVar("T")
+_BATCH_ROWS = 512
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|failed to offload data block")
+_OUT_OF_MEMORY = re.compile("Out of Memory Error|failed to (pin block|allocate data)|could not allocate block")
 # The file's lock keeps other processes out. These keep this process's threads in line.
 _WRITERS: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 _OPENING = threading.Lock()
+
+
+class _BusyError(Exception):
+    """Its text is who holds the lock."""
 
 
 class DuckDBConnection(Connection):
     name = "DuckDB"
     driver_error = duckdb.Error
     compiler = PGDialect(paramstyle="qmark")
-    _writing = False
+    default_memory = 10**9
+    """In bytes. Beyond it DuckDB works on disk. Its own default is most of the machine."""
+    memory_advice = "Raise memory_limit in the URL or the connection's extras."
+    read_only = False
+    _writing = _sets_memory = False
+    _memory: int | None = None
+
+    def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
+        super().__init__(endpoint, run, writable)
+        self.limit_memory(self.usual_memory)
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
         self.path = database_file(self.endpoint.url, must_exist=not self.writable)
         settings = Settings.of(self.endpoint.url)
-        connection = self._open(settings.read_only or not self.writable, settings.file_format)
+        self.read_only, self._sets_memory = settings.read_only or not self.writable, settings.sets_memory
+        connection = self._patiently(lambda: self._open(settings.file_format))
         try:
             settings.apply(connection)
         except BaseException:
@@ -40,23 +65,48 @@ class DuckDBConnection(Connection):
             raise
         return connection
 
-    def _open(self, read_only: bool, file_format: str) -> duckdb.DuckDBPyConnection:
-        for _ in range(_LOCK_WAIT_SECONDS * 4):
+    def _open(self, file_format: str) -> duckdb.DuckDBPyConnection:
+        try:
+            with _OPENING:
+                if not (self.read_only or self.path.exists()):
+                    duckdb.connect(self.path, config={"storage_compatibility_version": file_format}).close()
+                return duckdb.connect(self.path, read_only=self.read_only)
+        except duckdb.ConnectionException:
+            if not self.read_only or self.writable:
+                raise
+            self.read_only = False  # this process already has the file open for writing
+            return self._open(file_format)
+        except duckdb.IOException as error:
+            if "Could not set lock" not in str(error):
+                raise
+            process = re.search(r"held in (.*?\(PID \d+\))", str(error))
+            raise _BusyError(process[1] if process else "another process") from None
+
+    def _patiently(self, attempt: Callable[[], T]) -> T:
+        deadline, self.holder = time.monotonic() + self.lock_wait, None
+        while True:
             try:
-                with _OPENING:
-                    if not (read_only or self.path.exists()):
-                        duckdb.connect(self.path, config={"storage_compatibility_version": file_format}).close()
-                    return duckdb.connect(self.path, read_only=read_only)
-            except duckdb.ConnectionException:
-                if not read_only or self.writable:
-                    raise
-                read_only = False  # this process already has the file open for writing
-            except duckdb.IOException as error:
-                if "lock" not in str(error):
-                    raise
-                self.run.doing(f"waiting for another process to close {self.path}")
-                self.run.sleep(0.25)
-        raise errors.TransientError(f"DuckDB: another process kept {self.path} open for {_LOCK_WAIT_SECONDS} s.")
+                return attempt()
+            except _BusyError as holder:
+                if time.monotonic() > deadline:
+                    raise errors.LockTimeoutError(f"{self.name}: {holder} keeps {self.path} locked.") from None
+                if self.holder is None:
+                    self.waits_for(f"{holder} to let go of {self.path}")
+            self.run.sleep(0.1)
+
+    @property
+    def usual_memory(self) -> int:
+        return self.default_memory * self.run.memory_factor
+
+    def limit_memory(self, size: int) -> None:
+        """A limit in the connection's own settings stands."""
+        if not self._sets_memory and size != self._memory:
+            with self.errors("SET"):
+                if size < self.usual_memory:  # or its allocator keeps as much again of what has been freed
+                    for name in ("allocator_flush_threshold", "allocator_bulk_deallocation_flush_threshold"):
+                        self.driver.execute(f"SET {name} = '{size // 16:d}B'")
+                self.driver.execute(f"SET memory_limit = '{size:d}B'")
+            self._memory = size
 
     def close(self) -> None:
         super().close()
@@ -69,8 +119,11 @@ class DuckDBConnection(Connection):
         message = str(error).partition("\n")[0]
         if "read-only" in message or "Permission denied" in message:
             return errors.PrivilegeError(f"{message}. It needs write access to {self.path}.")
-        if isinstance(error, duckdb.OutOfMemoryException):
-            return errors.PermanentError(f"{message}. Raise memory_limit in the URL or the connection's extras.")
+        if _FULL_DISK.search(message):
+            return errors.TransientError(f"the disk is full. Free some space for {self.path}. {message}")
+        if _OUT_OF_MEMORY.search(message):  # which a commit reports under another class
+            kind = errors.PermanentError if self._sets_memory else errors.OutOfMemoryError
+            return kind(f"{message}. {self.memory_advice}")
         if isinstance(error, duckdb.OperationalError | duckdb.InterruptException) and "not a valid" not in message:
             return errors.TransientError(message)
         bad_data = isinstance(error, duckdb.DataError | duckdb.IntegrityError)
@@ -82,10 +135,21 @@ class DuckDBConnection(Connection):
         with self.errors(sql):
             return self.driver.execute(sql, parameters)
 
+    def batches(self, sql: str, parameters: Any = None) -> Iterator[pa.RecordBatch]:
+        """A query's rows as it gives them, a few at a time, since they may be wide."""
+        with self.errors(sql):
+            reader = self.driver.sql(sql, params=parameters).to_arrow_reader(_BATCH_ROWS)
+            try:
+                yield from reader
+            except (OSError, pa.ArrowException) as error:  # DuckDB's errors, as Arrow passes them on
+                raise duckdb.DataError(str(error)) from None
+
     def _adapt(self, value: Any) -> Any:
         return datetime.fromisoformat(value.isoformat()) if isinstance(value, datetime) else value
 
     def execute(self, statement: Statement) -> int:
+        if isinstance(statement, sa.Update) and (replaced := updates.by_replacing(self, statement)) is not None:
+            return replaced
         written = self.scalar(statement)
         return written if isinstance(written, int) else 0
 
@@ -94,10 +158,13 @@ class DuckDBConnection(Connection):
 
     def begin_write(self, table: TableName) -> None:
         self.rollback()
-        while not _WRITERS[self.path].acquire(timeout=0.25):
-            self.run.check()
-        self._writing = True
+        self._patiently(self._acquire)
         self.begin("BEGIN")
+
+    def _acquire(self) -> None:
+        if not _WRITERS[self.path].acquire(timeout=0.25):
+            raise _BusyError("another thread of this process")
+        self._writing = True
 
     def _end(self, sql: str) -> None:
         if self.in_transaction:

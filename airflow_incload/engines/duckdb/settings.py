@@ -12,8 +12,8 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.engines.statements import quote
 
 _DEFAULTS = {
-    "memory_limit": "1GB",  # beyond it DuckDB works on disk; its own default is most of the machine
     "enable_progress_bar": "false",
+    "disabled_compression_methods": "zstd",  # to read one such value, DuckDB unpacks 2,048 of them
 }
 _OLDEST_FORMAT = "v1.5.0"
 _IN_DUCKDB = {
@@ -44,6 +44,10 @@ class Settings:
             extensions=re.findall(r'[^][\s",]+', given.pop("extensions", "")),  # a JSON list, or names with commas
             options={**_DEFAULTS, **given, "TimeZone": "UTC"},
         )
+
+    @property
+    def sets_memory(self) -> bool:
+        return not self.options.keys().isdisjoint(("memory_limit", "max_memory"))
 
     def apply(self, connection: duckdb.DuckDBPyConnection) -> None:
         """After opening, since DuckDB refuses a file that this process has opened with other settings."""

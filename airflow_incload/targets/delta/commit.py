@@ -22,16 +22,25 @@ from deltalake import (
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
 
+from airflow_incload.core.batch import CHUNK_BYTES
+from airflow_incload.core.chunks import joined, split
 from airflow_incload.core.errors import DataError
-from airflow_incload.core.run import Run, log
+from airflow_incload.core.run import log
 from airflow_incload.core.schema import Kind
-from airflow_incload.engines.statements import quote
-from airflow_incload.targets.delta import ledger, types
+from airflow_incload.engines.duckdb import sizes
+from airflow_incload.engines.duckdb.connection import DuckDBConnection
+from airflow_incload.engines.statements import Sql, quote
+from airflow_incload.targets.delta import durations, ledger, types
 from airflow_incload.targets.delta.storage import ConflictError, Storage
 from airflow_incload.targets.delta.working_copy import WorkingCopy
 
-# A writer holds a row group in memory, and a lookup by key reads one.
-WRITER = WriterProperties(compression="SNAPPY", max_row_group_size=2**17)
+_GROUP_ROWS, _GROUP_BYTES = 2**17, 2 * CHUNK_BYTES
+
+
+def writer(row_bytes: float) -> WriterProperties:
+    """A writer holds a few copies of a row group in memory, and a lookup by key reads one."""
+    rows = min(_GROUP_ROWS, int(_GROUP_BYTES / (row_bytes + 1)) + 1)
+    return WriterProperties(compression="SNAPPY", max_row_group_size=rows)
 
 
 def file_bytes(table: DeltaTable | None) -> int:
@@ -43,8 +52,9 @@ def file_bytes(table: DeltaTable | None) -> int:
 class Commit:
     """It is made on the very version that the working copy was read from, or not at all."""
 
-    def __init__(self, copy: WorkingCopy, storage: Storage, run: Run, scratch: Path) -> None:
-        self.copy, self.table, self.storage, self.run, self.scratch = copy, copy.table, storage, run, scratch
+    def __init__(self, copy: WorkingCopy, storage: Storage, sql: DuckDBConnection, scratch: Path) -> None:
+        self.copy, self.table, self.storage, self.scratch = copy, copy.table, storage, scratch
+        self.sql, self.run = sql, sql.run
         self.partition_by = self.table.metadata().partition_columns if self.table else []
         self.stored = {field.name: field for field in self.table.schema().fields} if self.table else {}
         unchanged = {name: field for name, field in self.stored.items() if name not in [c.name for c in copy.widened]}
@@ -59,11 +69,11 @@ class Commit:
             self.storage.upload(self.scratch / file.path, file.path)
         before, number = ledger.number_in(self.table), None
         try:
-            self._prepare_schema()
+            self._prepare_metadata()
             number = ledger.new_number(self.table.version() + 1 if self.table else 0)
             ledger.write(self.copy.connection, self.storage, ledger_tables, number, self.scratch)
             self.run.check()
-            self._commit(files, _exclusive(app_transactions=[Transaction(ledger.APP_ID, number)]))
+            self._commit(files, _exclusive(app_transactions=[Transaction(ledger.APP_ID, number, _now())]))
         except (DeltaError, OSError):
             # The answer can be lost, or the checkpoint that follows can fail, when the commit itself was made.
             if number is None or ledger.number_in(self.storage.latest()) != number:
@@ -81,10 +91,14 @@ class Commit:
     def _write_draft(self) -> list[AddAction]:
         """deltalake cannot write files without committing them, so it writes a table of their own in scratch."""
         self._refuse_empty_partition_values()
+        if sizes.holds_bulky_rows(self.sql, Sql(self.copy.draft)):
+            # DuckDB has only to scan now, and deltalake needs the room.
+            self.sql.limit_memory(sizes.MEMORY_FOR_WIDE_ROWS * self.run.memory_factor // 2)
         for query in self.copy.parts():
             for rows in self._filefuls(query, 2 * file_bytes(self.table)):  # Parquet takes about half of Arrow's space
+                properties = writer(max(chunk.nbytes / chunk.num_rows for chunk in rows.to_batches()))
                 write_deltalake(
-                    self.scratch, rows, mode="append", partition_by=self.partition_by, writer_properties=WRITER
+                    self.scratch, rows, mode="append", partition_by=self.partition_by, writer_properties=properties
                 )
         lines = (line for entry in self.scratch.glob("_delta_log/*.json") for line in entry.read_bytes().splitlines())
         return [
@@ -97,7 +111,7 @@ class Commit:
         """Given a stream, deltalake would queue it by the row count, which is gigabytes where rows are wide."""
         schema, held = pa.schema(self.schema.to_arrow()), 0
         chunks: list[pa.RecordBatch] = []
-        for chunk in self.copy.connection.sql(query).to_arrow_reader(2048):
+        for chunk in split(joined(self.sql.batches(query))):
             self.run.check()
             chunks.append(chunk.cast(schema))
             if (held := held + chunk.nbytes) >= size:
@@ -116,10 +130,11 @@ class Commit:
                         "Give those rows another value in the query; nothing was loaded."
                     )
 
-    def _prepare_schema(self) -> None:
+    def _prepare_metadata(self) -> None:
         """These need commits of their own. They change no value, so a crash after them does no harm."""
         if self.table is None:
             return
+        durations.respell(self.table, _exclusive())
         if added := [field for field in self.schema.fields if field.name not in self.stored]:
             self.table.alter.add_columns(added, commit_properties=_exclusive())
         if any(column.type.native == types.NAIVE_TIMESTAMP for column in self.copy.widened):

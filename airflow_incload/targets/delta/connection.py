@@ -26,8 +26,7 @@ from airflow_incload.targets.delta.storage import Storage
 from airflow_incload.targets.delta.working_copy import FILE, WorkingCopy
 
 _SETTINGS = {
-    "memory_limit": "512MB",
-    "threads": min(os.cpu_count() or 1, 4),  # each needs its share of that memory
+    "threads": min(os.cpu_count() or 1, 4),  # each needs its share of the memory
     "parquet_metadata_cache": True,
     "autoinstall_known_extensions": False,
     "enable_progress_bar": False,
@@ -39,6 +38,8 @@ class DeltaConnection(DuckDBConnection):
     """A transaction is a working copy of the latest version. It takes no lock: its commit may raise ConflictError."""
 
     name = "Delta"
+    default_memory = 512 * 10**6
+    memory_advice = "Load the rows a range at a time, or leave out the widest columns; nothing was changed."
 
     def __init__(self, storage: Storage, run: Run, scratch: Path) -> None:
         self.storage, self.path = storage, scratch
@@ -58,11 +59,6 @@ class DeltaConnection(DuckDBConnection):
         return connection
 
     def _explain(self, error: duckdb.Error, sql: str) -> errors.IncloadError:
-        if isinstance(error, duckdb.OutOfMemoryException):
-            return errors.PermanentError(
-                f"{str(error).splitlines()[0]}. If TMPDIR is not full, the rows are too wide to compare so many at "
-                "once: load them a range at a time, or leave out the widest columns; nothing was changed."
-            )
         if type(error) is duckdb.Error:  # raised in Python, while a file was being read
             return self.storage.explain(OSError(str(error).partition("\n\nAt:")[0]))
         return super()._explain(error, sql)
@@ -121,7 +117,7 @@ class DeltaConnection(DuckDBConnection):
                 self.copy.create([Column(each.name, types.store(each.type)) for each in self.incoming])
             if self.copy.columns:
                 with tempfile.TemporaryDirectory(dir=self.path) as scratch:
-                    Commit(self.copy, self.storage, self.run, Path(scratch)).make(self.ledger_tables)
+                    Commit(self.copy, self.storage, self, Path(scratch)).make(self.ledger_tables)
             else:  # a table needs a column, and a source that has had no record yet has no position to lose
                 ledger.note_empty_start(self.driver, self.storage, self.ledger_tables, self.path)
         self.rollback()

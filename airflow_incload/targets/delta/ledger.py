@@ -1,7 +1,7 @@
 """The ledger of a Delta table: one Parquet file beside its log, written anew for each commit.
 
 The commit names that file by a transaction id, the one thing of a writer's own that outlives log clean-up.
-A file that no commit names is never read, so a crash between the two leaves the ledger as it was.
+A file that no commit names is never trusted, so a crash between the two leaves the ledger as it was.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines.statements import literal, quote
 from airflow_incload.ledger.ledger import Ledger
 from airflow_incload.ledger.tables import STREAMS, LedgerTable
+from airflow_incload.targets.delta.durations import TRANSACTION_RETENTION
 from airflow_incload.targets.delta.storage import Storage
 
 APP_ID = "airflow-incload"
@@ -55,16 +56,25 @@ def _path(number: int) -> str:
 
 def read(connection: DuckDBPyConnection, storage: Storage, table: DeltaTable, scratch: Path) -> list[str]:
     """Make the ledger's tables in DuckDB, and list them. Raises FileNotFoundError if its file is gone."""
-    if (number := number_in(table)) is None:
+    named = number_in(table)
+    if (number := named or _expired_number(storage, table)) is None:
         return []
     storage.download(_path(number), file := scratch / "ledger.parquet")
     contents = stored.parse(_Contents, pq.read_metadata(file).metadata[b"incload"])
     for name, columns in contents.tables.items():
         rows = f"SELECT {quote(*columns)} FROM read_parquet(?) WHERE ledger_table = ?"
         connection.execute(f"CREATE TABLE {quote(name)} AS {rows}", [str(file), name])
-    if STREAMS.name in contents.tables and _may_be_restored(table, since=number >> _RANDOM_BITS):
+    if STREAMS.name in contents.tables and (not named or _may_be_restored(table, since=number >> _RANDOM_BITS)):
         _disown_rows(connection)
     return list(contents.tables)
+
+
+def _expired_number(storage: Storage, table: DeltaTable) -> int | None:
+    """The newest file, on a table that lets transaction ids expire. Its load may not have committed."""
+    if TRANSACTION_RETENTION not in table.metadata().configuration:
+        return None
+    numbers = (int(stem) for path in storage.list(_FOLDER) if (stem := Path(path).stem).isdigit())
+    return max((each for each in numbers if each and each >> _RANDOM_BITS <= table.version()), default=None)
 
 
 def _may_be_restored(table: DeltaTable, since: int) -> bool:

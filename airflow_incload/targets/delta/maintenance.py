@@ -8,19 +8,22 @@ from datetime import timedelta
 from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError
 
-from airflow_incload.core.cursor import parse_duration
-from airflow_incload.targets.delta.commit import WRITER, file_bytes
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.targets.delta import durations
+from airflow_incload.targets.delta.commit import file_bytes, writer
+from airflow_incload.targets.delta.scan import data_files
 from airflow_incload.targets.delta.storage import ConflictError
 
-_RETENTION = "delta.deletedFileRetentionDuration"
 _SAFE = timedelta(weeks=1)
 
 
 def optimize(table: DeltaTable) -> str:
     """Merge small files, and say what was done."""
-    before = len(table.file_uris())
+    files = data_files(table)
+    before, properties = len(files), writer(2 * sum(f.size for f in files) / (sum(f.rows for f in files) + 1))
     try:
-        table.optimize.compact(target_size=file_bytes(table), max_concurrent_tasks=2, writer_properties=WRITER)
+        durations.respell(table)
+        table.optimize.compact(target_size=file_bytes(table), max_concurrent_tasks=2, writer_properties=properties)
     except CommitFailedError:
         raise ConflictError("Another writer changed the files that were being compacted.") from None
     table.create_checkpoint()
@@ -32,7 +35,9 @@ def vacuum(table: DeltaTable) -> int:
 
     Never sooner, whatever it asks: a reader may be on an old version, and a load's files are in no version yet.
     """
-    asked = table.metadata().configuration.get(_RETENTION)
-    keep = max(_SAFE, parse_duration(asked.removeprefix("interval").strip(), _RETENTION)) if asked else _SAFE
+    asked = table.metadata().configuration.get(durations.FILE_RETENTION)
+    if (length := durations.parse(asked) if asked else _SAFE) is None:
+        raise ConfigError(f"The table's {durations.FILE_RETENTION} is {asked!r}. Set it like 'interval 30 days'.")
+    keep = max(_SAFE, length)
     # Only a full vacuum finds the files of loads that died or lost a race.
     return len(table.vacuum(math.ceil(keep / timedelta(hours=1)), dry_run=False, full=True))

@@ -49,6 +49,8 @@ class Storage:
         for secret in secrets_in(self.options):
             message = message.replace(secret, "***")
         message = " ".join(re.sub(r"\x1b\[\d+m|↳", "", message).split())  # deltalake draws a coloured tree
+        if re.search("No space left on device|quota exceeded", message, re.I):
+            return TransientError(f"The disk is full. Free some space for the table, and in TMPDIR. {message}")
         if _DENIED.search(message):
             return PrivilegeError(f"{message}. Loading needs to list, read, write and delete its files.")
         if isinstance(error, DeltaProtocolError):

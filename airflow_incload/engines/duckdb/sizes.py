@@ -1,0 +1,42 @@
+"""How large DuckDB's rows are. It counts its work in rows, so wide ones need care."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+
+from airflow_incload.core.chunks import LONG_KINDS
+from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.engines.connection import Connection
+from airflow_incload.engines.duckdb import types
+from airflow_incload.engines.statements import Expr, Sql, Table, column, nested
+
+VECTOR_ROWS = 2048
+"""DuckDB holds so many rows at once in each step of a query."""
+MEMORY_FOR_WIDE_ROWS = 320 * 10**6
+"""They spill to disk well, unlike the index of very many narrow ones."""
+_NARROW_ROW_BYTES = 256
+_BULKY_BYTES = 32 * 2**20
+
+
+def row_bytes(values: Iterable[tuple[Expr, ColumnType]]) -> Expr:
+    """Of the values that can be of any length."""
+    lengths = [
+        sa.func.octet_length(value) if type_.kind is Kind.BINARY else sa.func.strlen(sa.cast(value, sa.Text))
+        for value, type_ in values
+        if type_.kind in LONG_KINDS
+    ]
+    terms = [Sql("0"), *(sa.func.coalesce(length, Sql("0")) for length in lengths)]
+    return nested(terms, lambda group: sum(group[1:], group[0]))
+
+
+def is_bulky(rows: int, size: int) -> bool:
+    """Whether it is the rows' width, rather than their number, that takes much memory."""
+    return size - rows * _NARROW_ROW_BYTES > _BULKY_BYTES
+
+
+def holds_bulky_rows(sql: Connection, table: Table | Sql) -> bool:
+    columns = [(column(row[0]), types.parse(row[1])) for row in sql.rows(Sql("DESCRIBE ", table))]
+    [(rows, size)] = sql.rows(Sql("SELECT count(*), sum(", row_bytes(columns), ") FROM ", table))
+    return is_bulky(rows, size or 0)

@@ -1,0 +1,93 @@
+"""Reads a table that holds long values a few rows at a time. Left to itself, DuckDB hands over 2,048 at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from airflow_incload.core.errors import OutOfMemoryError
+from airflow_incload.engines.duckdb import sizes
+from airflow_incload.engines.duckdb.connection import DuckDBConnection
+from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind
+
+_LONG_VALUE_BYTES = 2**14
+_WINDOW_ROWS = 2**19
+_LEAST_MEMORY, _MOST_MEMORY = 2**26, 2**33
+_SLICES_IN_MEMORY = 16
+_CELL_BYTES = 16
+_ROWID = Sql("rowid")
+
+
+def sliceable(sql: DuckDBConnection, query: Query) -> Table | None:
+    """The table, if the query only picks some of its rows and their values may be long.
+
+    Running out of memory ends a snapshot, which is harmless only while nobody can write to the file.
+    """
+    table = next(iter(query.get_final_froms()), None)
+    if not (sql.read_only and isinstance(table, sa.TableClause) and _only_picks(query, table)):
+        return None
+    name = bind(sql.compile(Sql(table))[0])
+    where = ("schema_name = ", bind(table.schema or "main"), " AND table_name = ", bind(table.name))
+    if "rowid" in map(str.lower, table.c.keys()) or not sql.rows(Sql("FROM duckdb_tables() WHERE ", *where)):
+        return None
+    longest = r"TRY_CAST(regexp_extract(stats::VARCHAR, 'max.string.length\D*(\d+)', 1, 'i') AS BIGINT)"
+    found = sql.scalar(Sql(f"SELECT max({longest}) FROM pragma_storage_info(", name, ")"))
+    return table if (found or 0) > _LONG_VALUE_BYTES else None
+
+
+def _only_picks(query: Query, table: Table) -> bool:
+    if not all(isinstance(value, sa.ColumnClause) and value.table is table for value in query.selected_columns):
+        return False
+    plain = sa.select(*query.selected_columns)
+    return str(query) == str(plain if query.whereclause is None else plain.where(query.whereclause))
+
+
+class Slices:
+    """Measures the rows of a window, then reads it in ranges of about equal bytes.
+
+    DuckDB fills whatever memory it is allowed with what it has read, so it is allowed little.
+    """
+
+    def __init__(self, sql: DuckDBConnection, table: Table, query: Query, size: Expr) -> None:
+        self.sql, self.table, self.query, self.size = sql, table, query, size
+        self.memory, self.window = _LEAST_MEMORY, _WINDOW_ROWS
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        start, last = 0, self.sql.scalar(sa.select(sa.func.max(_ROWID)).select_from(self.table)) or 0
+        self.sql.limit_memory(self.memory)
+        while start <= last:
+            try:
+                for end in (ends := self._ends(start, start + self.window)):
+                    yield from self._fetch(self.query, start, end).to_batches()
+                    start = end
+                if len(ends) <= _SLICES_IN_MEMORY // 4:
+                    self.window = min(2 * self.window, _WINDOW_ROWS)
+            except OutOfMemoryError:
+                if self.memory >= _MOST_MEMORY:
+                    raise
+                self._make_room()
+        self.sql.limit_memory(self.sql.usual_memory)
+
+    def _make_room(self) -> None:
+        """A value that was stored with ZSTD comes only with its 2,047 neighbours, however few are asked for."""
+        if self.sql.in_transaction:
+            self.sql.begin_read()
+        self.window //= 8
+        if not self.window:
+            self.memory, self.window = 2 * self.memory, sizes.VECTOR_ROWS
+            self.sql.limit_memory(self.memory)
+
+    def _ends(self, start: int, end: int) -> list[int]:
+        """Where to cut: before each row that takes the running total past another slice."""
+        rows = self._fetch(self.query.with_only_columns(_ROWID, self.size, maintain_column_froms=True), start, end)
+        places, lengths = (column.to_numpy() for column in rows.sort_by(rows.column_names[0]).columns)
+        totals = (lengths + _CELL_BYTES * len(self.query.selected_columns)).cumsum()
+        numbers = totals // (self.memory // _SLICES_IN_MEMORY)
+        return [*places[1:][numbers[1:] != numbers[:-1]].tolist(), end]
+
+    def _fetch(self, query: Query, start: int, end: int) -> pa.Table:
+        sql, parameters = self.sql.compile(query.where(Sql(f"rowid >= {start:d} AND rowid < {end:d}")))
+        with self.sql.errors(sql):
+            return self.sql.driver.sql(sql, params=parameters).to_arrow_table()

@@ -1,0 +1,36 @@
+"""An UPDATE of wide rows as a DELETE and an INSERT, which DuckDB can spill to disk. An UPDATE stays in memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.connection import SCRATCH_PREFIX, Connection
+from airflow_incload.engines.duckdb import sizes
+from airflow_incload.engines.duckdb.catalog import DuckDBCatalog
+from airflow_incload.engines.duckdb.dialect import DuckDBDialect
+from airflow_incload.engines.statements import Sql, quote
+
+_UPDATED, _PLACE = f"{SCRATCH_PREFIX}updated", "_incload_rowid"
+
+
+def by_replacing(sql: Connection, update: Any) -> int | None:
+    """Returns how many rows changed, or None if this is to be a plain UPDATE after all."""
+    table, values = update.table, {getattr(key, "name", key): value for key, value in update._values.items()}
+    source = next((value.table for value in values.values() if isinstance(value, sa.ColumnClause)), None)
+    if not (isinstance(source, sa.TableClause) and sizes.holds_bulky_rows(sql, source)):
+        return None
+    catalog, name = DuckDBCatalog(sql, DuckDBDialect(sql)), TableName(table.name, table.schema)
+    schema = catalog.describe(name)
+    if schema is None or schema.find("rowid") or catalog.interceptors(name) or catalog.is_referenced(name):
+        return None  # or a trigger or a foreign key would see a row go
+    stored = [column.name for column in schema.columns if not column.generated]
+    new = [values.get(each, Sql(table, f".{quote(each)}")).label(f"c{n}") for n, each in enumerate(stored)]
+    rows = sa.select(Sql(table, ".rowid").label(_PLACE), *new).select_from(table).where(update.whereclause)
+    sql.execute(Sql(f"CREATE TEMPORARY TABLE {_UPDATED} AS ", rows))
+    sql.execute(Sql("DELETE FROM ", table, f" WHERE rowid IN (SELECT {_PLACE} FROM {_UPDATED})"))
+    count = sql.execute(Sql("INSERT INTO ", table, f" ({quote(*stored)}) SELECT * EXCLUDE ({_PLACE}) FROM {_UPDATED}"))
+    sql.execute(f"DROP TABLE {_UPDATED}")
+    return count
