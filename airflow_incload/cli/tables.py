@@ -22,7 +22,7 @@ from airflow_incload.jobs.supervise import supervise
 from airflow_incload.pipeline import runner, steps
 from airflow_incload.pipeline.plan import Pipeline, TablePlan, load_pipeline
 from airflow_incload.pipeline.resolve import Resolution, resolve
-from airflow_incload.pipeline.templates import rendered
+from airflow_incload.pipeline.templates import outside_airflow, rendered
 
 
 def for_each_table(arguments: argparse.Namespace) -> int:
@@ -53,7 +53,7 @@ def for_each_table(arguments: argparse.Namespace) -> int:
 
 
 def _tables(run: Run, pipeline: Pipeline, arguments: argparse.Namespace) -> Resolution:
-    render = partial(rendered, run=run)
+    render = partial(rendered, render=outside_airflow(run))
     if arguments.command in ("run", "check") or pipeline.patterns:
         return resolve(run, pipeline, render, arguments.tables)
     return Resolution(list(map(render, pipeline.only(arguments.tables, pipeline.tables))))  # the source may be down

@@ -49,11 +49,11 @@ def parse_duration(value: object, what: str, ambiguous: Collection[str] = ("M",)
     raise ConfigError(f"{what} is {value!r}, which is not a duration such as '90s', '12 hours', '365d' or '6 months'.")
 
 
-def parse_zone(name: str | None) -> ZoneInfo:
+def parse_zone(name: str | None, what: str = "cursor_timezone") -> ZoneInfo:
     try:
         return ZoneInfo(name or "UTC")
-    except (ZoneInfoNotFoundError, ValueError):
-        raise ConfigError(f"cursor_timezone is {name!r}, which is no zone such as 'Europe/Paris'.") from None
+    except (ZoneInfoNotFoundError, ValueError, IsADirectoryError):
+        raise ConfigError(f"{what} is {name!r}, which is no zone such as 'Europe/Paris'.") from None
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,11 @@ _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
 class Document:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, allow_unset: bool = False) -> None:
+        """With ``allow_unset``, a missing environment variable reads as its own name."""
+        self.path, self._allow_unset = path, allow_unset
+        self.unset: dict[KeyPath, list[str]] = {}
+        """The missing variables, by where they are used."""
         self._lines: dict[KeyPath, int] = {}
         try:
             if path.stat().st_size > MOST_BYTES:
@@ -43,8 +46,7 @@ class Document:
 
     def error(self, place: KeyPath, problem: str) -> ConfigError:
         line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), 1)
-        where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
-        return ConfigError(f"{self.path}, line {line}{f', {where}' if where else ''}: {problem}")
+        return ConfigError(f"{self.path}, line {line}{f', {dotted(place)}' if place else ''}: {problem}")
 
     def _value(self, node: yaml.Node, place: KeyPath) -> Any:
         self._lines.setdefault(place, node.start_mark.line + 1)
@@ -69,9 +71,16 @@ class Document:
         return {str(key.value): self._value(value, (*place, str(key.value))) for key, value in merged.value}
 
     def _variable(self, name: str, place: KeyPath) -> str:
-        if name not in os.environ:
+        if name in os.environ:
+            return os.environ[name]
+        if not self._allow_unset:
             raise self.error(place, f"the environment variable {name} is not set.")
-        return os.environ[name]
+        self.unset.setdefault(place, []).append(name)
+        return name
+
+
+def dotted(place: KeyPath) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
 
 
 def _plain(text: str) -> Any:

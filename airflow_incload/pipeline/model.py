@@ -2,21 +2,55 @@
 
 from __future__ import annotations
 
-from datetime import datetime
+import os
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
-from airflow_incload.core.modes import Deletes, LoadOptions, OnSchemaChange
+from airflow_incload.core.modes import Deletes, LoadOptions, Mode, OnSchemaChange
 from airflow_incload.core.naming import Naming
 from airflow_incload.core.partition import Action, Level
+
+MAX_TASKS = 8
+IMPORT_PATH = r"^\w+(\.\w+)*[.:]\w+$"
+
+
+def _or_object(accepts: Callable[[Any], bool]) -> WrapValidator:
+    """Lets through what a Python author gives in place of the text."""
+    return WrapValidator(lambda value, check: value if accepts(value) else check(value))
+
+
+def _as_text(value: Any) -> Any:
+    """Python's durations, times and paths, as a file spells them."""
+    match value:
+        case timedelta():
+            return f"{value.total_seconds():f}s"
+        case date():
+            return str(value)
+        case os.PathLike():
+            return os.fspath(value)
+        case list() | tuple():
+            return list(map(_as_text, value))
+    return value
+
+
+def connection(value: Any) -> Any:
+    """Text alone is a URL or a connection id."""
+    return {"url" if "://" in value else "conn_id": value} if isinstance(value, str) else value
+
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower().replace("-", "_") if isinstance(value, str) else value)
 Names = Annotated[
     list[str],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=list[str] | str),
 ]
-LoadMethod = Annotated[Literal["upsert", "append", "append_new", "append_higher", "replace", "history"], AnyCase]
+LoadMethod = Annotated[
+    Literal["upsert", "append", "append_new", "append_higher", "replace", "history"],
+    AnyCase,
+    _or_object(lambda value: isinstance(value, Mode)),
+]
 Keys = Annotated[Names, Field(validation_alias=AliasChoices("primaryKeys", "primary_key", "keys"))]
 
 
@@ -29,6 +63,11 @@ class Block(BaseModel):
     model_config = ConfigDict(
         extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_python(cls, given: Any) -> Any:
+        return {key: _as_text(value) for key, value in given.items()} if isinstance(given, dict) else given
 
 
 class TargetBlock(Block):
@@ -92,7 +131,7 @@ class TableOptions(Block):
     """For the target's columns, and for its table unless target_table is set."""
     loaded_at: bool = False
     """Add _incload_loaded_at, the time at which a row was last written."""
-    transform: str | None = Field(default=None, pattern=r"^\w+(\.\w+)*[.:]\w+$")
+    transform: Annotated[str, Field(pattern=IMPORT_PATH), _or_object(callable)] | None = None
     """The import path of a function from DataFrame to DataFrame."""
     pre_sql: Names = Field(default_factory=list)
     post_sql: Names = Field(default_factory=list)
@@ -132,6 +171,10 @@ class TableBlock(TableOptions):
     stream: str | None = None
 
 
+class MatchedTable(TableBlock):
+    """A table that a pattern found. Its name comes from the database, and is never a template."""
+
+
 Entry = Annotated[
     TableBlock,
     BeforeValidator(
@@ -146,13 +189,28 @@ class PipelineFile(Block):
 
     name: str = Field(pattern=r"^[\w.-]{1,200}$")
     """The DAG id."""
+    description: str | None = None
+    owner: str | None = None
+    tags: Names = Field(default_factory=list)
     schedule: str | None = None
+    """A cron expression, or a preset such as @hourly."""
+    timezone: str | None = None
+    """Of the schedule and the start date, such as Europe/Paris."""
     start_date: datetime | None = None
     retries: int = Field(2, ge=0)
-    tags: Names = Field(default_factory=list)
-    source: dict[str, Any]
+    retry_delay: str | None = None
+    """A duration such as 5m."""
+    timeout: str | None = _also("timeout", "execution_timeout")
+    """The longest that one try of a task may take, such as 2h."""
+    pool: str | None = None
+    queue: str | None = None
+    on_failure_callback: str | None = Field(None, pattern=IMPORT_PATH)
+    """The import path of a function that takes the context of a failed task."""
+    max_tasks: int = Field(MAX_TASKS, ge=1, le=1024)
+    """The most tasks that the tables are shared among."""
+    source: Annotated[dict[str, Any], BeforeValidator(connection, json_schema_input_type=dict[str, Any] | str)]
     """conn_id or url for a database, path for files, or http; and that source's other arguments."""
-    target: TargetBlock
+    target: Annotated[TargetBlock, BeforeValidator(connection, json_schema_input_type=TargetBlock | str)]
     mask_key: str | None = Field(None, repr=False)
     """The secret behind mask: hash."""
     mask_conn_id: str | None = None

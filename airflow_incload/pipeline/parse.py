@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import starmap
 from typing import Any, get_args
 
 from pydantic import AliasChoices, BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from airflow_incload.core.cursor import parse_duration, parse_zone
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.pipeline.document import Document, KeyPath, nearest
 from airflow_incload.pipeline.model import Block, PipelineFile, TableBlock
@@ -16,13 +18,25 @@ _NAME_RULE = "use up to 200 letters, digits, '_', '.' and '-'."
 
 
 def parse(document: Document) -> PipelineFile:
+    return parse_data(document.data, document.error)
+
+
+def parse_data(data: Any, error: Callable[[KeyPath, str], ConfigError]) -> PipelineFile:
+    """``error`` says where a problem is."""
     try:
-        return PipelineFile.model_validate(document.data)
-    except ValidationError as error:
+        file = PipelineFile.model_validate(data)
+    except ValidationError as found:
         # A misspelt key is also a missing one, and explains it.
-        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        worded = [str(document.error(problem["loc"], _words(problem))) for problem in problems[:5]]
+        problems = sorted(found.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        worded = [str(error(problem["loc"], _words(problem))) for problem in problems[:5]]
         raise ConfigError("\n".join(worded)) from None
+    for key in ("timezone", "retry_delay", "timeout"):
+        try:
+            if (value := getattr(file, key)) is not None:
+                parse_zone(value, "it") if key == "timezone" else parse_duration(value, "it")
+        except ConfigError as problem:
+            raise error((key,), str(problem)) from None
+    return file
 
 
 def _words(problem: Any) -> str:
@@ -43,7 +57,7 @@ def _words(problem: Any) -> str:
         case "model_type" | "dict_type":
             return "expected keys with values, indented beneath it."
         case "string_pattern_mismatch":
-            return "expected a path such as package.module.function." if key == "transform" else _NAME_RULE
+            return _NAME_RULE if key == "name" else "expected a path such as package.module.function."
         case "list_type":
             return "expected a list, with a '-' before each item."
     return f"{problem['msg'][0].lower()}{problem['msg'][1:]}."

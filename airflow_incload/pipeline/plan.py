@@ -242,7 +242,7 @@ def _target(block: TargetBlock, table: TableBlock) -> Target:
     return _make_target("sql", "a SQL target", arguments)
 
 
-def _mode(table: TableBlock, method: str) -> Mode:
+def _mode(table: TableBlock, method: str | Mode) -> Mode:
     flags = _set(**table.model_dump(include={"ignore_case", "keep_duplicates", "allow_empty", "discard_edits"}))
     flags |= {"fields": table.higher_fields} if table.higher_fields else {}
     if table.partition or table.level:
@@ -252,6 +252,10 @@ def _mode(table: TableBlock, method: str) -> Mode:
         slice_ = Slice.of(part.column, part.value, part.range)
         arguments = {"action": part.mode, "partition": part.name, "level": table.level, "slice": slice_}
         return _make(IntoPartition, "a partition", arguments | flags)
+    if isinstance(method, Mode):
+        if flags:
+            raise ConfigError(f"give {', '.join(flags)} to the mode itself, or name the mode in text.")
+        return method
     if (method == "append_higher") != bool(table.higher_fields):
         raise ConfigError("higher_fields and load_method: append_higher go together.")
     return _make(_MODES[method], f"load_method {method}", flags)

@@ -15,7 +15,7 @@ from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import survey
 from airflow_incload.pipeline.document import did_you_mean
 from airflow_incload.pipeline.layers import Layered, is_pattern, layered, matches, ruled_columns
-from airflow_incload.pipeline.model import TableBlock, TableOptions
+from airflow_incload.pipeline.model import MatchedTable, TableBlock, TableOptions
 from airflow_incload.pipeline.plan import Pipeline, TablePlan, check_apart, plan_table
 from airflow_incload.sources.sql.source import SqlSource
 
@@ -33,19 +33,22 @@ class Resolution:
     warnings: list[str] = field(default_factory=list)
 
 
-def resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str] = ()) -> Resolution:
-    """``only`` keeps the tables of those names."""
+def resolve(
+    run: Run, pipeline: Pipeline, render: Render, only: Sequence[str] = (), *, missing_ok: bool = False
+) -> Resolution:
+    """``only`` keeps the tables of those names, which must all be there unless ``missing_ok``."""
     run.doing("listing the tables")
     with shared_connections(run) as shared:
-        found = _resolve(run, pipeline, render, only)
+        found = _resolve(run, pipeline, render, only, missing_ok)
         shared.close()  # they only read, and DuckDB cannot open a file in two ways at once
     return found
 
 
-def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str]) -> Resolution:
+def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], missing_ok: bool) -> Resolution:
     found = _Expansion(run, pipeline, render).result() if pipeline.patterns else None
     plans = found.tables if found else list(map(render, pipeline.tables))
-    chosen = pipeline.only(only, plans)
+    wanted = set(only)
+    chosen = [plan for plan in plans if plan.name in wanted] if missing_ok else pipeline.only(only, plans)
     names = {plan.name for plan in chosen}
     asked = [plan for plan in plans if plan.layers.inherited_columns or (plan.name in names and _may_not_suit(plan))]
     schemas = survey.source_schemas(run, [plan.source for plan in asked])
@@ -95,9 +98,9 @@ class _Expansion:
     def _matched(self, table: TableName, patterns: list[tuple[TableBlock, survey.Listing]]) -> TablePlan:
         """It is named as an entry of its own would name it, so that adding one keeps its stream."""
         is_bare = table.schema == patterns[0][1].default_schema and any("." not in each.name for each, _ in patterns)
-        entry = TableBlock(name=table.name if is_bare else str(table))
+        entry = MatchedTable(name=table.name if is_bare else str(table))
         if "." in table.name or (not is_bare and patterns[0][1].names_schema):
-            entry = TableBlock(name=entry.name, source={"table": table.name, "schema": table.schema})
+            entry = MatchedTable(name=entry.name, source={"table": table.name, "schema": table.schema})
         return self._plan(entry.name, entry, patterns)
 
     def _plan(self, name: str, entry: TableBlock, patterns: list[tuple[TableBlock, survey.Listing]]) -> TablePlan:

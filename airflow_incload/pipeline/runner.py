@@ -65,6 +65,9 @@ def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None
     by_name, loads = {plan.name: plan for plan in plans}, list[TableLoad]()
     with shared_connections(run):
         for plan in plans:
+            if window and (why := steps.why_no_backfill(plan.source, plan.options.mode.reads_everything)):
+                yield Report(plan, [Outcome(f"{plan.name}: left out of the backfill, as {why}", {"left_out": why})])
+                continue
             load = outcome_of(run, partial(steps.table_load, plan, window))
             if isinstance(load, Exception):
                 yield Report(plan, error=load)

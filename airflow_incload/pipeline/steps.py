@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.ports import Source
 from airflow_incload.core.run import Run
 from airflow_incload.core.stored import tag
 from airflow_incload.core.watermark import StreamState
@@ -17,6 +18,7 @@ from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import TableLoad
 from airflow_incload.jobs.reconcile import reconcile
 from airflow_incload.pipeline.plan import TablePlan
+from airflow_incload.sources.files.source import FileSource
 
 
 class Outcome(NamedTuple):
@@ -34,17 +36,25 @@ def _flow(plan: TablePlan, window: Window | None = None) -> StreamConfig:
 
 def table_load(plan: TablePlan, window: Window | None = None) -> TableLoad:
     """Under the name that its task has where each table has its own, so that either can take over from the other."""
-    transform = _imported(plan.block.transform) if isinstance(plan.block.transform, str) else plan.block.transform
+    transform = imported(given, "transform") if isinstance(given := plan.block.transform, str) else given
     return TableLoad(_flow(plan, window), plan.options, transform, plan.name, f"{plan.group}.load")
 
 
-def _imported(path: str) -> Any:
+def why_no_backfill(source: Source, reads_everything: bool) -> str | None:
+    if isinstance(source, FileSource):
+        return "files are not read by a range"
+    if not any(getattr(each, "cursor", None) for each in (source, getattr(source, "parent", None))):
+        return "it has no cursor"
+    return "each run replaces it whole" if reads_everything else None
+
+
+def imported(path: str, what: str) -> Any:
     try:
         function = pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise ConfigError(f"The transform {path} cannot be imported: {error}.") from None
+        raise ConfigError(f"The {what} {path} cannot be imported: {error}.") from None
     if not callable(function):
-        raise ConfigError(f"The transform {path} is not a function.")
+        raise ConfigError(f"The {what} {path} is not a function.")
     return function
 
 

@@ -1,53 +1,79 @@
-"""The few of Airflow's template variables that have a meaning outside it."""
+"""Fills in the templates among a table's values, with Airflow's context or with the little that the command knows."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.ports import Connector
 from airflow_incload.core.run import Run
+from airflow_incload.pipeline.model import MatchedTable
 from airflow_incload.pipeline.plan import TablePlan
 
-P = TypeVar("P", bound=Connector)
+C = TypeVar("C", bound=Connector)
+RenderText = Callable[[str], Any]
 
 
-def rendered(plan: TablePlan, run: Run) -> TablePlan:
-    options = plan.options.rendered(lambda text: _render(text, run))
-    return replace(plan, source=_place(plan.source, run), target=_place(plan.target, run), options=options)
+def is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
-def _place(place: P, run: Run) -> P:
-    place = copy.copy(place)
-    vars(place).update({name: _render(getattr(place, name), run) for name in place.template_fields})
-    return place
+def rendered(plan: TablePlan, render: RenderText) -> TablePlan:
+    is_matched, block = isinstance(plan.entry, MatchedTable), plan.block
+    changes = {"stream": _render(block.stream, render)}
+    if block.retention:
+        changes["retention"] = block.retention.model_copy(update={"column": _render(block.retention.column, render)})
+    return replace(
+        plan,
+        layers=plan.layers.without(**changes),
+        source=_connector(plan.source, render, {"table", *plan.entry.source} if is_matched else ()),
+        target=_connector(plan.target, render, {"table"} if is_matched else ()),
+        options=plan.options.rendered(lambda value: _render(value, render)),
+    )
 
 
-def _render(value: Any, run: Run) -> Any:
+def _connector(connector: C, render: RenderText, literal: Collection[str] = ()) -> C:
+    connector = copy.copy(connector)
+    names = [name for name in connector.template_fields if name not in literal]
+    vars(connector).update({name: _render(getattr(connector, name), render) for name in names})
+    return connector
+
+
+def _render(value: Any, render: RenderText) -> Any:
     if isinstance(value, Connector):
-        return _place(value, run)
+        return _connector(value, render)
     if isinstance(value, dict):
-        return {key: _render(item, run) for key, item in value.items()}
+        return {key: _render(item, render) for key, item in value.items()}
     if isinstance(value, list):
-        return [_render(item, run) for item in value]
-    if not isinstance(value, str) or "{{" not in value:
-        return value
-    from jinja2 import StrictUndefined, TemplateError
-    from jinja2.sandbox import SandboxedEnvironment
+        return [_render(item, render) for item in value]
+    return render(value) if isinstance(value, str) else value
 
+
+def outside_airflow(run: Run) -> RenderText:
+    """The few of Airflow's template variables that have a meaning without it."""
     at = run.started_at
     known = {
         "ds": f"{at:%Y-%m-%d}",
         "ds_nodash": f"{at:%Y%m%d}",
         "ts": at.isoformat(),
         "ts_nodash": f"{at:%Y%m%dT%H%M%S}",
+        "run_id": run.caller.run_id,
     }
-    known["run_id"] = run.caller.run_id
-    try:
-        return SandboxedEnvironment(undefined=StrictUndefined).from_string(value).render(known)
-    except TemplateError as error:
-        raise ConfigError(
-            f"A template cannot be rendered: {error}. Outside Airflow there are {', '.join(known)}."
-        ) from None
+
+    def render(text: str) -> str:
+        if not is_template(text):
+            return text
+        from jinja2 import StrictUndefined, TemplateError
+        from jinja2.sandbox import SandboxedEnvironment
+
+        try:
+            return SandboxedEnvironment(undefined=StrictUndefined).from_string(text).render(known)
+        except TemplateError as error:
+            raise ConfigError(
+                f"A template cannot be rendered: {error}. Outside Airflow there are {', '.join(known)}."
+            ) from None
+
+    return render

@@ -84,6 +84,10 @@ class DuckDBCatalog(Catalog):
             else:
                 log.warning("The sequence %s stays below the loaded %s: DuckDB 1 cannot jump.", sequence, top)
 
+    def indexed_columns(self, table: Table) -> set[str]:
+        """DuckDB keeps the lowest and highest value of every column in each row group, and reads ranges by those."""
+        return set(self._listed("column_name", "duckdb_columns()", TableName(table.name, table.schema)))
+
     def add_index(self, table: Table, names: Sequence[str]) -> None:
         """Joins and ranges do not use DuckDB's indexes, which would only stand in the way of ALTER."""
 

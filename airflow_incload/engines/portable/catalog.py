@@ -43,6 +43,13 @@ class PortableCatalog(Catalog):
             )
             return Schema(columns, tuple(inspector.get_pk_constraint(name.name, name.schema)["constrained_columns"]))
 
+    def indexed_columns(self, table: Table) -> set[str]:
+        with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
+            inspector = sa.inspect(self.sql.driver)
+            key = inspector.get_pk_constraint(table.name, table.schema)["constrained_columns"]
+            indexes = [index["column_names"] for index in inspector.get_indexes(table.name, table.schema)]
+        return {names[0] for names in (key, *indexes) if names and names[0]}
+
     def describe_query(self, query: Sql) -> list[Column]:
         """DB-API has no portable names for types, so the first rows tell them."""
         result = self.sql.cursor(sa.select(sa.text("*")).select_from(statements.subquery(query, "q", [])).limit(1000))

@@ -157,6 +157,11 @@ class PostgresCatalog(Catalog):
             for plain, text, where in rows
         ]
 
+    def indexed_columns(self, table: Table) -> set[str]:
+        first = "pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]"
+        usable = f"SELECT attname FROM {first} WHERE indisvalid AND indpred IS NULL AND indrelid = "
+        return {name for (name,) in self.sql.rows(Sql(usable, self._name(table), "::regclass"))}
+
     def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
         denied = []
         for name, sequence, allowed in self.sql.rows(Sql(_SEQUENCES, self._name(table), "::regclass")):

@@ -199,7 +199,7 @@ tables:
           paging: {{type: token, path: meta.next, param: after}}
         paging: {{type: token, path: next, param: from}}
 """)
-    rows = read(rendered(load_pipeline(path).tables[0], jobs.run("r1")).source)
+    rows = read(rendered(load_pipeline(path).tables[0], outside_airflow(jobs.run("r1"))).source)
     assert (len(rows), rows[0]["parent_updated_at"], api.seen[0].query) == (
         5,
         at(10).replace(tzinfo=UTC),
