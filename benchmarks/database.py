@@ -26,7 +26,11 @@ class DatabaseLoader(Loader):
         if self.name.startswith("dlt"):
             return super().command()
         tables = [{"name": name} for name in self.names] if "listed" in self.name else ["*"]
-        pipeline = {"name": "bench", "source": {"url": self.source}, "target": {"url": self.target.url, "schema": "loaded"}}
+        pipeline = {
+            "name": "bench",
+            "source": {"url": self.source},
+            "target": {"url": self.target.url, "schema": "loaded"},
+        }
         (file := self.folder / "pipeline.yaml").write_text(
             json.dumps(pipeline | {"defaults": {"replication_key": "updated_at"}, "tables": tables})
         )
@@ -47,7 +51,9 @@ def measure(server, folder, arguments, names, count, repeats):
     for _ in range(repeats):
         source = Db("postgres", folder, server)
         for_each(source, tables, workload.fill(ROWS)[1:])
-        loaders = [DatabaseLoader(name, source.url, Db("postgres", folder, server), folder, arguments.peers) for name in names]
+        loaders = [
+            DatabaseLoader(name, source.url, Db("postgres", folder, server), folder, arguments.peers) for name in names
+        ]
         for phase in PHASES:
             if phase == PHASES[-1]:
                 for_each(source, tables[:: count // CHANGED], workload.change(ROWS, CHANGES))

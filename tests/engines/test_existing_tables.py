@@ -112,8 +112,8 @@ def test_widening_keeps_a_columns_default(jobs, new_db):
         assert warehouse.rows("t") == [(1, 1), (2, 7)]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_within_one_database_no_row_passes_through_the_worker(jobs, shop, source):
+@pytest.mark.parametrize("engine", ["sqlite", "duckdb"])
+def test_within_one_file_no_row_passes_through_the_worker(jobs, shop, source):
     for minute in (200, 300):
         shop.insert("orders", (minute, "new", at(minute)))
         run = jobs.run()

@@ -120,9 +120,10 @@ def exotic(new_db):
     shop.sql(
         f"create table t (id int primary key, {', '.join(f'{name} {type_}' for name, (type_, _) in EXOTIC.items())})"
     )
-    shop.sql(
-        f"insert into t values (1, {', '.join(value for _, value in EXOTIC.values())})", "insert into t values (2)"
-    )
+    values = ", ".join(value for _, value in EXOTIC.values())
+    if int(shop.one("show server_version_num")) < 140000:  # whose numbers are all finite
+        values = values.replace("-Infinity", "-1e400")
+    shop.sql(f"insert into t values (1, {values})", "insert into t values (2)")
     return shop
 
 
