@@ -7,7 +7,7 @@ from airflow_incload import Append, HttpSource
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import ConfigError, DataError, TransientError
 from airflow_incload.pipeline.plan import load_pipeline
-from airflow_incload.pipeline.templates import rendered
+from airflow_incload.pipeline.templates import outside_airflow, rendered
 from tests.support.databases import at
 
 TOKEN = {"type": "token", "path": "next", "param": "from"}
