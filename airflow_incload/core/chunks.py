@@ -28,16 +28,17 @@ def split(chunks: Chunks) -> Iterator[pa.RecordBatch]:
             yield from split([chunk[: chunk.num_rows // 2], chunk[chunk.num_rows // 2 :]])
 
 
-def joined(chunks: Chunks, size: int = CHUNK_BYTES) -> Iterator[pa.RecordBatch]:
-    """Join neighbours of equal types for as long as they stay within ``size``."""
+def joined(chunks: Chunks) -> Iterator[pa.RecordBatch]:
+    """Join neighbours of equal types for as long as they stay within ``CHUNK_BYTES``."""
     waiting: list[pa.RecordBatch] = []
     held = 0
     for chunk in chunks:
-        if waiting and (held + chunk.nbytes > size or chunk.schema != waiting[0].schema):
+        own = chunk.nbytes
+        if waiting and (held + own > CHUNK_BYTES or chunk.schema != waiting[0].schema):
             yield _one(waiting)
             waiting, held = [], 0
         waiting.append(chunk)
-        held += chunk.nbytes
+        held += own
     if waiting:
         yield _one(waiting)
 

@@ -21,12 +21,12 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.connection import Connection, Statement
-from airflow_incload.engines.duckdb import updates
+from airflow_incload.engines.duckdb import sizes, updates
 from airflow_incload.engines.duckdb.settings import Settings
 from airflow_incload.engines.urls import database_file
 
 T = TypeVar("T")
-_BATCH_ROWS = 512
+_FEW_ROWS = 64
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded|failed to offload data block")
 _OUT_OF_MEMORY = re.compile("Out of Memory Error|failed to (pin block|allocate data)|could not allocate block")
 # The file's lock keeps other processes out. These keep this process's threads in line.
@@ -136,9 +136,10 @@ class DuckDBConnection(Connection):
             return self.driver.execute(sql, parameters)
 
     def batches(self, sql: str, parameters: Any = None) -> Iterator[pa.RecordBatch]:
-        """A query's rows as it gives them, a few at a time, since they may be wide."""
+        """A query's rows as it gives them, or a few at a time once they have proved wide."""
+        rows = sizes.VECTOR_ROWS if self._memory in (None, self.default_memory) else _FEW_ROWS
         with self.errors(sql):
-            reader = self.driver.sql(sql, params=parameters).to_arrow_reader(_BATCH_ROWS)
+            reader = self.driver.sql(sql, params=parameters).to_arrow_reader(rows)
             try:
                 yield from reader
             except (OSError, pa.ArrowException) as error:  # DuckDB's errors, as Arrow passes them on
