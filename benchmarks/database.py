@@ -18,6 +18,7 @@ from tests.support import servers
 from tests.support.databases import Db
 
 TABLES, ROWS, CHANGED, CHANGES = 200, 1000, 20, 100
+SETTINGS = {"max_connections": 400}  # dlt opens one for each table
 PHASES = ("first load", "nothing new", f"{CHANGED} tables changed")
 
 
@@ -81,7 +82,9 @@ def main():
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(prefix="incload-bench-") as folder,
-        servers.running(servers.Postgres, durable=True) as server,
+        servers.running(
+            servers.Postgres, durable=True, settings={"max_connections": 400}
+        ) as server,  # dlt opens one for each table
     ):
         names = ["incload", "incload, tables listed", "dlt pyarrow"] if "peers" in arguments.only else ["incload"]
         results, connections = measure(server, Path(folder), arguments, names, TABLES, arguments.repeats)

@@ -133,6 +133,10 @@ class Reader(ABC):
     def read(self, position: Position) -> Extraction:
         """Every row that is new or changed since ``position``. Some may have been read before."""
 
+    def unchanged_since(self, state: StreamState) -> Reading | None:
+        """The facts of a read with no rows, if a few cheap questions prove that ``read`` would give just that."""
+        return None
+
     def get_ready(self, position: Position | None) -> None:  # noqa: B027
         """Do the first part of a read from there, or with None of ``read_all``, so that readers can wait together."""
 
@@ -275,6 +279,10 @@ class TargetSession(ABC):
 
     @abstractmethod
     def status(self, stream: Stream) -> StreamStatus: ...
+
+    @abstractmethod
+    def idle_result(self, status: StreamStatus, options: LoadOptions, source: Reader) -> LoadResult | None:
+        """The result of a load that is sure to change nothing, so that it need not be made."""
 
     @abstractmethod
     def keys(self) -> Sequence[str]:

@@ -19,6 +19,11 @@ from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.statements import Query, Sql, Table
 
 
+def as_records(chunks: Chunks, columns: Sequence[Column]) -> list[dict[str, Any]]:
+    rows = (row for chunk in chunks for row in zip(*map(to_python, chunk.columns), strict=True))
+    return [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
+
+
 class Bulk(ABC):
     def __init__(self, sql: Connection, dialect: Dialect) -> None:
         self.sql, self.dialect = sql, dialect
@@ -50,9 +55,7 @@ class Bulk(ABC):
 
     def records(self, query: Query, columns: Sequence[Column]) -> list[dict[str, Any]]:
         """A small result, with values that are typed alike on every engine."""
-        chunks = self.read(query, columns)
-        rows = (row for chunk in chunks for row in zip(*map(to_python, chunk.columns), strict=True))
-        return [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
+        return as_records(self.read(query, columns), columns)
 
     @abstractmethod
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:

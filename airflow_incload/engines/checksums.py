@@ -7,13 +7,12 @@ compared exactly, so the cost is time and never a wrong answer.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 
 import sqlalchemy as sa
 
 from airflow_incload.core.schema import ColumnType, Kind
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.statements import Expr, Query, Sql, nested
+from airflow_incload.engines.statements import Expr, Query, Sql, case, nested
 
 RANGES = 16_384
 Cell = tuple[Expr, ColumnType, Kind]
@@ -24,12 +23,8 @@ _FREE_FORM = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER)
 
 
 def checksum(db: Database, cells: Sequence[Cell]) -> Expr:
-    parts: list[Expr] = [sa.func.coalesce(_as_text(db, *cell), Sql("'-'"), type_=sa.Text) for cell in cells]
-    return db.dialect.hash(nested(parts or [Sql("''")], _joined))
-
-
-def _joined(parts: Sequence[Expr]) -> Expr:
-    return reduce(lambda text, part: text.concat(Sql("'|'")).concat(part), parts)
+    parts: list[Expr] = [Sql("coalesce(", _as_text(db, *cell), ", '-')") for cell in cells]
+    return db.dialect.hash(nested(parts or [Sql("''")], db.dialect.joined))
 
 
 def _as_text(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
@@ -37,7 +32,7 @@ def _as_text(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
     if kind in _FREE_FORM:  # it could hold the separator
         return db.dialect.as_text(db.dialect.hash(text), ColumnType(Kind.INTEGER))
     if kind is Kind.FLOAT:  # the zeros of an exponent count, and engines write it in their own ways
-        return sa.case((text.like(Sql("'%.0'")), db.dialect.without_trailing_zeros(text)), else_=text)
+        return case(Sql(text, " LIKE '%.0'"), db.dialect.without_trailing_zeros(text), text)
     return db.dialect.without_trailing_zeros(text) if kind in _FRACTIONS else text
 
 

@@ -110,7 +110,9 @@ class Connection(ABC):
             raise type(ours)(message) from None
 
     def compile(self, statement: Statement) -> tuple[str, Any]:
-        sql, values = compiled(Sql(statement) if isinstance(statement, str) else statement, self.compiler)
+        if isinstance(statement, str):
+            return statement if self.compiler.paramstyle == "qmark" else statement.replace("%", "%%"), []
+        sql, values = compiled(statement, self.compiler)
         return sql, [self._adapt(value) for value in values]
 
     def _adapt(self, value: Any) -> Any:

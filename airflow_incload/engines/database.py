@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -37,6 +38,8 @@ class Database:
         _, dialect, catalog, bulk = self.parts
         self.sql, self.run, self.dialect = sql, sql.run, dialect(sql)
         self.catalog, self.bulk = catalog(sql, self.dialect), bulk(sql, self.dialect)
+        self.known_tables = defaultdict[str | None, set[str]](set)
+        """By schema, tables of our own that have been seen on this connection."""
 
     @classmethod
     @contextmanager

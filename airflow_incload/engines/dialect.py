@@ -15,7 +15,7 @@ from airflow_incload.core.fit import Misfits, Refusals
 from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import Connection
-from airflow_incload.engines.statements import Expr, Query, Sql, bind
+from airflow_incload.engines.statements import Expr, Query, Sql, bind, case
 
 
 class Dialect(ABC):
@@ -104,10 +104,17 @@ class Dialect(ABC):
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:
         """A value as text: bytes in capital hex, booleans as digits, times in UTC with no zone."""
         plain = {Kind.BOOLEAN: "integer", Kind.FLOAT: "double precision", Kind.TIMESTAMPTZ: "timestamp"}
-        return sa.cast(Sql("CAST(", value, f" AS {plain[type_.kind]})") if type_.kind in plain else value, sa.Text)
+        return self._cast_to_text(Sql("CAST(", value, f" AS {plain[type_.kind]})") if type_.kind in plain else value)
+
+    def _cast_to_text(self, value: Expr) -> Expr:
+        return Sql("CAST(", value, " AS TEXT)")
 
     def without_trailing_zeros(self, text: Expr) -> Expr:
-        return sa.case((text.like(Sql("'%.%'")), Sql("rtrim(rtrim(", text, ", '0'), '.')")), else_=text)
+        return case(Sql(text, " LIKE '%.%'"), Sql("rtrim(rtrim(", text, ", '0'), '.')"), text)
+
+    def joined(self, texts: Sequence[Expr]) -> Expr:
+        """With a bar between them."""
+        return Sql(texts[0], *(part for text in texts[1:] for part in (" || '|' || ", text)))
 
     def hash(self, text: Expr) -> Expr:
         """The first 40 bits of the SHA-256 of the text in UTF-8, as an integer. MySQL 9.6 and FIPS mode lack MD5."""

@@ -28,7 +28,10 @@ class Sql(Executable, ColumnElement[Any]):
     inherit_cache = False
 
     def __init__(self, *parts: str | ClauseElement) -> None:
-        self.parts = parts
+        # Flat, since each level of nesting takes far longer to compile than its text does.
+        self.parts: list[str | ClauseElement] = [
+            each for part in parts for each in (part.parts if isinstance(part, Sql) else [part])
+        ]
 
     @property
     def _from_objects(self) -> list[sa.FromClause]:
@@ -111,6 +114,10 @@ def nested(parts: Sequence[Expr], join: Callable[[Sequence[Expr]], Expr]) -> Exp
     if len(parts) <= 50:
         return join(parts)
     return nested([Sql("(", join(parts[at : at + 50]), ")") for at in range(0, len(parts), 50)], join)
+
+
+def case(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    return Sql("CASE WHEN ", condition, " THEN ", then, " ELSE ", otherwise, " END")
 
 
 def flag(condition: Expr) -> Expr:

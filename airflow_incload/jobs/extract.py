@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from airflow_incload.core.batch import Batch, Chunks, Extraction, Header
@@ -13,6 +14,7 @@ from airflow_incload.core.cursor import Window
 from airflow_incload.core.facts import Origin
 from airflow_incload.core.ports import Reader, Source, StreamStatus, Target, TargetSession
 from airflow_incload.core.prefetch import prefetched
+from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log, new_id
 from airflow_incload.core.watermark import Checkpoint, Position, Start, Stream, choose_start, digest
 from airflow_incload.jobs import checkpoints, without_target
@@ -30,7 +32,7 @@ class StreamConfig:
     window: Window | None = None
     """Set for a backfill."""
 
-    @property
+    @cached_property
     def stream(self) -> Stream:
         return Stream.between(self.source.identity(), self.target.identity() if self.target else None, self.name)
 
@@ -44,6 +46,9 @@ class OpenStream:
     start: Start
     checkpoint: Checkpoint | None = None
     recognised: tuple[str, ...] = ()
+    status: StreamStatus | None = None
+    idle: LoadResult | None = None
+    """Set once it is known that there is nothing to load."""
 
 
 @contextmanager
@@ -65,7 +70,8 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
     state = status.state
 
     def find_late(keys: Extraction) -> list[Any] | None:
-        with nullcontext(session) if session else target.open(run, writable=False) as current:
+        is_free = session and not run.connections  # a shared one may be in the middle of other tables' commit
+        with nullcontext(session) if session and is_free else target.open(run, writable=False) as current:
             return current.find_late(state, keys) if state else None
 
     with config.source.open(run) as reader:
@@ -73,7 +79,7 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
         reader.destination = replace(status.destination, find_late=find_late if can_compare else None, **known)
         recognised = _recognised(reader, status)
         start = choose_start(state, checkpoint, reader.definition, status.loss)
-        yield OpenStream(config, reader, _unless_doubted(start, reader), checkpoint, recognised)
+        yield OpenStream(config, reader, _unless_doubted(start, reader), checkpoint, recognised, status)
 
 
 def _unless_doubted(start: Start, reader: Reader) -> Start:
@@ -113,13 +119,17 @@ def begin(run: Run, opened: OpenStream, everything: bool = False) -> Batch:
         start,
         extraction.schema,
         extraction.reading,
-        idempotency_key=digest(stream.name, run.caller, length=32),
+        idempotency_key=idempotency_key(run, stream),
         window=config.window,
         origin=origin,
         recognised=opened.recognised,
         dataset=reader.dataset or config.source.dataset(run.services),
     )
     return Batch(header, extraction.chunks)
+
+
+def idempotency_key(run: Run, stream: Stream) -> str:
+    return digest(stream.name, run.caller, length=32)
 
 
 def log_hold(header: Header) -> None:

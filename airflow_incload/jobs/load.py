@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -16,11 +16,11 @@ from airflow_incload.core.ports import Source, Target, TargetSession
 from airflow_incload.core.registry import rebuild
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
-from airflow_incload.core.watermark import Stream
+from airflow_incload.core.watermark import Start, Stream
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.attempts import patiently
-from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, log_hold, opened
+from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, idempotency_key, log_hold, opened
 from airflow_incload.jobs.staging import Manifest, Staging
 
 
@@ -48,16 +48,20 @@ class TableLoad:
         finally:
             run.caller = run.task
 
-    def opened(self, run: Run, session: TargetSession | None = None) -> AbstractContextManager[OpenStream]:
+    @contextmanager
+    def opened(self, run: Run, session: TargetSession) -> Iterator[OpenStream]:
         # What a transform makes of the rows says nothing of the source's types.
         untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if self.transform else {}
-        return opened(run, self.config, session, mode=self.options.mode, **untyped)
+        with opened(run, self.config, session, mode=self.options.mode, **untyped) as stream:
+            goes_on = not (self.transform or self.config.window or stream.start.note or stream.recognised)
+            idle = (
+                session.idle_result(stream.status, self.options, stream.reader) if stream.status and goes_on else None
+            )
+            yield replace(stream, idle=idle and replace(idle, source=stream.reader.dataset))
 
-    def get_ready(self, run: Run, stack: ExitStack) -> OpenStream:
-        stream = stack.enter_context(self.opened(run))
+    def get_ready(self, stream: OpenStream) -> None:
         if not self.config.window:
             stream.reader.get_ready(None if self.options.mode.reads_everything else stream.start.position)
-        return stream
 
     def begin(self, run: Run, stream: OpenStream) -> Batch:
         batch = begin(run, stream, self.options.mode.reads_everything)
@@ -78,17 +82,19 @@ def load_source(
     """Extract and load in one stream, with no files in between. ``ready`` is from ``TableLoad.get_ready``."""
     load, began, tries = TableLoad(config, options, transform), time.monotonic(), count()
 
-    def attempt() -> tuple[Header, LoadResult]:
+    def attempt() -> tuple[Header | Start, LoadResult]:
         with load.target.open(run) as session:
             if is_retry := next(tries):  # it gave way, most likely to another load
                 session.wait_for_turn()
             with nullcontext(ready) if ready and not is_retry else load.opened(run, session) as stream:
+                if stream.idle:
+                    return stream.start, stream.idle
                 batch = load.begin(run, stream)
                 return batch.header, session.load(batch, options, stream.reader)
 
     with failure_recorded(run, [(load.target, config.stream)]):
-        header, result = patiently(run, config.stream.name, attempt)
-    return finish(run, header, replace(result, seconds=time.monotonic() - began))
+        read, result = patiently(run, config.stream.name, attempt)
+    return finish(run, read, replace(result, seconds=time.monotonic() - began))
 
 
 def load_staged(
@@ -122,14 +128,18 @@ def _source_of(header: Header) -> Source:
     return source
 
 
-def finish(run: Run, header: Header, result: LoadResult) -> LoadResult:
-    repeats = not result.counts.changed and result.state.changed_by == header.idempotency_key
-    result = replace(result, source=header.dataset, repeats=repeats)
+def finish(run: Run, read: Header | Start, result: LoadResult) -> LoadResult:
+    """``read`` is only a start where there was nothing to read."""
+    header, start = (read, read.start) if isinstance(read, Header) else (None, read)
+    key = header.idempotency_key if header else idempotency_key(run, result.state.stream)
+    repeats = not result.counts.changed and result.state.changed_by == key
+    result = replace(result, source=header.dataset if header else result.source, repeats=repeats)
     log.info("%s", result)
     for note in result.notes:
         log.info("%s: %s", result.table, note)
-    log_hold(header)
-    checkpoints.publish(run, header.start, result)
+    if header:
+        log_hold(header)
+    checkpoints.publish(run, start, result)
     return result
 
 

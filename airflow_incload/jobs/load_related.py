@@ -12,6 +12,7 @@ from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Start
 from airflow_incload.engines.survey import ForeignKey
 from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream
@@ -31,7 +32,11 @@ def load_related(
             loaded, postponed = patiently(
                 run, loads[0].config.stream.name, lambda: _attempt(run, loads, keys, next(given, [None] * len(loads)))
             )
-        return [finish(run, header, result) for header, result in loaded], postponed
+        results = []
+        for load, (read, result) in zip(loads, loaded, strict=True):
+            with load.as_caller(run):
+                results.append(finish(run, read, result))
+        return results, postponed
 
     results, postponed = commit()
     while postponed:
@@ -45,16 +50,27 @@ def _added_up(first: LoadResult, then: LoadResult) -> LoadResult:
     return replace(first, counts=first.counts.plus(**more), state=then.state)
 
 
+def open_together(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> list[OpenStream]:
+    """Ready to be read, unless none of them has anything to load."""
+    streams = []
+    for load in loads:
+        with _turn_of(run, load, loads), load.target.open(run) as session:
+            streams.append(stack.enter_context(load.opened(run, session)))
+    for load, stream in zip(loads, streams, strict=True) if not all(each.idle for each in streams) else ():
+        with _turn_of(run, load, loads):
+            load.get_ready(stream)
+    return streams
+
+
 def _attempt(
     run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey], ready: Sequence[OpenStream | None]
-) -> tuple[list[tuple[Header, LoadResult]], int]:
+) -> tuple[Sequence[tuple[Header | Start, LoadResult]], int]:
     """Also says how many deletes are left for another commit."""
     with ExitStack() as stack:
         sessions = [stack.enter_context(cast("SqlTarget", load.target).open(run)) for load in loads]
-        streams = []
-        for load, stream in zip(loads, ready, strict=True):
-            with _turn_of(run, load, loads):
-                streams.append(stream or load.get_ready(run, stack))
+        streams = list(filter(None, ready)) or open_together(run, loads, stack)
+        if all(stream.idle for stream in streams):
+            return [(stream.start, stream.idle) for stream in streams if stream.idle], 0
         for stream in streams:
             stream.reader.wait_for_writers()
         related = RelatedLoads([session.table for session in sessions], keys)

@@ -15,7 +15,7 @@ from airflow_incload.jobs.attempts import full_disk_named
 from airflow_incload.jobs.extract import OpenStream
 from airflow_incload.jobs.groups import Group, groups_of
 from airflow_incload.jobs.load import TableLoad, load_source
-from airflow_incload.jobs.load_related import load_related
+from airflow_incload.jobs.load_related import load_related, open_together
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
 
@@ -93,7 +93,7 @@ def _get_ready(
             with ExitStack() as remembered:
                 _remember(run, [loads[place] for group in groups for place in group.members], remembered)
                 for group in groups:
-                    ready |= {place: _opened(run, loads[place], opened) for place in group.members}
+                    ready |= _opened(run, loads, group, opened)
                     done += 1
             return ready
         except Exception:
@@ -124,8 +124,7 @@ def _remember(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> None:
         stack.enter_context(stack.enter_context(end.connect(run, writable=writable)).catalog.remembering(tables))
 
 
-def _opened(run: Run, load: TableLoad, stack: ExitStack) -> OpenStream | None:
-    if not isinstance(load.config.source, SqlSource):
-        return None
-    with load.as_caller(run):
-        return load.get_ready(run, stack)
+def _opened(run: Run, loads: Sequence[TableLoad], group: Group, stack: ExitStack) -> dict[int, OpenStream | None]:
+    if not all(isinstance(loads[place].config.source, SqlSource) for place in group.members):
+        return dict.fromkeys(group.members)
+    return dict(zip(group.members, open_together(run, [loads[place] for place in group.members], stack), strict=True))

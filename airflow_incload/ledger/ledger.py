@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -44,10 +45,10 @@ class Ledger:
         self.schema = db.catalog.resolve(TableName(STREAMS.name, schema)).schema if schema else table.schema
         # Without the schema where it can be, so that a backup restored under another name still matches.
         self.target_table = table.name if self.schema == table.schema else str(table)
-        self._present: set[str] = set()
+        self._present = db.known_tables[self.schema]
 
     def table(self, which: LedgerTable) -> Table:
-        return statements.table(TableName(which.name, self.schema), [*which.columns, "format"])
+        return _table(which, self.schema)
 
     def columns(self, which: LedgerTable) -> list[Column]:
         columns = []
@@ -228,6 +229,11 @@ class Ledger:
                 else self.db.sql.execute(sa.delete(table).where(*old))
             )
         return pruned
+
+
+@lru_cache(maxsize=256)
+def _table(which: LedgerTable, schema: str | None) -> Table:
+    return statements.table(TableName(which.name, schema), which.with_format)
 
 
 def as_stored(moment: datetime) -> datetime:

@@ -13,7 +13,7 @@ from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.mysql import inserts, types
 from airflow_incload.engines.mysql.connection import MySQLConnection
-from airflow_incload.engines.statements import Expr, Sql
+from airflow_incload.engines.statements import Expr, Sql, case
 
 STRINGS = (Kind.TEXT, Kind.JSON, Kind.OTHER)
 
@@ -81,7 +81,10 @@ class MySQLDialect(Dialect):
 
     def without_trailing_zeros(self, text: Expr) -> Expr:
         trimmed = Sql("TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM ", text, "))")
-        return sa.case((text.like(Sql("'%.%'")), trimmed), else_=text)
+        return case(Sql(text, " LIKE '%.%'"), trimmed, text)
+
+    def joined(self, texts: Sequence[Expr]) -> Expr:
+        return Sql("CONCAT(", texts[0], *(part for text in texts[1:] for part in (", '|', ", text)), ")")
 
     def hash(self, text: Expr) -> Expr:
         return Sql("CAST(CONV(SUBSTR(SHA2(", text, ", 256), 1, 10), 16, 10) AS UNSIGNED)")

@@ -24,6 +24,9 @@ _LOOKALIKES = (("a", "A"), ("a", "a "), ("e", "é"))
 
 
 class PortableDialect(Dialect):
+    def _cast_to_text(self, value: Expr) -> Expr:
+        return sa.cast(value, sa.Text)
+
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
         stored = types.parse(types.declared(type_, self.sql.compiler, index_width), self.sql.compiler)
         if stored.kind is Kind.TEXT and index_width and self._exact_text is None:

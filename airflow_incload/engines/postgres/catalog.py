@@ -123,11 +123,16 @@ class PostgresCatalog(Catalog):
 
     def add_key(self, table: Table, key: Sequence[str]) -> None:
         super().add_key(table, key)
-        self.sql.execute(Sql("ALTER TABLE ", table, " REPLICA IDENTITY DEFAULT"))
+        if self._has_publications:
+            self.sql.execute(Sql("ALTER TABLE ", table, " REPLICA IDENTITY DEFAULT"))
+
+    @cached_property
+    def _has_publications(self) -> bool:
+        return bool(self.sql.ask("SELECT FROM pg_publication LIMIT 1"))
 
     def _name_rows(self, table: Table) -> None:
         name = self._quoted(table)
-        if (keyless := self.sql.ask(_KEYLESS, name)) and self.sql.ask(_IS_PUBLISHED, name):
+        if self._has_publications and (keyless := self.sql.ask(_KEYLESS, name)) and self.sql.ask(_IS_PUBLISHED, name):
             for (part,) in keyless:
                 self.sql.execute(f"ALTER TABLE {part} REPLICA IDENTITY FULL")
 

@@ -14,7 +14,7 @@ from airflow_incload.core.modes import LOAD_NUMBER
 from airflow_incload.core.schema import MOMENTS, NUMBERS
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import statements
-from airflow_incload.engines.statements import Expr, Query, bind
+from airflow_incload.engines.statements import Expr, Query, Sql, bind
 from airflow_incload.sources.sql.relation import Relation
 
 
@@ -79,7 +79,19 @@ class CursorColumn:
         return self.cursor.parse(value, f"A value of {self.column.name}") if is_finite else value
 
     def null_count(self) -> int:
-        return int(self.db.sql.scalar(statements.count(self.relation.rows, *self.relation.filters, self.is_null)))
+        return int(self.db.sql.scalar(self._counting_nulls()))
+
+    def _counting_nulls(self) -> Query:
+        return statements.count(self.relation.rows, *self.relation.filters, self.is_null)
+
+    def stands_at(self, watermark: Any) -> tuple[bool, int]:
+        """Whether it is the highest cursor of all, and ``null_count``."""
+        reached, passed = (
+            self.relation.select([self.column.name], test) for test in (self.at_least(watermark), self.above(watermark))
+        )
+        query = Sql("SELECT EXISTS (", reached, "), EXISTS (", passed, "), (", self._counting_nulls(), ")")
+        [(is_reached, is_passed, nulls)] = self.db.sql.rows(query)
+        return bool(is_reached and not is_passed), int(nulls)
 
     def boundary(self, watermark: Any) -> str:
         """The rows that a read from the watermark sees again, in brief: those up to it, and those with no cursor."""

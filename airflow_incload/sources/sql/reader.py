@@ -98,6 +98,29 @@ class SqlReader(Reader):
     def read_all(self) -> Extraction:
         return self._read(Position(), None)
 
+    def unchanged_since(self, state: StreamState) -> Reading | None:
+        column, position, relation = self.column, state.position, self.relation
+        is_plain = not (position.held or position.rewound or relation.uses_last_run or state.transformed)
+        if not (column and is_plain and self.db.can.checksums and position.source_state.keys() == {"boundary"}):
+            return None
+        columns = {each.name: each.type for each in self.schema.columns}
+        if (state.columns, state.origin, bool(position.watched)) != (columns, self.origin, bool(self.horizon)):
+            return None
+        watermark = column.cursor.parse(position.watermark, "The watermark")
+        with self.snapshot():
+            reading = Reading(self.db.sql.now(), position, self.cursor, start=column.start(watermark, column.floor))
+            if any(each.due and each.due <= reading.read_at for each in position.watched):
+                return None
+            is_highest, reading.null_cursors = column.stands_at(watermark)
+            if not is_highest or self._has_changed_below(column, position):
+                return None
+        return replace(reading, range=f"{column.cursor.name} >= {reading.start}")
+
+    def _has_changed_below(self, column: CursorColumn, position: Position) -> bool:
+        return not self._has_same_boundary(column, position) or any(
+            summary_of(column, self.destination, latest.span) != latest.summary for latest in position.watched[-1:]
+        )
+
     def get_ready(self, position: Position | None) -> None:
         if outset := self._outset(position or Position(), self.scope.floor if position else None):
             self._ready = replace(outset, scan=self.db.look_ahead(outset.scan))
@@ -245,11 +268,7 @@ class SqlReader(Reader):
         ):
             return relation.exists(column.read_from(column.start(watermark, column.floor)))
         later = column.present(watermark, self.db.sql.now()).where(column.above(watermark))
-        if self.db.sql.exists(later.subquery("later")) or not self._has_same_boundary(column, position):
-            return True
-        return any(
-            summary_of(column, self.destination, latest.span) != latest.summary for latest in position.watched[-1:]
-        )
+        return self.db.sql.exists(later.subquery("later")) or self._has_changed_below(column, position)
 
     def split(self, chunks: Chunks, shards: int) -> list[Shard]:
         """By the key if there is one, since a row that changes then stays in its shard."""

@@ -13,7 +13,7 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import DedupeOn, LoadOptions
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.ports import DedupeResult, Destination, Reader, Retention, StreamStatus, TargetSession
-from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
+from airflow_incload.core.results import CompactResult, Counts, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Kind, Schema, TableName
 from airflow_incload.core.watermark import Dataset, Stream, StreamState
@@ -28,6 +28,7 @@ from airflow_incload.ledger.rejects import listed_rejects
 from airflow_incload.ledger.tables import EVENTS
 from airflow_incload.write import context
 from airflow_incload.write.context import TargetTable
+from airflow_incload.write.idle import is_settled
 from airflow_incload.write.load import load
 from airflow_incload.write.sentinels import SentinelCheck
 
@@ -47,7 +48,8 @@ class SqlSession(TargetSession):
         state, sentinels = others.pop(stream.name, None), SentinelCheck(self.db, self.name, schema)
         loss = sentinels.check(state)[1] if state else None
         appenders = [each for each in others.values() if each.appends and not each.retired]
-        is_recorded, is_empty = state.appends if state else bool(appenders), sentinels.is_empty()
+        is_recorded = state.appends if state else bool(appenders)
+        is_empty = not (state and state.stores_rows and state.sentinels and not loss) and sentinels.is_empty()
         destination = Destination(
             appenders=appenders,
             keys=self._table.keys,
@@ -68,7 +70,7 @@ class SqlSession(TargetSession):
     def _text_columns(self, schema: Schema, loaded: Mapping[str, Any]) -> frozenset[str]:
         """Without those in which an engine keeps what it has no type for, such as a very long decimal."""
         texts = {c.name.lower() for c in schema.columns if c.type.kind is Kind.TEXT and not c.type.inferred}
-        store = self.db.dialect.store_type
+        store, loaded = self.db.dialect.store_type, {name: t for name, t in loaded.items() if name.lower() in texts}
         stand_ins = {
             name.lower() for name, t in loaded.items() if t.kind is not Kind.TEXT and store(t).kind is Kind.TEXT
         }
@@ -83,6 +85,13 @@ class SqlSession(TargetSession):
             if not entry.is_corrected(state.stream.name):
                 rows[entry.id] = key if key and len(key) == len(state.keys) else fields
         return rows
+
+    def idle_result(self, status: StreamStatus, options: LoadOptions, source: Reader) -> LoadResult | None:
+        state = status.state
+        if not (state and is_settled(self._table, status, options) and (reading := source.unchanged_since(state))):
+            return None
+        counts = Counts(null_cursors=reading.null_cursors)
+        return LoadResult(self.name.name, reading.range, counts, state, 0, None, before=state, target=self.dataset)
 
     def keys(self) -> Sequence[str]:
         schema = self.db.catalog.describe(self.name)

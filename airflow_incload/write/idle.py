@@ -1,0 +1,27 @@
+"""Tells when a load with no rows would leave the table and the ledger just as they are."""
+
+from __future__ import annotations
+
+from airflow_incload.core.modes import LOAD_NUMBER, LoadOptions, mode_fields
+from airflow_incload.core.partition import IntoPartition
+from airflow_incload.core.ports import StreamStatus
+from airflow_incload.write.context import TargetTable
+
+
+def is_settled(target: TargetTable, status: StreamStatus, options: LoadOptions) -> bool:
+    """False wherever there is any doubt, since the load itself then finds out."""
+    state, mode, destination = status.state, options.mode, status.destination
+    if state is None or status.loss or status.others or destination.rejects or destination.wants_boundary:
+        return False
+    if (
+        options.deletes
+        or options.pre_sql
+        or options.post_sql
+        or mode.reads_everything
+        or isinstance(mode, IntoPartition)
+    ):
+        return False
+    asked = (mode.label, mode_fields(mode), None, target.exclusive, tuple(target.keys) or state.keys)
+    needed = {name.lower() for name in (*state.columns, *[LOAD_NUMBER] * target.track_changes)}
+    has_columns = needed <= {name.lower() for name in destination.columns}
+    return has_columns and asked == (state.mode, state.mode_fields, state.deletes, state.exclusive, state.keys)
