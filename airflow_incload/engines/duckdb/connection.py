@@ -119,9 +119,10 @@ class DuckDBConnection(Connection):
         message = str(error).partition("\n")[0]
         if "read-only" in message or "Permission denied" in message:
             return errors.PrivilegeError(f"{message}. It needs write access to {self.path}.")
-        if _FULL_DISK.search(message):
+        # A commit reports these two under other classes, and DuckDB 1 on a later line.
+        if _FULL_DISK.search(str(error)):
             return errors.TransientError(f"the disk is full. Free some space for {self.path}. {message}")
-        if _OUT_OF_MEMORY.search(message):  # which a commit reports under another class
+        if _OUT_OF_MEMORY.search(str(error)):
             kind = errors.PermanentError if self._sets_memory else errors.OutOfMemoryError
             return kind(f"{message}. {self.memory_advice}")
         if isinstance(error, duckdb.OperationalError | duckdb.InterruptException) and "not a valid" not in message:
