@@ -24,15 +24,18 @@ from airflow_incload import SqlSource, SqlTarget
 from airflow_incload.core.errors import TransientError
 from airflow_incload.core.run import Run, log
 from benchmarks.soak_loads import KINDS, OPEN_SECONDS, Checker, Kind, new_shop, write
-from tests.support import servers
+from benchmarks.soak_related import FamilyChecker, write_family
+from tests.support import family, servers
 from tests.support.databases import ENGINES, Db
 from tests.support.harness import Harness, LocalServices
 
 LANES = 4
 LOOKBACK = "1s"
 """The default of a minute would find every late commit by itself, and leave the fence untested."""
-FAULTS = ["lost", "doubled", "stale", "misrecorded", "crashes"]
-"""Misrecorded are the partition counts and the reject entries that disagree with the rows."""
+FAULTS = ["lost", "doubled", "stale", "misrecorded", "torn", "crashes"]
+"""Misrecorded are the partition counts and the reject entries that disagree with the rows.
+
+Torn are the parents that disagree with their children."""
 PROCESSES = multiprocessing.get_context("forkserver")
 log.setLevel("ERROR")  # nearly every load warns that its watermark is held
 
@@ -43,7 +46,7 @@ def preload():
     modules = [path.relative_to(package.parent).with_suffix("").parts for path in sorted(package.glob("*/**/*.py"))]
     unused = {"__init__", "bridge", "cli", "delta", "iceberg", "lake", "operators", "pipeline", "ui"}
     names = [".".join(parts) for parts in modules if unused.isdisjoint(parts)]
-    PROCESSES.set_forkserver_preload(["pandas", "tests.support.harness", "benchmarks.soak_loads", *names])
+    PROCESSES.set_forkserver_preload(["pandas", "tests.support.harness", "benchmarks.soak_related", *names])
 
 
 class Progress:
@@ -66,7 +69,7 @@ class WatchedRun(Run):
 
     def doing(self, activity):
         super().doing(activity)
-        tables = {kind.table for kind in KINDS}
+        tables = {*family.TABLES, *(kind.table for kind in KINDS)}
         words = takewhile(lambda word: word not in tables and not set(word) & set(".0123456789"), activity.split())
         self.watcher.enter(" ".join(words))
 
@@ -115,6 +118,13 @@ class Loader(Harness):
                 self.progress.retries.value += 1
 
 
+class FamilyLoader(Loader):
+    def in_one_task(self):
+        family.load(self.run(), self.source.url, self.target.url, lookback=LOOKBACK)
+
+    step_by_step = in_one_task
+
+
 def run_and_kill(loader, dice, most_steps):
     """Returns False if it crashed first."""
     # By time alone, most kills would land in the fence's wait.
@@ -141,14 +151,16 @@ class Stream:
     tally: Counter = field(default_factory=Counter)
 
     def __post_init__(self):
-        self.checker = Checker(self.kind, self.shop, self.warehouse)
+        is_family = self.kind.table in family.TABLES
+        self.loader_class, checker = (FamilyLoader, FamilyChecker) if is_family else (Loader, Checker)
+        self.checker = checker(self.kind, self.shop, self.warehouse)
 
     def __str__(self):
         return f"{self.shop.engine} to {self.warehouse.engine}, {self.kind.name}"
 
     def loader(self):
         options = self.kind.options(self.tally["rounds"])
-        return Loader(self.folder, self.shop.url, self.warehouse.url, self.kind.table, options)
+        return self.loader_class(self.folder, self.shop.url, self.warehouse.url, self.kind.table, options)
 
     @property
     def most_steps(self):
@@ -169,7 +181,8 @@ class Stream:
 
     def settle(self):
         """Load once more, undisturbed, and compare."""
-        self.tally["last read"] = self.loader().in_one_task().counts.read
+        if result := self.loader().in_one_task():
+            self.tally["last read"] = result.counts.read
         self.tally.update(self.checker.at_end(), kills=self.kills.total())
 
 
@@ -182,11 +195,11 @@ def soak(shops, streams, options):
     """Returns how many transactions the writers committed."""
     stop, deadline = threading.Event(), time.monotonic() + 60 * options.minutes
     seeds = (random.Random(f"{options.seed}/{number}") for number in count())
-    with ThreadPoolExecutor(LANES + len(shops) * len(OPEN_SECONDS)) as pool:
+    with ThreadPoolExecutor(LANES + 2 * len(shops) * len(OPEN_SECONDS)) as pool:
         try:
             writers = [
-                pool.submit(write, shop, number, next(seeds), stop)
-                for shop, number in product(shops, range(len(OPEN_SECONDS)))
+                pool.submit(writer, shop, number, next(seeds), stop)
+                for writer, shop, number in product((write, write_family), shops, range(len(OPEN_SECONDS)))
             ]
             size = len(streams) // LANES
             lanes = [

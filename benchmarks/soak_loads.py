@@ -9,6 +9,7 @@ from datetime import datetime
 from itertools import count
 
 from airflow_incload import Append, History, IntoPartition, Upsert, list_partitions
+from tests.support import family
 from tests.support.databases import Db, at
 
 FIRST_ROWS = 2000
@@ -39,6 +40,7 @@ KINDS = [
     Kind("deletes", "accounts", deletes="soft", ended="_incload_deleted_at"),
     Kind("history", "accounts", History(), deletes="hard", ended="valid_to"),
     Kind("rejects", "accounts", deletes="hard"),
+    Kind("foreign keys", "balances"),
 ]
 
 
@@ -52,6 +54,7 @@ def new_shop(engine, server):
         shop.sql(f"create table {table} (id bigint {key}, version bigint, stamp <timestamp> not null, note text)")
         shop.sql(f"create index {table}_by_stamp on {table} (stamp)")
         shop.insert(table, *((id_, 0, at(id_ % 60), "a" if id_ % 50 else None) for id_ in range(FIRST_ROWS)))
+    family.create(shop)
     return shop
 
 

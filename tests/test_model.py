@@ -6,13 +6,18 @@ INCLOAD_MODEL_SEEDS=5 runs each on every engine with five seeds, of which all bu
 
 import os
 import random
-from itertools import product
+import threading
+from contextlib import suppress
+from itertools import count, product
 
 import pytest
 
+from airflow_incload.core.errors import CancelledError
 from airflow_incload.engines.postgres import fence
-from tests.support.databases import PORTABLE
+from tests.support import family
+from tests.support.databases import PORTABLE, at
 from tests.support.delta import DeltaDb
+from tests.support.harness import Dying
 from tests.support.model import Scenario
 from tests.support.world import World
 
@@ -70,3 +75,36 @@ def test_the_table_follows_the_model(jobs, new_db, tmp_path, monkeypatch, name, 
         raise
     finally:
         world.close()
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 1))
+@pytest.mark.parametrize(
+    ("from_", "to"), [("postgres", "mysql"), ("mysql", "postgres"), ("postgres", "duckdb"), ("sqlite", "sqlite")]
+)
+def test_tables_that_commit_together_never_disagree(jobs, new_db, monkeypatch, from_, to, seed):
+    monkeypatch.setattr(fence, "WAIT_SECONDS", 0)
+    shop, warehouse, draw = new_db(from_), new_db(to), random.Random(f"{from_} {to} {seed}")
+    family.create(shop)
+    family.create(warehouse)
+    accounts, ids = [], count(1)
+
+    def change():
+        id_ = next(ids)
+        shop.sql("begin", *family.change(draw, accounts, id_, f"'{at(id_ // 3)}'"), "commit")
+
+    class Disturbed(Dying):
+        """The source changes between its statements too, except where that would wait for the read."""
+
+        def check(self):
+            if shop.server and threading.current_thread() is threading.main_thread() and draw.random() < 0.02:
+                change()
+            super().check()
+
+    for _ in range(10):
+        for _ in range(draw.randint(0, 4)):
+            change()
+        with suppress(CancelledError):
+            family.load(Disturbed(jobs.services, draw.randint(1, 500)), shop.url, warehouse.url)
+        assert family.torn(warehouse) == 0
+    family.load(jobs.run(), shop.url, warehouse.url)
+    assert family.rows(warehouse) == family.rows(shop)
