@@ -43,6 +43,12 @@ class Layout:
     def text_keys(self) -> list[str]:
         return [name for name in self.keys if self.column(name).type.kind is Kind.TEXT]
 
+    @property
+    def caseless_keys(self) -> list[str]:
+        """Those that both sides compare without regard to case, so that an update may change their case."""
+        both = (target.name for source, target in self.pairs if source.type.folds_case and target.type.folds_case)
+        return [name for name in both if name in self.keys]
+
     def column(self, name: str) -> Column:
         return next(column for column in self.columns if column.name == name)
 
@@ -94,7 +100,8 @@ def plan_layout(
             wanted = store(column.type.amount, width)
         target = existing.find(column.name) if existing else None
         before = previous.get(column.name, column.type)
-        before = column.type if column.type.amount and before.same_as(column.type) else before  # format 1 has no scale
+        if (column.type.amount or column.type.folds_case) and before.same_as(column.type):
+            before = column.type  # format 1 recorded neither
         if target is None and column.blank and not is_key and column.name != cursor:
             continue
         if target is None:

@@ -46,6 +46,8 @@ class ColumnType:
     collation: str = ""
     charset: str = ""
     """Set where the column holds only a part of Unicode."""
+    folds_case: str = ""
+    """Set where equality ignores case: ``ascii`` or ``unicode``, for the letters that it knows."""
     inferred: bool = False
     """Guessed from values, as for a CSV file. The target's type then decides, value by value."""
 

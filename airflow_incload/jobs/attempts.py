@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from airflow_incload.core.errors import LockTimeoutError, OutOfMemoryError, TransientError
+from airflow_incload.core.ports import Target, TargetSession
 from airflow_incload.core.run import Run, log
 
 T = TypeVar("T")
@@ -38,6 +39,16 @@ def patiently(run: Run, subject: str, attempt: Callable[[], T]) -> T:
             log.info("%s Starting over.", error)
         run.sleep(random.uniform(pause / 2, pause))
         pause = min(pause * 2, 30)
+
+
+def on_target(run: Run, target: Target, subject: str, work: Callable[[TargetSession], T]) -> T:
+    """``patiently``, for work that needs only the target."""
+
+    def attempt() -> T:
+        with target.open(run) as session:
+            return work(session)
+
+    return patiently(run, subject, attempt)
 
 
 @contextmanager

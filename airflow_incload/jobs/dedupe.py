@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from airflow_incload.core.batch import Batch, Chunks
 from airflow_incload.core.modes import DedupeOn, check_choice
-from airflow_incload.core.ports import Target
+from airflow_incload.core.ports import DedupeResult, Target
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.spool import Spool
+from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
 _KEPT, _HELD, _DUPLICATE = range(3)
@@ -23,10 +24,13 @@ _KEPT, _HELD, _DUPLICATE = range(3)
 def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes", ignore_case: bool = False) -> Staged:
     check_choice("on", on, DedupeOn)
     began, staging = time.monotonic(), Staging(run)
-    run.subject = manifest.header.stream.name
-    with target.open(run) as session:
-        found = session.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
-        dropped = Spool(found.dropped)
+
+    def attempt() -> tuple[DedupeResult, Spool]:
+        with target.open(run) as session:
+            found = session.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
+            return found, Spool(found.dropped)
+
+    found, dropped = patiently(run, manifest.header.stream.name, attempt)
     for note in found.notes:
         log.info("%s: %s", target.identity().label, note)
     folder, read, totals = staging.new_folder(), manifest.rows, Counter[int]()

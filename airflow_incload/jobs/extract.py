@@ -112,6 +112,7 @@ def begin(run: Run, opened: OpenStream, everything: bool = False) -> Batch:
             whence = "the beginning" if start.at_beginning else start.position.watermark
             log.warning("%s: %s. Reading from %s.", stream.source.label, start.note, whence)
         extraction = reader.read(start.position)
+    run.doing(f"reading {stream.source.label} ({extraction.reading.range})")
     header = Header(
         new_id(),
         stream,

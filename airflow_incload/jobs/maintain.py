@@ -7,12 +7,13 @@ from typing import Any
 
 from airflow_incload.core.cursor import Cursor, now, parse_duration
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.ports import Retention, Target
+from airflow_incload.core.ports import Retention, Target, TargetSession
 from airflow_incload.core.results import CompactResult, RetentionResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Kind
 from airflow_incload.core.watermark import Checkpoint, Stream, StreamState
 from airflow_incload.jobs import checkpoints
+from airflow_incload.jobs.attempts import on_target
 
 Age = timedelta | date | str
 
@@ -51,21 +52,22 @@ def retention(
 def expire(run: Run, target: Target, retention: Retention) -> RetentionResult:
     if retention.chunk_rows < 1:
         raise ConfigError(f"chunk_rows is {retention.chunk_rows}. It must be at least 1.")
-    with target.open(run) as session:
-        result = session.expire(retention)
+    result = on_target(run, target, target.identity().label, lambda session: session.expire(retention))
     log.info("%s", result)
     return result
 
 
 def compact(run: Run, target: Target, full: bool = False, min_interval: timedelta | str | None = None) -> CompactResult:
     interval = None if min_interval is None else parse_duration(min_interval, "min_interval")
-    with target.open(run) as session:
+
+    def unless_recent(session: TargetSession) -> CompactResult:
         last = session.compacted_at() if interval else None
         if last and interval and now() - last < interval:
             skipped = f"it was compacted at {last:%Y-%m-%d %H:%M:%SZ}, and min_interval is {interval}"
-            result = CompactResult(target.identity().label, skipped=skipped)
-        else:
-            result = session.compact(full)
+            return CompactResult(target.identity().label, skipped=skipped)
+        return session.compact(full)
+
+    result = on_target(run, target, target.identity().label, unless_recent)
     log.info("%s", result)
     return result
 

@@ -10,6 +10,7 @@ from airflow_incload.core.ports import Target
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Stream
+from airflow_incload.jobs.attempts import on_target
 
 Edits = Iterable[Edit | Mapping[str, Any]]
 
@@ -32,9 +33,7 @@ def revert_edits(run: Run, target: Target, edits: Edits) -> list[SavedEdit]:
 
 
 def replay_rejects(run: Run, target: Target, stream: Stream) -> list[LoadResult]:
-    run.subject = stream.name
-    with target.open(run) as session:
-        results = session.replay(stream)
+    results = on_target(run, target, stream.name, lambda session: session.replay(stream))
     for result in results:
         log.info("%s", result)
     return results

@@ -102,7 +102,7 @@ class Comparer:
         for column in map(self.layout.column, self.layout.keys if keys is None else keys):
             ours, theirs = left.c[column.name], right.c[column.name]
             conditions.append(ours == theirs)
-            if column.type.kind is Kind.TEXT:
+            if column.type.kind is Kind.TEXT and column.name not in self.layout.caseless_keys:
                 conditions.append(
                     self.db.dialect.exact(ours, column.type) == self.db.dialect.exact(theirs, column.type)
                 )
@@ -187,9 +187,9 @@ class Comparer:
         return self.target.c[name] if self.existing and self.existing.find(name) else sa.null()
 
     def differs(self, rows: sa.FromClause, *, but: Collection[str | None] = ()) -> Expr:
-        conditions = []
+        conditions, matched = [], {*self.layout.keys} - {*self.layout.caseless_keys}
         for column in self.layout.columns:
-            if column.name in self.layout.keys or column.name in but:
+            if column.name in matched or column.name in but:
                 continue
             incoming, stored = rows.c[column.name], self.stored(column.name)
             missing = isinstance(stored, sa.Null)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from airflow_incload.core.batch import Batch
 from airflow_incload.core.errors import RefusedError
-from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.modes import History, LoadOptions, Upsert
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.recheck import likely_cause
 from airflow_incload.core.results import LoadResult
@@ -23,6 +23,7 @@ from airflow_incload.write.modes.replace import replace_all
 from airflow_incload.write.modes.upsert import upsert
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.predecessors import with_predecessors
+from airflow_incload.write.spellings import without_old_spellings
 from airflow_incload.write.stage import stage
 
 MODES: dict[str, Callable[[Context, Plan], Plan]] = {
@@ -58,6 +59,8 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
         plan = mode(ctx, plan)
     if options.deletes and source and ctx.layout.pairs and (ctx.existing or ctx.conflict.stale):
         plan = with_deletes(ctx, plan, source)
+    elif isinstance(options.mode, Upsert | History):
+        plan = without_old_spellings(ctx, plan)
     plan = with_late_count(ctx, plan)
     guards.check_plan(ctx, plan)
     return ctx, plan

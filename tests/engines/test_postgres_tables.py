@@ -92,3 +92,21 @@ def test_a_text_column_goes_on_getting_money_as_text(jobs, shop, new_db):
     (warehouse := new_db("duckdb")).sql("create table prices (id int primary key, price text)")
     jobs.load(shop.source(query="select 1 as id, 1000.01::money as price"), warehouse.target("prices"))
     assert warehouse.rows("prices") == [(1, "$1,000.01")]
+
+
+@pytest.mark.parametrize("into", ["citext", "postgres", "mysql", "sqlite", "duckdb"])
+@pytest.mark.parametrize("mode", [Upsert(), History()], ids=lambda mode: mode.name)
+def test_a_key_that_ignores_case_may_change_it(jobs, shop, new_db, into, mode):
+    warehouse = new_db(into.replace("citext", "postgres"))
+    for db in (shop, warehouse) if into == "citext" else (shop,):
+        db.sql("create extension citext")
+    shop.sql("create table users (email citext primary key, updated_at timestamp)")
+    shop.insert("users", ("ann@example.org", at(0)), ("Émile@example.org", at(0)))
+    source, target = shop.source("users", cursor="updated_at"), warehouse.target("users")
+    jobs.load(source, target, mode=mode)
+    shop.sql(f"update users set email = 'Ann@Example.org', updated_at = '{at(9)}' where email = 'ann@example.org'")
+    shop.sql(f"insert into users values ('émile@example.org', '{at(9)}') on conflict do nothing")
+    jobs.load(source, target, mode=mode)
+    current = "users where valid_to is null" if mode == History() else "users"
+    assert sorted(warehouse.sql(f"select email from {current}")) == shop.rows("users", "email")
+    assert jobs.reconcile(source, target).agrees

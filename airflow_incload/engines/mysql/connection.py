@@ -32,6 +32,7 @@ from airflow_incload.engines.statements import Query
 
 IDLE_SECONDS = 300
 """The server ends a session that is silent for this long, and so frees the locks of a worker that has vanished."""
+_GREETING_SECONDS = 60
 # Only integers are decoded by the driver. It would turn a zero date into None and 25:30 into a timedelta.
 _INTEGER_FIELDS = (FIELD_TYPE.TINY, FIELD_TYPE.SHORT, FIELD_TYPE.INT24, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG)
 # Without the PROCESS privilege, a user sees only its own sessions.
@@ -55,7 +56,7 @@ class MySQLConnection(ServerConnection):
     def _open(self) -> pymysql.Connection[Any]:
         conversions: dict[Any, Any] = {**encoders, **dict.fromkeys(_INTEGER_FIELDS, int)}
         return Driver(
-            **settings.arguments(self.endpoint.url),
+            **{"read_timeout": _GREETING_SECONDS, **settings.arguments(self.endpoint.url)},
             charset="utf8mb4",
             autocommit=True,
             conv=conversions,
@@ -65,6 +66,8 @@ class MySQLConnection(ServerConnection):
 
     def _connect(self) -> pymysql.Connection[Any]:
         connection = self._open()
+        if "read_timeout" not in self.endpoint.url.query:  # a statement may rightly take hours
+            connection._read_timeout = None
         self.is_mariadb = "MariaDB" in connection.get_server_info()
         # The default collations take abc, ABC and "abc " for one key.
         self.collation = "utf8mb4_nopad_bin" if self.is_mariadb else "utf8mb4_0900_bin"

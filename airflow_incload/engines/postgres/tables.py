@@ -30,7 +30,8 @@ _TYPES = """WITH RECURSIVE base(n, oid, typmod) AS (
         UNION ALL SELECT n, typbasetype, typtypmod FROM base JOIN pg_type t USING (oid) WHERE typtype = 'd')
     SELECT format_type(oid, typmod),
         array(SELECT enumlabel::text FROM pg_enum WHERE enumtypid IN (t.oid, typelem) ORDER BY enumsortorder),
-        scale(0::money::numeric)
+        scale(0::money::numeric), (SELECT CASE WHEN datctype IN ('C', 'POSIX') THEN 'ascii' ELSE 'unicode' END
+            FROM pg_database WHERE datname = current_database())
     FROM base JOIN pg_type t USING (oid) WHERE typtype <> 'd' ORDER BY n"""
 
 

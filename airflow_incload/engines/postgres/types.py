@@ -29,14 +29,16 @@ _CLOCKS = {
     "timestamp without time zone": Kind.TIMESTAMP,
     "timestamp with time zone": Kind.TIMESTAMPTZ,
 }
-_TEXTS = ("character varying", "character", "bpchar", "name", "citext", "public.citext")
+_TEXTS = ("character varying", "character", "bpchar", "name")
 
 
-def parse(native: str, labels: Sequence[str] = (), money_scale: int = 2) -> ColumnType:
+def parse(native: str, labels: Sequence[str] = (), money_scale: int = 2, letters: str = "unicode") -> ColumnType:
     """``native`` is what ``format_type`` gives."""
     base = re.sub(r"\(.*\)", "", native)
     numbers = [int(number) for number in re.findall(r"(?<=[(,])-?\d+", native)]
     kind, size, scale = Kind.OTHER, None, None
+    if base in ("citext", "public.citext"):
+        return ColumnType(Kind.TEXT, engine=ENGINE, native=native, folds_case=letters)
     if base.endswith("[]"):
         pass
     elif labels or base in _TEXTS:
