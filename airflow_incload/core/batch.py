@@ -12,6 +12,7 @@ from airflow_incload.core.facts import Origin, Span
 from airflow_incload.core.registry import Declaration
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.stored import Value
+from airflow_incload.core.treatments import Treatments
 from airflow_incload.core.watermark import Dataset, Position, Start, Stream, digest
 
 if TYPE_CHECKING:
@@ -89,6 +90,8 @@ class Reading:
     """Columns that a transform made. They may come out differently when a row is read again."""
     renamed: dict[str, str] = field(default_factory=dict)
     """The source's names for columns that a transform has only renamed."""
+    rules: Treatments | None = None
+    """What column rules did to the rows, before any transform."""
     last_shard_at: datetime | None = None
     """When the last of its shards began to read."""
 

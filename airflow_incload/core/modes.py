@@ -16,6 +16,8 @@ DELETED_AT = "_incload_deleted_at"
 """The column in which soft deletes mark a row."""
 LOAD_NUMBER = "_incload_load"
 """The column in which a target that tracks changes numbers its rows by load."""
+LOADED_AT = "_incload_loaded_at"
+"""The column in which a target with ``loaded_at`` says when a load last wrote each row."""
 
 
 @dataclass(frozen=True, kw_only=True)

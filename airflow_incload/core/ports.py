@@ -25,6 +25,7 @@ from airflow_incload.core.results import CompactResult, LoadResult, ReconcileRes
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Column, ColumnType, Schema
 from airflow_incload.core.services import Services
+from airflow_incload.core.treatments import Treatments
 from airflow_incload.core.watermark import Dataset, Identity, Position, Stream, StreamState
 
 if TYPE_CHECKING:
@@ -85,6 +86,8 @@ class Destination:
     """The names, in lower case, of those that the table has as text."""
     loaded: Mapping[str, ColumnType] = field(default_factory=dict)
     """The source's types at the last load."""
+    rules: Treatments = field(default_factory=Treatments)
+    """The column rules of earlier loads."""
     is_empty: bool = False
     """The table has no rows, or is missing."""
     unrecorded_rows: bool = False

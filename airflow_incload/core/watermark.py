@@ -15,6 +15,7 @@ from airflow_incload.core.facts import Delivered, Loss, Origin, Sentinel, Watche
 from airflow_incload.core.run import Caller
 from airflow_incload.core.schema import ColumnType, Kind
 from airflow_incload.core.stored import Value
+from airflow_incload.core.treatments import Treatments
 
 
 def digest(*parts: object, length: int = 16) -> str:
@@ -131,6 +132,8 @@ class StreamState:
     knows_derived: bool = True
     """False for rows of format 1, until all of them have been read again."""
     renamed: dict[str, str] = field(default_factory=dict)
+    rules: Treatments | None = None
+    """The column rules that its rows were loaded with."""
     computed: tuple[str, ...] = ()
     """The columns that the target sets by itself, as in a trigger."""
     origin: Origin | None = None
@@ -202,6 +205,8 @@ class StandaloneCheckpoint(Checkpoint):
     read_at: datetime | None = None
     saved: Position = field(default_factory=Position)
     delivered: Delivered | None = None
+    key_fingerprint: str = ""
+    """Of the mask key that the rows so far were hashed with."""
 
 
 def parse_checkpoint(stream: Stream, text: str) -> Checkpoint:

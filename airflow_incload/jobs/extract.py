@@ -151,6 +151,7 @@ def _extract(run: Run, config: StreamConfig, everything: bool) -> Staged:
     began, stream, staging = time.monotonic(), config.stream, Staging(run)
     with opened(run, config) as stream_in:
         batch, folder = begin(run, stream_in, everything), staging.new_folder()
+        without_target.check_mask_key(batch.header, stream_in.checkpoint)
         chunks: Chunks = prefetched(batch.chunks)
         deliveries = (
             None if config.target or everything else without_target.deliveries(run, batch.header, stream_in.checkpoint)

@@ -26,6 +26,15 @@ def choose_start(checkpoint: Checkpoint | None, definition: str) -> Start:
     return with_edit(Start(checkpoint.saved, checkpoint.load_id), checkpoint)
 
 
+def check_mask_key(header: Header, checkpoint: Checkpoint | None) -> None:
+    before = checkpoint.key_fingerprint if isinstance(checkpoint, StandaloneCheckpoint) else ""
+    if before and header.reading.rules and header.reading.rules.key not in ("", before):
+        raise ConfigError(
+            f"{header.stream.source.label}: the mask key has changed, so new hashes would not match the earlier ones. "
+            f"Put the old key back, or delete the Variable {header.stream.variable} to read everything again."
+        )
+
+
 def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
     header = manifest.header
     stream, reading = header.stream, header.reading
@@ -48,6 +57,7 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
         reading.read_at,
         position,
         _with_pages_stored(run, stream, manifest.delivered),
+        reading.rules.key if reading.rules else "",
     )
     if trouble := checkpoints.write(run, stream, checkpoint):
         raise ConfigError(trouble)

@@ -57,6 +57,13 @@ def column_names(
     return names
 
 
+def is_made_from(column: str, field: str) -> bool:
+    """Whether ``column_names`` may give that column to the field, in any of its spellings."""
+    if column.lower() in (field.lower(), _fitting(field, ()).lower()):
+        return True
+    return column[:-7].lower() == field.lower() and column == _tagged(column[:-7], "case")
+
+
 def _fitting(name: str, in_use: Collection[str]) -> str:
     if name.lower() in in_use:
         return name

@@ -189,7 +189,8 @@ class Records:
         return columns
 
     def column_of(self, spelling: str) -> str:
-        return next((name for name, spellings in self.fields.items() if spelling in spellings), spelling)
+        found = next((name for name, spellings in self.fields.items() if spelling in spellings), None)
+        return found or self.rules.columns.source_name(spelling, self.fields)
 
     def values(self, column: str) -> int:
         """How many records have one."""
@@ -197,12 +198,13 @@ class Records:
 
     @cached_property
     def guesses(self) -> dict[str, Guess]:
-        guesses = {}
+        guesses, treatments = {}, self.rules.columns.treatments(self.fields)
+        rules = replace(self.rules, cursor=self.rules.cursor and self.column_of(self.rules.cursor))
         for name, spellings in self.fields.items():
             fields = [self._fields[spelling] for spelling in spellings]
             sorts = {sort for each in fields for sort in each.sorts}
             hint = next((each.hint for each in fields if each.hint), None)
-            guesses[name] = Guess(name, spellings, sorts, hint, self.rules)
+            guesses[name] = Guess(name, sorts, hint, rules, treatments[name])
         with ThreadPoolExecutor(2, "incload-infer") as pool:
             for file, parked in groupby(self._parked(), lambda pair: pair[0]):
                 for _, arrays in parked:

@@ -17,7 +17,7 @@ from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.edits import SavedEdit
 from airflow_incload.core.facts import Loss
 from airflow_incload.core.layout import Layout, choose_keys, plan_layout
-from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, History, LoadOptions, Replace
+from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, LOADED_AT, History, LoadOptions, Replace
 from airflow_incload.core.ownership import STREAM, Ownership
 from airflow_incload.core.partition import PARTITION, IntoPartition, choose_name
 from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind, Schema, TableName
@@ -28,6 +28,7 @@ from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.ledger.edits import saved_edits
 from airflow_incload.ledger.ledger import Ledger, TableState
 from airflow_incload.ledger.partitions import Partitions
+from airflow_incload.write.column_rules import RuleCheck, keys_in
 from airflow_incload.write.compare import Comparer
 from airflow_incload.write.sentinels import SentinelCheck
 
@@ -39,6 +40,7 @@ class TargetTable:
     keys: Sequence[str]
     track_changes: bool = False
     exclusive: bool = False
+    loaded_at: bool = False
 
     def lock(self) -> None:
         """Start a transaction, in which no other load can change the table or its ledger."""
@@ -100,7 +102,7 @@ class Context:
     def table(self) -> Table:
         """With every column that it has or may be given."""
         mode = self.options.mode
-        own = [DELETED_AT, LOAD_NUMBER, PARTITION, STREAM]
+        own = [DELETED_AT, LOAD_NUMBER, LOADED_AT, PARTITION, STREAM]
         own += [mode.valid_from, mode.valid_to] if isinstance(mode, History) else []
         names = [*(self.existing.names if self.existing else ()), *self.layout.names, *own]
         return statements.table(self.target.name, dict.fromkeys(names))
@@ -152,6 +154,12 @@ class Context:
         """The batch's columns that a transform makes or changes, even if it left these rows' values alone."""
         earlier = self.state.derived if self.state and self.header.reading.transformed else ()
         return tuple(dict.fromkeys([*earlier, *self.header.reading.derived]))
+
+    @property
+    def hides_more(self) -> bool:
+        """Whether the column rules hide something that this stream's earlier loads let through."""
+        before, now = self.states.get(self.header.stream.name), self.header.reading.rules
+        return bool(before and now and now.hidden - (before.rules.hidden if before.rules else set()))
 
     @property
     def is_unique(self) -> bool:
@@ -219,6 +227,12 @@ def read(target: TargetTable, header: Header, options: LoadOptions) -> Context:
         others = list(map(sentinels.rewound, others))
     header = _as_last_loaded(header, state) if header.reading.untried and state and state.transformed else header
     ownership = Ownership.of(header, db.run.caller, state, others)
+    if (rules := RuleCheck(ledger, target.name, existing, header, options.mode)).applies(list(states.values())):
+        before = [other for other in ownership.same_source if other.retired or not state]
+        rules.check(state or max(before, key=lambda other: other.read_at, default=None), others)
+        target, state = replace(target, keys=keys_in(header, target.keys)), state and rules.carried_over(state)
+        others = [rules.carried_over(other) if other in before else other for other in others]
+        ownership = Ownership.of(header, db.run.caller, state, others)
     layout = _layout(target, header, options, existing, state, ownership)
     conflict = check_conflict(header, state, loss, ownership.read_since)
     ctx = Context(

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import Extraction
+from airflow_incload.core.batch import Extraction, Reading
+from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.layout import Layout
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.schema import Column
@@ -25,7 +26,13 @@ def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
     ctx.db.run.doing("reading the source's keys")
     renamed = ctx.header.reading.renamed
     names = [renamed.get(name, name) for name in ctx.layout.source_names(ctx.layout.keys)]
-    present = stage_keys(ctx, source.read_keys(names))
+    keys = source.read_keys(names)
+    if _masks(keys.reading, names) != _masks(ctx.header.reading, names):
+        raise ConfigError(
+            f"{ctx.name}: the source masks the keys otherwise than when this batch was read, so deletes would not find "
+            "them. Give the load the extract's source, or extract again; nothing was loaded."
+        )
+    present = stage_keys(ctx, keys)
     deleted_since = ~ctx.compare.has_key(present, plan.rows.table)
     plan = plan.keeping(ctx.compare.without(plan.rows, deleted_since), "skipped")
     if ctx.existing is None:
@@ -33,6 +40,12 @@ def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
     if ctx.is_shared and (unclaimed := ctx.db.sql.scalar(statements.count(ctx.table, ctx.stored_owner.is_(None)))):
         plan = plan.noting(f"{unclaimed:,} rows do not say which source they are from, so none of those is deleted")
     return without_keys_missing_from(ctx, plan, present, source, not ctx.db.sql.exists(present))
+
+
+def _masks(reading: Reading, names: Sequence[str]) -> dict[str | None, tuple[str, str]]:
+    if (rules := reading.rules) is None:
+        return {}
+    return {each.name: (each.mask, rules.key) for each in rules.columns.values() if each.mask and each.name in names}
 
 
 def stage_keys(ctx: Context, keys: Extraction) -> Table:

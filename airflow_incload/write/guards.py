@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from airflow_incload.core.batch import FILE
 from airflow_incload.core.edits import KEEP_EDITS
 from airflow_incload.core.errors import DataError, RefusedError
-from airflow_incload.core.modes import LOAD_NUMBER, AppendNew, History, Replace
+from airflow_incload.core.modes import LOAD_NUMBER, LOADED_AT, AppendNew, History, Replace
 from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.schema import MOMENTS, Schema
@@ -20,7 +20,7 @@ from airflow_incload.write.plan import Plan
 def check_request(ctx: Context) -> None:
     """Before any row is read."""
     if ctx.layout.pairs or isinstance(ctx.options.mode, Replace):
-        for guard in (_mode, _edits, _own_columns, _sharing, _deletes):
+        for guard in (_mode, _edits, _own_columns, _redacted_key, _sharing, _deletes):
             if refusal := guard(ctx):
                 raise RefusedError(f"{refusal}; nothing was loaded.")
 
@@ -65,8 +65,18 @@ def _own_columns(ctx: Context) -> str | None:
             "with History(valid_from=..., valid_to=...)"
         )
     needed = {LOAD_NUMBER: ctx.target.track_changes, STREAM: ctx.is_shared, FILE: ctx.header.reading.carries_file}
+    needed[LOADED_AT] = ctx.target.loaded_at
     if name := next((name for name, is_needed in needed.items() if is_needed and schema.find(name)), None):
         return f"{ctx.name} needs a column {name} of its own, but its source has one too. Leave that out of the source"
+    return None
+
+
+def _redacted_key(ctx: Context) -> str | None:
+    rules, renamed = ctx.header.reading.rules, ctx.header.reading.renamed
+    redacted = {each.name for each in rules.columns.values() if each.mask == "redact"} if rules else set()
+    for name in ctx.layout.source_names(ctx.layout.keys):
+        if renamed.get(name, name) in redacted:
+            return f"{ctx.name}: the key {name} is redacted, which would make all rows one. Mask it with hash instead"
     return None
 
 

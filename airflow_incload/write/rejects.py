@@ -49,7 +49,7 @@ class RejectList:
         self._by_key: dict[Hashable, list[tuple[str, str | None]]] = defaultdict(list)
         self._by_values: dict[Hashable, list[str]] = defaultdict(list)
         for entry in self.listed.values():
-            self._dropped |= {entry.id} if self._is_read_whole(entry) else set()
+            self._dropped |= {entry.id} if ctx.hides_more or self._is_read_whole(entry) else set()
             if key := self._key(entry.fields):
                 self._by_key[key].append((entry.id, self._cursor(entry.fields)))
             if self._may_recur(entry):

@@ -76,7 +76,8 @@ def _loads_directly(ctx: Context) -> bool:
     mode, kept = ctx.options.mode, ctx.table_state
     if ctx.existing or not ctx.db.can.direct_load or not isinstance(mode, Upsert | Append | AppendNew | Replace):
         return False
-    if ctx.conflict.stale or ctx.is_shared or ctx.target.track_changes or kept.cutoffs or kept.tombstones:
+    has_own_columns = ctx.is_shared or ctx.target.track_changes or ctx.target.loaded_at
+    if ctx.conflict.stale or has_own_columns or kept.cutoffs or kept.tombstones:
         return False
     return not ctx.edits and (ctx.is_unique or not mode.needs_keys)
 

@@ -52,6 +52,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         derived=ctx.derived,
         knows_derived=before is None or before.knows_derived or reading.complete,
         renamed=reading.renamed,
+        rules=before.rules if before else reading.rules,
         corrected=_corrected(ctx, plan),
         computed=tuple(dict.fromkeys([*ctx.computed, *computed])),
         origin=header.origin,

@@ -10,9 +10,9 @@ import sqlalchemy as sa
 
 from airflow_incload.core.batch import FILE
 from airflow_incload.core.errors import PrivilegeError
-from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, Replace
+from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, LOADED_AT, Replace
 from airflow_incload.core.ownership import STREAM
-from airflow_incload.core.schema import BIGINT, Column, Schema
+from airflow_incload.core.schema import BIGINT, TIMESTAMPTZ, Column, Schema
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.ledger.tables import NAME
@@ -39,6 +39,8 @@ class TableWriter:
         if ctx.target.track_changes or ctx.has(LOAD_NUMBER):
             number = next_load_number(ctx.db, ctx.table if ctx.has(LOAD_NUMBER) else None)
             self.on_every_write[ctx.own_column(LOAD_NUMBER, BIGINT)] = number
+        if ctx.target.loaded_at or ctx.has(LOADED_AT):
+            self.on_every_write[ctx.own_column(LOADED_AT, TIMESTAMPTZ)] = ctx.db.sql.now()
         own = [*plan.constants, *filter(None, [plan.ended_at]), *self.on_every_write]
         self.added = [*ctx.layout.added, *(each for each in own if not (ctx.existing and ctx.existing.find(each.name)))]
         known = (*(ctx.existing.columns if ctx.existing else ()), *ctx.layout.columns, *own)
@@ -136,7 +138,7 @@ class TableWriter:
 
     def _ending(self) -> dict[Any, Any]:
         assert self.plan.ended_at
-        tracked = {column: value for column, value in self.on_every_write.items() if column.name == LOAD_NUMBER}
+        tracked = {column: value for column, value in self.on_every_write.items() if column.name != STREAM}
         return self._bound({self.plan.ended_at: self.ctx.moment, **tracked})
 
     @property

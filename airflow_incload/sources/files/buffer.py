@@ -36,7 +36,7 @@ class FileBuffer:
     def __init__(self, known: Sequence[Known], options: Options, destination: Destination, cursor: str | None) -> None:
         types = {column.name: column.type for column in known}
         rules = Rules(known=types, existing=destination.columns, texts=destination.text_columns, cursor=cursor)
-        self.options, self.records = options, Records(replace(rules, conventions=options))
+        self.options, self.records = options, Records(replace(rules, conventions=options, columns=options.columns))
         self._gone = {column.name for column in known if column.gone}
         self._flatten = Flattener(options.flatten, types) if options.flatten else None
         self._all_listed = True

@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 import codecs
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice
-from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
+from airflow_incload.sources.column_rules.rules import ColumnRules
 from airflow_incload.sources.flatten import Flatten
-from airflow_incload.sources.inference.rules import EVERY_COLUMN, Conventions
+from airflow_incload.sources.inference.rules import Conventions
 
 Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "excel"]
 
 _SYNONYMS = {"txt": "csv", "psv": "csv", "tab": "tsv", "ndjson": "jsonl", "xlsx": "excel", "xlsm": "excel"}
 _FORMATS = {**{name: name for name in ("csv", "tsv", "jsonl", "json", "parquet")}, **_SYNONYMS}
-_TYPES = {
-    **{kind.value: ColumnType(kind) for kind in (Kind.TEXT, Kind.BOOLEAN, Kind.DECIMAL, Kind.DATE, Kind.UUID)},
-    "json": ColumnType(Kind.JSON),
-    "integer": BIGINT,
-    "float": DOUBLE,
-    "time": ColumnType(Kind.TIME, scale=6),
-    "timestamp": TIMESTAMP,
-    "timestamptz": TIMESTAMPTZ,
-}
 
 
 @dataclass(frozen=True)
@@ -52,6 +41,7 @@ class Options(Conventions):
     sheet: str | None
     records: str | None
     flatten: Flatten | None
+    columns: ColumnRules
 
     def format_of(self, name: str) -> str:
         """The last suffix that tells one counts, as in ``orders.jsonl.1.gz``."""
@@ -84,17 +74,3 @@ def parse_delimiter(text: str | None) -> str | None:
     if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0'):
         raise ConfigError(f"delimiter is {text!r}. Give one ASCII character, such as ';'.")
     return delimiter
-
-
-def parse_types(given: Mapping[str, str] | str | None) -> dict[str, ColumnType]:
-    types = given if isinstance(given, Mapping | None) else {EVERY_COLUMN: given}
-    return {str(name).lower(): _type(str(text)) for name, text in (types or {}).items()}
-
-
-def _type(text: str) -> ColumnType:
-    digits = re.fullmatch(r"decimal\((\d+), *(\d+)\)", text.lower())
-    if digits and int(digits[2]) <= int(digits[1]) and 0 < int(digits[1]) <= 38:
-        return ColumnType(Kind.DECIMAL, int(digits[1]), int(digits[2]))
-    if text.lower() not in _TYPES:
-        raise ConfigError(f"types names {text!r}. Choose among: {', '.join(_TYPES)} and such as decimal(12,2).")
-    return _TYPES[text.lower()]

@@ -135,11 +135,7 @@ class FileReader(Reader):
         schema, records = buffer.schema, buffer.records
         if records.first_broken and not schema.columns:
             raise DataError(f"No record could be read: {records.first_broken}. Check format; nothing was loaded.")
-        names = {name.lower() for column, spellings in records.fields.items() for name in (column, *spellings)}
-        unknown = {*self.options.types} - {"", *names}
-        if unknown and schema.columns:
-            log.warning("types names %s, which the files do not have.", ", ".join(sorted(unknown)))
-        cursor = schema.find(self.source.cursor or "")
+        cursor = schema.find(records.column_of(self.source.cursor or ""))
         is_respelt = cursor and cursor.type.kind is not Kind.TEXT and records.guesses[cursor.name].scans
         if cursor and is_respelt and cursor.name.lower() in self.destination.text_columns:
             raise SchemaError(

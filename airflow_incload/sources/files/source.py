@@ -6,38 +6,41 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 from zoneinfo import available_timezones
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice, names
-from airflow_incload.core.ports import Reader, Source
+from airflow_incload.core.naming import Naming
+from airflow_incload.core.ports import Reader
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.services import Services
+from airflow_incload.core.treatments import Mask
 from airflow_incload.core.watermark import Dataset, Identity
+from airflow_incload.sources.column_rules.rules import ColumnRules
+from airflow_incload.sources.column_rules.source import RuledSource
 from airflow_incload.sources.files.options import (
     Options,
     Selection,
     parse_delimiter,
     parse_encoding,
     parse_format,
-    parse_types,
 )
 from airflow_incload.sources.flatten import Flatten, FlattenOption
 
 _CREDENTIAL = re.compile(r"://[^/:@{]*:([^/]+)@|://[^?]*\?([\w-]+=.*)", re.DOTALL)
 
 
-class FileSource(Source):
-    """The files that match a glob. Each is loaded once, and again when it changes.
+class FileSource(RuledSource):
+    """The files that match a glob. Each is loaded once, and again when it changes. ``RuledSource`` explains the rules.
 
     :param path: A file, a folder or a glob, local or in an object store: ``s3://drop/orders/**/*.csv.gz``.
     :param conn_id: The Airflow connection of the object store.
     :param format: ``csv``, ``tsv``, ``jsonl``, ``json``, ``parquet`` or ``excel``. By default, each file's suffix.
     :param cursor: The column that orders the versions of a key. It does not decide which rows are new.
     :param initial_value: Rows whose cursor is below this are left out.
-    :param types: Types for columns, as ``{"zip": "text"}``, or one type for all. The others are guessed.
     :param file_column: The name of a column to add, which holds the name of each row's file.
     :param encoding: Of text files.
     :param delimiter: Between the fields of a CSV file. By default, whichever of ``, ; |`` and tab fits.
@@ -65,7 +68,6 @@ class FileSource(Source):
         format: str | None = None,
         cursor: str | None = None,
         initial_value: Any = None,
-        types: Mapping[str, str] | str | None = None,
         file_column: str | None = None,
         encoding: str = "utf-8",
         delimiter: str | None = None,
@@ -78,6 +80,14 @@ class FileSource(Source):
         sheet: str | None = None,
         records: str | None = None,
         flatten: FlattenOption = None,
+        exclude_columns: Sequence[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        types: Mapping[str, str] | str | None = None,
+        mask: Mapping[str, Mask] | None = None,
+        naming: Naming | None = None,
+        mask_key: str | None = None,
+        mask_conn_id: str | None = None,
+        optional_columns: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not str(path).strip():
             raise ConfigError("FileSource needs a path, such as /data/orders/*.csv or s3://drop/orders/*.csv.")
@@ -88,7 +98,6 @@ class FileSource(Source):
         self.format = format
         self.cursor = cursor
         self.initial_value = initial_value
-        self.types = types
         self.file_column = file_column
         self.encoding = encoding
         self.delimiter = delimiter
@@ -101,11 +110,12 @@ class FileSource(Source):
         self.sheet = sheet
         self.records = records
         self.flatten = flatten
+        self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
 
     @property
     def location(self) -> str:
         """The path, in one spelling. It goes into the ledger and into messages."""
-        if self.secrets():
+        if self._secrets_in_path():
             raise ConfigError("path holds a password or a signed query. Keep those in a connection, and set conn_id.")
         local = self.path.removeprefix("file://") if self.path.startswith("file:///") else self.path
         # Links are not followed: pointing one at another folder starts no new stream.
@@ -121,14 +131,22 @@ class FileSource(Source):
         authority, _, key = rest.partition("/")
         return Dataset(f"{scheme}://{authority.rpartition('@')[2]}", key) if scheme else Dataset("file", rest)
 
+    def column_rules(self) -> ColumnRules:
+        flatten = Flatten.of(self.flatten)
+        return replace(super().column_rules(), of_records=True, separator=flatten.separator if flatten else None)
+
     def secrets(self) -> list[str]:
+        return [*self._secrets_in_path(), *super().secrets()]
+
+    def _secrets_in_path(self) -> list[str]:
         return [secret for groups in _CREDENTIAL.findall(self.path) for secret in groups if secret]
 
     @contextmanager
     def open(self, run: Run) -> Iterator[Reader]:
         from airflow_incload.sources.files.reader import FileReader
 
-        yield FileReader(Selection(self.location, self.conn_id, self.cursor, self.initial_value), self._options(), run)
+        selection = Selection(self.location, self.conn_id, self.cursor, self.initial_value)
+        yield self._ruled(FileReader(selection, self._options(), run), run)
 
     def _options(self) -> Options:
         """Checked here and not on construction, since a template may yet become anything."""
@@ -147,7 +165,7 @@ class FileSource(Source):
             delimiter=parse_delimiter(self.delimiter),
             header_line=header if isinstance(header, int) else None,
             column_names=() if isinstance(header, int) else tuple(map(str, header or ())),
-            types=parse_types(self.types),
+            columns=self.column_rules(),
             decimal=self.decimal,
             day_first=self.day_first,
             earliest_year=self.earliest_year,
@@ -161,6 +179,6 @@ class FileSource(Source):
 
     def shown(self) -> dict[str, Any]:
         path = self.path
-        for secret in self.secrets():
+        for secret in self._secrets_in_path():
             path = path.replace(secret, MASK)
         return {**super().shown(), "path": path}

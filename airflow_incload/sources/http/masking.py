@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -20,6 +21,17 @@ class Secrets:
     def add(self, *secrets: Any) -> None:
         for text in (str(secret) for secret in secrets if secret):
             self._known |= {text, quote(text, safe=""), quote_plus(text)}
+
+    @contextmanager
+    def also(self, *values: Any) -> Iterator[None]:
+        """For the values of one request, which are too many to keep."""
+        before = set(self._known)
+        self.add(*values)
+        passing = self._known - before
+        try:
+            yield
+        finally:
+            self._known -= passing
 
     def add_login(self, login: str, password: str) -> None:
         """A login without a password is a key."""

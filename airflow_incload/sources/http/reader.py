@@ -9,6 +9,7 @@ from typing import Any
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.facts import Origin
+from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import digest
 from airflow_incload.sources.cells import to_json
@@ -84,6 +85,7 @@ class HttpReader(RecordReader):
         """All parents are listed first, so that their pages have no time to shift or expire."""
         names = placeholders(self._url_of(query), query.params, query.body)
         parents, missing = list(self._parents(parent, names, since, until)), 0
+        hidden = [name for name in names if self.options.column_rules().hides(query.column_for(name))]
         template = Request(self._url_of(query), query.body, query.headers)
         root = Request(self._url_of(query.root)).asking(query.root.params)
         log.info("%s: reading the children of %s parents.", query.label, f"{len(parents):,}")
@@ -91,11 +93,13 @@ class HttpReader(RecordReader):
             if isinstance(row.fields, Broken):
                 yield row
                 continue
-            label = f"{query.label} for {', '.join(f'{name} {row.fields[name]!s:.80}' for name in names)}"
+            shown = (f"{name} {MASK if name in hidden else row.fields[name]!s:.80}" for name in names)
+            label = f"{query.label} for {', '.join(shown)}"
             request = child_request(template, query.params, row.fields).with_key_of(root)
             inherited = {query.column_for(name): value for name, value in row.fields.items()}
-            for found in (pages := Pages(self.client, query, request, label)):
-                yield from (replace(row, fields=_joined(inherited, _fields(r, flatten), label)) for r in found)
+            with self.client.secrets.also(*(row.fields[name] for name in hidden)):
+                for found in (pages := Pages(self.client, query, request, label)):
+                    yield from (replace(row, fields=_joined(inherited, _fields(r, flatten), label)) for r in found)
             self._shifted, missing = self._shifted or pages.drift.seen, missing + pages.is_missing
         if missing:
             log.warning("%s: not found for %s of %s parents.", query.label, f"{missing:,}", f"{len(parents):,}")

@@ -6,17 +6,21 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from urllib.parse import SplitResult, parse_qs, parse_qsl, unquote
 
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError, require
+from airflow_incload.core.naming import Naming
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.registry import MASK, arguments_of
 from airflow_incload.core.run import Run
+from airflow_incload.core.treatments import Mask
 from airflow_incload.core.watermark import Identity, digest
+from airflow_incload.sources.column_rules.rules import ColumnRules
 from airflow_incload.sources.flatten import Flatten, FlattenOption
 from airflow_incload.sources.http.children import placeholders
 from airflow_incload.sources.http.options import ClientOptions, Query
@@ -38,7 +42,7 @@ _CLIENT_ARGUMENTS = ("timeout", "retries", "rate_limit", "max_wait")
 
 
 class HttpSource(RecordSource):
-    """The records of a JSON API. The cursor's arguments are ``RecordSource``'s.
+    """The records of a JSON API. The cursor's arguments are ``RecordSource``'s, the column rules ``RuledSource``'s.
 
     :param conn_id: An Airflow HTTP connection. Give this or ``url``.
     :param url: The API's address.
@@ -95,6 +99,14 @@ class HttpSource(RecordSource):
         timeout: float | None = None,
         retries: int = 5,
         max_pages: int = 100_000,
+        exclude_columns: Sequence[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        types: Mapping[str, str] | str | None = None,
+        mask: Mapping[str, Mask] | None = None,
+        naming: Naming | None = None,
+        mask_key: str | None = None,
+        mask_conn_id: str | None = None,
+        optional_columns: Sequence[str] | None = None,
     ) -> None:
         self.parent = _as_source(parent, conn_id, url)
         if self.parent and conn_id is None and url is None:
@@ -119,6 +131,7 @@ class HttpSource(RecordSource):
         self.timeout = timeout
         self.retries = retries
         self.max_pages = max_pages
+        self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
         self._check()
 
     def _check(self) -> None:
@@ -151,6 +164,10 @@ class HttpSource(RecordSource):
             raise ConfigError("A child endpoint must name a field of its parent, as in /orders/{id}/items.")
         if not (isinstance(self.parent_prefix, str) and self.parent_prefix):
             raise ConfigError(f"parent_prefix is {self.parent_prefix!r}. Give text, such as 'order_'.")
+        for name in placeholders(f"{self.url or ''} {self.endpoint}", self.params, self.body):
+            column = self._query().column_for(name)
+            if parent.column_rules().hides(name) and not self.column_rules().hides(column):
+                raise ConfigError(f"The parent hides {name}, which its children get as {column}. Mask that one too.")
 
     @property
     def _lineage(self) -> list[HttpSource]:
@@ -181,13 +198,17 @@ class HttpSource(RecordSource):
         origin = self.conn_id or "http"
         return Identity(".".join(filter(None, [origin, self.path])), f"{origin}/{self.path}", scope)
 
+    def column_rules(self) -> ColumnRules:
+        flatten = Flatten.of(self.flatten)
+        return replace(super().column_rules(), separator=flatten.separator if flatten else None)
+
     def secrets(self) -> list[str]:
         """Asked for before the fields are rendered, when ``url`` need not be a URL yet."""
         options = (dict(parse_qsl(self._query_string)), self.params, self.headers, self.body or {})
         # A login without a password is a key.
         logins = re.findall(r"^\w+://(?:[^:/@]*:(?!@))?([^/]+?):?@", self.url or "")
         own = [*(secret for each in options for secret in credentials(each)), *logins, *map(unquote, logins)]
-        return [*own, *(self.parent.secrets() if self.parent else [])]
+        return [*own, *super().secrets(), *(self.parent.secrets() if self.parent else [])]
 
     def shown(self) -> dict[str, Any]:
         shown = {**super().shown(), "endpoint": self.endpoint.partition("?")[0], "paging": self.paging.options}
@@ -216,7 +237,7 @@ class HttpSource(RecordSource):
             for each in self._lineage:
                 in_url = (value for _, value in parse_qsl(each._query_string))
                 client.secrets.add_doubtful(*each.headers.values(), *each.params.values(), *in_url)
-            yield HttpReader(source, query, client, run)
+            yield source._ruled(HttpReader(source, query, client, run), run)
 
     def _query(self) -> Query:
         parent = self.parent._query() if self.parent else None

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import log
 from airflow_incload.core.schema import BIGINT, DOUBLE, MOMENTS, NUMBERS, TEXT, ColumnType, Kind
+from airflow_incload.core.treatments import Treatment
 from airflow_incload.core.values import MISFIT, arrow_type, as_text, convert, each, is_text
 from airflow_incload.sources.cells import Cells, Sort, Written, to_json
 from airflow_incload.sources.inference import moments, numbers
@@ -50,20 +51,25 @@ class Guess:
     :param hint: The type that the source states for it where it has no values.
     """
 
-    def __init__(self, name: str, fields: Collection[str], sorts: set[Sort], hint: ColumnType | None, rules: Rules):
+    def __init__(self, name: str, sorts: set[Sort], hint: ColumnType | None, rules: Rules, treatment: Treatment):
+        if treatment.hides:  # the table's column says nothing of these values
+            rules = replace(rules, loaded={}, texts=())
         self.name, self.sorts, self.hint, self.rules = name, sorts, hint, rules
         self.options = rules.conventions or Conventions()
-        self.declared = rules.declared(name, *fields)
-        self.is_cursor = (rules.cursor or "").lower() in map(str.lower, (name, *fields))
+        self.declared, self.is_hidden = treatment.type, treatment.hides
+        self.is_cursor = (rules.cursor or "").lower() == name.lower()
+        is_text_in_table = (treatment.name or name).lower() in rules.texts
         self.stated = {type_ for type_, written in sorts if written is Written.TYPED}
         self._has_text = len(self.stated) < len(sorts)
         known = rules.known.get(name) or rules.loaded.get(name)
         self.known = known and replace(known, inferred=False)
         """The target has a column for it, so it may grow but not change its kind."""
         if rules.conventions is None:  # a record source works out for itself what its cursor's text means
-            is_verbatim = self.is_cursor or name.lower() in rules.texts
+            is_verbatim = self.is_cursor or is_text_in_table
             self.known = TEXT if is_verbatim and self._has_text else self.known
-        elif name.lower() in rules.texts and not self.is_cursor:  # as text, 10 would come before 9
+        elif is_text_in_table and not self.is_cursor:  # as text, 10 would come before 9
+            self.declared = self.declared or TEXT
+        if self.is_hidden and self._has_text:  # a hash must not depend on what the other values look like
             self.declared = self.declared or TEXT
         self.expected = self.declared or self.known
         self.scans: dict[int, IsoScan | TextScan] = {}
@@ -102,13 +108,21 @@ class Guess:
     def settle(self, file: int, neighbours: Collection[object]) -> None:
         """Once all of a file was seen. ``neighbours`` are the scans of its columns."""
         if scan := self.scans.get(file):
-            self._found |= scan.settle(neighbours)
+            try:
+                self._found |= scan.settle(neighbours)
+            except DataError:
+                if not self.is_hidden:
+                    raise
+                raise DataError(
+                    f"The masked column {self.name} can be read as {self.declared} in more than one way. Set "
+                    "day_first, decimal or earliest_year; nothing was loaded."
+                ) from None
             if not scan.respells:  # there may be many thousands of files
                 del self.scans[file]
 
     def settled(self) -> ColumnType | None:
         """None if it has had no value, and nothing else tells."""
-        if len(self.sorts) == len(self.stated) == 1 and not self.rules.conventions:
+        if len(self.sorts) == len(self.stated) == 1 and not (self.rules.conventions or self.declared):
             [stated] = self.stated
             if not stated.inferred:  # it stands whatever came before, and the target rules on the change
                 return stated

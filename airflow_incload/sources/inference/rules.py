@@ -6,16 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from airflow_incload.core.schema import ColumnType
-
-EVERY_COLUMN = ""
+from airflow_incload.sources.column_rules.rules import ColumnRules
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
     """How a source's author says that its values are written. These are ``FileSource``'s options."""
 
-    types: Mapping[str, ColumnType] = field(default_factory=dict)
-    """By column name in lower case."""
     decimal: str | None = None
     day_first: bool | None = None
     earliest_year: int | None = None
@@ -34,9 +31,6 @@ class Rules:
     texts: Collection[str] = ()
     """The names, in lower case, of the columns whose text is not to be read as anything else."""
     cursor: str | None = None
+    columns: ColumnRules = field(default_factory=ColumnRules)
     conventions: Conventions | None = None
     """None for a source without such options. Its text is never respelt, since no option could settle a doubt."""
-
-    def declared(self, *names: str) -> ColumnType | None:
-        types = self.conventions.types if self.conventions else {}
-        return next(filter(None, (types.get(name.lower()) for name in (*names, EVERY_COLUMN))), None)

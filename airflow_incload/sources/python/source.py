@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.naming import Naming
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
+from airflow_incload.core.treatments import Mask
 from airflow_incload.core.watermark import Identity, digest
 from airflow_incload.sources.record_source.source import (
     CURSOR_FIELDS,
@@ -22,7 +24,7 @@ from airflow_incload.sources.record_source.source import (
 
 
 class PythonSource(RecordSource):
-    """A function that yields dicts, DataFrames or Arrow batches. The cursor's arguments are ``RecordSource``'s.
+    """A function that yields dicts, DataFrames or Arrow batches. ``RecordSource`` and ``RuledSource`` explain the rest.
 
     :param function: Called as ``function(since, **kwargs)``, for the records whose cursor is ``since`` or later.
         None means all. If it has a parameter ``until``, that gets a backfill's end, and else None.
@@ -44,6 +46,14 @@ class PythonSource(RecordSource):
         cursor_timezone: str | None = None,
         cursor_format: str | None = None,
         cursor_unit: CursorUnit | None = None,
+        exclude_columns: Sequence[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        types: Mapping[str, str] | str | None = None,
+        mask: Mapping[str, Mask] | None = None,
+        naming: Naming | None = None,
+        mask_key: str | None = None,
+        mask_conn_id: str | None = None,
+        optional_columns: Sequence[str] | None = None,
     ) -> None:
         if not callable(function):
             raise ConfigError(f"function must be callable, not {type(function).__name__}. Pass it without calling it.")
@@ -53,13 +63,14 @@ class PythonSource(RecordSource):
         self.name = name
         self.kwargs = mapping(kwargs, "kwargs")
         super().__init__(cursor, initial_value, lookback, cursor_timezone, cursor_format, cursor_unit)
+        self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
 
     def identity(self) -> Identity:
         scope = without_credentials(self.kwargs)
         return Identity(self.name, f"python/{self.name}", digest(scope) if scope else "")
 
     def secrets(self) -> list[str]:
-        return list(credentials(self.kwargs))
+        return [*credentials(self.kwargs), *super().secrets()]
 
     def shown(self) -> dict[str, Any]:
         """A partial's repr has its arguments, and a function's an address that differs with every parse."""
@@ -69,4 +80,4 @@ class PythonSource(RecordSource):
     def open(self, run: Run) -> Iterator[Reader]:
         from airflow_incload.sources.python.reader import PythonReader
 
-        yield PythonReader(self, self.function, self.kwargs, run)
+        yield self._ruled(PythonReader(self, self.function, self.kwargs, run), run)

@@ -56,7 +56,8 @@ class RecordReader(Reader):
         table, widening = self.destination, NUMBERS | MOMENTS
         loaded = {name: type_ for name, type_ in table.loaded.items() if type_.inferred and type_.kind in widening}
         cursor, texts = self.options.cursor, table.text_columns
-        return Records(Rules(known=known, loaded=loaded, existing=table.columns, texts=texts, cursor=cursor))
+        rules = Rules(known=known, loaded=loaded, existing=table.columns, texts=texts, cursor=cursor)
+        return Records(replace(rules, columns=self.options.column_rules()))
 
     def _take(self, records: Records, since: Any = None, until: Any = None) -> Fetched:
         fetched = self.fetch(records, since, until)
@@ -82,7 +83,7 @@ class RecordReader(Reader):
         fetched = self._take(records, since)
         reading = Reading(began, saved, range="all rows" if since is None else f"{self.options.cursor} >= {since}")
         reading.complete = since is None
-        if not (records.rows or records.schema.find(self.options.cursor)):
+        if not (records.rows or records.schema.find(records.column_of(self.options.cursor))):
             return Extraction(records.schema, records, reading)
         rows = RecordsInRange(self.options, records, saved, since)
         cursors, start = rows.cursors, rows.cursors.parse(since, "The watermark")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice
-from airflow_incload.core.ports import Source
 from airflow_incload.core.registry import MASK
+from airflow_incload.sources.column_rules.rules import ColumnRules
+from airflow_incload.sources.column_rules.source import RULE_MAPPINGS, RuledSource
 
 CursorUnit = Literal["s", "ms", "us", "count"]
 CURSOR_FIELDS = ("cursor", "initial_value", "lookback", "cursor_timezone", "cursor_format")
@@ -22,7 +24,7 @@ _CREDENTIAL = re.compile(
 _MAYBE_CREDENTIAL = re.compile(rf"{_CREDENTIAL.pattern}|key|sig|code|app_?id", re.IGNORECASE)
 
 
-class RecordSource(Source):
+class RecordSource(RuledSource):
     """
     :param cursor: The field that tells new records from old. Without one, every run reads every record.
     :param initial_value: The cursor value at which the first run starts, inclusive.
@@ -53,10 +55,14 @@ class RecordSource(Source):
         self.cursor_format = cursor_format
         self.cursor_unit = cursor_unit
 
+    def column_rules(self) -> ColumnRules:
+        return replace(super().column_rules(), of_records=True)
+
     def shown(self) -> dict[str, Any]:
         """Of a mapping only the names, since a credential may be under any."""
         given = super().shown()
-        return {name: dict.fromkeys(v, MASK) if isinstance(v, Mapping) else v for name, v in given.items()}
+        doubtful = [name for name, value in given.items() if isinstance(value, Mapping) and name not in RULE_MAPPINGS]
+        return given | {name: dict.fromkeys(given[name], MASK) for name in doubtful}
 
 
 def mapping(value: Any, what: str) -> dict[str, Any]:

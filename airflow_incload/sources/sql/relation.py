@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from airflow_incload.core.batch import FILE
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import LOADED_AT
 from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.partition import PARTITION
 from airflow_incload.core.schema import Schema, TableName
@@ -19,6 +20,7 @@ from airflow_incload.core.watermark import Identity
 from airflow_incload.engines import checksums, statements
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.statements import Expr, Query, Sql
+from airflow_incload.sources.column_rules.rules import ColumnRules
 from airflow_incload.sources.sql import last_run
 
 
@@ -39,6 +41,7 @@ class SqlRequest:
     cursor_timezone: str | None
     primary_conn_id: str | None
     partition: str | None
+    column_rules: ColumnRules
 
 
 class Relation:
@@ -46,6 +49,11 @@ class Relation:
         self.request, self.db = request, db
         self.name = db.catalog.resolve(TableName.parse(request.table, request.schema)) if request.table else None
         self.available = self._describe()
+        self.request = request = self._in_source_names(request)
+        rules, names = request.column_rules, self.available.names
+        self._excluded = {column for name in rules.exclude_columns for column in rules.find(name, names)}
+        if self._excluded.intersection(self.available.key):  # or the fence would read it
+            self.available = replace(self.available, key=())
         self.table = statements.table(self.name, self.available.names) if self.name else None
         self.uses_last_run = last_run.mentioned(request.query) or last_run.mentioned(request.where)
         self.bind(last_run.BEGINNING)
@@ -64,6 +72,11 @@ class Relation:
             raise ConfigError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
         return found
 
+    def _in_source_names(self, request: SqlRequest) -> SqlRequest:
+        name_of, names = request.column_rules.source_name, self.available.names
+        cursor = request.cursor and name_of(request.cursor, names)
+        return replace(request, cursor=cursor, columns=[name_of(name, names) for name in request.columns])
+
     def _sql(self, text: str | None, since: datetime) -> Sql:
         return last_run.bound(self.db, text or "", since, self.request.cursor_timezone)
 
@@ -79,13 +92,14 @@ class Relation:
             self.filters.append(self.rows.c[self.available.get(PARTITION, "The column").name] == self.request.partition)
 
     def _chosen(self) -> Schema:
-        """Where a row of another load's target came from is not one of its values."""
+        """Where a row of another load's target came from, and when, is not one of its values."""
         request = self.request
-        bookkeeping = (STREAM, FILE, *([PARTITION] if request.partition is not None else []))
+        bookkeeping = (STREAM, FILE, LOADED_AT, *([PARTITION] if request.partition is not None else []))
         wanted = list(request.columns) or [name for name in self.available.names if name not in bookkeeping]
         if request.cursor and not self.by_row_version:
             wanted.append(self.available.get(request.cursor, "The cursor").name)
         columns = tuple(dict.fromkeys(self.available.get(name, "The column") for name in wanted))
+        columns = tuple(column for column in columns if column.name not in self._excluded)
         has_key = set(self.available.key) <= {column.name for column in columns}
         return Schema(columns, self.available.key if has_key else (), self.available.unique)
 

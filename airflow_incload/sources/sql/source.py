@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from datetime import timedelta
@@ -11,20 +11,23 @@ from typing import TYPE_CHECKING, Any
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import names
-from airflow_incload.core.ports import Reader, Source
+from airflow_incload.core.naming import Naming
+from airflow_incload.core.ports import Reader
 from airflow_incload.core.registry import Declaration, arguments_of, declare
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Services
+from airflow_incload.core.treatments import Mask
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import SqlConnector
+from airflow_incload.sources.column_rules.source import RuledSource
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
 
 
-class SqlSource(SqlConnector, Source):
-    """A table or a query. Reading it takes no privilege beyond SELECT.
+class SqlSource(SqlConnector, RuledSource):
+    """A table or a query. Reading it takes no privilege beyond SELECT. The column rules are ``RuledSource``'s.
 
     :param conn_id: An Airflow connection. Give this or ``url``.
     :param url: A SQLAlchemy URL, or ``duckdb:///file``.
@@ -67,6 +70,14 @@ class SqlSource(SqlConnector, Source):
         primary_conn_id: str | None = None,
         partition: str | None = None,
         portable: bool = False,
+        exclude_columns: Sequence[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        types: Mapping[str, str] | str | None = None,
+        mask: Mapping[str, Mask] | None = None,
+        naming: Naming | None = None,
+        mask_key: str | None = None,
+        mask_conn_id: str | None = None,
+        optional_columns: Sequence[str] | None = None,
     ) -> None:
         super().__init__(conn_id, url, portable)
         if (table is None) == (query is None):
@@ -85,6 +96,7 @@ class SqlSource(SqlConnector, Source):
         self.cursor_timezone = cursor_timezone
         self.primary_conn_id = primary_conn_id
         self.partition = partition
+        self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
 
     def identity(self) -> Identity:
         table = str(TableName.parse(self.table, self.schema)) if self.table else "query"
@@ -93,6 +105,9 @@ class SqlSource(SqlConnector, Source):
 
     def dataset(self, services: Services) -> Dataset | None:
         return self._dataset(services, TableName.parse(self.table, self.schema)) if self.table else None
+
+    def secrets(self) -> list[str]:
+        return [*SqlConnector.secrets(self), *RuledSource.secrets(self)]
 
     def declaration(self) -> Declaration | None:
         return None if self.secrets() else declare(self, arguments_of(self))
@@ -103,5 +118,7 @@ class SqlSource(SqlConnector, Source):
         from airflow_incload.sources.sql.relation import SqlRequest
 
         given = {each.name: getattr(self, each.name) for each in fields(SqlRequest)}
+        request = replace(SqlRequest(**given), identity=self.identity(), column_rules=self.column_rules())
         with self.connect(run, writable=False) as db:
-            yield SqlReader(replace(SqlRequest(**given), identity=self.identity()), db)
+            reader = SqlReader(request, db)
+            yield self._ruled(reader, run, reader.relation.available.names)

@@ -33,9 +33,9 @@ TRIES = 20
 class DeltaSession(SqlSession):
     db: DeltaDatabase
 
-    def __init__(self, db: DeltaDatabase, keys: Sequence[str], exclusive: bool) -> None:
+    def __init__(self, db: DeltaDatabase, keys: Sequence[str], exclusive: bool, loaded_at: bool) -> None:
         name = db.sql.table_name
-        super().__init__(TargetTable(DeltaLedger(db, name, None), name, keys, exclusive=exclusive))
+        super().__init__(TargetTable(DeltaLedger(db, name, None), name, keys, exclusive=exclusive, loaded_at=loaded_at))
 
     @property
     def table(self) -> TargetTable:

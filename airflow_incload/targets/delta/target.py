@@ -33,6 +33,7 @@ class DeltaTarget(Target):
     :param keys: The columns that identify a row. By default those of earlier loads, else the source's primary key.
     :param conn_id: An Airflow connection with the credentials of the object store.
     :param storage_options: As ``deltalake`` takes them. They come before the connection's.
+    :param loaded_at: Keep the time at which a load last wrote each row, in ``_incload_loaded_at``.
     :param exclusive: Refuse a second source, rather than share the table with it.
     """
 
@@ -46,6 +47,7 @@ class DeltaTarget(Target):
         keys: Sequence[str] | None = None,
         conn_id: str | None = None,
         storage_options: Mapping[str, str] | None = None,
+        loaded_at: bool = False,
         exclusive: bool = False,
     ) -> None:
         self.uri = str(uri)
@@ -53,6 +55,7 @@ class DeltaTarget(Target):
         self.keys = names(keys)
         self.conn_id = conn_id
         self.storage_options = dict(storage_options or {})
+        self.loaded_at = loaded_at
         self.exclusive = exclusive
 
     def _folder(self) -> Path | str:
@@ -93,7 +96,7 @@ class DeltaTarget(Target):
         connection = run.services.connection(self.conn_id) if self.conn_id else None
         storage = Storage(self._folder(), self.table, options.gather(connection, self.storage_options))
         with connect(storage, run) as db:
-            yield DeltaSession(db, names(self.keys), self.exclusive)
+            yield DeltaSession(db, names(self.keys), self.exclusive, self.loaded_at)
 
     def shown(self) -> dict[str, Any]:
         shown = {**super().shown(), "uri": MASK if secrets_in(self.uri) or "?" in self.uri else self.uri}

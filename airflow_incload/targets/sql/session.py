@@ -16,6 +16,7 @@ from airflow_incload.core.ports import DedupeResult, Destination, Reader, Retent
 from airflow_incload.core.results import CompactResult, Counts, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Kind, Schema, TableName
+from airflow_incload.core.treatments import Treatments
 from airflow_incload.core.watermark import Dataset, Stream, StreamState
 from airflow_incload.features import maintenance, recheck
 from airflow_incload.features.dedupe import dedupe
@@ -54,6 +55,7 @@ class SqlSession(TargetSession):
             appenders=appenders,
             keys=self._table.keys,
             columns=frozenset(schema.names if schema else ()),
+            rules=(state and state.rules) or Treatments(),
             is_empty=is_empty,
             unrecorded_rows=not (is_recorded or is_empty),
             wants_boundary=bool(state and state.appends and not state.delivered),

@@ -31,6 +31,7 @@ class SqlTarget(SqlConnector, Target):
     :param keys: The columns that identify a row. By default the target's primary key, else the source's.
     :param ledger_schema: Where the ``_incload_*`` tables go. By default beside the table.
     :param track_changes: Number the rows by load in ``_incload_load``, so that other DAGs can read what changed.
+    :param loaded_at: Keep the time at which a load last wrote each row, in ``_incload_loaded_at``.
     :param show_rows: Let the DAG's readers see row values in Airflow's UI, and its editors edit them.
     :param exclusive: Refuse a second source, rather than share the table with it.
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
@@ -48,6 +49,7 @@ class SqlTarget(SqlConnector, Target):
         keys: Sequence[str] | None = None,
         ledger_schema: str | None = None,
         track_changes: bool = False,
+        loaded_at: bool = False,
         show_rows: bool = False,
         exclusive: bool = False,
         portable: bool = False,
@@ -58,6 +60,7 @@ class SqlTarget(SqlConnector, Target):
         self.keys = names(keys)
         self.ledger_schema = ledger_schema
         self.track_changes = track_changes
+        self.loaded_at = loaded_at
         self.show_rows = show_rows
         self.exclusive = exclusive
 
@@ -83,5 +86,5 @@ class SqlTarget(SqlConnector, Target):
 
         name = db.catalog.resolve(TableName.parse(self.table, self.schema))
         ledger = Ledger(db, name, self.ledger_schema)
-        table = TargetTable(ledger, name, names(self.keys), self.track_changes, self.exclusive)
+        table = TargetTable(ledger, name, names(self.keys), self.track_changes, self.exclusive, self.loaded_at)
         return SqlSession(table, dataset_of(db.sql.endpoint.url, name))

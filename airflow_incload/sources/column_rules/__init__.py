@@ -1,0 +1,1 @@
+"""Column rules: what any source leaves out, renames, converts and masks before its rows go anywhere."""

@@ -1,0 +1,275 @@
+"""A source as its column rules show it. Nothing that a rule hides gets past here."""
+
+from __future__ import annotations
+
+import base64
+import difflib
+import hmac
+import json
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from airflow_incload.core.batch import Chunks, Extraction, Reading, Shard
+from airflow_incload.core.cursor import Window
+from airflow_incload.core.errors import ConfigError, RefusedError
+from airflow_incload.core.facts import Origin
+from airflow_incload.core.ports import Audit, Destination, Ranges, Reader, Scope
+from airflow_incload.core.schema import Column, Schema
+from airflow_incload.core.stored import tag, untag
+from airflow_incload.core.treatments import Treatment, Treatments
+from airflow_incload.core.watermark import Position, StreamState, digest
+from airflow_incload.sources.column_rules.rows import RowRules
+from airflow_incload.sources.column_rules.rules import ColumnRules
+
+
+class RuledReader(Reader):
+    """Speaks to ``inner`` in the source's names, and to everyone else in the new ones.
+
+    :param known: All of the source's columns. None where only a read shows them; such a source also applies
+        ``types`` itself, as it parses its values.
+    """
+
+    _latest: Extraction
+    """The last read, as the source gave it."""
+
+    def __init__(
+        self,
+        inner: Reader,
+        rules: ColumnRules,
+        key: bytes,
+        label: str,
+        cursor: str | None,
+        known: Collection[str] | None,
+    ) -> None:
+        self.inner, self.rules, self._key, self.label, self._known = inner, rules, key, label, known
+        self.dataset, self._destination = inner.dataset, Destination()
+        self._fingerprint = hmac.digest(key, b"\0fingerprint", "sha256").hex()[:16] if key else ""
+        self._cursor = cursor and rules.source_name(cursor, known or ())
+        self.fixed = Treatments()
+        """For the columns that are known before a read."""
+        if known is not None:
+            self._check_named(known, ())
+            self.fixed = self._treatments(Schema(tuple(inner.columns)), known)
+        elif cursor and cursor.lower() in map(str.lower, rules.hidden):
+            raise self._hidden_cursor(cursor)
+
+    def _check_named(self, columns: Collection[str], earlier: Collection[str]) -> None:
+        for rule, name in self.rules.unmatched(columns, earlier):
+            close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, columns, 1))
+            raise ConfigError(
+                f"{self.label}: {rule} names {name}, which is not among its columns.{close} If it is there only at "
+                "times, list it in optional_columns; nothing was loaded."
+            )
+
+    def _treatments(self, schema: Schema, columns: Collection[str]) -> Treatments:
+        every, taken = self.rules.treatments(columns), dict[str, str]()
+        if (cursor := self._cursor) and cursor in every:
+            if every[cursor].hides:
+                raise self._hidden_cursor(cursor)
+            if not any(cursor in self.rules.find(name, columns) for name in self.rules.types):
+                every[cursor] = replace(every[cursor], type=None)  # one type for all columns spares it
+        for column in schema.names:
+            if (name := every[column].name) is None:
+                continue
+            other = taken.setdefault(name.lower(), column)
+            if other != column and (name, every[other].name) != (column, other):
+                raise ConfigError(
+                    f"{self.label}: the columns {other} and {column} would both be named {name}. Rename or exclude "
+                    "one of them; nothing was loaded."
+                )
+        if columns and not taken:
+            raise ConfigError(f"{self.label}: exclude_columns leaves no column to load.")
+        read = {*schema.names}
+        ruled = {c: each for c, each in every.items() if each != Treatment(c) and (c in read or each.name is None)}
+        return Treatments(ruled, self._fingerprint if any(each.mask == "hash" for each in ruled.values()) else "")
+
+    def _hidden_cursor(self, name: str) -> ConfigError:
+        return ConfigError(
+            f"{self.label}: the cursor {name} cannot be masked or excluded, since the watermark is one of its values. "
+            "Choose another cursor, or none; nothing was loaded."
+        )
+
+    def row_rules(self, schema: Schema, treatments: Treatments | None = None) -> RowRules:
+        return RowRules(schema, treatments or self.fixed, self._known is not None, bool(self.rules.hidden), self._key)
+
+    def mark(self, reading: Reading, treatments: Treatments) -> Reading:
+        """In place, since a source may go on updating it."""
+        reading.rules = treatments if treatments.columns else None
+        if cursor := reading.cursor:
+            treatment = treatments.of(cursor.name)
+            if treatment.hides:
+                raise self._hidden_cursor(cursor.name)
+            if self._known is not None and treatment.type and treatment.type.kind is not cursor.kind:
+                raise ConfigError(
+                    f"{self.label}: the source orders the cursor {cursor.name} as {cursor.kind}, so types cannot make "
+                    f"it {treatment.type}. Cast it in a query; nothing was loaded."
+                )
+            reading.cursor = replace(cursor, name=treatment.name or "")
+        return reading
+
+    def _ruled(self, extraction: Extraction, is_part: bool = False) -> Extraction:
+        """``is_part`` is for a read that may rightly lack a field that the source has."""
+        treatments, names = self.fixed, extraction.schema.names
+        if self._known is None:
+            if names:
+                earlier = self.destination.rules.columns
+                self._check_named([*names, *earlier] if is_part else names, earlier)
+            treatments = self._treatments(extraction.schema, names)
+        rows = self.row_rules(extraction.schema, treatments)
+        return Extraction(rows.schema, rows.chunks(extraction.chunks), self.mark(extraction.reading, treatments))
+
+    def source_names(self, names: Sequence[str]) -> list[str]:
+        theirs = self.fixed.source_names
+        return [theirs.get(name, name) for name in names]
+
+    @property
+    def destination(self) -> Destination:
+        return self._destination
+
+    @destination.setter
+    def destination(self, given: Destination) -> None:
+        theirs, of = given.rules.source_names | self.fixed.source_names, self.fixed.of
+        rejects = {
+            id_: {column: value for name, value in row.items() if of(column := theirs.get(name, name)).keeps_values}
+            for id_, row in given.rejects.items()
+        }
+        find_late = given.find_late
+        self._destination = given
+        self.inner.destination = replace(
+            given,
+            loaded={theirs.get(name, name): type_ for name, type_ in given.loaded.items()},
+            rejects={id_: row for id_, row in rejects.items() if row},
+            late_keys=given.late_keys and self.source_names(given.late_keys),
+            find_late=(lambda keys: find_late(self._ruled(keys))) if find_late else None,
+        )
+
+    @property
+    def definition(self) -> str:
+        """Without ``types``, which moves no value to another column, and without a name for each new column."""
+        rules = self.rules
+        if self._known is None:
+            parts = [sorted(rules.exclude_columns), sorted(rules.mask.items()), sorted(rules.rename.items())]
+            shape = [*parts, rules.naming, self._fingerprint]
+        else:
+            ruled, chosen = sorted(self.fixed.columns.items()), set(rules.rename.values())
+            named = [(column, each.name, each.mask) for column, each in ruled if each.hides or each.name in chosen]
+            shape = [named, any(each.name != column for column, each in ruled) and rules.naming, self.fixed.key]
+        return digest(self.inner.definition, shape) if any(shape) else self.inner.definition
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.inner.origin
+
+    def recognises(self, other: StreamState) -> bool:
+        theirs = other.rules.source_names if other.rules else {}
+        first_columns = tuple(theirs.get(name, name) for name in other.first_columns)
+        return self.inner.recognises(replace(other, first_columns=first_columns))
+
+    def doubt(self, position: Position) -> str | None:
+        return self.inner.doubt(position)
+
+    def get_ready(self, position: Position | None) -> None:
+        self.inner.get_ready(position)
+
+    def wait_for_writers(self) -> None:
+        self.inner.wait_for_writers()
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        return self.inner.snapshot()
+
+    def has_new_rows(self, position: Position) -> bool:
+        return self.inner.has_new_rows(position)
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        return self.row_rules(Schema(tuple(self.inner.columns))).schema.columns
+
+    def read(self, position: Position) -> Extraction:
+        self._latest = self.inner.read(position)
+        return self._ruled(self._latest)
+
+    def read_all(self) -> Extraction:
+        self._latest = self.inner.read_all()
+        return self._ruled(self._latest)
+
+    def read_window(self, window: Window) -> Extraction:
+        self._latest = self.inner.read_window(window)
+        return self._ruled(self._latest, is_part=True)
+
+    def read_keys(self, keys: Sequence[str]) -> Extraction:
+        return self._ruled(self.inner.read_keys(self.source_names(keys)))
+
+    @property
+    def scope(self) -> Scope:
+        """A filter can be asked about a stored row only if that has the source's values."""
+        scope, read = self.inner.scope, {column.name for column in self.inner.columns}
+        treatments = [self.fixed.of(name) for name in scope.filtered_by]
+        can_ask = read.issuperset(scope.filtered_by) and all(each.keeps_values for each in treatments)
+        return replace(scope, filtered_by=tuple(each.name or "" for each in treatments) if can_ask else ())
+
+    def passes_filter(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> list[bool]:
+        return self.inner.passes_filter(rows, columns)
+
+    def audit(self, saved: Position | None) -> Audit:
+        return RuledAudit(self, self.inner.audit(saved))
+
+    def split(self, chunks: Chunks, shards: int) -> list[Shard]:
+        return [self._sealed(shard, _seal) for shard in self.inner.split(self._latest.chunks, shards)]
+
+    def narrow(self, chunks: Chunks, shard: Shard) -> Chunks:
+        part = self.inner.narrow(self._latest.chunks, self._sealed(shard, _unseal))
+        return self.row_rules(self._latest.schema).chunks(part)
+
+    def _sealed(self, shard: Shard, convert: Callable[[Any, Any], Any]) -> Shard:
+        """The bounds of shards are staged. Those that are values of a masked column are encrypted for that."""
+        if not self.fixed.of(shard.column).mask:
+            return shard
+        if not self._key:
+            raise RefusedError(f"{self.label}: shards are ranges of {shard.column}, which is redacted. Use one shard.")
+        from cryptography.fernet import Fernet
+
+        cipher = Fernet(base64.urlsafe_b64encode(hmac.digest(self._key, b"\0shards", "sha256")))
+        low, high = (None if bound is None else convert(cipher, bound) for bound in (shard.low, shard.high))
+        return Shard(shard.column, low, high)
+
+
+def _seal(cipher: Any, value: Any) -> Any:
+    return cipher.encrypt(json.dumps(tag(value)).encode()).decode()
+
+
+def _unseal(cipher: Any, token: Any) -> Any:
+    return untag(json.loads(cipher.decrypt(token)))
+
+
+class RuledAudit:
+    """Implements ``core.ports.Audit``."""
+
+    def __init__(self, reader: RuledReader, inner: Audit) -> None:
+        self.reader, self.inner = reader, inner
+        self.schema, self.reading = reader.row_rules(inner.schema).schema, reader.mark(inner.reading, reader.fixed)
+
+    def summary(self, by: Sequence[str], names: Sequence[str]) -> dict[int, tuple[int, int]] | None:
+        """The source cannot sum values that are made only after it has given them."""
+        by, names = self.reader.source_names(by), self.reader.source_names(names)
+        can_sum = all(self.reader.fixed.of(name).keeps_values for name in (*by, *names))
+        return self.inner.summary(by, names) if can_sum else None
+
+    def rows(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        return self._ruled(self.inner.rows(self.reader.source_names(by), ranges))
+
+    def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        return self._ruled(self.inner.keys(self.reader.source_names(by), ranges))
+
+    def _ruled(self, extraction: Extraction) -> Extraction:
+        rows = self.reader.row_rules(extraction.schema)
+        return Extraction(rows.schema, rows.chunks(extraction.chunks), self.reading)
+
+    def is_empty(self) -> bool:
+        return self.inner.is_empty()
+
+    def close(self) -> None:
+        self.inner.close()

@@ -1,0 +1,62 @@
+"""Applies column rules to the rows that a source hands over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core.batch import RAW, Chunks, absent
+from airflow_incload.core.chunks import split
+from airflow_incload.core.schema import Kind, Schema
+from airflow_incload.core.treatments import Treatments
+from airflow_incload.engines.database import QueryRows
+from airflow_incload.sources.column_rules.values import treated, treated_column
+
+_WITHHELD = "(withheld, since it may hold masked or excluded values)"
+
+
+@dataclass(frozen=True, repr=False)
+class RowRules:
+    """The rules for rows of one schema."""
+
+    given: Schema
+    treatments: Treatments
+    converts: bool
+    hides: bool
+    key: bytes
+
+    @property
+    def schema(self) -> Schema:
+        """A key that is redacted tells no rows apart, and one that is read from text may come to repeat."""
+        given, of = self.given, self.treatments.of
+        columns = (treated_column(each, of(each.name), self.converts) for each in given.columns if of(each.name).name)
+        key = [name for each in given.key if (name := of(each).name) and of(each).mask != "redact"]
+        parsed = (of(each).type for each in given.key if self.converts and given.get(each, "").type.kind is Kind.TEXT)
+        unique = given.unique and all(type_ is None or type_.kind is Kind.TEXT for type_ in parsed)
+        return Schema(tuple(columns), tuple(key) if len(key) == len(given.key) else (), unique)
+
+    def chunks(self, chunks: Chunks) -> Chunks:
+        """A query whose columns only change their names stays a query, which a target may take undecoded."""
+        of = self.treatments.of
+        if isinstance(chunks, QueryRows) and all(of(name).keeps_values for name in self.given.names):
+            return replace(chunks, columns=[replace(each, name=of(each.name).name or "") for each in chunks.columns])
+        treated_chunks = map(self._chunk, chunks)
+        return split(treated_chunks) if self.hides else treated_chunks  # a hash may be longer than its value
+
+    def _chunk(self, chunk: pa.RecordBatch) -> pa.RecordBatch:
+        return pa.record_batch(dict(self._arrays(dict(zip(chunk.schema.names, chunk.columns, strict=True)))))
+
+    def _arrays(self, arrays: dict[str, pa.Array]) -> Iterator[tuple[str, pa.Array]]:
+        companions: dict[str, pa.Array] = {}
+        for column in self.given.columns:
+            array, treatment = arrays.pop(column.name), self.treatments.of(column.name)
+            omitted = arrays.pop(absent(column.name), None) if column.sparse else None
+            if treatment.name is not None:
+                yield treatment.name, treated(array, column.type, treatment, self.converts, self.key)
+                companions |= {} if omitted is None else {absent(treatment.name): omitted}
+        if self.hides and RAW in arrays:  # nothing tells which part of a broken record is which field
+            arrays[RAW] = pc.if_else(arrays[RAW].is_valid(), _WITHHELD, arrays[RAW])
+        yield from (companions | arrays).items()

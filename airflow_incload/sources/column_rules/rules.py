@@ -1,0 +1,116 @@
+"""A source's column rules, checked, and which columns each of them means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.naming import Naming, snake_case
+from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
+from airflow_incload.core.treatments import Mask, Treatment
+from airflow_incload.sources.names import is_made_from
+
+_TYPES = {
+    **{kind.value: ColumnType(kind) for kind in (Kind.TEXT, Kind.BOOLEAN, Kind.DECIMAL, Kind.DATE, Kind.UUID)},
+    "json": ColumnType(Kind.JSON),
+    "integer": BIGINT,
+    "float": DOUBLE,
+    "time": ColumnType(Kind.TIME, scale=6),
+    "timestamp": TIMESTAMP,
+    "timestamptz": TIMESTAMPTZ,
+}
+
+
+def parse_type(text: str) -> ColumnType:
+    digits = re.fullmatch(r"decimal\((\d+), *(\d+)\)", text.lower())
+    if digits and int(digits[2]) <= int(digits[1]) and 0 < int(digits[1]) <= 38:
+        return ColumnType(Kind.DECIMAL, int(digits[1]), int(digits[2]))
+    if text.lower() not in _TYPES:
+        raise ConfigError(f"types names {text!r}. Choose among: {', '.join(_TYPES)} and such as decimal(12,2).")
+    return _TYPES[text.lower()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnRules:
+    """``RuledSource`` explains the rules."""
+
+    exclude_columns: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    types: Mapping[str, ColumnType] = field(default_factory=dict)
+    default_type: ColumnType | None = None
+    mask: Mapping[str, Mask] = field(default_factory=dict)
+    naming: Naming | None = None
+    optional: Collection[str] = ()
+    of_records: bool = False
+    """A field may come in several spellings, and to hide it is to hide them all."""
+    separator: str | None = None
+    """Between the names of a flattened field's parts, which are hidden with it."""
+
+    def __bool__(self) -> bool:
+        return bool(self.hidden or self.rename or self.types or self.default_type or self.naming)
+
+    @property
+    def hidden(self) -> list[str]:
+        return [*self.exclude_columns, *self.mask]
+
+    def find(self, name: str, columns: Collection[str]) -> list[str]:
+        """The columns that go by a name: in the source or, failing that, after ``naming`` or ``rename``."""
+        renamed = (old for old, new in self.rename.items() if new.lower() == name.lower())
+        return self._called(name, columns) or [each for old in renamed for each in self._called(old, columns)]
+
+    def _called(self, name: str, columns: Collection[str]) -> list[str]:
+        if name in columns:
+            return [name]
+        own = [column for column in columns if is_made_from(column, name)]
+        return own or [column for column in columns if self.naming and snake_case(column) == name.lower()]
+
+    def source_name(self, name: str, columns: Collection[str]) -> str:
+        return found[0] if len(found := self.find(name, columns)) == 1 else name
+
+    def find_hidden(self, name: str, columns: Collection[str]) -> list[str]:
+        found = self.find(name, columns)
+        if not self.of_records:
+            return found
+        fields = {name, *found}
+        starts = tuple(f"{each}{self.separator}".lower() for each in fields if self.separator)
+        return [
+            column
+            for column in columns
+            if any(is_made_from(column, each) for each in fields)
+            or column.lower().startswith(starts)
+            or (self.naming and snake_case(column).startswith(starts))
+        ]
+
+    def hides(self, column: str) -> bool:
+        return self.treatments([column])[column].hides
+
+    def treatments(self, columns: Collection[str]) -> dict[str, Treatment]:
+        """For each of a source's columns."""
+        names: dict[str, str | None] = {column: snake_case(column) if self.naming else column for column in columns}
+        names |= {column: new for old, new in self.rename.items() for column in self._called(old, columns)}
+        types = {column: type_ for name, type_ in self.types.items() for column in self.find(name, columns)}
+        masks = {column: mask for name, mask in self.mask.items() for column in self.find_hidden(name, columns)}
+        excluded = {column for name in self.exclude_columns for column in self.find_hidden(name, columns)}
+        return {
+            column: Treatment(None)
+            if column in excluded
+            else Treatment(names[column], masks.get(column), types.get(column, self.default_type))
+            for column in columns
+        }
+
+    def unmatched(self, columns: Collection[str], earlier: Collection[str]) -> list[tuple[str, str]]:
+        """Each rule that names no column, with that name.
+
+        :param earlier: Columns that the source once had. They do not excuse a rule that hides, as the values may
+            now be coming under another name.
+        """
+        ever = {*columns, *earlier}
+        found = [
+            *(("exclude_columns", name) for name in self.exclude_columns if not self.find_hidden(name, columns)),
+            *(("mask", name) for name in self.mask if not self.find_hidden(name, columns)),
+            *(("rename", name) for name in self.rename if not self._called(name, ever)),
+            *(("types", name) for name in self.types if not self.find(name, ever)),
+        ]
+        return [(rule, name) for rule, name in found if name not in self.optional]

@@ -1,0 +1,130 @@
+"""The column rules among a source's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import check_choice, names
+from airflow_incload.core.naming import Naming
+from airflow_incload.core.ports import Reader, Source
+from airflow_incload.core.registry import MASK
+from airflow_incload.core.run import Run
+from airflow_incload.core.treatments import Mask
+from airflow_incload.sources.column_rules.rules import ColumnRules, parse_type
+
+SHORTEST_KEY = 16
+RULE_MAPPINGS = ("rename", "types", "mask")
+_NONE: Mapping[str, Any] = MappingProxyType({})
+_NEW_KEY = f"Use at least {SHORTEST_KEY} random characters, such as those of `openssl rand -hex 32`."
+
+
+class RuledSource(Source):
+    """A rule names a column as the source does, or as ``rename`` or ``naming`` does.
+
+    :param exclude_columns: Columns to leave out.
+    :param rename: New names, as ``{"e_mail": "email"}``.
+    :param types: Types for columns, as ``{"zip": "text"}``, or one type for all.
+    :param mask: For each column to mask, ``"hash"`` or ``"redact"``.
+    :param naming: ``"snake_case"`` gives such names to the columns that ``rename`` leaves alone.
+    :param mask_key: The secret behind ``hash``. It is not templated.
+    :param mask_conn_id: In its place, an Airflow connection whose password is that secret.
+    :param optional_columns: Columns that rules name and that the source need not have.
+    """
+
+    cursor: str | None
+
+    # An author's own source need not take any rules.
+    exclude_columns: Sequence[str] = ()
+    rename: Mapping[str, str] = _NONE
+    types: Mapping[str, str] | str = _NONE
+    mask: Mapping[str, Mask] = _NONE
+    naming: Naming | None = None
+    mask_key: str | None = None
+    mask_conn_id: str | None = None
+    optional_columns: Sequence[str] = ()
+
+    def _set_rules(
+        self,
+        exclude_columns: Sequence[str] | None,
+        rename: Mapping[str, str] | None,
+        types: Mapping[str, str] | str | None,
+        mask: Mapping[str, Mask] | None,
+        naming: Naming | None,
+        mask_key: str | None,
+        mask_conn_id: str | None,
+        optional_columns: Sequence[str] | None,
+    ) -> None:
+        self.exclude_columns = list(map(str, names(exclude_columns)))
+        self.rename = _by_column(rename, "rename", "{'e_mail': 'email'}")
+        self.types = types if isinstance(types, str) else _by_column(types, "types", "{'zip': 'text'}")
+        self.mask = _by_column(mask, "mask", "{'email': 'hash'}")
+        self.naming = naming
+        self.mask_key = mask_key
+        self.mask_conn_id = mask_conn_id
+        self.optional_columns = names(optional_columns)
+        self._check_rules()
+
+    def _check_rules(self) -> None:
+        if self.naming is not None:
+            check_choice("naming", self.naming, Naming)
+        for name, mask in self.mask.items():
+            check_choice(f"The mask of {name}", mask, Mask)
+        for old, new in self.rename.items():
+            if not (isinstance(new, str) and new.strip()) or new.lower().startswith("_incload_"):
+                raise ConfigError(f"rename gives {old} the name {new!r}. Give one that does not start with _incload_.")
+        if self.mask_key is not None and self.mask_conn_id is not None:
+            raise ConfigError("Give mask_key or mask_conn_id, and not both.")
+        if "hash" in self.column_rules().mask.values() and not self.mask_conn_id:
+            if not self.mask_key:
+                raise ConfigError(f"The mask hash needs a secret, in mask_key or mask_conn_id. {_NEW_KEY}")
+            if _checked_key(self.mask_key, "mask_key").startswith((b"{{", b"${")):
+                raise ConfigError("mask_key is not templated. Put the secret in a connection, and set mask_conn_id.")
+
+    def column_rules(self) -> ColumnRules:
+        by_name = {} if isinstance(self.types, str) else self.types
+        return ColumnRules(
+            exclude_columns=self.exclude_columns,
+            rename=self.rename,
+            types={name: parse_type(str(text)) for name, text in by_name.items()},
+            default_type=parse_type(self.types) if isinstance(self.types, str) else None,
+            mask=self.mask,
+            naming=self.naming,
+            optional=self.optional_columns,
+        )
+
+    def _ruled(self, reader: Reader, run: Run, columns: Collection[str] | None = None) -> Reader:
+        """``columns`` are all that the source has, if that is known before a read."""
+        if not (rules := self.column_rules()):
+            return reader
+        from airflow_incload.sources.column_rules.reader import RuledReader
+
+        return RuledReader(reader, rules, self._key(run), self.identity().label, self.cursor, columns)
+
+    def _key(self, run: Run) -> bytes:
+        if "hash" not in self.mask.values():
+            return b""
+        if self.mask_conn_id:
+            password = run.services.connection(self.mask_conn_id).password
+            return _checked_key(password, f"The password of the connection {self.mask_conn_id}, which is the mask key,")
+        return _checked_key(self.mask_key, "mask_key")
+
+    def secrets(self) -> list[str]:
+        return [self.mask_key] if self.mask_key else []
+
+    def shown(self) -> dict[str, Any]:
+        return super().shown() | ({"mask_key": MASK} if self.mask_key else {})
+
+
+def _by_column(given: Mapping[str, Any] | None, what: str, example: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise ConfigError(f"{what} must be a mapping such as {example}, not {type(given).__name__}.")
+    return {str(name): value for name, value in (given or {}).items()}
+
+
+def _checked_key(key: object, what: str) -> bytes:
+    if not isinstance(key, str) or len(key) < SHORTEST_KEY:
+        raise ConfigError(f"{what} is too short, and whoever guesses it can undo the hashes. {_NEW_KEY}")
+    return key.encode()

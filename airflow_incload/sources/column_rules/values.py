@@ -1,0 +1,94 @@
+"""Converts and masks a column's values."""
+
+from __future__ import annotations
+
+import hmac
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_incload.core import money
+from airflow_incload.core.registry import MASK
+from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind
+from airflow_incload.core.treatments import Treatment
+from airflow_incload.core.values import array_to_text, as_text, convert_or_null, each
+
+_MASKED = {"hash": ColumnType(Kind.TEXT, 64), "redact": TEXT}
+_PADDED = re.compile(r"(n?char|character|bpchar)(\(|$)", re.IGNORECASE)
+
+
+def treated_column(column: Column, treatment: Treatment, converts: bool) -> Column:
+    """``converts`` is false where the source has read the column as the declared type already."""
+    type_ = treatment.type if converts and treatment.type else column.type
+    return replace(column, name=treatment.name or "", type=_MASKED[treatment.mask] if treatment.mask else type_)
+
+
+def treated(array: pa.Array, type_: ColumnType, treatment: Treatment, converts: bool, key: bytes) -> pa.Array:
+    if treatment.mask == "redact":
+        return pc.if_else(array.is_valid(), MASK, pa.scalar(None, pa.string()))
+    if converts and treatment.type:
+        array, type_ = _converted(array, type_, treatment.type), treatment.type
+    return _hashed(array, type_, key) if treatment.mask else array
+
+
+def _converted(array: pa.Array, source: ColumnType, wanted: ColumnType) -> pa.Array:
+    """A value that would change stays as text, for the target to reject."""
+    if wanted.kind is Kind.TEXT:
+        return array_to_text(array)
+    array = money.as_number(array, source.scale or 0) if source.amount else array
+    converted = convert_or_null(array, wanted)
+    is_whole = converted.null_count == array.null_count
+    return converted if is_whole else pc.coalesce(as_text(converted), array_to_text(array))
+
+
+def _hashed(array: pa.Array, type_: ColumnType, key: bytes) -> pa.Array:
+    """Stored hashes depend on these spellings, so none of them may ever change."""
+    keyed = hmac.new(key, digestmod="sha256")
+
+    def digest(value: bytes) -> str:
+        (one := keyed.copy()).update(value)
+        return one.hexdigest()
+
+    if not pa.types.is_binary(array.type):
+        spell = str.rstrip if _PADDED.match(type_.native) else _SPELLINGS.get(type_.kind)
+        array = (each(as_text(array), spell, pa.string()) if spell else as_text(array)).cast(pa.binary())
+    return each(array, digest, pa.string())
+
+
+def _number(text: str) -> str:
+    with suppress(ArithmeticError):
+        if not (number := Decimal(text)):
+            return "0"
+        if abs(number.adjusted()) < 1000:  # 1e999999999 has that many digits
+            text = format(number, "f")
+            return text.rstrip("0").rstrip(".") if "." in text else text
+    return text
+
+
+def _moment(text: str) -> str:
+    text = text.removesuffix("+00:00").removesuffix("Z").replace("T", " ")
+    return (text.rstrip("0").rstrip(".") if "." in text else text).removesuffix(" 00:00:00")
+
+
+def _document(text: str) -> str:
+    with suppress(ValueError, RecursionError):
+        return json.dumps(json.loads(text), sort_keys=True, separators=(",", ":"))
+    return text
+
+
+_SPELLINGS: dict[Kind, Callable[[str], str]] = {
+    Kind.BOOLEAN: lambda text: {"true": "1", "false": "0"}.get(text, text),
+    Kind.FLOAT: _number,
+    Kind.DECIMAL: _number,
+    Kind.TIME: _moment,
+    Kind.TIMESTAMP: _moment,
+    Kind.TIMESTAMPTZ: _moment,
+    Kind.UUID: str.lower,
+    Kind.JSON: _document,
+}

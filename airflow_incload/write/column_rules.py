@@ -1,0 +1,178 @@
+"""Holds a batch's column rules against those that the table's rows were loaded with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from airflow_incload.core.batch import Header
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.modes import Mode, Replace
+from airflow_incload.core.schema import Kind, Schema, TableName
+from airflow_incload.core.treatments import Treatment, Treatments
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database
+from airflow_incload.ledger.edits import saved_edits
+from airflow_incload.ledger.ledger import Ledger
+
+_NONE = Treatments()
+
+
+def keys_in(header: Header, keys: Sequence[str]) -> list[str]:
+    """The batch's names for keys that may be given by the source's."""
+    rules = header.reading.rules or _NONE
+    names = {column.lower(): _stored(each, header.reading.renamed) for column, each in rules.columns.items()}
+    return [name if header.schema.find(name) else names.get(name.lower()) or name for name in keys]
+
+
+def _stored(treatment: Treatment, renamed: Mapping[str, str]) -> str:
+    """Its name after any transform, which ``renamed`` describes. Empty if it is excluded."""
+    return next((new for new, old in renamed.items() if old == treatment.name), treatment.name or "")
+
+
+@dataclass(frozen=True)
+class _Change:
+    """One of the source's columns, as it was loaded and as it is to be. The names are the table's."""
+
+    column: str
+    old: Treatment
+    new: Treatment
+    old_name: str
+    """Empty if the stream has not loaded it."""
+    new_name: str
+
+
+@dataclass(frozen=True)
+class RuleCheck:
+    ledger: Ledger
+    table: TableName
+    existing: Schema | None
+    header: Header
+    mode: Mode
+
+    @property
+    def db(self) -> Database:
+        return self.ledger.db
+
+    def applies(self, states: Sequence[StreamState]) -> bool:
+        has_rules = self.header.reading.rules or any(state.rules for state in states)
+        return bool(has_rules and self.header.schema.columns and not self.header.replays)
+
+    def check(self, own: StreamState | None, others: Sequence[StreamState]) -> None:
+        """Refuse to leave stored values that the rules would not have made. ``own`` is from the same source."""
+        self._check_edits(changes := self._changes(own))
+        found: list[tuple[str, str]] = []
+        for change in changes:
+            old, key = change.old, own.rules.key if own and own.rules else ""
+            if not change.old_name:
+                old, key = _as_masked_by(others, change.new_name) or (old, key)
+            if change.old_name.lower() != change.new_name.lower() and self._has_values(change.old_name):
+                found.append((change.old_name, self._left_behind(change)))
+            elif reason := self._mismatch(change, old, key):
+                found.append((change.new_name, reason))
+        if found:
+            reasons = " ".join(f"{reason}." for reason in dict.fromkeys(reason for _, reason in found))
+            raise RefusedError(
+                f"{self.table.name}: {reasons} To discard the stored values, "
+                f"{self._way_out([name for name, _ in found], own)}. The next run then reads the whole source again; "
+                "nothing was loaded."
+            )
+
+    def _check_edits(self, changes: Sequence[_Change]) -> None:
+        """An edit holds values of its cell and its key, under their names."""
+        changed = {
+            each.old_name.lower()
+            for each in changes
+            if each.old_name and not (each.old_name.lower() == each.new_name.lower() and each.new.masks_like(each.old))
+        }
+        for edit in saved_edits(self.ledger) if changed and self.existing else ():
+            if name := next((name for name in (edit.column, *edit.key) if name.lower() in changed), None):
+                raise RefusedError(
+                    f"{self.table.name}: the rule for {name} has changed, and edited cells depend on that column. "
+                    "Revert them first; nothing was loaded."
+                )
+
+    def carried_over(self, state: StreamState) -> StreamState:
+        """The state in this batch's names. A column that is to be filled anew is no longer one that all rows have."""
+        changes, was, now = self._changes(state), state.rules or _NONE, self.header.reading.rules or _NONE
+        moved = {each.old_name: each.new_name for each in changes if each.old_name and each.new_name}
+        remasked = {each.old_name for each in changes if not each.new.masks_like(each.old)}
+        rehashed = {each.old_name for each in changes if each.new.mask == "hash" and was.key != now.key}
+        lost = {old for old, new in moved.items() if old != new and not (self.existing and self.existing.find(new))}
+        anew, met = remasked | rehashed | lost, {each.column.lower() for each in changes}
+        columns = {column: each for column, each in was.columns.items() if column.lower() not in met} | now.columns
+        return replace(
+            state,
+            rules=Treatments(columns, now.key or was.key) if columns else None,
+            columns={moved.get(name, name): type_ for name, type_ in state.columns.items() if name not in remasked},
+            first_columns=tuple(moved.get(name, name) for name in state.first_columns if name not in anew),
+            keys=tuple(moved.get(name, name) for name in state.keys),
+            cursor=state.cursor and moved.get(state.cursor, state.cursor),
+            computed=tuple(moved.get(name, name) for name in state.computed),
+        )
+
+    def _changes(self, state: StreamState | None) -> list[_Change]:
+        renamed, now = self.header.reading.renamed, self.header.reading.rules or _NONE
+        was, ruled = (state and state.rules) or _NONE, now.source_names
+        plain = [name for each in self.header.schema.names if (name := renamed.get(each, each)) not in ruled]
+        earlier, taken = {column.lower(): each for column, each in was.columns.items()}, was.source_names
+        loaded = {name.lower(): name for name in state.columns} if state else {}
+        changes = []
+        for column in (*plain, *now.columns):
+            old = was.columns.get(column) or earlier.get(column.lower())
+            old = old or Treatment(None if column in taken else column)
+            old_name = _stored(old, state.renamed) if state else ""
+            old_name = old_name if column in was.columns and old.mask else loaded.get(old_name.lower(), "")
+            changes.append(_Change(column, old, now.of(column), old_name, _stored(now.of(column), renamed)))
+        return changes
+
+    def _left_behind(self, change: _Change) -> str:
+        if not change.new_name:
+            return f"{change.column} is excluded now, and {self.table.name}.{change.old_name} still holds its values"
+        found = f"{change.column} is named {change.new_name} now, and the rows so far have it as {change.old_name}"
+        if not (self.db.can.runs_sql and change.new.masks_like(change.old)):
+            return found
+        old, new = map(self.db.dialect.quote, (change.old_name, change.new_name))
+        return f"{found}. To keep their values, run ALTER TABLE {self._quoted} RENAME COLUMN {old} TO {new}"
+
+    def _mismatch(self, change: _Change, old: Treatment, key: str) -> str | None:
+        new, place = change.new, f"{self.table.name}.{change.new_name}"
+        if new.masks_like(old):
+            is_rekeyed = new.mask == "hash" and key != (self.header.reading.rules or _NONE).key
+            found = "the mask key has changed, so new hashes would not match the stored ones. Put the old key back"
+            return found if is_rekeyed and self._has_values(change.new_name) else None
+        stored = self.existing.find(change.new_name) if self.existing else None
+        if isinstance(self.mode, Replace) and stored and stored.type.kind is Kind.TEXT:
+            return None  # every row is written anew
+        held = f"values with {'another' if new.mask else 'the'} mask {old.mask}" if old.mask else "unmasked values"
+        found = f"{change.column} is {'masked' if new.mask else 'not masked'} now, and {place} holds {held}"
+        return found if self._has_values(change.new_name) else None
+
+    def _has_values(self, name: str) -> bool:
+        if not (name and self.existing and (column := self.existing.find(name))):
+            return False
+        table = statements.table(self.table, [column.name])
+        return self.db.sql.exists(table, table.c[column.name].is_not(None))
+
+    @property
+    def _quoted(self) -> str:
+        return ".".join(map(self.db.dialect.quote, filter(None, [self.table.schema, self.table.name])))
+
+    def _way_out(self, names: Sequence[str], own: StreamState | None) -> str:
+        if not self.db.can.runs_sql:
+            return "delete the table's folder"
+        keys = [*(self.existing.key if self.existing else ()), *(own.keys if own and self.mode.needs_keys else ())]
+        if {*map(str.lower, names)} & {*map(str.lower, keys)}:
+            return f"run DROP TABLE {self._quoted}"
+        drops = (f"ALTER TABLE {self._quoted} DROP COLUMN {self.db.dialect.quote(name)}" for name in names)
+        return f"run {'; '.join(drops)}"
+
+
+def _as_masked_by(states: Sequence[StreamState], name: str) -> tuple[Treatment, str] | None:
+    """How another stream has masked that column of the table, and with which key."""
+    for state in states:
+        for each in state.rules.columns.values() if state.rules else ():
+            if state.rules and each.mask and _stored(each, state.renamed).lower() == name.lower():
+                return each, state.rules.key
+    return None
