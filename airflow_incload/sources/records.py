@@ -212,6 +212,7 @@ class Records:
                 scans = [guess.scans.get(file) for guess in guesses.values()]
                 for guess in guesses.values():
                     guess.settle(file, scans)
+        pa.default_memory_pool().release_unused()  # which the threads that have ended had taken
         return guesses
 
     def _show(self, file: int, arrays: Mapping[str, pa.Array], guess: Guess) -> None:
