@@ -59,13 +59,15 @@ def test_loads_deletes_the_recheck_and_repairs_go_through_the_rules(jobs, people
 
 
 @pytest.mark.parametrize("engine", ["postgres"])
-def test_new_names_and_exclusions_keep_the_pipe_and_the_checksums(jobs, people, warehouse):
+def test_new_names_and_exclusions_keep_the_fast_paths(jobs, people, warehouse):
     reader = people.user("select (id, email, phone, zip, updated_at) on people")
     rules = {"exclude_columns": "password", "rename": {"id": "person"}}
     source = SqlSource(url=people.url_as(reader), table="people", cursor="updated_at", **rules)
     with source.open(jobs.run()) as opened:
         assert isinstance(opened.read(Position()).chunks, QueryRows)
     jobs.load(source, target := warehouse.target("people"))
+    with source.open(jobs.run()) as opened:
+        assert opened.unchanged_since(jobs.load(source, target).state)
     result = jobs.reconcile(source, target)
     assert (result.agrees, result.fetched, warehouse.rows("people", "person")[0]) == (True, 0, (770001,))
 

@@ -172,6 +172,14 @@ class RuledReader(Reader):
     def doubt(self, position: Position) -> str | None:
         return self.inner.doubt(position)
 
+    def unchanged_since(self, state: StreamState) -> Reading | None:
+        recorded = state.rules or Treatments()
+        has_same_rules = all(recorded.of(c.name) == self.fixed.of(c.name) for c in self.inner.columns)
+        if not has_same_rules or state.columns != {column.name: column.type for column in self.columns}:
+            return None
+        reading = self.inner.unchanged_since(replace(state, columns={c.name: c.type for c in self.inner.columns}))
+        return reading and self.mark(reading, self.fixed)
+
     def get_ready(self, position: Position | None) -> None:
         self.inner.get_ready(position)
 
