@@ -67,7 +67,7 @@ class MySQLConnection(ServerConnection):
     def _connect(self) -> pymysql.Connection[Any]:
         connection = self._open()
         if "read_timeout" not in self.endpoint.url.query:  # a statement may rightly take hours
-            connection._read_timeout = None
+            connection._read_timeout = None  # type: ignore[attr-defined]
         self.is_mariadb = "MariaDB" in connection.get_server_info()
         # The default collations take abc, ABC and "abc " for one key.
         self.collation = "utf8mb4_nopad_bin" if self.is_mariadb else "utf8mb4_0900_bin"
