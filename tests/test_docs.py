@@ -88,7 +88,7 @@ def test_everything_public_is_documented():
         "http.md": [
             f"`{name}`"
             for name in [*inspect.signature(HttpSource).parameters, *Paging.__annotations__]
-            if name not in text("python.md")
+            if name not in text("python.md") and f"`{name}`" not in text("columns.md")
         ],
         "ledger.md": [table.name for table in ALL],
         "types.md": list(type_table()),
