@@ -26,8 +26,12 @@ def choose_start(checkpoint: Checkpoint | None, definition: str) -> Start:
     return with_edit(Start(checkpoint.saved, checkpoint.load_id), checkpoint)
 
 
+def _key_fingerprint(checkpoint: Checkpoint | None) -> str:
+    return checkpoint.key_fingerprint if isinstance(checkpoint, StandaloneCheckpoint) else ""
+
+
 def check_mask_key(header: Header, checkpoint: Checkpoint | None) -> None:
-    before = checkpoint.key_fingerprint if isinstance(checkpoint, StandaloneCheckpoint) else ""
+    before = _key_fingerprint(checkpoint)
     if before and header.reading.rules and header.reading.rules.key not in ("", before):
         raise ConfigError(
             f"{header.stream.source.label}: the mask key has changed, so new hashes would not match the earlier ones. "
@@ -57,7 +61,7 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
         reading.read_at,
         position,
         _with_pages_stored(run, stream, manifest.delivered),
-        reading.rules.key if reading.rules else "",
+        (reading.rules and reading.rules.key) or _key_fingerprint(current),
     )
     if trouble := checkpoints.write(run, stream, checkpoint):
         raise ConfigError(trouble)

@@ -17,6 +17,7 @@ from airflow_incload.ledger.edits import saved_edits
 from airflow_incload.ledger.ledger import Ledger
 
 _NONE = Treatments()
+_REKEYED = "the mask key has changed, so new hashes would not match the stored ones"
 
 
 def keys_in(header: Header, keys: Sequence[str]) -> list[str]:
@@ -44,6 +45,16 @@ class _Change:
 
 
 @dataclass(frozen=True)
+class _Finding:
+    """A column of the table that cannot stay as it is."""
+
+    name: str
+    reason: str
+    new_name: str | None = None
+    """Set where its values are right, under this name."""
+
+
+@dataclass(frozen=True)
 class RuleCheck:
     ledger: Ledger
     table: TableName
@@ -62,20 +73,13 @@ class RuleCheck:
     def check(self, own: StreamState | None, others: Sequence[StreamState]) -> None:
         """Refuse to leave stored values that the rules would not have made. ``own`` is from the same source."""
         self._check_edits(changes := self._changes(own))
-        found: list[tuple[str, str]] = []
-        for change in changes:
-            old, key = change.old, own.rules.key if own and own.rules else ""
-            if not change.old_name:
-                old, key = _as_masked_by(others, change.new_name) or (old, key)
-            if change.old_name.lower() != change.new_name.lower() and self._has_values(change.old_name):
-                found.append((change.old_name, self._left_behind(change)))
-            elif reason := self._mismatch(change, old, key):
-                found.append((change.new_name, reason))
+        found = [finding for change in changes if (finding := self._finding(change, own, others))]
         if found:
-            reasons = " ".join(f"{reason}." for reason in dict.fromkeys(reason for _, reason in found))
+            reasons = "; ".join(dict.fromkeys(each.reason for each in found))
+            way_out = self._way_out(found, own)
+            advice = f"Put the old key back, or {way_out}" if _REKEYED in reasons else f"To go on, {way_out}"
             raise RefusedError(
-                f"{self.table.name}: {reasons} To discard the stored values, "
-                f"{self._way_out([name for name, _ in found], own)}. The next run then reads the whole source again; "
+                f"{self.table.name}: {reasons}. {advice}. The next run then reads the whole source again; "
                 "nothing was loaded."
             )
 
@@ -127,27 +131,31 @@ class RuleCheck:
             changes.append(_Change(column, old, now.of(column), old_name, _stored(now.of(column), renamed)))
         return changes
 
-    def _left_behind(self, change: _Change) -> str:
+    def _finding(self, change: _Change, own: StreamState | None, others: Sequence[StreamState]) -> _Finding | None:
+        old, key = change.old, own.rules.key if own and own.rules else ""
+        if not change.old_name:
+            old, key = _as_masked_by(others, change.new_name) or (old, key)
+        if change.old_name.lower() == change.new_name.lower() or not self._has_values(change.old_name):
+            reason = self._mismatch(change, old, key)
+            return _Finding(change.new_name, reason) if reason and self._has_values(change.new_name) else None
+        place = f"{self.table.name}.{change.old_name}"
         if not change.new_name:
-            return f"{change.column} is excluded now, and {self.table.name}.{change.old_name} still holds its values"
-        found = f"{change.column} is named {change.new_name} now, and the rows so far have it as {change.old_name}"
-        if not (self.db.can.runs_sql and change.new.masks_like(change.old)):
-            return found
-        old, new = map(self.db.dialect.quote, (change.old_name, change.new_name))
-        return f"{found}. To keep their values, run ALTER TABLE {self._quoted} RENAME COLUMN {old} TO {new}"
+            return _Finding(change.old_name, f"{change.column} is excluded now, and {place} still holds its values")
+        is_free = self.existing is None or not self.existing.find(change.new_name)
+        keeps = is_free and change.new.masks_like(old) and not self._mismatch(change, old, key)
+        reason = f"{change.column} is named {change.new_name} now, and its values so far are in {place}"
+        return _Finding(change.old_name, reason, change.new_name if keeps else None)
 
     def _mismatch(self, change: _Change, old: Treatment, key: str) -> str | None:
+        """Why the column's stored values, if it has any, cannot stay beside the new ones."""
         new, place = change.new, f"{self.table.name}.{change.new_name}"
         if new.masks_like(old):
-            is_rekeyed = new.mask == "hash" and key != (self.header.reading.rules or _NONE).key
-            found = "the mask key has changed, so new hashes would not match the stored ones. Put the old key back"
-            return found if is_rekeyed and self._has_values(change.new_name) else None
+            return _REKEYED if new.mask == "hash" and key != (self.header.reading.rules or _NONE).key else None
         stored = self.existing.find(change.new_name) if self.existing else None
         if isinstance(self.mode, Replace) and stored and stored.type.kind is Kind.TEXT:
             return None  # every row is written anew
-        held = f"values with {'another' if new.mask else 'the'} mask {old.mask}" if old.mask else "unmasked values"
-        found = f"{change.column} is {'masked' if new.mask else 'not masked'} now, and {place} holds {held}"
-        return found if self._has_values(change.new_name) else None
+        held = f"values that were masked {'otherwise' if new.mask else 'before'}" if old.mask else "unmasked values"
+        return f"{change.column} is {'masked' if new.mask else 'not masked'} now, and {place} holds {held}"
 
     def _has_values(self, name: str) -> bool:
         if not (name and self.existing and (column := self.existing.find(name))):
@@ -155,18 +163,17 @@ class RuleCheck:
         table = statements.table(self.table, [column.name])
         return self.db.sql.exists(table, table.c[column.name].is_not(None))
 
-    @property
-    def _quoted(self) -> str:
-        return ".".join(map(self.db.dialect.quote, filter(None, [self.table.schema, self.table.name])))
-
-    def _way_out(self, names: Sequence[str], own: StreamState | None) -> str:
+    def _way_out(self, found: Sequence[_Finding], own: StreamState | None) -> str:
         if not self.db.can.runs_sql:
             return "delete the table's folder"
+        quote = self.db.dialect.quote
+        table = ".".join(map(quote, filter(None, [self.table.schema, self.table.name])))
         keys = [*(self.existing.key if self.existing else ()), *(own.keys if own and self.mode.needs_keys else ())]
-        if {*map(str.lower, names)} & {*map(str.lower, keys)}:
-            return f"run DROP TABLE {self._quoted}"
-        drops = (f"ALTER TABLE {self._quoted} DROP COLUMN {self.db.dialect.quote(name)}" for name in names)
-        return f"run {'; '.join(drops)}"
+        if any(each.name.lower() in map(str.lower, keys) for each in found if not each.new_name):
+            return f"run DROP TABLE {table}"
+        drops = [f"DROP COLUMN {quote(each.name)}" for each in found if not each.new_name]
+        renames = [f"RENAME COLUMN {quote(each.name)} TO {quote(each.new_name)}" for each in found if each.new_name]
+        return f"run {'; '.join(f'ALTER TABLE {table} {action}' for action in (*drops, *renames))}"
 
 
 def _as_masked_by(states: Sequence[StreamState], name: str) -> tuple[Treatment, str] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from airflow_incload.core.modes import LOAD_NUMBER, LoadOptions, mode_fields
+from airflow_incload.core.modes import LOAD_NUMBER, LOADED_AT, LoadOptions, mode_fields
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.ports import StreamStatus
 from airflow_incload.write.context import TargetTable
@@ -22,6 +22,7 @@ def is_settled(target: TargetTable, status: StreamStatus, options: LoadOptions) 
     ):
         return False
     asked = (mode.label, mode_fields(mode), None, target.exclusive, tuple(target.keys) or state.keys)
-    needed = {name.lower() for name in (*state.columns, *[LOAD_NUMBER] * target.track_changes)}
+    own = [LOAD_NUMBER] * target.track_changes + [LOADED_AT] * target.loaded_at
+    needed = {name.lower() for name in (*state.columns, *own)}
     has_columns = needed <= {name.lower() for name in destination.columns}
     return has_columns and asked == (state.mode, state.mode_fields, state.deletes, state.exclusive, state.keys)

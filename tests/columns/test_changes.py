@@ -29,17 +29,13 @@ def load(jobs, people, warehouse):
 
 @pytest.fixture
 def follow(load, warehouse):
-    """Runs the first statement of each refusal, until the load passes. Returns the refusals too."""
+    """Runs the statements that the refusal gives, and loads again. Returns the refusal too."""
 
     def call(**arguments):
-        said = []
-        while len(said) < 8:
-            try:
-                return load(**arguments), "\n".join(said)
-            except RefusedError as error:
-                said.append(str(error))
-                warehouse.sql(re.search(r"run ((ALTER|DROP) TABLE .*?)(;|\. )", said[-1])[1])
-        raise AssertionError(said)
+        with pytest.raises(RefusedError) as caught:
+            load(**arguments)
+        warehouse.sql(*re.search(r"To go on, run (.*)\. The next", str(caught.value))[1].split("; "))
+        return load(**arguments), str(caught.value)
 
     return call
 
@@ -144,3 +140,12 @@ def test_a_delta_table_is_made_anew(jobs, people, lake):
     assert counts(jobs.load(source, target, deletes="hard")) == {"read": 2, "unchanged": 2, "deleted": 1}
     assert lake.rows("orders", "phone, _incload_loaded_at is not null") == [("***", True)] * 2
     assert jobs.reconcile(source, target).agrees
+
+
+def test_appended_files_are_not_loaded_twice_under_new_rules(jobs, warehouse, tmp_path):
+    (tmp_path / "a.csv").write_text("Page,email\n/,a\n/,a\n/x,b\n")
+    jobs.load(FileSource(path=tmp_path / "*.csv"), target := warehouse.target(), mode=Append())
+    warehouse.sql("alter table orders drop column email", "alter table orders rename column Page to url")
+    (tmp_path / "b.csv").write_text("Page,email\n/,c\n")
+    jobs.load(FileSource(path=tmp_path / "*.csv", rename={"page": "url"}, **HASH), target, mode=Append())
+    assert warehouse.rows("orders") == [("/", hashed("c")), ("/", None), ("/", None), ("/x", None)]

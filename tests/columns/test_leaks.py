@@ -74,7 +74,8 @@ def test_broken_records_and_doubtful_values_in_files(jobs, warehouse, tmp_path, 
     source, target = FileSource(path=tmp_path / "a.*", mask={"email": "redact"}), warehouse.target(keys=["id"])
     said = [refusal(jobs.load, source, target), jobs.in_steps(source, target, max_rejects=2)]
     assert warehouse.one("select count(*) from _incload_rejects") == 2
-    assert leaks(*said) == []
+    (tmp_path / "a.csv").write_text("770001,a@secret.example\n770002,b@secret.example\n")
+    assert leaks(*said, refusal(jobs.load, source, target)) == []
 
     (tmp_path / "b.csv").write_text("id,born\n1,01/02/1990\n")
     doubtful = FileSource(path=tmp_path / "b.csv", types={"born": "date"}, mask={"born": "hash"}, mask_key=KEY)
@@ -88,6 +89,9 @@ def test_an_api_and_its_children(jobs, api, warehouse, leaks):  # noqa: F811
     rules = {"mask": {"id": "hash"}, "exclude_columns": "email", "mask_key": KEY}
     jobs.in_steps(api.source(**rules), warehouse.target(keys=["id"]))
     assert warehouse.rows("orders", "id") == [(hashed(770001),)]
+
+    api.answers((400, {}, {"error": "half done", "data": api.orders}))
+    assert leaks(refusal(jobs.load, api.source(**rules), warehouse.target())) == []
 
     api.hook = lambda request: (400, {}, {"error": f"no {request.path}"}) if "items" in request.path else None
     parent = api.source(**rules)

@@ -86,6 +86,11 @@ class ColumnRules:
     def hides(self, column: str) -> bool:
         return self.treatments([column])[column].hides
 
+    def may_hide(self, field: str) -> bool:
+        """For a field at any depth of a record."""
+        ending = f"{self.separator}{field}".lower()
+        return self.hides(field) or bool(self.separator and any(name.lower().endswith(ending) for name in self.hidden))
+
     def treatments(self, columns: Collection[str]) -> dict[str, Treatment]:
         """For each of a source's columns."""
         names: dict[str, str | None] = {column: snake_case(column) if self.naming else column for column in columns}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -17,6 +17,8 @@ _SHORTEST_UNNAMED = 8
 class Secrets:
     def __init__(self) -> None:
         self._known: set[str] = set()
+        self.hides_field: Callable[[str], bool] = lambda name: False
+        """An answer that fails may hold records all the same."""
 
     def add(self, *secrets: Any) -> None:
         for text in (str(secret) for secret in secrets if secret):
@@ -44,18 +46,20 @@ class Secrets:
 
     def quoted(self, said: Any) -> str:
         """A JSON value as one short line."""
-        text = "; ".join(_words(said))
+        text = "; ".join(_words(said, self.hides_field))
         for secret in sorted(self._known, key=len, reverse=True):
             text = text.replace(secret, MASK)
         text = " ".join(text.split())
         return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
-def _words(value: Any, name: str = "", depth: int = 5) -> Iterator[str]:
+def _words(value: Any, hides: Callable[[str], bool], name: str = "", depth: int = 5) -> Iterator[str]:
     """Text stays unescaped, so that a credential in it is found."""
     if not isinstance(value, dict | list):
         yield f"{name}: {value}" if name else str(value)
     elif depth:
         named = value.items() if isinstance(value, dict) else ((name, item) for item in value[:3])
         for key, item in named:
-            yield from _words(item, f"{name}.{key}" if name and key != name else key, depth - 1)
+            yield from _words(
+                MASK if hides(key) else item, hides, f"{name}.{key}" if name and key != name else key, depth - 1
+            )

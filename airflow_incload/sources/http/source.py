@@ -234,6 +234,8 @@ class HttpSource(RecordSource):
         limits = {name: given.get(name, getattr(self, name)) for name in _CLIENT_ARGUMENTS}
         options = ClientOptions(conn_id=self.conn_id, address=root.address, secrets=self.secrets(), **limits)
         with connect(options, run) as client:
+            rules = [each.column_rules() for each in self._lineage]
+            client.secrets.hides_field = lambda name: any(each.may_hide(name) for each in rules)
             for each in self._lineage:
                 in_url = (value for _, value in parse_qsl(each._query_string))
                 client.secrets.add_doubtful(*each.headers.values(), *each.params.values(), *in_url)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_incload.core.errors import DataError
+from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import log
 from airflow_incload.sources.files.options import Options
 from airflow_incload.sources.names import header_names
@@ -100,6 +101,7 @@ class HeaderRow:
         is_counted = all(map(_PERIOD.fullmatch, names)) or names == list(map(str, range(len(names))))
         is_pivot = is_counted and all((0 in other.filled) == (other is not row) for other in sample if other.filled)
         if _VALUE.fullmatch(first := names[0]) and not is_pivot:
+            first = MASK if options.columns.hidden else first
             raise DataError(
                 f"{file} line {row.number} begins with {first!r}, which looks like a value and not a column's name. "
                 "Set header to the header's line, or to a list of names if there is none; nothing was loaded."
