@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import date, datetime, time, timedelta
 from typing import TYPE_CHECKING, Any
@@ -51,26 +52,23 @@ def send_metrics(result: LoadResult) -> None:
         client.gauge(f"incload.{stream}.watermark_lag", behind.total_seconds())
 
 
-def lineage(target: Dataset | None, result: LoadResult) -> Any:
-    """Only OpenLineage's provider calls this, so it is installed."""
+def lineage(loads: Sequence[tuple[Dataset | None, LoadResult]]) -> Any:
+    """Each load comes with its target. Only OpenLineage's provider calls this, so it is installed."""
     from airflow.providers.openlineage.extractors import OperatorLineage
     from openlineage.client import event_v2 as event
     from openlineage.client.facet_v2 import input_statistics_input_dataset as read
     from openlineage.client.facet_v2 import output_statistics_output_dataset as written
     from openlineage.client.facet_v2 import schema_dataset as schema
 
-    source = result.source
-    fields = [schema.SchemaDatasetFacetFields(name, str(type_)) for name, type_ in result.state.columns.items()]
-    facets: dict[str, Any] = {"schema": schema.SchemaDatasetFacet(fields)}
-    rows_in: dict[str, Any] = {"inputStatistics": read.InputStatisticsInputDatasetFacet(rowCount=result.counts.read)}
-    rows_out: dict[str, Any] = {
-        "outputStatistics": written.OutputStatisticsOutputDatasetFacet(rowCount=result.counts.changed)
-    }
-    return OperatorLineage(
-        inputs=[event.InputDataset(source.namespace, source.name, facets=facets, inputFacets=rows_in)]
-        if source
-        else [],
-        outputs=[event.OutputDataset(target.namespace, target.name, facets=facets, outputFacets=rows_out)]
-        if target
-        else [],
-    )
+    inputs, outputs = [], []
+    for target, result in loads:
+        fields = [schema.SchemaDatasetFacetFields(name, str(type_)) for name, type_ in result.state.columns.items()]
+        facets: dict[str, Any] = {"schema": schema.SchemaDatasetFacet(fields)}
+        rows: dict[str, Any]
+        if source := result.source:
+            rows = {"inputStatistics": read.InputStatisticsInputDatasetFacet(rowCount=result.counts.read)}
+            inputs.append(event.InputDataset(source.namespace, source.name, facets=facets, inputFacets=rows))
+        if target:
+            rows = {"outputStatistics": written.OutputStatisticsOutputDatasetFacet(rowCount=result.counts.changed)}
+            outputs.append(event.OutputDataset(target.namespace, target.name, facets=facets, outputFacets=rows))
+    return OperatorLineage(inputs=inputs, outputs=outputs)

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.version import __version__
@@ -30,6 +31,10 @@ def parser() -> argparse.ArgumentParser:
             )
         return command
 
+    _add_init(on_a_file("init", "look at a source, and write a pipeline file for it", tables=False))
+    validate = commands.add_parser("validate", help="check pipeline files, and open no connection")
+    validate.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a pipeline file, or a folder of them")
+    validate.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the results as JSON")
     run = on_a_file("run", "load what is new, then expire and compact")
     run.add_argument("--dry-run", action="store_true", help="show the range and the schema changes, and write nothing")
     run.add_argument("--backfill", nargs=2, metavar=("START", "END"), help="load this range, and leave the watermark")
@@ -43,6 +48,17 @@ def parser() -> argparse.ArgumentParser:
     commands.add_parser("schema", help="print the pipeline file's JSON Schema")
     commands.add_parser("demo", help="run an example DAG three times in a throwaway Airflow")
     return root
+
+
+def _add_init(init: argparse.ArgumentParser) -> None:
+    where = "an Airflow connection id, a URL, or '${NAME}' for a URL in the environment"
+    init.add_argument("--source", required=True, help=where)
+    init.add_argument("--target", required=True, help="likewise; it is not opened")
+    init.add_argument("--target-schema", metavar="NAME", help="the schema for the copies")
+    many: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME"}
+    init.add_argument("--schema", dest="schemas", help="a schema of the source; may be repeated", **many)
+    init.add_argument("--view", dest="views", help="a view to copy too; may be repeated", **many)
+    init.add_argument("--force", action="store_true", help="overwrite the file")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,6 +81,14 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         from airflow_incload.cli.demo import demo
 
         return demo()
+    if arguments.command == "init":
+        from airflow_incload.cli.init import init
+
+        return init(arguments)
+    if arguments.command == "validate":
+        from airflow_incload.cli.validate import validate
+
+        return validate(arguments)
     if arguments.command == "schema":
         from airflow_incload.pipeline.parse import json_schema
 

@@ -20,6 +20,7 @@ from airflow_incload.core.run import Caller, Run, log, new_id
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs.supervise import supervise
 from airflow_incload.pipeline import runner, steps
+from airflow_incload.pipeline.functions import import_from_beside
 from airflow_incload.pipeline.plan import Pipeline, TablePlan, load_pipeline
 from airflow_incload.pipeline.resolve import Resolution, resolve
 from airflow_incload.pipeline.templates import outside_airflow, rendered
@@ -30,7 +31,7 @@ def for_each_table(arguments: argparse.Namespace) -> int:
     log.addHandler(bar)
     log.setLevel(logging.WARNING)
     log.propagate = False
-    sys.path.append(str(arguments.file.resolve().parent))  # for a transform that lives beside the file
+    import_from_beside(arguments.file)
     run = Run(AirflowServices(), Caller(pipeline.file.name, "command", f"command__{new_id()}"))
 
     def job() -> dict[str, Any]:

@@ -10,6 +10,7 @@ from airflow_incload.operators.maintain import CompactOperator, RetentionOperato
 from airflow_incload.operators.partition import PartitionLoadOperator
 from airflow_incload.operators.reference import BatchRef
 from airflow_incload.operators.repair import ReconcileOperator, ReplayRejectsOperator, SaveEditsOperator
+from airflow_incload.operators.replicate import ReplicateOperator
 from airflow_incload.operators.sensor import NewRowsSensor
 from airflow_incload.operators.transform import TransformOperator
 
@@ -25,6 +26,7 @@ __all__ = [
     "PartitionLoadOperator",
     "ReconcileOperator",
     "ReplayRejectsOperator",
+    "ReplicateOperator",
     "RetentionOperator",
     "SaveEditsOperator",
     "TransformOperator",

@@ -5,18 +5,35 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from airflow.sdk import BaseOperator, Param
+
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-Backfill = Sequence[Any] | Literal["data_interval"]
+Backfill = Sequence[Any] | Literal["data_interval", "params"]
+_FORM = {
+    "backfill_start": "Load a range of the cursor from this value on, and leave the watermark. Empty for a usual run.",
+    "backfill_end": "Where that range ends. The value itself is left out.",
+}
+
+
+def offer_form(task: BaseOperator, backfill: Backfill | None) -> None:
+    """For ``"params"``, put the range's two fields into the DAG's trigger form."""
+    if isinstance(backfill, str) and backfill == "params" and task.has_dag():
+        for name, text in _FORM.items():
+            if name not in task.dag.params:
+                task.dag.params[name] = Param(None, type=["null", "string"], description=text)
 
 
 def window(backfill: Backfill | None, context: Context) -> Window | None:
     if backfill is None:
         return None
+    if backfill == "params":
+        sides = [str(context["params"].get(name) or "").strip() or None for name in _FORM]
+        return Window(*sides) if any(sides) else None
     if backfill == "data_interval":
         start, end = context.get("data_interval_start"), context.get("data_interval_end")
         if start is None or start == end:
@@ -27,5 +44,5 @@ def window(backfill: Backfill | None, context: Context) -> Window | None:
             )
         return Window(start, end)
     if isinstance(backfill, str) or len(backfill) != 2:
-        raise ConfigError(f"backfill is {backfill!r}. Give (start, end) or 'data_interval'.")
+        raise ConfigError(f"backfill is {backfill!r}. Give (start, end), 'data_interval' or 'params'.")
     return Window(*(None if side == "" else side for side in backfill))

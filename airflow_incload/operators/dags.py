@@ -5,44 +5,49 @@ from __future__ import annotations
 import inspect
 import os
 import re
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import DAG, BaseOperator, TaskGroup, chain
-from airflow.sdk.exceptions import AirflowFailException, AirflowTimetableInvalid
+import pendulum
+from airflow.sdk import DAG, BaseOperator
+from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_incload.bridge.import_errors import report_import_error
+from airflow_incload.bridge.schedule import schedule_problem
+from airflow_incload.core.cursor import parse_duration
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.run import log
-from airflow_incload.operators.extract import IncrementalExtractOperator
-from airflow_incload.operators.load import IncrementalLoadOperator, LoadOperator
-from airflow_incload.operators.maintain import CompactOperator, RetentionOperator
-from airflow_incload.pipeline.plan import Pipeline, TablePlan, airflow_id, load_pipeline
+from airflow_incload.operators.replicate import PipelineOperator
+from airflow_incload.pipeline.document import Document, pipeline_files
+from airflow_incload.pipeline.functions import import_from_beside, imported
+from airflow_incload.pipeline.model import PipelineFile
+from airflow_incload.pipeline.parse import parse
+from airflow_incload.pipeline.plan import airflow_id, plan_pipeline
+
+_LONG_AGO = datetime(2000, 1, 1)
 
 
 def build_dags(path: str | os.PathLike[str]) -> list[DAG]:
     """Make a DAG of a pipeline file, or of each in a folder. A relative path starts at the calling file.
 
-    A broken file becomes a DAG, tagged ``broken``, whose one task fails with the reason.
+    A broken file is listed among Airflow's import errors. It also becomes a DAG, tagged ``broken``, whose one task
+    fails with the reason.
     """
     frame = inspect.currentframe()
     caller = Path(frame.f_back.f_code.co_filename if frame and frame.f_back else "")
     path = caller.parent / path if (caller.parent / path).exists() else Path(path)
     if not path.exists():
         raise ConfigError(f"build_dags found no file or folder {path}.")
-    files = (
-        sorted(file for file in path.rglob("*") if file.suffix.lower() in (".yaml", ".yml"))
-        if path.is_dir()
-        else [path]
-    )
     dags: dict[str, DAG] = {}
-    for file in files:
+    for file in pipeline_files(path):
         try:
-            pipeline = load_pipeline(file)
-            if pipeline.file.name in dags:
-                raise ConfigError(f"{file}: another file has the name {pipeline.file.name} already.")
-            dag = _dag(pipeline, file)
+            dag = _dag(file)
+            if dag.dag_id in dags:
+                raise ConfigError(f"{file}: another file has the name {dag.dag_id} already.")
         except ConfigError as error:
             log.error("%s", error)
+            report_import_error(file, str(error))
             dag = _broken(file, str(error), taken=set(dags))
         dag.fileloc = str(caller)  # or workers would look for the DAG in this module
         dag.auto_register = True
@@ -51,51 +56,52 @@ def build_dags(path: str | os.PathLike[str]) -> list[DAG]:
     return list(dags.values())
 
 
-def _dag(pipeline: Pipeline, path: Path) -> DAG:
-    file = pipeline.file
-    options: dict[str, Any] = {"start_date": file.start_date, "default_args": {"retries": file.retries}}
+def _dag(path: Path) -> DAG:
+    document = Document(path)
+    file = parse(document)
+    pipeline = plan_pipeline(file, document.error)
+    if file.schedule and (problem := schedule_problem(file.schedule)):
+        raise document.error(("schedule",), problem)
+    if file.on_failure_callback or any(each.block.transform for each in (*pipeline.tables, *pipeline.patterns)):
+        import_from_beside(path)
+    default_args = _task_arguments(file, document)
     try:
         with DAG(
             file.name,
+            description=file.description,
             schedule=file.schedule,
+            start_date=_start_date(file),
             catchup=False,
             max_active_runs=1,
             tags=["incload", *file.tags],
+            default_args=default_args,
             auto_register=False,
-            **options,
         ) as dag:
-            for table in pipeline.tables:
-                with TaskGroup(table.group):
-                    chain(*_tasks(table))
+            PipelineOperator(task_id="replicate", pipeline=pipeline, backfill="params")
         dag.validate()
-    except AirflowTimetableInvalid:
-        raise ConfigError(
-            f"{path}: schedule is {file.schedule!r}, which is no cron expression or preset like @hourly."
-        ) from None
     except Exception as error:  # Airflow's own objections, which would otherwise hide every file's DAG
         raise ConfigError(f"{path}: {error}") from None
     return dag
 
 
-def _tasks(table: TablePlan) -> list[BaseOperator]:
-    block, target = table.block, table.target
-    reading: dict[str, Any] = {"source": table.source, "target": target, "stream": block.stream}
-    tasks: list[BaseOperator]
-    if block.shards > 1:
-        full = table.options.mode.reads_everything
-        extract = IncrementalExtractOperator(task_id="extract", shards=block.shards, full=full, **reading)
-        tasks = [
-            LoadOperator(
-                task_id="load", batch=extract.output, source=table.source, target=target, **vars(table.options)
-            )
-        ]
-    else:
-        tasks = [IncrementalLoadOperator(task_id="load", **reading, **vars(table.options))]
-    if block.retention:
-        tasks.append(RetentionOperator(task_id="expire", target=target, **block.retention.model_dump()))
-    if block.compact:
-        tasks.append(CompactOperator(task_id="compact", target=target, **block.compact.model_dump()))
-    return tasks
+def _start_date(file: PipelineFile) -> datetime | None:
+    """Airflow takes a DAG's time zone from its start date."""
+    if file.timezone is None:
+        return file.start_date
+    start, zone = file.start_date or _LONG_AGO, pendulum.timezone(file.timezone)
+    return start.astimezone(zone) if start.tzinfo else start.replace(tzinfo=zone)
+
+
+def _task_arguments(file: PipelineFile, document: Document) -> dict[str, Any]:
+    durations = {"retry_delay": file.retry_delay, "execution_timeout": file.timeout}
+    given = file.model_dump(include={"owner", "retries", "pool", "queue"}, exclude_none=True)
+    given |= {name: parse_duration(text, name) for name, text in durations.items() if text is not None}
+    try:
+        if file.on_failure_callback:
+            given["on_failure_callback"] = imported(file.on_failure_callback, "callback")
+    except ConfigError as problem:
+        raise document.error(("on_failure_callback",), str(problem)) from None
+    return given
 
 
 class BrokenPipelineOperator(BaseOperator):

@@ -9,9 +9,10 @@ from airflow.sdk import BaseOperator, TriggerRule
 from airflow_incload.bridge.announcements import announce
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import DedupeOn, check_choice
-from airflow_incload.core.ports import Target
+from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.stored import tag
+from airflow_incload.operators.backfill import Backfill
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.operators.reference import BatchRef, open_batch
 from airflow_incload.operators.shards import MOST_SHARDS, PlanShardsOperator, ReadShardOperator
@@ -30,7 +31,18 @@ class IncrementalExtractOperator(FlowOperator):
     :param shards: Read in this many mapped tasks, which this one adds before itself and then gathers.
     """
 
-    def __init__(self, *, full: bool = False, shards: int = 1, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        source: Source,
+        target: Target | None = None,
+        stream: str | None = None,
+        backfill: Backfill | None = None,
+        full: bool = False,
+        shards: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        kwargs |= {"source": source, "target": target, "stream": stream, "backfill": backfill}
         super().__init__(**kwargs)
         self.full = full
         self.shards = shards

@@ -12,6 +12,7 @@ from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Dataset
+from airflow_incload.operators.backfill import Backfill
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.operators.reference import open_batch
 from airflow_incload.operators.stream import FlowOperator
@@ -75,7 +76,7 @@ class BaseLoadOperator(JobOperator):
         return result.as_json()
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
-        return self._lineage and signals.lineage(*self._lineage)
+        return self._lineage and signals.lineage([self._lineage])
 
 
 class LoadOperator(BaseLoadOperator):
@@ -87,8 +88,32 @@ class LoadOperator(BaseLoadOperator):
 
     template_fields: Sequence[str] = ("batch", "target", "source")
 
-    def __init__(self, *, batch: Any, source: Source | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        *,
+        batch: Any,
+        target: Target,
+        source: Source | None = None,
+        mode: Mode | None = None,
+        on_schema_change: OnSchemaChange = "evolve",
+        deletes: Deletes | None = None,
+        max_delete_share: float = LoadOptions.max_delete_share,
+        max_rejects: int | float = 0,
+        pre_sql: str | Sequence[str] = (),
+        post_sql: str | Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            target=target,
+            mode=mode,
+            on_schema_change=on_schema_change,
+            deletes=deletes,
+            max_delete_share=max_delete_share,
+            max_rejects=max_rejects,
+            pre_sql=pre_sql,
+            post_sql=post_sql,
+            **kwargs,
+        )
         self.batch = batch
         self.source = source
 
@@ -106,22 +131,78 @@ class UpsertLoadOperator(LoadOperator):
     :param ignore_case: Match text keys without regard to case.
     """
 
-    def __init__(self, *, ignore_case: bool = False, **kwargs: Any) -> None:
-        super().__init__(mode=Upsert(ignore_case=ignore_case), **kwargs)
+    def __init__(
+        self,
+        *,
+        batch: Any,
+        target: Target,
+        source: Source | None = None,
+        ignore_case: bool = False,
+        on_schema_change: OnSchemaChange = "evolve",
+        deletes: Deletes | None = None,
+        max_delete_share: float = LoadOptions.max_delete_share,
+        max_rejects: int | float = 0,
+        pre_sql: str | Sequence[str] = (),
+        post_sql: str | Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            batch=batch,
+            target=target,
+            source=source,
+            mode=Upsert(ignore_case=ignore_case),
+            on_schema_change=on_schema_change,
+            deletes=deletes,
+            max_delete_share=max_delete_share,
+            max_rejects=max_rejects,
+            pre_sql=pre_sql,
+            post_sql=post_sql,
+            **kwargs,
+        )
 
 
 class IncrementalLoadOperator(BaseLoadOperator, FlowOperator):
     """Extract, dedupe and load in one task that streams, with no files in between.
 
-    It takes the arguments of both its bases: ``source``, ``stream`` and ``backfill``, and those of every load.
+    ``BaseLoadOperator``, ``StreamOperator`` and ``FlowOperator`` describe the other arguments.
 
     :param transform: A function from DataFrame to DataFrame, applied to each chunk on its way.
     """
 
     target: Target
 
-    def __init__(self, *, transform: Callable[[Any], Any] | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        *,
+        source: Source,
+        target: Target,
+        stream: str | None = None,
+        backfill: Backfill | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        mode: Mode | None = None,
+        on_schema_change: OnSchemaChange = "evolve",
+        deletes: Deletes | None = None,
+        max_delete_share: float = LoadOptions.max_delete_share,
+        max_rejects: int | float = 0,
+        pre_sql: str | Sequence[str] = (),
+        post_sql: str | Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            source=source,
+            target=target,
+            stream=stream,
+            backfill=backfill,
+            mode=mode,
+            on_schema_change=on_schema_change,
+            deletes=deletes,
+            max_delete_share=max_delete_share,
+            max_rejects=max_rejects,
+            pre_sql=pre_sql,
+            post_sql=post_sql,
+            **kwargs,
+        )
+        self.full = self.options.mode.reads_everything
         self.transform = transform
 
     def load(self, run: Run, context: Context) -> LoadResult:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
-from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.modes import LoadOptions, OnSchemaChange
 from airflow_incload.core.partition import Action, IntoPartition, Level, Slice
+from airflow_incload.core.ports import Target
 from airflow_incload.operators.load import LoadOperator
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class PartitionLoadOperator(LoadOperator):
     def __init__(
         self,
         *,
+        batch: Any,
+        target: Target,
         mode: Action = "new",
         name: str | None = None,
         level: Level = "managed",
@@ -37,9 +40,22 @@ class PartitionLoadOperator(LoadOperator):
         value: Any = None,
         range: Sequence[Any] | None = None,
         allow_empty: bool = False,
+        on_schema_change: OnSchemaChange = "evolve",
+        max_rejects: int | float = 0,
+        pre_sql: str | Sequence[str] = (),
+        post_sql: str | Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
-        super().__init__(mode=IntoPartition(action=mode, level=level, allow_empty=allow_empty), **kwargs)
+        super().__init__(
+            batch=batch,
+            target=target,
+            mode=IntoPartition(action=mode, level=level, allow_empty=allow_empty),
+            on_schema_change=on_schema_change,
+            max_rejects=max_rejects,
+            pre_sql=pre_sql,
+            post_sql=post_sql,
+            **kwargs,
+        )
         self.name = name
         self.column = column
         self.value = value
@@ -48,5 +64,6 @@ class PartitionLoadOperator(LoadOperator):
     def rendered_options(self, context: Context) -> LoadOptions:
         name, slice_ = None if self.name is None else str(self.name), Slice.of(self.column, self.value, self.range)
         return replace(
-            self.options, mode=replace(cast("IntoPartition", self.options.mode), partition=name, slice=slice_)
+            super().rendered_options(context),
+            mode=replace(cast("IntoPartition", self.options.mode), partition=name, slice=slice_),
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Target
+from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.run import Run
 from airflow_incload.jobs import repair
 from airflow_incload.operators.base import JobOperator
@@ -28,12 +28,14 @@ class ReconcileOperator(StreamOperator):
     def __init__(
         self,
         *,
+        source: Source,
         target: Target,
+        stream: str | None = None,
         repair: bool = False,
         max_delete_share: float = LoadOptions.max_delete_share,
         **kwargs: Any,
     ) -> None:
-        super().__init__(target=target, **kwargs)
+        super().__init__(source=source, target=target, stream=stream, **kwargs)
         self.repair = repair
         self.max_delete_share = max_delete_share
 
@@ -81,8 +83,8 @@ class ReplayRejectsOperator(StreamOperator):
 
     target: Target
 
-    def __init__(self, *, target: Target, **kwargs: Any) -> None:
-        super().__init__(target=target, **kwargs)
+    def __init__(self, *, source: Source, target: Target, stream: str | None = None, **kwargs: Any) -> None:
+        super().__init__(source=source, target=target, stream=stream, **kwargs)
 
     def job(self, run: Run, context: Context) -> list[dict[str, Any]]:
         return [result.as_json() for result in repair.replay_rejects(run, self.target, self.config(context).stream)]

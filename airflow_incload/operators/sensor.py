@@ -17,7 +17,7 @@ from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import IncloadError
-from airflow_incload.core.ports import Source
+from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.registry import Declaration, rebuild
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Position
@@ -36,9 +36,15 @@ class NewRowsSensor(BaseSensorOperator, StreamOperator):
     template_fields = StreamOperator.template_fields
 
     def __init__(
-        self, *, deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False), **kwargs: Any
+        self,
+        *,
+        source: Source,
+        target: Target | None = None,
+        stream: str | None = None,
+        deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(source=source, target=target, stream=stream, **kwargs)
         self.deferrable = deferrable
 
     def job(self, run: Run, context: Context) -> tuple[bool, Position]:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from airflow.sdk.exceptions import AirflowSkipException
+
 from airflow_incload.core.ports import Source, Target
-from airflow_incload.operators.backfill import Backfill, window
+from airflow_incload.operators.backfill import Backfill, offer_form, window
 from airflow_incload.operators.base import JobOperator
 
 if TYPE_CHECKING:
@@ -43,14 +45,22 @@ class StreamOperator(JobOperator):
 class FlowOperator(StreamOperator):
     """An operator that reads a stream's source.
 
-    :param backfill: ``(start, end)`` or ``"data_interval"``: read that range and leave the watermark alone.
+    :param backfill: ``(start, end)`` or ``"data_interval"``: read that range and leave the watermark alone. With
+        ``"params"``, the range is the one in the trigger form, if any, and a source that has no cursor is skipped.
     """
 
     template_fields: Sequence[str] = (*StreamOperator.template_fields, "backfill")
+    full = False
 
     def __init__(self, *, backfill: Backfill | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.backfill = backfill
+        offer_form(self, backfill)
 
     def config(self, context: Context) -> StreamConfig:
-        return replace(super().config(context), window=window(self.backfill, context))
+        from airflow_incload.pipeline.steps import why_no_backfill
+
+        found = window(self.backfill, context)
+        if found and self.backfill == "params" and (why := why_no_backfill(self.source, self.full)):
+            raise AirflowSkipException(f"{self.source.identity().label}: left out of the backfill, as {why}.")
+        return replace(super().config(context), window=found)

@@ -79,6 +79,15 @@ class Document:
         return name
 
 
+def pipeline_files(path: Path) -> list[Path]:
+    """That file, or those in that folder and below."""
+    return (
+        sorted(file for file in path.rglob("*") if file.suffix.lower() in (".yaml", ".yml"))
+        if path.is_dir()
+        else [path]
+    )
+
+
 def dotted(place: KeyPath) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
 

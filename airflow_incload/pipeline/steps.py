@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from airflow_incload.core.cursor import Window
-from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.ports import Source
 from airflow_incload.core.run import Run
 from airflow_incload.core.stored import tag
@@ -17,6 +15,7 @@ from airflow_incload.jobs import maintain, probe, repair
 from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import TableLoad
 from airflow_incload.jobs.reconcile import reconcile
+from airflow_incload.pipeline.functions import imported
 from airflow_incload.pipeline.plan import TablePlan
 from airflow_incload.sources.files.source import FileSource
 
@@ -46,16 +45,6 @@ def why_no_backfill(source: Source, reads_everything: bool) -> str | None:
     if not any(getattr(each, "cursor", None) for each in (source, getattr(source, "parent", None))):
         return "it has no cursor"
     return "each run replaces it whole" if reads_everything else None
-
-
-def imported(path: str, what: str) -> Any:
-    try:
-        function = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError) as error:
-        raise ConfigError(f"The {what} {path} cannot be imported: {error}.") from None
-    if not callable(function):
-        raise ConfigError(f"The {what} {path} is not a function.")
-    return function
 
 
 def after_load(run: Run, plan: TablePlan) -> Outcomes:

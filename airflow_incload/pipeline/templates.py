@@ -23,12 +23,12 @@ def is_template(text: str) -> bool:
 
 def rendered(plan: TablePlan, render: RenderText) -> TablePlan:
     is_matched, block = isinstance(plan.entry, MatchedTable), plan.block
-    changes = {"stream": _render(block.stream, render)}
+    changes: dict[str, Any] = {"stream": render(block.stream)} if block.stream else {}
     if block.retention:
         changes["retention"] = block.retention.model_copy(update={"column": _render(block.retention.column, render)})
     return replace(
         plan,
-        layers=plan.layers.without(**changes),
+        layers=plan.layers.without(**changes) if changes else plan.layers,
         source=_connector(plan.source, render, {"table", *plan.entry.source} if is_matched else ()),
         target=_connector(plan.target, render, {"table"} if is_matched else ()),
         options=plan.options.rendered(lambda value: _render(value, render)),
@@ -50,6 +50,18 @@ def _render(value: Any, render: RenderText) -> Any:
     if isinstance(value, list):
         return [_render(item, render) for item in value]
     return render(value) if isinstance(value, str) else value
+
+
+def check_syntax(text: str) -> str:
+    """In place of rendering, where there is no context."""
+    if is_template(text):
+        from jinja2 import Environment, TemplateSyntaxError
+
+        try:
+            Environment(extensions=["jinja2.ext.do"]).parse(text)
+        except TemplateSyntaxError as error:
+            raise ConfigError(f"a template is malformed: {error.message}.") from None
+    return text
 
 
 def outside_airflow(run: Run) -> RenderText:

@@ -15,6 +15,7 @@ from airflow.utils.session import create_session
 from sqlalchemy.orm import Session
 
 from airflow_incload.ui.catalog import Entry
+from airflow_incload.ui.shares import Shares
 
 _FAILED = ("failed", "up_for_retry", "upstream_failed")
 _DONE = ("success", "skipped", "removed")
@@ -86,11 +87,14 @@ def activities(entries: Sequence[Entry]) -> list[Activity]:
         if older := announced - {(task.dag_id, task.run_id) for task in tasks}:
             among = DagRun.dag_id.in_({dag_id for dag_id, _ in older})  # lets every database use its index
             tasks += _tasks(session, among, sa.tuple_(DagRun.dag_id, DagRun.run_id).in_(older))
+        shares = Shares(session, entries, {task.run_id for task in tasks})
     by_task = defaultdict(list)
     for task in tasks:
         by_task[task.dag_id, task.task_id, task.map_index].append(task)
     idle = {dag.dag_id: Activity(dag.is_paused, dag.has_import_errors, dag.next_dagrun_create_after) for dag in dags}
-    return [replace(idle.get(entry.dag_id, Activity()), attempts=_attempts(entry, by_task)) for entry in entries]
+    return [
+        replace(idle.get(entry.dag_id, Activity()), attempts=_attempts(entry, by_task, shares)) for entry in entries
+    ]
 
 
 def _tasks(session: Session, *runs: sa.ColumnElement[bool]) -> list[Attempt]:
@@ -99,14 +103,15 @@ def _tasks(session: Session, *runs: sa.ColumnElement[bool]) -> list[Attempt]:
     return [Attempt(**row._asdict()) for row in session.execute(query.join(DagRun.task_instances).where(*runs))]
 
 
-def _attempts(entry: Entry, by_task: dict[tuple[str, str, int], list[Attempt]]) -> list[Attempt]:
+def _attempts(entry: Entry, by_task: dict[tuple[str, str, int], list[Attempt]], shares: Shares) -> list[Attempt]:
     own_runs = {each.run_id for each in entry.announcements}
     by_run = defaultdict(list)
     for task_id in entry.task_ids:
-        for index in {entry.map_index, -1}:  # a mapped task has no index until it is expanded
+        for index in shares.indexes(entry):
             for each in by_task.get((entry.dag_id, task_id, index), ()):
-                if each.run_id in own_runs or not entry.superseded:
-                    by_run[each.run_id].append(each)
+                if (each.run_id in own_runs or not entry.superseded) and shares.has(entry, each.run_id, index):
+                    is_spared = each.failed and shares.spares(entry, each.run_id, index)
+                    by_run[each.run_id].append(replace(each, state="success") if is_spared else each)
     return [min(tasks, key=_weight) for tasks in by_run.values()]
 
 
@@ -126,12 +131,15 @@ def failed_tries(entry: Entry, limit: int, before: datetime | None, run_id: str 
             query = query.where(
                 model.dag_id == entry.dag_id,
                 model.task_id.in_(entry.task_ids),
-                model.map_index == entry.map_index,
+                sa.true() if entry.listed else model.map_index == entry.map_index,
                 model.state.in_(["failed", "up_for_retry"]),
                 model.end_date < before if before else model.end_date.is_not(None),
                 model.run_id == run_id if run_id else sa.true(),
             )
             found += session.execute(query.order_by(ended.desc()).limit(limit)).all()
+        shares = Shares(session, [entry], {row.run_id for row in found})
+    found = [row for row in found if shares.has(entry, row.run_id, row.map_index)]
+    found = [row for row in found if not shares.spares(entry, row.run_id, row.map_index)]
     # A try that awaits its retry is in both tables.
     tries = {(row.run_id, row.task_id, row.start_date): row for row in found}
     return [{**row._asdict(), "kind": "failure", "detail": {}} for row in tries.values()]

@@ -17,7 +17,7 @@ from airflow.models.serialized_dag import SerializedDagModel as Serialized
 from airflow.utils.session import create_session
 from sqlalchemy.orm import Session
 
-from airflow_incload.bridge.announcements import PREFIX, Announcement, prefix_of
+from airflow_incload.bridge.announcements import MANY, PREFIX, Announcement, Listed, Roster, prefix_of
 from airflow_incload.core import stored
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.ports import Target
@@ -33,6 +33,7 @@ _UNREADABLE = (
     "These pages cannot read Airflow's copy of the target. If airflow-incload was upgraded since the last run, the "
     "next run renews it. Otherwise the target is of a class of your own, or over [core] max_templated_field_length."
 )
+_FORGOTTEN = "Airflow has no copy of the target any more. It can be shown after the next run that lists the tables."
 _MOVED = (
     "The DAG no longer names the target that this stream loaded, or names it by a relative path. "
     "It can be shown after the next run, given a conn_id or an absolute path."
@@ -79,6 +80,11 @@ class Entry:
     def map_index(self) -> int:
         return self.announcements[0].map_index
 
+    @property
+    def listed(self) -> Listed | None:
+        """Set for one of a pipeline's tables, which shares its task with others."""
+        return self.announcements[0].listed
+
     def url(self, *parts: str, **query: object) -> str:
         return paths.page("dags", self.dag_id, "streams", self.stream.name, *parts, **query)
 
@@ -91,11 +97,11 @@ def entries(dag_ids: Collection[str]) -> list[Entry]:
     with create_session(scoped=False) as session:
         announced = sorted(_announcements(session, dag_ids), key=lambda each: each.at, reverse=True)
         tasks = _declared(session, {each.dag_id for each in announced})
-        latest: dict[tuple[str, str, int], Announcement] = {}
+        latest: dict[tuple[str, str, int, Listed | None], Announcement] = {}
         streams = defaultdict(list)
         for each in announced:
             if each.task_id in tasks.get(each.dag_id, ()):
-                latest.setdefault((each.dag_id, each.task_id, each.map_index), each)
+                latest.setdefault((each.dag_id, each.task_id, each.map_index, each.listed), each)
                 streams[each.dag_id, each.stream.name].append(each)
         current = {(each.dag_id, each.stream.name) for each in latest.values()}
         found = [Entry(announcements, key not in current) for key, announcements in streams.items()]
@@ -118,9 +124,9 @@ def _announcements(session: Session, dag_ids: Collection[str]) -> Iterator[Annou
     prefix = prefix_of(*dag_ids) if len(dag_ids) == 1 else PREFIX
     for variable in session.scalars(sa.select(Variable).where(Variable.key.startswith(prefix, autoescape=True))):
         with suppress(ValueError, IncloadError):  # the next run writes it again
-            found = stored.parse(Announcement, variable.val or "")
-            if found.dag_id in dag_ids:
-                yield found
+            text, is_roster = variable.val or "", variable.key.endswith(MANY)
+            found = stored.parse(Roster, text).announcements if is_roster else [stored.parse(Announcement, text)]
+            yield from (each for each in found if each.dag_id in dag_ids)
 
 
 def _declared(session: Session, dag_ids: set[str]) -> dict[str, dict[str, Task]]:
@@ -146,8 +152,11 @@ def _read_task(fields: dict[str, Any]) -> Task:
     return Task(None if target is None else json.dumps(target), str(fields.get("batch")) if commits else "")
 
 
-def _instance(each: Announcement) -> tuple[str, str, str, int]:
-    return each.dag_id, each.run_id, each.task_id, each.map_index
+def _rendered_at(each: Announcement) -> tuple[str, str, str, int, str]:
+    """The task instance and the field that hold its target."""
+    if each.listed:
+        return each.dag_id, each.run_id, each.listed.by, -1, each.listed.field
+    return each.dag_id, each.run_id, each.task_id, each.map_index, "target"
 
 
 def _rendered_targets(session: Session, announcements: list[Announcement]) -> dict[tuple[Any, ...], str]:
@@ -157,24 +166,30 @@ def _rendered_targets(session: Session, announcements: list[Announcement]) -> di
     query = sa.select(Rendered.dag_id, Rendered.run_id, Rendered.task_id, Rendered.map_index, Rendered.rendered_fields)
     query = query.where(
         Rendered.dag_id.in_({each.dag_id for each in announcements}),
-        Rendered.task_id.in_({each.task_id for each in announcements}),
+        Rendered.task_id.in_({each.listed.by if each.listed else each.task_id for each in announcements}),
         Rendered.run_id.in_({each.run_id for each in announcements}),
     )
-    return {tuple(instance): json.dumps(fields.get("target")) for *instance, fields in session.execute(query)}
+    return {
+        (*instance, name): json.dumps(value)
+        for *instance, fields in session.execute(query)
+        for name, value in fields.items()
+        if name.partition("_")[0] == "target"
+    }
 
 
 def _settle(entry: Entry, tasks: dict[str, Task], rendered: dict[tuple[Any, ...], str]) -> bool:
     """Fill in the entry's tasks and target. Returns whether it is still worth listing."""
     last = entry.announcements[0]
-    task, as_run = tasks[last.task_id], rendered.get(_instance(last))
-    entry.task_ids = {each.task_id for each in entry.announcements}
+    task, as_run = tasks[last.task_id], rendered.get(_rendered_at(last))
+    entry.task_ids = {each.task_id for each in entry.announcements} | ({last.listed.by} if last.listed else set())
     if entry.superseded and as_run is None:
         return False
     if entry.stream.target is None:
         entry.task_ids |= {name for name, other in tasks.items() if repr(last.task_id) in other.commits}
         return True
     if (text := task.target if task.is_fixed else as_run) is None:
-        return False
+        entry.obstacle = _FORGOTTEN
+        return last.listed is not None  # its pipeline's first task may have been failing ever since
     target, identity = _target_from(text), _identity_of(text)
     if target is None:
         entry.obstacle = _UNREADABLE

@@ -34,8 +34,11 @@ class LoadLink(BaseOperatorLink):
     @property
     def operators(self) -> list[type]:  # type: ignore[override]
         from airflow_incload import operators
+        from airflow_incload.operators.replicate import PipelineOperator
+        from airflow_incload.operators.tables import LoadTablesOperator
 
-        return [getattr(operators, name) for name in operators.__all__ if name.endswith(("Operator", "Sensor"))]
+        public = [getattr(operators, name) for name in operators.__all__ if name.endswith(("Operator", "Sensor"))]
+        return [*public, PipelineOperator, LoadTablesOperator]
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         index = ti_key.map_index if ti_key.map_index >= 0 else None

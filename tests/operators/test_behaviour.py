@@ -30,7 +30,7 @@ def test_parsing_a_dag_imports_no_data_library():
     script = f"""
 import runpy, sys, airflow.sdk
 before = set(sys.modules)
-for name in ("orders_step_by_step", "orders_checked", "orders_in_partitions", "from_pipeline_files", "dashboard"):
+for name in ("orders_step_by_step", "orders_checked", "orders_in_partitions", "from_pipeline_files", "dashboard", "whole_database"):
     runpy.run_path(f"{EXAMPLES}/{{name}}.py")
 print([name for name in {heavy} if name in set(sys.modules) - before])
 """

@@ -154,5 +154,6 @@ def test_shards(airflow, shop, warehouse):
 def test_pipeline_files(airflow, shop, warehouse):
     shop.sql("create table countries (code text)", "insert into countries values ('no')")
     run = airflow.run(airflow.example("from_pipeline_files", "shop"))
-    assert set(run.tasks) == {"orders.load", "orders.expire", "orders.compact", "countries.load"}
+    assert set(run.tasks) == {"replicate", ("replicate_load", 0), "replicate_events"}
+    assert {"retention", "compaction"} <= run.xcom("replicate_load", 0)[0].keys()
     assert (len(warehouse.rows("orders")), warehouse.rows("countries")) == (3, [("no",)])

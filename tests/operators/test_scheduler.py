@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from airflow_incload.cli.main import main
+from tests.support import shop_database
 from tests.support.airflow import EXAMPLES
 from tests.support.cluster import cluster
 from tests.support.databases import Db, utc_now
@@ -24,11 +26,31 @@ with DAG("slow"):
 
 
 @pytest.fixture(scope="module")
-def world(postgres_server, tmp_path_factory):
+def database(postgres_server, tmp_path_factory):
+    """A whole database, an empty warehouse, and the file that ``incload init`` writes for them."""
+    folder = tmp_path_factory.mktemp("database")
+    source, copy, path = (
+        Db("postgres", folder, postgres_server),
+        Db("postgres", folder, postgres_server),
+        folder / "all.yaml",
+    )
+    names = shop_database.fill(source)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ALL_FROM", source.url), patch.setenv("ALL_TO", copy.url)
+        ends = ["--source", "${ALL_FROM}", "--target", "${ALL_TO}", "--target-schema", "raw"]
+        assert main(["init", str(path), *ends, "--view", "billed"]) == 0
+        yield source, copy, path, names
+    source.drop(), copy.drop()
+
+
+@pytest.fixture(scope="module")
+def world(postgres_server, tmp_path_factory, database):
     folder = tmp_path_factory.mktemp("world")
     shop, warehouse = Db("postgres", folder, postgres_server), Db("sqlite", folder)
     shop.sql("create table orders (id bigint primary key, status text, updated_at timestamp)")
     env = {
+        "ALL_FROM": database[0].url,
+        "ALL_TO": database[1].url,
         "AIRFLOW_CONN_SHOP": shop.url.replace("postgresql:", "postgres:"),
         "AIRFLOW_CONN_WAREHOUSE": f"sqlite://{warehouse.path}",
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "False",
@@ -38,6 +60,8 @@ def world(postgres_server, tmp_path_factory):
         ),
     }
     dags = {f"{name}.py": (EXAMPLES / f"{name}.py").read_text() for name in ("orders_step_by_step", "orders_checked")}
+    dags["pipelines.py"] = "from airflow_incload import build_dags\nbuild_dags('.')"
+    dags |= {"all.yaml": database[2].read_text(), "typo.yaml": "name: typo\nsorce: shop"}
     with cluster({**dags, "slow.py": SLOW}, env, triggerer=True) as airflow:
         yield airflow, shop, warehouse, folder / "lineage"
     shop.drop()
@@ -82,3 +106,41 @@ def test_sigterm_cancels_the_query_and_fails_the_task(world):
     os.kill(airflow.tasks("slow", run_id)["load"]["pid"], signal.SIGTERM)
     assert airflow.outcome("slow", run_id) == "failed"
     assert (shop.sleepers(), "slow" in warehouse.tables()) == ([], False)
+
+
+def test_a_whole_database_from_the_command_and_from_the_scheduler(world, database):
+    (airflow, *_, lineage), (source, copy, path, names) = world, database
+
+    def check():
+        assert main(["check", str(path)]) == 0
+        copied = copy.sql("select tablename from pg_tables where schemaname = 'raw' and tablename !~ '^_incload'")
+        assert {name: copy.rows(f"raw.{name}") for (name,) in copied} == {name: source.rows(name) for name in names}
+
+    def keys():
+        return [each["key"] for each in airflow.rest("GET", "variables", params={"limit": 100})["variables"]]
+
+    assert main(["run", str(path)]) == 0
+    check()
+    copy.sql("drop schema raw cascade")
+    run_id = airflow.run("all")
+    check()
+
+    loads = [("replicate_load", 0), ("replicate_load", 1)]  # a view's size is not known, so it goes apart
+    assert set(airflow.tasks("all", run_id)) == {"replicate", *loads, "replicate_events"}
+    assert "0 of 51 failed" in airflow.log("all", run_id, "replicate_load", map_index=1)
+    assert airflow.rest("GET", "assets/events", params={"source_dag_id": "all"})["total_entries"] == len(names)
+    airflow.wait("the sent events to be forgotten", lambda: not any("_incload_events" in key for key in keys()))
+    assert sum(key.startswith(f"incload.{source.name}.") for key in keys()) == len(names)
+    events = [event for event in map(json.loads, lineage.read_text().splitlines()) if event["eventType"] == "COMPLETE"]
+    written = {
+        each["name"] for event in events if "replicate_load" in event["job"]["name"] for each in event["outputs"]
+    }
+    assert written == {f"{copy.name}.raw.{name}" for name in names}
+
+
+def test_a_broken_pipeline_file_is_an_import_error_of_its_own(world):
+    airflow = world[0]
+    airflow.wait("the import error", lambda: airflow.rest("GET", "importErrors")["import_errors"])
+    [error] = airflow.rest("GET", "importErrors")["import_errors"]
+    assert (error["filename"], "line 2, sorce: unknown key" in error["stack_trace"]) == ("typo.yaml", True)
+    assert not airflow.rest("GET", "dags/all")["has_import_errors"]

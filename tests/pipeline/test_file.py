@@ -83,7 +83,8 @@ def test_one_broken_file_does_not_hide_the_others(pipeline, tmp_path):
     pipeline("- name: orders\nschedule: hourly", name="when")
     good, typo, when = build_dags(tmp_path)
     assert set(good.task_ids) == {
-        f"sales_orders.{name}" for name in ("extract_plan", "extract_shard", "extract", "load")
+        *("replicate", "replicate_load", "replicate_events"),
+        *(f"sales_orders.{name}" for name in ("extract_plan", "extract_shard", "extract", "load")),
     }
     assert (typo.dag_id, "broken" in typo.tags, "Did you mean name" in typo.description) == ("typo", True, True)
     assert "hourly" in when.description

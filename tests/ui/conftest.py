@@ -54,6 +54,7 @@ def site(tmp_path_factory):
     shop.sql("create table people (id integer primary key, born text)")
     shop.sql("insert into people values (1, 'confidential-key')")
     shop.sql("create table people (id integer primary key, born date)", database="warehouse")
+    shop.sql("create table people (id integer primary key, born date)", database="copies")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         env = {
@@ -72,7 +73,7 @@ def site(tmp_path_factory):
         with airflow.running():
             remote = {"connection_id": "remote", "conn_type": "sqlite", "host": str(home / "remote.db")}
             airflow.rest("POST", "connections", json=remote)
-            airflow.run_all([*seed.DAG_IDS, "assorted", "orders_backfill"])
+            airflow.run_all([*seed.DAG_IDS, "assorted", "orders_backfill", "replicated"])
             yield airflow
 
 

@@ -5,7 +5,7 @@ import os
 from airflow.sdk import DAG
 
 from airflow_incload import DeltaTarget, SqlSource, SqlTarget
-from airflow_incload.operators import IncrementalLoadOperator
+from airflow_incload.operators import IncrementalLoadOperator, ReplicateOperator
 
 HOME = os.environ["AIRFLOW_HOME"]
 products = SqlSource(conn_id="shop", table="products", cursor="updated_at")
@@ -31,6 +31,14 @@ with DAG("assorted", params={"table": "named_by_param"}):
         task_id="strict",
         source=SqlSource(conn_id="shop", table="people"),
         target=SqlTarget(conn_id="warehouse", table="people"),
+    )
+
+with DAG("replicated"):
+    ReplicateOperator(
+        task_id="all",
+        source="shop",
+        target=f"sqlite:///{HOME}/copies.db",
+        tables=["pe*", "prices", {"name": "products", "cursor": "updated_at", "show_rows": True}],
     )
 
 with DAG("orders_backfill"):

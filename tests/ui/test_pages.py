@@ -135,9 +135,36 @@ def test_each_task_links_to_its_stream(admin, site, dag_id, task_id, map_index, 
     assert response.url.params["run"] == run_id
 
 
+def test_each_table_of_a_pipeline_has_its_own_state_and_links(admin, site):
+    run_id = site.rest("GET", "dags/replicated/dagRuns")["dag_runs"][0]["dag_run_id"]
+    page = admin.text("dags/replicated", wait=1)
+    states = {name: status for name, (status, _) in listed(page).items()}
+    assert states == {"copies.people": "failing", "copies.prices": "fresh", "copies.products": "fresh"}
+    assert page.count("/tasks/all_load/mapped/0") == 3
+    people, products = (admin.text(admin.stream("replicated", f"copies.{name}")) for name in ("people", "products"))
+    assert ("Some rows could not be loaded" in people, "failed" in words(products).lower()) == (True, False)
+    assert "/tasks/all_load/mapped/0" in products
+    links = site.rest("GET", f"dags/replicated/dagRuns/{run_id}/taskInstances/all_load/links?map_index=0")
+    assert admin.client.get(links["extra_links"]["Load"], follow_redirects=True).url.path.endswith("/dags/replicated")
+
+
+def test_a_table_of_a_pipeline_is_shown_edited_and_rewound(admin, site):
+    path = admin.stream("replicated", "copies.products")
+    assert "Article 7" in admin.text(f"{path}/table")
+    assert "Row values are off" in admin.text(admin.stream("replicated", "copies.prices") + "/table")
+    assert admin.post(f"{path}/edits", key={"id": "2"}, column="name", seen="", value="Renamed").status_code == 200
+    assert query(site, "select name from products where id = 2", "copies") == [("Renamed",)]
+    assert admin.post(f"{path}/rewind", confirmed=True, to="2020-01-01").status_code == 200
+    assert "2020-01-01" in variables(site)[f"incload.{path.rpartition('/')[2]}"]
+
+    [(key, value)] = [each for each in variables(site).items() if each[0].startswith(prefix_of("replicated"))]
+    with changed(site, f"variables/{key}", {"key": key, "value": value.replace("db/products", "db/prices")}):
+        assert "no longer names the target" in admin.text(f"{path}/table")
+
+
 def test_every_page_of_every_stream_answers(admin):
     paths = set(re.findall(r'<th scope="row">\s*<a href="/airflow/incload/([^"]+)"', admin.text(wait=1)))
-    assert len(paths) == 16
+    assert len(paths) == 19
     for path in paths:
         for tab in TABS:
             response = admin.get(path + tab)

@@ -143,7 +143,8 @@ class LocalAirflow:
 
     def wait_for_dag(self, dag_id: str) -> None:
         def parsed() -> bool:
-            if errors := self.rest("GET", "importErrors")["import_errors"]:
+            errors = self.rest("GET", "importErrors")["import_errors"]
+            if errors := [each for each in errors if each["filename"].endswith(".py")]:  # others stop no other DAG
                 raise RuntimeError(f"{errors[0]['filename']} does not import:\n{errors[0]['stack_trace']}")
             return self.api.get(f"api/v2/dags/{dag_id}/details").is_success
 

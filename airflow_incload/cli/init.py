@@ -1,0 +1,106 @@
+"""``incload init``: writes a commented pipeline file for a source."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_incload.bridge.services import AirflowServices
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.run import Run
+from airflow_incload.engines.address import FILE_BACKENDS
+from airflow_incload.engines.urls import parse_url, secrets_in
+from airflow_incload.jobs.supervise import supervise
+from airflow_incload.pipeline.model import connection
+from airflow_incload.pipeline.plan import airflow_id
+from airflow_incload.pipeline.starter import Draft, entries, look_at, quoted
+from airflow_incload.sources.sql.source import SqlSource
+
+_HEAD = """\
+# Written by incload init. Check each replication_key: the source must set it on every insert and update.
+name: {name}
+schedule: "@hourly"
+source: {{{source}}}
+target: {{{target}}}
+# defaults:
+#   deletes: hard  # remove the rows that are gone from the source
+# exclude_tables: ["*_tmp"]
+tables:
+"""
+
+
+@dataclass(frozen=True)
+class _End:
+    """The source or the target."""
+
+    arguments: dict[str, str]
+    written: str
+    variable: str | None = None
+    """Stands in the file for a URL that has a credential."""
+
+
+def _end(given: str, variable: str) -> _End:
+    if named := re.fullmatch(r"\$\{(\w+)\}", given):
+        return _End({"url": os.environ.get(named[1], "")}, f"url: {quoted(given)}")
+    if "conn_id" in (arguments := connection(given)):
+        return _End(arguments, f"conn_id: {quoted(given)}")
+    if (url := parse_url(given)).password or secrets_in(given):
+        return _End(arguments, f'url: "${{{variable}}}"', variable)
+    if url.get_backend_name() in FILE_BACKENDS and url.database and not url.query:  # a worker starts in another folder
+        given = f"{url.drivername}:///{Path(url.database).expanduser().absolute()}"
+    return _End(arguments, f"url: {quoted(given)}")
+
+
+def init(arguments: argparse.Namespace) -> int:
+    path: Path = arguments.file
+    if path.exists() and not arguments.force:
+        raise ConfigError(f"{path} exists. Name another file, or give --force to overwrite it.")
+    name = airflow_id(path.stem)
+    prefix = re.sub(r"\W+|^(?=\d)", "_", name.upper(), flags=re.ASCII)
+    ends = {side: _end(getattr(arguments, side), f"{prefix}_{side.upper()}_URL") for side in ("source", "target")}
+    if ends["source"].arguments.get("url") == "":
+        raise ConfigError(f"The environment variable in {arguments.source} is not set.")
+    run, source = Run(AirflowServices()), SqlSource(**ends["source"].arguments, table="*")  # type: ignore[arg-type]
+    with redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported
+        drafts = supervise(run, lambda: look_at(run, source, arguments.schemas, arguments.views))
+    target = ends["target"].written + (
+        f", schema: {quoted(arguments.target_schema)}" if arguments.target_schema else ""
+    )
+    head = _HEAD.format(name=quoted(name), source=ends["source"].written, target=target)
+    _write(path, head + "".join(f"  {line}\n" for line in _tables(drafts, arguments)), arguments.force)
+    _report(path, drafts, {side: end.variable for side, end in ends.items() if end.variable}, arguments.json)
+    return 0
+
+
+def _tables(drafts: Sequence[Draft], arguments: argparse.Namespace) -> Iterator[str]:
+    for pattern in [f"{schema}.*" for schema in arguments.schemas] or ["*"]:
+        yield f"- {quoted(pattern)}  # takes tables that are made later too, but no views"
+    yield from entries(drafts, into_one_schema=bool(arguments.target_schema))
+
+
+def _write(path: Path, text: str, overwrite: bool) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w" if overwrite else "x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}.") from None
+
+
+def _report(path: Path, drafts: Sequence[Draft], variables: dict[str, str], as_json: bool) -> None:
+    warnings = [f"{draft.name}: {warning}." for draft in drafts for warning in draft.warnings]
+    if as_json:
+        found = {"file": str(path), "tables": [draft.name for draft in drafts], "variables": variables}
+        return print(json.dumps({"ok": True, **found, "warnings": warnings}, indent=2))
+    incremental = sum(bool(draft.cursor and draft.schema.key and draft.can_be_named) for draft in drafts)
+    print(f"Wrote {path}. Tables: {len(drafts)}. With a cursor: {incremental}. Warnings in it: {len(warnings)}.")
+    for side, variable in variables.items():
+        print(f"The {side}'s URL has a password, which the file leaves out. Set {variable} to that URL.")
+    return print(f"Read the file, then: incload run {path}")

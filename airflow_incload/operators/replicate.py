@@ -1,0 +1,188 @@
+"""Many tables, or a whole database, in a bounded number of tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseOperator, TaskGroup, XComArg, chain
+
+from airflow_incload.bridge.announcements import Listed, announce_tables
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import Mode
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.watermark import Stream
+from airflow_incload.operators.backfill import Backfill, offer_form, window
+from airflow_incload.operators.base import JobOperator
+from airflow_incload.operators.extract import IncrementalExtractOperator
+from airflow_incload.operators.load import LoadOperator
+from airflow_incload.operators.maintain import CompactOperator, RetentionOperator
+from airflow_incload.operators.tables import LoadTablesOperator, PipelineTables, SendAssetEventsOperator
+from airflow_incload.operators.transform import TransformOperator
+from airflow_incload.pipeline.document import KeyPath, dotted
+from airflow_incload.pipeline.functions import imported
+from airflow_incload.pipeline.model import MAX_TASKS
+from airflow_incload.pipeline.parse import parse_data
+from airflow_incload.pipeline.plan import Pipeline, TablePlan, airflow_id, plan_pipeline
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+_OF_THE_FIRST = ("task_id", "trigger_rule", "task_display_name")
+_OF_THE_LOADS = ("outlets", "on_success_callback")
+
+
+class PipelineOperator(JobOperator):
+    """Lists a pipeline's tables and shares them out among the tasks that it adds after itself."""
+
+    custom_operator_name = "ReplicateOperator"
+    template_fields: Sequence[str] = ("backfill",)
+    overwrite_rtif_after_execution = True
+
+    def __init__(self, *, pipeline: Pipeline, backfill: Backfill | None = None, **kwargs: Any) -> None:
+        own: dict[str, Any] = kwargs | {"outlets": None, "on_success_callback": _announce}
+        super().__init__(**own)
+        if not self.has_dag() or getattr(self, "_BaseOperator__from_mapped", False):
+            raise ConfigError("ReplicateOperator adds tasks to its DAG, so it needs one and cannot be mapped.")
+        self.tables = PipelineTables(pipeline)
+        self.backfill = backfill
+        self.listed: list[tuple[Stream, int, Listed]] = []
+        offer_form(self, backfill)
+        self._add_tasks(kwargs["task_id"], {key: value for key, value in kwargs.items() if key not in _OF_THE_FIRST})
+
+    def _add_tasks(self, name: str, of_loads: dict[str, Any]) -> None:
+        pipeline, shared = self.tables.pipeline, {k: v for k, v in of_loads.items() if k not in _OF_THE_LOADS}
+        self._last_ids = [self.task_id]
+        loads = LoadTablesOperator.partial(
+            task_id=f"{name}_load", tables=self.tables, backfill=self.backfill, **of_loads
+        ).expand(names=XComArg(self))
+        events = SendAssetEventsOperator(
+            task_id=f"{name}_events", loads=loads.task_id, most_tasks=pipeline.file.max_tasks, **shared
+        )
+        # A teardown runs after a failure too, and its success does not hide that failure from the DAG run.
+        loads.set_downstream(events.as_teardown())
+        last_ids = [loads.task_id]
+        for table in filter(_is_sharded, pipeline.tables):
+            group = TaskGroup(table.group, parent_group=shared.get("task_group"), dag=self.dag)
+            chain(self, *(tasks := _sharded_tasks(table, self.backfill, shared | {"task_group": group})))
+            last_ids.append(tasks[-1].task_id)
+        self._last_ids = last_ids
+
+    @property
+    def leaves(self) -> list[Any]:
+        """Whatever is to run after this task must run after its loads."""
+        return [self.dag.get_task(task_id) for task_id in self._last_ids]
+
+    def set_downstream(self, *args: Any, **kwargs: Any) -> None:
+        for task in self.leaves:
+            (BaseOperator if task is self else type(task)).set_downstream(task, *args, **kwargs)
+
+    @property
+    def output(self) -> XComArg:
+        """For each of the mapped loads, its tables' counts and watermarks."""
+        return XComArg(self.leaves[0])
+
+    def job(self, run: Run, context: Context) -> list[list[str]]:
+        from airflow_incload.engines.sharing import shared_connections
+        from airflow_incload.pipeline.runner import share_out
+
+        window(self.backfill, context)  # a mistake in it fails one task
+        with shared_connections(run):
+            found = self.tables.resolve(run, self, context)
+            plans = {plan.name: plan for plan in found.tables if not _is_sharded(plan)}
+            shares = share_out(run, list(plans.values()), self.tables.pipeline.file.max_tasks)
+        for warning in found.warnings:
+            log.warning("%s", warning)
+        self.listed = []
+        for index, names in enumerate(shares):
+            log.info("%s[%d] loads %s", self._last_ids[0], index, ", ".join(names))
+            self.listed += [self._shown(plans[name], index, number) for number, name in enumerate(names)]
+        self.template_fields = (*type(self).template_fields, *(listed.field for *_, listed in self.listed))
+        return shares or [[]]  # an empty list would skip the tasks downstream
+
+    def _shown(self, plan: TablePlan, index: int, number: int) -> tuple[Stream, int, Listed]:
+        """Make its target a rendered field, for the UI. Each has its own, since Airflow cuts a long field short."""
+        listed = Listed(plan.name, self.task_id, f"target_{index}_{number}")
+        vars(self)[listed.field] = plan.target
+        return Stream.between(plan.source.identity(), plan.target.identity(), plan.block.stream), index, listed
+
+
+def _announce(context: Any) -> None:
+    """A callback, since by then Airflow has stored the rendered fields that the announcement points to."""
+    task = context["task"]
+    announce_tables(context, task.leaves[0].task_id, task.listed)
+
+
+def _is_sharded(table: TablePlan) -> bool:
+    return table.block.shards > 1
+
+
+def _sharded_tasks(table: TablePlan, backfill: Backfill | None, shared: dict[str, Any]) -> list[BaseOperator]:
+    block, target = table.block, table.target
+    reading = {"stream": block.stream, "backfill": backfill, "full": table.options.mode.reads_everything, **shared}
+    tasks: list[BaseOperator] = [
+        IncrementalExtractOperator(
+            task_id="extract", source=table.source, target=target, shards=block.shards, **reading
+        )
+    ]
+    if given := block.transform:
+        transform = (lambda frame: imported(given, "transform")(frame)) if isinstance(given, str) else given
+        tasks.append(TransformOperator(task_id="transform", batch=tasks[-1].output, transform=transform, **shared))
+    loading = vars(table.options) | shared
+    tasks.append(LoadOperator(task_id="load", batch=tasks[-1].output, source=table.source, target=target, **loading))
+    if block.retention:
+        tasks.append(RetentionOperator(task_id="expire", target=target, **block.retention.model_dump(), **shared))
+    if block.compact:
+        tasks.append(CompactOperator(task_id="compact", target=target, **block.compact.model_dump(), **shared))
+    return tasks
+
+
+class ReplicateOperator(PipelineOperator):
+    """Load many tables, or a whole database. It takes the same choices as a pipeline file.
+
+    This task lists the tables when a run starts. It adds ``<task_id>_load``, which is mapped, and
+    ``<task_id>_events``. Tasks that are set downstream of it wait for the loads.
+
+    :param source: A connection id, a URL, or the keys of a file's ``source``.
+    :param target: Likewise, as in ``{"conn_id": "warehouse", "schema": "raw"}``.
+    :param tables: Names, patterns such as ``"*"``, and dicts with the keys of a table.
+    :param defaults: Keys for every table that they suit, as in ``{"cursor": "updated_at"}``.
+    :param exclude_tables: Names or patterns that the patterns in ``tables`` leave out.
+    :param mode: The mode of the tables that set none, as a ``Mode`` or by its name.
+    :param mask_key: The secret behind ``mask: hash``.
+    :param mask_conn_id: A connection whose password is that secret.
+    :param max_tasks: The most tasks that the tables are shared among.
+    :param backfill: ``(start, end)``, ``"data_interval"`` or ``"params"``. Tables without a cursor are skipped.
+    """
+
+    def __init__(
+        self,
+        *,
+        source: str | Mapping[str, Any],
+        target: str | Mapping[str, Any],
+        tables: str | Sequence[str | Mapping[str, Any]],
+        defaults: Mapping[str, Any] | None = None,
+        exclude_tables: str | Sequence[str] = (),
+        mode: Mode | str = "upsert",
+        mask_key: str | None = None,
+        mask_conn_id: str | None = None,
+        max_tasks: int = MAX_TASKS,
+        backfill: Backfill | None = None,
+        **kwargs: Any,
+    ) -> None:
+        def error(place: KeyPath, problem: str) -> ConfigError:
+            return ConfigError(f"{kwargs.get('task_id')}, {dotted(place)}: {problem}")
+
+        choices = {
+            "name": airflow_id(kwargs.get("task_id") or "replicate"),
+            "source": source,
+            "target": target,
+            "tables": [tables] if isinstance(tables, str) else tables,
+            "defaults": defaults or {},
+            "exclude_tables": exclude_tables,
+            "mode": mode,
+            "mask_key": mask_key,
+            "mask_conn_id": mask_conn_id,
+            "max_tasks": max_tasks,
+        }
+        super().__init__(pipeline=plan_pipeline(parse_data(choices, error), error), backfill=backfill, **kwargs)

@@ -1,0 +1,125 @@
+"""Looks at a source, and drafts the tables of a pipeline file for it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.naming import snake_case
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import MOMENTS, Column, Kind, Schema, TableName
+from airflow_incload.engines import statements
+from airflow_incload.engines.connection import OWN_PREFIX
+from airflow_incload.engines.database import Database
+from airflow_incload.pipeline.layers import is_pattern
+from airflow_incload.pipeline.templates import is_template
+from airflow_incload.sources.sql.source import SqlSource
+
+_CHANGED = re.compile(
+    r"((row|record|sys|system|date|time|dt|ts|when)_?)?(last_?)?(updated?|modif(ied|y|ication)|changed?|edited|mod)"
+    r"(_?(at|on|date|time|datetime|timestamp|ts|dt|dttm|stamp|utc|gmt|when))*|mtime"
+)
+"""The names of a column that follows every change. One such as price_updated_at follows only some."""
+_CREATED = re.compile(r"(date_?)?(creat|insert)(e|ed|ion)?(_\w+)?")
+_SECRET = re.compile(r"(^|_)(password|passwd|pwd|secret|token|api_key|ssn|card_number)(_|$)")
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    """As a pipeline file spells it."""
+    table: TableName
+    schema: Schema
+    cursor: Column | None
+    is_indexed: bool
+    is_view: bool = False
+
+    @property
+    def can_be_named(self) -> bool:
+        """An entry's name is read as a pattern, a template and a path, so some tables are left to the pattern."""
+        return not (is_pattern(self.name) or is_template(self.name) or "${" in self.name or "." in self.table.name)
+
+    @property
+    def warnings(self) -> list[str]:
+        if not (self.cursor and self.schema.key and self.can_be_named):
+            return []
+        found = {
+            "has no index, so each run scans the table": not self.is_indexed,
+            "allows NULL, and rows without it are read on every run": self.cursor.nullable,
+        }
+        return [f"{quoted(self.cursor.name)} {text}" for text, applies in found.items() if applies]
+
+
+def quoted(text: str) -> str:
+    """Safe as a YAML value, and within a comment."""
+    is_plain = re.fullmatch(r"[A-Za-z_][\w.]*", text) and text.lower() not in ("true", "false", "null")
+    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def look_at(run: Run, source: SqlSource, schemas: Sequence[str], views: Sequence[str]) -> list[Draft]:
+    """The tables of those schemas or of the default one, and then those views."""
+    run.doing("looking at the source")
+    with source.connect(run, writable=False) as db:
+        default = db.catalog.resolve(TableName(OWN_PREFIX)).schema or db.catalog.default_schema
+        found = [each for each in db.survey(schemas or [default]).tables() if not each.name.startswith(OWN_PREFIX)]
+        named: dict[str, TableName] = {}
+        for schema in schemas or [default]:
+            tables = sorted((each for each in found if (each.schema or default).lower() == schema.lower()), key=str)
+            if not tables:
+                raise ConfigError(f"The source has no table in the schema {schema}. Name another with --schema.")
+            named |= {f"{each.schema or default}.{each.name}" if schemas else each.name: each for each in tables}
+        others = {name: db.catalog.resolve(TableName.parse(name)) for name in views if name not in named}
+        with db.catalog.remembering([*named.values(), *others.values()]):
+            return [_draft(db, name, table, name in others) for name, table in (named | others).items()]
+
+
+def _draft(db: Database, name: str, table: TableName, is_view: bool) -> Draft:
+    if (schema := db.catalog.describe_source(table)) is None:
+        raise ConfigError(f"The source has no table or view {name}.")
+    automatic = [] if is_view else db.catalog.self_updating(table)
+    times = [each for each in schema.columns if each.type.kind in MOMENTS]
+    likely = [each for each in times if each.name in automatic or _CHANGED.fullmatch(snake_case(each.name))]
+    indexed = db.catalog.indexed_columns(statements.table(table)) if likely and not is_view else set()
+
+    def doubts(column: Column) -> tuple[bool, ...]:
+        return column.name not in automatic, column.type.kind is Kind.DATE, column.name not in indexed, column.nullable
+
+    cursor = min(likely, key=doubts, default=None)
+    return Draft(name, table, schema, cursor, bool(cursor and cursor.name in indexed), is_view)
+
+
+def entries(drafts: Sequence[Draft], into_one_schema: bool) -> Iterator[str]:
+    """The lines under ``tables``."""
+    names = Counter((each.table.name if into_one_schema else each.name).casefold() for each in drafts)
+    for draft in drafts:
+        if not draft.can_be_named:
+            yield f"# {quoted(draft.name)} is left to the pattern, since an entry cannot spell its name."
+            continue
+        key = ", ".join(map(quoted, draft.schema.key))
+        whole = f"{'a view' if draft.is_view else 'no primary key'}, so each run replaces it whole"
+        yield f"- name: {quoted(draft.name)}  # {f'key: {key}' if key else whole}"
+        if names[draft.table.name.casefold()] > 1 and "." in draft.name:
+            yield f"  target_table: {quoted(draft.name.replace('.', '_'))}  # another schema has a table of this name"
+        yield from (f"  {line}" for line in _choices(draft))
+
+
+def _choices(draft: Draft) -> Iterator[str]:
+    """What could miss a change, or leave out a column, is only ever suggested."""
+    columns = draft.schema.columns
+    created = [each for each in columns if each.type.kind in MOMENTS and _CREATED.fullmatch(snake_case(each.name))]
+    if draft.schema.key and draft.cursor:
+        yield f"replication_key: {quoted(draft.cursor.name)}"
+        yield from (f"# Warning: {warning}." for warning in draft.warnings)
+    elif draft.cursor:
+        yield f"# replication_key: {quoted(draft.cursor.name)}  # with primary_key, to read only what changed"
+    elif draft.schema.key:
+        yield "# No column seems to follow its changes, so each run reads it in full."
+        counters = [each for each in columns if (each.name,) == draft.schema.key and each.type.kind is Kind.INTEGER]
+        for column in [*created, *counters][:1]:
+            yield f"# replication_key: {quoted(column.name)}  # if its rows never change"
+    if secret := [quoted(each.name) for each in columns if _SECRET.search(snake_case(each.name))]:
+        yield f"# exclude_columns: [{', '.join(secret)}]  # may hold secrets"

@@ -1,0 +1,65 @@
+"""Which of a pipeline's mapped loads had a table in each run, and whether that table was among its failures."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+from airflow.models.xcom import XComModel as XCom
+from sqlalchemy.orm import Session
+
+from airflow_incload.bridge.announcements import FAILED_TABLES
+from airflow_incload.ui.catalog import Entry
+
+
+class Shares:
+    """From XCom. Where a custom backend keeps the value elsewhere, a table goes with its latest task's state."""
+
+    def __init__(self, session: Session, entries: Sequence[Entry], run_ids: Collection[str]) -> None:
+        self._indexes = defaultdict[tuple[str, str, str], dict[str, int]](dict)
+        """By DAG, listing task and table, then by run."""
+        self._known: set[tuple[str, str, str]] = set()
+        self._failed: dict[tuple[str, str, str, int], set[str]] = {}
+        if not (tasks := {(e.dag_id, e.listed.by, e.announcements[0].task_id) for e in entries if e.listed}):
+            return
+        dag_ids, listing, loading = map(set, zip(*tasks, strict=True))
+        wanted = sa.or_(
+            sa.and_(XCom.task_id.in_(listing), XCom.key == "return_value"),
+            sa.and_(XCom.task_id.in_(loading), XCom.key == FAILED_TABLES),
+        )
+        query = sa.select(XCom.dag_id, XCom.task_id, XCom.run_id, XCom.map_index, XCom.key, XCom.value)
+        for row in session.execute(query.where(XCom.dag_id.in_(dag_ids), XCom.run_id.in_(run_ids), wanted)):
+            with suppress(ValueError, TypeError):
+                self._take(row, json.loads(row.value) if isinstance(row.value, str) else row.value)
+
+    def _take(self, row: Any, value: Any) -> None:
+        if not isinstance(value, list):
+            return
+        if row.key == FAILED_TABLES:
+            self._failed[row.dag_id, row.task_id, row.run_id, row.map_index] = set(value)
+            return
+        self._known.add((row.dag_id, row.task_id, row.run_id))
+        for index, names in enumerate(value):
+            for name in names:
+                self._indexes[row.dag_id, row.task_id, name][row.run_id] = index
+
+    def _by_run(self, entry: Entry) -> dict[str, int]:
+        return self._indexes[entry.dag_id, entry.listed.by, entry.listed.name] if entry.listed else {}
+
+    def indexes(self, entry: Entry) -> set[int]:
+        """Those that the entry's task has had. A mapped task has -1 until it is expanded."""
+        return {entry.map_index, -1, *self._by_run(entry).values()}
+
+    def has(self, entry: Entry, run_id: str, index: int) -> bool:
+        if entry.listed and (entry.dag_id, entry.listed.by, run_id) in self._known:
+            return run_id in (by_run := self._by_run(entry)) and index in (by_run[run_id], -1)
+        return index in (entry.map_index, -1)
+
+    def spares(self, entry: Entry, run_id: str, index: int) -> bool:
+        """Whether that task failed only for other tables."""
+        failed = self._failed.get((entry.dag_id, entry.announcements[0].task_id, run_id, index))
+        return bool(entry.listed and failed and entry.listed.name not in failed)
