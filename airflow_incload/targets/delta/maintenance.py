@@ -39,5 +39,6 @@ def vacuum(table: DeltaTable) -> int:
     if (length := durations.parse(asked) if asked else _SAFE) is None:
         raise ConfigError(f"The table's {durations.FILE_RETENTION} is {asked!r}. Set it like 'interval 30 days'.")
     keep = max(_SAFE, length)
+    durations.respell(table)
     # Only a full vacuum finds the files of loads that died or lost a race.
     return len(table.vacuum(math.ceil(keep / timedelta(hours=1)), dry_run=False, full=True))
