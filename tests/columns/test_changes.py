@@ -65,6 +65,13 @@ def test_a_new_mask_doubles_no_row(load, follow, warehouse, mode):
     assert len(warehouse.rows("people")) == 3
 
 
+def test_a_new_type_under_a_hash_fills_the_column_anew(load, follow, warehouse):
+    rules = {"mask": {"zip": "hash"}, "mask_key": KEY}
+    load(**rules)
+    _, said = follow(types={"zip": "float"}, **rules)
+    assert ("masked otherwise" in said, warehouse.rows("people", "id, zip")[0]) == (True, (770001, hashed(10115)))
+
+
 def test_replace_masks_the_stored_rows_itself(load, warehouse):
     load(Replace())
     load(Replace(), **HASH)

@@ -149,15 +149,17 @@ class RuledReader(Reader):
 
     @property
     def definition(self) -> str:
-        """Without ``types``, which moves no value to another column, and without a name for each new column."""
+        """``types`` counts only where a hash depends on it, and a column that the source gains does not."""
         rules = self.rules
         if self._known is None:
             parts = [sorted(rules.exclude_columns), sorted(rules.mask.items()), sorted(rules.rename.items())]
             shape = [*parts, rules.naming, self._fingerprint]
+            shape += [sorted(rules.types.items()), rules.default_type] if self._key else []
         else:
             ruled, chosen = sorted(self.fixed.columns.items()), set(rules.rename.values())
             named = [(column, each.name, each.mask) for column, each in ruled if each.hides or each.name in chosen]
             shape = [named, any(each.name != column for column, each in ruled) and rules.naming, self.fixed.key]
+            shape += [(column, each.type) for column, each in ruled if each.mask == "hash"]
         return digest(self.inner.definition, shape) if any(shape) else self.inner.definition
 
     @property
