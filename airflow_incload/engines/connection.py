@@ -205,6 +205,10 @@ class Connection(ABC):
         url = self.endpoint.url
         return digest(self.fingerprint or (url.host, url.port, url.database))
 
+    def instance_id(self) -> str:
+        """Like ``database_id``, but a copy of the database has another."""
+        return self.database_id()
+
     def now(self) -> datetime:
         """By the database's clock, which stands still within ``snapshot``."""
         return self.keeps_snapshot or self._clock()

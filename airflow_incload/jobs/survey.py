@@ -100,6 +100,30 @@ def may_be_keyed(run: Run, target: Target, source: Schema) -> bool:
         return not isinstance(error, ConfigError)  # its file is yet to be made
 
 
+def was_loaded(run: Run, source: Source, target: Target) -> bool:
+    with target.open(run, writable=False) as session:
+        return session.status(Stream.between(source.identity(), target.identity())).state is not None
+
+
+def loaded_onto_itself(run: Run, loads: Sequence[tuple[Source, Target]]) -> TableName | None:
+    """The first table that is its own target."""
+    servers: dict[object, str | None] = {}
+
+    def server(end: SqlSource | SqlTarget) -> str | None:
+        if end.address not in servers:
+            servers[end.address] = None
+            with suppress(IncloadError), end.connect(run, writable=False) as db:  # it may not exist yet
+                servers[end.address] = db.sql.instance_id()
+        return servers[end.address]
+
+    def table(end: SqlSource | SqlTarget) -> TableName:
+        with end.connect(run, writable=False) as db:
+            return db.catalog.resolve(TableName.parse(end.table or "", end.schema))
+
+    pairs = [(a, b) for a, b in loads if isinstance(a, SqlSource) and a.table and isinstance(b, SqlTarget)]
+    return next((table(a) for a, b in pairs if server(a) and server(a) == server(b) and table(a) == table(b)), None)
+
+
 def gone_tables(run: Run, loaded: Sequence[tuple[Source, Target]], others: Sequence[Target]) -> dict[str, Stream]:
     """By its target's place, each stream of this DAG whose source table is no longer there."""
     sources = {source.identity().database: source for source, _ in loaded if isinstance(source, SqlSource)}

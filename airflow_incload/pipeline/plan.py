@@ -22,7 +22,7 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.jobs import maintain
 from airflow_incload.pipeline.document import Document, KeyPath, did_you_mean, nearest
 from airflow_incload.pipeline.layers import COLUMN_RULES, Layered, is_pattern, layered, matches
-from airflow_incload.pipeline.model import PartitionBlock, PipelineFile, TableBlock, TargetBlock
+from airflow_incload.pipeline.model import MatchedTable, PartitionBlock, PipelineFile, TableBlock, TargetBlock
 from airflow_incload.pipeline.parse import parse
 from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
 
@@ -133,7 +133,8 @@ def check_apart(plans: Iterable[TablePlan]) -> None:
 
 def _check_not_merged(table: TableBlock, other: TableBlock) -> None:
     """Two entries with one target share it only if both spell out its name."""
-    if (table.target_table or table.name) != (other.target_table or other.name):
+    is_matched = table is not other and MatchedTable in (type(table), type(other))
+    if is_matched or (table.target_table or table.name) != (other.target_table or other.name):
         raise ConfigError(
             f"{table.name} and {other.name} would be loaded into one table. Give each its own target_table or, "
             "to merge them, give both the same."

@@ -89,10 +89,17 @@ class _Expansion:
             if place and (patterns := matched.get(place)):
                 plan = self._plan(plan.name, plan.entry, patterns)
             (plans if exists else missing).append(plan)
+        # An entry overrides the table of its name even if it reads a query, or another database.
+        taken = {plan.entry.name for plan in self.pipeline.tables}
+        queried = {plan.entry.name.casefold() for plan in self.pipeline.tables if plan.entry.query}
         for place, patterns in matched.items():
             if place not in named and not any(matches(each, place[1]) for each in self.excluded):
-                plans.append(self._matched(place[1], patterns))
+                plan = self._matched(place[1], patterns)
+                if not any(name in taken or name.casefold() in queried for name in (plan.name, str(place[1]))):
+                    plans.append(plan)
         check_apart(plans)
+        if name := survey.loaded_onto_itself(self.run, [(plan.source, plan.target) for plan in plans]):
+            raise ConfigError(f"{name} would be loaded onto itself. Give the target another schema or database.")
         return Resolution(plans, [*self._gone(plans, missing), *self._idle_exclusions()])
 
     def _matched(self, table: TableName, patterns: list[tuple[TableBlock, survey.Listing]]) -> TablePlan:
@@ -118,9 +125,23 @@ class _Expansion:
             if plan.target.identity().place not in gone:
                 hint = did_you_mean(plan.entry.name, (each.name for each in plans)) or "Check its spelling and schema."
                 raise ConfigError(f"The source has no table {plan.entry.name}, so nothing was loaded. {hint}")
+            self._check_not_renamed(plan, plans)
         for stream in gone.values():
             assert stream.target
             yield f"{stream.source.label} is gone from the source. Its copy, {stream.target.label}, is kept."
+
+    def _check_not_renamed(self, gone: TablePlan, plans: list[TablePlan]) -> None:
+        hidden = [*gone.entry.exclude_columns, *gone.entry.mask]
+        found = [plan for plan in plans if isinstance(plan.entry, MatchedTable)] if hidden else []
+        schemas = survey.source_schemas(self.run, [plan.source for plan in found])
+        for plan in found:
+            schema = schemas.get(id(plan.source))
+            is_alike = schema and any(_column(gone.block, schema, name) for name in hidden)
+            if is_alike and not survey.was_loaded(self.run, plan.source, plan.target):
+                raise ConfigError(
+                    f"{gone.name} is gone from the source, and the new table {plan.name} has columns that its entry "
+                    "hides. If it was renamed, rename the entry, and otherwise remove it; nothing was loaded."
+                )
 
     def _idle_exclusions(self) -> Iterator[str]:
         tables = [table for listing in self.listings for table in listing.tables]

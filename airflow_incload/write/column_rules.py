@@ -73,6 +73,7 @@ class RuleCheck:
     def check(self, own: StreamState | None, others: Sequence[StreamState]) -> None:
         """Refuse to leave stored values that the rules would not have made. ``own`` is from the same source."""
         self._check_edits(changes := self._changes(own))
+        self._check_not_renamed(own)
         found = [finding for change in changes if (finding := self._finding(change, own, others))]
         if found:
             reasons = "; ".join(dict.fromkeys(each.reason for each in found))
@@ -81,6 +82,25 @@ class RuleCheck:
             raise RefusedError(
                 f"{self.table.name}: {reasons}. {advice}. The next run then reads the whole source again; "
                 "nothing was loaded."
+            )
+
+    def _vanished(self, state: StreamState) -> list[str]:
+        """The hidden columns that a database's table has lost since the last load."""
+        was, now = state.rules or _NONE, self.header.reading.rules or _NONE
+        there = {name.lower() for name in (*now.columns, *self.header.schema.names)}
+        had = (name for name in sorted(was.hidden) if was.of(name).name in (None, *state.columns))
+        return [name for name in had if name.lower() not in there] if self.header.reading.current else []
+
+    def _check_not_renamed(self, own: StreamState | None) -> None:
+        """A rule for many tables is no error where its column is missing, so it would not follow a rename."""
+        if not (own and self.existing and (vanished := self._vanished(own))):
+            return
+        ruled = (self.header.reading.rules or _NONE).columns.values()
+        hidden = {each.name for each in ruled if each.hides}
+        if new := [name for name in self.header.schema.names if name not in hidden and not self.existing.find(name)]:
+            raise RefusedError(
+                f"{self.table.name}: the hidden column {vanished[0]} is gone from the source, and {new[0]} is new. If it "
+                "was renamed, give the new name the same rule. If not, add that column to the table; nothing was loaded."
             )
 
     def _check_edits(self, changes: Sequence[_Change]) -> None:
@@ -105,6 +125,7 @@ class RuleCheck:
         rehashed = {each.old_name for each in changes if each.new.mask == "hash" and was.key != now.key}
         lost = {old for old, new in moved.items() if old != new and not (self.existing and self.existing.find(new))}
         anew, met = remasked | rehashed | lost, {each.column.lower() for each in changes}
+        met |= {name.lower() for name in self._vanished(state) if was.of(name).name is None}
         columns = {column: each for column, each in was.columns.items() if column.lower() not in met} | now.columns
         return replace(
             state,

@@ -179,3 +179,44 @@ def test_a_transform_is_named_by_its_import_path(incload, pipeline, warehouse, t
     incload("run", pipeline("- {name: orders, transform: shouting.shout}"))
     assert warehouse.rows("orders", "status") == [("NEW",)] * 3
     assert "cannot be imported" in incload("run", pipeline("- {name: orders, transform: 'shouting:no'}"), status=1)
+
+
+@pytest.mark.parametrize("engine", ["postgres", "sqlite"])
+def test_a_table_is_never_loaded_onto_itself(incload, pipeline, shop):
+    target = json.dumps({"url": shop.url.replace("127.0.0.1", "localhost")})
+    file = pipeline('- "*"\ndefaults: {mask: {status: redact}, load_method: replace}', target=target)
+    assert "orders would be loaded onto itself" in incload("run", file, status=2)
+    assert shop.rows("orders", "status") == [("new",)] * 3
+
+
+def test_an_entry_with_a_query_overrides_the_table_of_its_name(incload, pipeline, warehouse):
+    incload("run", pipeline('- "*"\n- {name: orders, query: select id from orders, keys: id}'))
+    assert warehouse.columns("orders") == ["id"]
+
+
+def test_an_entry_does_not_merge_into_a_matched_table(incload, pipeline, shop):
+    shop.sql("create table staff (id bigint primary key)")
+    assert "one table" in incload("run", pipeline('- "*"\n- {name: orders, target_table: staff}'), status=2)
+
+
+def test_a_renamed_table_is_not_loaded_without_its_masks(incload, pipeline, shop, warehouse):
+    shop.sql("create table other as select * from orders")
+    incload("run", file := pipeline('- "*"\n- {name: orders, mask: {status: redact}}'))
+    shop.sql("alter table orders rename to sales")
+    assert "If it was renamed" in incload("run", file, status=2)
+    shop.sql("drop table sales")
+    assert "orders is gone" in incload("run", file)
+    assert copies(warehouse) == {"orders", "other"}
+
+
+@pytest.mark.parametrize("rule", ["mask: {status: redact}", "exclude_columns: status"])
+def test_a_renamed_column_is_not_loaded_without_its_inherited_rule(incload, pipeline, shop, warehouse, rule):
+    shop.sql("create table other as select * from orders")
+    incload("run", file := pipeline(f'- "*"\ndefaults: {{{rule}}}'))
+    shop.sql("alter table orders rename status to state")
+    assert "status is gone from the source, and state is new" in incload("run", file, status=1)
+    shop.sql("alter table orders drop state")
+    incload("run", file)
+    shop.sql("alter table orders add note text")
+    incload("run", file)
+    assert {"note", "state"} & {*warehouse.columns("orders")} == {"note"}

@@ -152,5 +152,8 @@ class PostgresConnection(ServerConnection):
         system = "(SELECT system_identifier FROM pg_control_system())" if cluster else "''"
         return str(self.scalar(f"SELECT {system} || '/' || oid FROM pg_database WHERE datname = current_database()"))
 
+    def instance_id(self) -> str:
+        return f"{self.database_id()}/{self.scalar('SELECT extract(epoch FROM pg_postmaster_start_time())')}"
+
     def _clock(self) -> datetime:
         return in_utc(datetime.fromisoformat(self.scalar("SELECT to_json(clock_timestamp())")))
