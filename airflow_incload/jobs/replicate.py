@@ -10,6 +10,7 @@ from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import Identity
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs.attempts import full_disk_named
 from airflow_incload.jobs.extract import OpenStream
@@ -104,14 +105,22 @@ def _get_ready(
 
 
 def _independent(loads: Sequence[TableLoad], groups: Sequence[Group]) -> Sequence[Group]:
-    """A load must see what an earlier one has put into its table."""
-    seen: set[str] = set()
+    """A load must see what an earlier one has put into its target, or into its source."""
+    written: set[tuple[str, str]] = set()
     for number, group in enumerate(groups):
-        places = {loads[place].target.identity().place for place in group.members}
-        if not seen.isdisjoint(places):
+        members = [loads[place] for place in group.members]
+        sources = [load.config.source.identity() for load in members]
+        databases = {database for database, _ in written} if any(each.is_query for each in sources) else set()
+        targets = {_table(load.target.identity()) for load in members}
+        if written & {*targets, *map(_table, sources)} or any(each.database in databases for each in sources):
             return groups[:number]
-        seen |= places
+        written |= targets
     return groups
+
+
+def _table(identity: Identity) -> tuple[str, str]:
+    """Without its schema, which may be left to the search path."""
+    return identity.database, identity.place.removeprefix(f"{identity.database}/").rpartition(".")[2].lower()
 
 
 def _remember(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> None:

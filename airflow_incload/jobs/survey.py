@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from airflow_incload.core.errors import ConfigError, IncloadError
+from airflow_incload.core.errors import ConfigError, IncloadError, PermanentError
 from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Schema, TableName
@@ -98,6 +98,18 @@ def may_be_keyed(run: Run, target: Target, source: Schema) -> bool:
     except IncloadError as error:
         run.check()
         return not isinstance(error, ConfigError)  # its file is yet to be made
+
+
+def unique_key(run: Run, source: Source, schema: Schema) -> list[str]:
+    """The columns of the shortest unique index that holds for every row."""
+    assert isinstance(source, SqlSource)
+    required = {column.name for column in schema.columns if not column.nullable}
+    indexes = []
+    with suppress(PermanentError), source.connect(run, writable=False) as db:
+        name = db.catalog.resolve(TableName.parse(source.table or "", source.schema))
+        indexes = db.catalog.unique_indexes(name, schema.names) if required else []
+    keys = (list(each.columns) for each in indexes if each.plain and not each.where and {*each.columns} <= required)
+    return min(filter(None, keys), key=lambda key: (len(key), key), default=[])
 
 
 def was_loaded(run: Run, source: Source, target: Target) -> bool:

@@ -27,6 +27,7 @@ from airflow_incload.pipeline.parse import parse
 from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
 
 T = TypeVar("T")
+_FLAGS = ("ignore_case", "keep_duplicates", "allow_empty", "discard_edits")
 _MODES: dict[str, type[Mode]] = {
     mode.name: mode
     for mode in (modes.Upsert, modes.Append, modes.AppendNew, modes.AppendHigher, modes.Replace, modes.History)
@@ -86,6 +87,7 @@ def plan_pipeline(file: PipelineFile, error: Callable[[KeyPath, str], ConfigErro
     """``error`` says where in the file a problem is."""
     counts = Counter(entry.name for entry in file.tables)
     wide = [entry for entry in file.tables if is_pattern(entry.name)]
+    has_tables = any(_is_table(file, entry) for entry in file.tables)
     for name in file.metadata:
         if name not in counts:
             raise error(("metadata", name), f"there is no such table. {nearest(name, counts)}")
@@ -102,6 +104,8 @@ def plan_pipeline(file: PipelineFile, error: Callable[[KeyPath, str], ConfigErro
                 continue
             above = [each for each in wide if matches(TableName.parse(each.name), TableName.parse(entry.name))]
             layers = layered(entry, [file.defaults, *(above if _is_table(file, entry) else ())])
+            # Only a database's catalog can show that a rule suits at least one table.
+            layers = layers if has_tables else replace(layers, inherited_columns=())
             plans[name] = plan_table(name, file, entry, layers)
             _check_not_merged(entry, first_into.setdefault(plans[name].target.identity().place, entry))
         except ConfigError as problem:
@@ -152,8 +156,19 @@ def plan_table(name: str, file: PipelineFile, entry: TableBlock, layers: Layered
     if table.compact and table.compact.min_interval:
         parse_duration(table.compact.min_interval, "min_interval")
     choices = {"on_schema_change", "deletes", "max_delete_share", "max_rejects", "pre_sql", "post_sql"}
-    options = LoadOptions(mode=_mode(table, table.load_method or file.load_method), **table.model_dump(include=choices))
+    method = table.load_method or file.load_method
+    suited = _without_unsuitable(layers, method)
+    options = LoadOptions(mode=_mode(suited, method), **suited.model_dump(include=choices))
     return TablePlan(name, entry, layers, _source(file, layers), _target(file.target, table), options)
+
+
+def _without_unsuitable(layers: Layered, method: str | Mode) -> TableBlock:
+    """A default for one mode does not apply to a table in another. An upsert may yet become a replace."""
+    is_partition = layers.block.partition or layers.block.level
+    mode = IntoPartition if is_partition else type(method) if isinstance(method, Mode) else _MODES[method]
+    taken = {*inspect.signature(mode).parameters, *["deletes"] * (mode in (modes.Upsert, modes.History))}
+    own = layers.own if "load_method" in layers.own else layers.own - {"allow_empty"}
+    return layers.without(*(key for key in (*_FLAGS, "deletes") if key not in taken and key not in own)).block
 
 
 def _make(kind: Callable[..., T], what: str, arguments: dict[str, Any]) -> T:
@@ -244,7 +259,7 @@ def _target(block: TargetBlock, table: TableBlock) -> Target:
 
 
 def _mode(table: TableBlock, method: str | Mode) -> Mode:
-    flags = _set(**table.model_dump(include={"ignore_case", "keep_duplicates", "allow_empty", "discard_edits"}))
+    flags = _set(**table.model_dump(include={*_FLAGS}))
     flags |= {"fields": table.higher_fields} if table.higher_fields else {}
     if table.partition or table.level:
         if table.load_method:

@@ -53,6 +53,9 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
     asked = [plan for plan in plans if plan.layers.inherited_columns or (plan.name in names and _may_not_suit(plan))]
     schemas = survey.source_schemas(run, [plan.source for plan in asked])
     described = {plan.name: schemas.get(id(plan.source)) for plan in plans}
+    if not schemas and (ruled := next((plan for plan in asked if plan.layers.inherited_columns), None)):
+        with ruled.source.open(run):  # if it cannot be reached, that is the cause to name
+            pass
     _check_inherited_rules(plans, described)
     suited = (_suited(run, pipeline, plan, described[plan.name], render) for plan in chosen)
     return Resolution(list(suited), found.warnings if found else [])
@@ -158,12 +161,12 @@ def _check_inherited_rules(plans: list[TablePlan], described: dict[str, Schema |
     """A rule for many tables need not suit each of them, but one that suits none is a typing mistake."""
     unused = {name for plan in plans for name in plan.layers.inherited_columns}
     for plan in plans:
-        schema, names = described[plan.name], ruled_columns(plan.block)
-        if schema or not isinstance(plan.source, SqlSource):
-            unused -= {name for name in names if schema is None or _column(plan.block, schema, name)}
-    if unused and any(described.values()):
+        if schema := described[plan.name]:
+            unused -= {name for name in ruled_columns(plan.block) if _column(plan.block, schema, name)}
+    if unused:
         raise ConfigError(
-            f"A column rule names {min(unused)}, which none of its tables has. Check its spelling; nothing was loaded."
+            f"A column rule names {min(unused)}, which none of the source's tables has. Check its spelling, or move it "
+            "to the entry of the query or file that it is for; nothing was loaded."
         )
 
 
@@ -192,7 +195,11 @@ def _suited(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None
         else:
             layers = layers.without(*_OF_THE_CURSOR)
             notes.append(f"it has no column {cursor}, so it is read in full")
-    if _has_nothing_to_go_by(run, plan, layers, schema):
+    is_lost = _has_nothing_to_go_by(run, plan, layers, schema)
+    if is_lost and plan.options.mode.needs_keys and (keys := survey.unique_key(run, plan.source, schema)):
+        layers = layers.without(keys=keys)
+        notes.append(f"it has no primary key, so its rows are matched by {', '.join(keys)}, which is unique")
+    elif is_lost:
         why = "it has no primary key" if plan.options.mode.needs_keys else "it has no cursor"
         layers = layers.without(*_OF_THE_CURSOR, *_OF_THE_KEY, load_method="replace")
         notes = [f"{why}, so it is read in full and replaced, with any duplicates"]

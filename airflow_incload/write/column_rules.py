@@ -99,8 +99,9 @@ class RuleCheck:
         hidden = {each.name for each in ruled if each.hides}
         if new := [name for name in self.header.schema.names if name not in hidden and not self.existing.find(name)]:
             raise RefusedError(
-                f"{self.table.name}: the hidden column {vanished[0]} is gone from the source, and {new[0]} is new. If it "
-                "was renamed, give the new name the same rule. If not, add that column to the table; nothing was loaded."
+                f"{self.table.name}: the hidden column {vanished[0]} is gone from the source, and {new[0]} is new. "
+                "If it was renamed, give the new name the same rule. If not, add that column to the table; "
+                "nothing was loaded."
             )
 
     def _check_edits(self, changes: Sequence[_Change]) -> None:

@@ -162,6 +162,11 @@ class Context:
         return bool(before and now and now.hidden - (before.rules.hidden if before.rules else set()))
 
     @property
+    def new_keys(self) -> list[str]:
+        """The keys for which the table has no column yet."""
+        return [column.name for column in self.layout.added if column.name in self.layout.keys]
+
+    @property
     def is_unique(self) -> bool:
         """Whether the batch is known to have each key once."""
         return self.header.schema.unique_on(self.layout.source_names(self.layout.keys)) and not self.folds_case

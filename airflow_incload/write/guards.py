@@ -33,6 +33,11 @@ def _mode(ctx: Context) -> str | None:
             f"{ctx.name}: this batch is only a part of the source ({reading.range}), and replacing the table with it "
             "would lose the rest. Extract without a cursor or a dedupe, or use IncrementalLoadOperator"
         )
+    if mode.needs_keys and ctx.new_keys:
+        return (
+            f"{ctx.name} has no column {ctx.new_keys[0]}, so its rows cannot be matched by that key. "
+            "Load it once with replace, or drop it"
+        )
     if isinstance(mode, History) and primary_key:
         return (
             f"{ctx.name} has a primary key on {primary_key}, so it cannot hold two versions of a row. "

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from airflow_incload.core.batch import Batch
 from airflow_incload.core.errors import RefusedError
-from airflow_incload.core.modes import History, LoadOptions, Upsert
+from airflow_incload.core.modes import History, LoadOptions, Replace, Upsert
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.recheck import likely_cause
 from airflow_incload.core.results import LoadResult
@@ -46,17 +46,19 @@ def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader
 
 def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader | None) -> tuple[Context, Plan]:
     """Call it under the table's lock."""
-    if (mode := MODES.get(options.mode.name)) is None:
+    if options.mode.name not in MODES:
         raise RefusedError(f"This target has no mode {options.mode.name}; nothing was loaded.")
     if (options.pre_sql or options.post_sql) and not target.ledger.db.can.runs_sql:
         raise RefusedError("Only a SQL target can run pre_sql and post_sql; nothing was loaded.")
     run_statements(target.ledger.db, "pre_sql", options.pre_sql)
     ctx = read(target, batch.header, options)
+    if _has_gained_its_key(ctx):
+        ctx = replace(ctx, options=(options := replace(options, mode=Replace(allow_empty=True), deletes=None)))
     guards.check_request(ctx)
     plan = stage(ctx, batch)
     ctx = with_predecessors(ctx, plan.rows)
     if ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
-        plan = mode(ctx, plan)
+        plan = MODES[options.mode.name](ctx, plan)
     if options.deletes and source and ctx.layout.pairs and (ctx.existing or ctx.conflict.stale):
         plan = with_deletes(ctx, plan, source)
     elif isinstance(options.mode, Upsert | History):
@@ -64,6 +66,13 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
     plan = with_late_count(ctx, plan)
     guards.check_plan(ctx, plan)
     return ctx, plan
+
+
+def _has_gained_its_key(ctx: Context) -> bool:
+    """A table that was replaced for want of a key is replaced once more, since its rows have none to be found by."""
+    was_replaced = ctx.state and ctx.state.mode == Replace.name and not ctx.others
+    is_whole_upsert = isinstance(ctx.options.mode, Upsert) and ctx.header.reading.complete
+    return bool(was_replaced and is_whole_upsert and ctx.new_keys and not ctx.header.reading.deduped)
 
 
 def with_late_count(ctx: Context, plan: Plan) -> Plan:

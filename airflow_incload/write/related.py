@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Batch
+from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.results import LoadResult
@@ -16,10 +17,9 @@ from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Sql, Table
 from airflow_incload.engines.survey import ForeignKey
 from airflow_incload.write import commit
-from airflow_incload.write.context import Context, TargetTable
+from airflow_incload.write.context import TargetTable
 from airflow_incload.write.guards import is_changed
 from airflow_incload.write.load import plan_load
-from airflow_incload.write.plan import Plan
 from airflow_incload.write.writer import TableWriter
 
 
@@ -28,7 +28,7 @@ class RelatedLoads:
 
     def __init__(self, tables: Sequence[TargetTable], keys: Sequence[ForeignKey]) -> None:
         self.tables, self.keys, self.db = tables, keys, tables[0].ledger.db
-        self.planned: list[tuple[Context, Plan]] = []
+        self.writers: list[TableWriter] = []
         self.postponed = 0
         """How many deletes must wait for another commit."""
 
@@ -42,11 +42,10 @@ class RelatedLoads:
 
     def plan(self, batch: Batch, options: LoadOptions, source: Reader) -> None:
         """For the next table."""
-        self.planned.append(plan_load(self.tables[len(self.planned)], batch, options, source))
+        self.writers.append(TableWriter(*plan_load(self.tables[len(self.writers)], batch, options, source)))
 
     def commit(self, turn_of: Callable[[int], AbstractContextManager[None]]) -> list[LoadResult]:
-        writers = [TableWriter(ctx, plan) for ctx, plan in self.planned]
-        forward = list(enumerate(writers))
+        writers, forward = self.writers, list(enumerate(self.writers))
 
         def each(order: Sequence[tuple[int, TableWriter]], step: Callable[[TableWriter], object]) -> None:
             for place, writer in order:
@@ -69,8 +68,13 @@ class RelatedLoads:
         return results
 
     def _delete_unreferenced(self, writer: TableWriter) -> None:
-        keys = [key for key in self.keys if key.parent == writer.ctx.target.name and key.columns]
+        keys = self._keys_to(writer)
         if not (keys and writer.deletes_by_key):
+            if not writer.plan.ended_at and (key := self._in_use(writer, keys)):
+                raise RefusedError(
+                    f"{key.table.name} refers to rows that this load would delete and write anew. Set the keys of "
+                    f"{key.parent.name} to {', '.join(key.parent_columns)}, and upsert it; nothing was loaded."
+                )
             return writer.finish_deletes()
         free = [~_has_row(key, key.table, key.columns, writer.table, key.parent_columns) for key in keys]
         can = self.db.can
@@ -81,7 +85,27 @@ class RelatedLoads:
 
     def _delete_the_rest(self, writer: TableWriter) -> None:
         self._delete_unreferenced(writer)
+        # A cascade may take the rows of a table that does not follow deletes. In one that does, they are live.
+        live = {each.ctx.target.name for each in self.writers if each.plan.deletes and not each.to_delete}
+        if key := self._in_use(writer, [key for key in self._keys_to(writer) if key.table in live]):
+            raise RefusedError(
+                f"{key.table.name} has rows that refer to deleted rows of {key.parent.name}, and the source still has "
+                f"them. If {', '.join(key.columns)} changed there without its cursor, reset {key.table.name}; "
+                "nothing was loaded."
+            )
         writer.finish_deletes()
+
+    def _keys_to(self, writer: TableWriter) -> list[ForeignKey]:
+        return [key for key in self.keys if key.parent == writer.ctx.target.name and key.columns]
+
+    def _in_use(self, writer: TableWriter, keys: Sequence[ForeignKey]) -> ForeignKey | None:
+        """One by which another table refers to a row that is yet to be deleted."""
+        for key in keys if writer.to_delete else ():
+            assert writer.plan.deletes
+            is_used = _has_row(key, key.table, key.columns, writer.table, key.parent_columns)
+            if key.table != key.parent and self.db.sql.exists(writer.table, *writer.plan.deletes.condition, is_used):
+                return key
+        return None
 
     def _write(self, writer: TableWriter) -> None:
         own = [key for key in self.keys if key.table == key.parent == writer.ctx.target.name and not key.deferrable]

@@ -220,3 +220,36 @@ def test_a_renamed_column_is_not_loaded_without_its_inherited_rule(incload, pipe
     shop.sql("alter table orders add note text")
     incload("run", file)
     assert {"note", "state"} & {*warehouse.columns("orders")} == {"note"}
+
+
+@pytest.mark.parametrize("engine", ["postgres", "sqlite"])
+def test_a_replaced_table_may_run_empty_and_gain_a_key(incload, pipeline, shop, warehouse):
+    shop.sql("create table hits (page text)", "insert into hits values ('/')")
+    tables = '- "*"\n- {name: orders, load_method: replace}\ndefaults: {allow_empty: true, deletes: hard}'
+    incload("run", file := pipeline(tables))
+    shop.sql("delete from hits")
+    incload("run", file)
+    assert warehouse.rows("hits") == []
+    shop.sql("insert into hits values ('/')")
+    incload("run", file)
+    shop.sql(
+        "drop table hits", "create table hits (page text, id bigint primary key)", "insert into hits values ('/', 1)"
+    )
+    incload("run", file)
+    assert by_name(incload("run", file, "--json"))["hits"]["unchanged"] == 1
+    assert warehouse.rows("hits") == [("/", 1)]
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_a_table_may_read_what_an_earlier_one_loaded(incload, pipeline, shop):
+    tables = "- {name: orders, target_table: b}\n- {name: b, target_table: c}\ndefaults: {cursor: updated_at}"
+    incload("run", file := pipeline(tables, target=json.dumps({"url": shop.url})))
+    shop.insert("orders", (4, "new", at(200)))
+    incload("run", file)
+    assert len(shop.rows("c")) == 4
+
+
+@pytest.mark.parametrize(("entry", "status"), [('"*"', 2), ("{name: q, query: select * from orders, keys: id}", 1)])
+def test_a_misspelt_default_rule_loads_nothing(incload, pipeline, warehouse, entry, status):
+    assert "stauts" in incload("run", pipeline(f"- {entry}\ndefaults: {{mask: {{stauts: redact}}}}"), status=status)
+    assert copies(warehouse) == set()

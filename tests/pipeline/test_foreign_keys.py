@@ -128,3 +128,32 @@ def test_a_cycle_loads_only_if_it_can_be_deferred(incload, pipeline, shop, wareh
         assert warehouse.rows("eggs") == []
     else:
         assert all(word in said for word in ("laid_by", "hatched_from", "form a cycle"))
+
+
+@SERVERS
+@pytest.mark.parametrize("unique", ["not null unique", "unique"])
+def test_a_parent_without_a_primary_key_takes_no_children_with_it(incload, pipeline, shop, warehouse, unique):
+    for db in (shop, warehouse):
+        db.sql(f"create table codes (code int {unique})")
+        db.sql(
+            "create table uses (id int primary key, code int, foreign key (code) references codes (code) on delete cascade)"
+        )
+    shop.sql("insert into codes values (7)", "insert into uses values (1, 7)")
+    incload("run", file := pipeline('- "*"'))
+    said = incload("run", file, status=int(unique == "unique"))
+    assert ("Set the keys of codes to code" if unique == "unique" else "matched by code") in said
+    assert warehouse.rows("uses") == [(1, 7)]
+
+
+@SERVERS
+def test_a_parents_new_key_takes_no_live_children_with_it(incload, pipeline, shop, warehouse):
+    for db in (shop, warehouse):
+        family(db, rule="on update cascade on delete cascade")
+    add_family(shop, 1, 0)
+    add_family(shop, 2, 100)
+    incload("run", file := pipeline(TABLES))
+    shop.sql(f"update zones set id = 9, updated_at = '{at(200)}' where id = 1")
+    assert "reset customers" in incload("run", file, status=1)
+    incload("reset", file, "customers")
+    incload("run", file)
+    assert rows(warehouse) == rows(shop)
