@@ -67,8 +67,10 @@ def _reports(run: Run, plans: list[TablePlan], arguments: argparse.Namespace) ->
             if not arguments.dry_run:
                 return runner.replicate(run, plans, window)
             return runner.each_table(run, plans, partial(steps.dry_run, window=window))
+        case "check" if arguments.repair:
+            return runner.repair(run, plans)
         case "check":
-            return runner.each_table(run, plans, partial(steps.check, repair=arguments.repair))
+            return runner.each_table(run, plans, partial(steps.check, repair=False))
         case "reset":
             return runner.each_table(run, plans, partial(steps.reset, to=arguments.to))
     return runner.each_table(run, plans, steps.status if arguments.command == "status" else steps.replay)

@@ -101,6 +101,15 @@ class Run:
             timer.cancel()
 
     @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Wait for locks as briefly as if a transaction were open."""
+        self.transactions.add(mark := object())
+        try:
+            yield
+        finally:
+            self.transactions.discard(mark)
+
+    @contextmanager
     def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
         self._interrupts.append(interrupt)
         try:

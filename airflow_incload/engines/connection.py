@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ import sqlalchemy as sa
 from sqlalchemy.sql.expression import ClauseElement
 
 from airflow_incload.core import cursor as cursors
-from airflow_incload.core.errors import IncloadError, LockTimeoutError
+from airflow_incload.core.errors import DataError, IncloadError, LockTimeoutError
+from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint
@@ -34,6 +36,8 @@ class Connection(ABC):
     name: ClassVar[str]
     driver_error: ClassVar[type[Exception]]
     compiler: sa.Dialect
+    hides_values = False
+    """Errors must not quote the values that it reads."""
 
     def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
         self.endpoint, self.run, self.writable = endpoint, run, writable
@@ -102,6 +106,8 @@ class Connection(ABC):
             self.run.check()
             ours = self._explain(error, sql)
             message = f"{self.name}: {ours}"
+            if self.hides_values and isinstance(ours, DataError):
+                message = re.sub(r"""(?s)["'].*""", f"{MASK} (the value is hidden by a column rule)", message)
             if isinstance(ours, LockTimeoutError):
                 message += f". It waited for {self.holder}." if self.holder else "."
             if sql == "connect":  # a driver may quote the settings that it could not use

@@ -52,7 +52,7 @@ def load_tables(run: Run, loads: Sequence[TableLoad]) -> Iterator[tuple[TableLoa
             members = [loads[place] for place in group.members]
             streams = [ready.get(place) for place in group.members]
             results = outcome_of(run, lambda: _load(run, group, members, streams))  # noqa: B023
-            for place, member in enumerate(members):
+            for place, member in reversed(list(enumerate(members))):  # the order in which retention can delete
                 yield member, results if isinstance(results, Exception) else results[place]
 
 
@@ -91,7 +91,7 @@ def _get_ready(
         ready: dict[int, OpenStream | None] = {}
         done = 0
         try:
-            with ExitStack() as remembered:
+            with run.giving_way(), ExitStack() as remembered:  # a locked table can wait in its own turn
                 _remember(run, [loads[place] for group in groups for place in group.members], remembered)
                 for group in groups:
                     ready |= _opened(run, loads, group, opened)

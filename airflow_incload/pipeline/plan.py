@@ -249,6 +249,7 @@ def _target(block: TargetBlock, table: TableBlock) -> Target:
     own_schema = block.schema_ or block.delta
     theirs = TableName(table.source["table"]) if "table" in table.source and "schema" in table.source else None
     name = (theirs or TableName.parse(table.name)).name if own_schema else table.name
+    name = name.replace(theirs.name, theirs.name.replace(".", "_")) if theirs and not own_schema else name
     name = table.target_table or (".".join(map(snake_case, name.split("."))) if table.naming else name)
     own = table.model_dump(include={"track_changes", "show_rows", "loaded_at"})
     arguments = _set(**block.model_dump(by_alias=True), **own)

@@ -49,6 +49,8 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
     plans = found.tables if found else list(map(render, pipeline.tables))
     wanted = set(only)
     chosen = [plan for plan in plans if plan.name in wanted] if missing_ok else pipeline.only(only, plans)
+    if name := survey.loaded_onto_itself(run, [(each.source, each.target) for each in chosen]):
+        raise ConfigError(f"{name} would be loaded onto itself. Set the target's schema, or use another database.")
     names = {plan.name for plan in chosen}
     asked = [plan for plan in plans if plan.layers.inherited_columns or (plan.name in names and _may_not_suit(plan))]
     schemas = survey.source_schemas(run, [plan.source for plan in asked])
@@ -101,8 +103,6 @@ class _Expansion:
                 if not any(name in taken or name.casefold() in queried for name in (plan.name, str(place[1]))):
                     plans.append(plan)
         check_apart(plans)
-        if name := survey.loaded_onto_itself(self.run, [(plan.source, plan.target) for plan in plans]):
-            raise ConfigError(f"{name} would be loaded onto itself. Give the target another schema or database.")
         return Resolution(plans, [*self._gone(plans, missing), *self._idle_exclusions()])
 
     def _matched(self, table: TableName, patterns: list[tuple[TableBlock, survey.Listing]]) -> TablePlan:
@@ -185,8 +185,9 @@ def _suited(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None
         return plan
     layers, notes = plan.layers, []
     block, own = layers.block, layers.own
-    if block.keys and "keys" not in own and not all(_column(block, schema, name) for name in block.keys):
-        layers = layers.without("keys")
+    if block.keys and "keys" not in own:
+        suits = not schema.key and all(_column(block, schema, name) for name in block.keys)
+        layers = layers if suits else layers.without("keys")
     if block.retention and block.retention.column and "retention" not in own:
         layers = layers if _column(block, schema, block.retention.column) else layers.without("retention")
     if (cursor := block.replication_key) and cursor != "xmin" and "replication_key" not in own:
@@ -214,6 +215,6 @@ def _has_nothing_to_go_by(run: Run, plan: TablePlan, layers: Layered, schema: Sc
         return False
     if mode.name == "append":  # without the cursor that it was meant to have, every run would add every row
         return bool(plan.block.replication_key) and not layers.block.replication_key
-    if mode.name != "upsert" or schema.key or layers.block.keys:
+    if not mode.needs_keys or schema.key or layers.block.keys:
         return False
     return not survey.may_be_keyed(run, plan.target, schema)

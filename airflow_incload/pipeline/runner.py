@@ -49,6 +49,16 @@ def each_table(run: Run, plans: Sequence[TablePlan], step: Step) -> Iterator[Rep
             yield _stepped(run, Report(plan), step)
 
 
+def repair(run: Run, plans: Sequence[TablePlan]) -> Iterator[Report]:
+    """Parents first, for their new rows. Those that fail get another try, children first, for the rows to delete."""
+    step = partial(steps.check, repair=True)
+    with shared_connections(run):
+        for group in groups_of(run, [plan.target for plan in plans]):
+            reports = [_stepped(run, Report(plans[place]), step) for place in group.members]
+            for report in reversed(reports):
+                yield _stepped(run, Report(report.plan), step) if report.error and group.keys else report
+
+
 def _stepped(run: Run, report: Report, step: Step) -> Report:
     outcomes = list(report.outcomes)
 

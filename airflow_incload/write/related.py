@@ -20,6 +20,7 @@ from airflow_incload.write import commit
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.guards import is_changed
 from airflow_incload.write.load import plan_load
+from airflow_incload.write.swaps import parked_deletes
 from airflow_incload.write.writer import TableWriter
 
 
@@ -53,6 +54,7 @@ class RelatedLoads:
                     step(writer)
 
         each(forward, lambda writer: writer.ctx.ledger.ensure(writer.pages))
+        each(forward, self._park_deletes)
         each(forward, TableWriter.prepare)
         self.db.survey().defer_constraints()
         # Early where nothing refers to a row, so that its unique values can pass to another.
@@ -66,6 +68,13 @@ class RelatedLoads:
         each(forward, lambda writer: commit.run_statements(self.db, "post_sql", writer.ctx.options.post_sql))
         self.db.sql.commit()
         return results
+
+    def _park_deletes(self, writer: TableWriter) -> None:
+        """A row that must wait for its children to move may hold a unique value that a written row is to have."""
+        keys, plan = self._keys_to(writer), writer.plan
+        if keys and plan.deletes and writer.to_delete and plan.rows.count and writer.deletes_by_key:
+            referred = {name for key in keys for name in key.parent_columns}
+            writer.parked += parked_deletes(writer.ctx, plan.rows, plan.deletes.condition, referred)
 
     def _delete_unreferenced(self, writer: TableWriter) -> None:
         keys = self._keys_to(writer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import count
@@ -17,7 +17,7 @@ from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, Kind, Schema
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.values import from_python
 from airflow_incload.engines.catalog import UniqueIndex
-from airflow_incload.engines.statements import Sql, Table, flag, names_in
+from airflow_incload.engines.statements import Expr, Sql, Table, flag, names_in
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
 
@@ -36,6 +36,21 @@ def parkings(ctx: Context, rows: Rows) -> list[Parking]:
     indexes = ctx.db.catalog.unique_indexes(ctx.target.name, ctx.existing.names)
     others = [index for index in indexes if not set(ctx.layout.keys) <= set(index.columns)]
     return [parking for index in others for parking in _for_index(ctx, rows, index, ctx.existing)]
+
+
+def parked_deletes(ctx: Context, rows: Rows, doomed: Sequence[Expr], referred: Collection[str]) -> Iterator[Parking]:
+    """For rows that can be deleted only after the writes. The columns ``referred`` to must stay as they are."""
+    assert ctx.existing
+    compare = replace(ctx.compare, layout=ctx.layout.only(ctx.layout.keys))
+    for index in ctx.db.catalog.unique_indexes(ctx.target.name, ctx.existing.names):
+        names = [name for name in index.columns if name in ctx.layout.names]
+        free = [ctx.layout.column(name) for name in names if name not in (*ctx.layout.keys, *referred)]
+        if column := next(filter(_can_park, free), None):
+            alike = sa.and_(*(ctx.compare.stored(name) == rows.table.c[name] for name in names))
+            gone = compare.derive(sa.select(*compare.values(ctx.table)).where(*doomed)).table
+            joined = rows.table.join(ctx.table, alike).join(gone, compare.same_key(gone, ctx.table))
+            if (blockers := compare.derive(sa.select(*compare.values(gone)).select_from(joined).distinct())).count:
+                yield _parked(ctx, rows, blockers, column)
 
 
 def _for_index(ctx: Context, rows: Rows, index: UniqueIndex, existing: Schema) -> Iterator[Parking]:

@@ -49,7 +49,7 @@ class TableWriter:
         self.altered = self.writes and bool(ctx.existing is None or self.added)
         self.pages = plan.staging.delivered.pages if plan.staging.delivered else ()
         self._keys_after = self.db.can.keys_after_load and ctx.existing is None
-        self._parked: Sequence[Parking] = ()
+        self.parked: list[Parking] = []
         self.to_delete = plan.deletes.count if plan.deletes and self.writes else 0
         self._to_insert = plan.rows.count if plan.keeps_versions else plan.rows.inserts
 
@@ -58,7 +58,7 @@ class TableWriter:
         ctx, plan = self.ctx, self.plan
         if not self.writes:
             return
-        self._parked = () if plan.keeps_versions else parkings(ctx, plan.rows)
+        self.parked += () if plan.keeps_versions else parkings(ctx, plan.rows)
         if not self.db.can.transactional_ddl and (self.altered or plan.counts.changed or ctx.layout.widened):
             ctx.ledger.ensure(self.pages, maybe=bool(plan.direct))
         self._alter() if ctx.existing else self._create(with_keys=not self._keys_after)
@@ -68,7 +68,7 @@ class TableWriter:
         ctx = self.ctx
         if not self.writes:
             return
-        for parking in self._parked:
+        for parking in self.parked:
             values = {self.table.c[name]: parking.rows.c[name] for name in parking.columns}
             self._set(values, ctx.compare.same_key(self.table, parking.rows), ctx.matches)
         self._update(leaving)

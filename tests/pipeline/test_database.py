@@ -253,3 +253,24 @@ def test_a_table_may_read_what_an_earlier_one_loaded(incload, pipeline, shop):
 def test_a_misspelt_default_rule_loads_nothing(incload, pipeline, warehouse, entry, status):
     assert "stauts" in incload("run", pipeline(f"- {entry}\ndefaults: {{mask: {{stauts: redact}}}}"), status=status)
     assert copies(warehouse) == set()
+
+
+def test_a_tables_own_key_comes_before_an_inherited_one(incload, pipeline, shop, warehouse):
+    shop.sql('create table "order.lines" (id int, line int, primary key (id, line))', "create table hits (page text)")
+    shop.insert('"order.lines"', (1, 1), (1, 2))
+    incload("run", pipeline('- "*"\ndefaults: {primary_key: id, load_method: history}'))
+    assert warehouse.rows("order_lines", "id, line") == [(1, 1), (1, 2)]
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_a_child_table_is_copied_only_for_columns_of_its_own(incload, pipeline, shop, warehouse):
+    shop.sql("create table gifts (card text) inherits (orders)", "create table archive () inherits (orders)")
+    incload("run", pipeline('- "*"'))
+    assert copies(warehouse) == {"orders", "gifts"}
+
+
+@pytest.mark.parametrize("engine", ["postgres", "duckdb"])
+def test_a_servers_error_quotes_no_masked_value(incload, pipeline):
+    entry = "- {name: q, query: 'select id, status::int as code from orders', keys: id, mask: {code: redact}}"
+    said = incload("run", pipeline(entry), status=1)
+    assert ("new" in said, "hidden by a column rule" in said) == (False, True)

@@ -59,7 +59,7 @@ def test_a_child_moves_before_its_old_parents_delete_cascades(incload, pipeline,
     shop.insert("zones", (5, "reused", at(0)))
     incload("run", file := pipeline(TABLES))
     shop.sql("delete from zones", f"update customers set zone = 6, updated_at = '{at(10)}'")
-    shop.insert("zones", (6, "reused", at(10)))
+    shop.insert("zones", (6, "reused", at(10)), (7, "z1", at(10)))
     incload("run", file)
     assert rows(warehouse) == rows(shop)
 
@@ -157,3 +157,17 @@ def test_a_parents_new_key_takes_no_live_children_with_it(incload, pipeline, sho
     incload("reset", file, "customers")
     incload("run", file)
     assert rows(warehouse) == rows(shop)
+
+
+@SERVERS
+def test_repair_and_retention_follow_the_keys(incload, pipeline, shop, warehouse):
+    family(shop)
+    family(warehouse)
+    add_family(shop, 1, 0)
+    incload("run", file := pipeline('- "*"\ndefaults: {cursor: updated_at, recheck: false, max_delete_share: 1}'))
+    shop.sql(*(f"delete from {name}" for name in reversed(NAMES)))
+    add_family(shop, 2, -100)
+    incload("check", file, "--repair")
+    assert rows(warehouse) == rows(shop)
+    incload("run", pipeline('- "*"\ndefaults: {retention: {column: updated_at, keep: 1d, allow_empty: true}}'))
+    assert rows(warehouse) == [[], [], []]

@@ -6,12 +6,14 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.engines.statements import Sql, bind
 from airflow_incload.engines.survey import ForeignKey, Survey
 
-# A parent's rows include its children's. An extension fills its own tables.
+# A parent's rows include its children's, but for any columns that they add. An extension fills its own tables.
 _TABLES = """SELECT nspname, relname, (relpages + coalesce((SELECT sum(relpages) FROM pg_class
         WHERE oid = c.reltoastrelid OR oid = ANY (array(SELECT inhrelid FROM pg_inherits WHERE inhparent = c.oid))), 0)
     )::bigint * 8192 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relkind IN ('r', 'p') AND nspname !~ '^pg_|^information_schema$'
-        AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid)
+        AND (NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid)
+            OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND attinhcount = 0
+                AND NOT attisdropped))
         AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))"""
 _NAMES = """array(SELECT attname::text FROM unnest({0}key) WITH ORDINALITY k(attnum, place)
     JOIN pg_attribute USING (attnum) WHERE attrelid = {0}relid ORDER BY place)"""

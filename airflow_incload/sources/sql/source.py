@@ -120,5 +120,6 @@ class SqlSource(SqlConnector, RuledSource):
         given = {each.name: getattr(self, each.name) for each in fields(SqlRequest)}
         request = replace(SqlRequest(**given), identity=self.identity(), column_rules=self.column_rules())
         with self.connect(run, writable=False) as db:
+            db.sql.hides_values |= bool(request.column_rules.hidden)
             reader = SqlReader(request, db)
             yield self._ruled(reader, run, reader.relation.available.names)
