@@ -53,22 +53,26 @@ _MOST_RANGES = checksums.RANGES // 4
 
 
 def reconcile(target: TargetTable, stream: Stream, source: Reader, repair: bool, max_share: float) -> ReconcileResult:
-    origin = source.origin
     target.lock()  # before the source's snapshot, so that the table has nothing newer than that
-    state, mode = _checked_as(target.name.name, stream, target.ledger.states())
+    check = compared_with(target, stream, source, max_share)
+    if not repair or check.result.agrees:
+        check.db.sql.rollback()
+        return check.result
+    guards.check_plan(check.ctx, check.plan)
+    commit(check.ctx, check.plan)
+    return check.repaired
+
+
+def compared_with(target: TargetTable, stream: Stream, source: Reader, max_share: float) -> Reconciliation:
+    """Call it under the table's lock."""
+    origin, (state, mode) = source.origin, _checked_as(target.name.name, stream, target.ledger.states())
     audit = source.audit(_loaded_up_to(state) if state else None)
     start = Start(state.position, state.revision, state.load_id) if state else Start()
     header = Header(new_id(), stream, source.definition, start, audit.schema, audit.reading, new_id())
     options = LoadOptions(mode=mode, max_delete_share=max_share)
-    ctx = context.read(target, replace(header, repairs=True, origin=origin), options)
-    check = Reconciliation(ctx, source, audit)
+    check = Reconciliation(context.read(target, replace(header, repairs=True, origin=origin), options), source, audit)
     audit.close()
-    if not repair or check.result.agrees:
-        ctx.db.sql.rollback()
-        return check.result
-    guards.check_plan(ctx, check.plan)
-    commit(ctx, check.plan)
-    return replace(check.result, repaired=not check.misfits)
+    return check
 
 
 def _checked_as(table: str, stream: Stream, states: Mapping[str, StreamState]) -> tuple[StreamState | None, Mode]:
@@ -116,6 +120,11 @@ class Reconciliation:
         self.misfits = max(self.rejected - listed, 0)
         """Rows that the table cannot hold, and that no load has set aside."""
         self.result = self._result(pending, stager.read)
+
+    @property
+    def repaired(self) -> ReconcileResult:
+        """The result once ``plan`` has committed."""
+        return replace(self.result, repaired=not self.misfits)
 
     def _count_rejected(self, chunk: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:
         self.rejected += sum(not chunk[PENDING][row].as_py() for row in rejected)

@@ -10,14 +10,17 @@ from typing import cast
 
 from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import IncloadError
-from airflow_incload.core.results import LoadResult
+from airflow_incload.core.results import LoadResult, ReconcileResult
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Start
 from airflow_incload.engines.survey import ForeignKey
+from airflow_incload.features.reconcile import compared_with
 from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream
 from airflow_incload.jobs.load import TableLoad, failure_recorded, finish
 from airflow_incload.targets.sql.target import SqlTarget
+from airflow_incload.write import guards
+from airflow_incload.write.load import plan_load
 from airflow_incload.write.related import RelatedLoads
 
 
@@ -80,13 +83,47 @@ def _attempt(
         with ExitStack() as snapshots:
             for stream in streams:
                 snapshots.enter_context(stream.reader.snapshot())
-            for load, stream in zip(loads, streams, strict=True):
+            for load, table, stream in zip(loads, related.tables, streams, strict=True):
                 with _turn_of(run, load, loads):
                     headers.append((batch := load.begin(run, stream)).header)
-                    related.plan(batch, load.options, stream.reader)
+                    related.add(*plan_load(table, batch, load.options, stream.reader))
         results = related.commit(lambda place: _turn_of(run, loads[place], loads))
     targets = (replace(result, target=session.dataset) for result, session in zip(results, sessions, strict=True))
     return list(zip(headers, targets, strict=True)), related.postponed
+
+
+def repair_related(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey]) -> list[ReconcileResult]:
+    """Make the tables equal their sources, in the same way."""
+
+    def attempt() -> tuple[list[ReconcileResult], int]:
+        return _repair(run, loads, keys)
+
+    results, postponed = patiently(run, loads[0].config.stream.name, attempt)
+    while postponed:
+        postponed = patiently(run, loads[0].config.stream.name, attempt)[1]
+    for load, result in zip(loads, results, strict=True):
+        with load.target.open(run) as session:
+            session.record("reconciliation", load.config.stream, result.as_json())
+    return results
+
+
+def _repair(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey]) -> tuple[list[ReconcileResult], int]:
+    with ExitStack() as stack:
+        tables = [stack.enter_context(cast("SqlTarget", load.target).open(run)).table for load in loads]
+        readers = [stack.enter_context(load.config.source.open(run)) for load in loads]
+        related, results = RelatedLoads(tables, keys), []
+        related.lock([reader.columns for reader in readers])
+        with ExitStack() as snapshots:
+            for reader in readers:
+                snapshots.enter_context(reader.snapshot())
+            for load, table, reader in zip(loads, tables, readers, strict=True):
+                with _turn_of(run, load, loads):
+                    check = compared_with(table, load.config.stream, reader, load.options.max_delete_share)
+                    guards.check_plan(check.ctx, check.plan)
+                related.add(check.ctx, check.plan)
+                results.append(check.repaired)
+        related.commit(lambda place: _turn_of(run, loads[place], loads))
+    return results, related.postponed
 
 
 @contextmanager

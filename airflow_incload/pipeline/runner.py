@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 from airflow_incload.core.cursor import Window
+from airflow_incload.core.errors import DataError
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import survey
 from airflow_incload.jobs.groups import groups_of
 from airflow_incload.jobs.load import TableLoad
+from airflow_incload.jobs.load_related import repair_related
 from airflow_incload.jobs.replicate import load_tables, outcome_of
 from airflow_incload.pipeline import steps
 from airflow_incload.pipeline.plan import TablePlan
@@ -50,13 +52,20 @@ def each_table(run: Run, plans: Sequence[TablePlan], step: Step) -> Iterator[Rep
 
 
 def repair(run: Run, plans: Sequence[TablePlan]) -> Iterator[Report]:
-    """Parents first, for their new rows. Those that fail get another try, children first, for the rows to delete."""
-    step = partial(steps.check, repair=True)
+    """Each table alone. Those that foreign keys keep from that are then repaired together."""
     with shared_connections(run):
         for group in groups_of(run, [plan.target for plan in plans]):
-            reports = [_stepped(run, Report(plans[place]), step) for place in group.members]
-            for report in reversed(reports):
-                yield _stepped(run, Report(report.plan), step) if report.error and group.keys else report
+            reports = [_stepped(run, Report(plans[at]), partial(steps.check, repair=True)) for at in group.members]
+            is_joined = bool(group.keys and not group.refusal)
+            jammed = [each.plan for each in reports if is_joined and isinstance(each.error, DataError)]
+            yield from (each for each in reports if each.plan not in jammed)
+            loads = list(map(steps.table_load, jammed))
+            results = outcome_of(run, partial(repair_related, run, loads, group.keys)) if jammed else []
+            for place, plan in enumerate(jammed):
+                if isinstance(results, Exception):
+                    yield Report(plan, error=results)
+                else:
+                    yield Report(plan, [steps.checked(results[place])])
 
 
 def _stepped(run: Run, report: Report, step: Step) -> Report:

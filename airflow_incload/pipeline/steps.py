@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.ports import Source
+from airflow_incload.core.results import ReconcileResult
 from airflow_incload.core.run import Run
 from airflow_incload.core.stored import tag
 from airflow_incload.core.watermark import StreamState
@@ -80,8 +81,11 @@ def status(run: Run, plan: TablePlan) -> Outcomes:
 
 
 def check(run: Run, plan: TablePlan, repair: bool) -> Outcomes:
-    result = reconcile(run, _flow(plan), repair, plan.options.max_delete_share)
-    yield Outcome(str(result), result.as_json(), result.agrees)
+    yield checked(reconcile(run, _flow(plan), repair, plan.options.max_delete_share))
+
+
+def checked(result: ReconcileResult) -> Outcome:
+    return Outcome(str(result), result.as_json(), result.agrees)
 
 
 def reset(run: Run, plan: TablePlan, to: str | None) -> Outcomes:

@@ -7,10 +7,7 @@ from contextlib import AbstractContextManager
 
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import Batch
 from airflow_incload.core.errors import RefusedError
-from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Reader
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.schema import Column, TableName
 from airflow_incload.engines import statements
@@ -19,7 +16,6 @@ from airflow_incload.engines.survey import ForeignKey
 from airflow_incload.write import commit
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.guards import is_changed
-from airflow_incload.write.load import plan_load
 from airflow_incload.write.swaps import parked_deletes
 from airflow_incload.write.writer import TableWriter
 
@@ -41,9 +37,9 @@ class RelatedLoads:
         for table in others:
             table.lock_too()
 
-    def plan(self, batch: Batch, options: LoadOptions, source: Reader) -> None:
+    def add(self, ctx: Context, plan: Plan) -> None:
         """For the next table."""
-        self.writers.append(TableWriter(*plan_load(self.tables[len(self.writers)], batch, options, source)))
+        self.writers.append(TableWriter(ctx, plan))
 
     def commit(self, turn_of: Callable[[int], AbstractContextManager[None]]) -> list[LoadResult]:
         writers, forward = self.writers, list(enumerate(self.writers))

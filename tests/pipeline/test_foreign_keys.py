@@ -159,7 +159,7 @@ def test_a_parents_new_key_takes_no_live_children_with_it(incload, pipeline, sho
     assert rows(warehouse) == rows(shop)
 
 
-@SERVERS
+@pytest.mark.parametrize("engine", ["postgres", "mysql", "duckdb"])
 def test_repair_and_retention_follow_the_keys(incload, pipeline, shop, warehouse):
     family(shop)
     family(warehouse)
