@@ -14,8 +14,9 @@ from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Sql, Table
 from airflow_incload.engines.survey import ForeignKey
 from airflow_incload.write import commit
-from airflow_incload.write.context import TargetTable
+from airflow_incload.write.context import Context, TargetTable
 from airflow_incload.write.guards import is_changed
+from airflow_incload.write.plan import Plan
 from airflow_incload.write.swaps import parked_deletes
 from airflow_incload.write.writer import TableWriter
 
