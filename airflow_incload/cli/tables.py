@@ -60,7 +60,7 @@ def _tables(run: Run, pipeline: Pipeline, arguments: argparse.Namespace) -> Reso
     return Resolution(list(map(render, pipeline.only(arguments.tables, pipeline.tables))))  # the source may be down
 
 
-def _reports(run: Run, plans: list[TablePlan], arguments: argparse.Namespace) -> Iterator[runner.Report]:
+def _reports(run: Run, plans: list[TablePlan], arguments: argparse.Namespace) -> Iterator[runner.TableReport]:
     match arguments.command:
         case "run":
             window = Window(*(side or None for side in arguments.backfill)) if arguments.backfill else None
@@ -76,7 +76,7 @@ def _reports(run: Run, plans: list[TablePlan], arguments: argparse.Namespace) ->
     return runner.each_table(run, plans, steps.status if arguments.command == "status" else steps.replay)
 
 
-def _shown(report: runner.Report, bar: ProgressBar, out: TextIO | None) -> dict[str, Any]:
+def _shown(report: runner.TableReport, bar: ProgressBar, out: TextIO | None) -> dict[str, Any]:
     shown, error = {"name": report.plan.name, **report.fields, "ok": report.ok}, report.error
     bar.done += 1
     for outcome in report.outcomes:

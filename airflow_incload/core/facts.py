@@ -49,7 +49,7 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class Page:
+class FingerprintPage:
     """The fingerprints of some rows."""
 
     highest: float | None
@@ -67,7 +67,7 @@ class Delivered:
     """A digest of the columns that were fingerprinted."""
     since: float | None = None
     """It has every delivered row with this cursor or a higher one, or with none."""
-    pages: tuple[Page, ...] = ()
+    pages: tuple[FingerprintPage, ...] = ()
     format_1: str = ""
     """Fingerprints as format 1 made them, until the first read that replaces them."""
 
@@ -78,7 +78,7 @@ class Tombstones:
 
     owner: str
     columns: tuple[str, ...]
-    pages: tuple[Page, ...] = ()
+    pages: tuple[FingerprintPage, ...] = ()
     aged_by: str | None = None
     """The column that they expired by. None for dropped partitions."""
     cutoff: datetime | None = None

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_incload.core.facts import Page
+from airflow_incload.core.facts import FingerprintPage
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import MOMENTS, NUMBERS, TIMESTAMP, Column, ColumnType, Kind
 from airflow_incload.core.stored import in_utc
@@ -89,7 +89,7 @@ def order_of(value: Any) -> float | None:
 class Multiset:
     """The fingerprints in some pages. Each answers for one row."""
 
-    def __init__(self, pages: Iterable[Page], fetch: FetchPage) -> None:
+    def __init__(self, pages: Iterable[FingerprintPage], fetch: FetchPage) -> None:
         parts = [_decode(page.text or fetch(page.id)) for page in pages]
         self._sorted = np.sort(np.concatenate([np.empty(0, "<u8"), *parts]))
         self._taken = np.zeros(len(self._sorted), bool)
@@ -110,27 +110,33 @@ class Multiset:
         return found
 
 
-def with_page(pages: Sequence[Page], added: np.ndarray, highest: float | None) -> tuple[Page, ...]:
+def with_page(
+    pages: Sequence[FingerprintPage], added: np.ndarray, highest: float | None
+) -> tuple[FingerprintPage, ...]:
     """The pages and those fingerprints, which join the small page of their kind if there is one."""
     if not len(added):
         return tuple(pages)
-    small = next((page for page in pages if page.text and (page.highest is None) == (highest is None)), Page(highest))
+    small = next(
+        (page for page in pages if page.text and (page.highest is None) == (highest is None)), FingerprintPage(highest)
+    )
     joined = np.sort(np.concatenate([_decode(small.text), added]))
     highest = None if highest is None or small.highest is None else max(highest, small.highest)
-    return (*(page for page in pages if page is not small), Page(highest, _encode(joined)))
+    return (*(page for page in pages if page is not small), FingerprintPage(highest, _encode(joined)))
 
 
-def is_large(page: Page) -> bool:
+def is_large(page: FingerprintPage) -> bool:
     return len(page.text) > INLINE * 32 // 3
 
 
-def stored_apart(pages: Sequence[Page], size: int, store: Callable[[str, str], None]) -> tuple[Page, ...]:
+def stored_apart(
+    pages: Sequence[FingerprintPage], size: int, store: Callable[[str, str], None]
+) -> tuple[FingerprintPage, ...]:
     """Store the large pages under ids of their own, in pieces of up to ``size`` fingerprints."""
     result = [page for page in pages if not is_large(page)]
     for page in filter(is_large, pages):
         whole = _decode(page.text)
         for start in range(0, len(whole), size):
-            result.append(Page(page.highest, id=new_id()))
+            result.append(FingerprintPage(page.highest, id=new_id()))
             store(result[-1].id, _encode(whole[start : start + size]))
     return tuple(result)
 

@@ -22,7 +22,7 @@ from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.fence import Fence, RowVersions, Scan
 from airflow_incload.engines.sharing import lent
 from airflow_incload.engines.statements import Query, Table
-from airflow_incload.engines.survey import Survey
+from airflow_incload.engines.survey import DatabaseSurvey
 
 
 class Database:
@@ -32,7 +32,7 @@ class Database:
     asks_primary: ClassVar[bool] = False
     """Its fence can ask a replica's primary."""
     parts: ClassVar[tuple[type[Connection], type[Dialect], type[Catalog], type[Bulk]]]
-    surveyor: ClassVar[type[Survey]]
+    surveyor: ClassVar[type[DatabaseSurvey]]
 
     def __init__(self, sql: Connection) -> None:
         _, dialect, catalog, bulk = self.parts
@@ -60,7 +60,7 @@ class Database:
         """A second connection, for a fence."""
         return lent(self.run, ("fence", endpoint.url), lambda: self.open(endpoint, self.run, writable=False))
 
-    def survey(self, schemas: Collection[str | None] = ()) -> Survey:
+    def survey(self, schemas: Collection[str | None] = ()) -> DatabaseSurvey:
         return self.surveyor(self.sql, self.dialect, schemas)
 
     def look_ahead(self, scan: Scan) -> Scan:

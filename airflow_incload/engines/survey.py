@@ -25,7 +25,7 @@ class ForeignKey:
     deferrable: bool = False
 
 
-class Survey(ABC):
+class DatabaseSurvey(ABC):
     def __init__(self, sql: Connection, dialect: Dialect, schemas: Collection[str | None]) -> None:
         """It covers at least ``schemas``, where None is the default one. If there are none, it covers all it can."""
         self.sql, self.dialect, self.schemas = sql, dialect, schemas

@@ -24,7 +24,7 @@ Place: TypeAlias = tuple[str, TableName]
 
 
 @dataclass(frozen=True)
-class Listing:
+class TableList:
     database: str
     default_schema: str
     names_schema: bool
@@ -38,7 +38,7 @@ def _full(db: Database, name: TableName) -> TableName:
 
 def list_tables(
     run: Run, source: SqlSource, target: Target, schema: str | None, is_pattern: Callable[[str], bool]
-) -> Listing:
+) -> TableList:
     """Those of one schema or, for a pattern, of all but the target's own: runs would copy the copies."""
     home = None
     if isinstance(target, SqlTarget) and target.schema and is_pattern(schema or ""):
@@ -48,7 +48,7 @@ def list_tables(
         default = source.schema or _full(db, db.catalog.resolve(TableName("_incload"))).schema or ""
         id_, tables = db.sql.database_id(), db.survey([] if is_pattern(schema or "") else [schema or default]).tables()
         names = sorted((_full(db, name) for name in tables if (id_, name.schema) != home), key=str)
-        return Listing(id_, default, bool(source.schema), names)
+        return TableList(id_, default, bool(source.schema), names)
 
 
 def place_of(run: Run, source: Source) -> tuple[Place | None, bool]:

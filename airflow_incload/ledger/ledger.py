@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import DataError, PrivilegeError, TransientError
-from airflow_incload.core.facts import Page, Tombstones
+from airflow_incload.core.facts import FingerprintPage, Tombstones
 from airflow_incload.core.fingerprints import is_large, stored_apart
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import new_id
@@ -61,7 +61,7 @@ class Ledger:
             self._present.add(which.name)
         return which.name in self._present
 
-    def ensure(self, pages: Iterable[Page] = (), maybe: bool = False) -> None:
+    def ensure(self, pages: Iterable[FingerprintPage] = (), maybe: bool = False) -> None:
         """Make all its tables at once, so that one set of grants covers every later need.
 
         A ledger of format 1 lacks one, and its role may no longer create tables. So that one waits until there are
@@ -133,10 +133,12 @@ class Ledger:
         """Empty if someone has deleted it."""
         return "".join(row["fingerprints"] for row in self.select(PAGES, page_id=page_id))
 
-    def has_pages(self, pages: Iterable[Page]) -> bool:
+    def has_pages(self, pages: Iterable[FingerprintPage]) -> bool:
         return all(self.count(PAGES, page_id=page.id) for page in pages if page.id)
 
-    def store_pages(self, pages: Sequence[Page], replacing: Iterable[Page] = ()) -> tuple[Page, ...]:
+    def store_pages(
+        self, pages: Sequence[FingerprintPage], replacing: Iterable[FingerprintPage] = ()
+    ) -> tuple[FingerprintPage, ...]:
         """Returns them with the large ones stored apart."""
         kept = {page.id for page in pages}
         if dropped := [page.id for page in replacing if page.id and page.id not in kept]:

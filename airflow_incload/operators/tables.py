@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_incload.pipeline.resolve import Resolution
-    from airflow_incload.pipeline.runner import Report
+    from airflow_incload.pipeline.runner import TableReport
 
 
 class PipelineTables:
@@ -103,7 +103,7 @@ class LoadTablesOperator(JobOperator):
         return signals.lineage(self._lineage)
 
 
-def _log(report: Report) -> None:
+def _log(report: TableReport) -> None:
     """What its jobs have not logged themselves."""
     if error := report.error:
         log.error("%s failed: %s", report.plan.name, error, exc_info=None if isinstance(error, IncloadError) else error)

@@ -69,7 +69,7 @@ class _Expansion:
         self.excluded = [TableName.parse(text) for text in pipeline.file.exclude_tables]
         self.listings = [self._listing(pattern) for pattern in pipeline.patterns]
 
-    def _listing(self, pattern: TablePlan) -> survey.Listing:
+    def _listing(self, pattern: TablePlan) -> survey.TableList:
         probe = self.render(pattern)
         schema = TableName.parse(pattern.name).schema
         listing = survey.list_tables(self.run, cast("SqlSource", probe.source), probe.target, schema, is_pattern)
@@ -83,7 +83,7 @@ class _Expansion:
         return replace(listing, tables=tables)
 
     def result(self) -> Resolution:
-        matched: dict[survey.Place, list[tuple[TableBlock, survey.Listing]]] = {}
+        matched: dict[survey.Place, list[tuple[TableBlock, survey.TableList]]] = {}
         for pattern, listing in zip(self.pipeline.patterns, self.listings, strict=True):
             for table in listing.tables:
                 matched.setdefault((listing.database, table), []).append((pattern.entry, listing))
@@ -105,7 +105,7 @@ class _Expansion:
         check_apart(plans)
         return Resolution(plans, [*self._gone(plans, missing), *self._idle_exclusions()])
 
-    def _matched(self, table: TableName, patterns: list[tuple[TableBlock, survey.Listing]]) -> TablePlan:
+    def _matched(self, table: TableName, patterns: list[tuple[TableBlock, survey.TableList]]) -> TablePlan:
         """It is named as an entry of its own would name it, so that adding one keeps its stream."""
         is_bare = table.schema == patterns[0][1].default_schema and any("." not in each.name for each, _ in patterns)
         entry = MatchedTable(name=table.name if is_bare else str(table))
@@ -113,7 +113,7 @@ class _Expansion:
             entry = MatchedTable(name=entry.name, source={"table": table.name, "schema": table.schema})
         return self._plan(entry.name, entry, patterns)
 
-    def _plan(self, name: str, entry: TableBlock, patterns: list[tuple[TableBlock, survey.Listing]]) -> TablePlan:
+    def _plan(self, name: str, entry: TableBlock, patterns: list[tuple[TableBlock, survey.TableList]]) -> TablePlan:
         layers = layered(entry, [self.pipeline.file.defaults, *(pattern for pattern, _ in patterns)])
         try:
             plan = plan_table(name, self.pipeline.file, entry, layers)

@@ -29,7 +29,7 @@ _TABLE_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)
-class Report:
+class TableReport:
     plan: TablePlan
     outcomes: Sequence[Outcome] = field(default_factory=list)
     error: Exception | None = None
@@ -45,17 +45,17 @@ class Report:
         return {name: value for outcome in self.outcomes for name, value in outcome.fields.items()}
 
 
-def each_table(run: Run, plans: Sequence[TablePlan], step: Step) -> Iterator[Report]:
+def each_table(run: Run, plans: Sequence[TablePlan], step: Step) -> Iterator[TableReport]:
     with shared_connections(run):
         for plan in plans:
-            yield _stepped(run, Report(plan), step)
+            yield _stepped(run, TableReport(plan), step)
 
 
-def repair(run: Run, plans: Sequence[TablePlan]) -> Iterator[Report]:
+def repair(run: Run, plans: Sequence[TablePlan]) -> Iterator[TableReport]:
     """Each table alone. Those that foreign keys keep from that are then repaired together."""
     with shared_connections(run):
         for group in groups_of(run, [plan.target for plan in plans]):
-            reports = [_stepped(run, Report(plans[at]), partial(steps.check, repair=True)) for at in group.members]
+            reports = [_stepped(run, TableReport(plans[at]), partial(steps.check, repair=True)) for at in group.members]
             is_joined = bool(group.keys and not group.refusal)
             jammed = [each.plan for each in reports if is_joined and isinstance(each.error, DataError)]
             yield from (each for each in reports if each.plan not in jammed)
@@ -63,12 +63,12 @@ def repair(run: Run, plans: Sequence[TablePlan]) -> Iterator[Report]:
             results = outcome_of(run, partial(repair_related, run, loads, group.keys)) if jammed else []
             for place, plan in enumerate(jammed):
                 if isinstance(results, Exception):
-                    yield Report(plan, error=results)
+                    yield TableReport(plan, error=results)
                 else:
-                    yield Report(plan, [steps.checked(results[place])])
+                    yield TableReport(plan, [steps.checked(results[place])])
 
 
-def _stepped(run: Run, report: Report, step: Step) -> Report:
+def _stepped(run: Run, report: TableReport, step: Step) -> TableReport:
     outcomes = list(report.outcomes)
 
     def work() -> None:
@@ -79,29 +79,31 @@ def _stepped(run: Run, report: Report, step: Step) -> Report:
     return replace(report, error=outcome_of(run, work), outcomes=outcomes)
 
 
-def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None) -> Iterator[Report]:
+def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None) -> Iterator[TableReport]:
     """Load each table, then expire and compact it."""
     by_name, loads = {plan.name: plan for plan in plans}, list[TableLoad]()
     with shared_connections(run):
         for plan in plans:
             if window and (why := steps.why_no_backfill(plan.source, plan.options.mode.reads_everything)):
-                yield Report(plan, [Outcome(f"{plan.name}: left out of the backfill, as {why}", {"left_out": why})])
+                yield TableReport(
+                    plan, [Outcome(f"{plan.name}: left out of the backfill, as {why}", {"left_out": why})]
+                )
                 continue
             load = outcome_of(run, partial(steps.table_load, plan, window))
             if isinstance(load, Exception):
-                yield Report(plan, error=load)
+                yield TableReport(plan, error=load)
             else:
                 loads.append(load)
         for load, result in load_tables(run, loads):
             plan = by_name[load.name]
             if isinstance(result, Exception):
-                yield Report(plan, error=result)
+                yield TableReport(plan, error=result)
                 continue
             for note in plan.notes:
                 log.info("%s: %s", plan.name, note)
             result = replace(result, notes=(*plan.notes, *result.notes))
             text = "\n".join([str(result), *(f"  {note}" for note in result.notes)])
-            report = Report(plan, [Outcome(text, result.as_json())], load=result)
+            report = TableReport(plan, [Outcome(text, result.as_json())], load=result)
             yield _stepped(run, report, steps.after_load) if plan.block.retention or plan.block.compact else report
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow_incload.core.schema import TableName
 from airflow_incload.engines.statements import Sql, bind
-from airflow_incload.engines.survey import ForeignKey, Survey
+from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
 
 _HERE = "database_name = current_database()"
 _TABLES = f"SELECT schema_name, table_name, estimated_size * column_count * 8 FROM duckdb_tables() WHERE {_HERE}"
@@ -16,7 +16,7 @@ _FOREIGN_KEYS = f"""SELECT constraint_name, c.schema_name, c.table_name, constra
         ON p.schema_name = c.schema_name AND lower(p.table_name) = lower(referenced_table)"""
 
 
-class DuckDBSurvey(Survey):
+class DuckDBSurvey(DatabaseSurvey):
     def tables(self) -> dict[TableName, int]:
         return {TableName(name, schema): size or 0 for schema, name, size in self.sql.rows(_TABLES)}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow_incload.core.schema import TableName
 from airflow_incload.engines.statements import Sql, bind
-from airflow_incload.engines.survey import ForeignKey, Survey, from_rows
+from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey, from_rows
 
 _NOT_THE_SYSTEMS = "table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema')"
 _TABLES = """SELECT table_schema, table_name, data_length FROM information_schema.tables
@@ -16,7 +16,7 @@ _FOREIGN_KEYS = """SELECT constraint_name, table_schema, table_name, referenced_
     FROM information_schema.key_column_usage WHERE referenced_table_name IS NOT NULL AND """
 
 
-class MySQLSurvey(Survey):
+class MySQLSurvey(DatabaseSurvey):
     def _rows(self, query: str, order: str = "") -> list[Any]:
         """MariaDB opens every table on the server unless it is asked for one schema."""
         schemas = [Sql("database()") if name is None else bind(name) for name in self.schemas]

@@ -6,10 +6,10 @@ import sqlalchemy as sa
 from sqlalchemy.schema import CreateSchema
 
 from airflow_incload.core.schema import TableName
-from airflow_incload.engines.survey import ForeignKey, Survey
+from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
 
 
-class PortableSurvey(Survey):
+class PortableSurvey(DatabaseSurvey):
     """Nothing portable tells the system's schemas from others, so only those that are asked for are looked at."""
 
     def tables(self) -> dict[TableName, int]:

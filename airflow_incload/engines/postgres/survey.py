@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow_incload.core.schema import TableName
 from airflow_incload.engines.statements import Sql, bind
-from airflow_incload.engines.survey import ForeignKey, Survey
+from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
 
 # A parent's rows include its children's, but for any columns that they add. An extension fills its own tables.
 _TABLES = """SELECT nspname, relname, (relpages + coalesce((SELECT sum(relpages) FROM pg_class
@@ -26,7 +26,7 @@ _FOREIGN_KEYS = f"""SELECT conname, cn.nspname, c.relname, {_NAMES.format("con")
     WHERE contype = 'f' AND conparentid = 0 ORDER BY 1"""
 
 
-class PostgresSurvey(Survey):
+class PostgresSurvey(DatabaseSurvey):
     def tables(self) -> dict[TableName, int]:
         return {TableName(name, schema): max(size, 0) for schema, name, size in self.sql.rows(_TABLES)}
 

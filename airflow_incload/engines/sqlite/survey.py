@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from airflow_incload.core.schema import TableName
-from airflow_incload.engines.survey import ForeignKey, Survey
+from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
 
 _TABLES = r"""SELECT name FROM pragma_table_list
     WHERE schema = 'main' AND type = 'table' AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"""
 
 
-class SQLiteSurvey(Survey):
+class SQLiteSurvey(DatabaseSurvey):
     def tables(self) -> dict[TableName, int]:
         return {TableName(name): 0 for (name,) in self.sql.rows(_TABLES)}
 
