@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Callable, Sequence
-from decimal import Decimal
+from decimal import Context, Decimal, Inexact, InvalidOperation
 from typing import Any
 
 import pyarrow as pa
@@ -227,7 +227,9 @@ def _parse_decimals(text: pa.Array, wanted: pa.DataType) -> pa.Array:
     # Arrow's parser overflows without an error when the scaled value has more digits than its integers.
     longest = pc.max(pc.binary_length(text)).as_py() or 0
     if longest + wanted.scale > 38 or may_have(text, b"e", b"E"):
-        return each(text, Decimal, wanted)
+        # Nor can it be left to drop digits: it makes 0.1 of 1e-40.
+        exact, unit = Context(wanted.precision, traps=[Inexact, InvalidOperation]), Decimal(1).scaleb(-wanted.scale)
+        return each(text, lambda value: exact.quantize(Decimal(value), unit), wanted)
     return text.cast(wanted)
 
 
