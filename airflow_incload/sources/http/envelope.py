@@ -16,16 +16,17 @@ from typing import Any
 
 from airflow_incload.sources.http.paths import MISSING, dig, leaves
 
-_THINGS = "count|size|results?|records?|items?|entries|elements|rows|hits|docs|objects|matches"
+_THINGS = "count|size|results?|records?|items?|entries|elements|rows|hits|docs|objects|matches|data|found|available"
 _TOTAL = re.compile(
-    rf"total({_THINGS})?(count)?|({_THINGS})(total|totalcount)|odatacount|numfound|nbhits|numbermatched|contentrange"
+    rf"total(num|number|numberof)?({_THINGS})?(count)?|({_THINGS})(total|totalcount)"
+    r"|odatacount|numfound|nbhits|numbermatched|contentrange"
 )
 _COUNT = re.compile(r"(num|results?|records?|items?)?count|num(results|records|items)")
-_PAGES = re.compile(r"(total|num|nb|numberof)?pages|(total)?pages?count|pagestotal|totalpage|lastpage")
+_PAGES = re.compile(r"(total|num|nb|numberof)?pages|(total)?pages?count|pages?total|totalpage|(last|max)page")
 _MORE = re.compile(
     r"has(more|next).*|more(results?|records|items.*|pages|data|available)?|(is)?truncated|exceededtransferlimit"
 )
-_LAST = re.compile(r"(is)?last(page|batch)?|done|endofstream")
+_LAST = re.compile(r"(is)?last(page|batch)?|done|eof|endof(stream|list|results)")
 _NEXT = re.compile(
     r"(page|link|url|cursor)?next(id|batch|start(at|index)?)?|(?!has).*next"
     r"(page|link|url|uri|href|cursor|token|offset|record|result|marker|key|range|continuation|partition|max).*"
@@ -33,14 +34,21 @@ _NEXT = re.compile(
 _TOKEN = re.compile(
     r"(?!prev|before|start|first|current)"
     r"(.*(cursors?|cursormark|continuation.*|scroll(id|token)|(page|paging|pagination|skip|resumption)token)"
-    r"|continue|lastevaluatedkey|marker|bookmark|.*locator|(search)?after)"
+    r"|continue|lastevaluatedkey|marker|bookmark|.*locator|(search)?after|after(url|key))"
 )
-_ABOUT_PAGING = re.compile(r".*(pag(e|ing|inat)|meta|cursor|link|navigation).*|(result|search|list)?info(rmation)?")
-_HEADER_PREFIX = re.compile(r"(?i)^(x-)?((wp|api|pagination|paging)-)?")
+_ABOUT_PAGING = re.compile(
+    r".*(pag(e|ing|inat)|meta|cursor|link|navigation).*|(result|search|list)?info(rmation)?|resultset"
+)
+_HEADER_PREFIX = re.compile(r"(?i)^(x-)?((wp|api|pagination|paging)-|\w+-(?=total-(count|pages)|has-more))?")
 _OTHER_HEADER = re.compile(r"(?i)rate-?limit|quota|retry|reset|^access-control")
 _MONEY = re.compile(r"currency(code)?|subtotal|tax")
-_ERROR = re.compile(r"errors?|error(messages?|code|msg)|errcode|fault|exception|timedout|incomplete(results|search)")
-_NO_ERROR = ("", "0", "200", "false", "none", "no error", "null", "ok", "success")
+_ERROR = re.compile(
+    r"(is|has)?errors?|error(messages?|code|msg|description)|errcode|fault|exception|timedout"
+    r"|incomplete(results|search)|(is)?partial(results?)?"
+)
+_NO_ERROR = re.compile(r"(?i)0*|200|false|no?|none|no.?errors?|null|ok|success")
+_FAILED = re.compile(r"(?i)(\w+_)?(error|denied|exceeded)|fail(ed|ure)?|false|partial|over_\w+_limit")
+_FLAGS = dict.fromkeys(("true", "1", "yes", "y"), True) | dict.fromkeys(("false", "0", "no", "n"), False)
 PAGE_SIZE = re.compile(r"limit|perpage|(page)?size|pagelimit|max(results|records|items)|top|take|first|count")
 
 _QUOTED = r'"(?:\\.|[^"\\])*"'
@@ -59,15 +67,15 @@ class Field:
 
 
 def plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
+    return re.sub(r"^hydra:|[^a-z0-9]", "", name.lower())
 
 
 def as_flag(value: Any) -> bool | None:
-    return {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
+    return _FLAGS.get(str(value).lower())
 
 
 def as_count(value: Any) -> int | None:
-    return int(text) if re.fullmatch(r"[0-9]{1,18}", text := str(value)) else None
+    return int(match[1]) if (match := re.fullmatch(r"([0-9]{1,18})(\.0)?", str(value))) else None
 
 
 def is_nothing(pointer: Any) -> bool:
@@ -166,7 +174,8 @@ class Envelope:
     @property
     def total(self) -> Field | None:
         """How many records there are on all pages."""
-        return self._highest(_TOTAL)
+        things = plain(self._steps[-1]) or "records"  # as in total_orders beside orders
+        return self._highest(_TOTAL) or self._highest(re.compile(f"total{things}(count)?|{things}(total)?count"))
 
     @property
     def count(self) -> Field | None:
@@ -238,7 +247,7 @@ def _is_token(field: Field) -> bool:
 
 
 def _listed_links(items: list[Any], path: str) -> Iterator[Field]:
-    for place in ("rel=next.href", "rel=next.url", "rel=next.uri", "relation=next.url"):
+    for place in ("rel=next.href", "rel=Next.href", "rel=next.url", "rel=next.uri", "relation=next.url"):
         if (link := dig(items, place)) is not MISSING:
             yield Field(f"{path}.{place}", "next", link)
 
@@ -253,12 +262,14 @@ def _header_value(name: str, text: str) -> Any:
 
 
 def _is_failure(name: str, value: Any) -> bool:
-    if name in ("ok", "success"):
-        return value is False
-    if name in ("status", "statuscode", "code", "result"):
-        return str(value).lower() in ("error", "fail", "failed", "failure") or 400 <= (as_count(value) or 0) < 600
+    if name in ("ok", "success", "issuccess", "succeeded", "successful"):
+        return as_flag(value) is False
+    if name == "status" and isinstance(value, dict):
+        return any(_is_failure(plain(inner), item) for inner, item in value.items())
+    if name in ("status", "stat", "statuscode", "code", "result"):
+        return bool(_FAILED.fullmatch(str(value))) or 400 <= (as_count(value) or 0) < 600
     if not _ERROR.fullmatch(name) or (name == "errors" and type(value) is int):  # a number of them is a statistic
         return False
     if isinstance(value, dict):
         return _is_failure(name, value["code"]) if value.get("code") is not None else any(value.values())
-    return bool(value) and str(value).lower() not in _NO_ERROR
+    return bool(value) and not _NO_ERROR.fullmatch(str(value))

@@ -205,6 +205,7 @@ def test_the_refusal_names_the_paging_to_set(api, ids, name, advice):
     [
         ({}, {"total": 1, "count": 1, "next": None, "errors": [], "error": None, "status": "ok", "code": 200}),
         ({}, {"total": 129.5}),
+        ({}, {"errorCode": "0000", "error": "NO_ERROR", "hasErrors": "N", "status": {"error_code": 0}}),
         ({}, {"total": 12950, "currency": "EUR"}),
         ({}, {"summary": {"total": 900}, "rate_limit_info": {"total": 5000}, "next_billing_date": "2030-01-01"}),
         ({}, {"comments": {"data": [], "has_more": True, "total": 80}}),
@@ -303,6 +304,13 @@ def test_a_full_page_from_an_api_that_never_tells(api, ids):
         {"data": [], "error": {"code": 503}},
         {"data": [], "errorMessages": ["busy"]},
         {"data": [], "timed_out": True},
+        {"data": [], "success": "false"},
+        {"data": [], "isSuccess": 0},
+        {"data": [], "hasErrors": True},
+        {"data": [], "status": False},
+        {"data": [], "status": "OVER_QUERY_LIMIT"},
+        {"data": [], "status": {"error_code": 1008}},
+        {"data": [{"id": 3}], "partial": True},
         {"data": [], "meta": {"code": 500}},
         {"data": [], "incomplete_results": True},
         {"data": [], "_shards": {"total": 5, "failed": 1}},
@@ -451,3 +459,27 @@ def test_a_scroll_that_does_not_move_is_a_loop(api, ids):
     api.hook = lambda request: (200, {}, {"data": [{"id": 1}], "id": "same"})
     with pytest.raises(DataError, match="loop"):
         ids(paging={"type": "scroll", "path": "id", "param": "id"})
+
+
+@pytest.mark.parametrize(
+    ("headers", "beside"),
+    [
+        ({}, {"total_orders": 5}),
+        ({}, {"orders_count": 5}),
+        ({}, {"totalNumberOfRecords": 5.0}),
+        ({}, {"result_set": {"count": 5}}),
+        ({}, {"hydra:totalItems": 5}),
+        ({}, {"hydra:view": {"hydra:next": "/x?page=2"}}),
+        ({}, {"has_more": "Y"}),
+        ({}, {"eof": False}),
+        ({}, {"max_page": 3}),
+        ({}, {"after_url": "/x?at=2"}),
+        ({"X-Shop-Total-Count": 5}, {}),
+        ({"X-Shop-Has-More": "true"}, {}),
+    ],
+    ids=str,
+)
+def test_other_spellings_of_more(api, ids, headers, beside):
+    api.answers((200, headers, {"orders": [{"id": 1}], **beside}))
+    with pytest.raises(ConfigError, match="Set paging to match the API"):
+        ids("orders")
