@@ -21,6 +21,7 @@ AS_TYPED = r"^-?\d+\.(\d?|\d{3,})0$|[eE]"
 """A sheet would have made 1.1 of 1.10, and 100000 of 1e5, had they been meant as numbers."""
 NO_LIST = r"\d[^\d,]\d{3},\d|,\d{3}\.\d|,0\d$|^[-(].*,\d\d?\)?$"
 """Numbers with a comma that cannot be a list, as 2,2 can."""
+_VERSION = r"^\d{1,3}\.(0|[1-9]\d?)$"
 _MINUS = "\N{MINUS SIGN}"
 
 
@@ -51,6 +52,24 @@ def hidden(values: pa.Array, shapes: pa.Array) -> pa.Array:
     if pc.match_substring_regex(shapes, r"^-?1{19}$").true_count:
         return values
     return values.filter(pc.or_(pc.starts_with(values, "0"), pc.starts_with(values, "-0")))
+
+
+class Versions:
+    """Finds 1.1 beside 1.10, which are one number but two versions, while all values with a point may be versions."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] | None = set()
+
+    def see(self, values: pa.Array, shapes: pa.Array) -> None:
+        if self._seen is not None and pc.match_substring(shapes, ".").true_count:
+            pointed = values.filter(pc.match_substring(values, ".")).unique()
+            is_other = pc.match_substring_regex(pointed, _VERSION).false_count
+            self._seen = None if is_other else self._seen.union(pointed.to_pylist())
+
+    @property
+    def twin(self) -> str | None:
+        seen = self._seen or set()
+        return min((value for value in seen if f"{value}0" in seen), default=None)
 
 
 def measure(numbers: pa.Array) -> set[ColumnType]:

@@ -124,6 +124,7 @@ class TextScan:
         self._misses, self._counts = Counter[str](), Counter[str]()
         self._doubts: dict[str, str] = {}
         """For each sort of doubt, the first value that raises it."""
+        self._versions = numbers.Versions()
         self._take(next((f for f in (NUMBER, MOMENT, YES_OR_NO) if expected and expected.kind in f.kinds), None))
 
     def _take(self, family: Family | None) -> None:
@@ -140,6 +141,7 @@ class TextScan:
             shapes = _shapes(text)
             sample = pa.concat_arrays([shapes, self.family.hidden(text, shapes)])
             if self.family.is_plain(sample, [*self._types][-1]):
+                self._see_versions(text, shapes)
                 self._record(self.family, sample, dict.fromkeys(self._types, sample), origins)
                 return
         values = present(text)
@@ -151,8 +153,13 @@ class TextScan:
         if self.family and len(values) > _GLANCE and not self.expected:
             self._weigh(self.family, first)  # mostly rules a convention out, at little cost
         if self.family and not self.is_text:
+            self._see_versions(values, values)
             self._record(self.family, values, self._weigh(self.family, values), origins)
         self.is_text |= self.family is None
+
+    def _see_versions(self, values: pa.Array, shapes: pa.Array) -> None:
+        if self.family is NUMBER and not (self.expected or self.options.decimal):
+            self._versions.see(values, shapes)
 
     def _weigh(self, family: Family, values: pa.Array) -> dict[str, pa.Array]:
         """Drop the conventions that fail. Returns what the others read."""
@@ -190,6 +197,7 @@ class TextScan:
             sure = pc.match_substring_regex(values, numbers.NO_LIST)
             self._counts.update(marked=marked.true_count, sure=sure.true_count)
             doubt("list", pc.index(marked, True).as_py(), lambda _: "a number with a decimal comma or a list")
+            doubt("points", pc.index(pc.match_substring(values, "."), True).as_py(), lambda _: "a number or a code")
         elif family is MOMENT and self.options.earliest_year is None:
             row = max(moments.doubtful_year(values, reading) for reading in readings.values())
             doubt("century", row, lambda _: "a year of this century or of the last")
@@ -214,7 +222,8 @@ class TextScan:
         if self.family is None:
             return set()
         way = self.shown or next(iter(self._types))
-        if not self.shown and (doubt := self._doubts.get("convention" if len(self._types) > 1 else "list")):
+        sorts = ["convention"] if len(self._types) > 1 else ["list", "points"]
+        if not self.shown and (doubt := next(filter(None, map(self._doubts.get, sorts)), None)):
             shown = {o.shown for o in neighbours if isinstance(o, TextScan) and o.family is self.family} - {None}
             if not (way := (shown.pop() if len(shown) == 1 else self._usual()) or ""):
                 raise self._ask(doubt, self.family.advice)
@@ -222,6 +231,8 @@ class TextScan:
                 return {TEXT}
         if doubt := self._doubts.get("century"):
             raise self._ask(doubt, "earliest_year, such as 1930")
+        if twin := self._versions.twin:
+            raise self._ask(f"'{twin}' and '{twin}0' may mean one number or two versions", "decimal to '.'")
         self._way = way
         return self._types[way]
 

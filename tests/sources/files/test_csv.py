@@ -111,7 +111,7 @@ def test_one_column(read):
 
 
 def test_a_file_without_a_header_loses_no_row(read):
-    with pytest.raises(DataError, match=r"a\.csv line 1 begins with '1'.* Set header"):
+    with pytest.raises(DataError, match=r"a\.csv line 1 has '1'.* Set header"):
         read("1,a\n2,b\n")
     assert read(header=["id", "name"]).rows == [(1, "a"), (2, "b")]
 
@@ -173,3 +173,14 @@ def test_whatever_a_csv_writer_wrote_comes_back(read, seed):
         writer.writerow(row)
     found = read(text.getvalue())
     assert (found.rows, found.origins) == (rows, [f"a.csv line {line}" for line in lines])
+
+
+def test_hives_delimiter(read):
+    assert read("id\x01v\n1\x01a,b\n").rows == [(1, "a,b")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [('id,v\n1,"say \\"hi\\""\n2,b\n', "option escape"), ('"id" "v"\n"1" "a"\n', "check delimiter")]
+)
+def test_a_bad_row_names_the_dialect_that_may_be_its_cause(read, text, cause):
+    assert cause in read(text).bad["a.csv line 2"]

@@ -135,3 +135,36 @@ def test_what_other_programs_leave_in_a_folder_is_skipped(read, folder):
     for name in ["_committed_81", "_started_81", "_SUCCESS", "_metadata", "_common_metadata", "Thumbs.db", ".a.crc"]:
         folder.write(name, '{"added": []}')
     assert read("id\n1\n", "_orders.csv").rows == [(1,)]
+
+
+@pytest.mark.parametrize("form", ["csv", "xlsx"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        (30, 41.5, 7),
+        (1990, 1985, 2001),
+        ("2024-03-01", "2024-03-02", "2024-03-03"),
+        ("1 Mar 2024", "2 Mar 2024", "3 Mar 2024"),
+        (True, False, True),
+        ("a@example.com", "b@example.com", "c@example.com"),
+    ],
+    ids=str,
+)
+def test_a_first_row_like_those_below_is_no_header(read, form, values):
+    rows = list(zip(("Ayr", "Ely", "Rye"), values, strict=True))
+    for step in (1, -1):
+        with pytest.raises(DataError, match=r"line 1 has .* looks like a value .* Set header"):
+            read(table(form, *rows[::step]), f"a.{form}")
+    assert len(read(header=["town", "v"]).rows) == 3
+
+
+@pytest.mark.parametrize("header", ["town,2023,2024", "town,2024-01-01,2024-02-01", "town,n,100"])
+def test_a_value_may_name_a_column(read, header):
+    found = read(f"{header}\nAyr,2010,5\nEly,6,7\nRye,8,9\n")
+    assert (list(found.types), len(found.rows)) == (header.split(","), 3)
+
+
+def test_a_column_of_lists_is_not_taken_for_a_table_below_a_title(read):
+    with pytest.raises(DataError, match="Set header to its line"):
+        read("tags\nred;big\nblue;small\n")
+    assert read(header=1).rows == [("red;big",), ("blue;small",)]

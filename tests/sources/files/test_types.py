@@ -175,3 +175,19 @@ def test_numbers_that_an_engine_keeps_as_text_are_still_numbers(jobs, folder, wa
         folder.write(f"{id_}.csv", f"id;n\n{id_};{number}\n")
         jobs.load(folder.source(), target, mode=Append())
     assert warehouse.rows("orders") == [(0, "1" * 40), (1, "1.5")]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_two_versions_do_not_become_one_number(read, small_blocks, step):
+    written = ["1.1", *map(str, range(2, 30)), "1.2", "1.10"][::step]
+    with pytest.raises(DataError, match=r"'1\.1' and '1\.10' may mean one number or two versions.* set types"):
+        read(column(*written))
+    assert [value for _, value in read(types={"v": "text"}).rows] == written
+    assert read(decimal=".").types["v"] == "decimal(12,2)"
+    assert read(column(*[*written, "1.05"][::step])).types["v"] == "decimal(12,2)"
+
+
+def test_points_in_a_file_of_commas_may_be_a_codes(read):
+    with pytest.raises(DataError, match=r"line 2: '10\.100\.200' may mean a number or a code"):
+        read(column("10.100.200"))
+    assert read(decimal=",").rows == read(column("10.100.200", delimiter=";")).rows == [(0, 10_100_200)]

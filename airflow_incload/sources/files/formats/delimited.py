@@ -27,7 +27,7 @@ from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, HeaderRow,
 from airflow_incload.sources.records import Broken, Records
 
 _SAMPLE_BYTES = 2**17
-_DELIMITERS = "\t;,|"
+_DELIMITERS = "\t;,|\x01"
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _QUOTED = rb'"(?:[^"]++|"")*+'
 _WRITTEN = {",": Written.AMID_COMMAS, ";": Written.AMID_SEMICOLONS}
@@ -226,6 +226,10 @@ class _Table:
             reason = f"has {len(cells)} field{'s' * (len(cells) > 1)} where the header has {self.width}"
         else:
             match, reason = _line_at(block, at), "has a quote that is not closed, or text after a closing quote"
+        if b'\\"' in match[0]:
+            reason += """. Write a quote in a value as "" and not as \\", in Spark with the option escape='"'"""
+        elif self.width == 1:
+            reason += ". The header is one field, so check delimiter"
         records.broken[line] = Broken(reason, match[0].decode().rstrip("\r\n"))
         return match
 

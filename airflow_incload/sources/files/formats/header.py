@@ -21,6 +21,15 @@ _MOST_TITLE_ROWS = 20
 _VALUE = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
 _DATUM = re.compile(rf"{_VALUE.pattern}|true|false|na|n/a|nan|null|none|#n/a|#\S+[!?]|-", re.IGNORECASE)
 _PERIOD = re.compile(r"(19|20)\d\d\b.*")
+_SORTS = (
+    re.compile(r"(19|20)\d\d"),
+    re.compile(r"[-+$€£]?[\d,]*\.?\d+(e[-+]?\d+)?%?"),
+    re.compile(r"\d\d?[ -][a-z]{3,9}[ -]\d+|[a-z]{3,9} \d\d?, \d{4}"),
+    _VALUE,
+    re.compile(r"true|false"),
+    re.compile(r"\S+@\S+\.\w+|https?://\S+|[\da-f]{8}(-[\da-f]{4}){4}[\da-f]{8}"),
+)
+"""Of values, in lower case. A year is told from other numbers, since it may well name a column of those."""
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -53,6 +62,7 @@ def find_header(file: str, rows: Sequence[SheetRow], options: Options) -> SheetR
         return indexed[-1]
     is_apart = row.number - above[-1].number > (below[0].number - row.number if below else 1)
     is_line = not row.values and len(above[-1].cells) == 1 and len(row.cells) > 1 + bool(data)
+    is_line &= len(above) > 1 or is_apart or bool(data)  # or it may head a single column, of lists such as a;b
     has_periods = all(map(_PERIOD.fullmatch, data))
     if not indexed and (is_names or is_line or (is_apart and has_periods)):
         return row
@@ -84,8 +94,33 @@ def _first_full(rows: Sequence[SheetRow]) -> int:
 
 def _heads_values(row: SheetRow, below: Sequence[SheetRow]) -> bool:
     """Whether some column has a word in this row, and mostly numbers or dates below it."""
-    columns = ([text for other in below if (text := other.filled.get(at))] for at in row.filled)
+    columns = (_column(below, at) for at, name in row.filled.items() if not _DATUM.fullmatch(name))
     return any(sum(bool(_DATUM.fullmatch(text)) for text in texts) * 2 > len(texts) for texts in columns)
+
+
+def _column(rows: Sequence[SheetRow], at: int) -> list[str]:
+    return [text for row in rows if at < len(row.cells) and (text := row.cells[at].strip())]
+
+
+def _sort(text: str) -> re.Pattern[str] | None:
+    return next((sort for sort in _SORTS if sort.fullmatch(text.lower())), None)
+
+
+def _value_in(row: SheetRow, below: Sequence[SheetRow]) -> str | None:
+    """A cell that shows the row to be data: a value in the first place, or one like those below it."""
+    names = list(row.filled.values())
+    is_counted = all(map(_PERIOD.fullmatch, names)) or names == list(map(str, range(len(names))))
+    if is_counted and 0 not in row.filled and all(_column([other], 0) for other in below):  # a pivot, with its index
+        return None
+    if _VALUE.fullmatch(names[0]):
+        return names[0]
+    sorts = {at: sort for at, name in row.filled.items() if (sort := _sort(name))}
+    found = {at: [*map(_sort, _column(below, at))] for at in sorts}
+    # Among amounts a few may look like years.
+    least = {at: len(found[at]) / 2 if sort is _SORTS[0] else 0 for at, sort in sorts.items()}
+    alike = [row.filled[at] for at, sort in sorts.items() if found[at].count(sort) > least[at]]
+    words = SheetRow(row.number, ["" if at in sorts else cell for at, cell in enumerate(row.cells)])
+    return alike[0] if alike and not _heads_values(words, below) else None
 
 
 class HeaderRow:
@@ -97,13 +132,10 @@ class HeaderRow:
         self.widen(0)
         if options.column_names or options.header_line:
             return
-        names = list(row.filled.values())
-        is_counted = all(map(_PERIOD.fullmatch, names)) or names == list(map(str, range(len(names))))
-        is_pivot = is_counted and all((0 in other.filled) == (other is not row) for other in sample if other.filled)
-        if _VALUE.fullmatch(first := names[0]) and not is_pivot:
-            first = MASK if options.columns.hidden else first
+        if value := _value_in(row, [other for other in sample if other.number > row.number and other.filled]):
+            value = MASK if options.columns.hidden else value
             raise DataError(
-                f"{file} line {row.number} begins with {first!r}, which looks like a value and not a column's name. "
+                f"{file} line {row.number} has {value!r}, which looks like a value and not a column's name. "
                 "Set header to the header's line, or to a list of names if there is none; nothing was loaded."
             )
         if any(above.filled for above in sample if above.number < row.number):
