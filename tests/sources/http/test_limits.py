@@ -84,7 +84,7 @@ def test_sigterm_ends_the_command_in_a_stalled_request(api, tmp_path):
         try:
             assert asked.wait(60)
             command.send_signal(signal.SIGTERM)
-            assert b"Stopped" in command.communicate(timeout=20)[1]
+            assert b"stopped" in command.communicate(timeout=20)[1]
         finally:
             done.set()
             command.kill()
