@@ -63,7 +63,8 @@ def _windows(headers: Mapping[str, str]) -> Iterator[tuple[float | None, str]]:
     found: dict[str, dict[str, str]] = {}
     for name, value in headers.items():
         if match := re.fullmatch(r"(.*rate-?limit.*)-(remaining|reset)(?:-after|-at)?(.*)", name.lower()):
-            found.setdefault(match[1] + match[3], {})[match[2]] = value
+            is_wait_in_ms = match[3] == "-ms" and re.fullmatch(r"\d{1,9}", value)
+            found.setdefault(match[1] + match[3], {})[match[2]] = f"{value}ms" if is_wait_in_ms else value
     for number, policy in enumerate(re.split(r',\s*(?=")', headers.get("RateLimit", ""))):  # the IETF's drafts
         pairs = re.findall(r"\b(remaining|reset|r|t)=(\d+)", policy)
         found[str(number)] = {{"r": "remaining", "t": "reset"}.get(name, name): value for name, value in pairs}

@@ -62,7 +62,8 @@ class Versions:
 
     def see(self, values: pa.Array, shapes: pa.Array) -> None:
         if self._seen is not None and pc.match_substring(shapes, ".").true_count:
-            pointed = values.filter(pc.match_substring(values, ".")).unique()
+            distinct = values.unique()
+            pointed = distinct.filter(pc.match_substring(distinct, "."))
             is_other = pc.match_substring_regex(pointed, _VERSION).false_count
             self._seen = None if is_other else self._seen.union(pointed.to_pylist())
 

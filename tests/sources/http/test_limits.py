@@ -89,3 +89,9 @@ def test_sigterm_ends_the_command_in_a_stalled_request(api, tmp_path):
             done.set()
             command.kill()
     assert (command.returncode > 0, len(api.seen)) == (True, 1)
+
+
+def test_a_reset_in_milliseconds(api, read, pauses):
+    api.answers((429, {"X-Rate-Limit-Time-Reset-Ms": 3000}, {}))
+    assert len(read(api.source())) == 5
+    assert 3 <= max(pauses) < 5
