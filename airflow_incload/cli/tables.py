@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import Any, TextIO
 
@@ -28,9 +28,6 @@ from airflow_incload.pipeline.templates import outside_airflow, rendered
 
 def for_each_table(arguments: argparse.Namespace) -> int:
     pipeline, bar, out = load_pipeline(arguments.file), ProgressBar(), None if arguments.json else sys.stdout
-    log.addHandler(bar)
-    log.setLevel(logging.WARNING)
-    log.propagate = False
     import_from_beside(arguments.file)
     run = Run(AirflowServices(), Caller(pipeline.file.name, "command", f"command__{new_id()}"))
 
@@ -44,13 +41,27 @@ def for_each_table(arguments: argparse.Namespace) -> int:
         tables = [reports[plan.name] for plan in found.tables]
         return {"ok": all(table["ok"] for table in tables), "tables": tables, "warnings": found.warnings}
 
-    with redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported
+    with _warnings_to(bar), redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported
         outcome = supervise(run, job, bar.show, bar.every)
     if arguments.json:
         print(json.dumps({"pipeline": pipeline.file.name, **outcome}, indent=2))
     elif len(outcome["tables"]) > 1 and (failed := [each["name"] for each in outcome["tables"] if not each["ok"]]):
         bar.say(f"{len(failed)} of {len(outcome['tables'])} tables need attention: {', '.join(failed)}", sys.stderr)
     return 0 if outcome["ok"] else 1
+
+
+@contextmanager
+def _warnings_to(handler: logging.Handler) -> Iterator[None]:
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
 
 
 def _tables(run: Run, pipeline: Pipeline, arguments: argparse.Namespace) -> Resolution:

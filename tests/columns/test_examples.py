@@ -1,6 +1,7 @@
 """The examples of the docs, under Airflow and from the command."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -39,7 +40,8 @@ def test_airflow_keeps_no_key_and_no_hidden_value(airflow, warehouse, capfd):
     )
     airflow.run(dag)
     assert len(warehouse.rows("customers")) == 3
-    kept = [path.read_bytes() for path in airflow.home.glob("airflow.db*")]
+    # In another process, since closing the file here would give up this one's locks on it.
+    kept = [subprocess.check_output(["cat", *airflow.home.glob("airflow.db*")])]
     assert kept
     assert [KEY in str(text) or "ann@secret" in str(text) for text in kept] == [False] * len(kept)
     assert HIDDEN.findall("".join(capfd.readouterr())) == []

@@ -256,5 +256,6 @@ def test_a_replica_loses_nothing(jobs, shop, warehouse, replica, how):
 
     if how == "primary":
         source.primary_conn_id = warehouse.url
+        shop.insert("orders", (6, "new", at(500)))
         with pytest.raises(ConfigError, match="does not lead to the primary"):
             load()

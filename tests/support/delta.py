@@ -33,6 +33,9 @@ class DeltaDb:
     def target(self, table="orders", **options):
         return DeltaTarget(uri=self.path, table=table, **options)
 
+    def with_exact_keys(self, table, columns):
+        """Any key is exact here."""
+
     def table(self, name="orders"):
         return DeltaTable(self.path / name)
 

@@ -35,7 +35,7 @@ def test_many_sparse_fields(jobs, folder, warehouse, fields):
         (["3,a", "1,a", "2,a"], True),
         (["1,a", "1,b", "2,a"], True),
         (["1,a", "2,a", " 1,a"], False),
-        (["1.5,a", "1.50,a"], False),
+        (["1.0,a", "1.000,a"], False),
     ],
 )
 def test_a_first_load_knows_whether_keys_repeat(jobs, folder, warehouse, keys, is_unique):
