@@ -39,10 +39,12 @@ ui: .venv/installed
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python --chart docs/performance.svg
 	$(BIN)/python -m benchmarks.database --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.change_log
 	$(BIN)/python -m benchmarks.wide
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak_log
 
 celery-proof: .venv-celery/installed
 	.venv-celery/bin/python -m benchmarks.celery_proof

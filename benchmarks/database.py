@@ -82,9 +82,7 @@ def main():
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(prefix="incload-bench-") as folder,
-        servers.running(
-            servers.Postgres, durable=True, settings={"max_connections": 400}
-        ) as server,  # dlt opens one for each table
+        servers.running(servers.Postgres, durable=True, settings=SETTINGS) as server,
     ):
         names = ["incload", "incload, tables listed", "dlt pyarrow"] if "peers" in arguments.only else ["incload"]
         results, connections = measure(server, Path(folder), arguments, names, TABLES, arguments.repeats)

@@ -37,6 +37,7 @@ class Loader:
             return [self.peers, Path(__file__).with_name("peers.py"), self.name, *urls, self.folder]
         from_file = self.source.endswith(".csv")
         table = {"name": "orders", "primaryKeys": ["id"]} | ({} if from_file else {"replication_key": "updated_at"})
+        table |= {"replication_method": "LOG_BASED"} if self.name == "incload by log" else {}
         source = {"path" if from_file else "url": self.source}
         file = self.folder / "pipeline.yaml"
         file.write_text(
@@ -45,7 +46,7 @@ class Loader:
         return [
             sys.executable,
             "-m",
-            *(["airflow_incload", "run"] if self.name == "incload" else ["benchmarks.steps"]),
+            *(["airflow_incload", "run"] if "steps" not in self.name else ["benchmarks.steps"]),
             file,
         ]
 

@@ -25,7 +25,7 @@ from airflow_incload.core.errors import TransientError
 from airflow_incload.core.run import Run, log
 from benchmarks.soak_loads import KINDS, OPEN_SECONDS, Checker, Kind, new_shop, write
 from benchmarks.soak_related import FamilyChecker, write_family
-from tests.support import family, servers
+from tests.support import churn, family, servers
 from tests.support.databases import ENGINES, Db
 from tests.support.harness import Harness, LocalServices
 
@@ -46,7 +46,9 @@ def preload():
     modules = [path.relative_to(package.parent).with_suffix("").parts for path in sorted(package.glob("*/**/*.py"))]
     unused = {"__init__", "bridge", "cli", "delta", "iceberg", "lake", "operators", "pipeline", "ui"}
     names = [".".join(parts) for parts in modules if unused.isdisjoint(parts)]
-    PROCESSES.set_forkserver_preload(["pandas", "tests.support.harness", "benchmarks.soak_related", *names])
+    PROCESSES.set_forkserver_preload(
+        ["pandas", "tests.support.harness", "tests.support.churn", "benchmarks.soak_related", *names]
+    )
 
 
 class Progress:
@@ -69,7 +71,7 @@ class WatchedRun(Run):
 
     def doing(self, activity):
         super().doing(activity)
-        tables = {*family.TABLES, *(kind.table for kind in KINDS)}
+        tables = {*churn.TABLES, *(kind.table for kind in KINDS)}
         words = takewhile(lambda word: word not in tables and not set(word) & set(".0123456789"), activity.split())
         self.watcher.enter(" ".join(words))
 

@@ -1,4 +1,4 @@
-"""Runs the conformance and engine suites on other servers, one after another.
+"""Runs the conformance, engine and change log suites on other servers, one after another.
 
 python -m tests.compat SERVER... [-- PYTEST ARGUMENTS]
 
@@ -16,7 +16,7 @@ from sqlalchemy import make_url
 
 from tests.support.servers import VARIABLES
 
-SUITES = ["tests/conformance", "tests/engines"]
+SUITES = ["tests/conformance", "tests/engines", "tests/log"]
 _SCHEMES = {"postgresql": "postgres", "mysql": "mysql"}
 _PROGRAMS = {"initdb": "postgres", "mysqld": "mysql", "mariadbd": "mysql"}
 

@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import pytest
 
@@ -66,6 +67,13 @@ def postgres_server():
 def mysql_server():
     with ExitStack() as stack:
         yield _shared(stack, servers.MariaDB)
+
+
+@pytest.fixture(scope="session")
+def logged_server():
+    """Gives a throwaway server of an engine, with its change log on."""
+    with own_servers() as start:
+        yield cache(lambda engine: start({"postgres": servers.Postgres, "mysql": servers.MariaDB}[engine], logged=True))
 
 
 @contextmanager

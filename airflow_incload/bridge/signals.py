@@ -50,6 +50,9 @@ def send_metrics(result: LoadResult) -> None:
     client.timing(f"incload.{stream}.duration", timedelta(seconds=result.seconds))
     if (behind := lag(result.state.position.watermark)) is not None:
         client.gauge(f"incload.{stream}.watermark_lag", behind.total_seconds())
+    if result.lag:
+        client.gauge(f"incload.{stream}.log_lag_bytes", result.lag.bytes)
+        client.gauge(f"incload.{stream}.log_lag", result.lag.seconds)
 
 
 def lineage(loads: Sequence[tuple[Dataset | None, LoadResult]]) -> Any:

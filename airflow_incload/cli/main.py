@@ -38,13 +38,14 @@ def parser() -> argparse.ArgumentParser:
     run = on_a_file("run", "load what is new, then expire and compact")
     run.add_argument("--dry-run", action="store_true", help="show the range and the schema changes, and write nothing")
     run.add_argument("--backfill", nargs=2, metavar=("START", "END"), help="load this range, and leave the watermark")
-    on_a_file("status", "show each table's watermark")
+    on_a_file("status", "show each table's watermark, or how far behind the log it is")
     check = on_a_file("check", "compare each target with its source")
     check.add_argument("--repair", action="store_true", help="fix the differences")
     reset = on_a_file("reset", "set where a table's next run starts", tables=False)
     reset.add_argument("tables", nargs=1, metavar="TABLE")
     reset.add_argument("--to", metavar="VALUE", help="where the next run starts; by default, the beginning")
     on_a_file("replay", "load the rejected rows again")
+    on_a_file("drop", "remove the pipeline's replication slot and publication from its source", tables=False)
     commands.add_parser("schema", help="print the pipeline file's JSON Schema")
     commands.add_parser("demo", help="run an example DAG three times in a throwaway Airflow")
     return root
@@ -89,6 +90,10 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         from airflow_incload.cli.validate import validate
 
         return validate(arguments)
+    if arguments.command == "drop":
+        from airflow_incload.cli.drop import drop
+
+        return drop(arguments)
     if arguments.command == "schema":
         from airflow_incload.pipeline.parse import json_schema
 

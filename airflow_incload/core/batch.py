@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, TypeAlias
 
+from airflow_incload.core.changelog import Lag
 from airflow_incload.core.cursor import Cursor, Window
 from airflow_incload.core.facts import Origin, Span
 from airflow_incload.core.registry import Declaration
@@ -94,11 +95,25 @@ class Reading:
     """What column rules did to the rows, before any transform."""
     last_shard_at: datetime | None = None
     """When the last of its shards began to read."""
+    by_log: bool = False
+    """The source follows a change log, so the load follows deletes."""
+    unbroken: bool = False
+    """That log reached back to the last load, so whatever is gone from the source was removed there."""
+    lag: Lag | None = None
+    """How far behind the log the stream was."""
 
     @property
     def newest(self) -> datetime:
         """No row is from a later snapshot. A read that began before this may hold older versions."""
         return self.last_shard_at or self.read_at
+
+
+@dataclass(frozen=True)
+class DeletedKeys:
+    """The keys of all the rows that the source has deleted since the read's start."""
+
+    schema: Schema
+    chunks: Chunks
 
 
 @dataclass(frozen=True)
@@ -108,6 +123,7 @@ class Extraction:
     schema: Schema
     chunks: Chunks
     reading: Reading
+    deleted: DeletedKeys | None = None
 
 
 @dataclass(frozen=True)
@@ -155,3 +171,4 @@ class Batch:
     chunks: Chunks
     set_aside: int = 0
     """How many of the rows a dedupe found unchanged. The table may have changed since, so they come along."""
+    deleted: DeletedKeys | None = None

@@ -142,7 +142,8 @@ class LoadOptions:
     mode: Mode = field(default_factory=Upsert)
     on_schema_change: OnSchemaChange = "evolve"
     deletes: Deletes | None = None
-    max_delete_share: float = 0.5
+    max_delete_share: float | None = None
+    """By default a half, and no limit for the deletes that a change log shows."""
     max_rejects: int | float = 0
     """A count or, as a float below 1, a share of the rows read."""
     pre_sql: Sequence[str] = ()
@@ -154,7 +155,7 @@ class LoadOptions:
         if not isinstance(self.mode, Mode):
             raise ConfigError(f"mode is {self.mode!r}. Give a mode such as Upsert() or Append().")
         check_choice("on_schema_change", self.on_schema_change, OnSchemaChange)
-        if not (_is_number(self.max_delete_share) and 0 <= self.max_delete_share <= 1):
+        if (share := self.max_delete_share) is not None and not (_is_number(share) and 0 <= share <= 1):
             raise ConfigError(f"max_delete_share is {self.max_delete_share!r}. Give a share from 0 to 1.")
         limit = self.max_rejects
         if not (_is_number(limit) and (0 <= limit < 1 or (limit > 0 and limit % 1 == 0))) or repr(limit) == "1.0":
@@ -168,6 +169,15 @@ class LoadOptions:
                 raise ConfigError(f"deletes works with upsert and history, not with {self.mode.name}.")
             if self.ignore_case:
                 raise ConfigError("deletes matches keys exactly, so it cannot be combined with ignore_case.")
+
+    def following_a_log(self) -> LoadOptions:
+        """As they apply to a source that reads its change log."""
+        if self.mode.reads_everything:
+            return self
+        if not isinstance(self.mode, Upsert | History) or self.ignore_case:
+            how = "ignore_case" if self.ignore_case else self.mode.name
+            raise ConfigError(f"LOG_BASED follows updates and deletes by exact key, so it cannot be loaded with {how}.")
+        return replace(self, deletes=self.deletes or "hard")
 
     def rendered(self, render: Callable[[Any], Any]) -> LoadOptions:
         """With its templates filled in."""

@@ -120,6 +120,11 @@ class Reader(ABC):
         """A digest that changes whenever a saved position would no longer apply."""
 
     @property
+    def innermost(self) -> Reader:
+        """The source's own reader, without any that wrap it."""
+        return self
+
+    @property
     def origin(self) -> Origin | None:
         """None where its name is all that is known of it."""
         return None
@@ -332,7 +337,9 @@ class TargetSession(ABC):
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
         """Note an event that is no load, such as a failure, if the ledger exists."""
 
-    def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
+    def reconcile(
+        self, stream: Stream, source: Reader, repair: bool, max_delete_share: float | None
+    ) -> ReconcileResult:
         raise self._cannot("be reconciled")
 
     def replay(self, stream: Stream) -> list[LoadResult]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from airflow_incload.core.changelog import Lag
 from airflow_incload.core.stored import tag
 from airflow_incload.core.watermark import Dataset, StreamState
 
@@ -63,8 +64,11 @@ class LoadResult:
     """Set where the open target knows better than its declaration."""
     repeats: bool = False
     """An earlier try of the same task committed rows, and may have died before it could say so."""
+    lag: Lag | None = None
+    """How far behind its change log the stream was."""
 
     def as_json(self) -> dict[str, Any]:
+        log = self.state.position.log
         return {
             "stream": self.state.stream.name,
             "table": self.table,
@@ -75,11 +79,14 @@ class LoadResult:
             "held": self.state.position.held,
             "notes": list(self.notes),
             "seconds": round(self.seconds, 3),
+            **({"log_position": log.at} if log else {}),
+            **(self.lag.as_json() if self.lag else {}),
         }
 
     def __str__(self) -> str:
         partition = f", partition {self.partition}" if self.partition else ""
-        return f"{self.table}{partition}: {self.range}: {self.counts} in {self.seconds:.1f} s"
+        lag = f", after a lag of {self.lag}" if self.lag else ""
+        return f"{self.table}{partition}: {self.range}: {self.counts} in {self.seconds:.1f} s{lag}"
 
 
 @dataclass(frozen=True)

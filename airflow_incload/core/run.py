@@ -89,8 +89,7 @@ class Run:
 
     @contextmanager
     def briefly(self, seconds: float = 5) -> Iterator[Run]:
-        """A run for a side matter, which is cancelled rather than waited for."""
-        self.check()
+        """A run for a side matter, which is cancelled rather than waited for. It may outlive this one's stop."""
         brief = Run(self.services, self.caller)
         brief.subject, brief.task = self.subject, self.task
         timer = threading.Timer(seconds, brief.cancel)

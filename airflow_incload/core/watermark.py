@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from airflow_incload.core import stored
+from airflow_incload.core.changelog import LogPosition
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.facts import Delivered, Loss, Origin, Sentinel, Watched
 from airflow_incload.core.run import Caller
@@ -87,6 +88,8 @@ class Position:
     """What the recheck is to look at, the lowest range first."""
     rewound: bool = False
     """A person or a loss moved the watermark. All from there on is read, whatever ``source_state`` has seen."""
+    log: LogPosition | None = None
+    """For a stream that follows a change log, in place of a watermark."""
 
     def rewound_to(self, watermark: Any) -> Position:
         return Position(watermark, source_state=self.source_state, watched=self.watched, rewound=True)
@@ -236,7 +239,8 @@ class Start:
 
     @property
     def at_beginning(self) -> bool:
-        return self.position.watermark is None and (self.position.rewound or not self.position.source_state)
+        position = self.position
+        return position.watermark is None and not position.log and (position.rewound or not position.source_state)
 
 
 def choose_start(state: StreamState | None, checkpoint: Checkpoint | None, definition: str, loss: Loss | None) -> Start:

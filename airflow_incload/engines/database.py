@@ -33,6 +33,8 @@ class Database:
     """Its fence can ask a replica's primary."""
     parts: ClassVar[tuple[type[Connection], type[Dialect], type[Catalog], type[Bulk]]]
     surveyor: ClassVar[type[DatabaseSurvey]]
+    change_log: ClassVar[str | None] = None
+    """The import path of its ``ChangeLog``, if it has one."""
 
     def __init__(self, sql: Connection) -> None:
         _, dialect, catalog, bulk = self.parts

@@ -52,7 +52,9 @@ _MOST_RANGES = checksums.RANGES // 4
 """Beyond this many, one plain read is cheaper than picking them out."""
 
 
-def reconcile(target: TargetTable, stream: Stream, source: Reader, repair: bool, max_share: float) -> ReconcileResult:
+def reconcile(
+    target: TargetTable, stream: Stream, source: Reader, repair: bool, max_share: float | None
+) -> ReconcileResult:
     target.lock()  # before the source's snapshot, so that the table has nothing newer than that
     check = compared_with(target, stream, source, max_share)
     if not repair or check.result.agrees:
@@ -63,7 +65,7 @@ def reconcile(target: TargetTable, stream: Stream, source: Reader, repair: bool,
     return check.repaired
 
 
-def compared_with(target: TargetTable, stream: Stream, source: Reader, max_share: float) -> Reconciliation:
+def compared_with(target: TargetTable, stream: Stream, source: Reader, max_share: float | None) -> Reconciliation:
     """Call it under the table's lock."""
     origin, (state, mode) = source.origin, _checked_as(target.name.name, stream, target.ledger.states())
     audit = source.audit(_loaded_up_to(state) if state else None)
@@ -196,7 +198,7 @@ class Reconciliation:
             is_new, deletes = ~sa.exists(sa.select(Sql("1")).where(same).correlate(rows.table)), None
         missing, different = self._difference(rows.table, is_new), self._difference(rows.table, ~is_new)
         extra = self._difference(ctx.table, *deletes.condition) if deletes and deletes.count else Difference()
-        if ctx.state and ctx.state.deletes:  # the next load removes them
+        if ctx.state and ctx.state.deletes and not self.audit.reading.unbroken:  # the next load removes them
             extra, pending = Difference(), pending + extra.rows
         has_unclaimed = ctx.is_shared and self.db.sql.exists(ctx.table, ctx.stored_owner.is_(None))
         missing = replace(missing, rows=missing.rows + self.misfits)

@@ -13,6 +13,7 @@ from typing import TypeVar
 from airflow_incload.core.errors import LockTimeoutError, OutOfMemoryError, TransientError
 from airflow_incload.core.ports import Target, TargetSession
 from airflow_incload.core.run import Run, log
+from airflow_incload.engines.sharing import shared_connections
 
 T = TypeVar("T")
 _MOST_MEMORY_FACTOR = 16
@@ -39,6 +40,18 @@ def patiently(run: Run, subject: str, attempt: Callable[[], T]) -> T:
             log.info("%s Starting over.", error)
         run.sleep(random.uniform(pause / 2, pause))
         pause = min(pause * 2, 30)
+
+
+def outcome_of(run: Run, work: Callable[[], T]) -> T | Exception:
+    """Do one table's work, and leave the shared connections ready for the next. Only a stop is raised."""
+    try:
+        with shared_connections(run) as shared, full_disk_named():
+            result = work()
+            shared.tidy()
+            return result
+    except Exception as error:
+        run.check()
+        return error
 
 
 def on_target(run: Run, target: Target, subject: str, work: Callable[[TargetSession], T]) -> T:

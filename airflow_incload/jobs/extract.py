@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from airflow_incload.core.batch import Batch, Chunks, Extraction, Header
+from airflow_incload.core.changelog import PipelineLogs
 from airflow_incload.core.cursor import Window
+from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.facts import Origin
 from airflow_incload.core.ports import Reader, Source, StreamStatus, Target, TargetSession
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log, new_id
 from airflow_incload.core.watermark import Checkpoint, Position, Start, Stream, choose_start, digest
+from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import checkpoints, without_target
 from airflow_incload.jobs.attempts import patiently
+from airflow_incload.jobs.feed import Feed, drop_abandoned, slot_key
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
+from airflow_incload.sources.sql.source import SqlSource
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,21 @@ class StreamConfig:
     name: str | None = None
     window: Window | None = None
     """Set for a backfill."""
+    logs: PipelineLogs | None = None
+    """Set for a table of a pipeline."""
+
+    @property
+    def default_slot(self) -> str:
+        return self.logs.slot if self.logs else self.stream.name
+
+    @property
+    def slot_key(self) -> Hashable:
+        """None unless it follows a change log."""
+        return None if self.window else slot_key(self.source, self.default_slot)
+
+    def leave_old_slots(self, run: Run, status: StreamStatus | None) -> None:
+        if status and not self.window:
+            drop_abandoned(run, self.source, status, self.logs.tables if self.logs else [self.slot_key])
 
     @cached_property
     def stream(self) -> Stream:
@@ -126,7 +146,7 @@ def begin(run: Run, opened: OpenStream, everything: bool = False) -> Batch:
         recognised=opened.recognised,
         dataset=reader.dataset or config.source.dataset(run.services),
     )
-    return Batch(header, extraction.chunks)
+    return Batch(header, extraction.chunks, deleted=extraction.deleted)
 
 
 def idempotency_key(run: Run, stream: Stream) -> str:
@@ -137,9 +157,12 @@ def log_hold(header: Header) -> None:
     position = header.reading.position
     if position.held and position.held_since:
         seconds = (header.reading.read_at - position.held_since).total_seconds()
+        what = (
+            "the log's position is held" if header.reading.by_log else f"the watermark is held at {position.watermark}"
+        )
         log.warning(
-            "%s: the watermark is held at %s, for %.0f s so far: %s. The rows that were read are loaded all the same.",
-            *(header.stream.source.label, position.watermark, seconds, position.held),
+            "%s: %s, for %.0f s so far: %s. The rows that were read are loaded all the same.",
+            *(header.stream.source.label, what, seconds, position.held),
         )
 
 
@@ -147,9 +170,38 @@ def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
     return patiently(run, config.stream.name, lambda: _extract(run, config, everything))
 
 
+def feed_of(run: Run, config: StreamConfig) -> Feed:
+    """For a stream that has its slot to itself."""
+    feed = Feed(run, source := cast("SqlSource", config.source), config.default_slot)
+    feed.add(config.stream.name, source)
+    return feed
+
+
+@contextmanager
+def _to_be_staged(run: Run, config: StreamConfig, everything: bool) -> Iterator[OpenStream]:
+    if everything or not config.slot_key:
+        with opened(run, config) as stream:
+            config.leave_old_slots(run, stream.status)
+            yield stream
+        return
+    if config.target is None:
+        raise ConfigError("LOG_BASED needs a target, which takes its deletes and keeps its position.")
+    feed, name = feed_of(run, config), config.stream.name
+    try:
+        with shared_connections(run), feed.opened(), opened(run, config) as stream:
+            config.leave_old_slots(run, stream.status)
+            feed.positions[name] = stream.start.position.log
+            feed.get_ready()
+            with feed.snapshot():
+                yield replace(stream, start=feed.hand_over(name, stream.reader, stream.start))
+    except Exception:
+        feed.settle()
+        raise
+
+
 def _extract(run: Run, config: StreamConfig, everything: bool) -> Staged:
     began, stream, staging = time.monotonic(), config.stream, Staging(run)
-    with opened(run, config) as stream_in:
+    with _to_be_staged(run, config, everything) as stream_in:
         batch, folder = begin(run, stream_in, everything), staging.new_folder()
         without_target.check_mask_key(batch.header, stream_in.checkpoint)
         chunks: Chunks = prefetched(batch.chunks)
@@ -160,7 +212,10 @@ def _extract(run: Run, config: StreamConfig, everything: bool) -> Staged:
             chunks = (chunk.filter(~deliveries.sort(chunk)[0]) for chunk in chunks)
         parts = staging.write(folder, chunks)
     header = replace(batch.header, source=config.source.declaration())
-    staged = staging.publish(folder, Manifest(header, parts, delivered=deliveries.record() if deliveries else None))
+    manifest = Manifest(header, parts, delivered=deliveries.record() if deliveries else None)
+    if gone := batch.deleted:
+        manifest = replace(manifest, deleted_keys=gone.schema, deleted=staging.write(folder, gone.chunks, "deleted"))
+    staged = staging.publish(folder, manifest)
     nulls = f", NULL cursors {header.reading.null_cursors:,}" if header.reading.null_cursors else ""
     log.info(
         "%s: %s: read %s%s in %.1f s",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -38,6 +38,29 @@ def groups_of(run: Run, targets: Sequence[Target]) -> list[Group]:
     grouped = {place for group in groups for place in group.members}
     groups += [Group((place,)) for place in range(len(targets)) if place not in grouped]
     return sorted(groups, key=lambda group: min(group.members))
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What one job must load together: a group, or all the groups that one slot's tables are in."""
+
+    groups: Sequence[Group]
+    is_logged: bool
+
+
+def by_log(groups: Sequence[Group], slots: Sequence[Hashable]) -> list[Unit]:
+    """``slots`` has each target's, or None."""
+    alone: list[Unit] = []
+    joined: dict[frozenset[Hashable], list[Group]] = {}
+    for group in groups:
+        if own := frozenset(filter(None, (slots[place] for place in group.members))):
+            met = [keys for keys in joined if keys & own]
+            members = [each for keys in met for each in joined.pop(keys)]
+            joined[own.union(*met)] = [*members, group]
+        else:
+            alone.append(Unit([group], False))
+    units = [*alone, *(Unit(members, True) for members in joined.values())]
+    return sorted(units, key=lambda unit: min(unit.groups[0].members))
 
 
 def _joined(run: Run, targets: dict[int, SqlTarget]) -> list[Group]:

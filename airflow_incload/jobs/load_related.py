@@ -12,16 +12,18 @@ from airflow_incload.core.batch import Header
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.results import LoadResult, ReconcileResult
 from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Start
 from airflow_incload.engines.survey import ForeignKey
 from airflow_incload.features.reconcile import compared_with
 from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream
-from airflow_incload.jobs.load import TableLoad, failure_recorded, finish
+from airflow_incload.jobs.table_load import TableLoad, failure_recorded, finish
+from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
 from airflow_incload.write import guards
 from airflow_incload.write.load import plan_load
-from airflow_incload.write.related import RelatedLoads
+from airflow_incload.write.related import RelatedLoads, lock_together
 
 
 def load_related(
@@ -44,23 +46,34 @@ def load_related(
     results, postponed = commit()
     while postponed:
         later, postponed = commit()
-        results = list(map(_added_up, results, later))
+        results = list(map(added_up, results, later))
     return [replace(result, seconds=time.monotonic() - began) for result in results]
 
 
-def _added_up(first: LoadResult, then: LoadResult) -> LoadResult:
+def added_up(first: LoadResult, then: LoadResult) -> LoadResult:
     more = {name: getattr(then.counts, name) for name in ("inserted", "updated", "deleted")}
     return replace(first, counts=first.counts.plus(**more), state=then.state)
+
+
+def remember(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> None:
+    """Read each database's catalog once, for all of these tables."""
+    names: dict[tuple[object, bool], tuple[SqlSource | SqlTarget, list[TableName]]] = {}
+    for end in (end for load in loads for end in (load.target, load.config.source)):
+        if isinstance(end, SqlSource | SqlTarget) and end.table:
+            key = (end.address, isinstance(end, SqlTarget))
+            names.setdefault(key, (end, []))[1].append(TableName.parse(end.table, end.schema))
+    for (_, writable), (end, tables) in names.items():
+        stack.enter_context(stack.enter_context(end.connect(run, writable=writable)).catalog.remembering(tables))
 
 
 def open_together(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> list[OpenStream]:
     """Ready to be read, unless none of them has anything to load."""
     streams = []
     for load in loads:
-        with _turn_of(run, load, loads), load.target.open(run) as session:
+        with turn_of(run, load, loads), load.target.open(run) as session:
             streams.append(stack.enter_context(load.opened(run, session)))
     for load, stream in zip(loads, streams, strict=True) if not all(each.idle for each in streams) else ():
-        with _turn_of(run, load, loads):
+        with turn_of(run, load, loads):
             load.get_ready(stream)
     return streams
 
@@ -78,16 +91,16 @@ def _attempt(
             stream.reader.wait_for_writers()
         related = RelatedLoads([session.table for session in sessions], keys)
         # The locks first, so that no table has a row that is newer than the snapshot.
-        related.lock([stream.reader.columns for stream in streams])
+        lock_together(related.tables, [stream.reader.columns for stream in streams])
         headers = []
         with ExitStack() as snapshots:
             for stream in streams:
                 snapshots.enter_context(stream.reader.snapshot())
             for load, table, stream in zip(loads, related.tables, streams, strict=True):
-                with _turn_of(run, load, loads):
+                with turn_of(run, load, loads):
                     headers.append((batch := load.begin(run, stream)).header)
                     related.add(*plan_load(table, batch, load.options, stream.reader))
-        results = related.commit(lambda place: _turn_of(run, loads[place], loads))
+        results = related.commit(lambda place: turn_of(run, loads[place], loads))
     targets = (replace(result, target=session.dataset) for result, session in zip(results, sessions, strict=True))
     return list(zip(headers, targets, strict=True)), related.postponed
 
@@ -112,22 +125,22 @@ def _repair(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey]) ->
         tables = [stack.enter_context(cast("SqlTarget", load.target).open(run)).table for load in loads]
         readers = [stack.enter_context(load.config.source.open(run)) for load in loads]
         related, results = RelatedLoads(tables, keys), []
-        related.lock([reader.columns for reader in readers])
+        lock_together(tables, [reader.columns for reader in readers])
         with ExitStack() as snapshots:
             for reader in readers:
                 snapshots.enter_context(reader.snapshot())
             for load, table, reader in zip(loads, tables, readers, strict=True):
-                with _turn_of(run, load, loads):
+                with turn_of(run, load, loads):
                     check = compared_with(table, load.config.stream, reader, load.options.max_delete_share)
                     guards.check_plan(check.ctx, check.plan)
                 related.add(check.ctx, check.plan)
                 results.append(check.repaired)
-        related.commit(lambda place: _turn_of(run, loads[place], loads))
+        related.commit(lambda place: turn_of(run, loads[place], loads))
     return results, related.postponed
 
 
 @contextmanager
-def _turn_of(run: Run, load: TableLoad, loads: Sequence[TableLoad]) -> Iterator[None]:
+def turn_of(run: Run, load: TableLoad, loads: Sequence[TableLoad]) -> Iterator[None]:
     try:
         with load.as_caller(run):
             yield

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from airflow_incload.core.errors import DifferenceError
-from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.results import ReconcileResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.jobs.attempts import patiently
@@ -11,7 +10,7 @@ from airflow_incload.jobs.extract import StreamConfig
 
 
 def reconcile(
-    run: Run, config: StreamConfig, repair: bool = False, max_delete_share: float = LoadOptions.max_delete_share
+    run: Run, config: StreamConfig, repair: bool = False, max_delete_share: float | None = None
 ) -> ReconcileResult:
     def attempt() -> ReconcileResult:
         assert config.target

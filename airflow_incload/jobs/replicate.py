@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import TypeVar
+from itertools import groupby
 
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.results import LoadResult
@@ -12,36 +12,36 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Identity
 from airflow_incload.engines.sharing import shared_connections
-from airflow_incload.jobs.attempts import full_disk_named
+from airflow_incload.jobs.attempts import outcome_of
 from airflow_incload.jobs.extract import OpenStream
-from airflow_incload.jobs.groups import Group, groups_of
-from airflow_incload.jobs.load import TableLoad, load_source
-from airflow_incload.jobs.load_related import load_related, open_together
+from airflow_incload.jobs.groups import Group, by_log, groups_of
+from airflow_incload.jobs.load import load_source
+from airflow_incload.jobs.load_log import load_by_log
+from airflow_incload.jobs.load_related import load_related, open_together, remember
+from airflow_incload.jobs.table_load import TableLoad
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
 
-T = TypeVar("T")
 _AT_ONCE = 200
 """Groups whose catalogs are read together, and that wait together for the source's open transactions."""
 
 
-def outcome_of(run: Run, work: Callable[[], T]) -> T | Exception:
-    """Do one table's work, and leave the shared connections ready for the next. Only a stop is raised."""
-    try:
-        with shared_connections(run) as shared, full_disk_named():
-            result = work()
-            shared.tidy()
-            return result
-    except Exception as error:
-        run.check()
-        return error
-
-
 def load_tables(run: Run, loads: Sequence[TableLoad]) -> Iterator[tuple[TableLoad, LoadResult | Exception]]:
     """Each table's result comes as soon as it has committed."""
-    with shared_connections(run) as shared, ExitStack() as opened:
+    with shared_connections(run):
         make_schemas(run, loads)
-        groups = groups_of(run, [load.target for load in loads])
+        units = by_log(groups_of(run, [load.target for load in loads]), [load.config.slot_key for load in loads])
+        for is_logged, some in groupby(units, lambda unit: unit.is_logged):
+            if is_logged:
+                yield from (each for unit in some for each in load_by_log(run, loads, unit.groups))
+            else:
+                yield from _load_groups(run, loads, [group for unit in some for group in unit.groups])
+
+
+def _load_groups(
+    run: Run, loads: Sequence[TableLoad], groups: Sequence[Group]
+) -> Iterator[tuple[TableLoad, LoadResult | Exception]]:
+    with shared_connections(run) as shared, ExitStack() as opened:
         ready: dict[int, OpenStream | None] = {}
         closings = shared.closings
         for number, group in enumerate(groups):
@@ -92,7 +92,7 @@ def _get_ready(
         done = 0
         try:
             with run.giving_way(), ExitStack() as remembered:  # a locked table can wait in its own turn
-                _remember(run, [loads[place] for group in groups for place in group.members], remembered)
+                remember(run, [loads[place] for group in groups for place in group.members], remembered)
                 for group in groups:
                     ready |= _opened(run, loads, group, opened)
                     done += 1
@@ -121,16 +121,6 @@ def _independent(loads: Sequence[TableLoad], groups: Sequence[Group]) -> Sequenc
 def _table(identity: Identity) -> tuple[str, str]:
     """Without its schema, which may be left to the search path."""
     return identity.database, identity.place.removeprefix(f"{identity.database}/").rpartition(".")[2].lower()
-
-
-def _remember(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> None:
-    names: dict[tuple[object, bool], tuple[SqlSource | SqlTarget, list[TableName]]] = {}
-    for end in (end for load in loads for end in (load.target, load.config.source)):
-        if isinstance(end, SqlSource | SqlTarget) and end.table:
-            key = (end.address, isinstance(end, SqlTarget))
-            names.setdefault(key, (end, []))[1].append(TableName.parse(end.table, end.schema))
-    for (_, writable), (end, tables) in names.items():
-        stack.enter_context(stack.enter_context(end.connect(run, writable=writable)).catalog.remembering(tables))
 
 
 def _opened(run: Run, loads: Sequence[TableLoad], group: Group, stack: ExitStack) -> dict[int, OpenStream | None]:

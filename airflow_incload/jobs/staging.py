@@ -15,12 +15,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_incload.core import stored
-from airflow_incload.core.batch import Batch, Chunks, Header, Shard
+from airflow_incload.core.batch import Batch, Chunks, DeletedKeys, Header, Shard
 from airflow_incload.core.chunks import split
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.facts import Delivered
 from airflow_incload.core.run import Run, log, new_id
+from airflow_incload.core.schema import Schema
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -47,6 +48,9 @@ class Manifest:
     """The ranges of a plan, or the one that a shard has read."""
     delivered: Delivered | None = None
     """For a stream with no target, what its Variable is to remember of these rows."""
+    deleted_keys: Schema | None = None
+    deleted: tuple[Part, ...] = ()
+    """The keys of the rows that a change log has shown to be gone."""
 
     @property
     def rows(self) -> int:
@@ -93,8 +97,8 @@ class Staging:
         with self._io(folder), ExitStack() as files:
             yield PartWriter(self.root, f"{folder}/{name}", files)
 
-    def write(self, folder: str, chunks: Chunks) -> tuple[Part, ...]:
-        with self.writer(folder) as writer:
+    def write(self, folder: str, chunks: Chunks, name: str = "part") -> tuple[Part, ...]:
+        with self.writer(folder, name) as writer:
             for chunk in chunks:
                 writer.add(chunk)
                 self.run.advance(chunk.num_rows)
@@ -120,7 +124,8 @@ class Staging:
     def batch(self, manifest: Manifest) -> Batch:
         """For a load, which looks at the rows that were set aside once more."""
         chunks = chain(self.chunks(manifest.parts), self.chunks(manifest.set_aside))
-        return Batch(manifest.header, chunks, sum(part.rows for part in manifest.set_aside))
+        deleted = DeletedKeys(manifest.deleted_keys, self.chunks(manifest.deleted)) if manifest.deleted_keys else None
+        return Batch(manifest.header, chunks, sum(part.rows for part in manifest.set_aside), deleted)
 
     def sweep(self) -> None:
         """Remove old days. Nothing else in the folder is ours to touch."""

@@ -34,7 +34,7 @@ def transformed(run: Run, batch: Batch, transform: Transform) -> Batch:
     for chunk in batch.chunks:
         results.add(chunk)
         run.advance(chunk.num_rows)
-    return Batch(results.header(), split(results.records))
+    return Batch(results.header(), split(results.records), deleted=batch.deleted)
 
 
 def transform_staged(run: Run, manifest: Manifest, transform: Transform) -> Staged:

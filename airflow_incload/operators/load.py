@@ -29,7 +29,8 @@ class BaseLoadOperator(JobOperator):
         ``Replace()`` or ``History()``.
     :param on_schema_change: ``"evolve"`` adds and widens columns. ``"fail"`` refuses any change.
     :param deletes: ``"hard"`` removes the rows that are gone from the source, and ``"soft"`` marks them.
-    :param max_delete_share: Refuse to delete more than this share of the table at once.
+    :param max_delete_share: Refuse to delete more than this share of the table at once. By default that is a half,
+        and there is no limit for the deletes that a change log shows.
     :param max_rejects: How many rows, or what share, may be set aside in the ledger before the load fails.
     :param pre_sql: Statements to run on the target in the load's transaction, before it looks at the table.
     :param post_sql: Likewise, after its last write.
@@ -42,7 +43,7 @@ class BaseLoadOperator(JobOperator):
         mode: Mode | None = None,
         on_schema_change: OnSchemaChange = "evolve",
         deletes: Deletes | None = None,
-        max_delete_share: float = LoadOptions.max_delete_share,
+        max_delete_share: float | None = None,
         max_rejects: int | float = 0,
         pre_sql: str | Sequence[str] = (),
         post_sql: str | Sequence[str] = (),
@@ -97,7 +98,7 @@ class LoadOperator(BaseLoadOperator):
         mode: Mode | None = None,
         on_schema_change: OnSchemaChange = "evolve",
         deletes: Deletes | None = None,
-        max_delete_share: float = LoadOptions.max_delete_share,
+        max_delete_share: float | None = None,
         max_rejects: int | float = 0,
         pre_sql: str | Sequence[str] = (),
         post_sql: str | Sequence[str] = (),
@@ -140,7 +141,7 @@ class UpsertLoadOperator(LoadOperator):
         ignore_case: bool = False,
         on_schema_change: OnSchemaChange = "evolve",
         deletes: Deletes | None = None,
-        max_delete_share: float = LoadOptions.max_delete_share,
+        max_delete_share: float | None = None,
         max_rejects: int | float = 0,
         pre_sql: str | Sequence[str] = (),
         post_sql: str | Sequence[str] = (),
@@ -182,7 +183,7 @@ class IncrementalLoadOperator(BaseLoadOperator, FlowOperator):
         mode: Mode | None = None,
         on_schema_change: OnSchemaChange = "evolve",
         deletes: Deletes | None = None,
-        max_delete_share: float = LoadOptions.max_delete_share,
+        max_delete_share: float | None = None,
         max_rejects: int | float = 0,
         pre_sql: str | Sequence[str] = (),
         post_sql: str | Sequence[str] = (),

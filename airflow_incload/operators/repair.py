@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.run import Run
 from airflow_incload.jobs import repair
@@ -22,7 +21,7 @@ class ReconcileOperator(StreamOperator):
     """Compare a target with its source, and fail if rows are missing, extra or different.
 
     :param repair: Fix the differences, and succeed.
-    :param max_delete_share: A repair refuses to delete more than this share of the table.
+    :param max_delete_share: A repair refuses to delete more than this share of the table, by default a half.
     """
 
     def __init__(
@@ -32,7 +31,7 @@ class ReconcileOperator(StreamOperator):
         target: Target,
         stream: str | None = None,
         repair: bool = False,
-        max_delete_share: float = LoadOptions.max_delete_share,
+        max_delete_share: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(source=source, target=target, stream=stream, **kwargs)

@@ -147,6 +147,7 @@ class ReplicateOperator(PipelineOperator):
     :param target: Likewise, as in ``{"conn_id": "warehouse", "schema": "raw"}``.
     :param tables: Names, patterns such as ``"*"``, and dicts with the keys of a table.
     :param defaults: Keys for every table that they suit, as in ``{"cursor": "updated_at"}``.
+    :param replication_method: For the tables that set none. ``"LOG_BASED"`` follows the source's change log.
     :param exclude_tables: Names or patterns that the patterns in ``tables`` leave out.
     :param mode: The mode of the tables that set none, as a ``Mode`` or by its name.
     :param mask_key: The secret behind ``mask: hash``.
@@ -163,6 +164,7 @@ class ReplicateOperator(PipelineOperator):
         tables: str | Sequence[str | Mapping[str, Any]],
         defaults: Mapping[str, Any] | None = None,
         exclude_tables: str | Sequence[str] = (),
+        replication_method: str | None = None,
         mode: Mode | str = "upsert",
         mask_key: str | None = None,
         mask_conn_id: str | None = None,
@@ -178,11 +180,16 @@ class ReplicateOperator(PipelineOperator):
             "source": source,
             "target": target,
             "tables": [tables] if isinstance(tables, str) else tables,
-            "defaults": defaults or {},
+            "defaults": {
+                **({"replication_method": replication_method} if replication_method else {}),
+                **(defaults or {}),
+            },
             "exclude_tables": exclude_tables,
             "mode": mode,
             "mask_key": mask_key,
             "mask_conn_id": mask_conn_id,
             "max_tasks": max_tasks,
         }
-        super().__init__(pipeline=plan_pipeline(parse_data(choices, error), error), backfill=backfill, **kwargs)
+        pipeline = plan_pipeline(parse_data(choices, error), error)
+        super().__init__(pipeline=pipeline, backfill=backfill, **kwargs)
+        pipeline.file.name = f"{self.dag_id}.{self.task_id}"  # it names the slot, and a task's id is not unique

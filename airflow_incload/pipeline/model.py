@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
-from airflow_incload.core.modes import Deletes, LoadOptions, Mode, OnSchemaChange
+from airflow_incload.core.modes import Deletes, Mode, OnSchemaChange
 from airflow_incload.core.naming import Naming
 from airflow_incload.core.partition import Action, Level
 
@@ -112,7 +112,7 @@ class MetadataBlock(Block):
 class TableOptions(Block):
     """The keys that suit many tables."""
 
-    replication_method: Annotated[Literal["incremental", "full_table"], AnyCase] | None = None
+    replication_method: Annotated[Literal["incremental", "full_table", "log_based"], AnyCase] | None = None
     replication_key: str | None = _also("replication_key", "cursor")
     """The cursor."""
     replication_value: str | None = _also("replication_value", "initial_value")
@@ -149,7 +149,7 @@ class TableOptions(Block):
     level: Annotated[Level, AnyCase] | None = None
     max_rejects: int | float = 0
     deletes: Annotated[Deletes, AnyCase] | None = None
-    max_delete_share: float = LoadOptions.max_delete_share
+    max_delete_share: float | None = None
     on_schema_change: Annotated[OnSchemaChange, AnyCase] = "evolve"
     track_changes: bool = False
     show_rows: bool = False

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from airflow_incload.core import modes
+from airflow_incload.core.changelog import PipelineLogs
 from airflow_incload.core.cursor import parse_duration
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import LoadOptions, Mode
@@ -27,6 +28,7 @@ from airflow_incload.pipeline.parse import parse
 from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
 
 T = TypeVar("T")
+OF_THE_CURSOR = ("replication_key", "replication_value", "lookback", "cursor_timezone")
 _FLAGS = ("ignore_case", "keep_duplicates", "allow_empty", "discard_edits")
 _MODES: dict[str, type[Mode]] = {
     mode.name: mode
@@ -46,6 +48,8 @@ class TablePlan:
     options: LoadOptions
     notes: tuple[str, ...] = ()
     """Where the defaults did not suit the table, and what is done in their place."""
+    logs: PipelineLogs | None = None
+    """Set once all of the pipeline's tables are known."""
 
     @property
     def block(self) -> TableBlock:
@@ -159,7 +163,27 @@ def plan_table(name: str, file: PipelineFile, entry: TableBlock, layers: Layered
     method = table.load_method or file.load_method
     suited = _without_unsuitable(layers, method)
     options = LoadOptions(mode=_mode(suited, method), **suited.model_dump(include=choices))
+    if table.replication_method == "log_based":
+        layers = _for_the_log(layers, options, _is_table(file, entry))
     return TablePlan(name, entry, layers, _source(file, layers), _target(file.target, table), options)
+
+
+def _for_the_log(layers: Layered, options: LoadOptions, is_table: bool) -> Layered:
+    """An inherited LOG_BASED applies to the tables that it suits, and that have no cursor of their own."""
+    is_own = "replication_method" in layers.own
+    try:
+        options.following_a_log()
+        if not is_table or layers.block.shards > 1 or "$lastrun" in (layers.block.where or "").lower():
+            raise ConfigError("LOG_BASED follows one table of a database, and takes no query, shards or $LastRun.")
+    except ConfigError:
+        if is_own:
+            raise
+        return layers.without("replication_method")
+    return (
+        layers.without(*OF_THE_CURSOR)
+        if is_own or "replication_key" not in layers.own
+        else layers.without("replication_method")
+    )
 
 
 def _without_unsuitable(layers: Layered, method: str | Mode) -> TableBlock:
@@ -209,12 +233,7 @@ def _source(file: PipelineFile, layers: Layered) -> Source:
         return _http_source(given[0], {**given[1], **block, "http": None})
     if "path" in block:
         return _make_source("file", "a file source", block)
-    if (
-        table.replication_method == "incremental"
-        and not table.replication_key
-        and "$lastrun" not in f"{table.where}{table.query}".lower()
-    ):
-        raise ConfigError("INCREMENTAL needs a replication_key.")
+    block |= _set(replication_method=table.replication_method if table.replication_method != "full_table" else None)
     return _make_source("sql", "a SQL source", {"table": None if table.query else table.name, **block})
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+from airflow_incload.core.changelog import PipelineLogs
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.naming import snake_case
 from airflow_incload.core.run import Run
@@ -13,14 +15,14 @@ from airflow_incload.core.schema import Schema, TableName
 from airflow_incload.engines.connection import OWN_PREFIX
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import survey
+from airflow_incload.jobs.feed import slot_key
 from airflow_incload.pipeline.document import did_you_mean
 from airflow_incload.pipeline.layers import Layered, is_pattern, layered, matches, ruled_columns
 from airflow_incload.pipeline.model import MatchedTable, TableBlock, TableOptions
-from airflow_incload.pipeline.plan import Pipeline, TablePlan, check_apart, plan_table
+from airflow_incload.pipeline.plan import OF_THE_CURSOR, Pipeline, TablePlan, check_apart, plan_table
 from airflow_incload.sources.sql.source import SqlSource
 
 Render = Callable[[TablePlan], TablePlan]
-_OF_THE_CURSOR = ("replication_key", "replication_value", "replication_method", "lookback", "cursor_timezone")
 _OF_THE_KEY = ("deletes", "ignore_case", "keep_duplicates")
 _CHOICES = {"load_method", "partition", "level", "replication_key", *_OF_THE_KEY}
 """An entry that sets one of these has chosen how its table is loaded."""
@@ -60,7 +62,9 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
             pass
     _check_inherited_rules(plans, described)
     suited = (_suited(run, pipeline, plan, described[plan.name], render) for plan in chosen)
-    return Resolution(list(suited), found.warnings if found else [])
+    slot = pipeline.file.name
+    logs = PipelineLogs(slot, Counter(filter(None, (slot_key(plan.source, slot) for plan in plans))))
+    return Resolution([replace(plan, logs=logs) for plan in suited], found.warnings if found else [])
 
 
 class _Expansion:
@@ -185,6 +189,7 @@ def _suited(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None
         return plan
     layers, notes = plan.layers, []
     block, own = layers.block, layers.own
+    of_the_cursor = [*OF_THE_CURSOR, *["replication_method"] * (block.replication_method == "incremental")]
     if block.keys and "keys" not in own:
         suits = not schema.key and all(_column(block, schema, name) for name in block.keys)
         layers = layers if suits else layers.without("keys")
@@ -194,7 +199,7 @@ def _suited(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None
         if name := _column(block, schema, cursor):
             layers = layers.without(replication_key=name)
         else:
-            layers = layers.without(*_OF_THE_CURSOR)
+            layers = layers.without(*of_the_cursor)
             notes.append(f"it has no column {cursor}, so it is read in full")
     is_lost = _has_nothing_to_go_by(run, plan, layers, schema)
     if is_lost and plan.options.mode.needs_keys and (keys := survey.unique_key(run, plan.source, schema)):
@@ -202,7 +207,7 @@ def _suited(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None
         notes.append(f"it has no primary key, so its rows are matched by {', '.join(keys)}, which is unique")
     elif is_lost:
         why = "it has no primary key" if plan.options.mode.needs_keys else "it has no cursor"
-        layers = layers.without(*_OF_THE_CURSOR, *_OF_THE_KEY, load_method="replace")
+        layers = layers.without(*of_the_cursor, *_OF_THE_KEY, load_method="replace")
         notes = [f"{why}, so it is read in full and replaced, with any duplicates"]
     if layers.block == block:
         return plan

@@ -13,10 +13,11 @@ from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import survey
-from airflow_incload.jobs.groups import groups_of
-from airflow_incload.jobs.load import TableLoad
+from airflow_incload.jobs.attempts import outcome_of
+from airflow_incload.jobs.groups import by_log, groups_of
 from airflow_incload.jobs.load_related import repair_related
-from airflow_incload.jobs.replicate import load_tables, outcome_of
+from airflow_incload.jobs.replicate import load_tables
+from airflow_incload.jobs.table_load import TableLoad
 from airflow_incload.pipeline import steps
 from airflow_incload.pipeline.plan import TablePlan
 from airflow_incload.pipeline.steps import Outcome
@@ -110,8 +111,9 @@ def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None
 def share_out(run: Run, plans: Sequence[TablePlan], most: int) -> list[list[str]]:
     """The names of the tables for each of at most so many tasks: large ones apart, and small ones together."""
     units: dict[object, list[TablePlan]] = {}
-    for group in groups_of(run, [plan.target for plan in plans]):
-        members = [plans[place] for place in group.members]
+    slots = [steps.flow(plan).slot_key for plan in plans]
+    for joined in by_log(groups_of(run, [plan.target for plan in plans]), slots):
+        members = [plans[place] for group in joined.groups for place in group.members]
         units.setdefault(members[0].target.turn(run.services), []).extend(members)
     sizes = survey.sizes(run, [plan.source for plan in plans])
 

@@ -14,8 +14,9 @@ from airflow_incload.core.stored import tag
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.jobs import maintain, probe, repair
 from airflow_incload.jobs.extract import StreamConfig
-from airflow_incload.jobs.load import TableLoad
+from airflow_incload.jobs.feed import lag_of
 from airflow_incload.jobs.reconcile import reconcile
+from airflow_incload.jobs.table_load import TableLoad
 from airflow_incload.pipeline.functions import imported
 from airflow_incload.pipeline.plan import TablePlan
 from airflow_incload.sources.files.source import FileSource
@@ -30,14 +31,14 @@ class Outcome(NamedTuple):
 Outcomes = Iterator[Outcome]
 
 
-def _flow(plan: TablePlan, window: Window | None = None) -> StreamConfig:
-    return StreamConfig(plan.source, plan.target, plan.block.stream, window)
+def flow(plan: TablePlan, window: Window | None = None) -> StreamConfig:
+    return StreamConfig(plan.source, plan.target, plan.block.stream, window, plan.logs)
 
 
 def table_load(plan: TablePlan, window: Window | None = None) -> TableLoad:
     """Under the name that its task has where each table has its own, so that either can take over from the other."""
     transform = imported(given, "transform") if isinstance(given := plan.block.transform, str) else given
-    return TableLoad(_flow(plan, window), plan.options, transform, plan.name, f"{plan.group}.load")
+    return TableLoad(flow(plan, window), plan.options, transform, plan.name, f"{plan.group}.load")
 
 
 def why_no_backfill(source: Source, reads_everything: bool) -> str | None:
@@ -58,13 +59,13 @@ def after_load(run: Run, plan: TablePlan) -> Outcomes:
 
 
 def dry_run(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
-    found = probe.preview(run, _flow(plan, window), plan.options)
+    found = probe.preview(run, flow(plan, window), plan.options)
     lines = [*plan.notes, *filter(None, [found.note]), *(found.schema_changes or ["no schema change"])]
     yield Outcome("\n  ".join([f"{plan.name}: would read {found.range}", *lines]), asdict(found))
 
 
 def status(run: Run, plan: TablePlan) -> Outcomes:
-    stream = _flow(plan).stream
+    stream = flow(plan).stream
     found = probe.status(run, plan.target, stream)
     state, intact = found.state, found.loss is None
     if state is None:
@@ -76,12 +77,17 @@ def status(run: Run, plan: TablePlan) -> Outcomes:
         else ""
     )
     lost = "" if intact else ", but the table has lost rows, which the next run reads again"
-    text = f"{plan.name}: {state.mode}, {_position(state)}, last loaded {state.read_at:%Y-%m-%d %H:%M:%SZ}{held}{lost}"
-    yield Outcome(text, _fields(state) | {"read_at": state.read_at.isoformat(), "intact": intact})
+    position, fields = _position(state), {**_fields(state), "read_at": state.read_at.isoformat(), "intact": intact}
+    if log := state.position.log:
+        lag = lag_of(run, plan.source, log)
+        position = f"at {log.at} in the log, {f'{lag} behind' if lag else 'whose server cannot be asked for the lag'}"
+        fields |= {"log_position": log.at, **(lag.as_json() if lag else {})}
+    text = f"{plan.name}: {state.mode}, {position}, last loaded {state.read_at:%Y-%m-%d %H:%M:%SZ}{held}{lost}"
+    yield Outcome(text, fields)
 
 
 def check(run: Run, plan: TablePlan, repair: bool) -> Outcomes:
-    yield checked(reconcile(run, _flow(plan), repair, plan.options.max_delete_share))
+    yield checked(reconcile(run, flow(plan), repair, plan.options.max_delete_share))
 
 
 def checked(result: ReconcileResult) -> Outcome:
@@ -89,13 +95,13 @@ def checked(result: ReconcileResult) -> Outcome:
 
 
 def reset(run: Run, plan: TablePlan, to: str | None) -> Outcomes:
-    state = maintain.reset(run, plan.target, _flow(plan).stream, to, by="incload reset")
+    state = maintain.reset(run, plan.target, flow(plan).stream, to, by="incload reset")
     start = "the beginning" if to is None else state.position.watermark
     yield Outcome(f"{plan.name}: the next run reads from {start}", _fields(state))
 
 
 def replay(run: Run, plan: TablePlan) -> Outcomes:
-    results = repair.replay_rejects(run, plan.target, _flow(plan).stream)
+    results = repair.replay_rejects(run, plan.target, flow(plan).stream)
     text = "\n".join(map(str, results)) or f"{plan.name}: no rejected rows"
     yield Outcome(text, {"loads": [result.as_json() for result in results]})
 

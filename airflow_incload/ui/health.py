@@ -85,7 +85,9 @@ class Report:
 
     @property
     def lag(self) -> timedelta | None:
-        return lag(self.position.watermark) if self.position else None
+        if (position := self.position) is None:
+            return None
+        return lag(position.log.time if position.log else position.watermark)
 
     @property
     def loaded_at(self) -> datetime | None:

@@ -57,6 +57,7 @@ def record(writer: TableWriter) -> LoadResult:
     counts = counts.plus(read=-confirmed, unchanged=-confirmed)
     notes = (*filter(None, [ctx.header.start.note, ctx.conflict.note]), *plan.notes, *ctx.layout.changes)
     result = LoadResult(ctx.name, ctx.header.reading.range, counts, state, 0, load_id, notes, before)
+    result = replace(result, lag=ctx.header.reading.lag)
 
     entries = (plan.staging.rejects.any, plan.edits, plan.dropped_edits, plan.partition, plan.lost_partitions)
     is_news = counts.changed or any(entries) or others or ctx.header.start.note or writer.altered

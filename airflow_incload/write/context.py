@@ -145,6 +145,11 @@ class Context:
             [self.header.reading.read_at, *(state.read_at for state in self.states.values() if self.conflict.stale)]
         )
 
+    @property
+    def max_delete_share(self) -> float:
+        given = self.options.max_delete_share
+        return given if given is not None else 1 if self.header.reading.unbroken else 0.5
+
     @cached_property
     def edits(self) -> list[SavedEdit]:
         return saved_edits(self.ledger)

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import Extraction, Reading
+from airflow_incload.core.batch import DeletedKeys, Extraction, Reading
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.layout import Layout
 from airflow_incload.core.ports import Reader
-from airflow_incload.core.schema import Column
+from airflow_incload.core.schema import Column, Schema
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Table, bind
@@ -21,12 +21,42 @@ from airflow_incload.write.plan import Deletes, Plan
 from airflow_incload.write.stager import Stager
 
 
+def _key_names(ctx: Context) -> list[str]:
+    """As they were before any transform."""
+    return [ctx.header.reading.renamed.get(name, name) for name in ctx.layout.source_names(ctx.layout.keys)]
+
+
+def names_rows(ctx: Context, deleted: DeletedKeys) -> bool:
+    """Whether a log tells rows by the keys that the load does."""
+    return {*deleted.schema.names} == {*_key_names(ctx)}
+
+
+def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Table) -> Plan:
+    """It reads no other key, of the source or of the table."""
+    names = _key_names(ctx)
+    chunks = Spool(chunk.select(names) for chunk in deleted.chunks)
+    if not chunks.rows:
+        return replace(plan, deletes=Deletes(0))
+    gone = stage_keys(ctx, DeletedKeys(Schema(tuple(deleted.schema.get(name, "") for name in names)), chunks))
+    if ctx.layout.caseless_keys:  # a key that has changed its case is still the same row here
+        keys = replace(ctx.compare, layout=ctx.layout.only(ctx.layout.keys))
+        gone = keys.derive(sa.select(*keys.values(gone)).where(~keys.has_key(staged, gone))).table
+    ours = [ctx.is_ours, *([ctx.compare.stored(plan.ended_at.name).is_(None)] if plan.ended_at else [])]
+    deletes = deleting(ctx, *ours, ctx.compare.has_key(gone, ctx.table))
+    if deletes.count and ctx.max_delete_share < 1:
+        deletes = replace(deletes, among=ctx.db.sql.scalar(statements.count(ctx.table, *ours)))
+    return _removing(ctx, plan, deletes)
+
+
+def _removing(ctx: Context, plan: Plan, deletes: Deletes) -> Plan:
+    orphans = Edits.of(ctx).of_rows(*deletes.condition) if ctx.edits and not plan.ended_at else ()
+    return replace(plan, deletes=deletes, dropped_edits=orphans)
+
+
 def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
     """Under the lock, the source's keys are newer than any row in the table or the batch."""
     ctx.db.run.doing("reading the source's keys")
-    renamed = ctx.header.reading.renamed
-    names = [renamed.get(name, name) for name in ctx.layout.source_names(ctx.layout.keys)]
-    keys = source.read_keys(names)
+    keys = source.read_keys(names := _key_names(ctx))
     if _masks(keys.reading, names) != _masks(ctx.header.reading, names):
         raise ConfigError(
             f"{ctx.name}: the source masks the keys otherwise than when this batch was read, so deletes would not find "
@@ -48,7 +78,7 @@ def _masks(reading: Reading, names: Sequence[str]) -> dict[str | None, tuple[str
     return {each.name: (each.mask, rules.key) for each in rules.columns.values() if each.mask and each.name in names}
 
 
-def stage_keys(ctx: Context, keys: Extraction) -> Table:
+def stage_keys(ctx: Context, keys: Extraction | DeletedKeys) -> Table:
     pairs = list(zip(keys.schema.columns, map(ctx.layout.column, ctx.layout.keys), strict=True))
     table, _ = Stager(ctx.db, Layout(pairs=pairs)).scratch(keys.chunks)
     ctx.db.catalog.add_index(table, ctx.layout.keys)
@@ -85,9 +115,7 @@ def without_keys_missing_from(
     db.catalog.add_index(gone.table, layout.keys)
     deletes = deleting(ctx, *ours, compare.has_key(gone.table, ctx.table))
     among = db.sql.scalar(statements.count(ctx.table, *ours)) - (candidates.count - gone.count)
-    deletes = replace(deletes, among=among, source_is_empty=source_is_empty)
-    orphans = Edits.of(ctx).of_rows(*deletes.condition) if ctx.edits and not plan.ended_at else ()
-    return replace(plan, deletes=deletes, dropped_edits=orphans)
+    return _removing(ctx, plan, replace(deletes, among=among, source_is_empty=source_is_empty))
 
 
 def _filtered_by(ctx: Context, source: Reader) -> Sequence[str]:

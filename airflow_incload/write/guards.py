@@ -127,7 +127,7 @@ def check_plan(ctx: Context, plan: Plan) -> None:
 
 
 def _check_delete_share(ctx: Context, plan: Plan) -> None:
-    deletes, share = plan.deletes, ctx.options.max_delete_share
+    deletes, share = plan.deletes, ctx.max_delete_share
     if not (deletes and deletes.count and deletes.among) or share >= 1:
         return
     if deletes.source_is_empty or deletes.count > share * deletes.among:

@@ -13,15 +13,11 @@ def is_settled(target: TargetTable, status: StreamStatus, options: LoadOptions) 
     state, mode, destination = status.state, options.mode, status.destination
     if state is None or status.loss or status.others or destination.rejects or destination.wants_boundary:
         return False
-    if (
-        options.deletes
-        or options.pre_sql
-        or options.post_sql
-        or mode.reads_everything
-        or isinstance(mode, IntoPartition)
-    ):
+    if options.pre_sql or options.post_sql or mode.reads_everything or isinstance(mode, IntoPartition):
         return False
-    asked = (mode.label, mode_fields(mode), None, target.exclusive, tuple(target.keys) or state.keys)
+    if options.deletes and not state.position.log:  # only a comparison of the keys shows them
+        return False
+    asked = (mode.label, mode_fields(mode), options.deletes, target.exclusive, tuple(target.keys) or state.keys)
     own = [LOAD_NUMBER] * target.track_changes + [LOADED_AT] * target.loaded_at
     needed = {name.lower() for name in (*state.columns, *own)}
     has_columns = needed <= {name.lower() for name in destination.columns}

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+import sqlalchemy as sa
+
 from airflow_incload.core.batch import Batch
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import History, LoadOptions, Replace, Upsert
@@ -15,7 +17,7 @@ from airflow_incload.engines import statements
 from airflow_incload.write import guards
 from airflow_incload.write.commit import commit, run_statements
 from airflow_incload.write.context import Context, TargetTable, read
-from airflow_incload.write.deletes import with_deletes
+from airflow_incload.write.deletes import names_rows, with_deleted_keys, with_deletes
 from airflow_incload.write.modes.append import append, append_higher, append_new
 from airflow_incload.write.modes.history import history
 from airflow_incload.write.modes.partition import into_partition
@@ -56,10 +58,17 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
         ctx = replace(ctx, options=(options := replace(options, mode=Replace(allow_empty=True), deletes=None)))
     guards.check_request(ctx)
     plan = stage(ctx, batch)
-    ctx = with_predecessors(ctx, plan.rows)
+    is_outdated = bool(batch.header.reading.by_log and options.deletes and ctx.conflict.stale)
+    if is_outdated:  # the later read had all of its changes
+        plan = plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "older")
+    ctx, staged = with_predecessors(ctx, plan.rows), plan.rows.table
     if ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
         plan = MODES[options.mode.name](ctx, plan)
-    if options.deletes and source and ctx.layout.pairs and (ctx.existing or ctx.conflict.stale):
+    if is_outdated:
+        return ctx, plan
+    if options.deletes and batch.deleted and ctx.existing and names_rows(ctx, batch.deleted):
+        plan = with_deleted_keys(ctx, plan, batch.deleted, staged)
+    elif options.deletes and source and ctx.layout.pairs and (ctx.existing or ctx.conflict.stale):
         plan = with_deletes(ctx, plan, source)
     elif isinstance(options.mode, Upsert | History):
         plan = without_old_spellings(ctx, plan)

@@ -21,22 +21,25 @@ from airflow_incload.write.swaps import parked_deletes
 from airflow_incload.write.writer import TableWriter
 
 
+def lock_together(tables: Sequence[TargetTable], incoming: Sequence[Sequence[Column] | None]) -> None:
+    """``incoming`` has the source's columns for each table, or None where only its ledger is written."""
+    for table, columns in zip(tables, incoming, strict=True):
+        if columns is not None:
+            table.admit(columns)
+    first, *others = sorted(tables, key=lambda table: str(table.name))
+    first.lock()
+    for table in others:
+        table.lock_too()
+
+
 class RelatedLoads:
-    """The tables come parents first, and share one connection."""
+    """The tables come parents first, and share one connection. Lock them together first."""
 
     def __init__(self, tables: Sequence[TargetTable], keys: Sequence[ForeignKey]) -> None:
         self.tables, self.keys, self.db = tables, keys, tables[0].ledger.db
         self.writers: list[TableWriter] = []
         self.postponed = 0
         """How many deletes must wait for another commit."""
-
-    def lock(self, incoming: Sequence[Sequence[Column]]) -> None:
-        for table, columns in zip(self.tables, incoming, strict=True):
-            table.admit(columns)
-        first, *others = sorted(self.tables, key=lambda table: str(table.name))
-        first.lock()
-        for table in others:
-            table.lock_too()
 
     def add(self, ctx: Context, plan: Plan) -> None:
         """For the next table."""

@@ -102,7 +102,8 @@ def has_moved(before: StreamState, after: StreamState, *, for_log: bool = False)
     """Whether the state is worth a commit or, with ``for_log``, worth a log entry too."""
     ignored = (*_INCIDENTAL, *(_BOOKKEEPING if for_log else ()))
     after = replace(after, **{name: getattr(before, name) for name in ignored})
-    position = replace(after.position, watched=before.position.watched) if for_log else after.position
+    was, now = before.position, after.position
+    position = replace(now, watched=was.watched, log=was.log if was.log and now.log else now.log) if for_log else now
     return replace(after, position=position) != before
 
 

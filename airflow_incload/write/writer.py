@@ -164,6 +164,8 @@ class TableWriter:
         left, self.to_delete = self.to_delete, 0
         if deletes := self.plan.deletes:
             self.plan = replace(self.plan, deletes=replace(deletes, count=deletes.count - left))
+        if left and self.ctx.header.reading.by_log:  # or the next read would not see them again
+            self.plan = replace(self.plan, holds_position=True)
         return left
 
     def finish_deletes(self) -> None:

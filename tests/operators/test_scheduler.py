@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -44,7 +45,15 @@ def database(postgres_server, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def world(postgres_server, tmp_path_factory, database):
+def logged(logged_server, postgres_server):
+    """A source whose log is on, and an empty warehouse."""
+    source, copy = Db("postgres", None, logged_server("postgres")), Db("postgres", None, postgres_server)
+    yield source, copy
+    source.drop(), copy.drop()
+
+
+@pytest.fixture(scope="module")
+def world(postgres_server, tmp_path_factory, database, logged):
     folder = tmp_path_factory.mktemp("world")
     shop, warehouse = Db("postgres", folder, postgres_server), Db("sqlite", folder)
     shop.sql("create table orders (id bigint primary key, status text, updated_at timestamp)")
@@ -53,6 +62,8 @@ def world(postgres_server, tmp_path_factory, database):
         "ALL_TO": database[1].url,
         "AIRFLOW_CONN_SHOP": shop.url.replace("postgresql:", "postgres:"),
         "AIRFLOW_CONN_WAREHOUSE": f"sqlite://{warehouse.path}",
+        "AIRFLOW_CONN_LOGGED": logged[0].url.replace("postgresql:", "postgres:"),
+        "AIRFLOW_CONN_COPY": logged[1].url.replace("postgresql:", "postgres:"),
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "False",
         "AIRFLOW__OPENLINEAGE__DISABLED": "False",
         "AIRFLOW__OPENLINEAGE__TRANSPORT": json.dumps(
@@ -62,6 +73,8 @@ def world(postgres_server, tmp_path_factory, database):
     dags = {f"{name}.py": (EXAMPLES / f"{name}.py").read_text() for name in ("orders_step_by_step", "orders_checked")}
     dags["pipelines.py"] = "from airflow_incload import build_dags\nbuild_dags('.')"
     dags |= {"all.yaml": database[2].read_text(), "typo.yaml": "name: typo\nsorce: shop"}
+    changes = (EXAMPLES / "pipelines/shop_changes.yaml").read_text()
+    dags["changes.yaml"] = changes.replace("conn_id: shop", "conn_id: logged").replace("warehouse", "copy")
     with cluster({**dags, "slow.py": SLOW}, env, triggerer=True) as airflow:
         yield airflow, shop, warehouse, folder / "lineage"
     shop.drop()
@@ -136,6 +149,18 @@ def test_a_whole_database_from_the_command_and_from_the_scheduler(world, databas
         each["name"] for event in events if "replicate_load" in event["job"]["name"] for each in event["outputs"]
     }
     assert written == {f"{copy.name}.raw.{name}" for name in names}
+
+
+def test_deletes_arrive_from_the_log(world, logged):
+    airflow, (source, copy) = world[0], logged
+    source.sql("create table orders (id bigint primary key)", "create table items (id bigint primary key)")
+    source.sql("insert into orders values (1), (2), (3)", "insert into items values (1)")
+    airflow.run("shop_changes")
+    source.sql("delete from orders where id = 1")
+    run_id = airflow.run("shop_changes")
+    assert (copy.rows("raw.orders"), copy.rows("raw.items")) == ([(2,), (3,)], [(1,)])
+    assert re.search(r"deleted 1 in [\d.]+ s, after a lag of [\d,]+ bytes", airflow.log("shop_changes", run_id, "replicate_load", map_index=0))  # fmt: skip
+    assert len(source.slots()) == 1
 
 
 def test_a_broken_pipeline_file_is_an_import_error_of_its_own(world):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_incload.jobs.load import TableLoad
+from airflow_incload.jobs.table_load import TableLoad
 from tests.support.databases import PORTABLE, at
 
 ALL = pytest.mark.parametrize("engine", ["postgres", "mysql", "sqlite", "duckdb", PORTABLE])

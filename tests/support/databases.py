@@ -4,6 +4,7 @@ import sqlite3
 import uuid
 from contextlib import closing
 from datetime import UTC, datetime
+from functools import cached_property
 
 import duckdb
 
@@ -101,6 +102,29 @@ class Db:
         if "query" not in options:
             options["table"] = table
         return SqlSource(url=self.url, portable=self.portable, **options)
+
+    def logged(self, table="orders", user=None, **options):
+        """A source that follows the change log."""
+        return SqlSource(
+            url=self.url_as(user), table=table, replication_method="LOG_BASED", **self.for_a_slot | options
+        )
+
+    @cached_property
+    def version(self):
+        """PostgreSQL's major one."""
+        return int(self.one("show server_version_num")) // 10_000
+
+    @property
+    def for_a_slot(self):
+        return {"allow_unlimited_wal": True} if self.engine == "postgres" and self.version < 13 else {}
+
+    def slots(self):
+        listed = "select slot_name::text from pg_replication_slots where database = current_database()"
+        return [name for (name,) in self.sql(listed)] if self.engine == "postgres" else []
+
+    def published(self):
+        listed = "select tablename::text from pg_publication_tables order by 1"
+        return [name for (name,) in self.sql(listed)] if self.engine == "postgres" else []
 
     def target(self, table="orders", **options):
         return SqlTarget(url=self.url, table=table, portable=self.portable, **options)

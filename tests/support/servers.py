@@ -139,22 +139,22 @@ class Throwaway(Server):
         key.chmod(0o600)
         return cert, key
 
-    def stop(self):
+    def stop(self, cleanly=False):
         if self.process:
-            self.process.send_signal(self.stop_signal)
+            self.process.send_signal(self.clean_signal if cleanly else self.stop_signal)
             self.process.wait()
 
-    def restart(self):
-        """As after a crash, on the same port and data."""
-        self.stop()
+    def restart(self, cleanly=False):
+        """On the same port and data, by default as after a crash."""
+        self.stop(cleanly)
         self.spawn(*self.command)
 
 
 class Postgres(Throwaway):
-    engine, stop_signal = "postgres", signal.SIGQUIT
+    engine, stop_signal, clean_signal = "postgres", signal.SIGQUIT, signal.SIGINT
     pattern = "postgresql://postgres@127.0.0.1:{port}?sslmode=disable"
 
-    def start(self, *, copy_of=None, durable=False, settings=None):
+    def start(self, *, copy_of=None, durable=False, logged=False, settings=None):
         data = self.home / "data"
         if copy_of:
             self.run(
@@ -172,6 +172,11 @@ class Postgres(Throwaway):
         usual |= {"ssl": "on", "ssl_cert_file": self.cert, "ssl_key_file": key}
         # A zone far from UTC shows any reliance on the server's.
         usual |= {} if durable else {"fsync": "off", "timezone": "Asia/Kathmandu", "datestyle": "ISO, DMY"}
+        if logged:
+            usual |= {"wal_level": "logical"}
+            if int((data / "PG_VERSION").read_text()) >= 13:
+                with (data / "postgresql.conf").open("a") as file:  # where ALTER SYSTEM can override it
+                    file.write("max_slot_wal_keep_size = 20GB\n")
         self.spawn(program("postgres"), "-D", data, *flags(usual | (settings or {})))
 
 
@@ -199,16 +204,17 @@ class PgBouncer(Throwaway):
 
 
 class MariaDB(Throwaway):
-    engine, stop_signal = "mysql", signal.SIGKILL
+    engine, stop_signal, clean_signal = "mysql", signal.SIGKILL, signal.SIGTERM
     pattern = "mysql://root@127.0.0.1:{port}?ssl_mode=DISABLED"
 
-    def start(self, *, durable=False, settings=None):
+    def start(self, *, durable=False, logged=False, settings=None):
         data = ["--no-defaults", f"--datadir={self.home / 'data'}", f"--tmpdir={self.home}"]
         server, usual = self.install(data, durable)
         self.cert, key = self.certificate()
         usual |= {"bind-address": "127.0.0.1", "port": self.port, "socket": self.home / "socket"}
         usual |= {"ssl-cert": self.cert, "ssl-key": key, "character-set-server": "utf8mb4", "skip-name-resolve": "ON"}
         usual |= {} if durable else {"innodb-flush-log-at-trx-commit": 0, "default-time-zone": "+05:45"}
+        usual |= {"log-bin": "binlog", "binlog-format": "ROW", "server-id": self.port} if logged else {}
         self.spawn(server, *data, *flags(usual | (settings or {})))
 
     def install(self, data, durable):

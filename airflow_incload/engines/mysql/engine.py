@@ -17,6 +17,7 @@ class MySQL(Database):
     can = Capabilities(transactional_ddl=False)
     parts = (MySQLConnection, MySQLDialect, MySQLCatalog, MySQLBulk)
     surveyor = MySQLSurvey
+    change_log = "airflow_incload.engines.mysql.log.changelog.MySQLLog"
 
     def fence(self, scan: Scan) -> Fence:
         return fence.fence(self, scan)

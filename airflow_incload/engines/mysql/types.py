@@ -62,7 +62,7 @@ def parse(native: str, collation: str = "") -> ColumnType:
     elif base == "decimal":
         kind, size, scale = Kind.DECIMAL, *numbers
     elif base == "enum":
-        kind, labels = Kind.TEXT, _labels(native)
+        kind, labels = Kind.TEXT, labels_of(native)
     elif base in _SHAPES or base == "vector":
         kind = Kind.BINARY
     charset = collation.partition("_")[0].replace("utf8mb4", "")
@@ -70,7 +70,7 @@ def parse(native: str, collation: str = "") -> ColumnType:
     return ColumnType(kind, size, scale, unsigned, tuple(labels), ENGINE, native, collation, charset)
 
 
-def _labels(native: str) -> list[str]:
+def labels_of(native: str) -> list[str]:
     return [label.replace("''", "'").replace("\\\\", "\\") for label in re.findall(r"'((?:[^']|'')*)'", native)]
 
 
@@ -186,7 +186,7 @@ def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
 def _is_set(value: str, type_: ColumnType) -> bool:
     """The server would put the members in their declared order, and drop a repeat."""
     members = value.split(",")
-    return value == ",".join(label for label in _labels(type_.native) if label in members)
+    return value == ",".join(label for label in labels_of(type_.native) if label in members)
 
 
 def _is_shape(value: bytes, wanted: int | None) -> bool:

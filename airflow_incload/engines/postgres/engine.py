@@ -20,6 +20,7 @@ class Postgres(Database):
     asks_primary = True
     parts = (PostgresConnection, PostgresDialect, PostgresCatalog, PostgresBulk)
     surveyor = PostgresSurvey
+    change_log = "airflow_incload.engines.postgres.log.changelog.PostgresLog"
     catalog: PostgresCatalog
     _writers: fence.Writers | None = None
 

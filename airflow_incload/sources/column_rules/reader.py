@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_incload.core.batch import Chunks, Extraction, Reading, Shard
+from airflow_incload.core.batch import Chunks, DeletedKeys, Extraction, Reading, Shard
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin
@@ -120,7 +120,12 @@ class RuledReader(Reader):
                 self._check_named([*names, *earlier] if is_part else names, earlier)
             treatments = self._treatments(extraction.schema, names)
         rows = self.row_rules(extraction.schema, treatments)
-        return Extraction(rows.schema, rows.chunks(extraction.chunks), self.mark(extraction.reading, treatments))
+        if deleted := extraction.deleted:
+            keys = self.row_rules(deleted.schema, treatments)
+            deleted = DeletedKeys(keys.schema, keys.chunks(deleted.chunks))
+        return Extraction(
+            rows.schema, rows.chunks(extraction.chunks), self.mark(extraction.reading, treatments), deleted
+        )
 
     def source_names(self, names: Sequence[str]) -> list[str]:
         theirs = self.fixed.source_names
@@ -161,6 +166,10 @@ class RuledReader(Reader):
             shape = [named, any(each.name != column for column, each in ruled) and rules.naming, self.fixed.key]
             shape += [(column, each.type) for column, each in ruled if each.mask == "hash"]
         return digest(self.inner.definition, shape) if any(shape) else self.inner.definition
+
+    @property
+    def innermost(self) -> Reader:
+        return self.inner
 
     @property
     def origin(self) -> Origin | None:

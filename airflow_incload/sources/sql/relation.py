@@ -62,6 +62,9 @@ class Relation:
         if request.partition is not None and not db.sql.exists(self.rows, self.filters[-1]):
             raise ConfigError(f"{self.name} has no rows in a partition named {request.partition}.")
 
+    def is_excluded(self, name: str) -> bool:
+        return name in self._excluded
+
     def _describe(self) -> Schema:
         if self.name is None:
             schema = Schema(tuple(self.db.catalog.describe_query(self._sql(self.request.query, last_run.BEGINNING))))

@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from airflow_incload.core.changelog import LogSettings, parse_method
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import names
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class SqlSource(SqlConnector, RuledSource):
-    """A table or a query. Reading it takes no privilege beyond SELECT. The column rules are ``RuledSource``'s.
+    """A table or a query. Only its log takes a privilege beyond SELECT. The column rules are ``RuledSource``'s.
 
     :param conn_id: An Airflow connection. Give this or ``url``.
     :param url: A SQLAlchemy URL, or ``duckdb:///file``.
@@ -44,6 +45,11 @@ class SqlSource(SqlConnector, RuledSource):
     :param cursor_timezone: The zone of a cursor that stores local time.
     :param primary_conn_id: The primary, when ``conn_id`` is a PostgreSQL replica.
     :param partition: Read one partition of a table that ``PartitionLoadOperator`` fills.
+    :param replication_method: ``"LOG_BASED"`` follows the database's change log, deletes included. That and
+        ``"FULL_TABLE"`` use no cursor. By default the method is ``"INCREMENTAL"`` if there is one.
+    :param slot: What the log is read as, and PostgreSQL's slot is named for: by default the pipeline or the stream.
+    :param publication: A publication that an administrator has made, in place of one of the load's own.
+    :param allow_unlimited_wal: Make a slot even where the server would keep any amount of WAL for it.
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
     """
 
@@ -69,6 +75,10 @@ class SqlSource(SqlConnector, RuledSource):
         cursor_timezone: str | None = None,
         primary_conn_id: str | None = None,
         partition: str | None = None,
+        replication_method: str | None = None,
+        slot: str | None = None,
+        publication: str | None = None,
+        allow_unlimited_wal: bool = False,
         portable: bool = False,
         exclude_columns: Sequence[str] | None = None,
         rename: Mapping[str, str] | None = None,
@@ -84,6 +94,18 @@ class SqlSource(SqlConnector, RuledSource):
             raise ConfigError("SqlSource needs either table or query.")
         if initial_value is not None and cursor is None:
             raise ConfigError("initial_value is a value of the cursor, but no cursor is set.")
+        self.replication_method = None if replication_method is None else parse_method(replication_method)
+        if self.replication_method in ("LOG_BASED", "FULL_TABLE"):
+            cursor = initial_value = lookback = cursor_timezone = None
+        if self.is_log_based and (query or partition or primary_conn_id or "$lastrun" in (where or "").lower()):
+            raise ConfigError("LOG_BASED follows a table, and takes no query, partition, primary_conn_id or $LastRun.")
+        if self.replication_method == "INCREMENTAL" and not (cursor or "$lastrun" in f"{where}{query}".lower()):
+            raise ConfigError("INCREMENTAL needs a replication_key, which is cursor in Python.")
+        if not isinstance(allow_unlimited_wal, bool):
+            raise ConfigError(f"allow_unlimited_wal is {allow_unlimited_wal!r}. Give true or false.")
+        self.slot = slot
+        self.publication = publication
+        self.allow_unlimited_wal = allow_unlimited_wal
         self.table = table
         self.schema = schema
         self.query = query
@@ -97,6 +119,13 @@ class SqlSource(SqlConnector, RuledSource):
         self.primary_conn_id = primary_conn_id
         self.partition = partition
         self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
+
+    @property
+    def is_log_based(self) -> bool:
+        return self.replication_method == "LOG_BASED"
+
+    def log_settings(self, default_slot: str) -> LogSettings:
+        return LogSettings(str(self.slot or default_slot), self.publication, self.allow_unlimited_wal)
 
     def identity(self) -> Identity:
         table = str(TableName.parse(self.table, self.schema)) if self.table else "query"
@@ -114,6 +143,7 @@ class SqlSource(SqlConnector, RuledSource):
 
     @contextmanager
     def open(self, run: Run) -> Iterator[Reader]:
+        from airflow_incload.sources.sql.log_reader import LogReader
         from airflow_incload.sources.sql.reader import SqlReader
         from airflow_incload.sources.sql.relation import SqlRequest
 
@@ -121,5 +151,5 @@ class SqlSource(SqlConnector, RuledSource):
         request = replace(SqlRequest(**given), identity=self.identity(), column_rules=self.column_rules())
         with self.connect(run, writable=False) as db:
             db.sql.hides_values |= bool(request.column_rules.hidden)
-            reader = SqlReader(request, db)
+            reader = LogReader(request, db, self.log_settings("")) if self.is_log_based else SqlReader(request, db)
             yield self._ruled(reader, run, reader.relation.available.names)

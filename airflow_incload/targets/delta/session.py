@@ -59,7 +59,9 @@ class DeltaSession(SqlSession):
         self.db.sql.incoming = batch.header.schema.columns
         return self._until_first(super().load, replace(batch, chunks=_Repeatable(batch.chunks)), options, source)
 
-    def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
+    def reconcile(
+        self, stream: Stream, source: Reader, repair: bool, max_delete_share: float | None
+    ) -> ReconcileResult:
         return self._until_first(super().reconcile, stream, source, repair, max_delete_share)
 
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:

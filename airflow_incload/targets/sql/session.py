@@ -93,7 +93,9 @@ class SqlSession(TargetSession):
         if not (state and is_settled(self._table, status, options) and (reading := source.unchanged_since(state))):
             return None
         counts = Counts(null_cursors=reading.null_cursors)
-        return LoadResult(self.name.name, reading.range, counts, state, 0, None, before=state, target=self.dataset)
+        return LoadResult(
+            self.name.name, reading.range, counts, state, 0, None, before=state, target=self.dataset, lag=reading.lag
+        )
 
     def keys(self) -> Sequence[str]:
         schema = self.db.catalog.describe(self.name)
@@ -117,7 +119,9 @@ class SqlSession(TargetSession):
     def dedupe(self, batch: Batch, on: DedupeOn, ignore_case: bool) -> DedupeResult:
         return dedupe(self.table, batch, on, ignore_case)
 
-    def reconcile(self, stream: Stream, source: Reader, repair: bool, max_delete_share: float) -> ReconcileResult:
+    def reconcile(
+        self, stream: Stream, source: Reader, repair: bool, max_delete_share: float | None
+    ) -> ReconcileResult:
         self._schema()
         return reconcile(self.table, stream, source, repair, max_delete_share)
 

@@ -1,0 +1,71 @@
+"""How far a stream has followed its source's change log."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, cast
+
+from airflow_incload.core.modes import check_choice
+
+ReplicationMethod = Literal["INCREMENTAL", "FULL_TABLE", "LOG_BASED"]
+
+
+def parse_method(text: str) -> ReplicationMethod:
+    method = str(text).strip().upper().replace("-", "_")
+    check_choice("replication_method", method, ReplicationMethod)
+    return cast("ReplicationMethod", method)
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    """``SqlSource`` explains each field."""
+
+    slot: str
+    publication: str | None = None
+    allow_unlimited_wal: bool = False
+
+
+@dataclass(frozen=True)
+class PipelineLogs:
+    """What a table must know of the rest of its pipeline, whichever tables a run has picked."""
+
+    slot: str
+    """For the sources that name none."""
+    tables: Mapping[Hashable, int]
+    """How many tables are read through each slot of each database."""
+
+
+@dataclass(frozen=True)
+class LogPosition:
+    """The table has every change that the log has before this place."""
+
+    slot: str
+    """The name under which the log is read, one for all of a pipeline's tables."""
+    at: str
+    """As the server writes it: an LSN, or a binlog's name and an offset."""
+    time: datetime
+    """When the snapshot was taken, by the source's clock."""
+    shape: dict[str, str] = field(default_factory=dict)
+    """Digests of what can alter the table's rows without a word in the log."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Whatever else the engine needs to tell that its log still goes on from here."""
+
+
+@dataclass(frozen=True)
+class Lag:
+    """How far a position is behind the end of its log."""
+
+    bytes: int
+    seconds: float
+
+    @classmethod
+    def of(cls, position: LogPosition, bytes_: int, now: datetime) -> Lag:
+        return cls(max(bytes_, 0), max((now - position.time).total_seconds(), 0) if bytes_ > 0 else 0)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"lag_bytes": self.bytes, "lag_seconds": round(self.seconds, 3)}
+
+    def __str__(self) -> str:
+        return f"{self.bytes:,} bytes and {self.seconds:,.0f} s"

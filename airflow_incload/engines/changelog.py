@@ -1,0 +1,106 @@
+"""A database's change log, from which a load takes the keys of the rows that changed.
+
+The snapshot comes first, and the log is then read up to it. So the rows that have those keys in that snapshot bring
+every table to the same moment.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.registry import load
+from airflow_incload.core.schema import Column, TableName
+from airflow_incload.engines.changes import Changes, Key, KeySet, KeyStore, LogTable
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr
+
+WAIT_SECONDS = 2
+"""How long a read waits for transactions that would otherwise hold its position."""
+_RESHAPED = {
+    "parts": "the table was made anew, or its partitions changed",
+    "columns": "its columns or its key changed",
+    "files": "the table was truncated or rewritten",
+    "published": "its place in the publication changed",
+}
+
+
+class ChangeLog(ABC):
+    """For one read. Call ``look``, then ``get_ready``, start a snapshot, and ``read``."""
+
+    batch_bytes: ClassVar[int]
+    """Of the keys in one query."""
+
+    def __init__(self, db: Database, settings: LogSettings) -> None:
+        self.db, self.settings = db, settings
+        self.tables: dict[TableName, LogTable] = {}
+        self._store = KeyStore()
+
+    @staticmethod
+    def of(db: Database, settings: LogSettings) -> ChangeLog:
+        if db.change_log is None:
+            raise ConfigError(
+                f"LOG_BASED reads the change log of PostgreSQL, MySQL or MariaDB, without portable. {db.sql.name} has "
+                "none that a load can read: use a cursor."
+            )
+        found: ChangeLog = load(db.change_log)(db, settings)
+        return found
+
+    @abstractmethod
+    def look(self, names: Sequence[TableName]) -> None:
+        """Fill ``tables``. It must come before the ledger is read, and before the tables are described."""
+
+    @abstractmethod
+    def prepare(self, is_first: bool, is_whole: bool) -> None:
+        """Check the server's settings and our rights, and then make what the read needs. Only a load calls it.
+
+        :param is_first: None of the tables has a position.
+        :param is_whole: No other table is read under this name.
+        """
+
+    def changes(self, name: TableName, since: LogPosition | None) -> Changes:
+        """Empty until ``read``."""
+        table = self.tables.get(name, LogTable(name))
+        changes = Changes(table, None if table.why_not else since, KeySet(self._store), KeySet(self._store))
+        if since and since.slot != self.settings.slot:
+            changes.lose(f"its log was read as {since.slot}, whose slot is kept until it is dropped")
+        for what, why in _RESHAPED.items() if changes.since else ():
+            if since and since.shape.get(what) != table.shape.get(what):
+                changes.distrust(why)
+        return changes
+
+    @abstractmethod
+    def get_ready(self, changes: Sequence[Changes]) -> None:
+        """What must come before the snapshot."""
+
+    @abstractmethod
+    def read(self, changes: Sequence[Changes]) -> None:
+        """Within the snapshot."""
+
+    def pin(self, name: TableName) -> None:  # noqa: B027
+        """Before a table's rows are read, make sure that the snapshot can still show them."""
+
+    @abstractmethod
+    def listed(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
+        """The keys as the columns of a relation, typed as ``columns`` are."""
+
+    @abstractmethod
+    def lag(self, position: LogPosition) -> Lag: ...
+
+    def acknowledge(self, positions: Sequence[LogPosition]) -> None:  # noqa: B027
+        """Let the server forget what lies before all of these, which have committed."""
+
+    def drop(self) -> list[str]:
+        """Remove what ``prepare`` has made, and name it."""
+        return []
+
+
+def refusal(server: str, missing: Sequence[tuple[str, str]]) -> ConfigError:
+    """Each problem comes with the statement that mends it."""
+    lines = [f"{server} is not ready for LOG_BASED; nothing was changed."]
+    lines += [f"- {problem}" for problem, _ in missing]
+    statements = list(dict.fromkeys(f"    {statement}" for _, statement in missing if statement))
+    return ConfigError("\n".join([*lines, *["An administrator can run:"] * bool(statements), *statements]))

@@ -1,0 +1,162 @@
+"""The change log of MySQL and MariaDB."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+
+import sqlalchemy as sa
+
+from airflow_incload.core.changelog import Lag, LogPosition
+from airflow_incload.core.schema import Column, TableName
+from airflow_incload.engines.changelog import ChangeLog, refusal
+from airflow_incload.engines.changes import Changes, Key
+from airflow_incload.engines.mysql.log import events
+from airflow_incload.engines.mysql.log.decoder import Decoder, Follower, place_of
+from airflow_incload.engines.mysql.log.dump import dump, dump_after
+from airflow_incload.engines.mysql.log.keys import listed
+from airflow_incload.engines.mysql.log.server import Server
+from airflow_incload.engines.mysql.log.tables import PLAIN_DEFINITIONS, Cascade, MySQLTable, described
+from airflow_incload.engines.statements import Expr, Sql, bind
+
+Offset = tuple[str, int]
+"""A file's name, and an offset in it."""
+
+
+def _offset(position: LogPosition) -> Offset:
+    file, _, offset = position.at.rpartition(":")
+    return file, int(offset)
+
+
+class MySQLLog(ChangeLog):
+    batch_bytes = 2**18
+    """A server may take no larger a statement than 1 MB."""
+
+    @cached_property
+    def server(self) -> Server:
+        return Server(self.db)
+
+    def look(self, names: Sequence[TableName]) -> None:
+        sql, mode = self.db.sql, self.db.sql.scalar("SELECT @@sql_mode")
+        sql.execute(PLAIN_DEFINITIONS)
+        self._found = {name: described(self.db, name) for name in names}
+        self._cascades = {name: list(self._cascades_to(name)) for name in names}
+        sql.execute(Sql("SET sql_mode = ", bind(mode)))
+        for name in names:
+            hidden = next((parent.name for _, parent in self._cascades[name] if parent.is_hidden), None)
+            unseen = f"changes cascade to it from {hidden}, on which the user needs SELECT or REFERENCES"
+            self.tables[name] = self._found[name].for_the_log(unseen if hidden else None)
+
+    def _cascades_to(self, name: TableName) -> Iterator[tuple[Cascade, MySQLTable]]:
+        """From its parents, and from theirs."""
+        reached = [name]
+        for child in reached:
+            for cascade in self._found[child].cascades:
+                if cascade.parent not in self._found:
+                    self._found[cascade.parent] = described(self.db, cascade.parent, with_key=False)
+                reached += [cascade.parent] * (cascade.parent not in reached)
+                yield cascade, self._found[cascade.parent]
+
+    def prepare(self, is_first: bool, is_whole: bool) -> None:
+        schemas = {name.schema or "" for name, table in self.tables.items() if not table.why_not}
+        if schemas and (missing := list(self.server.missing(schemas))):
+            raise refusal("MariaDB" if self.server.sql.is_mariadb else "MySQL", missing)
+
+    def get_ready(self, changes: Sequence[Changes]) -> None:
+        if all(each.table.why_not for each in changes):
+            return
+        server, self._starts = self.server, dict[Changes, Offset]()
+        files, moved = server.files(), cache(self._after_failover)
+        for each in changes:
+            if not (since := each.since):
+                continue
+            file, offset = start = _offset(since)
+            if since.facts["server"] == server.id:
+                if files.get(file, 0) >= offset and server.stamp(file) == since.facts["stamp"]:
+                    self._starts[each] = start
+                else:
+                    each.lose(f"the binlog {file} is purged, or the server's logs were reset")
+            elif found := moved(since.facts["server"], since.facts["gtids"], since.facts["seen"]):
+                self._starts[each] = found
+            else:
+                each.lose("the source is another server, whose binlog is not known to go on from the last load")
+        # MariaDB tells where a snapshot lies. For MySQL, this is a place whose commits the snapshot will show.
+        self._shown = None if server.sql.is_mariadb else server.end()
+        self._is_held = bool(self._shown) and not server.wait_for_commits()
+        self._gtids = self._executed()
+
+    def _executed(self) -> str | None:
+        name = "gtid_binlog_pos" if self.server.sql.is_mariadb else "gtid_executed"
+        return self.db.sql.scalar(f"SELECT @@global.{name}") if self.server.has_gtids else None
+
+    def _after_failover(self, server_id: str, gtids: str | None, seen: str | None) -> Offset | None:
+        """Where this server's binlog goes on from another's. It must have all that the last snapshot showed."""
+        server = self.server
+        is_peer = server_id.partition("/")[0] != server.variables["server_id"] or not server.sql.is_mariadb
+        if not (gtids and server.has_gtids and is_peer and (":" in gtids) != server.sql.is_mariadb):
+            return None
+        if (
+            seen
+            and not server.sql.is_mariadb
+            and not self.db.sql.scalar(sa.select(sa.func.gtid_subset(seen, self._executed())))
+        ):
+            return None
+        end, file = server.end(), ""
+        try:
+            with dump_after(self.db, gtids) as stream:
+                for event in events.checked(stream):
+                    *_, size, following = events.header_of(event)
+                    if event[4] in events.BEGINNINGS:
+                        return file, following - size
+                    file = event[events.HEADER + 8 :].decode() if event[4] == events.ROTATE else file
+        except events.UnreadableError:
+            return None
+        return end
+
+    def read(self, changes: Sequence[Changes]) -> None:
+        if not (changes := [each for each in changes if not each.table.why_not]):
+            return
+        self.db.run.doing("reading the binlog")
+        server, now = self.server, self.db.sql.now()
+        end = server.end() if self._shown else self._snapshot_place()
+        shown, files = self._shown or end, server.files()
+        self._decode({each: start for each, start in self._starts.items() if start != end}, end)
+        seen = self._executed()
+        if server.sql.is_mariadb:  # these are the snapshot's only if nothing has been logged since
+            is_exact = server.end() == end
+            self._gtids = seen = seen if is_exact else self.db.sql.scalar(sa.select(sa.func.binlog_gtid_pos(*end)))
+        facts = {"server": server.id, "stamp": server.stamp(shown[0]), "gtids": self._gtids, "seen": seen}
+        for each in changes:
+            if each.since:
+                each.lag = Lag.of(each.since, _bytes_between(files, self._starts[each], end), now)
+            each.position = LogPosition(self.settings.slot, f"{shown[0]}:{shown[1]}", now, each.table.shape, facts)
+            if self._is_held:
+                each.position, each.held = each.since, "a commit is waiting for a replica's acknowledgement"
+
+    def _snapshot_place(self) -> Offset:
+        found = dict(self.db.sql.rows("SHOW STATUS LIKE 'binlog_snapshot_%'"))
+        return found["Binlog_snapshot_file"], int(found["Binlog_snapshot_position"])
+
+    def _decode(self, starts: dict[Changes, Offset], end: Offset) -> None:
+        if not starts:
+            return
+        followers = [
+            Follower(each, place_of(*start), self._found[each.table.name], self._cascades[each.table.name])
+            for each, start in starts.items()
+        ]
+        folds_case = self.server.variables["lower_case_table_names"] != "0"
+        decoder = Decoder(followers, place_of(*end), folds_case=folds_case, is_durable=self.server.is_durable)
+        with dump(self.db, *min(starts.values(), key=lambda start: place_of(*start))) as stream:
+            decoder.read(stream)
+
+    def listed(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
+        return listed(columns, keys)
+
+    def lag(self, position: LogPosition) -> Lag:
+        server = self.server
+        return Lag.of(position, _bytes_between(server.files(), _offset(position), server.end()), self.db.sql.now())
+
+
+def _bytes_between(files: dict[str, int], start: Offset, end: Offset) -> int:
+    first, last = place_of(*start)[0], place_of(*end)[0]
+    return sum(size for file, size in files.items() if first <= place_of(file, 0)[0] < last) - start[1] + end[1]

@@ -1,0 +1,225 @@
+"""Goes through a binlog's events, and tells each table of its keys or of why they are not enough."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.changes import Changes, join
+from airflow_incload.engines.mysql.log import events
+from airflow_incload.engines.mysql.log.events import HEADER, MALFORMED, UnreadableError
+from airflow_incload.engines.mysql.log.keys import key_type
+from airflow_incload.engines.mysql.log.rows import (
+    DELETE,
+    ROW_EVENTS,
+    UPDATE,
+    Field,
+    RowDecoder,
+    fields_of,
+    table_of,
+)
+from airflow_incload.engines.mysql.log.statements import Statement
+from airflow_incload.engines.mysql.log.tables import Cascade, MySQLTable
+
+Place: TypeAlias = tuple[int, int]
+"""A file's number, and an offset in it."""
+Handler: TypeAlias = Callable[[bytes], None]
+
+_PARTIAL_JSON = 39
+_COMMITS = (16, 38)
+# Values for a statement, heartbeats, and bookkeeping of the files and the GTIDs.
+_IGNORED = frozenset({5, 9, 11, 13, 14, 17, 27, 28, 29, 35, 36, 37, 41, 160, 161, 163, 164})
+_IGNORABLE = 0x80
+
+
+def place_of(file: str, offset: int) -> Place:
+    return int(file.rpartition(".")[2]), offset
+
+
+class Follower(NamedTuple):
+    changes: Changes
+    start: Place
+    table: MySQLTable
+    cascades: Sequence[tuple[Cascade, MySQLTable]]
+    """All that may reach it, each with its parent."""
+
+
+class Decoder:
+    """:param is_durable: The server loses nothing from its binlog in a crash."""
+
+    def __init__(self, followers: Iterable[Follower], end: Place, *, folds_case: bool, is_durable: bool) -> None:
+        self._waiting = sorted(followers, key=lambda follower: follower.start, reverse=True)
+        self._reading: list[Follower] = []
+        self._end, self._is_durable = end, is_durable
+        self._fold: Callable[[str], str] = str.lower if folds_case else str
+        self._watchers = defaultdict[tuple[str, str], list[tuple[Changes, Callable[[list[Field]], Handler]]]](list)
+        self._handlers_of = lru_cache(maxsize=4096)(self._handlers)
+        self._mapped: dict[bytes, list[tuple[Changes, Handler]]] = {}
+        self._changed: set[Changes] = set()
+        self._prepared: dict[str, int] = {}
+        """For each XA transaction, how many of the tables have read its rows."""
+        self._file, self._was_closed = 0, True
+
+    def read(self, stream: Iterable[bytes]) -> None:
+        try:
+            self._read(events.checked(stream))
+        except MALFORMED as error:
+            self._reach((2**63, 0))
+            self._distrust(f"the log cannot be read: {_why(error)}", self._reading)
+        self._commit()
+
+    def _read(self, stream: Iterable[bytes]) -> None:
+        for event in stream:
+            if (kind := event[4]) == events.TABLE_MAP:
+                self._mapped[event[HEADER : HEADER + 6]] = self._handlers_of(event[HEADER:])
+            elif kind in ROW_EVENTS or kind == _PARTIAL_JSON:
+                for changes, handle in self._mapped[event[HEADER : HEADER + 6]]:
+                    try:
+                        handle(event)
+                    except MALFORMED as error:
+                        changes.distrust(f"its rows in the log cannot be read: {_why(error)}")
+            elif kind in events.BEGINNINGS:
+                self._commit()
+                *_, size, following = events.header_of(event)
+                if (place := (self._file, following - size)) >= self._end:
+                    return
+                self._reach(place)
+            elif kind == events.PAYLOAD:
+                self._read(events.unpacked(event))
+            elif kind not in _COMMITS and kind not in _IGNORED:
+                self._other(kind, event)
+
+    def _other(self, kind: int, event: bytes) -> None:
+        if kind in (events.QUERY, events.COMPRESSED_QUERY):
+            if not event.endswith(b"\0BEGIN"):
+                self._statement(Statement.of(event))
+        elif kind == events.ROTATE:
+            self._file = place_of(event[HEADER + 8 :].decode(), 0)[0]
+        elif kind == events.STOP:
+            self._was_closed = True
+        elif kind == events.FORMAT:
+            self._reach((self._file, 0))
+            has_started = any(event[HEADER + 52 : HEADER + 56])
+            if has_started and not (self._was_closed or self._is_durable):
+                self._distrust("the server crashed, and its settings let the binlog lose commits then", self._reading)
+            self._was_closed = False
+        elif not event[17] & _IGNORABLE:  # LOAD DATA as a statement, or the server's own word of a gap
+            self._reach((self._file, events.header_of(event)[4] - 1))
+            self._distrust(f"the log has an event of type {kind}, which may stand for any change", self._reading)
+
+    def _commit(self) -> None:
+        if len(self._changed) > 1:
+            join(self._changed)
+        self._changed.clear()
+        self._mapped.clear()
+
+    def _reach(self, place: Place) -> None:
+        while self._waiting and self._waiting[-1].start <= place:
+            self._reading.append(follower := self._waiting.pop())
+            self._watch(follower.table.name, follower.changes, partial(self._key_handler, follower))
+            for cascade, parent in follower.cascades:
+                self._watch(parent.name, follower.changes, partial(self._cascade_handler, follower, cascade, parent))
+            self._handlers_of.cache_clear()
+
+    def _watch(self, name: TableName, changes: Changes, make: Callable[[list[Field]], Handler]) -> None:
+        self._watchers[self._fold(name.schema or ""), self._fold(name.name)].append((changes, make))
+
+    def _handlers(self, body: bytes) -> list[tuple[Changes, Handler]]:
+        schema, name, at = table_of(table_map := bytes(HEADER) + body)
+        handlers = []
+        for changes, make in self._watchers.get((self._fold(schema.decode()), self._fold(name.decode())), ()):
+            try:
+                handlers.append((changes, make(fields_of(table_map, at))))
+            except MALFORMED as error:
+                handlers.append((changes, partial(self._unreadable, changes, _why(error))))
+        return handlers
+
+    def _unreadable(self, changes: Changes, why: str, event: bytes) -> None:
+        self._changed.add(changes)
+        raise UnreadableError(why)
+
+    def _key_handler(self, follower: Follower, fields: list[Field]) -> Handler:
+        changes, key = follower.changes, follower.table.key
+        places, kinds = follower.table.places([each.name for each in key]), [key_type(each.type) for each in key]
+        if not all(kind and fields[place].code in kind.codes for place, kind in zip(places, kinds, strict=True)):
+            raise UnreadableError("its key had another type")
+        decoder, as_key = RowDecoder(fields, places), _key_maker([kind.decode for kind in kinds if kind])
+
+        def handle(event: bytes) -> None:
+            self._changed.add(changes)
+            if changes.doubt:
+                return
+            if event[4] == _PARTIAL_JSON:
+                raise UnreadableError("binlog_row_value_options is PARTIAL_JSON")
+            add = changes.removed.add if ROW_EVENTS[event[4]][0] == DELETE else changes.touched.add
+            for image, after in decoder.rows(event):
+                if after and after != image:  # a MINIMAL image leaves out what stays the same
+                    after = [old if new is None else new for old, new in zip(image, after, strict=True)]
+                    if after != image:
+                        changes.removed.add(as_key(image))
+                        image = after
+                add(as_key(image))
+
+        return handle
+
+    def _cascade_handler(
+        self, follower: Follower, cascade: Cascade, parent: MySQLTable, fields: list[Field]
+    ) -> Handler:
+        changes, decoder = follower.changes, RowDecoder(fields, parent.places(cascade.on_update_of))
+
+        def cascades(event: bytes) -> bool:
+            operation = ROW_EVENTS[event[4]][0] if event[4] in ROW_EVENTS else UPDATE
+            if operation != UPDATE or not cascade.on_update_of:
+                return operation == DELETE and cascade.on_delete
+            pairs = (pair for before, after in decoder.rows(event) for pair in zip(before, after or (), strict=True))
+            return event[4] == _PARTIAL_JSON or any(new is not None and new != old for old, new in pairs)
+
+        def handle(event: bytes) -> None:
+            if cascades(event):
+                self._changed.add(changes)
+                changes.distrust(f"a change of {parent.name.name} may have cascaded to it, which the log does not show")
+
+        return handle
+
+    def _statement(self, statement: Statement) -> None:
+        if xa := statement.xa:
+            if xa[0] == "END":
+                self._prepared[xa[1]] = len(self._reading)
+            else:
+                late = self._reading[self._prepared.pop(xa[1], 0) :]
+                self._distrust("an XA transaction has committed, which was prepared before the last run", late)
+        elif statement.writes_rows:
+            self._distrust("a session logged a statement in place of its rows", self._reading)
+        elif not statement.is_harmless:
+            verb = statement.text.split(maxsplit=1)[0][:8].upper()
+            for follower in self._reading:
+                for table in (follower.table, *(parent for _, parent in follower.cascades)):
+                    if statement.may_alter(table.name):
+                        follower.changes.distrust(f"the log has a statement {verb} that names {table.name.name}")
+
+    @staticmethod
+    def _distrust(why: str, followers: Iterable[Follower]) -> None:
+        for follower in followers:
+            follower.changes.distrust(why)
+
+
+def _key_maker(decoders: Sequence[Callable[[bytes], str]]) -> Callable[[list[Any]], tuple[str, ...]]:
+    first, is_single = decoders[0], len(decoders) == 1
+
+    def as_key(image: list[Any]) -> tuple[str, ...]:
+        try:
+            if is_single:
+                return (first(image[0]),)
+            return tuple([decode(value) for decode, value in zip(decoders, image, strict=True)])
+        except (TypeError, AttributeError):  # a MINIMAL image of a row whose key took its default
+            raise UnreadableError("a row lacks its key") from None
+
+    return as_key
+
+
+def _why(error: Exception) -> str:
+    """Any other message may quote a value."""
+    return str(error) if isinstance(error, UnreadableError) else "an event is damaged"

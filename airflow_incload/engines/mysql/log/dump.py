@@ -1,0 +1,102 @@
+"""Asks a server for its binlog, as a replica does, but only up to its present end."""
+
+from __future__ import annotations
+
+import struct
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import pymysql
+from pymysql.constants import COMMAND, CR
+from pymysql.err import raise_mysql_exception
+
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.mysql.connection import MySQLConnection
+from airflow_incload.engines.mysql.log.events import UnreadableError
+from airflow_incload.engines.statements import Sql, bind
+
+FIRST_OFFSET = 4
+_SETTINGS = "SET @master_binlog_checksum = 'NONE', @source_binlog_checksum = 'NONE', @mariadb_slave_capability = 4"
+_DO_NOT_WAIT, _BY_GTID = 1, 4
+_NO_REPLICA = 0
+"""As a server's id, it displaces no real replica."""
+_NOT_IN_THE_LOG = 1236
+_FULL_PACKET = 0xFFFFFF
+
+
+class GoneError(UnreadableError):
+    """The server's binlogs do not have that place."""
+
+
+@contextmanager
+def dump(db: Database, file: str, offset: int) -> Iterator[Iterator[bytes]]:
+    with _connection(db) as sql:
+        request = struct.pack("<IHI", offset, _DO_NOT_WAIT, _NO_REPLICA) + file.encode()
+        yield _events(sql, COMMAND.COM_BINLOG_DUMP, request)
+
+
+@contextmanager
+def dump_after(db: Database, gtids: str) -> Iterator[Iterator[bytes]]:
+    """From the first transaction that is not among those."""
+    with _connection(db) as sql:
+        if sql.is_mariadb:
+            sql.execute(Sql("SET @slave_gtid_strict_mode = 1, @slave_connect_state = ", bind(gtids)))
+            yield _events(sql, COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", FIRST_OFFSET, _DO_NOT_WAIT, _NO_REPLICA))
+        else:
+            encoded = _encoded(gtids)
+            request = struct.pack("<HIIQI", _DO_NOT_WAIT | _BY_GTID, _NO_REPLICA, 0, FIRST_OFFSET, len(encoded))
+            yield _events(sql, COMMAND.COM_BINLOG_DUMP_GTID, request + encoded)
+
+
+def _encoded(gtids: str) -> bytes:
+    servers = [each.strip().split(":") for each in gtids.split(",") if each.strip()]
+    parts = [struct.pack("<Q", len(servers))]
+    for server, *ranges in servers:
+        if not all(each[0].isdigit() for each in ranges):
+            raise GoneError("tagged GTIDs are not followed")
+        parts.append(uuid.UUID(server).bytes + struct.pack("<Q", len(ranges)))
+        parts += [struct.pack("<QQ", int(each.split("-")[0]), int(each.split("-")[-1]) + 1) for each in ranges]
+    return b"".join(parts)
+
+
+@contextmanager
+def _connection(db: Database) -> Iterator[MySQLConnection]:
+    with db.open(db.sql.endpoint, db.run, writable=False) as other:
+        other.sql.execute(_SETTINGS)
+        with other.sql.errors("the binlog"):
+            yield cast("MySQLConnection", other.sql)
+
+
+def _events(sql: MySQLConnection, command: int, request: bytes) -> Iterator[bytes]:
+    sql.driver._execute_command(command, request)
+    for packet in _packets(sql):
+        if packet[0] == 0:
+            yield packet[1:]
+        elif packet[0] != 0xFF:
+            return
+        elif int.from_bytes(packet[1:3], "little") == _NOT_IN_THE_LOG:
+            raise GoneError("the server cannot read its binlog from there")
+        else:
+            raise_mysql_exception(packet)
+
+
+def _packets(sql: MySQLConnection) -> Iterator[bytes]:
+    """PyMySQL's own loop takes longer for a small event than decoding it does."""
+    file, parts = sql.driver._rfile, list[bytes]()
+    try:
+        while len(head := file.read(4)) == 4:
+            size = int.from_bytes(head, "little") & _FULL_PACKET
+            if len(packet := file.read(size)) < size:
+                break
+            if size == _FULL_PACKET:
+                parts.append(packet)
+            elif parts:
+                packet, parts = b"".join([*parts, packet]), []
+                yield packet
+            else:
+                yield packet
+    except OSError:
+        pass
+    raise pymysql.OperationalError(CR.CR_SERVER_LOST, "Lost connection to the server while reading its binlog")

@@ -1,0 +1,76 @@
+"""The binlog's framing: events, their checksums, and their compressed forms."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+QUERY, STOP, ROTATE, FORMAT, TABLE_MAP, PAYLOAD, COMPRESSED_QUERY = 2, 3, 4, 15, 19, 40, 165
+BEGINNINGS = frozenset({33, 34, 42, 162})
+"""MySQL's GTID, anonymous and tagged events, and MariaDB's GTID. One of them starts every transaction."""
+HEADER = 19
+LARGEST_EVENT = 2**30
+"""The servers' own limit."""
+header_of = struct.Struct("<IBIII").unpack_from
+"""Time, kind, the server's id, size, and the offset of the next event."""
+_KIND = 4
+
+
+class UnreadableError(ValueError):
+    """An event that is damaged, or of a form that is not known here."""
+
+
+MALFORMED = (ValueError, LookupError, ArithmeticError, struct.error, zlib.error)
+"""What decoding raises for such an event."""
+
+
+def packed(data: bytes, at: int) -> tuple[int, int]:
+    """A length-encoded integer, and where it ends."""
+    if (first := data[at]) < 251:
+        return first, at + 1
+    end = at + {252: 3, 253: 4, 254: 9}[first]
+    return int.from_bytes(data[at + 1 : end], "little"), end
+
+
+def checked(events: Iterable[bytes]) -> Iterator[bytes]:
+    """Without their checksums. Each file says whether it has any."""
+    has_checksums = False
+    for event in events:
+        if len(event) < HEADER:
+            raise UnreadableError("an event is cut short")
+        if event[_KIND] == FORMAT:
+            has_checksums = event[-5] == 1
+        elif has_checksums:
+            if zlib.crc32(event) != 0x2144DF1C:  # that of any bytes followed by their own
+                raise UnreadableError("an event has a wrong checksum")
+            event = event[:-4]
+        yield event
+
+
+def inflated(data: bytes) -> bytes:
+    """MariaDB's compressed rows or statement: a byte that tells how long the length is, the length, and zlib."""
+    start = 1 + (data[0] & 7)
+    size = int.from_bytes(data[1:start])
+    if not 0 < size <= LARGEST_EVENT or len(plain := zlib.decompressobj().decompress(data[start:], size)) != size:
+        raise UnreadableError("a compressed event has a wrong length")
+    return plain
+
+
+def unpacked(payload: bytes) -> Iterator[bytes]:
+    """The events of one of MySQL's compressed transactions."""
+    at, fields = HEADER, {}
+    while (field := packed(payload, at))[0]:
+        length, at = packed(payload, field[1])
+        fields[field[0]], at = packed(payload, at)[0], at + length
+    data = pa.BufferReader(pa.py_buffer(payload)[at + 1 :])
+    try:
+        stream = pa.CompressedInputStream(data, "zstd") if fields.get(2) == 0 else data
+        while head := stream.read(HEADER):
+            if not HEADER <= (size := header_of(head)[3]) <= LARGEST_EVENT or head[_KIND] == PAYLOAD:
+                raise UnreadableError("a compressed transaction has a wrong event")
+            yield head + stream.read(size - HEADER)
+    except OSError as error:
+        raise UnreadableError(str(error)) from None

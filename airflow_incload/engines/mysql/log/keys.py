@@ -1,0 +1,143 @@
+"""A key's values: from the binlog's bytes to text, and from that text to the server's own values."""
+
+from __future__ import annotations
+
+import json
+import re
+import struct
+from collections.abc import Callable, Collection, Sequence
+from datetime import datetime, timedelta
+from functools import partial
+from typing import NamedTuple
+
+from airflow_incload.core.schema import Column, ColumnType, Kind
+from airflow_incload.engines import statements
+from airflow_incload.engines.changes import Key
+from airflow_incload.engines.mysql import types
+from airflow_incload.engines.mysql.log.rows import decimal_bytes
+from airflow_incload.engines.statements import Expr, Sql, bind
+
+_INTEGERS = {8: 1, 16: 2, 24: 9, 32: 3, 64: 8}
+_STRINGS = (15, 252, 253, 254)
+_EPOCH = datetime(1970, 1, 1)
+
+
+class KeyType(NamedTuple):
+    codes: Collection[int]
+    """What the binlog may call it."""
+    decode: Callable[[bytes], str]
+    declared: str
+    """The type that the server reads the text as."""
+    value: str = "{}"
+    """What it then makes of that."""
+
+
+def key_type(type_: ColumnType) -> KeyType | None:
+    """None for a type that is not decoded."""
+    base, size, scale = re.split(r"\W", type_.native)[0], type_.size or 0, type_.scale or 0
+    collate = f" COLLATE {type_.collation}" if type_.collation else ""
+    converted = f"CONVERT({{}} USING {type_.collation.partition('_')[0]}){collate}"
+    if base in ("enum", "set"):
+        labels = types.labels_of(type_.native)
+        if any("?" in label for label in labels):  # which is how the catalog shows a character beyond its own set
+            return None
+        choose = partial(_label if base == "enum" else _members, labels)
+        return KeyType([247 if base == "enum" else 248], choose, "text CHARACTER SET utf8mb4", converted)
+    if base == "bit":
+        return KeyType([16], lambda raw: str(int.from_bytes(raw)), "bigint unsigned")
+    if base == "year":
+        return KeyType([13], lambda raw: str(raw[0] and raw[0] + 1900), "int")
+    if base in ("uuid", "inet6", "inet4"):
+        padded = partial(_padded, 4 if base == "inet4" else 16)
+        return KeyType(_STRINGS, padded, "char(32)", f"CAST(UNHEX({{}}) AS {base})")
+    if base == "binary":
+        return KeyType(_STRINGS, partial(_padded, size), "text", "UNHEX({})")
+    if base == "varbinary" or base.endswith("blob"):
+        return KeyType(_STRINGS, bytes.hex, "longtext", "UNHEX({})")
+    signed = not type_.unsigned
+    return {
+        Kind.INTEGER: KeyType(
+            [_INTEGERS.get(size, 0)],
+            lambda raw: str(int.from_bytes(raw, "little", signed=signed)),
+            "bigint" if signed else "bigint unsigned",
+        ),
+        Kind.FLOAT: KeyType([4, 5], _float, "double"),
+        Kind.DECIMAL: KeyType([246], partial(_decimal, size, scale), f"decimal({size},{scale})"),
+        Kind.TEXT: KeyType(_STRINGS, bytes.hex, "longtext", converted.format("UNHEX({})")),
+        Kind.DATE: KeyType([10, 14], _date, "char(10)"),
+        Kind.TIME: KeyType([19], partial(_time, scale), f"time({scale})"),
+        Kind.TIMESTAMP: KeyType([18], partial(_datetime, scale), "char(26)"),
+        Kind.TIMESTAMPTZ: KeyType([17], partial(_timestamp, scale), "char(26)"),
+    }.get(type_.kind)
+
+
+def listed(columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
+    kinds = {f"_incload_key{n}": kind for n, each in enumerate(columns) if (kind := key_type(each.type))}
+    declared = ", ".join(f"{name} {kind.declared} PATH '$[{n}]'" for n, (name, kind) in enumerate(kinds.items()))
+    values = ", ".join(f"{kind.value.format(name)} AS {name}" for name, kind in kinds.items())
+    query = Sql(f"SELECT {values} FROM JSON_TABLE(", bind(json.dumps(keys)), f", '$[*]' COLUMNS ({declared})) texts")
+    return list(statements.subquery(query, "_incload_keys", kinds).c)
+
+
+def _padded(size: int, raw: bytes) -> str:
+    """The log leaves out trailing zero bytes."""
+    return raw.ljust(size, b"\0").hex()
+
+
+def _label(labels: Sequence[str], raw: bytes) -> str:
+    return ["", *labels][int.from_bytes(raw, "little")]
+
+
+def _members(labels: Sequence[str], raw: bytes) -> str:
+    bits = int.from_bytes(raw, "little")
+    return ",".join(label for place, label in enumerate(labels) if bits >> place & 1)
+
+
+def _float(raw: bytes) -> str:
+    return repr(struct.unpack("<f" if len(raw) == 4 else "<d", raw)[0] + 0.0)  # and minus zero is zero
+
+
+def _decimal(digits: int, scale: int, raw: bytes) -> str:
+    """Groups of nine digits on either side of the point. A negative number has every bit flipped."""
+    is_negative = raw[0] < 0x80
+    data = bytes([raw[0] ^ 0x80]) + raw[1:]
+    data = bytes(byte ^ 0xFF for byte in data) if is_negative else data
+    whole, text, at = digits - scale, "", 0
+    for group in filter(None, [whole % 9, *[9] * (whole // 9 + scale // 9), scale % 9]):
+        text += str(int.from_bytes(data[at : (at := at + decimal_bytes(group))])).zfill(group)
+    return f"{'-' * is_negative}{text[:whole].lstrip('0') or 0}{'.' * bool(scale)}{text[whole:]}"
+
+
+def _date(raw: bytes) -> str:
+    number = int.from_bytes(raw, "little")
+    return f"{number >> 9:04}-{number >> 5 & 15:02}-{number & 31:02}"
+
+
+def _with_fraction(number: int, scale: int) -> tuple[int, str]:
+    """Splits off the last bytes, of which each holds two digits."""
+    size = (scale + 1) // 2
+    whole, fraction = divmod(number, 256**size)
+    return whole, f".{fraction:0{2 * size}}"[: scale + 1] if scale else ""
+
+
+def _signed(raw: bytes) -> int:
+    return int.from_bytes(raw) - (1 << (8 * len(raw) - 1))
+
+
+def _time(scale: int, raw: bytes) -> str:
+    number = _signed(raw)
+    clock, fraction = _with_fraction(abs(number), scale)
+    return f"{'-' * (number < 0)}{clock >> 12:02}:{clock >> 6 & 63:02}:{clock & 63:02}{fraction}"
+
+
+def _datetime(scale: int, raw: bytes) -> str:
+    number, fraction = _with_fraction(_signed(raw), scale)
+    year, month = divmod(number >> 22, 13)
+    clock = f"{number >> 12 & 31:02}:{number >> 6 & 63:02}:{number & 63:02}"
+    return f"{year:04}-{month:02}-{number >> 17 & 31:02} {clock}{fraction}"
+
+
+def _timestamp(scale: int, raw: bytes) -> str:
+    number = int.from_bytes(raw)
+    seconds, fraction = _with_fraction(number, scale)
+    return f"{_EPOCH + timedelta(seconds=seconds) if number else '0000-00-00 00:00:00'}{fraction}"

@@ -1,0 +1,156 @@
+"""Row events. It steps over the values that it does not need, and gives the others as they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from airflow_incload.engines.mysql.log.events import HEADER, UnreadableError, inflated, packed
+
+INSERT, UPDATE, DELETE = range(3)
+ROW_EVENTS = {
+    first + operation: (operation, has_extras, is_compressed)
+    for first, has_extras, is_compressed in (
+        (23, False, False),
+        (30, True, False),
+        (166, False, True),
+        (169, True, True),
+    )
+    for operation in (INSERT, UPDATE, DELETE)
+}
+"""By kind of event."""
+NULL = object()
+Image: TypeAlias = list[object]
+"""The wanted values of one version of a row: bytes, ``NULL``, or None where the event leaves one out."""
+
+_FIXED = {1: 1, 2: 2, 3: 4, 6: 0, 8: 8, 9: 3, 10: 3, 13: 1, 14: 3}
+_CLOCKS = {17: 4, 18: 5, 19: 3}
+_FLOATS, _BLOBS, _VARCHARS = (4, 5), (140, 242, 245, 252, 255), (15, 141, 253)
+_BIT, _DECIMAL, _STRING, _ENUM, _SET = 16, 246, 254, 247, 248
+
+
+class Field(NamedTuple):
+    """How a column is stored: in ``size`` bytes, or after a length that takes ``prefix`` bytes."""
+
+    code: int
+    size: int = 0
+    prefix: int = 0
+
+
+def decimal_bytes(digits: int) -> int:
+    return digits // 9 * 4 + (0, 1, 1, 2, 2, 3, 3, 4, 4)[digits % 9]
+
+
+def table_of(table_map: bytes) -> tuple[bytes, bytes, int]:
+    """The schema, the table, and where its columns begin."""
+    at = HEADER + 8
+    middle = at + table_map[at] + 2
+    end = middle + table_map[middle] + 2
+    return table_map[at + 1 : middle - 1], table_map[middle + 1 : end - 1], end
+
+
+def fields_of(table_map: bytes, at: int) -> list[Field]:
+    count, at = packed(table_map, at)
+    details = iter(table_map[packed(table_map, at + count)[1] :])
+    try:
+        return [_field(code, details) for code in table_map[at : at + count]]
+    except StopIteration:
+        raise UnreadableError("a table's description is cut short") from None
+
+
+def _field(code: int, details: Iterator[int]) -> Field:
+    if code in _FIXED:
+        return Field(code, _FIXED[code])
+    if code in _FLOATS:
+        return Field(code, next(details))
+    if code in _CLOCKS:
+        return Field(code, _CLOCKS[code] + (next(details) + 1) // 2)
+    if code in _BLOBS:
+        return Field(code, prefix=next(details))
+    if code not in (*_VARCHARS, _BIT, _DECIMAL, _STRING):  # such as the times of MySQL 5.5, whose size is not told
+        raise UnreadableError(f"a column has type {code}, whose values cannot be stepped over")
+    first, second = next(details), next(details)
+    if code == _BIT:
+        return Field(code, second + (first > 0))
+    if code == _DECIMAL:
+        return Field(code, decimal_bytes(max(first - second, 0)) + decimal_bytes(second))
+    if code == _STRING and first in (_ENUM, _SET):
+        return Field(first, second)
+    is_long = first & 0x30 != 0x30 if code == _STRING else second > 0
+    return Field(code, prefix=1 + is_long)
+
+
+class _Layout:
+    """For the images that have these columns."""
+
+    def __init__(self, fields: Sequence[Field], wanted: Sequence[int], present: int) -> None:
+        self.columns = [
+            (field, wanted.index(place) if place in wanted else -1)
+            for place, field in enumerate(fields)
+            if present >> place & 1
+        ]
+        self.null_bytes, self.count = (len(self.columns) + 7) // 8, len(wanted)
+        self.steps = lru_cache(maxsize=1024)(self._steps)
+
+    def _steps(self, nulls: bytes) -> tuple[Image, list[tuple[int, int, int, int]], int]:
+        """Neighbouring values of fixed size are one step, which is what makes this quick."""
+        is_null, steps, skip = int.from_bytes(nulls, "little"), [], 0
+        blank: Image = [None] * self.count
+        for number, (field, slot) in enumerate(self.columns):
+            if is_null >> number & 1:
+                if slot >= 0:
+                    blank[slot] = NULL
+            elif field.prefix or slot >= 0:
+                steps.append((skip, field.prefix, field.size, slot))
+                skip = 0
+            else:
+                skip += field.size
+        return blank, steps, skip
+
+    def read(self, data: bytes, start: int) -> tuple[Image, int]:
+        at = start + self.null_bytes
+        blank, steps, rest = self.steps(data[start:at])
+        image = blank.copy()
+        for skip, prefix, size, slot in steps:
+            at += skip + prefix
+            if prefix == 1:
+                size = data[at - 1]
+            elif prefix == 2:
+                size = data[at - 2] | data[at - 1] << 8
+            elif prefix:
+                size = int.from_bytes(data[at - prefix : at], "little")
+            if slot >= 0:
+                image[slot] = data[at : at + size]
+            at += size
+        return image, at + rest
+
+
+class RowDecoder:
+    """For one description of one table. ``wanted`` are the places of some of its columns."""
+
+    def __init__(self, fields: Sequence[Field], wanted: Sequence[int]) -> None:
+        self.width = len(fields)
+        self._layout = lru_cache(maxsize=64)(lambda present: _Layout(fields, wanted, int.from_bytes(present, "little")))
+
+    def rows(self, event: bytes) -> Iterator[tuple[Image, Image | None]]:
+        """An update has the row before and after it."""
+        operation, has_extras, is_compressed = ROW_EVENTS[event[4]]
+        at = HEADER + 8
+        width, at = packed(event, at + (event[at] | event[at + 1] << 8 if has_extras else 0))
+        if width != self.width:
+            raise UnreadableError("a row has other columns than its table")
+        size = (width + 7) // 8
+        first, at = self._layout(event[at : at + size]), at + size
+        second, at = (self._layout(event[at : at + size]), at + size) if operation == UPDATE else (None, at)
+        data, at = (inflated(event[at:]), 0) if is_compressed else (event, at)
+        if not first.columns:
+            raise UnreadableError("a row has none of its columns")
+        read, end, after = first.read, len(data), None
+        while at < end:
+            image, at = read(data, at)
+            if second:
+                after, at = second.read(data, at)
+            yield image, after
+        if at > end:
+            raise UnreadableError("a row is cut short")

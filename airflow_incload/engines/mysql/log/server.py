@@ -1,0 +1,123 @@
+"""What a server says of its binlog: its settings, our rights, its end, and which commits are yet to show."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, cast
+
+from airflow_incload.core.errors import PrivilegeError
+from airflow_incload.engines.changelog import WAIT_SECONDS
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.mysql.connection import MySQLConnection
+from airflow_incload.engines.mysql.log import events
+from airflow_incload.engines.mysql.log.dump import FIRST_OFFSET, GoneError, dump
+from airflow_incload.engines.statements import literal
+
+_VARIABLES = (
+    *("log_bin", "binlog_format", "log_slave_updates", "wsrep_on", "gtid_mode", "lower_case_table_names"),
+    *("sync_binlog", "innodb_flush_log_at_trx_commit", "server_id", "version"),
+)
+_COMMITTING = """SELECT id FROM information_schema.processlist
+    WHERE state = 'waiting for handler commit' OR state LIKE 'Waiting for semi-sync ACK%'"""
+
+
+class Server:
+    def __init__(self, db: Database) -> None:
+        self.db, self.sql = db, cast("MySQLConnection", db.sql)
+        self.variables = dict(self.sql.rows(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN {_VARIABLES}"))
+        self._stamps: dict[str, int | None] = {}
+
+    @property
+    def id(self) -> str:
+        """No two servers of a cluster share it."""
+        return f"{self.variables['server_id']}/{self.sql.fingerprint.partition('/')[0]}"
+
+    @property
+    def has_gtids(self) -> bool:
+        return self.sql.is_mariadb or self.variables["gtid_mode"] == "ON"
+
+    @property
+    def is_durable(self) -> bool:
+        return self.variables["sync_binlog"] == "1" and self.variables["innodb_flush_log_at_trx_commit"] in ("1", "3")
+
+    @cached_property
+    def _has_new_words(self) -> bool:
+        return not self.sql.is_mariadb and list(map(int, self.variables["version"].split(".")[:2])) >= [8, 2]
+
+    def _status(self) -> Any:
+        rows = self.sql.rows("SHOW BINARY LOG STATUS" if self._has_new_words else "SHOW MASTER STATUS")
+        return rows[0] if rows else None
+
+    def end(self) -> tuple[str, int]:
+        file, offset, *_ = self._status()
+        return file, int(offset)
+
+    def files(self) -> dict[str, int]:
+        return {name: int(size) for name, size, *_ in self.sql.rows("SHOW BINARY LOGS")}
+
+    def stamp(self, file: str) -> int | None:
+        """When the file was begun, which tells it from a later one of its name."""
+        if file not in self._stamps:
+            try:
+                with dump(self.db, file, FIRST_OFFSET) as stream:
+                    self._stamps[file] = next(events.header_of(each)[0] for each in stream if each[4] == events.FORMAT)
+            except (GoneError, StopIteration):
+                self._stamps[file] = None
+        return self._stamps[file]
+
+    def missing(self, schemas: set[str]) -> Iterator[tuple[str, str]]:
+        """Each problem, with the statement that mends it."""
+        variables, rights, status = self.variables, [], None
+        if variables["log_bin"] != "ON":
+            yield "log_bin is off. Set it in the server's configuration, and restart the server.", ""
+        if variables["binlog_format"] != "ROW":
+            scope, also = ("GLOBAL", "  -- and in the configuration") if self.sql.is_mariadb else ("PERSIST", "")
+            yield f"binlog_format is {variables['binlog_format']}.", f"SET {scope} binlog_format = 'ROW';{also}"
+        try:
+            status = self._status()
+        except PrivilegeError:
+            rights.append("REPLICATION CLIENT")
+        try:
+            self.stamp(status[0] if status else "")
+        except PrivilegeError:
+            rights.append("REPLICATION SLAVE")
+        if not (self.has_gtids or self._may("SELECT count(*) FROM information_schema.innodb_trx")):
+            rights.append("PROCESS")
+        if rights:
+            user, _, host = self.sql.scalar("SELECT current_user()").rpartition("@")
+            grant = f"GRANT {', '.join(rights)} ON *.* TO {literal(user)}@{literal(host)};"
+            yield f"The user {user} lacks {' and '.join(rights)}.", grant
+        only, ignored = ({*filter(None, (text or "").split(","))} for text in status[2:4]) if status else (set(), set())
+        if left_out := sorted(schemas - only if only else schemas & ignored):
+            yield f"binlog_do_db or binlog_ignore_db leaves out {', '.join(left_out)}. Change the configuration.", ""
+        if status and variables.get("log_slave_updates") == "OFF" and self._is_replica():
+            yield "This replica does not log what it applies. Set log_slave_updates in its configuration.", ""
+
+    def _may(self, statement: str) -> bool:
+        try:
+            self.sql.rows(statement)
+        except PrivilegeError:
+            return False
+        return True
+
+    def _is_replica(self) -> bool:
+        if not self.sql.is_mariadb:
+            return bool(self.sql.rows("SHOW REPLICA STATUS" if self._has_new_words else "SHOW SLAVE STATUS"))
+        running = self.sql.rows("SHOW GLOBAL STATUS LIKE 'Slaves_running'")
+        return self.variables.get("wsrep_on") == "ON" or any(int(count) for _, count in running)
+
+    def wait_for_commits(self) -> bool:
+        """MySQL logs a commit before it shows, and may wait for a replica in between. Returns whether all now show."""
+        pending, deadline = self._committing(), time.monotonic() + WAIT_SECONDS
+        while pending and time.monotonic() < deadline:
+            self.db.run.sleep(0.005)
+            pending &= self._committing()
+        return not pending
+
+    def _committing(self) -> set[Any]:
+        if self.has_gtids:
+            return {*re.findall(r"\d+#\d+", self.sql.scalar("SELECT @@global.gtid_owned"))}
+        return {*self.sql.rows(_COMMITTING)}

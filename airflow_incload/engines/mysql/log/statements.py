@@ -1,0 +1,66 @@
+"""What a statement in the binlog may have done to rows. It comes with none of them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.engines.mysql.log.events import COMPRESSED_QUERY, HEADER, inflated
+
+# A comment with a version in it is code.
+_LEAD = re.compile(r"(?:\s|/\*M?!\d*|\*/|/\*.*?\*/|(?:--\s|#)[^\n]*|SET\s+STATEMENT\s.*?\sFOR\s)*+", re.I | re.S)
+_HARMLESS = re.compile(
+    r"(BEGIN|COMMIT|ROLLBACK|SAVEPOINT|RELEASE|XA|ANALYZE|OPTIMIZE|FLUSH|GRANT|REVOKE|(UN)?INSTALL"
+    r"|SET\s+(PASSWORD|DEFAULT\s+ROLE)|(CREATE|DROP)\s+(\w+\s+)?INDEX|(CREATE|ALTER|DROP|RENAME)\s+(USER|ROLE))\b",
+    re.I,
+)
+_DEFINITION = re.compile(r"(CREATE|ALTER|DROP|RENAME|TRUNCATE|REPAIR)\b", re.I)
+_NEW_TABLE = re.compile(r"CREATE\s[\w\s]*?TABLE\s(`[^`]*`|[^(])*+", re.I)
+_OF_A_SCHEMA = re.compile(r"(DROP|CREATE\s+OR\s+REPLACE)\s+(DATABASE|SCHEMA)\b", re.I)
+_XA = re.compile(r"XA (END|COMMIT) (X'\w*',X'\w*',\d+)", re.I)
+
+
+@dataclass(frozen=True)
+class Statement:
+    schema: str
+    """The session's default one."""
+    text: str
+
+    @classmethod
+    def of(cls, event: bytes) -> Statement:
+        start = HEADER + 13 + int.from_bytes(event[HEADER + 11 : HEADER + 13], "little")
+        end = start + event[HEADER + 8]
+        raw = inflated(event[end + 1 :]) if event[4] == COMPRESSED_QUERY else event[end + 1 :]
+        text = raw.decode(errors="replace")
+        lead = _LEAD.match(text[:10_000])
+        return cls(event[start:end].decode(errors="replace"), text[lead.end() if lead else 0 :])
+
+    @property
+    def xa(self) -> tuple[str, str] | None:
+        """END or COMMIT, and the transaction's id."""
+        found = _XA.match(self.text)
+        return (found[1].upper(), found[2].lower()) if found else None
+
+    @property
+    def is_harmless(self) -> bool:
+        return bool(_HARMLESS.match(self.text))
+
+    @property
+    def writes_rows(self) -> bool:
+        """Through triggers, views and functions, those may be any table's."""
+        return not (self.is_harmless or _DEFINITION.match(self.text))
+
+    def may_alter(self, table: TableName) -> bool:
+        if _OF_A_SCHEMA.match(self.text):
+            return _mentions(self.text, table.schema or "")
+        new = _NEW_TABLE.match(self.text[:1000])  # its foreign keys name other tables, and leave them alone
+        text = new[0] if new else self.text
+        in_schema = self.schema.lower() == (table.schema or "").lower() or _mentions(text, table.schema or "")
+        return in_schema and _mentions(text, table.name)
+
+
+def _mentions(text: str, name: str) -> bool:
+    """A name with other letters may be in any of the client's character sets, so it counts as there."""
+    is_plain = name.isascii() and not {*'`"'} & {*name}
+    return not is_plain or bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE))

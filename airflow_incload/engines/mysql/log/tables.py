@@ -1,0 +1,104 @@
+"""What the binlog does not say of a table: its columns' names, its key, and the cascades that reach it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from airflow_incload.core.errors import PermanentError, PrivilegeError
+from airflow_incload.core.schema import Column, TableName
+from airflow_incload.core.watermark import digest
+from airflow_incload.engines import statements
+from airflow_incload.engines.changes import LogTable
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.mysql.log.keys import key_type
+from airflow_incload.engines.statements import Sql
+
+PLAIN_DEFINITIONS = (
+    "SET sql_mode = '', sql_quote_show_create = 1 /*!80030 , show_gipk_in_create_table_and_information_schema = 1 */"
+)
+_NAME = "`(?:[^`]|``)+`"
+_NAMES = rf"\(((?:{_NAME}(?:\(\d+\))?(?: DESC)?,? ?)+)\)"
+_COLUMN = re.compile(rf"^  ({_NAME}) (.*)", re.MULTILINE)
+_UNIQUE = re.compile(rf"^  (?:PRIMARY KEY|UNIQUE KEY {_NAME}) {_NAMES}(?! USING HASH)", re.MULTILINE)
+# Unlike information_schema, a table's definition shows these to a user who may only read it.
+_FOREIGN = re.compile(
+    rf"^  CONSTRAINT {_NAME} FOREIGN KEY {_NAMES} REFERENCES ((?:{_NAME}\.)?{_NAME}) {_NAMES}(.*)", re.MULTILINE
+)
+_LOGGED_ENGINES = ("innodb", "myisam", "aria", "rocksdb")
+
+
+def _names(text: str) -> list[str]:
+    return [name[1:-1].replace("``", "`") for name in re.findall(_NAME, text)]
+
+
+class Cascade(NamedTuple):
+    """A change of the parent that InnoDB carries on to other rows, and does not log."""
+
+    parent: TableName
+    on_delete: bool
+    on_update_of: list[str]
+
+
+@dataclass(frozen=True)
+class MySQLTable:
+    name: TableName
+    definition: str = ""
+    """Empty if it is missing, or hidden from this user."""
+    is_hidden: bool = False
+    key: tuple[Column, ...] = ()
+
+    @property
+    def columns(self) -> list[str]:
+        return [_names(name)[0] for name, _ in _COLUMN.findall(self.definition)]
+
+    def places(self, names: list[str]) -> list[int]:
+        columns = list(map(str.lower, self.columns))
+        return [columns.index(name.lower()) for name in names]
+
+    @property
+    def cascades(self) -> Iterator[Cascade]:
+        for _, parent, columns, actions in _FOREIGN.findall(self.definition):
+            *schema, name = _names(parent)
+            on_delete, on_update = (
+                bool(re.search(f"ON {what} (CASCADE|SET)", actions)) for what in ("DELETE", "UPDATE")
+            )
+            if on_delete or on_update:
+                yield Cascade(TableName(name, [*schema, self.name.schema][0]), on_delete, _names(columns) * on_update)
+
+    @property
+    def why_not(self) -> str | None:
+        engine = re.search(r"^\) ENGINE=(\w+)(.*)", self.definition, re.MULTILINE)
+        if self.is_hidden:
+            return "the user has no right to the table as a whole, and so cannot see its definition"
+        if not engine or engine[1].lower() not in _LOGGED_ENGINES:
+            return "it is not a table of this server's own"
+        if "WITH SYSTEM VERSIONING" in engine[2]:
+            return "it is system-versioned"
+        if not self.key:
+            return "it has no primary key that the log can name its rows by"
+        if odd := next((column for column in self.key if not key_type(column.type)), None):
+            return f"its key {odd.name} is of type {odd.type}, which is not read from the log"
+        return None
+
+    def for_the_log(self, why_not: str | None) -> LogTable:
+        key = tuple(column.name for column in self.key)
+        return LogTable(
+            self.name, key, {"columns": digest(_COLUMN.findall(self.definition), key)}, self.why_not or why_not
+        )
+
+
+def described(db: Database, name: TableName, with_key: bool = True) -> MySQLTable:
+    """The key is the first unique index without NULLs, which is also what a MINIMAL image holds."""
+    try:
+        definition = str(db.sql.rows(Sql("SHOW CREATE TABLE ", statements.table(name)))[0][1])
+    except PermanentError as error:
+        return MySQLTable(name, is_hidden=isinstance(error, PrivilegeError))
+    schema = db.catalog.describe(name) if with_key else None
+    for listing in _UNIQUE.findall(definition) if schema else ():
+        key = [column for each in _names(listing) if schema and (column := schema.find(each)) and not column.nullable]
+        if len(key) == len(_names(listing)):
+            return MySQLTable(name, definition, key=tuple(key))
+    return MySQLTable(name, definition)

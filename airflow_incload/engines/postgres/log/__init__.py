@@ -1,0 +1,1 @@
+"""PostgreSQL's change log, through a replication slot and ``pgoutput``."""

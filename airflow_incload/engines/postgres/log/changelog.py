@@ -1,0 +1,242 @@
+"""PostgreSQL's change log."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import cast
+
+from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
+from airflow_incload.core.errors import LockTimeoutError, PermanentError
+from airflow_incload.core.run import log
+from airflow_incload.core.schema import Column, TableName
+from airflow_incload.engines import statements
+from airflow_incload.engines.changelog import WAIT_SECONDS, ChangeLog, refusal
+from airflow_incload.engines.changes import Changes, Key, as_columns
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.postgres.log.pgoutput import Decoder, Follower, Snapshot
+from airflow_incload.engines.postgres.log.publication import Publication
+from airflow_incload.engines.postgres.log.slot import Slot, lsn_of, lsn_text
+from airflow_incload.engines.postgres.log.stream import NoPublicationError, streaming
+from airflow_incload.engines.postgres.log.tables import PostgresTable, tables_of
+from airflow_incload.engines.statements import Expr, Sql, bind
+
+_EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
+# Every role may read pg_locks. It shows prepared transactions too, and those that wait for a standby.
+_WRITERS = """WITH locks AS (SELECT * FROM pg_locks WHERE granted)
+    SELECT t.relation::int8, x.transactionid::text FROM locks t JOIN locks x USING (virtualtransaction)
+    WHERE t.mode = 'RowExclusiveLock' AND t.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        AND x.locktype = 'transactionid' AND x.mode = 'ExclusiveLock'"""
+_EARLY = "a transaction that wrote to it before it was published"
+
+
+class PostgresLog(ChangeLog):
+    batch_bytes = 2 * 2**20
+
+    def __init__(self, db: Database, settings: LogSettings) -> None:
+        super().__init__(db, settings)
+        self.sql = cast("PostgresConnection", db.sql)
+        self._found: dict[TableName, PostgresTable] = {}
+
+    @cached_property
+    def slot(self) -> Slot:
+        return Slot(self.sql, self.settings.slot)
+
+    def _publication(self) -> Publication:
+        return Publication(self.sql, self.settings.publication or self.slot.name)
+
+    def look(self, names: Sequence[TableName]) -> None:
+        self._reached, self._was_lost = self.slot.confirmed, self.slot.is_lost
+        """How far back the slot went before the ledger was read. Another run may advance both meanwhile."""
+        self._found = tables_of(self.sql, names)
+        self._note(self._publication())
+
+    def _note(self, publication: Publication) -> None:
+        self.publication = publication
+        for name, table in self._found.items():
+            statement = None if publication.covers(table) else publication.adding([table])
+            unpublished = f"it is not published, or only with a row filter{statement and f': run {statement}'}"
+            self.tables[name] = table.for_the_log(
+                publication.place_of(table), None if statement is None else unpublished
+            )
+
+    def prepare(self, is_first: bool, is_whole: bool) -> None:
+        tables = [table for table in self._found.values() if not table.why_not]
+        if tables and (missing := list(self._missing(tables, is_first))):
+            raise refusal("PostgreSQL", missing)
+        if self.publication.is_ours or not self.publication.oid:
+            self._publish(tables, is_whole)
+        if self.slot.confirmed is None and not all(table.why_not for table in self.tables.values()):
+            self.slot.make()
+
+    def _missing(self, tables: Sequence[PostgresTable], is_first: bool) -> Iterator[tuple[str, str]]:
+        """Later on, a table that cannot be published is read in full, and does not stop the others."""
+        publication = self.publication
+        yield from self.slot.missing(self.settings.allow_unlimited_wal)
+        if not publication.has_all_changes:
+            everything = f"ALTER PUBLICATION {publication.quoted} SET (publish = 'insert, update, delete, truncate');"
+            yield f"The publication {publication.name} leaves out some kinds of change.", everything
+        unpublished = [table for table in tables if not publication.covers(table)]
+        if not (is_first or not publication.oid):
+            return
+        [(role, may_create)] = self.sql.ask(
+            "SELECT quote_ident(current_user), has_database_privilege(current_database(), 'CREATE')"
+        )
+        may_alter = publication.is_ours or (may_create and not (publication.oid or self.settings.publication))
+        if unpublished and not (may_alter and all(map(_is_owned, unpublished))):
+            names = ", ".join(str(table.name) for table in unpublished)
+            problem = f"The publication {publication.name} lacks {names}, or filters their rows."
+            if not publication.oid:
+                problem = f"There is no publication {publication.name}."
+                problem += (
+                    ""
+                    if self.settings.publication
+                    else " Making it takes CREATE on the database, and owning the tables."
+                )
+            yield problem, (statement := publication.adding(unpublished)) and f"{statement};"
+        if denied := ", ".join(
+            table.parts[0].quoted for table in tables if is_first and not table.parts[0].is_readable
+        ):
+            yield f"The role {role} may not read {denied}.", f"GRANT SELECT ON {denied} TO {role};"
+
+    def _publish(self, tables: Sequence[PostgresTable], is_whole: bool) -> None:
+        add = [table for table in tables if not self.publication.covers(table) and _is_owned(table)]
+        if add and not self.publication.oid:  # a slot cannot be read from before its publication was made
+            self.slot.drop()
+            self._reached = None
+        keep = {part.oid for table in tables for part in table.publishable}
+        harmful = {part.oid for table in self._found.values() if table.why_not for part in table.parts}
+        if self.publication.keep_in_step(add, keep if is_whole else None, harmful - keep):
+            self._note(self._publication())
+
+    def get_ready(self, changes: Sequence[Changes]) -> None:
+        for each in changes:
+            if each.since and (why := self._gap(lsn_of(each.since.at))):
+                each.lose(why)
+        self._awaited = self._early_writers([each for each in changes if not each.table.why_not])
+        for each in changes:
+            if each.since and each.since.facts["awaits"]:
+                each.distrust(f"the last run could not wait for {_EARLY}")
+
+    def _gap(self, start: int) -> str | None:
+        """The server would start from its own position, and say nothing of what lies between."""
+        name = self.slot.name
+        if self._was_lost:
+            return f"the slot {name} is lost, as it fell further behind than max_slot_wal_keep_size allows"
+        if self._reached is None:
+            return f"the slot {name} or its publication is gone, as after a failover or a drop"
+        if start < self._reached:
+            return f"the slot {name} is ahead of the ledger: the target was restored, or another reader has that name"
+        return None
+
+    def _early_writers(self, changes: Sequence[Changes]) -> dict[Changes, set[str]]:
+        """The log lacks what they wrote so far, so only a read after their end is sure to have it."""
+        awaited = {each: set(each.since.facts["awaits"]) if each.since else set() for each in changes}
+        new = [
+            each for each in changes if not each.since or each.since.shape["published"] != each.table.shape["published"]
+        ]
+        if new:
+            writers = defaultdict[int, set[str]](set)
+            for oid, xid in self.sql.ask(_WRITERS):
+                writers[oid].add(xid)
+            for each in new:
+                awaited[each].update(*(writers[part.oid] for part in self._found[each.table.name].parts))
+        deadline = time.monotonic() + WAIT_SECONDS
+        while any(awaited.values()) and time.monotonic() < deadline:
+            self.db.run.sleep(0.02)
+            running = {xid for (xid,) in self.sql.ask("SELECT transactionid::text FROM pg_locks WHERE granted")}
+            awaited = {each: xids & running for each, xids in awaited.items()}
+        return awaited
+
+    def read(self, changes: Sequence[Changes]) -> None:
+        if self.slot.confirmed is None or not (changes := [each for each in changes if not each.table.why_not]):
+            return
+        self.db.run.doing(f"reading the log through {self.slot.name}")
+        snapshot, now = Snapshot.parse(self.sql.scalar("SELECT txid_current_snapshot()::text")), self.sql.now()
+        oids = {each: [part.oid for part in self._found[each.table.name].parts] for each in changes}
+        confirmed = self.slot.confirmed
+        self.slot.wait_for_turn()
+        with streaming(self.db) as stream:
+            end = stream.end()
+            for each in changes:
+                if each.since and (each.since.facts["timeline"] != stream.timeline or lsn_of(each.since.at) > end):
+                    each.lose("the source has failed over, or was restored")
+            decoder = Decoder(oids, snapshot, end)
+            try:
+                decoder.read(stream.messages(self.slot.name, self.publication.name, end))
+            except (NoPublicationError, PermanentError) as error:
+                failure: Exception | None = error
+            else:
+                failure = None
+        self._check_unmoved(confirmed, failure)
+        unseen_at = _EPOCH + timedelta(microseconds=decoder.unseen_since or 0)
+        is_stuck = decoder.unseen_since is not None and (now - unseen_at).total_seconds() > WAIT_SECONDS
+        for follower in decoder.followers:
+            each, awaits = follower.changes, sorted(self._awaited[follower.changes])
+            last = follower.last or (each.since and each.since.facts["last"])
+            if each.is_whole and _has_other_past(follower, confirmed):
+                each.lose("the source was restored")
+            each.lag = Lag.of(each.since, end - lsn_of(each.since.at), now) if each.since else None
+            facts = {"timeline": stream.timeline, "awaits": awaits, "last": last}
+            each.position = LogPosition(self.settings.slot, lsn_text(decoder.position), now, each.table.shape, facts)
+            each.held = f"{_EARLY} is still open" if awaits else None
+            each.held = "a commit is waiting for a synchronous standby" if is_stuck else each.held
+
+    def _check_unmoved(self, confirmed: int, failure: Exception | None) -> None:
+        self.slot.look()
+        if self.slot.confirmed != confirmed:
+            raise LockTimeoutError(f"PostgreSQL: the slot {self.slot.name} was advanced or lost during this read.")
+        if isinstance(failure, NoPublicationError):
+            self.slot.drop()
+        if failure:
+            raise failure
+
+    def pin(self, name: TableName) -> None:
+        """After TRUNCATE or a rewrite, a table looks empty to an earlier snapshot."""
+        self.sql.execute(Sql("SELECT FROM ", statements.table(name), " LIMIT 0"))
+        if (before := self._found.get(name)) and tables_of(self.sql, [name])[name].files != before.files:
+            raise LockTimeoutError(f"PostgreSQL: {name} was truncated or rewritten as this read began.")
+
+    def listed(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
+        names = [f"_incload_key{number}" for number in range(len(columns))]
+        casts = ", ".join(f"{name}::{each.type.native} AS {name}" for name, each in zip(names, columns, strict=True))
+        lists = [
+            part
+            for values in as_columns(keys)
+            for part in (", ", "json_array_elements_text(", bind(json.dumps(values, ensure_ascii=False)), ")")
+        ]
+        query = Sql(f"SELECT {casts} FROM ROWS FROM (", *lists[1:], f") texts({', '.join(names)})")
+        return list(statements.subquery(query, "_incload_keys", names).c)
+
+    def lag(self, position: LogPosition) -> Lag:
+        end = lsn_of(self.sql.scalar("SELECT pg_current_wal_insert_lsn()::text"))
+        return Lag.of(position, end - lsn_of(position.at), self.sql.now())
+
+    def acknowledge(self, positions: Sequence[LogPosition]) -> None:
+        self.slot.look()
+        starts = [lsn_of(each.at) for each in positions]
+        if reachable := [start for start in starts if start >= (self.slot.confirmed or 0)]:
+            self.slot.advance(min(reachable))
+
+    def drop(self) -> list[str]:
+        publication = self._publication()
+        dropped = [f"the slot {self.slot.name}"] * self.slot.drop()
+        dropped += [f"the publication {publication.name}"] * publication.drop()
+        for what in dropped:
+            log.info("Dropped %s.", what)
+        return dropped
+
+
+def _is_owned(table: PostgresTable) -> bool:
+    return all(part.is_owned for part in table.publishable)
+
+
+def _has_other_past(follower: Follower, confirmed: int) -> bool:
+    """A copy of the server's files has the slot and the timeline, and its log goes on otherwise than ours did."""
+    last = follower.changes.since and follower.changes.since.facts["last"]
+    return follower.last_read != (last if last and last[0] >= confirmed else None)

@@ -1,0 +1,165 @@
+"""Takes the keys out of ``pgoutput``'s messages, in version 1 of its protocol."""
+
+from __future__ import annotations
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from airflow_incload.engines.changes import Changes, Key, join
+from airflow_incload.engines.postgres.log.slot import lsn_of
+from airflow_incload.engines.postgres.log.stream import HEADER
+
+_BEGIN, _RELATION, _INSERT, _UPDATE, _DELETE, _TRUNCATE, _NEW, _TEXT = b"BRIUDTNt"
+_BEGINNING = struct.Struct(">qqI").unpack_from
+_LENGTH = struct.Struct(">I").unpack_from
+_BODY = HEADER + 5
+"""After a message's kind and its table's oid."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    xmax: int
+    running: frozenset[int]
+
+    @classmethod
+    def parse(cls, text: str) -> Snapshot:
+        _, xmax, running = text.split(":")
+        return cls(int(xmax), frozenset(map(int, filter(None, running.split(",")))))
+
+    def sees(self, xid: int) -> bool:
+        """The log has only the low 32 bits of a transaction's id."""
+        behind = (self.xmax - xid) & 0xFFFFFFFF
+        return 0 < behind < 2**31 and self.xmax - behind not in self.running
+
+
+@dataclass(eq=False)
+class Follower:
+    changes: Changes
+    start: int | None
+    last_read: list[int] | None = None
+    """The place and id of the last transaction before ``start`` that changed the table."""
+    last: list[int] | None = None
+    """Likewise, before the next read's start."""
+
+
+class Decoder:
+    def __init__(self, oids: Mapping[Changes, Sequence[int]], snapshot: Snapshot, end: int) -> None:
+        self.snapshot, self.end = snapshot, end
+        self.followers = [Follower(each, lsn_of(each.since.at) if each.since else None) for each in oids]
+        self._by_oid = defaultdict[bytes, list[Follower]](list)
+        for follower in self.followers:
+            for oid in oids[follower.changes]:
+                self._by_oid[oid.to_bytes(4)].append(follower)
+        self.position = end
+        """The next read's start: the first commit that the snapshot does not see."""
+        self.unseen_since: int | None = None
+        """That commit's time, in microseconds since 2000."""
+        self._places: dict[tuple[bytes, Changes], list[int]] = {}
+        self._changed: set[Changes] = set()
+
+    def read(self, messages: Iterable[bytes]) -> None:
+        routes: dict[bytes, list[tuple[Changes, list[int], int]]] = {}
+        transaction = (0, 0, 0)
+        for message in messages:
+            kind, oid = message[HEADER], message[HEADER + 1 : _BODY]
+            if kind in (_INSERT, _UPDATE, _DELETE):
+                if (route := routes.get(oid)) is None:
+                    route = routes[oid] = self._route(oid, *transaction)
+                for changes, places, count in route:
+                    _collect(changes, message, kind, places, count)
+            elif kind == _BEGIN:
+                self._commit()
+                routes, transaction = {}, _BEGINNING(message, HEADER + 1)
+                if transaction[0] >= self.end:
+                    return
+            elif kind == _RELATION:
+                routes.pop(oid, None)
+                self._describe(oid, message)
+            elif kind == _TRUNCATE:
+                for start in range(_BODY + 1, len(message), 4):
+                    for changes in self._readers(message[start : start + 4], *transaction):
+                        changes.distrust("the table was truncated")
+        self._commit()
+
+    def _commit(self) -> None:
+        if len(self._changed) > 1:
+            join(self._changed)
+        self._changed.clear()
+
+    def _describe(self, oid: bytes, message: bytes) -> None:
+        at = message.index(0, message.index(0, _BODY) + 1) + 4
+        names = []
+        while at < len(message):
+            names.append(message[at + 1 : (end := message.index(0, at + 1))].decode())
+            at = end + 9
+        for changes in (follower.changes for follower in self._by_oid.get(oid, ())):
+            self._places[oid, changes] = [names.index(name) for name in changes.table.key if name in names]
+
+    def _readers(self, oid: bytes, lsn: int, time: int, xid: int) -> list[Changes]:
+        """Those to which this transaction's changes of that table are news."""
+        followers = self._by_oid.get(oid, ())
+        if followers and not self.snapshot.sees(xid):
+            if lsn < self.position:
+                self.position, self.unseen_since = lsn, time
+            return []
+        readers = []
+        for follower in followers:
+            if lsn < self.position:
+                follower.last = [lsn, xid]
+            if follower.start is not None and lsn < follower.start:
+                follower.last_read = [lsn, xid]
+            elif follower.start is not None:
+                readers.append(follower.changes)
+        self._changed.update(readers)
+        return readers
+
+    def _route(self, oid: bytes, lsn: int, time: int, xid: int) -> list[tuple[Changes, list[int], int]]:
+        route = []
+        for changes in self._readers(oid, lsn, time, xid):
+            if len(places := self._places[oid, changes]) < len(changes.table.key):
+                changes.distrust("the log lacks its key")
+            elif changes.doubt is None:
+                route.append((changes, places, max(places) + 1))
+        return route
+
+
+def _collect(changes: Changes, message: bytes, kind: int, places: list[int], count: int) -> None:
+    """A row that keeps its key is sent once. Otherwise the old key comes first."""
+    if message[_BODY] == _NEW:
+        old, new = None, _key(message, _values(message, _BODY + 3, count)[0], places)
+    else:
+        values, end = _values(message, _BODY + 3, int.from_bytes(message[_BODY + 1 : _BODY + 3]))
+        old = new = _key(message, values, places)
+        if old and kind == _UPDATE:  # a long value that stays the same is left out of the new row
+            later = _values(message, end + 3, count)[0]
+            new = _key(message, [one or other for one, other in zip(later, values, strict=False)], places)
+    if new is None:
+        return changes.distrust("the log lacks its key")
+    if old and (kind == _DELETE or old != new):
+        changes.removed.add(old)
+    return None if kind == _DELETE else changes.touched.add(new)
+
+
+def _values(message: bytes, at: int, count: int) -> tuple[list[tuple[int, int] | None], int]:
+    """Where each of a row's first values lies, and where they end."""
+    values: list[tuple[int, int] | None] = []
+    for _ in range(count):
+        if message[at] == _TEXT:
+            start = at + 5
+            at = start + _LENGTH(message, at + 1)[0]
+            values.append((start, at))
+        else:
+            values.append(None)
+            at += 1
+    return values, at
+
+
+def _key(message: bytes, values: Sequence[tuple[int, int] | None], places: list[int]) -> Key | None:
+    key: Key = ()
+    for place in places:
+        if (span := values[place]) is None:
+            return None
+        key += (message[span[0] : span[1]].decode(),)
+    return key

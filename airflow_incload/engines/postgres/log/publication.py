@@ -1,0 +1,87 @@
+"""The publication that a slot is read through: one that we keep in step with the tables, or an administrator's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from airflow_incload.core.watermark import digest
+from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.postgres.log.slot import racing
+from airflow_incload.engines.postgres.log.tables import Part, PostgresTable
+from airflow_incload.engines.statements import literal, quote
+
+MARK = "Made by airflow-incload, which keeps its tables in step. incload drop removes it."
+"""The comment that tells ours from an administrator's."""
+_PUBLICATION = """SELECT oid::int8, xmin::text, pubinsert AND pubupdate AND pubdelete AND pubtruncate,
+    obj_description(oid, 'pg_publication') = %s AND pg_has_role(pubowner, 'USAGE')
+    FROM pg_publication WHERE pubname = %s"""
+_ENTRIES = """SELECT prrelid::int8, r.oid::int8, format('%%I.%%I', nspname, relname), pg_has_role(relowner, 'USAGE')
+    FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE prpubid = %s"""
+_SCHEMAS = "SELECT pnnspid::int8, oid::int8 FROM pg_publication_namespace WHERE pnpubid = %s"
+_COVERED = """SELECT c.oid::int8 FROM pg_publication_tables JOIN pg_namespace n ON nspname = schemaname
+    JOIN pg_class c ON (relnamespace, relname) = (n.oid, tablename) WHERE pubname = %s"""
+
+
+def listing(parts: Iterable[Part]) -> str:
+    """With no row filter and no column list, either of which can make the application's UPDATEs fail."""
+    return ", ".join(dict.fromkeys(f"ONLY {part.quoted}" for part in parts))
+
+
+class Publication:
+    """As it was when this was made."""
+
+    def __init__(self, sql: PostgresConnection, name: str) -> None:
+        self.sql, self.name, self.quoted = sql, name, quote(name)
+        found = sql.ask(_PUBLICATION, MARK, name) or [(None, "", True, False)]
+        self.oid, self._version, self.has_all_changes, self.is_ours = found[0]
+        self._entries = {row[0]: row[1:] for row in sql.ask(_ENTRIES, self.oid)}
+        self._schemas = dict(sql.ask(_SCHEMAS, self.oid)) if sql.version >= 15 else {}
+        unfiltered = " AND rowfilter IS NULL" * (sql.version >= 15)
+        self._covered = {oid for (oid,) in sql.ask(_COVERED + unfiltered, name)}
+
+    def covers(self, table: PostgresTable) -> bool:
+        has_leaves = all(self._covered.intersection(leaf.line) for leaf in table.leaves)
+        return bool(self.oid) and has_leaves
+
+    def place_of(self, table: PostgresTable) -> str:
+        """It changes if the table was left out for any time."""
+        entries = [
+            (part.oid, self._entries.get(part.oid, [0])[0], self._schemas.get(part.namespace)) for part in table.parts
+        ]
+        return digest(self.oid, self._version, entries)
+
+    def adding(self, tables: Iterable[PostgresTable]) -> str:
+        parts = listing(part for table in tables for part in table.publishable if part.oid not in self._entries)
+        if self.oid:
+            return parts and f"ALTER PUBLICATION {self.quoted} ADD TABLE {parts}"
+        return f"CREATE PUBLICATION {self.quoted}" + (parts and f" FOR TABLE {parts}")
+
+    def keep_in_step(
+        self, add: Collection[PostgresTable], keep: Collection[int] | None, harmful: Collection[int]
+    ) -> bool:
+        """Returns whether it changed.
+
+        :param keep: The oids of all the tables that are read through it, if they are known.
+        :param harmful: Of those that must go in any case.
+        """
+        unwanted = [
+            f"ONLY {quoted}"
+            for oid, (_, quoted, is_owned) in self._entries.items()
+            if is_owned and (oid in harmful or (keep is not None and oid not in keep))
+        ]
+        statements = [self.adding(add)] * bool(add)
+        statements += [f"COMMENT ON PUBLICATION {self.quoted} IS {literal(MARK)}"] * bool(add and not self.oid)
+        statements += [f"ALTER PUBLICATION {self.quoted} DROP TABLE {', '.join(unwanted)}"] * bool(unwanted)
+        return self._run(statements)
+
+    def drop(self) -> bool:
+        return self._run([f"DROP PUBLICATION IF EXISTS {self.quoted}"] * bool(self.is_ours))
+
+    def _run(self, statements: list[str]) -> bool:
+        if statements := list(filter(None, statements)):
+            self.sql.begin("BEGIN READ WRITE")
+            with racing():
+                self.sql.execute("; ".join(statements))
+            self.sql.commit()
+        return bool(statements)

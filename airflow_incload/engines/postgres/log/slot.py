@@ -1,0 +1,122 @@
+"""The replication slot that keeps a pipeline's place, and what the server must allow before one is made."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+from airflow_incload.core.errors import ConfigError, IncloadError, LockTimeoutError
+from airflow_incload.core.run import log
+from airflow_incload.core.watermark import digest
+from airflow_incload.engines.changelog import WAIT_SECONDS
+from airflow_incload.engines.postgres.connection import PostgresConnection
+
+_SLOT = """SELECT (confirmed_flush_lsn - '0/0')::int8, active_pid, to_jsonb(s) ->> 'wal_status' = 'lost',
+    plugin = 'pgoutput' AND database = current_database() FROM pg_replication_slots s WHERE slot_name = %s"""
+_SERVER = """SELECT quote_ident(current_user), pg_is_in_recovery(), current_setting('wal_level'),
+    (SELECT rolsuper OR rolreplication FROM pg_roles WHERE rolname = current_user),
+    (SELECT pg_has_role(oid, 'USAGE') FROM pg_roles WHERE rolname = 'rds_replication'),
+    current_setting('max_wal_senders')::int, current_setting('max_replication_slots')::int,
+    (SELECT count(*) FROM pg_replication_slots), current_setting('max_slot_wal_keep_size', true)"""
+_RACES = ("23505", "42704", "42710", "55006")
+_RESTART = "  -- then restart the server"
+
+
+def lsn_text(lsn: int) -> str:
+    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+
+
+def lsn_of(text: str) -> int:
+    high, low = text.split("/")
+    return int(high, 16) << 32 | int(low, 16)
+
+
+@contextmanager
+def racing() -> Iterator[None]:
+    """Where another run has just made, taken or dropped the same thing, the job starts over."""
+    try:
+        yield
+    except IncloadError as error:
+        if getattr(error.__context__, "sqlstate", None) in _RACES:
+            raise LockTimeoutError(f"{error}.") from None
+        raise
+
+
+class Slot:
+    def __init__(self, sql: PostgresConnection, label: str) -> None:
+        """Slots are named across a server's databases, in few characters."""
+        readable = re.sub(r"[^a-z0-9]+", "_", label.lower())[:46].strip("_")
+        self.sql, self.name = sql, f"incload_{readable}_{digest(label, sql.driver.info.dbname, length=8)}"
+        self.look()
+
+    def look(self) -> None:
+        found = self.sql.ask(_SLOT, self.name)
+        [(confirmed, reader, is_lost, is_ours)] = found or [(None, None, False, True)]
+        if not is_ours:
+            raise ConfigError(f"The slot {self.name} is of another database or plugin. Set slot to another name.")
+        self.exists, self.is_lost = bool(found), bool(is_lost)
+        self.reader: int | None = reader
+        self.confirmed: int | None = None if self.is_lost else confirmed
+        """Nothing before this can be read. None if nothing at all can."""
+
+    def missing(self, allow_unlimited_wal: bool) -> Iterator[tuple[str, str]]:
+        """Each problem, with the statement that mends it."""
+        [(role, is_replica, level, may, may_on_rds, senders, most, used, limit)] = self.sql.ask(_SERVER)
+        if is_replica:
+            yield "This server is a replica. Connect to its primary.", ""
+        if level != "logical":
+            yield f"wal_level is {level}.", f"ALTER SYSTEM SET wal_level = logical;{_RESTART}"
+        if not (may or may_on_rds):
+            grant = f"ALTER ROLE {role} REPLICATION;" if may_on_rds is None else f"GRANT rds_replication TO {role};"
+            yield f"The role {role} may not read the log.", grant
+        if not senders:
+            yield "max_wal_senders is 0.", f"ALTER SYSTEM SET max_wal_senders = 10;{_RESTART}"
+        if not self.exists and used >= most:
+            more = f"ALTER SYSTEM SET max_replication_slots = {most + 10};{_RESTART}"
+            yield f"All {most} of max_replication_slots are in use.", more
+        if self.confirmed is None and limit in (None, "-1") and not allow_unlimited_wal:
+            problem = "max_slot_wal_keep_size sets no limit" if limit else "Version 12 has no max_slot_wal_keep_size"
+            yield (
+                f"{problem}, so the slot of a paused DAG would fill the server's disk. "
+                "To accept that risk, set allow_unlimited_wal on the source.",
+                "ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; SELECT pg_reload_conf();" if limit else "",
+            )
+
+    def make(self) -> None:
+        """It waits for the transactions that have written anything on the server."""
+        self.sql.run.doing(f"making the slot {self.name}")
+        if self.is_lost:
+            self.drop()
+        with racing():
+            self.sql.execute(sa.select(sa.func.pg_create_logical_replication_slot(self.name, "pgoutput")))
+        self.look()
+        log.info("Made the slot %s. It keeps the source's WAL until it is read or dropped.", self.name)
+
+    def wait_for_turn(self) -> None:
+        """A slot has one reader at a time, and the server takes a moment to notice that ours has left."""
+        deadline = time.monotonic() + WAIT_SECONDS
+        self.look()
+        while self.reader:
+            if time.monotonic() > deadline:
+                raise LockTimeoutError(f"PostgreSQL: the slot {self.name} is being read by pid {self.reader}.")
+            self.sql.run.sleep(0.01)
+            self.look()
+
+    def advance(self, lsn: int) -> None:
+        self.wait_for_turn()
+        # The first call confirms. The server frees WAL only once it has passed that stretch as a confirmed one.
+        for _ in range(2) if self.confirmed is not None and self.confirmed <= lsn else ():
+            self.sql.execute(sa.select(sa.func.pg_replication_slot_advance(self.name, lsn_text(lsn))))
+
+    def drop(self) -> bool:
+        self.wait_for_turn()
+        if not self.exists:
+            return False
+        with racing():
+            self.sql.execute(sa.select(sa.func.pg_drop_replication_slot(self.name)))
+        self.look()
+        return True

@@ -1,0 +1,113 @@
+"""A replication connection. It streams, so the server stores no result and ``temp_file_limit`` is no bound."""
+
+from __future__ import annotations
+
+import select
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+from psycopg.pq import ExecStatus
+
+from airflow_incload.core.errors import ConfigError, LockTimeoutError, TransientError
+from airflow_incload.core.services import Endpoint
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.postgres.log.slot import lsn_of
+from airflow_incload.engines.statements import literal, quote
+
+HEADER = 25
+"""The bytes before each of ``pgoutput``'s messages."""
+# Keys come as text, and are read back under these same settings.
+_SETTINGS = """SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET IntervalStyle = 'postgres'; SET extra_float_digits = 3;
+    SET bytea_output = 'hex'; SET synchronous_commit = local; SET statement_timeout = 0"""
+_KEEPALIVE = struct.Struct(">xq8x?")
+_ANSWER = b"r" + bytes(32)
+"""It confirms no position. One more byte says whether the server is to answer in turn."""
+
+
+class NoPublicationError(LockTimeoutError):
+    """The slot has changes from a time when its publication did not exist, and can never get past them."""
+
+
+class Stream:
+    def __init__(self, sql: PostgresConnection) -> None:
+        self.sql = sql
+        sql.driver.execute(_SETTINGS)
+        [(_, self.timeline, *_)] = sql.driver.execute("IDENTIFY_SYSTEM")
+
+    def end(self) -> int:
+        """A place after every commit so far. With synchronous_commit off, one is visible before it can be read."""
+        [(inserted, flushed)] = self.sql.ask(
+            "SELECT pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text"
+        )
+        if lsn_of(flushed) < lsn_of(inserted):
+            self.sql.ask("SELECT pg_logical_emit_message(true, 'incload', '')")
+        return lsn_of(inserted)
+
+    def messages(self, slot: str, publication: str, end: int) -> Iterator[bytes]:
+        """From the slot's confirmed position until the server has passed ``end``."""
+        options = f"proto_version '1', publication_names {literal(quote(publication))}"
+        with self.sql.errors("START_REPLICATION"):
+            try:
+                yield from self._messages(f"START_REPLICATION SLOT {slot} LOGICAL 0/0 ({options})", end)
+            except psycopg.errors.ObjectInUse as error:
+                raise LockTimeoutError(f"PostgreSQL: {error.diag.message_primary}.") from None
+            except psycopg.errors.UndefinedObject as error:
+                raise NoPublicationError(f"PostgreSQL: {error.diag.message_primary}.") from None
+
+    def _messages(self, command: str, end: int) -> Iterator[bytes]:
+        raw, poller = self.sql.driver.pgconn, select.poll()
+        if (result := raw.exec_(command.encode())).status != ExecStatus.COPY_BOTH:
+            raise psycopg.errors.error_from_result(result)
+        poller.register(raw.socket, select.POLLIN)
+        next_message = raw.get_copy_data
+        while True:
+            length, view = next_message(1)
+            if length > 0:
+                if (message := bytes(view))[0] != 107:  # k
+                    yield message
+                    continue
+                passed, wants_answer = _KEEPALIVE.unpack(message)
+                if passed >= end:
+                    return
+                if wants_answer:
+                    self._answer(ask=False)
+            elif length == 0:
+                self.sql.run.check()
+                if not poller.poll(20):  # the server may be going through other tables' changes, far past the end
+                    self._answer(ask=True)
+                raw.consume_input()
+            elif (ending := raw.get_result()) and ending.status == ExecStatus.FATAL_ERROR:
+                raise psycopg.errors.error_from_result(ending)
+            else:
+                raise TransientError("PostgreSQL: the server ended the log's stream, as it does when it shuts down.")
+
+    def _answer(self, ask: bool) -> None:
+        self.sql.driver.pgconn.put_copy_data(_ANSWER + bytes([ask]))
+        self.sql.driver.pgconn.flush()
+
+
+@contextmanager
+def streaming(db: Database) -> Iterator[Stream]:
+    """With the settings of the database's own connection, however that was opened."""
+    info = db.sql.driver.info
+    settings: dict[str, Any] = {**info.get_parameters(), "password": info.password or None, "replication": "database"}
+    endpoint = Endpoint(db.sql.endpoint.url, lambda: psycopg.connect(**settings))
+    with _explained(), db.open(endpoint, db.run, writable=False) as other:
+        assert isinstance(other.sql, PostgresConnection)
+        with other.sql.errors("SELECT"):
+            stream = Stream(other.sql)
+        yield stream
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, TransientError) as error:
+        if "unsupported startup parameter" in str(error):
+            raise ConfigError("LOG_BASED needs a replication connection. Connect past the pooler.") from None
+        raise

@@ -1,0 +1,115 @@
+"""Which tables can be published without harm, and what can change their rows without a word in the log."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import digest
+from airflow_incload.engines.changes import LogTable
+from airflow_incload.engines.postgres.connection import PostgresConnection
+
+# pg_relation_filenode tells of the present, whatever the snapshot.
+_PARTS = """WITH RECURSIVE parts(place, line, oid, attached) AS (
+        SELECT place, ARRAY[c.oid], c.oid, '' FROM unnest(%s::name[], %s::name[]) WITH ORDINALITY asked(s, name, place)
+        JOIN pg_class c ON relname = name JOIN pg_namespace n ON n.oid = relnamespace AND nspname = s
+        UNION ALL SELECT place, line || inhrelid, inhrelid, i.xmin::text
+        FROM pg_inherits i JOIN parts ON inhparent = oid)
+    SELECT place, line::int8[], format('%%I.%%I', nspname, relname), relnamespace::int8, relkind::text,
+        relpersistence = 'p', relreplident::text, pg_relation_filenode(c.oid)::int8, attached,
+        pg_has_role(relowner, 'USAGE'), has_any_column_privilege(c.oid, 'SELECT'),
+        array(SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid
+            AND attnum = ANY ((indkey::int2[])[:indnkeyatts - 1]) WHERE indrelid = c.oid AND indimmediate AND indisvalid
+            AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END ORDER BY 1),
+        array(SELECT attname::text FROM pg_attribute
+            WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped),
+        CASE WHEN attached = '' THEN array(SELECT concat_ws(' ', attnum, attname, atttypid, atttypmod,
+                CASE WHEN attgenerated <> '' THEN a.xmin END, array(SELECT enumlabel FROM pg_enum
+                    WHERE enumtypid IN (t.oid, typelem, typbasetype) ORDER BY enumsortorder))
+            FROM pg_attribute a JOIN pg_type t ON t.oid = atttypid WHERE attrelid = c.oid AND attnum > 0
+            ORDER BY attnum) END
+    FROM parts JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace ORDER BY place, line"""
+
+
+class Part(NamedTuple):
+    """A table, or one of its partitions."""
+
+    line: list[int]
+    """The oids from the table down to this part."""
+    quoted: str
+    namespace: int
+    kind: str
+    is_logged: bool
+    identity: str
+    file: int | None
+    attached: str
+    is_owned: bool
+    is_readable: bool
+    key: list[str]
+    generated: list[str]
+    columns: list[str] | None
+
+    @property
+    def oid(self) -> int:
+        return self.line[-1]
+
+
+@dataclass(frozen=True)
+class PostgresTable:
+    name: TableName
+    parts: Sequence[Part]
+    """The table itself first. Empty if it is missing."""
+    version: int
+
+    @property
+    def leaves(self) -> list[Part]:
+        return [part for part in self.parts if part.kind != "p"]
+
+    @property
+    def publishable(self) -> Sequence[Part]:
+        """From version 13 on, a partitioned table stands for its partitions, the later ones too."""
+        return self.parts[:1] if self.version >= 13 else self.leaves
+
+    @property
+    def key(self) -> list[str]:
+        return (self.leaves or self.parts)[0].key if self.parts else []
+
+    @property
+    def files(self) -> str:
+        return digest([part.file for part in self.parts])
+
+    @property
+    def why_not(self) -> str | None:
+        """UPDATE and DELETE fail on a published table that has no way to name its rows."""
+        if not self.parts or any(part.kind not in "rp" for part in self.parts):
+            return "it is not a table of this server's own"
+        if self.parts[0].kind == "r" and len(self.parts) > 1:
+            return "other tables inherit from it"
+        if not all(part.is_logged for part in self.leaves):
+            return "it is unlogged"
+        if any(part.identity == "n" for part in self.leaves):
+            return "its REPLICA IDENTITY is NOTHING"
+        if not self.key or any(part.key != self.key for part in self.leaves):
+            return "it has no primary key that the log can name its rows by, or only a deferrable one"
+        for part in self.leaves:
+            if {*part.generated} & {*part.key} or (part.generated and part.identity == "f" and self.version >= 18):
+                return "its replica identity has a generated column"
+        return None
+
+    def for_the_log(self, published: str, why_not: str | None) -> LogTable:
+        shape = {
+            "parts": digest([(part.oid, part.attached) for part in self.parts]),
+            "columns": digest([part.columns for part in self.parts[:1]], self.key),
+            "files": self.files,
+            "published": published,
+        }
+        return LogTable(self.name, tuple(self.key), shape, self.why_not or why_not)
+
+
+def tables_of(sql: PostgresConnection, names: Sequence[TableName]) -> dict[TableName, PostgresTable]:
+    rows = sql.ask(_PARTS, [name.schema for name in names], [name.name for name in names])
+    found = {place: [Part(*row[1:]) for row in some] for place, some in groupby(rows, lambda row: row[0])}
+    return {name: PostgresTable(name, found.get(place, []), sql.version) for place, name in enumerate(names, 1)}

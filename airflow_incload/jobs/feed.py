@@ -1,0 +1,159 @@
+"""One slot's part in a job: its log is read once for all of its tables, and told what they have committed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import cast
+
+from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
+from airflow_incload.core.errors import IncloadError, PermanentError
+from airflow_incload.core.ports import Reader, Source, StreamStatus, Target
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import Position, Start, Stream
+from airflow_incload.engines.changelog import ChangeLog
+from airflow_incload.engines.changes import Changes
+from airflow_incload.sources.sql.log_reader import LogReader
+from airflow_incload.sources.sql.source import SqlSource
+
+_TIDY_SECONDS = 10
+
+
+def slot_key(source: Source, default_slot: str) -> Hashable:
+    """Equal for the sources whose log is read together. None for one that reads no log."""
+    if not (isinstance(source, SqlSource) and source.is_log_based):
+        return None
+    return source.address, source.log_settings(default_slot).slot
+
+
+@contextmanager
+def change_log(run: Run, source: SqlSource, settings: LogSettings) -> Iterator[ChangeLog]:
+    with source.connect(run, writable=False) as db:
+        yield ChangeLog.of(db, settings)
+
+
+class Feed:
+    """The run must share its connections. Streams go by their names."""
+
+    def __init__(self, run: Run, source: SqlSource, default_slot: str, is_whole: bool = True) -> None:
+        """``is_whole`` says that this job has all of the slot's tables."""
+        self.run, self.source, self.is_whole = run, source, is_whole
+        self.settings = source.log_settings(default_slot)
+        self.tables: dict[str, TableName] = {}
+        self.positions: dict[str, LogPosition | None] = {}
+        """As they are committed, for the streams whose ledgers have been read."""
+        self.changes: dict[str, Changes] = {}
+
+    def add(self, stream: str, source: SqlSource) -> None:
+        self.tables[stream] = TableName.parse(source.table or "", source.schema)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Before the streams are."""
+        with change_log(self.run, self.source, self.settings) as self.log:
+            with (catalog := self.log.db.catalog).remembering(list(self.tables.values())):
+                self._names = {stream: catalog.resolve(name) for stream, name in self.tables.items()}
+            self.log.look(list(dict.fromkeys(self._names.values())))
+            yield
+
+    def ask_ledger(self, target: Target, stream: Stream) -> None:
+        """For a stream that has failed. If its target is there and cannot tell, it has no position to keep."""
+        with suppress(IncloadError):
+            try:
+                with target.open(self.run) as session:
+                    status = session.status(stream)
+                self.positions[stream.name] = status.state.position.log if status.state and not status.loss else None
+            except PermanentError:
+                self.positions[stream.name] = None
+
+    def is_new(self, stream: str) -> bool:
+        """It is yet to be read in full, and from then on by the log."""
+        return stream in self.tables and not (self.positions[stream] or self.log.tables[self._names[stream]].why_not)
+
+    def get_ready(self) -> None:
+        self.log.prepare(not any(self.positions.values()), self.is_whole)
+        self.changes = {each: self.log.changes(name, self.positions.get(each)) for each, name in self._names.items()}
+        self.log.get_ready(list(self.changes.values()))
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Within it, ``changes`` has all that the snapshot shows."""
+        with self.log.db.sql.snapshot():
+            self.log.read(list(self.changes.values()))
+            self.positions |= {each: self.changes[each].since for each in self.positions.keys() & self.changes.keys()}
+            yield
+
+    def hand_over(self, stream: str, reader: Reader, start: Start) -> Start:
+        """Returns where its read starts, now that the log has had its say."""
+        if (changes := self.changes.get(stream)) is None:
+            return start
+        cast("LogReader", reader.innermost).follow(self.log, changes)
+        if changes.table.why_not and (start.position.log or not start.revision):
+            log.warning("%s is read in full on every run, as %s.", changes.table.name, changes.table.why_not)
+        return start if changes.is_whole else replace(start, position=Position(), note=start.note or changes.doubt)
+
+    def changed_with(self, stream: str) -> set[str]:
+        """The streams that one transaction has changed along with it, directly or through others."""
+        together = self.changes[stream].together if stream in self.changes else set()
+        return {name for name, changes in self.changes.items() if changes in together}
+
+    def settle(self, failed: Collection[str] = ()) -> dict[str, Lag]:
+        """Free what all tables have committed, or a slot that none reads. Returns how far the failed ones lag.
+
+        Trouble with that fails no load, since the next run does it again.
+        """
+        lags: dict[str, Lag] = {}
+        positions = {name: each for name, each in self.positions.items() if each and each.slot == self.settings.slot}
+        try:
+            with self._tidying() as run, change_log(run, self.source, self.settings) as changes:
+                lags = {name: changes.lag(positions[name]) for name in failed if name in positions}
+                if self.is_whole and self.positions.keys() >= self.tables.keys():
+                    changes.acknowledge(list(positions.values())) if positions else changes.drop()
+        except IncloadError as error:
+            if self.changes:
+                log.warning("The source keeps its log for %s until the next run: %s", self.settings.slot, error)
+        return lags
+
+    @contextmanager
+    def _tidying(self) -> Iterator[Run]:
+        if self.run.cancelled:
+            with self.run.briefly(_TIDY_SECONDS) as brief:
+                yield brief
+        else:
+            self.run.doing("telling the source what is loaded")
+            yield self.run
+
+
+def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
+    """None if the source cannot tell."""
+    with suppress(IncloadError):
+        if isinstance(source, SqlSource):
+            with change_log(run, source, LogSettings(position.slot)) as changes:
+                return changes.lag(position)
+    return None
+
+
+def drop_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
+    """Remove what was made for these sources, whether or not they still follow a log, and name it."""
+    dropped = []
+    slots = {(each.address, each.slot): each for each in sources if isinstance(each, SqlSource)}
+    for source in slots.values():
+        with source.connect(run, writable=False) as db:
+            dropped += ChangeLog.of(db, source.log_settings(default_slot)).drop() if db.change_log else []
+    return dropped
+
+
+def drop_abandoned(run: Run, source: Source, status: StreamStatus, in_use: Collection[Hashable]) -> None:
+    """Drop the slot through which this task read the table before, if it reads nothing through it now."""
+    if not isinstance(source, SqlSource):
+        return
+    earlier = [*filter(None, [status.state]), *(other for other in status.others if other.retired)]
+    slots = {each.position.log.slot for each in earlier if each.position.log and each.was_loaded_by(run.caller)}
+    for slot in (slot for slot in slots if (source.address, slot) not in in_use):
+        try:
+            with run.briefly(_TIDY_SECONDS) as brief, change_log(brief, source, LogSettings(slot)) as changes:
+                changes.drop()
+        except IncloadError as error:
+            log.warning("The source still keeps its log for %s, which nothing reads. Drop that slot: %s", slot, error)

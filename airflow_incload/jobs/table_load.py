@@ -1,0 +1,104 @@
+"""One table's load, as every way of loading opens, begins and finishes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from airflow_incload.core.batch import Batch, Header
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.ports import Target, TargetSession
+from airflow_incload.core.results import LoadResult
+from airflow_incload.core.run import Run, log
+from airflow_incload.core.watermark import Start, Stream
+from airflow_incload.engines.sharing import shared_connections
+from airflow_incload.jobs import checkpoints
+from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, idempotency_key, log_hold, opened
+
+
+@dataclass(frozen=True)
+class TableLoad:
+    """All that one table's load needs."""
+
+    config: StreamConfig
+    options: LoadOptions
+    transform: Callable[[Any], Any] | None = None
+    name: str = ""
+    task_id: str | None = None
+    """Among many tables of one task, what stands for this one's task. It stays the same from run to run."""
+
+    @property
+    def target(self) -> Target:
+        assert self.config.target
+        return self.config.target
+
+    @contextmanager
+    def as_caller(self, run: Run) -> Iterator[None]:
+        run.subject = self.config.stream.name
+        run.caller = replace(run.task, task_id=self.task_id, map_index=-1) if self.task_id else run.task
+        try:
+            yield
+        finally:
+            run.caller = run.task
+
+    @contextmanager
+    def opened(self, run: Run, session: TargetSession) -> Iterator[OpenStream]:
+        # What a transform makes of the rows says nothing of the source's types.
+        untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if self.transform else {}
+        with opened(run, self.config, session, mode=self.options.mode, **untyped) as stream:
+            self.config.leave_old_slots(run, stream.status)
+            yield self.unless_idle(session, stream)
+
+    def unless_idle(self, session: TargetSession, stream: OpenStream) -> OpenStream:
+        goes_on = not (self.transform or self.config.window or stream.start.note or stream.recognised)
+        idle = session.idle_result(stream.status, self.options, stream.reader) if stream.status and goes_on else None
+        return replace(stream, idle=idle and replace(idle, source=stream.reader.dataset))
+
+    def get_ready(self, stream: OpenStream) -> None:
+        if not self.config.window:
+            stream.reader.get_ready(None if self.options.mode.reads_everything else stream.start.position)
+
+    def begin(self, run: Run, stream: OpenStream) -> Batch:
+        batch = begin(run, stream, self.options.mode.reads_everything)
+        if self.transform is None:
+            return batch
+        from airflow_incload.jobs.transform import transformed
+
+        return transformed(run, batch, self.transform)
+
+
+def finish(run: Run, read: Header | Start, result: LoadResult) -> LoadResult:
+    """``read`` is only a start where there was nothing to read."""
+    header, start = (read, read.start) if isinstance(read, Header) else (None, read)
+    key = header.idempotency_key if header else idempotency_key(run, result.state.stream)
+    repeats = not result.counts.changed and result.state.changed_by == key
+    result = replace(result, source=header.dataset if header else result.source, repeats=repeats)
+    log.info("%s", result)
+    for note in result.notes:
+        log.info("%s: %s", result.table, note)
+    if header:
+        log_hold(header)
+    checkpoints.publish(run, start, result)
+    return result
+
+
+@contextmanager
+def failure_recorded(run: Run, streams: Sequence[tuple[Target, Stream]]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        record_failures(run, [(target, stream, error) for target, stream in streams])
+        raise
+
+
+def record_failures(run: Run, failures: Sequence[tuple[Target, Stream, Exception]]) -> None:
+    with suppress(IncloadError), run.briefly() as brief, shared_connections(brief):
+        for target, stream, error in failures:
+            run.check()
+            # Only our own messages are known to hold no credential.
+            reason = str(error) if isinstance(error, IncloadError) else type(error).__name__
+            with target.open(brief) as session:
+                session.record("failure", stream, {"error": reason, "class": type(error).__name__})

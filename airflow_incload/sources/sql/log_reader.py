@@ -1,0 +1,174 @@
+"""Reads the rows whose keys a change log has named, from the table itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from airflow_incload.core.batch import Chunks, DeletedKeys, Extraction, Reading, Shard
+from airflow_incload.core.changelog import LogSettings
+from airflow_incload.core.cursor import Window
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.ports import Audit, Ranges
+from airflow_incload.core.schema import Column, Schema, TableName
+from airflow_incload.core.spool import Spool
+from airflow_incload.core.watermark import Identity, Position, StreamState, digest
+from airflow_incload.engines.changelog import ChangeLog
+from airflow_incload.engines.changes import Changes, Key, KeySet
+from airflow_incload.engines.database import Database, QueryRows
+from airflow_incload.engines.statements import Expr, Query, Sql
+from airflow_incload.sources.sql.audit import SqlAudit
+from airflow_incload.sources.sql.reader import SqlReader
+from airflow_incload.sources.sql.relation import SqlRequest
+
+
+class LogReader(SqlReader):
+    """A load reads the log for all of its tables, and hands each reader its part. Anyone else only peeks."""
+
+    def __init__(self, request: SqlRequest, db: Database, settings: LogSettings) -> None:
+        super().__init__(request, db)
+        self._log = ChangeLog.of(db, settings)
+        self._changes: Changes | None = None
+
+    @property
+    def table(self) -> TableName:
+        assert self.relation.name
+        return self.relation.name
+
+    def follow(self, log: ChangeLog, changes: Changes) -> None:
+        """Within the snapshot that the log was read up to."""
+        self._log, self._changes = log, changes
+
+    def _peek(self, position: Position | None) -> Changes:
+        """It makes no slot, and confirms nothing."""
+        if self._changes:
+            return self._changes
+        if not (position and (since := position.log)):
+            self.db.sql.begin_read()
+            return self._log.changes(self.table, None)
+        log = self._log = ChangeLog.of(self.db, replace(self._log.settings, slot=since.slot))
+        log.look([self.table])
+        log.get_ready([changes := log.changes(self.table, since)])
+        self.db.sql.begin_read()
+        log.read([changes])
+        return changes
+
+    def _definition(self, identity: Identity) -> str:
+        """The position tells for itself whether it applies to this server."""
+        return digest("log", sorted(self.request.columns), identity.place, identity.scope, self.table)
+
+    def _why_not(self, changes: Changes) -> str | None:
+        is_excluded = any(map(self.relation.is_excluded, changes.table.key))
+        return changes.table.why_not or ("its key is excluded" if is_excluded else None)
+
+    def _is_enough(self, changes: Changes) -> bool:
+        return changes.is_whole and not self._why_not(changes)
+
+    def _log_reading(self, changes: Changes, saved: Position, range_: str) -> Reading:
+        now = self.db.sql.now()
+        since = (saved.held_since or now) if changes.held else None
+        position = Position(held=changes.held, held_since=since, log=changes.position)
+        reading = Reading(now, position, range=range_, current=True, by_log=True)
+        return replace(reading, unbroken=changes.since is not None, lag=changes.lag)
+
+    def _range(self, changes: Changes) -> str:
+        return f"changes up to {changes.position.at}" if changes.position else "changes"
+
+    def unchanged_since(self, state: StreamState) -> Reading | None:
+        changes, columns = self._changes, {each.name: each.type for each in self.schema.columns}
+        if not (changes and self._is_enough(changes)) or changes.touched or changes.removed or state.transformed:
+            return None
+        is_same = (state.columns, state.origin, state.position.held) == (columns, self.origin, changes.held)
+        return self._log_reading(changes, state.position, self._range(changes)) if is_same else None
+
+    def has_new_rows(self, position: Position) -> bool:
+        changes = self._peek(position)
+        return not self._is_enough(changes) or bool(changes.touched or changes.removed)
+
+    def read(self, position: Position) -> Extraction:
+        changes = self._peek(position)
+        self._log.pin(self.table)
+        if not (position.log and self._is_enough(changes)):
+            why = self._why_not(changes)
+            reading = self._log_reading(
+                changes, position, f"all rows, without the log, as {why}" if why else "all rows"
+            )
+            return self._extraction(replace(reading, complete=True))
+        key = self._key(changes)
+        deleted = DeletedKeys(Schema(tuple(key)), Spool(self._missing(key, changes.removed)))
+        queries = (self._rows_query(key, keys) for keys in changes.touched.batches(self._log.batch_bytes))
+        whole = self._extraction(self._log_reading(changes, position, self._range(changes)))
+        first = list(islice(queries, 2))
+        chunks: Chunks = self._chunks(chain(first, queries), self.schema.columns)
+        if len(first) == 1:  # a target of the same engine may take these undecoded
+            chunks = QueryRows(self.db, first[0], self.schema.columns)
+        is_read = {*deleted.schema.names} <= {*self.schema.names}
+        return replace(whole, chunks=chunks, deleted=deleted if is_read else None)
+
+    def read_all(self) -> Extraction:
+        self.db.sql.begin_read()
+        self._log.pin(self.table)
+        return self._extraction(Reading(self.db.sql.now(), complete=True, current=True, rereads=False))
+
+    def _key(self, changes: Changes) -> list[Column]:
+        return [self.relation.available.get(name, "The key") for name in changes.table.key]
+
+    def _has_key(self, key: Sequence[Column], values: Sequence[Expr]) -> Iterator[Expr]:
+        """Exactly, since a key that only changes its case or its scale is another one in the target."""
+        for column, value in zip(key, values, strict=True):
+            stored = self.relation.rows.c[column.name]
+            yield stored == value
+            if (exact := self.db.dialect.exact(stored, column.type)) is not stored:
+                yield exact == self.db.dialect.exact(value, column.type)
+
+    def _rows_query(self, key: Sequence[Column], keys: list[Key]) -> Query:
+        return self.relation.select(self.schema.names, *self._has_key(key, self._log.listed(key, keys)))
+
+    def _missing(self, key: Sequence[Column], removed: KeySet) -> Iterator[pa.RecordBatch]:
+        """Those of the keys that the table does not have, whatever the stream's filter."""
+
+        def query(keys: list[Key]) -> Query:
+            values, rows = self._log.listed(key, keys), self.relation.rows
+            found = sa.select(Sql("1")).select_from(rows).where(*self._has_key(key, values)).correlate_except(rows)
+            return sa.select(*values).where(~sa.exists(found))
+
+        return self._chunks(map(query, removed.batches(self._log.batch_bytes)), key)
+
+    def _chunks(self, queries: Iterator[Query], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+        for query in queries:
+            yield from QueryRows(self.db, query, columns, last=False)
+
+    def read_window(self, window: Window) -> Extraction:
+        raise RefusedError("A backfill reads a range of the cursor, and LOG_BASED has none. Reset the stream instead.")
+
+    def split(self, chunks: Chunks, shards: int) -> list[Shard]:
+        raise RefusedError("LOG_BASED reads one snapshot, so it cannot be split into shards.")
+
+    def audit(self, saved: Position | None) -> Audit:
+        changes = self._peek(saved)
+        batches = list(islice(changes.touched.batches(self._log.batch_bytes), 2))
+        if not self._is_enough(changes) or len(batches) > 1:
+            return SqlAudit(self.relation, None, sa.true() if saved else sa.false())
+        key = self._key(changes)
+        stored = sa.tuple_(*(self.relation.rows.c[column.name] for column in key))
+        is_pending = stored.in_(sa.select(*self._log.listed(key, batches[0]))) if batches else sa.false()
+        audit = _LogAudit(self.relation, None, is_pending)
+        audit.deleted = DeletedKeys(Schema(tuple(key)), Spool(self._missing(key, changes.removed)))
+        return audit
+
+
+class _LogAudit(SqlAudit):
+    """A row whose delete is yet to be loaded is no extra one."""
+
+    deleted: DeletedKeys
+
+    def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        present = super().keys(by, ranges)
+        if {*by} != {*self.deleted.schema.names}:
+            return present
+        self.reading.unbroken = True
+        return replace(present, chunks=chain(present.chunks, (chunk.select(list(by)) for chunk in self.deleted.chunks)))
