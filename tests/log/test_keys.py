@@ -1,9 +1,11 @@
 """Every type that can be a key names its row exactly."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 
+from tests.log.test_mysql import setting
 from tests.support.harness import counts
 
 TEXTS = ["''", "'a'", "'é ß'", "'it''s \"x\", {y}'", "'NULL'"]
@@ -43,11 +45,11 @@ MYSQL = {
     "bit(1)": [0, 1],
     "bit(64)": [0, 2**64 - 1, 256],
     "year": ["0", "1901", "2155"],
-    "date": ["'0000-00-00'", "'2024-02-00'", "'9999-12-31'"],
+    "date": ["'0000-00-00'", "'2024-02-00'", "'2024-02-31'", "'9999-12-31'"],
     "time": ["'-838:59:59'", "'-00:00:01'", "'00:00:00'", "'100:00:00'"],
     "time(1)": ["'-00:00:00.1'", "'-01:00:00.9'", "'00:00:00.1'"],
     "time(6)": ["'-00:00:00.000001'", "'838:59:58.999999'"],
-    "datetime": ["'0000-00-00 00:00:00'", "'9999-12-31 23:59:59'"],
+    "datetime": ["'0000-00-00 00:00:00'", "'2024-00-00 10:00:00'", "'9999-12-31 23:59:59'"],
     "datetime(3)": ["'0000-00-00 00:00:00'", "'2024-02-29 10:00:00.001'", "'1000-01-01'"],
     "timestamp(6)": ["'0000-00-00 00:00:00'", "'1970-01-01 00:00:01'", "'2038-01-19 03:14:07.999999'"],
     "enum('b','it''s','é')": [1, 2, 3],
@@ -70,7 +72,13 @@ MARIADB = {
 
 
 def run(db, *statements):
-    db.sql(*["set sql_mode = ''"] * (db.engine == "mysql"), *statements)
+    db.sql(*["set sql_mode = ALLOW_INVALID_DATES"] * (db.engine == "mysql"), *statements)
+
+
+@pytest.fixture(autouse=True)
+def unhelpful_modes(shop):
+    with setting(shop, "sql_mode", "'TRADITIONAL,ANSI_QUOTES,PAD_CHAR_TO_FULL_LENGTH'") if shop.engine == "mysql" else nullcontext():
+        yield
 
 
 def follow(jobs, shop, warehouse, table, rows):

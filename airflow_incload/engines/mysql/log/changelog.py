@@ -19,6 +19,8 @@ from airflow_incload.engines.mysql.log.server import Server
 from airflow_incload.engines.mysql.log.tables import PLAIN_DEFINITIONS, Cascade, MySQLTable, described
 from airflow_incload.engines.statements import Expr, Sql, bind
 
+_HIDING_KEYS = ("TRADITIONAL", "NO_ZERO_DATE", "NO_ZERO_IN_DATE", "PAD_CHAR_TO_FULL_LENGTH")
+"""In these SQL modes, some stored keys equal no value that a query can give."""
 Offset = tuple[str, int]
 """A file's name, and an offset in it."""
 
@@ -41,7 +43,8 @@ class MySQLLog(ChangeLog):
         sql.execute(PLAIN_DEFINITIONS)
         self._found = {name: described(self.db, name) for name in names}
         self._cascades = {name: list(self._cascades_to(name)) for name in names}
-        sql.execute(Sql("SET sql_mode = ", bind(mode)))
+        kept = [each for each in mode.split(",") if each and each not in _HIDING_KEYS]
+        sql.execute(Sql("SET sql_mode = ", bind(",".join([*kept, "ALLOW_INVALID_DATES"]))))
         for name in names:
             hidden = next((parent.name for _, parent in self._cascades[name] if parent.is_hidden), None)
             unseen = f"changes cascade to it from {hidden}, on which the user needs SELECT or REFERENCES"

@@ -16,7 +16,7 @@ LARGEST_EVENT = 2**30
 """The servers' own limit."""
 header_of = struct.Struct("<IBIII").unpack_from
 """Time, kind, the server's id, size, and the offset of the next event."""
-_KIND = 4
+_KIND, _PIECE = 4, 2**20
 
 
 class UnreadableError(ValueError):
@@ -71,6 +71,11 @@ def unpacked(payload: bytes) -> Iterator[bytes]:
         while head := stream.read(HEADER):
             if not HEADER <= (size := header_of(head)[3]) <= LARGEST_EVENT or head[_KIND] == PAYLOAD:
                 raise UnreadableError("a compressed transaction has a wrong event")
-            yield head + stream.read(size - HEADER)
+            parts = [head]
+            for start in range(HEADER, size, _PIECE):  # Arrow would set aside whatever size a damaged event states
+                parts.append(stream.read(wanted := min(size - start, _PIECE)))
+                if len(parts[-1]) < wanted:
+                    raise UnreadableError("a compressed transaction is cut short")
+            yield b"".join(parts)
     except OSError as error:
         raise UnreadableError(str(error)) from None
