@@ -15,7 +15,7 @@ from airflow_incload.core.fit import Misfits, Refusals
 from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import Connection
-from airflow_incload.engines.statements import Expr, Query, Sql, bind, case
+from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind, case
 
 
 class Dialect(ABC):
@@ -76,6 +76,13 @@ class Dialect(ABC):
     def among(self, value: Expr, others: Expr, type_: ColumnType) -> Expr:
         """Whether the value is one of those in another table's column."""
         return value.in_(sa.select(others))
+
+    def finding(self, stored: Sequence[Expr], listed: Sequence[Expr]) -> Expr:
+        """True at least where the stored key is a listed one. With it, a planner starts from the short list."""
+        return sa.true()
+
+    def delete(self, table: Table, *conditions: Expr) -> sa.Delete:
+        return sa.delete(table).where(*conditions)
 
     def cursor_kind(self, relation: sa.FromClause, column: Column) -> Kind:
         return column.type.kind

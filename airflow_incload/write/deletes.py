@@ -42,7 +42,8 @@ def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Ta
         keys = replace(ctx.compare, layout=ctx.layout.only(ctx.layout.keys))
         gone = keys.derive(sa.select(*keys.values(gone)).where(~keys.has_key(staged, gone))).table
     ours = [ctx.is_ours, *([ctx.compare.stored(plan.ended_at.name).is_(None)] if plan.ended_at else [])]
-    deletes = deleting(ctx, *ours, ctx.compare.has_key(gone, ctx.table))
+    stored, listed = ([table.c[name] for name in ctx.layout.keys] for table in (ctx.table, gone))
+    deletes = deleting(ctx, *ours, ctx.db.dialect.finding(stored, listed), ctx.compare.has_key(gone, ctx.table))
     if deletes.count and ctx.max_delete_share < 1:
         deletes = replace(deletes, among=ctx.db.sql.scalar(statements.count(ctx.table, *ours)))
     return _removing(ctx, plan, deletes)

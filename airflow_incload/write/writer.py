@@ -156,7 +156,7 @@ class TableWriter:
         if self.plan.ended_at:
             deleted = self._set(self._ending(), *conditions)
         else:
-            deleted = self.db.sql.execute(sa.delete(self.table).where(*conditions))
+            deleted = self.db.sql.execute(self.db.dialect.delete(self.table, *conditions))
         self.to_delete -= deleted
         return deleted
 

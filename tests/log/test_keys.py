@@ -77,7 +77,11 @@ def run(db, *statements):
 
 @pytest.fixture(autouse=True)
 def unhelpful_modes(shop):
-    with setting(shop, "sql_mode", "'TRADITIONAL,ANSI_QUOTES,PAD_CHAR_TO_FULL_LENGTH'") if shop.engine == "mysql" else nullcontext():
+    with (
+        setting(shop, "sql_mode", "'TRADITIONAL,ANSI_QUOTES,PAD_CHAR_TO_FULL_LENGTH'")
+        if shop.engine == "mysql"
+        else nullcontext()
+    ):
         yield
 
 

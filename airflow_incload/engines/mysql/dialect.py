@@ -13,7 +13,7 @@ from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.mysql import inserts, types
 from airflow_incload.engines.mysql.connection import MySQLConnection
-from airflow_incload.engines.statements import Expr, Sql, case
+from airflow_incload.engines.statements import Expr, Sql, Table, case
 
 STRINGS = (Kind.TEXT, Kind.JSON, Kind.OTHER)
 
@@ -64,6 +64,11 @@ class MySQLDialect(Dialect):
 
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
         return Sql("CAST(", value, " AS BINARY)") if type_.kind in STRINGS else value
+
+    def delete(self, table: Table, *conditions: Expr) -> sa.Delete:
+        """Only in this form does MariaDB join a subquery, rather than ask it about every row."""
+        name = ".".join(map(self.quote, filter(None, [table.schema, table.name])))
+        return super().delete(table, *conditions).prefix_with(name.replace(":", r"\:"))
 
     def grouped(self, value: Expr, type_: ColumnType) -> Expr:
         long = type_.kind in (*STRINGS, Kind.BINARY) and (type_.size is None or type_.size > 255)
