@@ -37,7 +37,8 @@ def for_each_table(arguments: argparse.Namespace) -> int:
             bar.tables = len(found.tables)
             for warning in found.warnings:
                 log.warning("%s", warning)
-            reports = {report.plan.name: _shown(report, bar, out) for report in _reports(run, found.tables, arguments)}
+            shown = partial(_shown, bar=bar, out=out, said={})
+            reports = {report.plan.name: shown(report) for report in _reports(run, found.tables, arguments)}
         tables = [reports[plan.name] for plan in found.tables]
         return {"ok": all(table["ok"] for table in tables), "tables": tables, "warnings": found.warnings}
 
@@ -87,7 +88,8 @@ def _reports(run: Run, plans: list[TablePlan], arguments: argparse.Namespace) ->
     return runner.each_table(run, plans, steps.status if arguments.command == "status" else steps.replay)
 
 
-def _shown(report: runner.TableReport, bar: ProgressBar, out: TextIO | None) -> dict[str, Any]:
+def _shown(report: runner.TableReport, bar: ProgressBar, out: TextIO | None, said: dict[str, str]) -> dict[str, Any]:
+    """``said`` has the first table that failed with each message, so that a long one is printed once."""
     shown, error = {"name": report.plan.name, **report.fields, "ok": report.ok}, report.error
     bar.done += 1
     for outcome in report.outcomes:
@@ -97,5 +99,7 @@ def _shown(report: runner.TableReport, bar: ProgressBar, out: TextIO | None) -> 
     if error:
         unforeseen = f"an unforeseen {type(error).__name__}. Set INCLOAD_DEBUG=1 to see where."
         shown["error"] = str(error) if isinstance(error, IncloadError) else unforeseen
-        bar.say(f"{report.plan.name} failed: {shown['error']}", sys.stderr)
+        name, text = report.plan.name, shown["error"]
+        is_repeat = said.setdefault(text, name) != name and "\n" in text
+        bar.say(f"{name} failed as {said[text]} did." if is_repeat else f"{name} failed: {text}", sys.stderr)
     return shown

@@ -43,6 +43,7 @@ class LogPosition:
 
     slot: str
     """The name under which the log is read, one for all of a pipeline's tables."""
+    engine: str
     at: str
     """As the server writes it: an LSN, or a binlog's name and an offset."""
     time: datetime
@@ -59,13 +60,15 @@ class Lag:
 
     bytes: int
     seconds: float
+    gap: str | None = None
+    """Why the log no longer goes on from there, so that the figures say nothing."""
 
     @classmethod
     def of(cls, position: LogPosition, bytes_: int, now: datetime) -> Lag:
         return cls(max(bytes_, 0), max((now - position.time).total_seconds(), 0) if bytes_ > 0 else 0)
 
     def as_json(self) -> dict[str, Any]:
-        return {"lag_bytes": self.bytes, "lag_seconds": round(self.seconds, 3)}
+        return {"log_gap": self.gap} if self.gap else {"lag_bytes": self.bytes, "lag_seconds": round(self.seconds, 3)}
 
     def __str__(self) -> str:
         return f"{self.bytes:,} bytes and {self.seconds:,.0f} s"

@@ -49,8 +49,9 @@ def _joins(header: Header, state: StreamState) -> bool:
     """Whether the batch starts at or before the saved position, leaving no gap."""
     start, saved = header.start.position, state.position
     misses_rewind = saved.rewound and not start.rewound
-    # A log's position only ever moves over changes that are loaded, so an earlier start leaves nothing out.
-    reaches = bool(start.log and saved.log) or _reaches(start.watermark, saved.watermark)
+    reaches = (
+        start.log.time <= saved.log.time if start.log and saved.log else _reaches(start.watermark, saved.watermark)
+    )
     return header.definition == state.definition and not misses_rewind and reaches
 
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from datetime import datetime
+from typing import Any, ClassVar
 
 from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
 from airflow_incload.core.errors import ConfigError
@@ -33,6 +34,8 @@ class ChangeLog(ABC):
 
     batch_bytes: ClassVar[int]
     """Of the keys in one query."""
+    is_new = False
+    """``prepare`` has found nothing to read through, and has begun to make it."""
 
     def __init__(self, db: Database, settings: LogSettings) -> None:
         self.db, self.settings = db, settings
@@ -54,23 +57,34 @@ class ChangeLog(ABC):
         """Fill ``tables``. It must come before the ledger is read, and before the tables are described."""
 
     @abstractmethod
-    def prepare(self, is_first: bool, is_whole: bool) -> None:
+    def prepare(self, is_first: bool, is_whole: bool, also_read: Sequence[TableName]) -> None:
         """Check the server's settings and our rights, and then make what the read needs. Only a load calls it.
 
         :param is_first: None of the tables has a position.
         :param is_whole: No other table is read under this name.
+        :param also_read: The tables that the load replaces, which need no log.
         """
 
     def changes(self, name: TableName, since: LogPosition | None) -> Changes:
         """Empty until ``read``."""
         table = self.tables.get(name, LogTable(name))
         changes = Changes(table, None if table.why_not else since, KeySet(self._store), KeySet(self._store))
-        if since and since.slot != self.settings.slot:
-            changes.lose(f"its log was read as {since.slot}, whose slot is kept until it is dropped")
+        if since and (why := self.why_foreign(since)):
+            changes.lose(why)
         for what, why in _RESHAPED.items() if changes.since else ():
             if since and since.shape.get(what) != table.shape.get(what):
                 changes.distrust(why)
         return changes
+
+    def why_foreign(self, position: LogPosition) -> str | None:
+        """None if it is a place in this log."""
+        if position.engine != self.db.sql.name:
+            return f"the source was {position.engine}"
+        is_other = position.slot != self.settings.slot
+        return f"its log was read as {position.slot}, whose slot is kept until it is dropped" if is_other else None
+
+    def _position(self, at: str, time: datetime, table: LogTable, facts: dict[str, Any]) -> LogPosition:
+        return LogPosition(self.settings.slot, self.db.sql.name, at, time, table.shape, facts)
 
     @abstractmethod
     def get_ready(self, changes: Sequence[Changes]) -> None:
@@ -89,6 +103,13 @@ class ChangeLog(ABC):
 
     @abstractmethod
     def lag(self, position: LogPosition) -> Lag: ...
+
+    def slot_name(self) -> str | None:
+        """None on a server that keeps nothing for its readers."""
+        return None
+
+    def has_slot(self) -> bool:
+        return False
 
     def acknowledge(self, positions: Sequence[LogPosition]) -> None:  # noqa: B027
         """Let the server forget what lies before all of these, which have committed."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import cast
 
 from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
-from airflow_incload.core.errors import IncloadError, PermanentError
+from airflow_incload.core.errors import ConfigError, IncloadError
 from airflow_incload.core.ports import Reader, Source, StreamStatus, Target
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import TableName
@@ -42,38 +43,45 @@ class Feed:
         self.run, self.source, self.is_whole = run, source, is_whole
         self.settings = source.log_settings(default_slot)
         self.tables: dict[str, TableName] = {}
+        self._replaced: list[TableName] = []
         self.positions: dict[str, LogPosition | None] = {}
         """As they are committed, for the streams whose ledgers have been read."""
         self.changes: dict[str, Changes] = {}
+        self._is_new = False
+        """This job has made the slot."""
 
-    def add(self, stream: str, source: SqlSource) -> None:
-        self.tables[stream] = TableName.parse(source.table or "", source.schema)
+    def add(self, stream: str, source: SqlSource, is_replaced: bool = False) -> None:
+        name = TableName.parse(source.table or "", source.schema)
+        if is_replaced:
+            self._replaced.append(name)
+        else:
+            self.tables[stream] = name
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Before the streams are."""
         with change_log(self.run, self.source, self.settings) as self.log:
-            with (catalog := self.log.db.catalog).remembering(list(self.tables.values())):
+            with (catalog := self.log.db.catalog).remembering([*self.tables.values(), *self._replaced]):
                 self._names = {stream: catalog.resolve(name) for stream, name in self.tables.items()}
+                self._replaced = list(map(catalog.resolve, self._replaced))
             self.log.look(list(dict.fromkeys(self._names.values())))
             yield
 
     def ask_ledger(self, target: Target, stream: Stream) -> None:
-        """For a stream that has failed. If its target is there and cannot tell, it has no position to keep."""
-        with suppress(IncloadError):
-            try:
-                with target.open(self.run) as session:
-                    status = session.status(stream)
-                self.positions[stream.name] = status.state.position.log if status.state and not status.loss else None
-            except PermanentError:
-                self.positions[stream.name] = None
+        """For a stream that has failed. While its ledger cannot be read, the source keeps all that it may need."""
+        with suppress(IncloadError), target.open(self.run) as session:
+            status = session.status(stream)
+            self.positions[stream.name] = status.state.position.log if status.state and not status.loss else None
 
     def is_new(self, stream: str) -> bool:
         """It is yet to be read in full, and from then on by the log."""
         return stream in self.tables and not (self.positions[stream] or self.log.tables[self._names[stream]].why_not)
 
     def get_ready(self) -> None:
-        self.log.prepare(not any(self.positions.values()), self.is_whole)
+        try:
+            self.log.prepare(not any(self.positions.values()), self.is_whole, self._replaced)
+        finally:
+            self._is_new |= self.log.is_new
         self.changes = {each: self.log.changes(name, self.positions.get(each)) for each, name in self._names.items()}
         self.log.get_ready(list(self.changes.values()))
 
@@ -99,22 +107,28 @@ class Feed:
         together = self.changes[stream].together if stream in self.changes else set()
         return {name for name, changes in self.changes.items() if changes in together}
 
-    def settle(self, failed: Collection[str] = ()) -> dict[str, Lag]:
-        """Free what all tables have committed, or a slot that none reads. Returns how far the failed ones lag.
+    def settle(self, failed: Collection[str] = ()) -> dict[str, str]:
+        """Free what all tables have committed, or a slot that none reads. Returns how the failed ones hold the log.
 
         Trouble with that fails no load, since the next run does it again.
         """
-        lags: dict[str, Lag] = {}
-        positions = {name: each for name, each in self.positions.items() if each and each.slot == self.settings.slot}
+        holds: dict[str, str] = {}
         try:
             with self._tidying() as run, change_log(run, self.source, self.settings) as changes:
+                positions = {name: at for name, at in self.positions.items() if at and not changes.why_foreign(at)}
+                unknown = self.tables.keys() - self.positions.keys()
+                if not positions and (self._is_new or (self.is_whole and not unknown)):
+                    changes.drop()
+                elif self.is_whole and not unknown:
+                    changes.acknowledge(list(positions.values()))
                 lags = {name: changes.lag(positions[name]) for name in failed if name in positions}
-                if self.is_whole and self.positions.keys() >= self.tables.keys():
-                    changes.acknowledge(list(positions.values())) if positions else changes.drop()
+                holds = {name: f"now by {lag}" for name, lag in lags.items() if not lag.gap}
+                if unknown and changes.has_slot():
+                    holds |= dict.fromkeys(unknown, "as its ledger cannot be read")
         except IncloadError as error:
             if self.changes:
                 log.warning("The source keeps its log for %s until the next run: %s", self.settings.slot, error)
-        return lags
+        return holds
 
     @contextmanager
     def _tidying(self) -> Iterator[Run]:
@@ -131,8 +145,24 @@ def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
     with suppress(IncloadError):
         if isinstance(source, SqlSource):
             with change_log(run, source, LogSettings(position.slot)) as changes:
-                return changes.lag(position)
+                return Lag(0, 0, gap) if (gap := changes.why_foreign(position)) else changes.lag(position)
     return None
+
+
+def review_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
+    """Refuses two connections to one slot, and returns a warning for each slot that the sources have left behind."""
+    readers, made = defaultdict[tuple[str, str], set[Hashable]](set), set[tuple[str, str]]()
+    ways = {(each.address, each.slot, each.is_log_based): each for each in sources if isinstance(each, SqlSource)}
+    for source in ways.values():
+        with suppress(IncloadError), source.connect(run, writable=False) as db:
+            changes = db.change_log and ChangeLog.of(db, source.log_settings(default_slot))
+            if changes and (name := changes.slot_name()):
+                readers[place := (db.sql.fingerprint, name)].update([source.address] * source.is_log_based)
+                made.update([place] * changes.has_slot())
+    if shared := next((name for (_, name), addresses in readers.items() if len(addresses) > 1), None):
+        raise ConfigError(f"Two connections would read the slot {shared}. Use one, or give one source its own slot.")
+    advice = "It keeps the source's WAL until incload drop removes it."
+    return [f"No table reads the slot {place[1]}. {advice}" for place in sorted(made) if not readers[place]]
 
 
 def drop_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:

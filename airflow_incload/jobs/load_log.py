@@ -69,13 +69,13 @@ class _Job:
                     self._fail(self._blamed, error)
         finally:
             failed = list(map(self._name, self.errors))
-            lags = {name: lag for feed in {*self.feeds.values()} for name, lag in feed.settle(failed).items()}
+            holds = {name: how for feed in {*self.feeds.values()} for name, how in feed.settle(failed).items()}
         for place, error in self.errors.items():
-            if lag := lags.get(self._name(place)):
+            if how := holds.get(self._name(place)):
                 label = self.loads[place].config.stream.source.label
-                log.warning("%s holds the log back, by %s.", label, lag)
+                log.warning("%s holds the log back, %s.", label, how)
                 if isinstance(error, IncloadError):
-                    self.errors[place] = type(error)(f"{error} Until it loads, it holds the log back, now by {lag}.")
+                    self.errors[place] = type(error)(f"{error} Until it loads, it holds the log back, {how}.")
         if failures := [(self.loads[at].target, self.loads[at].config.stream, why) for at, why in self.errors.items()]:
             record_failures(self.run, failures)
         return {**self.results, **self.errors}
@@ -246,8 +246,7 @@ def _feeds(run: Run, loads: Mapping[int, TableLoad]) -> dict[int, Feed]:
         if (key := config.slot_key) not in feeds:
             is_whole = config.logs is None or config.logs.tables[key] == counts[key]
             feeds[key] = Feed(run, source, config.default_slot, is_whole)
-        if not load.options.mode.reads_everything:
-            feeds[key].add(config.stream.name, source)
+        feeds[key].add(config.stream.name, source, load.options.mode.reads_everything)
     return {place: feeds[load.config.slot_key] for place, load in logged.items()}
 
 

@@ -15,7 +15,7 @@ from airflow_incload.core.schema import Schema, TableName
 from airflow_incload.engines.connection import OWN_PREFIX
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import survey
-from airflow_incload.jobs.feed import slot_key
+from airflow_incload.jobs.feed import review_slots, slot_key
 from airflow_incload.pipeline.document import did_you_mean
 from airflow_incload.pipeline.layers import Layered, is_pattern, layered, matches, ruled_columns
 from airflow_incload.pipeline.model import MatchedTable, TableBlock, TableOptions
@@ -64,7 +64,8 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
     suited = (_suited(run, pipeline, plan, described[plan.name], render) for plan in chosen)
     slot = pipeline.file.name
     logs = PipelineLogs(slot, Counter(filter(None, (slot_key(plan.source, slot) for plan in plans))))
-    return Resolution([replace(plan, logs=logs) for plan in suited], found.warnings if found else [])
+    warnings = [*(found.warnings if found else []), *review_slots(run, [plan.source for plan in plans], slot)]
+    return Resolution([replace(plan, logs=logs) for plan in suited], warnings)
 
 
 class _Expansion:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from airflow_incload.core.changelog import Lag
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.ports import Source
 from airflow_incload.core.results import ReconcileResult
@@ -80,7 +81,7 @@ def status(run: Run, plan: TablePlan) -> Outcomes:
     position, fields = _position(state), {**_fields(state), "read_at": state.read_at.isoformat(), "intact": intact}
     if log := state.position.log:
         lag = lag_of(run, plan.source, log)
-        position = f"at {log.at} in the log, {f'{lag} behind' if lag else 'whose server cannot be asked for the lag'}"
+        position = f"at {log.at} in the log, {_lag(lag)}"
         fields |= {"log_position": log.at, **(lag.as_json() if lag else {})}
     text = f"{plan.name}: {state.mode}, {position}, last loaded {state.read_at:%Y-%m-%d %H:%M:%SZ}{held}{lost}"
     yield Outcome(text, fields)
@@ -108,6 +109,12 @@ def replay(run: Run, plan: TablePlan) -> Outcomes:
 
 def _position(state: StreamState) -> str:
     return "no watermark" if state.position.watermark is None else f"watermark {state.position.watermark}"
+
+
+def _lag(lag: Lag | None) -> str:
+    if lag is None:
+        return "whose server cannot be asked for the lag"
+    return f"but the next run compares in full, since {lag.gap}" if lag.gap else f"{lag} behind"
 
 
 def _fields(state: StreamState) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from airflow_incload.engines.mysql.log.changelog import MySQLLog
 from airflow_incload.engines.postgres.log.changelog import PostgresLog
 from airflow_incload.jobs import probe
 from airflow_incload.jobs.extract import StreamConfig
-from tests.support.databases import ENGINES, at
+from tests.log.conftest import with_orders
+from tests.support.databases import ENGINES, Db, at
 from tests.support.delta import DeltaDb
 from tests.support.harness import counts
 
@@ -211,6 +212,27 @@ def test_a_restored_or_emptied_target_catches_up(shop, warehouse, load):
     assert load().counts.inserted == 2
 
 
+def test_a_batch_does_not_go_on_from_past_a_restored_ledger(jobs, shop, warehouse, source, target, load):
+    load()
+    backup = warehouse.path.read_bytes()
+    shop.sql("delete from orders where id = 1")
+    load()
+    batch = jobs.extract(source, target)
+    warehouse.path.write_bytes(backup)
+    jobs.commit(batch, target)
+    assert load().counts.deleted == 1
+
+
+def test_a_source_that_moves_to_another_engine(jobs, shop, warehouse, target, logged_server, tmp_path):
+    other = "mysql" if shop.engine == "postgres" else "postgres"
+    moved = with_orders(Db(other, tmp_path, logged_server(other)))
+    jobs.load(moved.logged(), target, stream="orders")
+    shop.sql("update orders set status = 'moved'")
+    jobs.load(shop.logged(), target, stream="orders")
+    moved.drop()
+    assert warehouse.rows("orders", "id, status") == shop.rows("orders")
+
+
 def test_a_reset_compares_in_full(jobs, warehouse, source, target, load):
     load()
     warehouse.sql("insert into orders values (9, 'stray')")
@@ -249,6 +271,14 @@ def test_a_check_leaves_the_logs_changes_to_the_next_load(jobs, shop, warehouse,
     found = jobs.reconcile(source, target, repair=True)
     assert (found.extra.rows, found.different.rows, found.missing.rows, found.pending) == (1, 1, 0, 3)
     load()
+
+
+def test_a_check_that_cannot_list_the_changes_passes_nothing(jobs, shop, warehouse, source, target, load, caplog):
+    load()
+    warehouse.sql("update orders set status = 'wrong' where id = 1")
+    shop.sql("truncate orders", "insert into orders values (1, 'new'), (2, 'new'), (3, 'new')")
+    assert jobs.reconcile(source, target).different.rows == 1
+    assert "count as differences" in caplog.text
 
 
 def test_a_sensor_and_a_dry_run_only_look(jobs, shop, source, target, load):

@@ -7,6 +7,7 @@ import pytest
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.engines.mysql.log import server as log_server
+from airflow_incload.engines.mysql.log.statements import Statement
 from tests.log.conftest import with_orders
 from tests.support import servers
 from tests.support.databases import Db
@@ -70,7 +71,36 @@ def test_a_statement_in_place_of_rows_may_reach_any_table(shop, load):
     shop.sql("create table other (n int)", "create trigger t after insert on other for each row update orders set status = 'by trigger'")  # fmt: skip
     load()
     shop.sql("set binlog_format = STATEMENT", "/* a comment */ insert into other values (1)")
-    assert "a statement in place of its rows" in load().notes[0]
+    assert "a statement in place of its rows (insert into other)" in load().notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "writes"),
+    [
+        ("INSERT INTO mysql.rds_heartbeat2(id, value) values (1, 2) ON DUPLICATE KEY UPDATE value = 2", False),
+        ("DELETE FROM mysql.rds_sysinfo where name = 'innodb_txn_key'", False),
+        ("ANALYZE TABLE orders", False),
+        ("ANALYZE UPDATE orders SET status = 'x'", True),
+        ("CREATE TABLE copy (n int)", False),
+        ("CREATE TABLE copy AS SELECT changes_orders()", True),
+    ],
+)
+def test_which_statements_may_write_rows(engine, text, writes):
+    assert Statement("shop", text).writes_rows == writes
+
+
+def test_a_cascade_from_a_system_versioned_table(shop, load):
+    if not shop.is_mariadb:
+        pytest.skip("MySQL has no system versioning")
+    shop.sql(
+        "create table shops (id int primary key) with system versioning",
+        "alter table orders add shop int, add foreign key (shop) references shops (id) on delete cascade",
+        "insert into shops values (1)",
+        "update orders set shop = 1 where id = 1",
+    )
+    load()
+    shop.sql("delete from shops")
+    assert load().counts.deleted == 1
 
 
 @pytest.mark.parametrize(

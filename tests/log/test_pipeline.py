@@ -1,5 +1,7 @@
 """Many tables on one slot."""
 
+import json
+
 import pytest
 
 from tests.support.databases import ENGINES
@@ -149,3 +151,47 @@ def test_drop(incload, pipeline, shop, warehouse):
     shop.sql("delete from orders where id = 1")
     incload("run", path)
     assert len(agree(shop, warehouse)) == 3
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_a_target_that_cannot_be_read_keeps_the_slot_where_it_is(incload, pipeline, shop, new_db):
+    warehouse = new_db("postgres")
+    incload("run", pipeline(target={"url": warehouse.url}))
+    shop.sql("begin", "delete from items where id = 1", "delete from orders where id = 1", "commit")
+    said = incload("run", pipeline(target={"url": warehouse.url_as("nobody")}), status=1)
+    assert ("as its ledger cannot be read" in said, len(shop.slots())) == (True, 1)
+    tables = incload("run", pipeline(target={"url": warehouse.url}), "--json")["tables"]
+    assert [(table["read"], table["deleted"]) for table in tables] == [(0, 1), (0, 1), (0, 0)]
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_no_slot_is_left_in_silence(incload, pipeline, shop, warehouse):
+    warehouse.sql("create table orders (id integer primary key, status integer) strict")
+    incload("run", pipeline(), "--table", "orders", status=1)
+    assert (shop.slots(), shop.published()) == ([], [])
+    assert "No table reads" not in incload("run", pipeline("- items\n- {name: users, cursor: id}"))
+    assert f"No table reads the slot {shop.slots()[0]}" in incload("run", pipeline("- {name: users, cursor: id}"))
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_two_connections_cannot_share_a_slot(incload, pipeline, shop):
+    other = {"url": f"{shop.url}{'&' if '?' in shop.url else '?'}connect_timeout=9", **shop.for_a_slot}
+    entries = "- orders\n- {{name: items, source: {}}}".format
+    assert "Two connections would read" in incload("run", pipeline(entries(json.dumps(other))), status=2)
+    incload("run", pipeline(entries(json.dumps({**other, "slot": "second"}))))
+    assert len(shop.slots()) == 2
+
+
+def test_status_tells_of_a_gap(incload, pipeline, shop):
+    incload("run", path := pipeline())
+    if shop.engine == "postgres":
+        incload("drop", path)
+    else:
+        shop.sql("reset master" if shop.is_mariadb else "reset binary logs and gtids")
+    assert "the next run compares in full" in incload("status", path)
+    assert "lag_bytes" not in incload("status", path, "--json")["tables"][0]
+
+
+def test_a_refusal_is_printed_once(incload, pipeline, shop):
+    user = shop.user("select on orders", "select on items", "select on users")
+    assert incload("run", pipeline(url=shop.url_as(user)), status=1).count("is not ready for LOG_BASED") == 1

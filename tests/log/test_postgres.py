@@ -161,6 +161,59 @@ def test_silent_changes_of_partitions_are_compared_in_full(shop, load, change):
     assert load("parts").range.startswith("changes")
 
 
+def test_a_later_partition_without_a_key_is_not_published(jobs, shop, warehouse):
+    shop.sql(
+        "create table parts (id bigint, status text) partition by range (id)",
+        "create table low partition of parts (primary key (id)) for values from (0) to (10)",
+        "insert into parts values (1, 'a')",
+    )
+    jobs.load(shop.logged("parts"), warehouse.target("parts", keys=["id"]))
+    shop.sql("create table high partition of parts default", "insert into parts values (11, 'b')")
+    shop.sql("update parts set status = 'still works'")
+    assert shop.published() == ["low"]
+
+
+def test_a_partition_that_left_its_published_table_is_compared_in_full(shop, load):
+    if shop.version < 13:
+        pytest.skip("version 12 publishes no partitioned table")
+    shop.sql(*PARTITIONED, "create publication theirs for table parts")
+    source, attach = shop.logged("low", publication="theirs"), "attach partition low for values from (0) to (10)"
+    load("low", source=source)
+    for out, back in (
+        ("alter table parts detach partition low", f"alter table parts {attach}"),
+        ("alter publication theirs drop table parts", "alter publication theirs add table parts"),
+    ):
+        shop.sql(out, "update low set status = status || 'x'", back)
+        assert load("low", source=source).counts.updated == 2
+
+
+def test_a_key_that_changed_under_another_identity(shop, load):
+    shop.sql("update orders set status = id", "alter table orders alter status set not null")
+    shop.sql("create unique index other on orders (status)")
+    load()
+    identity = "alter table orders replica identity"
+    shop.sql(f"{identity} using index other", "update orders set id = 9 where id = 1", f"{identity} default")
+    assert load().counts.deleted == 1
+
+
+def test_a_new_field_of_a_composite_type_is_compared_in_full(shop, load):
+    shop.sql("create type pair as (a int)", "alter table orders add p pair default row(1)")
+    load()
+    shop.sql("alter type pair add attribute b int")
+    assert load().counts.updated == 3
+
+
+def test_text_that_the_server_cannot_send_stops_no_later_run(jobs, shop, warehouse, target):
+    shop.drop()
+    with closing(shop.server.connect()) as admin:
+        admin.cursor().execute(
+            f"create database {shop.name} encoding 'SQL_ASCII' lc_collate 'C' lc_ctype 'C' template template0"
+        )
+    jobs.load(with_orders(shop).logged(), target)
+    shop.sql(r"update orders set status = E'\xe9'", "update orders set status = 'mended'")
+    assert jobs.load(shop.logged(), target).counts.updated == 3
+
+
 def test_a_renamed_label_is_compared_in_full(shop, load):
     shop.sql("create type state as enum ('new')", "alter table orders alter status type state using status::state")
     load()
@@ -304,6 +357,30 @@ def test_the_printed_statements_are_enough_and_their_publication_is_left_alone(i
     assert warehouse.rows("parts") == shop.rows("parts")
     incload("drop", path)
     assert (shop.slots(), shop.published()) == ([], ["high", "low", "orders"])
+
+
+def test_the_printed_statements_reach_schemas_types_and_tables_without_a_key(incload, pipeline, shop, warehouse):
+    shop.sql(
+        "create schema app; create schema types; create type types.kind as enum ('a', 'b')",
+        "create table app.kinds (id types.kind primary key); create table app.notes (text text)",
+    )
+    path = pipeline(url=shop.url_as(shop.user()), schema="app")
+    shop.sql(*incload("run", path, "--json", status=1)["tables"][0]["error"].partition("can run:\n")[2].splitlines())
+    incload("run", path)
+    shop.sql("insert into app.kinds values ('b')")
+    incload("run", path)
+    assert warehouse.rows("kinds") == [("b",)]
+
+
+def test_only_a_loads_own_publication_is_altered_or_dropped(jobs, shop, warehouse, load):
+    shop.sql("create table users (id int primary key)", "create publication theirs for table orders")
+    load()
+    [own] = shop.slots()
+    with pytest.raises(ConfigError, match=r"lacks public\.users"):
+        jobs.load(shop.logged("users", publication=own), warehouse.target("users"))
+    assert shop.published() == ["orders", "orders"]
+    load(source=shop.logged(publication="theirs"))
+    assert shop.sql("select pubname::text from pg_publication") == [("theirs",)]
 
 
 @pytest.mark.parametrize(

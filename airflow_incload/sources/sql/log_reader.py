@@ -14,6 +14,7 @@ from airflow_incload.core.changelog import LogSettings
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.ports import Audit, Ranges
+from airflow_incload.core.run import log
 from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.watermark import Identity, Position, StreamState, digest
@@ -39,9 +40,9 @@ class LogReader(SqlReader):
         assert self.relation.name
         return self.relation.name
 
-    def follow(self, log: ChangeLog, changes: Changes) -> None:
+    def follow(self, change_log: ChangeLog, changes: Changes) -> None:
         """Within the snapshot that the log was read up to."""
-        self._log, self._changes = log, changes
+        self._log, self._changes = change_log, changes
 
     def _peek(self, position: Position | None) -> Changes:
         """It makes no slot, and confirms nothing."""
@@ -50,11 +51,11 @@ class LogReader(SqlReader):
         if not (position and (since := position.log)):
             self.db.sql.begin_read()
             return self._log.changes(self.table, None)
-        log = self._log = ChangeLog.of(self.db, replace(self._log.settings, slot=since.slot))
-        log.look([self.table])
-        log.get_ready([changes := log.changes(self.table, since)])
+        self._log = ChangeLog.of(self.db, replace(self._log.settings, slot=since.slot))
+        self._log.look([self.table])
+        self._log.get_ready([changes := self._log.changes(self.table, since)])
         self.db.sql.begin_read()
-        log.read([changes])
+        self._log.read([changes])
         return changes
 
     def _definition(self, identity: Identity) -> str:
@@ -152,7 +153,10 @@ class LogReader(SqlReader):
         changes = self._peek(saved)
         batches = list(islice(changes.touched.batches(self._log.batch_bytes), 2))
         if not self._is_enough(changes) or len(batches) > 1:
-            return SqlAudit(self.relation, None, sa.true() if saved else sa.false())
+            if saved and not self._why_not(changes):
+                why = changes.doubt or "they are too many to list"
+                log.warning("%s: changes that are yet to be loaded count as differences, since %s.", self.table, why)
+            return SqlAudit(self.relation, None, sa.false())
         key = self._key(changes)
         stored = sa.tuple_(*(self.relation.rows.c[column.name] for column in key))
         is_pending = stored.in_(sa.select(*self._log.listed(key, batches[0]))) if batches else sa.false()

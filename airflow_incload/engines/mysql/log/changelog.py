@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 
 import sqlalchemy as sa
@@ -60,7 +60,7 @@ class MySQLLog(ChangeLog):
                 reached += [cascade.parent] * (cascade.parent not in reached)
                 yield cascade, self._found[cascade.parent]
 
-    def prepare(self, is_first: bool, is_whole: bool) -> None:
+    def prepare(self, is_first: bool, is_whole: bool, also_read: Sequence[TableName]) -> None:
         schemas = {name.schema or "" for name, table in self.tables.items() if not table.why_not}
         if schemas and (missing := list(self.server.missing(schemas))):
             raise refusal("MariaDB" if self.server.sql.is_mariadb else "MySQL", missing)
@@ -71,22 +71,24 @@ class MySQLLog(ChangeLog):
         server, self._starts = self.server, dict[Changes, Offset]()
         files, moved = server.files(), cache(self._after_failover)
         for each in changes:
-            if not (since := each.since):
-                continue
-            file, offset = start = _offset(since)
-            if since.facts["server"] == server.id:
-                if files.get(file, 0) >= offset and server.stamp(file) == since.facts["stamp"]:
-                    self._starts[each] = start
-                else:
-                    each.lose(f"the binlog {file} is purged, or the server's logs were reset")
-            elif found := moved(since.facts["server"], since.facts["gtids"], since.facts["seen"]):
-                self._starts[each] = found
-            else:
-                each.lose("the source is another server, whose binlog is not known to go on from the last load")
+            start = each.since and self._start(each.since, files, moved)
+            if isinstance(start, str):
+                each.lose(start)
+            elif start:
+                self._starts[each] = start
         # MariaDB tells where a snapshot lies. For MySQL, this is a place whose commits the snapshot will show.
         self._shown = None if server.sql.is_mariadb else server.end()
         self._is_held = bool(self._shown) and not server.wait_for_commits()
         self._gtids = self._executed()
+
+    def _start(self, since: LogPosition, files: dict[str, int], moved: Callable[..., Offset | None]) -> Offset | str:
+        """Where this server's binlog goes on from there, or why it does not."""
+        if since.facts["server"] != self.server.id:
+            found = moved(since.facts["server"], since.facts["gtids"], since.facts["seen"])
+            return found or "the source is another server, whose binlog is not known to go on from the last load"
+        file, offset = _offset(since)
+        is_there = files.get(file, 0) >= offset and self.server.stamp(file) == since.facts["stamp"]
+        return (file, offset) if is_there else f"the binlog {file} is purged, or the server's logs were reset"
 
     def _executed(self) -> str | None:
         name = "gtid_binlog_pos" if self.server.sql.is_mariadb else "gtid_executed"
@@ -132,7 +134,7 @@ class MySQLLog(ChangeLog):
         for each in changes:
             if each.since:
                 each.lag = Lag.of(each.since, _bytes_between(files, self._starts[each], end), now)
-            each.position = LogPosition(self.settings.slot, f"{shown[0]}:{shown[1]}", now, each.table.shape, facts)
+            each.position = self._position(f"{shown[0]}:{shown[1]}", now, each.table, facts)
             if self._is_held:
                 each.position, each.held = each.since, "a commit is waiting for a replica's acknowledgement"
 
@@ -156,8 +158,10 @@ class MySQLLog(ChangeLog):
         return listed(columns, keys)
 
     def lag(self, position: LogPosition) -> Lag:
-        server = self.server
-        return Lag.of(position, _bytes_between(server.files(), _offset(position), server.end()), self.db.sql.now())
+        files = self.server.files()
+        if isinstance(start := self._start(position, files, self._after_failover), str):
+            return Lag(0, 0, start)
+        return Lag.of(position, _bytes_between(files, start, self.server.end()), self.db.sql.now())
 
 
 def _bytes_between(files: dict[str, int], start: Offset, end: Offset) -> int:

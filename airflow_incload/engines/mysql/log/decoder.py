@@ -169,11 +169,14 @@ class Decoder:
         self, follower: Follower, cascade: Cascade, parent: MySQLTable, fields: list[Field]
     ) -> Handler:
         changes, decoder = follower.changes, RowDecoder(fields, parent.places(cascade.on_update_of))
+        deletes = (DELETE, UPDATE) if parent.is_versioned else (DELETE,)
 
         def cascades(event: bytes) -> bool:
             operation = ROW_EVENTS[event[4]][0] if event[4] in ROW_EVENTS else UPDATE
+            if operation in deletes and cascade.on_delete:
+                return True
             if operation != UPDATE or not cascade.on_update_of:
-                return operation == DELETE and cascade.on_delete
+                return False
             pairs = (pair for before, after in decoder.rows(event) for pair in zip(before, after or (), strict=True))
             return event[4] == _PARTIAL_JSON or any(new is not None and new != old for old, new in pairs)
 
@@ -192,13 +195,14 @@ class Decoder:
                 late = self._reading[self._prepared.pop(xa[1], 0) :]
                 self._distrust("an XA transaction has committed, which was prepared before the last run", late)
         elif statement.writes_rows:
-            self._distrust("a session logged a statement in place of its rows", self._reading)
+            self._distrust(f"a session logged a statement in place of its rows ({statement.opening})", self._reading)
         elif not statement.is_harmless:
-            verb = statement.text.split(maxsplit=1)[0][:8].upper()
             for follower in self._reading:
                 for table in (follower.table, *(parent for _, parent in follower.cascades)):
                     if statement.may_alter(table.name):
-                        follower.changes.distrust(f"the log has a statement {verb} that names {table.name.name}")
+                        follower.changes.distrust(
+                            f"the log has a statement {statement.verb} that names {table.name.name}"
+                        )
 
     @staticmethod
     def _distrust(why: str, followers: Iterable[Follower]) -> None:

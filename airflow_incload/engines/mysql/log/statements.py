@@ -10,9 +10,12 @@ from airflow_incload.engines.mysql.log.events import COMPRESSED_QUERY, HEADER, i
 
 # A comment with a version in it is code.
 _LEAD = re.compile(r"(?:\s|/\*M?!\d*|\*/|/\*.*?\*/|(?:--\s|#)[^\n]*|SET\s+STATEMENT\s.*?\sFOR\s)*+", re.I | re.S)
+_WRITE = r"(?:(?:INSERT|REPLACE)\s+INTO|DELETE\s+FROM|UPDATE)\s+"
+_WRITE_TO_A_TABLE = re.compile(rf"{_WRITE}[`\w.]{{1,140}}", re.I)
 _HARMLESS = re.compile(
-    r"(BEGIN|COMMIT|ROLLBACK|SAVEPOINT|RELEASE|XA|ANALYZE|OPTIMIZE|FLUSH|GRANT|REVOKE|(UN)?INSTALL"
-    r"|SET\s+(PASSWORD|DEFAULT\s+ROLE)|(CREATE|DROP)\s+(\w+\s+)?INDEX|(CREATE|ALTER|DROP|RENAME)\s+(USER|ROLE))\b",
+    r"(BEGIN|COMMIT|ROLLBACK|SAVEPOINT|RELEASE|XA|ANALYZE\s+TABLES?|OPTIMIZE|FLUSH|GRANT|REVOKE|(UN)?INSTALL"
+    r"|SET\s+(PASSWORD|DEFAULT\s+ROLE)|(CREATE|DROP)\s+(\w+\s+)?INDEX|(CREATE|ALTER|DROP|RENAME)\s+(USER|ROLE)"
+    rf"|{_WRITE}`?mysql`?\.`?rds_\w+)\b",  # RDS logs its heartbeats as statements
     re.I,
 )
 _DEFINITION = re.compile(r"(CREATE|ALTER|DROP|RENAME|TRUNCATE|REPAIR)\b", re.I)
@@ -37,6 +40,16 @@ class Statement:
         return cls(event[start:end].decode(errors="replace"), text[lead.end() if lead else 0 :])
 
     @property
+    def verb(self) -> str:
+        return re.split(r"\W", self.text[:8])[0].upper()
+
+    @property
+    def opening(self) -> str:
+        """As much as is sure to hold no value."""
+        found = _WRITE_TO_A_TABLE.match(self.text)
+        return " ".join(found[0].split()) if found else self.verb
+
+    @property
     def xa(self) -> tuple[str, str] | None:
         """END or COMMIT, and the transaction's id."""
         found = _XA.match(self.text)
@@ -49,6 +62,8 @@ class Statement:
     @property
     def writes_rows(self) -> bool:
         """Through triggers, views and functions, those may be any table's."""
+        if _NEW_TABLE.match(self.text[:1000]):
+            return _mentions(self.text, "SELECT")
         return not (self.is_harmless or _DEFINITION.match(self.text))
 
     def may_alter(self, table: TableName) -> bool:

@@ -69,13 +69,20 @@ class MySQLTable:
                 yield Cascade(TableName(name, [*schema, self.name.schema][0]), on_delete, _names(columns) * on_update)
 
     @property
+    def is_versioned(self) -> bool:
+        """Its deletes are logged as updates."""
+        return bool(re.search(r"^\) ENGINE=.*WITH SYSTEM VERSIONING", self.definition, re.MULTILINE))
+
+    @property
     def why_not(self) -> str | None:
-        engine = re.search(r"^\) ENGINE=(\w+)(.*)", self.definition, re.MULTILINE)
+        engine = re.search(r"^\) ENGINE=(\w+)", self.definition, re.MULTILINE)
         if self.is_hidden:
             return "the user has no right to the table as a whole, and so cannot see its definition"
-        if not engine or engine[1].lower() not in _LOGGED_ENGINES:
+        if not engine:
             return "it is not a table of this server's own"
-        if "WITH SYSTEM VERSIONING" in engine[2]:
+        if engine[1].lower() not in _LOGGED_ENGINES:
+            return f"the rows of a {engine[1]} table can change without a word in the log"
+        if self.is_versioned:
             return "it is system-versioned"
         if not self.key:
             return "it has no primary key that the log can name its rows by"

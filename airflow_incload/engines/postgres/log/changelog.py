@@ -22,7 +22,7 @@ from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.postgres.log.pgoutput import Decoder, Follower, Snapshot
 from airflow_incload.engines.postgres.log.publication import Publication
 from airflow_incload.engines.postgres.log.slot import Slot, lsn_of, lsn_text
-from airflow_incload.engines.postgres.log.stream import NoPublicationError, streaming
+from airflow_incload.engines.postgres.log.stream import StuckSlotError, streaming
 from airflow_incload.engines.postgres.log.tables import PostgresTable, tables_of
 from airflow_incload.engines.statements import Expr, Sql, bind
 
@@ -48,11 +48,20 @@ class PostgresLog(ChangeLog):
         return Slot(self.sql, self.settings.slot)
 
     def _publication(self) -> Publication:
-        return Publication(self.sql, self.settings.publication or self.slot.name)
+        return Publication(self.sql, self.settings.publication or self.slot.name, self.slot.name)
+
+    def _own_publication(self) -> Publication:
+        return Publication(self.sql, self.slot.name, self.slot.name)
+
+    def slot_name(self) -> str:
+        return self.slot.name
+
+    def has_slot(self) -> bool:
+        return self.slot.exists
 
     def look(self, names: Sequence[TableName]) -> None:
-        self._reached, self._was_lost = self.slot.confirmed, self.slot.is_lost
-        """How far back the slot went before the ledger was read. Another run may advance both meanwhile."""
+        self._reach = self.slot.reach
+        """As it was before the ledger was read. Another run may advance both meanwhile."""
         self._found = tables_of(self.sql, names)
         self._note(self._publication())
 
@@ -65,16 +74,21 @@ class PostgresLog(ChangeLog):
                 publication.place_of(table), None if statement is None else unpublished
             )
 
-    def prepare(self, is_first: bool, is_whole: bool) -> None:
+    def prepare(self, is_first: bool, is_whole: bool, also_read: Sequence[TableName]) -> None:
         tables = [table for table in self._found.values() if not table.why_not]
-        if tables and (missing := list(self._missing(tables, is_first))):
+        if tables and (missing := list(self._missing(tables, is_first, also_read))):
             raise refusal("PostgreSQL", missing)
+        self.is_new = self.slot.confirmed is None
         if self.publication.is_ours or not self.publication.oid:
             self._publish(tables, is_whole)
+        elif is_whole:
+            self._own_publication().drop()
         if self.slot.confirmed is None and not all(table.why_not for table in self.tables.values()):
             self.slot.make()
 
-    def _missing(self, tables: Sequence[PostgresTable], is_first: bool) -> Iterator[tuple[str, str]]:
+    def _missing(
+        self, tables: Sequence[PostgresTable], is_first: bool, also_read: Sequence[TableName]
+    ) -> Iterator[tuple[str, str]]:
         """Later on, a table that cannot be published is read in full, and does not stop the others."""
         publication = self.publication
         yield from self.slot.missing(self.settings.allow_unlimited_wal)
@@ -99,16 +113,18 @@ class PostgresLog(ChangeLog):
                     else " Making it takes CREATE on the database, and owning the tables."
                 )
             yield problem, (statement := publication.adding(unpublished)) and f"{statement};"
-        if denied := ", ".join(
-            table.parts[0].quoted for table in tables if is_first and not table.parts[0].is_readable
-        ):
+        read = {**self._found, **tables_of(self.sql, also_read)} if is_first else {}
+        asked = [table.parts[0] for table in read.values() if table.parts]
+        if closed := ", ".join(sorted({schema for part in asked for schema in part.closed_schemas})):
+            yield f"The role {role} may not use the schema {closed}.", f"GRANT USAGE ON SCHEMA {closed} TO {role};"
+        if denied := ", ".join(part.quoted for part in asked if not part.is_readable):
             yield f"The role {role} may not read {denied}.", f"GRANT SELECT ON {denied} TO {role};"
 
     def _publish(self, tables: Sequence[PostgresTable], is_whole: bool) -> None:
         add = [table for table in tables if not self.publication.covers(table) and _is_owned(table)]
         if add and not self.publication.oid:  # a slot cannot be read from before its publication was made
             self.slot.drop()
-            self._reached = None
+            self._reach = self.slot.reach
         keep = {part.oid for table in tables for part in table.publishable}
         harmful = {part.oid for table in self._found.values() if table.why_not for part in table.parts}
         if self.publication.keep_in_step(add, keep if is_whole else None, harmful - keep):
@@ -116,23 +132,12 @@ class PostgresLog(ChangeLog):
 
     def get_ready(self, changes: Sequence[Changes]) -> None:
         for each in changes:
-            if each.since and (why := self._gap(lsn_of(each.since.at))):
+            if each.since and (why := self._reach.gap(lsn_of(each.since.at))):
                 each.lose(why)
         self._awaited = self._early_writers([each for each in changes if not each.table.why_not])
         for each in changes:
             if each.since and each.since.facts["awaits"]:
                 each.distrust(f"the last run could not wait for {_EARLY}")
-
-    def _gap(self, start: int) -> str | None:
-        """The server would start from its own position, and say nothing of what lies between."""
-        name = self.slot.name
-        if self._was_lost:
-            return f"the slot {name} is lost, as it fell further behind than max_slot_wal_keep_size allows"
-        if self._reached is None:
-            return f"the slot {name} or its publication is gone, as after a failover or a drop"
-        if start < self._reached:
-            return f"the slot {name} is ahead of the ledger: the target was restored, or another reader has that name"
-        return None
 
     def _early_writers(self, changes: Sequence[Changes]) -> dict[Changes, set[str]]:
         """The log lacks what they wrote so far, so only a read after their end is sure to have it."""
@@ -169,7 +174,7 @@ class PostgresLog(ChangeLog):
             decoder = Decoder(oids, snapshot, end)
             try:
                 decoder.read(stream.messages(self.slot.name, self.publication.name, end))
-            except (NoPublicationError, PermanentError) as error:
+            except (StuckSlotError, PermanentError) as error:
                 failure: Exception | None = error
             else:
                 failure = None
@@ -183,7 +188,7 @@ class PostgresLog(ChangeLog):
                 each.lose("the source was restored")
             each.lag = Lag.of(each.since, end - lsn_of(each.since.at), now) if each.since else None
             facts = {"timeline": stream.timeline, "awaits": awaits, "last": last}
-            each.position = LogPosition(self.settings.slot, lsn_text(decoder.position), now, each.table.shape, facts)
+            each.position = self._position(lsn_text(decoder.position), now, each.table, facts)
             each.held = f"{_EARLY} is still open" if awaits else None
             each.held = "a commit is waiting for a synchronous standby" if is_stuck else each.held
 
@@ -191,7 +196,8 @@ class PostgresLog(ChangeLog):
         self.slot.look()
         if self.slot.confirmed != confirmed:
             raise LockTimeoutError(f"PostgreSQL: the slot {self.slot.name} was advanced or lost during this read.")
-        if isinstance(failure, NoPublicationError):
+        if isinstance(failure, StuckSlotError):
+            log.warning("%s The slot %s cannot get past that, and is made anew.", failure, self.slot.name)
             self.slot.drop()
         if failure:
             raise failure
@@ -214,6 +220,8 @@ class PostgresLog(ChangeLog):
         return list(statements.subquery(query, "_incload_keys", names).c)
 
     def lag(self, position: LogPosition) -> Lag:
+        if gap := self.slot.reach.gap(lsn_of(position.at)):
+            return Lag(0, 0, gap)
         end = lsn_of(self.sql.scalar("SELECT pg_current_wal_insert_lsn()::text"))
         return Lag.of(position, end - lsn_of(position.at), self.sql.now())
 
@@ -224,7 +232,7 @@ class PostgresLog(ChangeLog):
             self.slot.advance(min(reachable))
 
     def drop(self) -> list[str]:
-        publication = self._publication()
+        publication = self._own_publication()
         dropped = [f"the slot {self.slot.name}"] * self.slot.drop()
         dropped += [f"the publication {publication.name}"] * publication.drop()
         for what in dropped:

@@ -92,7 +92,8 @@ class Decoder:
         at = message.index(0, message.index(0, _BODY) + 1) + 4
         names = []
         while at < len(message):
-            names.append(message[at + 1 : (end := message.index(0, at + 1))].decode())
+            end, is_identity = message.index(0, at + 1), message[at] & 1
+            names.append(message[at + 1 : end].decode() if is_identity else None)
             at = end + 9
         for changes in (follower.changes for follower in self._by_oid.get(oid, ())):
             self._places[oid, changes] = [names.index(name) for name in changes.table.key if name in names]

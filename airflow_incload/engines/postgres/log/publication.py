@@ -31,10 +31,12 @@ def listing(parts: Iterable[Part]) -> str:
 class Publication:
     """As it was when this was made."""
 
-    def __init__(self, sql: PostgresConnection, name: str) -> None:
+    def __init__(self, sql: PostgresConnection, name: str, own_name: str) -> None:
+        """Under any name but ``own_name``, even one that a load has made is somebody else's."""
         self.sql, self.name, self.quoted = sql, name, quote(name)
         found = sql.ask(_PUBLICATION, MARK, name) or [(None, "", True, False)]
-        self.oid, self._version, self.has_all_changes, self.is_ours = found[0]
+        self.oid, self._version, self.has_all_changes, is_marked = found[0]
+        self.is_ours = bool(is_marked) and name == own_name
         self._entries = {row[0]: row[1:] for row in sql.ask(_ENTRIES, self.oid)}
         self._schemas = dict(sql.ask(_SCHEMAS, self.oid)) if sql.version >= 15 else {}
         unfiltered = " AND rowfilter IS NULL" * (sql.version >= 15)
@@ -46,9 +48,8 @@ class Publication:
 
     def place_of(self, table: PostgresTable) -> str:
         """It changes if the table was left out for any time."""
-        entries = [
-            (part.oid, self._entries.get(part.oid, [0])[0], self._schemas.get(part.namespace)) for part in table.parts
-        ]
+        through = [*((part.oid, part.namespace) for part in table.parts), *table.ancestors]
+        entries = [(oid, self._entries.get(oid, [0])[0], self._schemas.get(schema)) for oid, schema, *_ in through]
         return digest(self.oid, self._version, entries)
 
     def adding(self, tables: Iterable[PostgresTable]) -> str:

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -46,6 +47,23 @@ def racing() -> Iterator[None]:
         raise
 
 
+class Reach(NamedTuple):
+    """How far back a slot goes."""
+
+    slot: str
+    confirmed: int | None
+    is_lost: bool
+
+    def gap(self, start: int) -> str | None:
+        """The server would start from its own position, and say nothing of what lies between."""
+        if self.is_lost:
+            return f"the slot {self.slot} is lost, as it fell further behind than max_slot_wal_keep_size allows"
+        if self.confirmed is None:
+            return f"the slot {self.slot} or its publication is gone, as after a failover or a drop"
+        why = "the target was restored, or another reader has that name"
+        return f"the slot {self.slot} is ahead of the ledger: {why}" if start < self.confirmed else None
+
+
 class Slot:
     def __init__(self, sql: PostgresConnection, label: str) -> None:
         """Slots are named across a server's databases, in few characters."""
@@ -62,6 +80,10 @@ class Slot:
         self.reader: int | None = reader
         self.confirmed: int | None = None if self.is_lost else confirmed
         """Nothing before this can be read. None if nothing at all can."""
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(self.name, self.confirmed, self.is_lost)
 
     def missing(self, allow_unlimited_wal: bool) -> Iterator[tuple[str, str]]:
         """Each problem, with the statement that mends it."""

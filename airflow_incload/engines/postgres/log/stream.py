@@ -28,8 +28,8 @@ _ANSWER = b"r" + bytes(32)
 """It confirms no position. One more byte says whether the server is to answer in turn."""
 
 
-class NoPublicationError(LockTimeoutError):
-    """The slot has changes from a time when its publication did not exist, and can never get past them."""
+class StuckSlotError(LockTimeoutError):
+    """The slot has changes that the server can never send, such as those from before its publication was made."""
 
 
 class Stream:
@@ -56,7 +56,9 @@ class Stream:
             except psycopg.errors.ObjectInUse as error:
                 raise LockTimeoutError(f"PostgreSQL: {error.diag.message_primary}.") from None
             except psycopg.errors.UndefinedObject as error:
-                raise NoPublicationError(f"PostgreSQL: {error.diag.message_primary}.") from None
+                raise StuckSlotError(f"PostgreSQL: {error.diag.message_primary}.") from None
+            except psycopg.DataError:
+                raise StuckSlotError("PostgreSQL: the log has text that is not valid in its encoding.") from None
 
     def _messages(self, command: str, end: int) -> Iterator[bytes]:
         raw, poller = self.sql.driver.pgconn, select.poll()

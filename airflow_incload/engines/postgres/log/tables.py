@@ -21,6 +21,12 @@ _PARTS = """WITH RECURSIVE parts(place, line, oid, attached) AS (
     SELECT place, line::int8[], format('%%I.%%I', nspname, relname), relnamespace::int8, relkind::text,
         relpersistence = 'p', relreplident::text, pg_relation_filenode(c.oid)::int8, attached,
         pg_has_role(relowner, 'USAGE'), has_any_column_privilege(c.oid, 'SELECT'),
+        array(SELECT quote_ident(s.nspname) FROM pg_namespace s WHERE attached = ''
+            AND NOT has_schema_privilege(s.oid, 'USAGE') AND s.oid IN (SELECT relnamespace UNION ALL
+                SELECT typnamespace FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
+                JOIN pg_type t ON t.oid = atttypid WHERE indrelid = c.oid AND (indisprimary OR indisreplident))),
+        array(SELECT ARRAY[inhparent::int8, p.relnamespace::int8, i.xmin::text::int8] FROM pg_partition_ancestors(c.oid)
+            JOIN pg_inherits i ON inhrelid = relid JOIN pg_class p ON p.oid = inhparent WHERE attached = '' ORDER BY 1),
         array(SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid
             AND attnum = ANY ((indkey::int2[])[:indnkeyatts - 1]) WHERE indrelid = c.oid AND indimmediate AND indisvalid
             AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END ORDER BY 1),
@@ -28,7 +34,9 @@ _PARTS = """WITH RECURSIVE parts(place, line, oid, attached) AS (
             WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped),
         CASE WHEN attached = '' THEN array(SELECT concat_ws(' ', attnum, attname, atttypid, atttypmod,
                 CASE WHEN attgenerated <> '' THEN a.xmin END, array(SELECT enumlabel FROM pg_enum
-                    WHERE enumtypid IN (t.oid, typelem, typbasetype) ORDER BY enumsortorder))
+                    WHERE enumtypid IN (t.oid, typelem, typbasetype) ORDER BY enumsortorder),
+                array(SELECT f.attname FROM pg_type e JOIN pg_attribute f ON f.attrelid = e.typrelid
+                    WHERE e.oid IN (t.oid, t.typelem, t.typbasetype) ORDER BY f.attnum))
             FROM pg_attribute a JOIN pg_type t ON t.oid = atttypid WHERE attrelid = c.oid AND attnum > 0
             ORDER BY attnum) END
     FROM parts JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace ORDER BY place, line"""
@@ -48,6 +56,10 @@ class Part(NamedTuple):
     attached: str
     is_owned: bool
     is_readable: bool
+    closed_schemas: list[str]
+    """Its own and those of its key's types, where the role lacks USAGE."""
+    ancestors: list[list[int]]
+    """For a table that is itself a partition: the oid and schema of each table above it, and when it was attached."""
     key: list[str]
     generated: list[str]
     columns: list[str] | None
@@ -70,8 +82,13 @@ class PostgresTable:
 
     @property
     def publishable(self) -> Sequence[Part]:
-        """From version 13 on, a partitioned table stands for its partitions, the later ones too."""
-        return self.parts[:1] if self.version >= 13 else self.leaves
+        """From version 13 on, a partitioned table stands for later partitions too, so they must inherit its key."""
+        hands_on_key = all(root.identity in "df" and root.key == self.key for root in self.parts[:1])
+        return self.parts[:1] if self.version >= 13 and hands_on_key else self.leaves
+
+    @property
+    def ancestors(self) -> list[list[int]]:
+        return self.parts[0].ancestors if self.parts else []
 
     @property
     def key(self) -> list[str]:
@@ -101,7 +118,7 @@ class PostgresTable:
 
     def for_the_log(self, published: str, why_not: str | None) -> LogTable:
         shape = {
-            "parts": digest([(part.oid, part.attached) for part in self.parts]),
+            "parts": digest([(part.oid, part.attached) for part in self.parts], self.ancestors),
             "columns": digest([part.columns for part in self.parts[:1]], self.key),
             "files": self.files,
             "published": published,
