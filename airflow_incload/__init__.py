@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from airflow_incload.sources.python.source import PythonSource as PythonSource
     from airflow_incload.sources.sql.source import SqlSource as SqlSource
     from airflow_incload.targets.delta.target import DeltaTarget as DeltaTarget
+    from airflow_incload.targets.iceberg.target import IcebergTarget as IcebergTarget
     from airflow_incload.targets.sql.target import SqlTarget as SqlTarget
 
 _OTHERS = {

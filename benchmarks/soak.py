@@ -20,7 +20,7 @@ from itertools import count, product, takewhile
 from pathlib import Path
 
 import airflow_incload
-from airflow_incload import SqlSource, SqlTarget
+from airflow_incload import SqlSource
 from airflow_incload.core.errors import TransientError
 from airflow_incload.core.run import Run, log
 from benchmarks.soak_loads import KINDS, OPEN_SECONDS, Checker, Kind, new_shop, write
@@ -28,6 +28,7 @@ from benchmarks.soak_related import FamilyChecker, write_family
 from tests.support import churn, family, servers
 from tests.support.databases import ENGINES, Db
 from tests.support.harness import Harness, LocalServices
+from tests.support.lakes import LAKES
 
 LANES = 4
 LOOKBACK = "1s"
@@ -44,7 +45,7 @@ def preload():
     """Fork loaders from a process that has done the importing. A module that this misses only slows them down."""
     package = Path(airflow_incload.__file__).parent
     modules = [path.relative_to(package.parent).with_suffix("").parts for path in sorted(package.glob("*/**/*.py"))]
-    unused = {"__init__", "bridge", "cli", "delta", "iceberg", "lake", "operators", "pipeline", "ui"}
+    unused = {"__init__", "bridge", "cli", "operators", "pipeline", "ui"}
     names = [".".join(parts) for parts in modules if unused.isdisjoint(parts)]
     PROCESSES.set_forkserver_preload(
         ["pandas", "tests.support.harness", "tests.support.churn", "benchmarks.soak_related", *names]
@@ -93,11 +94,11 @@ class FileVariables:
 
 
 class Loader(Harness):
-    def __init__(self, folder, source_url, target_url, table, options):
+    def __init__(self, folder, source_url, target, table, options):
         self.progress, self.options = Progress(), options
         self.services = LocalServices(FileVariables(folder, self.progress), folder)
         self.source = SqlSource(url=source_url, table=table, cursor="stamp", lookback=LOOKBACK)
-        self.target = SqlTarget(url=target_url, table=table)
+        self.target = target
 
     def run(self, *caller, **named):
         return WatchedRun(self.services, self.progress)
@@ -162,7 +163,9 @@ class Stream:
 
     def loader(self):
         options = self.kind.options(self.tally["rounds"])
-        return self.loader_class(self.folder, self.shop.url, self.warehouse.url, self.kind.table, options)
+        return self.loader_class(
+            self.folder, self.shop.url, self.warehouse.target(self.kind.table), self.kind.table, options
+        )
 
     @property
     def most_steps(self):
@@ -203,10 +206,9 @@ def soak(shops, streams, options):
                 pool.submit(writer, shop, number, next(seeds), stop)
                 for writer, shop, number in product((write, write_family), shops, range(len(OPEN_SECONDS)))
             ]
-            size = len(streams) // LANES
             lanes = [
-                pool.submit(torment, streams[first : first + size], next(seeds), options.kills / LANES, deadline)
-                for first in range(0, len(streams), size)
+                pool.submit(torment, streams[first::LANES], next(seeds), options.kills / LANES, deadline)
+                for first in range(LANES)
             ]
             for lane in lanes:
                 lane.result(deadline + 60 - time.monotonic())
@@ -247,6 +249,9 @@ def main():
         for engine, shop, kind in product(ENGINES, shops, KINDS):
             folder = Path(tempfile.mkdtemp(dir=home))
             streams.append(Stream(shop, Db(engine, folder, hosts.get(engine)), kind, folder))
+        for (number, kind), lake in product(enumerate(KINDS[:-1]), LAKES.values()):  # they have no foreign keys
+            (warehouse := lake(folder := Path(tempfile.mkdtemp(dir=home)))).ledger_of = kind.table
+            streams.append(Stream(shops[number % 2], warehouse, kind, folder))
         commits = soak(shops, streams, options)
         for stream in streams:
             stream.settle()

@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import tempfile
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support import airflow as airflow_support
 from tests.support import servers
-from tests.support.databases import ENGINES, PORTABLE, Db, at, base_engine
+from tests.support.databases import ENGINES, LAKES, PORTABLE, Db, at, base_engine
 from tests.support.harness import Harness
 
 
@@ -100,6 +101,8 @@ def new_db(request, tmp_path):
     made = []
 
     def make(engine):
+        if engine in LAKES:
+            return importlib.import_module("tests.support.lakes").LAKES[engine](tmp_path)
         has_server = (base := base_engine(engine)) in servers.VARIABLES
         made.append(Db(engine, tmp_path, request.getfixturevalue(f"{base}_server") if has_server else None))
         return made[-1]

@@ -15,8 +15,7 @@ import pytest
 from airflow_incload.core.errors import CancelledError
 from airflow_incload.engines.postgres import fence
 from tests.support import family
-from tests.support.databases import PORTABLE, at
-from tests.support.delta import DeltaDb
+from tests.support.databases import LAKES, PORTABLE, at
 from tests.support.harness import Dying
 from tests.support.model import Scenario
 from tests.support.world import World
@@ -47,17 +46,17 @@ SEEDS = int(os.environ.get("INCLOAD_MODEL_SEEDS", 0))
 
 def cases():
     for number, (name, scenario) in enumerate(SCENARIOS.items()):
-        others = ["postgres", PORTABLE, "mysql", *([] if scenario.trigger else ["duckdb", "delta"])]
+        others = ["postgres", PORTABLE, "mysql", *([] if scenario.trigger else ["duckdb", *LAKES])]
         engines = ["sqlite", *(others if SEEDS else others[number % 2 :: 2])]
         yield from product([name], engines, range(SEEDS or 1))
 
 
 @pytest.mark.parametrize(("name", "engine", "seed"), list(cases()))
-def test_the_table_follows_the_model(jobs, new_db, tmp_path, monkeypatch, name, engine, seed):
+def test_the_table_follows_the_model(jobs, new_db, monkeypatch, name, engine, seed):
     monkeypatch.setattr(fence, "WAIT_SECONDS", 0)
     scenario, draw = SCENARIOS[name], random.Random(f"{name} {engine} {seed}")
-    shops = [new_db("sqlite" if engine == "delta" else engine) for _ in range(scenario.sources)]
-    world = World(scenario, jobs, shops, DeltaDb(tmp_path) if engine == "delta" else new_db(engine), draw)
+    shops = [new_db("sqlite" if engine in LAKES else engine) for _ in range(scenario.sources)]
+    world = World(scenario, jobs, shops, new_db(engine), draw)
     # Each round has every step, so that even a short walk leaves none out.
     steps, rounds = f"{COMMON} {scenario.steps}".split(), 4 if seed or engine == "sqlite" else 1
     walk = [(step, feed) for feed in world.feeds for step in ("insert", "extract", "insert")] + [

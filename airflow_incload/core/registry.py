@@ -24,6 +24,7 @@ TYPES: dict[Category, dict[str, str]] = {
     "target": {
         "sql": "airflow_incload.targets.sql.target.SqlTarget",
         "delta": "airflow_incload.targets.delta.target.DeltaTarget",
+        "iceberg": "airflow_incload.targets.iceberg.target.IcebergTarget",
     },
     "engine": {
         "postgresql": "airflow_incload.engines.postgres.engine.Postgres",

@@ -33,7 +33,7 @@ SCRATCH_PREFIX = f"{OWN_PREFIX}tmp_"
 class Connection(ABC):
     """Outside ``begin_read`` and ``begin_write``, each statement stands alone."""
 
-    name: ClassVar[str]
+    name: str
     driver_error: ClassVar[type[Exception]]
     compiler: sa.Dialect
     hides_values = False

@@ -76,6 +76,8 @@ class TargetBlock(Block):
     """A SQLAlchemy URL, or duckdb:///file."""
     delta: str | None = None
     """The folder that holds the Delta tables."""
+    iceberg: bool | dict[str, Any] = False
+    """The properties of an Iceberg catalog, or true for those of conn_id."""
     schema_: str | None = Field(None, alias="schema")
     ledger_schema: str | None = None
     storage_options: dict[str, str] | None = None
@@ -147,6 +149,8 @@ class TableOptions(Block):
     discard_edits: bool = False
     partition: PartitionBlock | None = None
     level: Annotated[Level, AnyCase] | None = None
+    partition_by: Names = Field(default_factory=list)
+    """A new Iceberg table's partition spec, such as day(updated_at)."""
     max_rejects: int | float = 0
     deletes: Annotated[Deletes, AnyCase] | None = None
     max_delete_share: float | None = None

@@ -271,10 +271,14 @@ def _target(block: TargetBlock, table: TableBlock) -> Target:
     name = name.replace(theirs.name, theirs.name.replace(".", "_")) if theirs and not own_schema else name
     name = table.target_table or (".".join(map(snake_case, name.split("."))) if table.naming else name)
     own = table.model_dump(include={"track_changes", "show_rows", "loaded_at"})
-    arguments = _set(**block.model_dump(by_alias=True), **own)
+    arguments = _set(**block.model_dump(by_alias=True), **own, partition_by=table.partition_by or None)
     arguments |= {"table": name, "keys": table.keys} | _set(exclusive=name not in (table.target_table, table.name))
     if block.delta:
         return _make_target("delta", "a Delta target", {**arguments, "uri": block.delta, "delta": None})
+    if (catalog := arguments.pop("iceberg", None)) is not None:
+        return _make_target(
+            "iceberg", "an Iceberg target", arguments | ({} if catalog is True else {"catalog": catalog})
+        )
     return _make_target("sql", "a SQL target", arguments)
 
 

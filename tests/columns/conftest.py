@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.databases import at
-from tests.support.delta import DeltaDb
+from tests.support.lakes import DeltaDb
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from airflow_incload import Append, History, IntoPartition, Upsert, list_partitions
 from airflow_incload.core.ports import Retention
 from airflow_incload.jobs import maintain
-from tests.support.databases import at
+from tests.support.databases import LAKES, at
 
 MODES = pytest.mark.parametrize("mode", [Upsert(), Append()], ids=lambda mode: mode.name)
 
@@ -102,7 +102,7 @@ def test_a_dropped_table_leaves_partition_counts_that_equal_the_new_one(jobs, sh
     for name, id_ in (("first", 4), ("second", 5)):
         shop.insert("orders", (id_, "new", at(id_ * 50)))
         jobs.load(source, target, mode=IntoPartition(action="append", partition=name))
-    warehouse.sql("delete from orders" if warehouse.engine == "delta" else "drop table orders")
+    warehouse.sql("delete from orders" if warehouse.engine in LAKES else "drop table orders")
     result = jobs.load(source, target, mode=IntoPartition(action="append", partition="second"))
     assert "the partition first has lost 4 of its 4 rows" in result.notes
     assert [(each.name, each.rows) for each in list_partitions(target)] == [("second", 5)]

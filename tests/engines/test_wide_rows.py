@@ -18,8 +18,8 @@ from airflow_incload.jobs import repair
 from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.staging import Staging
 from airflow_incload.jobs.transform import transformed
-from tests.support.delta import DeltaDb
 from tests.support.harness import counts
+from tests.support.lakes import DeltaDb
 
 SMALL, LARGE, LENGTH = 600, 24, 10**6
 

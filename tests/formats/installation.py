@@ -23,8 +23,8 @@ from airflow_incload.jobs import maintain, repair, without_target
 from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.staging import Staging
 from airflow_incload.targets.sql import browse
-from tests.support.delta import DeltaDb
 from tests.support.harness import Harness, LocalServices
+from tests.support.lakes import DeltaDb
 
 FROZEN = Path(__file__).parent / "format1"
 COLUMNS = "id, status, updated_at"

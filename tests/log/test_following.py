@@ -13,8 +13,7 @@ from airflow_incload.engines.postgres.log.changelog import PostgresLog
 from airflow_incload.jobs import probe
 from airflow_incload.jobs.extract import StreamConfig
 from tests.log.conftest import with_orders
-from tests.support.databases import ENGINES, Db, at
-from tests.support.delta import DeltaDb
+from tests.support.databases import ENGINES, LAKES, Db, at
 from tests.support.harness import counts
 
 CHANGES = (
@@ -26,10 +25,10 @@ CHANGES = (
 AFTER = [(1, "paid"), (4, "new"), (20, "new")]
 
 
-@pytest.mark.parametrize("into", [*ENGINES, "portable", "delta"])
+@pytest.mark.parametrize("into", [*ENGINES, "portable", *LAKES])
 @pytest.mark.parametrize("how", ["load", "in_steps"])
-def test_inserts_updates_key_changes_and_deletes_arrive(jobs, shop, source, new_db, tmp_path, into, how):
-    warehouse, load = DeltaDb(tmp_path) if into == "delta" else new_db(into), getattr(jobs, how)
+def test_inserts_updates_key_changes_and_deletes_arrive(jobs, shop, source, new_db, into, how):
+    warehouse, load = new_db(into), getattr(jobs, how)
     assert load(source, warehouse.target()).counts.inserted == 3
     shop.sql(*CHANGES)
     assert counts(load(source, warehouse.target())) == {"read": 3, "inserted": 2, "updated": 1, "deleted": 2}

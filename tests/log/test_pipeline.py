@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tests.support.databases import ENGINES
-from tests.support.delta import DeltaDb
+from tests.support.databases import ENGINES, LAKES
 
 ITEMS = "create table items (id bigint primary key, order_id bigint, note text)"
 
@@ -23,11 +22,11 @@ def by_name(output):
     return {table["name"]: table for table in output["tables"]}
 
 
-@pytest.mark.parametrize("into", [*ENGINES, "delta"])
-def test_a_whole_database_through_one_slot(incload, pipeline, shop, new_db, tmp_path, into):
-    warehouse = DeltaDb(tmp_path) if into == "delta" else new_db(into)
+@pytest.mark.parametrize("into", [*ENGINES, *LAKES])
+def test_a_whole_database_through_one_slot(incload, pipeline, shop, new_db, into):
+    warehouse = new_db(into)
     shop.sql("create table notes (text text)", "insert into notes values ('twice'), ('twice')")
-    path = pipeline(target={"delta": str(warehouse.path)} if into == "delta" else {"url": warehouse.url})
+    path = pipeline(target=warehouse.block)
     assert "it has no primary key, so it is read in full and replaced" in incload("run", path)
     shop.sql("delete from items where id = 1", "update notes set text = 'b'", "insert into users values (1)")
     tables = by_name(incload("run", path, "--json"))

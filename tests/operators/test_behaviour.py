@@ -26,7 +26,7 @@ def test_it_is_listed_as_a_provider():
 
 
 def test_parsing_a_dag_imports_no_data_library():
-    heavy = ("pandas", "pyarrow", "duckdb", "psycopg", "pymysql", "deltalake", "numpy")
+    heavy = ("pandas", "pyarrow", "duckdb", "psycopg", "pymysql", "deltalake", "pyiceberg", "numpy")
     script = f"""
 import runpy, sys, airflow.sdk
 before = set(sys.modules)

@@ -12,6 +12,7 @@ from tests.support import shop_database
 from tests.support.airflow import EXAMPLES
 from tests.support.cluster import cluster
 from tests.support.databases import Db, utc_now
+from tests.support.lakes import IcebergDb
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.xdist_group("scheduler")
@@ -53,7 +54,12 @@ def logged(logged_server, postgres_server):
 
 
 @pytest.fixture(scope="module")
-def world(postgres_server, tmp_path_factory, database, logged):
+def lake(tmp_path_factory):
+    return IcebergDb(tmp_path_factory.mktemp("lake"))
+
+
+@pytest.fixture(scope="module")
+def world(postgres_server, tmp_path_factory, database, logged, lake):
     folder = tmp_path_factory.mktemp("world")
     shop, warehouse = Db("postgres", folder, postgres_server), Db("sqlite", folder)
     shop.sql("create table orders (id bigint primary key, status text, updated_at timestamp)")
@@ -64,13 +70,19 @@ def world(postgres_server, tmp_path_factory, database, logged):
         "AIRFLOW_CONN_WAREHOUSE": f"sqlite://{warehouse.path}",
         "AIRFLOW_CONN_LOGGED": logged[0].url.replace("postgresql:", "postgres:"),
         "AIRFLOW_CONN_COPY": logged[1].url.replace("postgresql:", "postgres:"),
+        "AIRFLOW_CONN_LAKE": json.dumps(
+            {"conn_type": "iceberg", "extra": {"type": "sql", "name": "default", **lake.properties}}
+        ),
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "False",
         "AIRFLOW__OPENLINEAGE__DISABLED": "False",
         "AIRFLOW__OPENLINEAGE__TRANSPORT": json.dumps(
             {"type": "file", "log_file_path": str(folder / "lineage"), "append": True}
         ),
     }
-    dags = {f"{name}.py": (EXAMPLES / f"{name}.py").read_text() for name in ("orders_step_by_step", "orders_checked")}
+    dags = {
+        f"{name}.py": (EXAMPLES / f"{name}.py").read_text()
+        for name in ("orders_step_by_step", "orders_checked", "database_to_iceberg")
+    }
     dags["pipelines.py"] = "from airflow_incload import build_dags\nbuild_dags('.')"
     dags |= {"all.yaml": database[2].read_text(), "typo.yaml": "name: typo\nsorce: shop"}
     changes = (EXAMPLES / "pipelines/shop_changes.yaml").read_text()
@@ -161,6 +173,15 @@ def test_deletes_arrive_from_the_log(world, logged):
     assert (copy.rows("raw.orders"), copy.rows("raw.items")) == ([(2,), (3,)], [(1,)])
     assert re.search(r"deleted 1 in [\d.]+ s, after a lag of [\d,]+ bytes", airflow.log("shop_changes", run_id, "replicate_load", map_index=0))  # fmt: skip
     assert len(source.slots()) == 1
+
+
+def test_a_database_goes_into_iceberg(world, lake):
+    airflow, shop = world[:2]
+    shop.sql("create table customers (id int primary key, name text)", "insert into customers values (1, 'Ada')")
+    shop.insert("orders", (77, "new", utc_now()))
+    airflow.run("database_to_iceberg")
+    assert lake.in_clickhouse("select id, status from <table> order by id") == shop.rows("orders", "id, status")
+    assert lake.in_clickhouse("select * from <table>", "customers") == [(1, "Ada")]
 
 
 def test_a_broken_pipeline_file_is_an_import_error_of_its_own(world):

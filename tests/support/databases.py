@@ -17,6 +17,7 @@ PORTABLE = "portable"
 PORTABLE_MYSQL = "portable_mysql"
 """The same on MariaDB, which has whole-second times, loose collations and DDL that commits."""
 
+LAKES = ["delta", "iceberg"]
 _TYPES = {
     "mysql": {"timestamp": "datetime(6)", "key": "varchar(100) collate <binary>", "bytes": "longblob"},
     "postgres": {"bytes": "bytea"},
@@ -40,6 +41,11 @@ class Db:
             self.path = folder / f"{self.name}.{engine}"
             self.url = f"{engine}:///{self.path}"
             self.connect().close()
+
+    @property
+    def block(self):
+        """For a pipeline file."""
+        return {"url": self.url}
 
     def connect(self):
         if self.engine == "sqlite":

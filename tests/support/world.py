@@ -12,7 +12,7 @@ from airflow_incload.core.errors import CancelledError
 from airflow_incload.core.ports import Retention
 from airflow_incload.core.run import Caller, Run
 from airflow_incload.jobs import extract, maintain
-from tests.support.databases import at
+from tests.support.databases import LAKES, at
 from tests.support.model import ENDED, FUTURE, Model, Row, same
 
 MODES = {
@@ -319,11 +319,6 @@ class World:
             self.retain(partitions=len(names) - 1)
             self.model.drop_partitions(kept=names[1:])
 
-    def columns(self, table):
-        if self.warehouse.engine == "delta":
-            return self.warehouse.table(table).schema().to_arrow().names
-        return self.warehouse.columns(table)
-
     def restore(self):
         """Copy the table aside, or put the copy back."""
         if self.exists and self.feed.backup is None:
@@ -337,7 +332,9 @@ class World:
                     self.take("insert", feed)
                     self.take("load", feed)
             self.say("then the copy is put back")
-            names = ", ".join(name for name in self.columns("backup") if name in self.columns("orders"))
+            names = ", ".join(
+                name for name in self.warehouse.columns("backup") if name in self.warehouse.columns("orders")
+            )
             self.warehouse.sql(
                 "delete from orders", f"insert into orders ({names}) select {names} from backup", "drop table backup"
             )
@@ -347,7 +344,7 @@ class World:
 
     def empty(self):
         if self.exists:
-            self.exists = self.premade or self.warehouse.engine == "delta" or self.draw.random() < 0.5
+            self.exists = self.premade or self.warehouse.engine in LAKES or self.draw.random() < 0.5
             self.say(statement := "delete from orders" if self.exists else "drop table orders")
             self.warehouse.sql(statement)
             for feed in self.feeds:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import airflow_incload
-from airflow_incload import DeltaTarget, FileSource, HttpSource, PythonSource, SqlSource, SqlTarget
+from airflow_incload import DeltaTarget, FileSource, HttpSource, IcebergTarget, PythonSource, SqlSource, SqlTarget
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.registry import MASK, TYPES, lookup, rebuild
 
@@ -20,7 +20,7 @@ def test_each_source_and_target_is_exported(kind, name):
 
 
 def test_an_unknown_type_names_the_choices():
-    with pytest.raises(ConfigError, match=r"no target of type 'http'\. Choose one of: sql, delta"):
+    with pytest.raises(ConfigError, match=r"no target of type 'http'\. Choose one of: sql, delta, iceberg"):
         lookup("target", "http")
 
 
@@ -39,6 +39,7 @@ def test_looking_them_up_imports_neither_airflow_nor_a_data_library():
         SqlTarget(conn_id="dw", table='it\'s "x"', keys=["a", "b"], ledger_schema="meta", show_rows=True),
         SqlTarget(url="duckdb:////data/lake.duckdb", table="orders"),
         DeltaTarget(uri="s3://lake/shop", table="orders", conn_id="aws"),
+        IcebergTarget(table="raw.orders", conn_id="lake", catalog={"warehouse": "w"}, partition_by=["day(at)"]),
     ],
 )
 def test_a_target_comes_back_as_it_was(target):
@@ -75,6 +76,8 @@ def test_a_later_task_gets_the_whole_of_a_url_that_has_no_password():
         DeltaTarget(uri="s3://me:hush@lake/shop", table="orders"),
         DeltaTarget(uri="az://lake/shop?sig=hush", table="orders"),
         DeltaTarget(uri="s3://lake/shop", table="orders", storage_options={"any": "hush"}),
+        IcebergTarget(table="orders", catalog={"uri": "postgresql://me:hush@db/lake"}),
+        IcebergTarget(table="orders", catalog={"any": "hush", "auth": {"basic": {"password": "hush"}}}),
         FileSource(path="s3://me:hush@drop/*.csv"),
         HttpSource(url="https://hush@api/v1?k=hush", headers={"X-Any": "hush"}, paging={"type": "page", "param": "p"}),
         PythonSource(function=lambda since, any: [], name="orders", kwargs={"any": "hush"}),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,15 +12,21 @@ from airflow_incload.engines.connection import SCRATCH_PREFIX, Connection
 from airflow_incload.engines.duckdb import sizes
 from airflow_incload.engines.duckdb.catalog import DuckDBCatalog
 from airflow_incload.engines.duckdb.dialect import DuckDBDialect
-from airflow_incload.engines.statements import Sql, quote
+from airflow_incload.engines.statements import Expr, Sql, quote
 
 _UPDATED, _PLACE = f"{SCRATCH_PREFIX}updated", "_incload_rowid"
 
 
+def new_values(update: Any, names: Sequence[str]) -> list[Expr]:
+    """What those columns of a row are after the update."""
+    values = {getattr(key, "name", key): value for key, value in update._values.items()}
+    return [values.get(each, Sql(update.table, f".{quote(each)}")).label(f"c{n}") for n, each in enumerate(names)]
+
+
 def by_replacing(sql: Connection, update: Any) -> int | None:
     """Returns how many rows changed, or None if this is to be a plain UPDATE after all."""
-    table, values = update.table, {getattr(key, "name", key): value for key, value in update._values.items()}
-    source = next((value.table for value in values.values() if isinstance(value, sa.ColumnClause)), None)
+    table = update.table
+    source = next((value.table for value in update._values.values() if isinstance(value, sa.ColumnClause)), None)
     if not (isinstance(source, sa.TableClause) and sizes.holds_bulky_rows(sql, source)):
         return None
     catalog, name = DuckDBCatalog(sql, DuckDBDialect(sql)), TableName(table.name, table.schema)
@@ -27,7 +34,7 @@ def by_replacing(sql: Connection, update: Any) -> int | None:
     if schema is None or schema.find("rowid") or catalog.interceptors(name) or catalog.is_referenced(name):
         return None  # or a trigger or a foreign key would see a row go
     stored = [column.name for column in schema.columns if not column.generated]
-    new = [values.get(each, Sql(table, f".{quote(each)}")).label(f"c{n}") for n, each in enumerate(stored)]
+    new = new_values(update, stored)
     rows = sa.select(Sql(table, ".rowid").label(_PLACE), *new).select_from(table).where(update.whereclause)
     sql.execute(Sql(f"CREATE TEMPORARY TABLE {_UPDATED} AS ", rows))
     sql.execute(Sql("DELETE FROM ", table, f" WHERE rowid IN (SELECT {_PLACE} FROM {_UPDATED})"))

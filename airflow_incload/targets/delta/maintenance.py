@@ -10,9 +10,8 @@ from deltalake.exceptions import CommitFailedError
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.targets.delta import durations
-from airflow_incload.targets.delta.commit import file_bytes, writer
-from airflow_incload.targets.delta.scan import data_files
-from airflow_incload.targets.delta.storage import ConflictError
+from airflow_incload.targets.delta.commit import data_files, file_bytes, writer
+from airflow_incload.targets.lake.table import ConflictError
 
 _SAFE = timedelta(weeks=1)
 

@@ -9,23 +9,22 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from airflow_incload.core.errors import ConfigError, require
-from airflow_incload.core.modes import names
-from airflow_incload.core.ports import Target
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.urls import secrets_in
 from airflow_incload.targets.delta import options
+from airflow_incload.targets.lake.target import LakeTarget
 
 if TYPE_CHECKING:
-    from airflow_incload.targets.delta.session import DeltaSession
+    from airflow_incload.targets.lake.table import LakeTable
 
 # Stores that can write a file only if it is not there yet, on which a commit depends.
 _SCHEMES = ("file", "s3", "s3a", "gs", "az", "abfs", "abfss")
 
 
-class DeltaTarget(Target):
+class DeltaTarget(LakeTarget):
     """A Delta table, which the first load creates if it is missing.
 
     :param uri: The folder that holds the tables: a path, or a URI such as ``s3://lake/shop``.
@@ -34,6 +33,7 @@ class DeltaTarget(Target):
     :param conn_id: An Airflow connection with the credentials of the object store.
     :param storage_options: As ``deltalake`` takes them. They come before the connection's.
     :param loaded_at: Keep the time at which a load last wrote each row, in ``_incload_loaded_at``.
+    :param show_rows: Let the DAG's readers see row values in Airflow's UI.
     :param exclusive: Refuse a second source, rather than share the table with it.
     """
 
@@ -48,15 +48,12 @@ class DeltaTarget(Target):
         conn_id: str | None = None,
         storage_options: Mapping[str, str] | None = None,
         loaded_at: bool = False,
+        show_rows: bool = False,
         exclusive: bool = False,
     ) -> None:
+        super().__init__(table, keys, conn_id, loaded_at, show_rows, exclusive)
         self.uri = str(uri)
-        self.table = table
-        self.keys = names(keys)
-        self.conn_id = conn_id
         self.storage_options = dict(storage_options or {})
-        self.loaded_at = loaded_at
-        self.exclusive = exclusive
 
     def _folder(self) -> Path | str:
         """Checked here and not on construction, since a template may yet become anything."""
@@ -87,16 +84,13 @@ class DeltaTarget(Target):
         return [*secrets_in(self.uri), *options.secrets_in(self.storage_options)]
 
     @contextmanager
-    def open(self, run: Run, *, writable: bool = True) -> Iterator[DeltaSession]:
+    def _table(self, run: Run, writable: bool) -> Iterator[LakeTable]:
         require("deltalake", "delta")
-        from airflow_incload.targets.delta.database import connect
-        from airflow_incload.targets.delta.session import DeltaSession
         from airflow_incload.targets.delta.storage import Storage
+        from airflow_incload.targets.delta.table import DeltaLake
 
         connection = run.services.connection(self.conn_id) if self.conn_id else None
-        storage = Storage(self._folder(), self.table, options.gather(connection, self.storage_options))
-        with connect(storage, run) as db:
-            yield DeltaSession(db, names(self.keys), self.exclusive, self.loaded_at)
+        yield DeltaLake(Storage(self._folder(), self.table, options.gather(connection, self.storage_options)))
 
     def shown(self) -> dict[str, Any]:
         shown = {**super().shown(), "uri": MASK if secrets_in(self.uri) or "?" in self.uri else self.uri}

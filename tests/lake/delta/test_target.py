@@ -12,7 +12,7 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.watermark import Dataset
 from airflow_incload.targets.delta import options
 from tests.support.databases import utc_now
-from tests.support.delta import DeltaDb
+from tests.support.lakes import DeltaDb
 
 
 def test_the_example(airflow, shop, warehouse):

@@ -1,12 +1,7 @@
 """Against moto's S3 server, on loopback."""
 
-import subprocess
-import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from http.client import HTTPConnection
-from importlib.util import find_spec
 
 import pytest
 from deltalake import DeltaTable
@@ -14,32 +9,10 @@ from deltalake import DeltaTable
 from airflow_incload import Append, DeltaTarget
 from airflow_incload.core.errors import TransientError
 from airflow_incload.jobs import maintain
-from tests.conftest import leave_out
 from tests.support.databases import at
-from tests.support.delta import read
 from tests.support.harness import counts
-from tests.support.servers import free_port, wait_until
-
-
-def made_bucket(port):
-    with suppress(ConnectionRefusedError), closing(HTTPConnection("127.0.0.1", port)) as client:
-        client.request("PUT", "/lake")
-        return client.getresponse().status == 200
-
-
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    if not find_spec("moto"):
-        leave_out("S3, since moto is not installed")
-    port, log = free_port(), tmp_path_factory.mktemp("moto") / "server.log"
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
-        try:
-            wait_until(lambda: server.poll() is not None or made_bucket(port), "moto")
-            assert server.poll() is None, log.read_text()
-            yield port
-        finally:
-            server.kill()
+from tests.support.lakes import read
+from tests.support.servers import free_port
 
 
 def settings(port):
@@ -53,8 +26,8 @@ def settings(port):
 
 
 @pytest.fixture
-def target(port):
-    return DeltaTarget(uri=f"s3://lake/{uuid.uuid4().hex}", table="my orders", storage_options=settings(port))
+def target(s3_port):
+    return DeltaTarget(uri=f"s3://lake/{uuid.uuid4().hex}", table="my orders", storage_options=settings(s3_port))
 
 
 def ids(target):
@@ -87,8 +60,8 @@ def test_runs_at_the_same_time(jobs, source, target):
     assert ids(target) == [1, 2, 3]
 
 
-def test_through_a_connection(airflow, shop, target, port):
-    extra = {"region_name": "us-east-1", "endpoint_url": f"http://127.0.0.1:{port}"}
+def test_through_a_connection(airflow, shop, target, s3_port):
+    extra = {"region_name": "us-east-1", "endpoint_url": f"http://127.0.0.1:{s3_port}"}
     airflow.connect("lake", conn_type="aws", login="dummy-id", password="dummy-secret", extra=extra)
     dag = airflow.dag(f"""
         from airflow_incload import DeltaTarget

@@ -1,4 +1,4 @@
-"""The conformance suite, with a Delta table as the target. conftest.py collects it under this file."""
+"""The conformance suite, with a lake table as the target. conftest.py collects it under this file."""
 
 from pathlib import Path
 

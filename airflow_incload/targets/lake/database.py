@@ -1,4 +1,4 @@
-"""A Delta table and its ledger as a database, so that every SQL mode works on them unchanged."""
+"""A lake table and its ledger as a database, so that every SQL mode works on them unchanged."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy.sql.expression import ClauseElement
 
+from airflow_incload.core.batch import Chunks
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
 from airflow_incload.engines import statements
@@ -20,21 +22,23 @@ from airflow_incload.engines.duckdb.bulk import DuckDBBulk
 from airflow_incload.engines.duckdb.catalog import DuckDBCatalog
 from airflow_incload.engines.duckdb.dialect import DuckDBDialect
 from airflow_incload.engines.statements import Expr, Sql, Table, quote
-from airflow_incload.targets.delta import maintenance, types
-from airflow_incload.targets.delta.connection import DeltaConnection
-from airflow_incload.targets.delta.storage import Storage
+from airflow_incload.targets.lake import types
+from airflow_incload.targets.lake.connection import LakeConnection
+from airflow_incload.targets.lake.table import LakeTable
 
 
-class DeltaDialect(DuckDBDialect):
+class LakeDialect(DuckDBDialect):
+    sql: LakeConnection
+
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
-        return types.store(type_)
+        return types.store(type_, self.sql.table.natives)
 
     def literals(self, type_: ColumnType) -> Sequence[str]:
         return ()
 
 
-class DeltaCatalog(DuckDBCatalog):
-    sql: DeltaConnection
+class LakeCatalog(DuckDBCatalog):
+    sql: LakeConnection
 
     def describe(self, name: TableName) -> Schema | None:
         return Schema(tuple(self.sql.copy.columns)) if self.sql.copy.columns else None
@@ -64,12 +68,10 @@ class DeltaCatalog(DuckDBCatalog):
         with self.sql.copy.drafting():
             super().add_column(table, column)
             self.sql.copy.columns.append(column)
-        if default is not None:  # Delta has no defaults for rows that are already written
+        if default is not None:  # there are no defaults for rows that are already written
             self.sql.execute(sa.update(table).values({table.c[column.name]: statements.bind(default)}))
 
     def widen_column(self, table: Table, column: Column) -> None:
-        with self.sql.errors("ALTER"):  # deltalake changes a column's type only along with all the files
-            self.sql.copy.check_out(range(len(self.sql.copy.kept)))
         with self.sql.copy.drafting():
             super().widen_column(table, column)
             self.sql.copy.widen(column)
@@ -79,18 +81,30 @@ class DeltaCatalog(DuckDBCatalog):
         return self.sql.execute(sa.delete(table).where(condition))
 
     def size(self, table: Table) -> int:
-        return sum(file.size for file in self.sql.copy.kept)
+        return sum(file.size for file in self.sql.copy.files)
 
     def compact(self, table: Table, full: bool) -> str:
-        assert self.sql.copy.table
-        table_now = self.sql.copy.table
+        with self.sql.table.errors():
+            done = self.sql.table.optimize(self.sql.copy.version, self.sql.rewrite)
         self.sql.forget_copy()
-        with self.sql.storage.errors():
-            return maintenance.optimize(table_now)
+        return done
 
 
-class DeltaBulk(DuckDBBulk):
-    sql: DeltaConnection
+class LakeBulk(DuckDBBulk):
+    sql: LakeConnection
+
+    def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
+        if not (self.sql.is_ours(table) and list(columns) == self.sql.copy.columns):
+            return super().write(table, columns, chunks)
+        values = ", ".join(f"CAST(c{n} AS {each.type.native}) AS {quote(each.name)}" for n, each in enumerate(columns))
+
+        def typed() -> Iterator[pa.RecordBatch]:
+            for chunk in chunks:
+                with self._registered(chunk) as rows:
+                    whole = list(self.sql.batches(f"SELECT {values} FROM {rows}", rows=max(len(chunk), 1)))
+                yield from whole
+
+        return self.sql.write_directly(typed())
 
     def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
         if not self.sql.is_ours(table):
@@ -98,17 +112,17 @@ class DeltaBulk(DuckDBBulk):
         return self.sql.execute(Sql(f"INSERT INTO {self.sql.copy.draft} ({quote(*names)}) ", query))
 
 
-class DeltaDatabase(Database):
+class LakeDatabase(Database):
     can = Capabilities(triggers=False, runs_sql=False)
-    parts = (DeltaConnection, DeltaDialect, DeltaCatalog, DeltaBulk)
-    sql: DeltaConnection
+    parts = (LakeConnection, LakeDialect, LakeCatalog, LakeBulk)
+    sql: LakeConnection
 
 
 @contextmanager
-def connect(storage: Storage, run: Run) -> Iterator[DeltaDatabase]:
+def connect(table: LakeTable, run: Run) -> Iterator[LakeDatabase]:
     with (
-        tempfile.TemporaryDirectory(prefix="incload-delta-") as scratch,
-        closing(DeltaConnection(storage, run, Path(scratch))) as sql,
+        tempfile.TemporaryDirectory(prefix="incload-lake-") as scratch,
+        closing(LakeConnection(table, run, Path(scratch))) as sql,
         run.interruptible(sql.cancel),
     ):
-        yield DeltaDatabase(sql)
+        yield LakeDatabase(sql)

@@ -1,4 +1,4 @@
-"""An open Delta target: the SQL target's work, done again whenever another writer commits first."""
+"""An open lake target: the SQL target's work, done again whenever another writer commits first."""
 
 from __future__ import annotations
 
@@ -18,10 +18,9 @@ from airflow_incload.core.results import CompactResult, LoadResult, ReconcileRes
 from airflow_incload.core.run import log
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.watermark import Stream, StreamState
-from airflow_incload.targets.delta import maintenance
-from airflow_incload.targets.delta.database import DeltaDatabase
-from airflow_incload.targets.delta.ledger import DeltaLedger, had_empty_start
-from airflow_incload.targets.delta.storage import ConflictError
+from airflow_incload.targets.lake.database import LakeDatabase
+from airflow_incload.targets.lake.ledger import LakeLedger
+from airflow_incload.targets.lake.table import ConflictError
 from airflow_incload.targets.sql.session import SqlSession
 from airflow_incload.write.context import TargetTable
 
@@ -30,16 +29,16 @@ T = TypeVar("T")
 TRIES = 20
 
 
-class DeltaSession(SqlSession):
-    db: DeltaDatabase
+class LakeSession(SqlSession):
+    db: LakeDatabase
 
-    def __init__(self, db: DeltaDatabase, keys: Sequence[str], exclusive: bool, loaded_at: bool) -> None:
+    def __init__(self, db: LakeDatabase, keys: Sequence[str], exclusive: bool, loaded_at: bool) -> None:
         name = db.sql.table_name
-        super().__init__(TargetTable(DeltaLedger(db, name, None), name, keys, exclusive=exclusive, loaded_at=loaded_at))
+        super().__init__(TargetTable(LakeLedger(db, name, None), name, keys, exclusive=exclusive, loaded_at=loaded_at))
 
     @property
     def table(self) -> TargetTable:
-        """Delta has no primary key to tell the keys that the table was filled by, so its ledger does."""
+        """It has no primary key to tell the keys that it was filled by, so its ledger does."""
         if (declared := super().table).keys:
             return declared
         keyed = (state for state in self.ledger.states().values() if state.mode in (Upsert.name, AppendNew.name))
@@ -52,6 +51,7 @@ class DeltaSession(SqlSession):
             except ConflictError:
                 log.info("%s: another writer committed first; going on from its version", self.name)
                 self.db.sql.rollback()
+                self.db.sql.forget_copy()
                 self.db.run.sleep(random.uniform(0, 0.1 * tried))
         raise TransientError(f"{self.name}: other writers committed first {TRIES} times in a row; nothing was changed.")
 
@@ -77,8 +77,8 @@ class DeltaSession(SqlSession):
         self._until_first(super().record, kind, stream, detail)
 
     def _has_no_table(self) -> bool:
-        with self.db.sql.storage.errors():
-            return not self.db.catalog.has_table(self.name) and had_empty_start(self.db.sql.storage)
+        with self.db.sql.table.errors():
+            return super()._has_no_table() or (not self.db.sql.copy.columns and self.db.sql.table.had_empty_start())
 
     def expire(self, retention: Retention) -> RetentionResult:
         result = self._until_first(self._expire_at_once, retention)
@@ -100,9 +100,8 @@ class DeltaSession(SqlSession):
 
     def _vacuum(self) -> None:
         self.db.run.doing(f"vacuuming {self.name}")
-        with self.db.sql.storage.errors():
-            if table := self.db.sql.storage.latest():
-                log.info("%s: vacuumed %s files", self.name, f"{maintenance.vacuum(table):,}")
+        with self.db.sql.table.errors():
+            log.info("%s: vacuumed %s files", self.name, f"{self._until_first(self.db.sql.table.vacuum):,}")
 
 
 class _Repeatable:

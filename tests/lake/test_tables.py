@@ -1,19 +1,17 @@
-"""Values, and tables that someone else made."""
+"""Values and names."""
 
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from pathlib import Path
 
-import pyarrow as pa
 import pytest
-from deltalake import DeltaTable, Field, Schema, TableFeatures, write_deltalake
 
-from airflow_incload import Append, PythonSource, Replace, list_partitions
-from airflow_incload.core.errors import DataError, RefusedError, TransientError
+from airflow_incload import PythonSource, list_partitions
+from airflow_incload.core.errors import DataError, TransientError
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.jobs import maintain
-from airflow_incload.targets.delta import scan
+from airflow_incload.targets.lake import scan
 from tests.support.databases import at
-from tests.support.delta import read
 from tests.support.harness import counts
 
 VALUES = [
@@ -39,15 +37,6 @@ VALUES = [
 ]
 
 
-@pytest.fixture
-def duck(new_db):
-    return new_db("duckdb")
-
-
-def theirs(warehouse, rows, **options):
-    write_deltalake(warehouse.path / "orders", pa.table(rows), **options)
-
-
 def test_values_stay_exact_through_a_rewrite_and_a_compaction(jobs, duck, warehouse, target):
     declared, literals, types, values = zip(*VALUES, strict=True)
     columns = ", ".join(f"c{n} {type_}" for n, type_ in enumerate(declared))
@@ -61,8 +50,9 @@ def test_values_stay_exact_through_a_rewrite_and_a_compaction(jobs, duck, wareho
         assert jobs.load(duck.source("t"), target).counts.changed == changed
     maintain.compact(jobs.run(), target)
     assert jobs.load(duck.source("t"), target).load_id is None
-    assert tuple(field.type.type for field in warehouse.table().schema().fields[2:]) == types
-    full, empty, _ = (tuple(row.values()) for row in read(warehouse.table()).sort_by("id").to_pylist())
+    if warehouse.engine == "delta":
+        assert tuple(field.type.type for field in warehouse.table().schema().fields[2:]) == types
+    full, empty, _ = (tuple(row.values()) for row in warehouse.read().sort_by("id").to_pylist())
     assert (full[2:], str(empty[1]), set(empty[2:])) == (values, "nan", {None})
 
 
@@ -83,98 +73,19 @@ def test_an_infinite_time_is_refused_by_column(jobs, duck, warehouse, target, ty
 
 
 def test_names_that_duckdb_gives_its_own_columns(jobs, duck, warehouse, target):
-    duck.sql("create table t (file_index int primary key, filename text, c0 int)", "insert into t values (7, 'a', 1)")
+    duck.sql(
+        "create table t (file_index int primary key, filename text, c0 int, file_row_number int, file int)",
+        "insert into t values (7, 'a', 1, 5, 6)",
+    )
     jobs.load(duck.source("t"), target)
     duck.sql("update t set c0 = 2")
     jobs.load(duck.source("t"), target)
-    assert warehouse.rows("orders") == [(7, "a", 2)]
-
-
-@pytest.mark.parametrize("change", ["add column v timestamp", "alter d type timestamp"])
-def test_the_first_timestamp_without_a_zone_may_come_later(jobs, duck, warehouse, target, change):
-    duck.sql("create table t (id int primary key, d date)", "insert into t values (1, '2024-03-01')")
-    jobs.load(duck.source("t"), target)
-    warehouse.table().alter.set_table_properties({"delta.logRetentionDuration": "interval 90 days"})
-    duck.sql(f"alter table t {change}", "insert into t (id) values (2)")
-    jobs.load(duck.source("t"), target)
-    assert warehouse.rows("orders") == duck.rows("t")
-    assert warehouse.table().metadata().configuration == {"delta.logRetentionDuration": "interval 90 days"}
-    assert jobs.load(duck.source("t"), target).load_id is None
-
-
-def test_a_table_with_folders_for_partitions_keeps_them(jobs, shop, warehouse, source, target):
-    odd = "a b/%41:é'*"
-    rows = {"id": [1, 2, 9], "status": [odd, None, odd], "updated_at": [at(0)] * 3}
-    theirs(warehouse, rows, partition_by=["status", "updated_at"])
-    assert counts(jobs.load(source, target)) == {"read": 3, "inserted": 1, "updated": 2}
-    assert warehouse.rows("orders") == [(1, "new", at(0)), (2, "new", at(60)), (3, "new", at(120)), (9, odd, at(0))]
-    assert warehouse.table().metadata().partition_columns == ["status", "updated_at"]
-    assert jobs.expire(target, "updated_at", at(1)).expired == 2
-    assert warehouse.rows("orders", "id") == [(2,), (3,)]
-
-    shop.sql("update orders set status = ''")
-    with pytest.raises(DataError, match=r"orders\.status partitions the table"):
-        jobs.load(source, target)
-
-
-def test_nested_columns_of_the_tables_own_survive_a_rewrite(jobs, warehouse, source, target):
-    own = {"tags": [["a", None]], "box": [{"w": 1, "in side": [{"h": 2.5}]}]}
-    theirs(warehouse, {"id": [1], **own, "m": pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int64()))})
-    assert jobs.load(source, target).counts.updated == 1
-    first = read(warehouse.table()).sort_by("id").to_pylist()[0]
-    assert [first[name] for name in ("status", "tags", "box", "m")] == ["new", *own["tags"], *own["box"], [("k", 1)]]
-
-
-def test_a_required_column_of_the_tables_own_is_named(jobs, warehouse, source, target):
-    DeltaTable.create(warehouse.path / "orders", Schema([Field("id", "long"), Field("owner", "string", False)]))
-    with pytest.raises(DataError, match="owner"):
-        jobs.load(source, target)
-    assert warehouse.table().version() == 0
-
-
-@pytest.mark.parametrize(
-    ("named", "enable"),
-    [
-        ("deletionVectors", lambda alter: alter.add_feature(TableFeatures.DeletionVectors, True)),
-        ("changeDataFeed", lambda alter: alter.set_table_properties({"delta.enableChangeDataFeed": "true"})),
-        ("delta.constraints.small", lambda alter: alter.add_constraint({"small": "id < 3"})),
-    ],
-    ids=["deletion vectors", "change feed", "constraint"],
-)
-def test_features_that_would_not_be_honoured_are_refused_by_name(jobs, warehouse, source, target, named, enable):
-    theirs(warehouse, {"id": [1]})
-    enable(warehouse.table().alter)
-    with pytest.raises(RefusedError, match=named):
-        jobs.load(source, target)
-    assert warehouse.table().version() == 1
-
-
-@pytest.mark.parametrize(
-    ("named", "metadata", "settings"),
-    [
-        ("generationExpression on twice", {"delta.generationExpression": "id * 2"}, {}),
-        ("columnMapping", {}, {"delta.columnMapping.mode": "name"}),
-    ],
-    ids=["generated", "mapped"],
-)
-def test_such_columns_are_refused_too(jobs, warehouse, source, target, named, metadata, settings):
-    schema = Schema([Field("id", "long"), Field("twice", "long", metadata=metadata)])
-    DeltaTable.create(warehouse.path / "orders", schema, configuration=settings)
-    with pytest.raises(RefusedError, match=named):
-        jobs.load(source, target)
-
-
-def test_an_append_only_table_takes_only_new_rows(jobs, warehouse, source, target):
-    theirs(warehouse, {"id": [9]}, configuration={"delta.appendOnly": "true"})
-    jobs.load(source, target, mode=Append())
-    with pytest.raises(RefusedError, match="appendOnly"):
-        jobs.load(source, target, mode=Replace())
-    assert len(warehouse.rows("orders")) == 4
+    assert warehouse.rows("orders") == [(7, "a", 2, 5, 6)]
 
 
 def test_a_missing_data_file_is_named(jobs, warehouse, source, target):
     jobs.load(source, target)
-    [file] = (warehouse.path / "orders").glob("*.parquet")
+    [file] = map(Path, warehouse.files())
     file.unlink()
     with pytest.raises(TransientError, match=file.name):
         jobs.load(source, target)
@@ -184,7 +95,7 @@ def test_a_missing_data_file_is_named(jobs, warehouse, source, target):
 def test_partitions_that_store_no_rows_have_an_empty_table(jobs, warehouse, source, target, level, rows):
     jobs.load(source, target, mode=IntoPartition(partition="p", level=level))
     assert [(partition.name, partition.rows) for partition in list_partitions(target)] == [("p", rows)]
-    assert (read(warehouse.table()).column_names, warehouse.rows("orders")) == (["id", "status", "updated_at"], [])
+    assert (warehouse.read().column_names, warehouse.rows("orders")) == (["id", "status", "updated_at"], [])
 
 
 def test_the_keys_of_earlier_loads_come_before_the_sources(jobs, shop, warehouse, source, target):
@@ -200,13 +111,14 @@ def test_a_source_that_has_had_no_record_makes_no_table_and_fails_no_task(jobs, 
     jobs.load(source, target)
     assert jobs.expire(target, "updated_at", at(0)).expired == 0
     assert maintain.compact(jobs.run(), target).skipped
-    assert warehouse.tables() == set()
+    assert warehouse.engine == "iceberg" or warehouse.tables() == set()
     records.append({"id": 1})
     jobs.load(source, target)
     assert warehouse.rows("orders") == [(1,)]
 
 
-def test_a_small_change_reads_a_small_part_of_a_large_table(jobs, duck, target, monkeypatch):
+def test_a_small_change_reads_a_small_part_of_a_large_table(jobs, duck, warehouse, monkeypatch):
+    target = warehouse.target("[read] through python")
     duck.sql("create table t (id int primary key, digest text)")
     duck.sql("insert into t select range, md5(range::text) from range(600000)")
     source, sizes = duck.source("t", cursor="id"), []

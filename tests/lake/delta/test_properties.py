@@ -9,7 +9,7 @@ import pytest
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.jobs import maintain
 from airflow_incload.targets.delta import commit, durations
-from tests.delta.test_commits import age
+from tests.lake.delta.test_commits import age
 from tests.support.databases import at
 from tests.support.harness import counts
 

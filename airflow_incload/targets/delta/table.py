@@ -1,0 +1,93 @@
+"""A Delta table and its versions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from deltalake.exceptions import DeltaError, DeltaProtocolError
+
+from airflow_incload.core.errors import IncloadError, PermanentError, RefusedError, TransientError
+from airflow_incload.core.schema import Column
+from airflow_incload.targets.delta import features, ledgers, maintenance, types
+from airflow_incload.targets.delta.commit import DeltaChange, data_files
+from airflow_incload.targets.delta.options import secrets_in
+from airflow_incload.targets.delta.storage import Storage
+from airflow_incload.targets.lake.table import LEDGER_FOLDER, Change, DataFile, LakeTable, LedgerFile, Version
+
+_EMPTY_START = ledgers.path_of(0)
+"""No commit names this file. It tells a table that awaits its first row from a wrong name."""
+
+
+class DeltaVersion(Version):
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.table = storage, storage.latest()
+        self.id = storage.id_of(self.table)
+        self.is_append_only = bool(self.table and features.is_on(self.table, "delta.appendOnly"))
+
+    @property
+    def schema(self) -> pa.Schema:
+        if self.table is None:
+            return pa.schema([])
+        features.check(self.storage.name, self.table)
+        return pa.schema(self.table.schema().to_arrow())
+
+    def files(self) -> list[DataFile]:
+        return data_files(self.table) if self.table else []
+
+    def ledgers(self) -> list[LedgerFile]:
+        return ledgers.find(self.storage, self.table) if self.table else []
+
+    def change(self, columns: Sequence[Column], widened: Mapping[str, bool]) -> Change:
+        return DeltaChange(self.storage, self.table, columns, widened)
+
+
+class DeltaLake(LakeTable):
+    format = "Delta"
+    natives = tuple(types.IN_DELTA)
+    library_errors = (DeltaError, OSError)
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage.name, storage.uri, secrets_in(storage.options))
+        self.storage = storage
+
+    def latest(self) -> DeltaVersion:
+        return DeltaVersion(self.storage)
+
+    def open(self, path: str) -> Any:
+        return self.storage.open(path)
+
+    def local_path(self, path: str) -> Path | None:
+        return self.storage.local and self.storage.local / path
+
+    def upload(self, file: Path, path: str) -> None:
+        self.storage.upload(file, path)
+
+    def delete(self, path: str) -> None:
+        self.storage.delete(path)
+
+    def note_empty_start(self, save_ledger: Callable[[str], None]) -> bool:
+        save_ledger(_EMPTY_START)
+        return True
+
+    def had_empty_start(self) -> bool:
+        return _EMPTY_START in self.storage.list(LEDGER_FOLDER)
+
+    def optimize(self, version: Version, rewrite: Callable[[Sequence[DataFile]], None]) -> str:
+        assert isinstance(version, DeltaVersion) and version.table
+        return maintenance.optimize(version.table)
+
+    def vacuum(self) -> int:
+        return maintenance.vacuum(table) if (table := self.storage.latest()) else 0
+
+    def _text(self, error: Exception) -> str:
+        return re.sub(r"\x1b\[\d+m|↳", "", str(error))  # deltalake draws a coloured tree
+
+    def _kind(self, error: Exception) -> type[IncloadError]:
+        if isinstance(error, DeltaProtocolError):
+            return RefusedError
+        unreachable = not isinstance(error, DeltaError) or re.search("object ?store", str(error), re.I)
+        return TransientError if unreachable else PermanentError

@@ -1,0 +1,155 @@
+"""One Iceberg commit: a snapshot with the rows and the name of their ledger, and the schema that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyiceberg.exceptions import CommitFailedException, TableAlreadyExistsError
+from pyiceberg.io.pyarrow import _dataframe_to_data_files, schema_to_pyarrow
+from pyiceberg.schema import Schema
+from pyiceberg.table import Table, TableProperties, Transaction, update
+from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
+from pyiceberg.table.snapshots import Snapshot
+from pyiceberg.types import NestedField
+
+from airflow_incload.core import schema as schemas
+from airflow_incload.core.errors import ConfigError, DataError, SchemaError
+from airflow_incload.core.schema import Column
+from airflow_incload.targets.iceberg import types
+from airflow_incload.targets.iceberg.catalog import Entry
+from airflow_incload.targets.iceberg.manifests import Listing, SnapshotWriter
+from airflow_incload.targets.lake.commit import group_rows, widest
+from airflow_incload.targets.lake.table import FILE_BYTES, LEDGER_FOLDER, Change, ConflictError, DataFile, Edition
+
+LEDGER = "incload.ledger"
+"""In a snapshot's summary, and among the table's properties."""
+
+
+def ledger_of(snapshot: Snapshot) -> str | None:
+    """None for another writer's."""
+    return snapshot.summary[LEDGER] if snapshot.summary else None
+
+
+def file_bytes(table: Table | None) -> int:
+    asked = table.properties.get(TableProperties.WRITE_TARGET_FILE_SIZE_BYTES, "") if table else ""
+    return min(int(asked), FILE_BYTES) if asked.isdigit() else FILE_BYTES
+
+
+class IcebergChange(Change):
+    def __init__(
+        self, entry: Entry, table: Table | None, before: Listing, columns: Sequence[Column], widened: Mapping[str, bool]
+    ) -> None:
+        self.entry, self.table, self.before, self.file_bytes = entry, table, before, file_bytes(table)
+        schema = self._schema(columns, widened)
+        self.transaction = self._evolved(table, schema) if table else entry.stage(schema)
+        if columns and not (table and table.schema().fields):
+            self._partition(schemas.Schema(tuple(columns)))
+        self.metadata = self.transaction.table_metadata
+        self._ids = {field.name: field.field_id for field in self.metadata.schema().fields}
+        sources = [field.source_id for field in self.metadata.spec().fields]
+        self.partitioned_by = [name for name, field_id in self._ids.items() if field_id in sources]
+
+    def _schema(self, columns: Sequence[Column], widened: Mapping[str, bool]) -> Schema:
+        old = self.table.schema() if self.table else Schema()
+        stored, fields = {field.name: field for field in old.fields}, []
+        last_id = self.table.metadata.last_column_id if self.table else 0
+        for column in columns:
+            field = stored.get(column.name)
+            if field and widened.get(column.name):
+                field = field.model_copy(update={"field_type": types.of(column.type)})
+            elif not field or column.name in widened:  # as another column of the same name, which no old file has
+                self._refuse_if_built_on(field, column)
+                last_id, doc = last_id + 1, field.doc if field else None
+                is_required = field.required if field else not column.nullable and not stored
+                field = NestedField(last_id, column.name, types.of(column.type), required=is_required, doc=doc)
+            fields.append(field)
+        return Schema(*fields, identifier_field_ids=old.identifier_field_ids)
+
+    def _refuse_if_built_on(self, field: NestedField | None, column: Column) -> None:
+        if not (field and self.table):
+            return
+        uses = [*self.table.metadata.partition_specs, *self.table.metadata.sort_orders]
+        ids = {each.source_id for use in uses for each in use.fields}  # type: ignore[attr-defined]
+        if field.field_id in ids.union(self.table.schema().identifier_field_ids):
+            raise SchemaError(
+                f"{self.entry.name}.{field.name} partitions, sorts or identifies the table's rows, so Iceberg cannot "
+                f"change it from {field.field_type} to {column.type}. Cast it in the source; nothing was loaded."
+            )
+
+    @staticmethod
+    def _evolved(table: Table, schema: Schema) -> Transaction:
+        metadata, transaction = table.metadata, table.transaction()
+        unchanged = update.AssertCurrentSchemaId(current_schema_id=metadata.current_schema_id)
+        if schema.fields == table.schema().fields:
+            return transaction._apply((), (unchanged,))
+        schema = schema.model_copy(update={"schema_id": max(each.schema_id for each in metadata.schemas) + 1})
+        return transaction._apply(
+            (update.AddSchemaUpdate(schema=schema), update.SetCurrentSchemaUpdate(schema_id=-1)),
+            (unchanged, update.AssertLastAssignedFieldId(last_assigned_field_id=metadata.last_column_id)),
+        )
+
+    def _partition(self, columns: schemas.Schema) -> None:
+        if not self.entry.partition_by:
+            return
+        with self.transaction.update_spec() as spec:
+            for column, transform in self.entry.partition_by:
+                name = columns.get(column, f"{self.entry.name}: the partition_by column").name
+                try:
+                    spec.add_field(name, transform)
+                except ValueError as error:
+                    raise ConfigError(f"{self.entry.name} cannot be partitioned so: {error}.") from None
+
+    def field_id(self, name: str) -> int:
+        return self._ids[name]
+
+    def write(self, rows: pa.Table) -> list[DataFile]:
+        schema = schema_to_pyarrow(self.metadata.schema(), include_field_ids=False)
+        rows = pa.table([types.as_stored(rows[field.name], field.type) for field in schema], schema.names)
+        for name in self.partitioned_by:
+            if pa.types.is_floating(rows[name].type) and pc.any(pc.is_nan(rows[name])).as_py():
+                raise DataError(
+                    f"{self.entry.name}.{name} partitions the table, so it cannot be NaN; nothing was loaded."
+                )
+        own = {
+            TableProperties.PARQUET_ROW_GROUP_LIMIT: str(group_rows(widest(rows))),
+            TableProperties.WRITE_TARGET_FILE_SIZE_BYTES: str(2 * rows.nbytes + 2**20),
+        }
+        metadata = self.metadata.model_copy(update={"properties": self.metadata.properties | own})
+        files = list(_dataframe_to_data_files(metadata, rows, self.entry.io))
+        assert sum(file.record_count for file in files) == rows.num_rows
+        return [DataFile(each.file_path, each.file_size_in_bytes, each.record_count, entry=each) for each in files]
+
+    def commit(self, edition: Edition) -> None:
+        writer = SnapshotWriter(self.entry.io, self.metadata, self.before)
+        ledger = f"{self.metadata.location.rstrip('/')}/{LEDGER_FOLDER}/{writer.id}.parquet"
+        added, removed = ([file.entry for file in files] for files in (edition.added, edition.removed))
+        snapshot = writer.write(added, removed, edition.keeps_rows, {LEDGER: ledger})
+        edition.save_ledger(ledger)
+        try:
+            self._commit(snapshot, ledger)
+        except Exception as error:
+            if (table := self.entry.load()) and table.snapshot_by_id(writer.id):  # only the answer was lost
+                return
+            if not isinstance(error, CommitFailedException | TableAlreadyExistsError):
+                raise  # it may yet arrive, so its files stay
+            for path in (*writer.written, ledger, *(file.path for file in edition.added)):
+                with suppress(OSError):
+                    self.entry.io.delete(path)
+            raise ConflictError(f"{self.entry.name}: another writer committed first; nothing was changed.") from None
+
+    def _commit(self, snapshot: Snapshot, ledger: str) -> None:
+        """pyiceberg tries again only for snapshots that it has written itself."""
+        main = self.metadata.refs.get(MAIN_BRANCH)
+        kept = main.model_dump(include={"min_snapshots_to_keep", "max_snapshot_age_ms"}) if main else {}
+        updates = (
+            update.AddSnapshotUpdate(snapshot=snapshot),
+            update.SetSnapshotRefUpdate(
+                snapshot_id=snapshot.snapshot_id, ref_name=MAIN_BRANCH, type=SnapshotRefType.BRANCH, **kept
+            ),
+            update.SetPropertiesUpdate(updates={LEDGER: ledger}),
+        )
+        unmoved = update.AssertRefSnapshotId(snapshot_id=snapshot.parent_snapshot_id, ref=MAIN_BRANCH)
+        self.transaction._apply(updates, (unmoved,)).commit_transaction()

@@ -1,0 +1,82 @@
+"""Iceberg's housekeeping. pyiceberg has no compaction, and deletes no file when it expires a snapshot."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from itertools import pairwise
+
+from pyiceberg.exceptions import CommitFailedException
+from pyiceberg.manifest import ManifestFile
+from pyiceberg.table import Table, update
+from pyiceberg.table.refs import MAIN_BRANCH
+from pyiceberg.table.snapshots import Snapshot, ancestors_of
+from pyiceberg.utils.properties import property_as_bool, property_as_int
+
+from airflow_incload.core.cursor import now
+from airflow_incload.targets.iceberg.commit import LEDGER, file_bytes, ledger_of
+from airflow_incload.targets.iceberg.version import IcebergVersion
+from airflow_incload.targets.lake.table import ConflictError, DataFile
+
+_MILLISECOND = timedelta(milliseconds=1)
+_DEFAULT_AGE, _LEAST_AGE = timedelta(days=5), timedelta(days=1)
+_CELL_BYTES = 4
+
+
+def worth_rewriting(version: IcebergVersion) -> list[DataFile]:
+    """The small files that share a partition, and those with rows that another engine has marked as deleted."""
+    small, half, columns = defaultdict[str, list[DataFile]](list), file_bytes(version.table) // 2, len(version.schema)
+    marked = [file for file in version.files() if file.path in version.with_deletes]
+    for file in version.files():
+        if max(file.size, file.rows * columns * _CELL_BYTES) < half:  # a full file may have packed very well
+            small[version.partition_of(file)].append(file)
+    return [*marked, *(file for files in small.values() if len(files) > 1 for file in files)]
+
+
+def expire(table: Table) -> int:
+    """Expire the old snapshots, and then delete the files that only they used. Returns how many those were."""
+    if not (property_as_bool(table.properties, "gc.enabled", True) and (old := _expired(table))):
+        return 0
+    refs = tuple(update.AssertRefSnapshotId(snapshot_id=to.snapshot_id, ref=name) for name, to in table.refs().items())
+    try:
+        removal = update.RemoveSnapshotsUpdate(snapshot_ids=[each.snapshot_id for each in old])
+        table._do_commit((removal,), (*refs, update.AssertTableUUID(uuid=table.metadata.table_uuid)))
+    except CommitFailedException:
+        raise ConflictError("Another writer committed while snapshots were being expired.") from None
+    unused = _files(table, old) - _files(table, table.snapshots()) - {table.properties.get(LEDGER, "")}
+    for path in unused:
+        with suppress(FileNotFoundError):
+            table.io.delete(path)
+    return len(unused)
+
+
+def _expired(table: Table) -> list[Snapshot]:
+    """A snapshot's age counts from when it last was current, since a running load or query may have begun until then.
+
+    Other branches keep their whole history.
+    """
+    metadata, main = table.metadata, table.refs().get(MAIN_BRANCH)
+    age = (main and main.max_snapshot_age_ms) or property_as_int(table.properties, "history.expire.max-snapshot-age-ms")
+    least = (main and main.min_snapshots_to_keep) or property_as_int(
+        table.properties, "history.expire.min-snapshots-to-keep", 1
+    )
+    cutoff = (now() - max(_DEFAULT_AGE if age is None else age * _MILLISECOND, _LEAST_AGE)).timestamp() * 1000
+    kept = {each.snapshot_id for each in list(ancestors_of(table.current_snapshot(), metadata))[:least]}
+    for name, ref in table.refs().items():
+        line = ancestors_of(table.snapshot_by_id(ref.snapshot_id), metadata)
+        is_branch = ref.snapshot_ref_type == "branch" and name != MAIN_BRANCH
+        kept.update([each.snapshot_id for each in line] if is_branch else [ref.snapshot_id])
+    history = metadata.snapshot_log
+    kept.update(was.snapshot_id for was, then in pairwise(history) if then.timestamp_ms >= cutoff)
+    return [each for each in table.snapshots() if each.timestamp_ms < cutoff and each.snapshot_id not in kept]
+
+
+def _files(table: Table, snapshots: Iterable[Snapshot]) -> set[str]:
+    paths, manifests = set[str](), dict[str, ManifestFile]()
+    for snapshot in snapshots:
+        paths.update(filter(None, [snapshot.manifest_list, ledger_of(snapshot)]))
+        manifests |= {each.manifest_path: each for each in snapshot.manifests(table.io)}
+    entries = (entry for manifest in manifests.values() for entry in manifest.fetch_manifest_entry(table.io))
+    return paths.union(manifests, (entry.data_file.file_path for entry in entries))

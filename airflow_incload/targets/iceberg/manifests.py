@@ -1,0 +1,135 @@
+"""The manifests of a new snapshot.
+
+pyiceberg's own writers cannot tell a compaction from a change, add a manifest with every commit, and lay a commit over
+other writers' that it has never seen.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from pyiceberg.io import FileIO
+from pyiceberg.manifest import (
+    DataFile,
+    ManifestContent,
+    ManifestEntry,
+    ManifestEntryStatus,
+    ManifestFile,
+    write_manifest,
+    write_manifest_list,
+)
+from pyiceberg.table.locations import load_location_provider
+from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.table.snapshots import Operation, Snapshot, SnapshotSummaryCollector, Summary
+
+_SMALL = 100
+"""A manifest with fewer files is merged into the next, so that their number does not grow with the loads."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A snapshot's files."""
+
+    manifests: Sequence[tuple[ManifestFile, Sequence[ManifestEntry]]]
+    delete_targets: Mapping[str, Collection[str]]
+    """For each file of deletes, the data files that it names."""
+
+
+class SnapshotWriter:
+    def __init__(self, io: FileIO, metadata: TableMetadata, before: Listing) -> None:
+        self.io, self.metadata, self.before, self.id = io, metadata, before, metadata.new_snapshot_id()
+        self.written: list[str] = []
+
+    def write(
+        self, added: Sequence[DataFile], removed: Sequence[DataFile], keeps_rows: bool, facts: Mapping[str, str]
+    ) -> Snapshot:
+        metadata, gone = self.metadata, {file.file_path for file in removed}
+        listed = [each.data_file for _, entries in self.before.manifests for each in entries]
+        live = [*added, *(file for file in listed if not file.content and file.file_path not in gone)]
+        deletes, spent = self._deletes({file.file_path for file in live})
+        sequence, parent = metadata.next_sequence_number(), metadata.current_snapshot_id
+        path = self._new_path(f"snap-{self.id}-0-{uuid.uuid4()}.avro")
+        with write_manifest_list(
+            metadata.format_version, self.io.new_output(path), self.id, parent, sequence, "deflate"
+        ) as writer:
+            writer.add_manifests([*self._data_manifests(added, gone), *deletes])
+        operation = Operation.APPEND if not removed else Operation.OVERWRITE if added else Operation.DELETE
+        counts = self._counts(added, [*removed, *spent], [*live, *(f for f in listed if f.content and f not in spent)])
+        return Snapshot(
+            snapshot_id=self.id,
+            parent_snapshot_id=parent,
+            sequence_number=sequence,
+            manifest_list=path,
+            summary=Summary(Operation.REPLACE if keeps_rows else operation, **counts, **facts),
+            schema_id=metadata.current_schema_id,
+        )
+
+    def _new_path(self, name: str) -> str:
+        provider = load_location_provider(self.metadata.location, self.metadata.properties)
+        self.written.append(provider.new_metadata_location(name))
+        return self.written[-1]
+
+    def _deletes(self, live: set[str]) -> tuple[list[ManifestFile], list[DataFile]]:
+        """The manifests of deletes that still name a row, and the files of the others."""
+        kept, spent, targets = [], list[DataFile](), self.before.delete_targets
+        for manifest, entries in self.before.manifests:
+            files = [each.data_file for each in entries if manifest.content == ManifestContent.DELETES]
+            if any(live.intersection(targets[file.file_path]) for file in files):
+                kept.append(manifest)
+            else:
+                spent += files
+        return kept, spent
+
+    def _data_manifests(self, added: Sequence[DataFile], gone: set[str]) -> list[ManifestFile]:
+        manifests, by_spec = [], defaultdict[int, list[ManifestEntry]](list)
+        for file in added:
+            entry = ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, snapshot_id=self.id, data_file=file)
+            by_spec[self.metadata.default_spec_id].append(entry)
+        for manifest, entries in self.before.manifests:
+            if manifest.content != ManifestContent.DATA:
+                continue
+            if len(entries) >= _SMALL and gone.isdisjoint(each.data_file.file_path for each in entries):
+                manifests.append(manifest)
+            elif entries:
+                by_spec[manifest.partition_spec_id] += (self._carried(each, gone) for each in entries)
+        return [*(self._manifest(spec_id, entries) for spec_id, entries in by_spec.items()), *manifests]
+
+    def _carried(self, entry: ManifestEntry, gone: set[str]) -> ManifestEntry:
+        is_gone = entry.data_file.file_path in gone
+        return ManifestEntry.from_args(
+            status=ManifestEntryStatus.DELETED if is_gone else ManifestEntryStatus.EXISTING,
+            snapshot_id=self.id if is_gone else entry.snapshot_id,
+            sequence_number=entry.sequence_number,
+            file_sequence_number=entry.file_sequence_number,
+            data_file=entry.data_file,
+        )
+
+    def _manifest(self, spec_id: int, entries: Sequence[ManifestEntry]) -> ManifestFile:
+        metadata, output = self.metadata, self.io.new_output(self._new_path(f"{uuid.uuid4()}-m0.avro"))
+        spec, schema = metadata.specs()[spec_id], metadata.schema()
+        with write_manifest(metadata.format_version, spec, schema, output, self.id, "deflate") as writer:
+            for entry in entries:
+                writer.add_entry(entry)
+        return writer.to_manifest_file()
+
+    def _counts(
+        self, added: Sequence[DataFile], removed: Sequence[DataFile], now: Sequence[DataFile]
+    ) -> dict[str, str]:
+        collector, schema = SnapshotSummaryCollector(), self.metadata.schema()
+        for file in added:
+            collector.add_file(file, schema, self.metadata.spec())
+        for file in removed:
+            collector.remove_file(file, schema, self.metadata.specs()[file.spec_id])
+        data, deletes = ([file for file in now if bool(file.content) == kind] for kind in (False, True))
+        totals = {
+            "data-files": len(data),
+            "delete-files": len(deletes),
+            "records": sum(file.record_count for file in data),
+            "files-size": sum(file.file_size_in_bytes for file in now),
+            "position-deletes": sum(file.record_count for file in deletes),
+            "equality-deletes": 0,
+        }
+        return collector.build() | {f"total-{name}": str(count) for name, count in totals.items()}

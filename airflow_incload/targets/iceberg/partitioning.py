@@ -1,0 +1,30 @@
+"""A partition spec as an author writes it, such as ``day(updated_at)`` or ``bucket(16, id)``."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from airflow_incload.core.errors import ConfigError
+
+_BY_TIME = re.compile(r"(year|month|day|hour)s?\s*\((.+)\)", re.I)
+_BY_NUMBER = re.compile(r"(bucket|truncate)\s*\(\s*([1-9]\d*)\s*,(.+)\)", re.I)
+
+
+class PartitionField(NamedTuple):
+    column: str
+    transform: str
+    """As Iceberg's specification writes it."""
+
+
+def parse(text: str) -> PartitionField:
+    if found := _BY_TIME.fullmatch(text.strip()):
+        return PartitionField(found[2].strip(), found[1].lower())
+    if found := _BY_NUMBER.fullmatch(text.strip()):
+        return PartitionField(found[3].strip(), f"{found[1].lower()}[{found[2]}]")
+    if "(" in text:
+        raise ConfigError(
+            f"partition_by has {text!r}. Give a column, or one of year(column), month(column), day(column), "
+            "hour(column), bucket(count, column) and truncate(width, column)."
+        )
+    return PartitionField(text.strip(), "identity")

@@ -1,0 +1,62 @@
+"""A catalog's properties as pyiceberg takes them, from an Airflow connection and from the target's own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.engines import urls
+
+if TYPE_CHECKING:
+    from airflow.sdk import Connection
+
+_SECRET = re.compile(r"key|secret|token|password|credential|sas|connection-string|^header\.", re.I)
+_HARMLESS = ("name", "type", "uri", "warehouse")
+
+
+def gather(connection: Connection | None, own: Mapping[str, Any]) -> dict[str, Any]:
+    given = {**(_of(connection) if connection else {}), **own}
+    properties = {name: value if isinstance(value, str | dict) else str(value) for name, value in given.items()}
+    # A REST catalog's warehouse is a name. A SQL catalog's is a folder, which goes into every table's records.
+    is_sql = str(properties.get("uri")).startswith(("sqlite", "postgres")) or properties.get("type") == "sql"
+    if is_sql and "://" not in (folder := str(properties.get("warehouse", "://"))):
+        properties["warehouse"] = f"file://{Path(folder.removeprefix('file:')).expanduser().resolve()}"
+    return properties
+
+
+def _of(connection: Connection) -> dict[str, Any]:
+    """As Airflow's own Iceberg hook reads it."""
+    if connection.conn_type not in ("iceberg", "generic"):
+        raise ConfigError(
+            f"The connection {connection.conn_id} is of type {connection.conn_type}. Give one of type iceberg, with "
+            "the catalog's URI as its host and pyiceberg's properties in its extras."
+        )
+    properties = {"name": connection.conn_id, "type": "rest", **connection.extra_dejson}
+    properties |= {"uri": connection.host.rstrip("/")} if connection.host else {}
+    if properties["type"] == "rest" and connection.login and connection.password:
+        properties["credential"] = f"{connection.login}:{connection.password}"
+    return properties
+
+
+def secrets_in(properties: Mapping[str, Any]) -> list[str]:
+    found = []
+    for name, value in properties.items():
+        if isinstance(value, Mapping):
+            found += secrets_in(value)
+        elif _SECRET.search(name) and isinstance(value, str) and value.lower() not in ("", "true", "false"):
+            found += [value, value.rpartition(":")[2]]
+        else:
+            found += urls.secrets_in(str(value))
+    return [secret for secret in dict.fromkeys(found) if secret]
+
+
+def shown(properties: Mapping[str, Any], mask: str) -> dict[str, Any]:
+    """Only what is sure to be no credential."""
+
+    def is_plain(name: str, value: Any) -> bool:
+        return name in _HARMLESS and not {*"@?"} & {*str(value)}
+
+    return {name: value if is_plain(name, value) else mask for name, value in properties.items()}

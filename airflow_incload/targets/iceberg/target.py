@@ -1,0 +1,94 @@
+"""An Apache Iceberg target, as a DAG author declares it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_incload.core.errors import ConfigError, require
+from airflow_incload.core.registry import MASK
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.services import Services
+from airflow_incload.core.watermark import Dataset, Identity
+from airflow_incload.targets.iceberg import partitioning, properties
+from airflow_incload.targets.lake.target import LakeTarget
+
+if TYPE_CHECKING:
+    from airflow_incload.targets.lake.table import LakeTable
+
+
+class IcebergTarget(LakeTarget):
+    """An Iceberg table, which the first load creates if it is missing, along with its namespace.
+
+    :param table: As ``orders`` or ``raw.orders``.
+    :param schema: Its namespace, by default ``default``. When it is set, a dot in ``table`` is part of the name.
+    :param conn_id: An Airflow connection of type ``iceberg``.
+    :param catalog: The catalog's properties, as pyiceberg takes them, and its ``name``. They come before the
+        connection's.
+    :param keys: The columns that identify a row. By default those of earlier loads, else the source's primary key.
+    :param partition_by: A new table's partition spec, such as ``["day(updated_at)", "bucket(16, id)"]``.
+    :param loaded_at: Keep the time at which a load last wrote each row, in ``_incload_loaded_at``.
+    :param show_rows: Let the DAG's readers see row values in Airflow's UI.
+    :param exclusive: Refuse a second source, rather than share the table with it.
+    """
+
+    template_fields = ("table", "schema", "conn_id", "catalog", "keys")
+
+    def __init__(
+        self,
+        *,
+        table: str,
+        schema: str | None = None,
+        conn_id: str | None = None,
+        catalog: Mapping[str, Any] | None = None,
+        keys: Sequence[str] | None = None,
+        partition_by: Sequence[str] | None = None,
+        loaded_at: bool = False,
+        show_rows: bool = False,
+        exclusive: bool = False,
+    ) -> None:
+        super().__init__(table, keys, conn_id, loaded_at, show_rows, exclusive)
+        self.schema = schema
+        self.catalog = dict(catalog or {})
+        self.partition_by = [partition_by] if isinstance(partition_by, str) else list(partition_by or ())
+        self._partition_fields = list(map(partitioning.parse, self.partition_by))
+
+    def _name(self) -> TableName:
+        """Checked here and not on construction, since a template may yet become anything."""
+        name = TableName.parse(self.table, self.schema)
+        name = TableName(name.name, name.schema or "default")
+        # Both are part of each file's URI, which pyiceberg does not escape.
+        if {*"/?#"} & {*str(name)} or name.name in ("", ".", "..") or name.name.lower().startswith("_incload"):
+            raise ConfigError(f"An Iceberg table cannot be named {str(name)!r}. Give another table, or target_table.")
+        return name
+
+    def _catalog_name(self) -> str:
+        return self.conn_id or str(self.catalog.get("name", "default"))
+
+    def identity(self) -> Identity:
+        """The last part of the warehouse tells apart catalogs of one name, and shows no host or login."""
+        warehouse = [] if self.conn_id else Path(str(self.catalog.get("warehouse", "")).partition("?")[0]).parts[-1:]
+        place = "/".join(["iceberg", self._catalog_name(), *(part.rpartition("@")[2] for part in warehouse)])
+        return Identity(str(self._name()), f"{place}/{self._name()}")
+
+    def dataset(self, services: Services) -> Dataset:
+        return Dataset(f"iceberg://{self._catalog_name()}", str(self._name()))
+
+    def secrets(self) -> list[str]:
+        return properties.secrets_in(self.catalog)
+
+    @contextmanager
+    def _table(self, run: Run, writable: bool) -> Iterator[LakeTable]:
+        require("pyiceberg", "iceberg")
+        from airflow_incload.targets.iceberg.table import IcebergLake
+
+        given = properties.gather(run.services.connection(self.conn_id) if self.conn_id else None, self.catalog)
+        table = IcebergLake(self._name(), given, self._partition_fields)
+        with table.connected(writable):
+            yield table
+
+    def shown(self) -> dict[str, Any]:
+        return super().shown() | ({"catalog": properties.shown(self.catalog, MASK)} if self.catalog else {})

@@ -1,0 +1,114 @@
+"""An Iceberg table at its current snapshot."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg.io.pyarrow import schema_to_pyarrow
+from pyiceberg.manifest import DataFileContent, FileFormat, ManifestEntry, ManifestFile
+from pyiceberg.table import Table, TableProperties
+
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.schema import Column, ColumnType
+from airflow_incload.targets.iceberg import types
+from airflow_incload.targets.iceberg.catalog import Entry
+from airflow_incload.targets.iceberg.commit import LEDGER, IcebergChange, ledger_of
+from airflow_incload.targets.iceberg.manifests import Listing
+from airflow_incload.targets.lake.table import Change, DataFile, LedgerFile, Version
+
+
+class IcebergVersion(Version):
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.table = entry, entry.load()
+        metadata = self.table and self.table.metadata
+        self.id = metadata and (metadata.table_uuid, metadata.current_snapshot_id, metadata.current_schema_id)
+        self._targets = defaultdict[str, set[str]](set)
+        """For each file of deletes, the data files that it names."""
+
+    @cached_property
+    def _manifests(self) -> list[tuple[ManifestFile, list[ManifestEntry]]]:
+        if not (self.table and (snapshot := self.table.current_snapshot())):
+            return []
+        return [(each, each.fetch_manifest_entry(self.table.io)) for each in snapshot.manifests(self.table.io)]
+
+    def _entries(self, content: DataFileContent) -> list[ManifestEntry]:
+        return [each for _, entries in self._manifests for each in entries if each.data_file.content == content]
+
+    @property
+    def schema(self) -> pa.Schema:
+        if self.table is None:
+            return pa.schema([])
+        if found := ", ".join(dict.fromkeys(self._unsupported(self.table))):
+            raise RefusedError(
+                f"{self.entry.name} has what this target cannot honour: {found}. "
+                "Rewrite its data files with another engine, or load another table; nothing was changed."
+            )
+        return schema_to_pyarrow(self.table.schema(), include_field_ids=False)
+
+    def _unsupported(self, table: Table) -> Iterator[str]:
+        if table.format_version > 2:
+            yield f"format version {table.format_version}"
+            return
+        for file in (each.data_file for _, entries in self._manifests for each in entries):
+            yield from ["equality deletes"] * (file.content == DataFileContent.EQUALITY_DELETES)
+            yield from [f"{file.file_format.name} files"] * (file.file_format != FileFormat.PARQUET)
+            yield from ["encrypted files"] * bool(file.key_metadata)
+        yield from ["imported files without field ids"] * self._has_files_without_ids(table)
+        nested = {field.field_id: field for field in table.schema().fields if not field.field_type.is_primitive}
+        for old in (field for schema in table.metadata.schemas for field in schema.fields):
+            if (field := nested.get(old.field_id)) and field.field_type != old.field_type:
+                yield f"a nested column whose fields have changed ({field.name})"
+
+    def _has_files_without_ids(self, table: Table) -> bool:
+        """Only a table with a name mapping can have them."""
+        if TableProperties.DEFAULT_NAME_MAPPING not in table.properties:
+            return False
+        first = (pq.read_schema(table.io.new_input(file.path).open()).field(0) for file in self.files())
+        return not all(b"PARQUET:field_id" in (field.metadata or ()) for field in first)
+
+    def files(self) -> list[DataFile]:
+        files = (each.data_file for each in self._entries(DataFileContent.DATA))
+        return [DataFile(each.file_path, each.file_size_in_bytes, each.record_count, entry=each) for each in files]
+
+    def field_id(self, name: str) -> int:
+        assert self.table
+        return next(field.field_id for field in self.table.schema().fields if field.name == name)
+
+    def deleted_rows(self) -> Iterator[pa.Table]:
+        for path in (each.data_file.file_path for each in self._entries(DataFileContent.POSITION_DELETES)):
+            assert self.table
+            rows = pq.ParquetFile(self.table.io.new_input(path).open()).read(["file_path", "pos"])
+            self._targets[path].update(rows["file_path"].unique().to_pylist())
+            yield rows
+
+    @property
+    def with_deletes(self) -> set[str]:
+        """The paths of the data files that have deleted rows, once those have been read."""
+        return set().union(*self._targets.values())
+
+    def partition_of(self, file: DataFile) -> str:
+        return repr((file.entry.spec_id, file.entry.partition))
+
+    def ledgers(self) -> list[LedgerFile]:
+        """That of our last snapshot in the table's line, so that a rollback takes the ledger back too.
+
+        A property names the latest one, for when other engines have expired all of ours.
+        """
+        if self.table is None:
+            return []
+        snapshots = {each.snapshot_id: each for each in self.table.snapshots()}
+        at, latest = self.table.metadata.current_snapshot_id, self.table.properties.get(LEDGER)
+        while (snapshot := snapshots.get(at or 0)) and not ledger_of(snapshot):
+            at = snapshot.parent_snapshot_id
+        own = [LedgerFile(path, True)] if snapshot and (path := ledger_of(snapshot)) else []
+        return own + ([LedgerFile(latest, latest.endswith(f"/{at}.parquet"))] if latest else [])
+
+    def keeps_files(self, old: ColumnType, new: ColumnType) -> bool:
+        return types.promotes(old, new)
+
+    def change(self, columns: Sequence[Column], widened: Mapping[str, bool]) -> Change:
+        return IcebergChange(self.entry, self.table, Listing(self._manifests, self._targets), columns, widened)

@@ -1,0 +1,98 @@
+"""Turns a working copy into files, a bounded part at a time, and has the table's format commit them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from functools import cached_property
+
+import pyarrow as pa
+
+from airflow_incload.core.batch import CHUNK_BYTES, Chunks
+from airflow_incload.core.chunks import joined, split
+from airflow_incload.core.errors import IncloadError, RefusedError
+from airflow_incload.core.prefetch import mapped_behind
+from airflow_incload.engines.duckdb import sizes
+from airflow_incload.engines.duckdb.connection import DuckDBConnection
+from airflow_incload.engines.statements import Sql, quote
+from airflow_incload.targets.lake.scan import Field
+from airflow_incload.targets.lake.table import Change, ConflictError, DataFile, Edition
+from airflow_incload.targets.lake.working_copy import WorkingCopy
+
+_GROUP_ROWS, _GROUP_BYTES = 2**17, 2 * CHUNK_BYTES
+
+
+def group_rows(row_bytes: float) -> int:
+    """A writer holds a few copies of a row group in memory, and a lookup by key reads one."""
+    return min(_GROUP_ROWS, int(_GROUP_BYTES / (row_bytes + 1)) + 1)
+
+
+def widest(rows: pa.Table) -> float:
+    """The bytes of a row, where they are most."""
+    return float(max(chunk.nbytes / chunk.num_rows for chunk in rows.to_batches() if chunk.num_rows))
+
+
+class Commit:
+    def __init__(self, copy: WorkingCopy, sql: DuckDBConnection) -> None:
+        self.copy, self.table, self.sql = copy, copy.table, sql
+        self._written: list[DataFile] = []
+        """Those that no version can name."""
+
+    @cached_property
+    def change(self) -> Change:
+        return self.copy.version.change(self.copy.columns, self.copy.widened)
+
+    def write_directly(self, chunks: Chunks) -> int:
+        """A new table's first rows go to its files without a stop in the draft."""
+        self._write(self._filefuls([chunks]))
+        fields = {each.name: Field(self.change.field_id(each.name), each.type.native) for each in self.copy.columns}
+        self.copy.add_files(self._written, fields)
+        return sum(file.rows for file in self._written)
+
+    def make(self, save_ledger: Callable[[str], None], keeps_rows: bool = False) -> None:
+        copy = self.copy
+        if copy.replaced and copy.version.is_append_only:
+            raise RefusedError(f"{self.table.name} is appendOnly, so its rows cannot change; nothing was changed.")
+        if copy.columns:
+            self._write(self._filefuls(self._parts()))
+        if self.table.has_moved(copy.version):  # not every library notices a table that was made anew
+            raise ConflictError(f"{self.table.name}: another writer committed first; nothing was changed.")
+        added, self._written = self._written, []
+        self.change.commit(Edition(added, list(copy.replaced), save_ledger, keeps_rows))
+
+    def discard(self) -> None:
+        with suppress(IncloadError), self.table.errors():
+            while self._written:
+                self.table.delete(self._written.pop().path)
+
+    def _parts(self) -> Iterator[Chunks]:
+        copy = self.copy
+        if sizes.holds_bulky_rows(self.sql, Sql(copy.draft)):
+            # DuckDB has only to scan now, and the writer needs the room.
+            self.sql.limit_memory(sizes.MEMORY_FOR_WIDE_ROWS * self.sql.run.memory_factor // 2)
+        yield (chunk for query in copy.survivors() for chunk in self.sql.batches(query))
+        order = f" ORDER BY {quote(*self.change.partitioned_by)}" if self.change.partitioned_by else ""
+        yield self.sql.batches(copy.new_rows() + order)
+
+    def _filefuls(self, parts: Iterable[Chunks]) -> Iterator[pa.Table]:
+        """New rows tend to change again soon, so a part stays out of the last one's file unless that is small."""
+        size, held = 2 * self.change.file_bytes, 0  # Parquet takes about half of Arrow's space
+        chunks: list[pa.RecordBatch] = []
+        for part in parts:
+            most = size // 16
+            for chunk in split(joined(part)):
+                self.sql.run.check()
+                if held >= most:
+                    yield pa.Table.from_batches(chunks)
+                    chunks, held = [], 0
+                chunks.append(chunk)
+                held, most = held + chunk.nbytes, size
+        if any(chunk.num_rows for chunk in chunks):
+            yield pa.Table.from_batches(chunks)
+
+    def _write(self, filefuls: Iterable[pa.Table]) -> None:
+        def write(rows: pa.Table) -> None:
+            self._written += self.change.write(rows)
+
+        with closing(mapped_behind(write, filefuls)) as writes:
+            list(writes)

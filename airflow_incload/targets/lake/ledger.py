@@ -1,0 +1,71 @@
+"""The ledger of a lake table: one Parquet file beside its data, written anew for each commit.
+
+A file that no commit names is never trusted, so a crash between the two leaves the ledger as it was.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from duckdb import DuckDBPyConnection
+
+from airflow_incload.core import stored
+from airflow_incload.core.batch import CHUNK_BYTES
+from airflow_incload.core.facts import Sentinel
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines.statements import literal, quote
+from airflow_incload.ledger.ledger import Ledger
+from airflow_incload.ledger.tables import STREAMS, LedgerTable
+from airflow_incload.targets.lake.table import LakeTable, LedgerFile
+
+_NO_SUCH_ROW = Sentinel({"_incload_restored": None})
+
+
+@dataclass(frozen=True)
+class _Contents:
+    tables: dict[str, list[str]]
+
+
+class LakeLedger(Ledger):
+    def has(self, which: LedgerTable) -> bool:
+        """Asked anew each time, since a lost race takes back the tables that a first load has made."""
+        self._present.clear()
+        return super().has(which)
+
+
+def read(connection: DuckDBPyConnection, table: LakeTable, found: LedgerFile, scratch: Path) -> list[str]:
+    """Make the ledger's tables in DuckDB, and list them. Raises FileNotFoundError if its file is gone."""
+    source = table.open(found.path)
+    with (file := scratch / "ledger.parquet").open("wb") as copy:
+        size = source.seek(0, 2)
+        source.seek(0)
+        while copy.tell() < size:
+            copy.write(source.read(CHUNK_BYTES))
+    contents = stored.parse(_Contents, pq.read_metadata(file).metadata[b"incload"])
+    for name, columns in contents.tables.items():
+        rows = f"SELECT {quote(*columns)} FROM read_parquet(?) WHERE ledger_table = ?"
+        connection.execute(f"CREATE TABLE {quote(name)} AS {rows}", [str(file), name])
+    if STREAMS.name in contents.tables and not found.is_sure:
+        _disown_rows(connection)
+    return list(contents.tables)
+
+
+def _disown_rows(connection: DuckDBPyConnection) -> None:
+    """Give each stream a sentinel that cannot be found, so that it reads everything again."""
+    for stream, text in connection.execute(f"SELECT stream, state FROM {STREAMS.name}").fetchall():
+        state = replace(stored.parse(StreamState, text), sentinels=(_NO_SUCH_ROW,))
+        connection.execute(f"UPDATE {STREAMS.name} SET state = ? WHERE stream = ?", [stored.dump(state), stream])
+
+
+def write(connection: DuckDBPyConnection, table: LakeTable, tables: list[str], scratch: Path, path: str) -> None:
+    contents = _Contents({name: connection.sql(f"FROM {quote(name)}").columns for name in tables})
+    parts = [f"SELECT {literal(name)} AS ledger_table, * FROM {quote(name)}" for name in tables]
+    rows = " UNION ALL BY NAME ".join(parts) or "SELECT '' AS ledger_table"
+    file = scratch / "ledger.parquet"
+    connection.execute(
+        f"COPY ({rows}) TO $file (FORMAT parquet, COMPRESSION zstd, KV_METADATA {{incload: $contents}})",
+        {"file": str(file), "contents": stored.dump(contents)},
+    )
+    table.upload(file, path)

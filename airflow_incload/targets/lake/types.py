@@ -1,0 +1,21 @@
+"""A lake table's types, each declared as the DuckDB type that holds the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from airflow_incload.core.schema import ColumnType, Kind
+from airflow_incload.engines.duckdb import types as duckdb_types
+
+
+def parse(native: str) -> ColumnType:
+    """Not DuckDB's own type, or its infinite dates would pass unchecked."""
+    return replace(duckdb_types.parse(native), engine="lake")
+
+
+def store(type_: ColumnType, natives: Sequence[str]) -> ColumnType:
+    if type_.kind is Kind.DECIMAL:
+        return parse(duckdb_types.store(replace(type_, engine="")).native)
+    candidates = (each for each in map(parse, natives) if each.kind is type_.kind and each.holds(type_))
+    return next(candidates, parse("DECIMAL(20,0)" if type_.kind is Kind.INTEGER else "VARCHAR"))

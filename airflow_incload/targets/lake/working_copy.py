@@ -1,0 +1,131 @@
+"""One version of a lake table as DuckDB sees it, with the changes that are not yet committed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from duckdb import DuckDBPyConnection
+
+from airflow_incload.core.schema import Column
+from airflow_incload.engines.statements import quote
+from airflow_incload.targets.lake import scan, types
+from airflow_incload.targets.lake.scan import FILE, ROW, Field
+from airflow_incload.targets.lake.table import DataFile, LakeTable, Version
+
+_MARKS = "memory.main._incload_marks"
+_DRAFT = -1
+"""Its number among the files."""
+_WAS = "_incload_was_file, _incload_was_row"
+"""Where the row was, for one that an update has put into the draft."""
+
+
+class WorkingCopy:
+    """No row changes where it is. A deleted one is marked, and an updated one is marked and goes into the draft anew.
+
+    Two things have the table's name. A DuckDB table holds the draft. In front of it, a temporary view adds the rows of
+    the files, and leaves out those that are marked.
+    """
+
+    def __init__(self, connection: DuckDBPyConnection, table: LakeTable, version: Version) -> None:
+        self.connection, self.table, self.version = connection, table, version
+        self.draft = f"memory.main.{quote(table.name)}"
+        self.columns: list[Column] = []
+        """Empty while there is no table."""
+        self.widened: dict[str, bool] = {}
+        """By name, whether the old files can stay."""
+        self.files: list[DataFile] = []
+        self.replaced: set[DataFile] = set()
+        """Those that the commit takes out. What is left of their rows is written anew."""
+        self.fields: dict[str, Field] = {}
+        self._has_marks = False
+        if schema := version.schema:
+            natives = list(map(str, connection.from_arrow(schema.empty_table()).types))
+            self.files = version.files()
+            self.fields = {
+                name: Field(version.field_id(name), t) for name, t in zip(schema.names, natives, strict=True)
+            }
+            self.create([Column(f.name, types.parse(t), f.nullable) for f, t in zip(schema, natives, strict=True)])
+
+    def create(self, columns: Sequence[Column]) -> None:
+        self.columns = list(columns)
+        declared = [f"{quote(c.name)} {c.type.native}{'' if c.nullable else ' NOT NULL'}" for c in columns]
+        self.connection.execute(
+            f"CREATE TABLE {self.draft} ({_WAS.replace(',', ' BIGINT,')} BIGINT, {', '.join(declared)});"
+            f"CREATE TABLE {_MARKS} (file BIGINT, place BIGINT, is_ours BOOLEAN)"
+        )
+        for deleted in self.version.deleted_rows():
+            self.connection.register("_incload_deleted", deleted)
+            marks = "SELECT file, pos, false FROM _incload_deleted JOIN (SELECT unnest(?::TEXT[]), unnest(range(?)))"
+            paths = [file.path for file in self.files]
+            self.connection.execute(
+                f"INSERT INTO {_MARKS} {marks} f(file_path, file) USING (file_path)", [paths, len(paths)]
+            )
+            self.connection.unregister("_incload_deleted")
+            self._has_marks = True
+        self._show()
+
+    def _show(self) -> None:
+        rows = self._drafted()
+        rows += f" UNION ALL {scan.select(self.table, self.files, self.columns, self.fields)}" if self.files else ""
+        unmarked = f" ANTI JOIN {_MARKS} marks ON {FILE} = marks.file AND {ROW} = marks.place" * self._has_marks
+        self.connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW {quote(self.table.name)} AS FROM ({rows}){unmarked}")
+
+    def _drafted(self) -> str:
+        return f"SELECT * EXCLUDE ({_WAS}), {_DRAFT}::BIGINT AS {FILE}, rowid AS {ROW} FROM {self.draft}"
+
+    @contextmanager
+    def drafting(self) -> Iterator[None]:
+        """In this block the table's name stands for the draft alone, and can be altered."""
+        self.connection.execute(f"DROP VIEW temp.main.{quote(self.table.name)}")
+        yield
+        self._show()
+
+    def add_files(self, files: Sequence[DataFile], fields: dict[str, Field]) -> None:
+        self.files, self.fields = [*self.files, *files], fields
+        self._show()
+
+    def delete(self, places: str, parameters: object) -> int:
+        """``places`` is a query for ``FILE`` and ``ROW``."""
+        [(count,)] = self.connection.execute(
+            f"INSERT INTO {_MARKS} SELECT *, true FROM ({places})", parameters
+        ).fetchall()
+        if count:
+            marked = self.connection.execute(f"SELECT DISTINCT file FROM {_MARKS} WHERE is_ours AND file != {_DRAFT}")
+            self.replaced.update(self.files[place] for (place,) in marked.fetchall())
+            self._has_marks = True
+            self._show()
+        return int(count)
+
+    def update(self, rows: str, parameters: object) -> int:
+        """``rows`` is a query for ``FILE``, ``ROW`` and all the new values."""
+        [(drafted,)] = self.connection.execute(f"SELECT count(*) FROM {self.draft}").fetchall()
+        self.connection.execute(f"INSERT INTO {self.draft} {rows}", parameters)
+        return self.delete(f"SELECT {_WAS} FROM {self.draft} WHERE rowid >= ?", [drafted])
+
+    def empty(self) -> None:
+        """It reads no file."""
+        self.connection.execute(f"DELETE FROM {_MARKS} WHERE file != {_DRAFT}")
+        self.replaced.update(self.files)
+        self.files = []
+        self.delete(f"SELECT {_DRAFT}, rowid FROM {self.draft}", [])
+        self._show()
+
+    def widen(self, column: Column) -> None:
+        [old] = (each for each in self.columns if each.name == column.name)
+        self.columns[self.columns.index(old)] = column
+        self.widened[column.name] = self.version.keeps_files(old.type, column.type)
+        self.replaced.update([] if self.widened[column.name] else self.files)
+
+    def survivors(self) -> Iterator[str]:
+        """Queries for the rows that are left of the replaced files. One at a time, they keep their order."""
+        replaced = [(place, file) for place, file in enumerate(self.files) if file in self.replaced]
+        for place, file in sorted(replaced, key=lambda pair: self.version.partition_of(pair[1])):
+            yield self._unmarked(scan.select(self.table, [file], self.columns, self.fields), place)
+
+    def new_rows(self) -> str:
+        return self._unmarked(self._drafted(), _DRAFT)
+
+    def _unmarked(self, rows: str, file: int) -> str:
+        unmarked = f" WHERE {ROW} NOT IN (SELECT place FROM {_MARKS} WHERE file = {file:d})" * self._has_marks
+        return f"SELECT * EXCLUDE ({FILE}, {ROW}) FROM ({rows}){unmarked}"

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def warehouse(new_db):
+    return new_db("delta")
