@@ -16,7 +16,8 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.jobs.feed import change_log
 from benchmarks import workload
 from benchmarks.loaders import Loader
-from benchmarks.speed import CHANGES, ROWS, Bench, judge, show, sums
+from benchmarks.speed import CHANGES, ROWS, Bench, judge, show
+from benchmarks.workload import sums
 from tests.support import servers
 from tests.support.harness import Harness
 

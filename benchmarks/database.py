@@ -13,7 +13,8 @@ from statistics import median
 
 from benchmarks import workload
 from benchmarks.loaders import Loader
-from benchmarks.speed import judge, show, sums
+from benchmarks.speed import judge, show
+from benchmarks.workload import sums
 from tests.support import servers
 from tests.support.databases import Db
 

@@ -1,14 +1,19 @@
 """Each loader as a command, with an empty target of its own."""
 
 import json
+import math
 import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import duckdb
+from deltalake import DeltaTable
+from pyiceberg.table import StaticTable
+
 from benchmarks import workload
-from tests.support.databases import Db
+from tests.support.databases import LAKES, Db
 from tests.support.servers import program
 
 MOST_SECONDS = int(os.environ.get("BENCH_MOST_SECONDS", 300))
@@ -18,7 +23,8 @@ NO_TELEMETRY = {"RUNTIME__DLTHUB_TELEMETRY": "false", "DLT_DISABLE_TELEMETRY": "
 class Loader:
     def __init__(self, name, source, target: Db, folder, peers):
         self.name, self.source, self.target, self.peers = name, source, target, peers
-        self.folder = folder / target.name
+        self.is_lake = target.engine in LAKES
+        self.folder = folder / (f"{target.path.name}-work" if self.is_lake else target.name)
         self.folder.mkdir()
         self.table = "loaded.orders" if name.startswith("dlt") else "orders"
         self.watermark = None
@@ -31,18 +37,15 @@ class Loader:
         if self.name == "psql":
             return self._psql(self.target.url, *self._first_load(f"\\copy orders FROM '{self.source}' CSV HEADER"))
         if not self.name.startswith("incload"):
-            urls = [
-                url.partition("?")[0].replace("postgres@", "postgres:unused@") for url in (self.source, self.target.url)
-            ]
+            to = f"{self.target.engine}:{self.target.path}" if self.is_lake else self.target.url
+            urls = [url.partition("?")[0].replace("postgres@", "postgres:unused@") for url in (self.source, to)]
             return [self.peers, Path(__file__).with_name("peers.py"), self.name, *urls, self.folder]
         from_file = self.source.endswith(".csv")
         table = {"name": "orders", "primaryKeys": ["id"]} | ({} if from_file else {"replication_key": "updated_at"})
         table |= {"replication_method": "LOG_BASED"} if self.name == "incload by log" else {}
         source = {"path" if from_file else "url": self.source}
         file = self.folder / "pipeline.yaml"
-        file.write_text(
-            json.dumps({"name": "bench", "source": source, "target": {"url": self.target.url}, "tables": [table]})
-        )
+        file.write_text(json.dumps({"name": "bench", "source": source, "target": self.target.block, "tables": [table]}))
         return [
             sys.executable,
             "-m",
@@ -76,9 +79,9 @@ class Loader:
         return f"{shlex.join(read)} | {shlex.join(write)}"
 
     def run(self):
-        """The whole process's seconds and peak megabytes."""
+        """The whole process's seconds and peak megabytes. A peer that does not end in time takes for ever."""
         command, log = self.command(), self.folder / "log"
-        command = ["timeout", str(MOST_SECONDS), *command]
+        command = ["timeout", "--signal=KILL", str(MOST_SECONDS), *command]
         with log.open("w") as output:
             # Through a small parent, since a child's peak starts from the size of the process that forked it.
             done = subprocess.run(
@@ -87,12 +90,26 @@ class Loader:
                 stdout=output,
                 stderr=output,
             )
+        seconds, kilobytes = map(float, (self.folder / "peak").read_text().split())
+        if seconds >= MOST_SECONDS and self.name.startswith("dlt"):
+            return math.inf, 0
         if done.returncode:
             sys.exit(f"{self.name} failed, or took over {MOST_SECONDS} s:\n{log.read_text()[-3000:]}")
         if self.name == "COPY pipe":
             self.watermark = self.target.one("SELECT max(updated_at) FROM orders")
-        seconds, kilobytes = map(float, (self.folder / "peak").read_text().split())
         return seconds, kilobytes / 1024
+
+    def sums(self):
+        if not self.is_lake:
+            return workload.sums(self.target, self.table)
+        folder = self.target.path / self.table.replace(".", "/")
+        if self.target.engine == "delta":
+            files = DeltaTable(folder).file_uris()
+        else:
+            latest = max(self.target.path.rglob("orders/metadata/*.metadata.json"))
+            files = [task.file.file_path for task in StaticTable.from_metadata(str(latest)).scan().plan_files()]
+        query = workload.fingerprint("read_parquet(?, union_by_name = true)", "duckdb")
+        return [int(total) for total in duckdb.execute(query, [files]).fetchone()]
 
     def close(self):
         self.target.drop()

@@ -19,14 +19,19 @@ def with_dlt(source, target, folder, tuned):
         options = {"backend": "connectorx", "backend_kwargs": {"conn": source}, "chunk_size": 100_000} if tuned else {}
         orders = sql_table(_with_driver(source), "orders", incremental=cursor, **options)
 
-    if target.startswith("duckdb"):
+    options = {"write_disposition": "merge", "loader_file_format": "parquet" if tuned else None}
+    if target.startswith(("delta:", "iceberg:")):
+        table_format, _, path = target.partition(":")
+        destination = dlt.destinations.filesystem(path)
+        options |= {"table_format": table_format, "write_disposition": {"disposition": "merge", "strategy": "upsert"}}
+    elif target.startswith("duckdb"):
         destination = dlt.destinations.duckdb(target.removeprefix("duckdb:///"))
     elif target.startswith("mysql"):
         destination = dlt.destinations.sqlalchemy(_with_driver(target), create_primary_keys=True)
     else:
         destination = dlt.destinations.postgres(target)
     pipeline = dlt.pipeline("bench", destination=destination, dataset_name="loaded", pipelines_dir=folder)
-    pipeline.run(orders, write_disposition="merge", primary_key="id", loader_file_format="parquet" if tuned else None)
+    pipeline.run(orders, primary_key="id", **options)
 
 
 def whole_database_with_dlt(source, target, folder):

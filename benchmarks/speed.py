@@ -1,10 +1,11 @@
 """Loads one workload with each loader on throwaway servers, checks the rows, and prints medians.
 
-python -m benchmarks.speed --peers PYTHON [--only postgres,csv,routes,scale] [--repeats 3] [--chart FILE]
+python -m benchmarks.speed --peers PYTHON [--only postgres,csv,routes,scale,lakes] [--repeats 3] [--chart FILE]
 """
 
 import argparse
 import compileall
+import math
 import os
 import tempfile
 from collections import defaultdict
@@ -18,10 +19,20 @@ from benchmarks.chart import chart
 from benchmarks.loaders import Loader
 from tests.support import servers
 from tests.support.databases import Db
+from tests.support.lakes import LAKES
 
 ROWS, CHANGES = 1_000_000, 100_000
 SLOW = ("pandas", "dlt default")
 """Run once, since each takes a minute or so."""
+ROUTES = {
+    "postgres-iceberg": ("PostgreSQL to Iceberg", 2),
+    "postgres-delta": ("PostgreSQL to Delta", 2),
+    "postgres-duckdb": ("PostgreSQL to DuckDB", 2.5),
+    "mysql-postgres": ("MariaDB to PostgreSQL", 2.5),
+    "mysql_long-postgres": ("MariaDB with long columns to PostgreSQL", 2.5),
+    "postgres-mysql": ("PostgreSQL to MariaDB", 1),
+}
+"""Each with its title, and how many times as fast as tuned dlt it is meant to be."""
 
 
 class Bench:
@@ -30,7 +41,7 @@ class Bench:
         self.servers = {"postgres": postgres, "mysql": mariadb}
 
     def db(self, engine):
-        return Db(engine, self.folder, self.servers.get(engine))
+        return LAKES[engine](self.folder) if engine in LAKES else Db(engine, self.folder, self.servers.get(engine))
 
     def source(self, kind, rows):
         """The database whose rows are expected, and what loaders are given."""
@@ -40,7 +51,7 @@ class Bench:
             return postgres, postgres.url
         file = self.folder / "orders.csv"
         columns = workload.COLUMNS.replace("is_gift", "is_gift::text" if kind == "csv" else "is_gift::int")
-        if kind == "mysql":
+        if kind != "csv":
             columns = columns.replace("updated_at", "updated_at::timestamp")
         with closing(postgres.connect()) as connection, file.open("w") as out:
             form = "(FORMAT csv, HEADER)" if kind == "csv" else ""
@@ -51,6 +62,7 @@ class Bench:
         mariadb, readable = self.db("mysql"), self.servers["mysql"].home / "orders.tsv"
         file.replace(readable)
         mariadb.sql(f"CREATE TABLE orders {workload.MARIADB_TABLE}", f"LOAD DATA INFILE '{readable}' INTO TABLE orders")
+        mariadb.sql(*workload.LONG_COLUMNS * (kind == "mysql_long"))
         return mariadb, mariadb.url
 
     def measure(self, names, from_="postgres", to="postgres", rows=ROWS, changes=CHANGES, repeats=None):
@@ -62,12 +74,15 @@ class Bench:
             loaders = [Loader(name, address, self.db(to), self.folder, self.arguments.peers) for name in racing]
             for phase in range(1 if from_ == "csv" else 3):
                 if phase == 1:
-                    source.sql(*workload.change(rows, changes, mariadb=from_ == "mysql"))
-                expected = sums(source, "orders")
+                    source.sql(
+                        *workload.change(rows, changes, mariadb=source.engine == "mysql", long=from_ == "mysql_long")
+                    )
+                expected = workload.sums(source, "orders")
                 for loader in loaders:
                     self.settle()
-                    runs[loader.name][phase].append(loader.run())
-                    assert sums(loader.target, loader.table) == expected, f"{loader.name} loaded other rows"
+                    has_failed = phase and runs[loader.name][phase - 1][-1][0] == math.inf
+                    runs[loader.name][phase].append(run := (math.inf, 0) if has_failed else loader.run())
+                    assert run[0] == math.inf or loader.sums() == expected, f"{loader.name} loaded other rows"
             for loader in loaders:
                 loader.close()
             source.drop()
@@ -84,10 +99,6 @@ class Bench:
         with closing(self.servers["postgres"].connect()) as connection:
             connection.cursor().execute("CHECKPOINT")
         os.sync()
-
-
-def sums(db, table):
-    return [int(total) for total in db.sql(workload.fingerprint(table, db.engine.replace("mysql", "mariadb")))[0]]
 
 
 def show(title, results, heads=("first load", "change", "nothing new")):
@@ -109,14 +120,14 @@ def postgres(bench):
     results = bench.measure([name for name in names if name not in bench.arguments.without])
     show("PostgreSQL to PostgreSQL", results)
     ours, pipe, steps, dlt = (results[name] for name in ("incload", "COPY pipe", "incload in three steps", "dlt tuned"))
-    for phase, (name, faster) in enumerate({"first load": 2.5, "change": 1.75}.items()):
+    for phase, (name, faster) in enumerate({"first load": 2.5, "change": 2.25}.items()):
         judge(f"{name}, times faster than tuned dlt", dlt[phase] / ours[phase], faster, at_least=True)
         judge(
             f"{name}, times the pipe, each less its nothing-new time",
             (ours[phase] - ours[2]) / (pipe[phase] - pipe[2]),
             1.5,
         )
-        judge(f"{name}, three steps against one", steps[phase] / ours[phase], 2)
+        judge(f"{name}, three steps against one", steps[phase] / ours[phase], 1.4)
     judge("peak MB", ours[-1], 300)
     if bench.arguments.chart:
         bench.arguments.chart.write_text(chart(results))
@@ -135,18 +146,21 @@ def csv(bench):
 
 
 def routes(bench):
-    titles = {"postgres": "PostgreSQL", "mysql": "MariaDB", "duckdb": "DuckDB"}
-    for from_, to in (("postgres", "duckdb"), ("mysql", "postgres"), ("postgres", "mysql")):
-        if f"{from_}-{to}" not in bench.arguments.without:
-            results = bench.measure(["incload", "dlt tuned"], from_, to, repeats=bench.arguments.route_repeats)
-            show(f"{titles[from_]} to {titles[to]}", results)
-            for phase, name in enumerate(("first load", "change")):
-                judge(
-                    f"{name}, times faster than tuned dlt",
-                    results["dlt tuned"][phase] / results["incload"][phase],
-                    1,
-                    True,
-                )
+    for route, (title, faster) in ROUTES.items():
+        if route not in bench.arguments.without:
+            names = [name for name in ("incload", "dlt tuned") if name not in bench.arguments.without]
+            show(title, results := bench.measure(names, *route.split("-"), repeats=bench.arguments.route_repeats))
+            for phase, name in enumerate(("first load", "change") if len(names) > 1 else ()):
+                ratio = results["dlt tuned"][phase] / results["incload"][phase]
+                judge(f"{name}, times faster than tuned dlt", ratio, faster, at_least=True)
+
+
+def lakes(bench):
+    """The changes are scattered over the whole table, so the merge rewrites every file."""
+    found = {lake: bench.measure(["incload"], to=lake, rows=10 * ROWS, repeats=1)["incload"] for lake in LAKES}
+    show("Ten million rows", found)
+    for lake, figures in found.items():
+        judge(f"{lake}: peak MB", figures[-1], 600)
 
 
 def scale(bench):
@@ -161,7 +175,7 @@ def scale(bench):
 
 
 def main():
-    parts = {part.__name__: part for part in (postgres, csv, routes, scale)}
+    parts = {part.__name__: part for part in (postgres, csv, routes, scale, lakes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(parts))

@@ -5,6 +5,11 @@ TABLE = """(id bigint PRIMARY KEY, customer_id integer, status text, amount nume
     is_gift boolean, ship_date date, ref uuid, note text, updated_at timestamptz NOT NULL)"""
 MARIADB_TABLE = """(id bigint PRIMARY KEY, customer_id integer, status text, amount numeric(12, 2), weight double,
     is_gift boolean, ship_date date, ref char(36), note text, updated_at datetime(6) NOT NULL, INDEX (updated_at))"""
+LONG_COLUMNS = [
+    "ALTER TABLE orders MODIFY note longtext, ADD extra json, ADD scan mediumblob",
+    "UPDATE orders SET extra = json_object('n', id, 'tags', json_array(status)), scan = unhex(md5(id))",
+]
+"""Types that can hold gigabytes, with the short values that they mostly have."""
 
 
 def fill(rows):
@@ -23,7 +28,7 @@ def fill(rows):
     ]
 
 
-def change(rows, changes, *, year=2025, mariadb=False):
+def change(rows, changes, *, year=2025, mariadb=False, long=False):
     """Half are updates, scattered evenly over the table. Half are inserts."""
 
     def stamp(month):
@@ -34,9 +39,13 @@ def change(rows, changes, *, year=2025, mariadb=False):
     return [
         f"UPDATE orders SET status = 'upd', updated_at = {stamp('01')} WHERE id % {2 * rows // changes} = 0",
         f"""INSERT INTO orders SELECT id + {rows}, customer_id, status, amount, weight, is_gift, ship_date, ref, note,
-            {stamp(later)} FROM orders WHERE id <= {changes // 2}""",
+            {stamp(later)}{", extra, scan" * long} FROM orders WHERE id <= {changes // 2}""",
         "ANALYZE TABLE orders" if mariadb else "ANALYZE orders",
     ]
+
+
+def sums(db, table):
+    return [int(total) for total in db.sql(fingerprint(table, db.engine.replace("mysql", "mariadb")))[0]]
 
 
 def fingerprint(table, engine):

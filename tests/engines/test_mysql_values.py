@@ -8,9 +8,10 @@ from decimal import Decimal
 import pytest
 
 from airflow_incload import Append, PythonSource, Upsert
-from airflow_incload.core.errors import DataError
+from airflow_incload.core.errors import DataError, PermanentError
 from airflow_incload.engines.mysql import documents, types
-from tests.support.databases import ENGINES, at
+from tests.support.databases import ENGINES, Db, at
+from tests.support.servers import MariaDB
 
 POINT = struct.pack("<IBIdd", 4326, 1, 1, 13.4, 52.5)
 
@@ -158,3 +159,24 @@ def test_a_check_is_not_tried_on_a_field_that_a_record_omits(jobs, warehouse):
     records = [{"id": 1, "b": None}, {"id": 2, "a": 2, "b": 2}]
     jobs.load(PythonSource(function=lambda since: records, name="records"), warehouse.target("t"))
     assert warehouse.rows("t") == [(1, 1, None), (2, 2, 2)]
+
+
+def test_values_of_each_length_that_the_protocol_spells_otherwise(jobs, new_db, new_server, tmp_path):
+    shop, warehouse = Db("mysql", tmp_path, new_server(MariaDB)), new_db("sqlite")
+    shop.sql("set global max_allowed_packet = 67108864")
+    shop.sql("create table t (body longblob, id int primary key, note longtext)")
+    # With its other fields, one of the rows fills a packet exactly.
+    sizes = [0, 1, 250, 251, 2**16 - 1, 2**16, 2**24 - 8, 2**24 - 1, 2**24, 3]
+    shop.sql(*(f"insert into t values (repeat(x'fe', {size}), {n}, null)" for n, size in enumerate(sizes)))
+    shop.sql("insert into t values (null, 10, repeat('é', 200))")
+    jobs.load(shop.source("t"), warehouse.target("t"))
+    assert warehouse.rows("t", "id, body, note") == shop.rows("t", "id, body, note")
+
+
+def test_an_error_after_the_first_rows_fails_the_read(jobs, new_db):
+    shop, warehouse = new_db("mysql"), new_db("sqlite")
+    shop.sql("create table t (id int primary key)", "insert into t values (1), (2), (3)")
+    query = "select id, (select 1 from t b where b.id < a.id) as n from t a"
+    with pytest.raises(PermanentError, match="more than 1 row"):
+        jobs.load(shop.source(query=query), warehouse.target("t", keys=["id"]))
+    assert warehouse.tables() == set()

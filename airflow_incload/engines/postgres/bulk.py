@@ -12,9 +12,8 @@ from sqlalchemy.sql.expression import ClauseElement
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks
 from airflow_incload.core.prefetch import mapped_behind, prefetched
 from airflow_incload.core.schema import Column, Kind
-from airflow_incload.engines import lines
 from airflow_incload.engines.bulk import Bulk, as_records
-from airflow_incload.engines.postgres import binary, copy
+from airflow_incload.engines.postgres import binary, copy, lines
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.statements import Query, Sql, Table
 

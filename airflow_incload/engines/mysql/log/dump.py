@@ -15,6 +15,7 @@ from pymysql.err import raise_mysql_exception
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.mysql.connection import MySQLConnection
 from airflow_incload.engines.mysql.log.events import UnreadableError
+from airflow_incload.engines.mysql.results import FULL_PACKET
 from airflow_incload.engines.statements import Sql, bind
 
 FIRST_OFFSET = 4
@@ -23,7 +24,6 @@ _DO_NOT_WAIT, _BY_GTID = 1, 4
 _NO_REPLICA = 0
 """As a server's id, it displaces no real replica."""
 _NOT_IN_THE_LOG = 1236
-_FULL_PACKET = 0xFFFFFF
 
 
 class GoneError(UnreadableError):
@@ -87,10 +87,10 @@ def _packets(sql: MySQLConnection) -> Iterator[bytes]:
     file, parts = sql.driver._rfile, list[bytes]()
     try:
         while len(head := file.read(4)) == 4:
-            size = int.from_bytes(head, "little") & _FULL_PACKET
+            size = int.from_bytes(head, "little") & FULL_PACKET
             if len(packet := file.read(size)) < size:
                 break
-            if size == _FULL_PACKET:
+            if size == FULL_PACKET:
                 parts.append(packet)
             elif parts:
                 packet, parts = b"".join([*parts, packet]), []
