@@ -40,6 +40,7 @@ bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python --chart docs/performance.svg
 	$(BIN)/python -m benchmarks.database --peers .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.change_log
+	$(BIN)/python -m benchmarks.lake_growth
 	$(BIN)/python -m benchmarks.wide
 
 soak: .venv/installed

@@ -24,6 +24,8 @@ def with_dlt(source, target, folder, tuned):
         table_format, _, path = target.partition(":")
         destination = dlt.destinations.filesystem(path)
         options |= {"table_format": table_format, "write_disposition": {"disposition": "merge", "strategy": "upsert"}}
+        if table_format == "iceberg" and not Path(path, "loaded").exists():  # its upsert takes minutes even there
+            options["write_disposition"] = "append"
     elif target.startswith("duckdb"):
         destination = dlt.destinations.duckdb(target.removeprefix("duckdb:///"))
     elif target.startswith("mysql"):

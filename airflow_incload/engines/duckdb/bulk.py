@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import pyarrow as pa
 
@@ -35,19 +34,13 @@ class DuckDBBulk(Bulk):
         for chunk in chunks:
             if sizes.is_bulky(written + chunk.num_rows, size := size + chunk.nbytes):
                 self.sql.limit_memory(sizes.MEMORY_FOR_WIDE_ROWS * self.sql.run.memory_factor)
-            with self._registered(chunk) as rows:
-                written += self.insert_from(table, [each.name for each in columns], Sql(f"FROM {rows}"))
+            arrays = [as_text(array) if pa.types.is_decimal256(array.type) else array for array in chunk.columns]
+            lent = _Lent(pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
+            self.sql.driver.register("_incload_chunk", lent)
+            written += self.insert_from(table, [each.name for each in columns], Sql("FROM _incload_chunk"))
+            self.sql.driver.unregister("_incload_chunk")
+            del lent.rows
         return written
-
-    @contextmanager
-    def _registered(self, chunk: pa.RecordBatch) -> Iterator[str]:
-        """Its name in a query. The columns are c0, c1 and so on."""
-        arrays = [as_text(array) if pa.types.is_decimal256(array.type) else array for array in chunk.columns]
-        lent = _Lent(pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
-        self.sql.driver.register("_incload_chunk", lent)
-        yield "_incload_chunk"
-        self.sql.driver.unregister("_incload_chunk")
-        del lent.rows
 
 
 class _Lent:

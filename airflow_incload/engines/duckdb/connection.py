@@ -136,9 +136,9 @@ class DuckDBConnection(Connection):
         with self.errors(sql):
             return self.driver.execute(sql, parameters)
 
-    def batches(self, sql: str, parameters: Any = None, rows: int | None = None) -> Iterator[pa.RecordBatch]:
+    def batches(self, sql: str, parameters: Any = None) -> Iterator[pa.RecordBatch]:
         """A query's rows as it gives them, or a few at a time once they have proved wide."""
-        rows = rows or (sizes.VECTOR_ROWS if self._memory in (None, self.default_memory) else _FEW_ROWS)
+        rows = sizes.VECTOR_ROWS if self._memory in (None, self.default_memory) else _FEW_ROWS
         with self.errors(sql):
             reader = self.driver.sql(sql, params=parameters).to_arrow_reader(rows)
             try:

@@ -39,11 +39,11 @@ def writer(row_bytes: float) -> WriterProperties:
 
 def file_bytes(table: DeltaTable | None) -> int:
     asked = table.metadata().configuration.get("delta.targetFileSize", "") if table else ""
-    return int(asked) if asked.isdigit() else FILE_BYTES
+    return int(asked) if asked.isdigit() else 2 * FILE_BYTES
 
 
 def data_files(table: DeltaTable) -> list[DataFile]:
-    actions = pa.table(table.get_add_actions())
+    actions = pa.RecordBatchReader.from_stream(table.get_add_actions()).read_all()
     wanted = [name for name in ("path", "size_bytes", "num_records", "partition") if name in actions.column_names]
     files = []
     for action in actions.select(wanted).to_pylist():

@@ -27,10 +27,10 @@ _CELL_BYTES = 4
 
 def worth_rewriting(version: IcebergVersion) -> list[DataFile]:
     """The small files that share a partition, and those with rows that another engine has marked as deleted."""
-    small, half, columns = defaultdict[str, list[DataFile]](list), file_bytes(version.table) // 2, len(version.schema)
+    small, least, columns = defaultdict[str, list[DataFile]](list), file_bytes(version.table) // 4, len(version.schema)
     marked = [file for file in version.files() if file.path in version.with_deletes]
     for file in version.files():
-        if max(file.size, file.rows * columns * _CELL_BYTES) < half:  # a full file may have packed very well
+        if max(file.size, file.rows * columns * _CELL_BYTES) < least:  # a full file may have packed very well
             small[version.partition_of(file)].append(file)
     return [*marked, *(file for files in small.values() if len(files) > 1 for file in files)]
 

@@ -93,6 +93,7 @@ class Commit:
     def _write(self, filefuls: Iterable[pa.Table]) -> None:
         def write(rows: pa.Table) -> None:
             self._written += self.change.write(rows)
+            pa.default_memory_pool().release_unused()
 
         with closing(mapped_behind(write, filefuls)) as writes:
             list(writes)

@@ -30,6 +30,8 @@ from airflow_incload.targets.lake.working_copy import WorkingCopy
 _SETTINGS = {
     "threads": min(os.cpu_count() or 1, 4),  # each needs its share of the memory
     "parquet_metadata_cache": True,
+    "allocator_flush_threshold": "8MB",
+    "allocator_bulk_deallocation_flush_threshold": "8MB",
     "autoinstall_known_extensions": False,
     "enable_progress_bar": False,
     "TimeZone": "UTC",
@@ -39,7 +41,7 @@ _SETTINGS = {
 class LakeConnection(DuckDBConnection):
     """A transaction is a working copy of the latest version. It takes no lock: its commit may raise ConflictError."""
 
-    default_memory = 256 * 10**6
+    default_memory = 192 * 10**6
     memory_advice = "Load the rows a range at a time, or leave out the widest columns; nothing was changed."
 
     def __init__(self, table: LakeTable, run: Run, scratch: Path) -> None:

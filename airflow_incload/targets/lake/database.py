@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy.sql.expression import ClauseElement
 
@@ -96,15 +95,7 @@ class LakeBulk(DuckDBBulk):
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
         if not (self.sql.is_ours(table) and list(columns) == self.sql.copy.columns):
             return super().write(table, columns, chunks)
-        values = ", ".join(f"CAST(c{n} AS {each.type.native}) AS {quote(each.name)}" for n, each in enumerate(columns))
-
-        def typed() -> Iterator[pa.RecordBatch]:
-            for chunk in chunks:
-                with self._registered(chunk) as rows:
-                    whole = list(self.sql.batches(f"SELECT {values} FROM {rows}", rows=max(len(chunk), 1)))
-                yield from whole
-
-        return self.sql.write_directly(typed())
+        return self.sql.write_directly(chunks)
 
     def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
         if not self.sql.is_ours(table):

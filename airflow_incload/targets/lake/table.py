@@ -16,8 +16,8 @@ from airflow_incload.core.errors import IncloadError, PrivilegeError, TransientE
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.schema import Column, ColumnType
 
-FILE_BYTES = 32 * 2**20
-"""Smaller than either format's default, since a change to one row rewrites its whole file."""
+FILE_BYTES = 16 * 2**20
+"""Smaller than either format's default: a file is written from memory, and a change to one row rewrites it."""
 LEDGER_FOLDER = "_incload"
 """Readers and clean-up jobs pass over a folder that starts with an underscore."""
 _DENIED = re.compile("permission ?denied|access.?denied|forbidden|unauthorized|read-only file system", re.I)

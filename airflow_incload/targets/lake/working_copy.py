@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from airflow_incload.core.schema import Column
@@ -40,7 +41,7 @@ class WorkingCopy:
         self.fields: dict[str, Field] = {}
         self._has_marks = False
         if schema := version.schema:
-            natives = list(map(str, connection.from_arrow(schema.empty_table()).types))
+            natives = list(map(str, connection.from_arrow(pa.Table.from_batches([], schema)).types))
             self.files = version.files()
             self.fields = {
                 name: Field(version.field_id(name), t) for name, t in zip(schema.names, natives, strict=True)
