@@ -4,9 +4,10 @@ INSTALL := pip install --quiet --only-binary :all:
 PYTEST := pytest -n 2 --dist loadgroup
 QUICK := -k 'sqlite or unit or postgres-0' \
 	tests/unit tests/conformance tests/test_model.py tests/engines/test_interference.py tests/formats
-# What `quick` leaves out: Airflow itself, DuckDB, PyMySQL, psycopg, pandas and Delta.
-LIBRARIES := tests/operators/test_examples.py::test_one_task tests/engines/test_duckdb.py \
-	tests/engines/test_mysql_tls.py tests/engines/test_wide_rows.py tests/lake/test_tables.py tests/lake/iceberg/test_tables.py tests/test_transform.py
+# What `quick` leaves out: Airflow itself, the FAB auth manager, DuckDB, PyMySQL, psycopg, pandas and the lakes.
+LIBRARIES := tests/operators/test_examples.py::test_one_task tests/ui/test_fab.py tests/engines/test_duckdb.py \
+	tests/engines/test_mysql_tls.py tests/engines/test_wide_rows.py tests/test_transform.py \
+	tests/lake/test_tables.py tests/lake/iceberg/test_tables.py
 
 .PHONY: demo quick oldest test compat lint ui bench soak celery-proof
 
@@ -57,7 +58,7 @@ celery-proof: .venv-celery/installed
 
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/$(INSTALL) --constraint constraints-oldest.txt --editable '.[test]'
+	.venv-oldest/bin/$(INSTALL) --constraint constraints-oldest.txt --editable '.[test]' apache-airflow-providers-fab
 	@touch $@
 
 .venv-celery/installed: benchmarks/celery-requirements.txt pyproject.toml

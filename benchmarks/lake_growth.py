@@ -55,14 +55,14 @@ class Shop:
         self.db.close()
 
 
-def measure(lake, folder, loads):
+def measure(lake, folder, loads, rows=ROWS):
     """The seconds of each load."""
     jobs, seconds, times = Harness(folder), [], []
     source, target = SqlSource(url=f"sqlite:///{folder}/shop.db", table="orders", cursor="revision"), lake.target()
     kept = maintenance._DEFAULT_AGE
     maintenance.now = lambda: times[max(len(times) - kept // timedelta(hours=1), 0)] + kept
     with closing(Shop(folder / "shop.db")) as shop:
-        shop.add(ROWS)
+        shop.add(rows)
         times.append(now())
         jobs.load(source, target)
         for number in range(1, loads + A_DAY + 1):
@@ -89,6 +89,9 @@ def main():
         after = {count: median(seconds[count : count + A_DAY]) for count in (10, 200, arguments.loads)}
         print(f"| {name} | {' | '.join(f'{each:.3f} s after {count:,}' for count, each in after.items())} |")
         judge(f"{name}: the last against the first", after[arguments.loads] / after[10], 1.25)
+        with tempfile.TemporaryDirectory(prefix="incload-bench-") as folder:
+            seconds = measure(LAKES[name](Path(folder)), Path(folder), 10, ROWS + NEW_ROWS * (arguments.loads - 10))
+        print(f"{name}: {median(seconds[10:]):.3f} s after 10, in a table that is as large as the last")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from airflow_incload import SqlSource, SqlTarget
-from airflow_incload.bridge.announcements import Announcement
+from airflow_incload.bridge.announcements import Announcement, Roster
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
 from airflow_incload.ledger import tables as ledger_tables
@@ -95,7 +95,7 @@ def fill_airflow(airflow, streams):
     found = [
         Announcement(each, f"dag_{n // TASKS}", f"t{n}", runs[n // TASKS], -1, now()) for n, each in enumerate(streams)
     ]
-    variables = [{"key": each.variable, "value": stored.dump(each)} for each in found]
+    variables = [{"key": each.variable, "value": stored.dump(Roster([each]))} for each in found]
     airflow.rest("PATCH", "variables", json={"actions": [{"action": "create", "entities": variables}]})
     turns = f"with recursive turns(n) as (select 1 union all select n + 1 from turns where n < {RUNS - 1})"
     with closing(sqlite3.connect(airflow.home / "airflow.db", timeout=60)) as db, db:

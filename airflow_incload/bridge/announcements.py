@@ -1,18 +1,22 @@
 """Tells the UI which streams a DAG has.
 
-A task announces its stream in a Variable. People can edit Variables, so an announcement never says how to reach
-the target. That comes from its declaration, which Airflow keeps in the serialized DAG and the rendered fields.
+Each task or pipeline lists its streams in one Variable. People can edit Variables, so an announcement never says how
+to reach the target. That comes from its declaration, which Airflow keeps in the serialized DAG and the rendered fields.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import IncloadError, described, may_quote_rows
 from airflow_incload.core.run import log
 from airflow_incload.core.watermark import Stream, digest
 
@@ -20,8 +24,12 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
 PREFIX = "_incload_ui."
-MANY = ".tables"
-"""Ends the name of a Variable that holds a ``Roster``."""
+ROSTER = ".streams"
+"""Ends the name of a Variable that holds a ``Roster``. In format 1, each held one ``Announcement``."""
+_MOST_STREAMS = 3
+"""Of one task instance: its own, and those that it loaded before."""
+FAILURE = "failure"
+"""The XCom in which a task tells why it failed."""
 FAILED_TABLES = "failed_tables"
 """The XCom in which a failed task of many tables names those that failed."""
 
@@ -35,6 +43,8 @@ class Listed:
     """The task that listed it. Its XCom says which of the mapped loads has the table in each run."""
     field: str
     """That task's rendered field with the table's target."""
+    source_field: str | None = None
+    """The one with its source, if that follows a log."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +61,16 @@ class Announcement:
 
     @property
     def variable(self) -> str:
+        return roster_of(self.dag_id, self.task_id)
+
+    @property
+    def variable_in_format_1(self) -> str:
         return prefix_of(self.dag_id) + digest(self.task_id, self.stream.name)
 
 
 @dataclass(frozen=True)
 class Roster:
-    """All the tables of a pipeline's latest run, so that announcing them takes one write."""
+    """The streams of a task and its mapped instances, or all the tables of a pipeline's latest run."""
 
     announcements: list[Announcement]
 
@@ -65,19 +79,54 @@ def prefix_of(dag_id: str) -> str:
     return f"{PREFIX}{digest(dag_id, length=8)}."
 
 
+def roster_of(dag_id: str, task_id: str) -> str:
+    return prefix_of(dag_id) + digest(task_id) + ROSTER
+
+
 def announce(context: Context, stream: Stream) -> None:
     """Called as each extract or load begins."""
+    from airflow.sdk import Variable
+
     ti = context["ti"]
     map_index = -1 if ti.map_index is None else ti.map_index
-    found = Announcement(_public(stream), ti.dag_id, ti.task_id, ti.run_id, map_index, now())
-    _store(found.variable, found, f"a stream of {ti.dag_id}")
+    new = Announcement(_public(stream), ti.dag_id, ti.task_id, ti.run_id, map_index, now())
+    with _unless_it_fails(what := f"the streams of {ti.dag_id}"):
+        if not any(each.stream.name == stream.name for each in _listed_in(new.variable)):
+            with suppress(Exception):
+                Variable.delete(new.variable_in_format_1)
+        # Mapped instances write over each other, so each looks whether it is still there a moment later.
+        for _ in range(1 if map_index < 0 else 5):
+            if new in (listed := _listed_in(new.variable)):
+                break
+            own = [each for each in listed if each.map_index == map_index and each.stream.name != stream.name]
+            others = [each for each in listed if each.map_index != map_index]
+            _store(new.variable, Roster([new, *own[: _MOST_STREAMS - 1], *others]), what)
+            time.sleep(random.uniform(0.1, 0.3) * (map_index >= 0))
+
+
+def _listed_in(key: str) -> list[Announcement]:
+    from airflow.sdk import Variable
+
+    try:
+        return stored.parse(Roster, Variable.get(key, default="")).announcements
+    except (ValueError, IncloadError):
+        return []
 
 
 def announce_tables(context: Context, task_id: str, tables: Sequence[tuple[Stream, int, Listed]]) -> None:
     """Each stream comes with the index of the mapped task ``task_id`` that is to load it."""
     ti, at = context["ti"], now()
     found = [Announcement(_public(stream), ti.dag_id, task_id, ti.run_id, n, at, how) for stream, n, how in tables]
-    _store(prefix_of(ti.dag_id) + digest(task_id) + MANY, Roster(found), f"the tables of {ti.dag_id}")
+    with _unless_it_fails(what := f"the tables of {ti.dag_id}"):
+        _store(roster_of(ti.dag_id, task_id), Roster(found), what)
+
+
+def tell_failure(context: Context, error: BaseException | None, shows_rows: bool) -> None:
+    """The ledger misses a failed extract, and its own outage."""
+    told = described(error or Exception())
+    with _unless_it_fails("the failure"):
+        is_shown = shows_rows or not may_quote_rows(told["class"])
+        context["ti"].xcom_push(FAILURE, told if is_shown else {"class": told["class"]})
 
 
 def _public(stream: Stream) -> Stream:
@@ -85,11 +134,17 @@ def _public(stream: Stream) -> Stream:
     return replace(stream, source=replace(stream.source, scope=""))
 
 
-def _store(key: str, record: Announcement | Roster, what: str) -> None:
+def _store(key: str, roster: Roster, what: str) -> None:
     from airflow.sdk import Variable
 
+    description = f"Lists {what} in the UI. If you delete it, the next run writes it again."
+    Variable.set(key, stored.dump(roster), description=description)
+
+
+@contextmanager
+def _unless_it_fails(what: str) -> Iterator[None]:
+    """No load fails for the sake of a page."""
     try:
-        description = f"Lists {what} in the UI. If you delete it, the next run writes it again."
-        Variable.set(key, stored.dump(record), description=description)
-    except Exception as error:  # no load fails for the sake of a page
+        yield
+    except Exception as error:
         log.warning("Could not list %s in the UI: %s", what, type(error).__name__)

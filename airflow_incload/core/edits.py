@@ -5,14 +5,37 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from types import EllipsisType
 from typing import Any
 
 from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.schema import ColumnType, Kind
 
 KEEP_EDITS = ("upsert", "append_new", "append_higher", "replace")
 """The other modes tell a row by its content, which an edit changes."""
 MOST_EDITS = 1_000_000
 """In one table. Every load reads them all."""
+_WHAT_TO_TYPE = {
+    Kind.BOOLEAN: "true or false",
+    Kind.INTEGER: "a whole number in digits alone, such as 1250",
+    Kind.FLOAT: "a number with a point and no other separator, such as 12.5",
+    Kind.DECIMAL: "a number with a point and no other separator, such as 12.5",
+    Kind.DATE: "a date such as 2026-03-01",
+    Kind.TIME: "a time such as 14:30:00",
+    Kind.TIMESTAMP: "a time such as 2026-03-01 14:30:00",
+    Kind.TIMESTAMPTZ: "a time with its offset, such as 2026-03-01 14:30:00+00:00",
+    Kind.UUID: "a UUID of 32 hex digits",
+    Kind.JSON: 'JSON, such as {"a": 1}',
+    Kind.BINARY: "the bytes in hex, such as 00ff",
+}
+
+
+def what_to_type(type_: ColumnType) -> str:
+    if type_.labels:
+        return f"one of {', '.join(type_.labels[:20])}"
+    if type_.kind is Kind.TEXT and type_.size:
+        return f"up to {type_.size:,} characters"
+    return _WHAT_TO_TYPE.get(type_.kind, f"a value as the database writes a {type_}")
 
 
 @dataclass(frozen=True)
@@ -25,6 +48,8 @@ class Edit:
     at: datetime | None = None
     seen: str | None = None
     """The ``revision`` of the edit that this one replaces, or "" for none. If that is outdated, it is refused."""
+    source_value: str | EllipsisType | None = ...
+    """The source's value as its author saw it, in text. If a load has changed that since, it is refused."""
 
     @classmethod
     def of(cls, given: Edit | Mapping[str, Any], by: str | None = None) -> Edit:

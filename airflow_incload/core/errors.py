@@ -30,6 +30,10 @@ class ConfigError(PermanentError, ValueError):
     """An argument, setting or stored checkpoint is wrong."""
 
 
+class NoSuchTableError(ConfigError):
+    """Its message has only names."""
+
+
 class SchemaError(PermanentError):
     """The source's columns do not go into the target's."""
 
@@ -52,6 +56,17 @@ class RefusedError(PermanentError):
 
 class DifferenceError(PermanentError):
     """A reconciliation found that the target differs from the source."""
+
+
+def described(error: BaseException) -> dict[str, str]:
+    """For the ledger and XCom. Only our own messages are known to hold no credential."""
+    kind = type(error).__name__
+    return {"error": str(error) if isinstance(error, IncloadError) else kind, "class": kind}
+
+
+def may_quote_rows(kind: str) -> bool:
+    """Whether the message of an error of that class may."""
+    return kind not in (SchemaError.__name__, NoSuchTableError.__name__)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -321,6 +321,12 @@ class TargetSession(ABC):
         """Move the watermark of a stream that has a state. None is the beginning."""
 
     @abstractmethod
+    def undo_reset(self, stream: Stream, by: str | None) -> StreamState: ...
+
+    @abstractmethod
+    def delete_log(self, before: datetime, by: str) -> int: ...
+
+    @abstractmethod
     def expire(self, retention: Retention) -> RetentionResult: ...
 
     @abstractmethod
@@ -344,6 +350,12 @@ class TargetSession(ABC):
 
     def replay(self, stream: Stream) -> list[LoadResult]:
         raise self._cannot("replay rejected rows")
+
+    def correct_reject(self, stream: Stream, reject_id: str, fields: Mapping[str, str | None]) -> LoadResult:
+        raise self._cannot("replay rejected rows")
+
+    def dismiss_reject(self, stream: Stream, reject_id: str, by: str) -> None:
+        raise self._cannot("dismiss rejected rows")
 
     def edits(self) -> list[SavedEdit]:
         return []

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, RAW, absent
 from airflow_incload.core.fit import Reject
 from airflow_incload.core.schema import Column
-from airflow_incload.core.values import cells_to_text
+from airflow_incload.core.values import cells_to_text, to_text
 
 SHOWN = 5
 LEFT_OUT = "_incload_left_out"
@@ -77,3 +77,7 @@ def record_fields(record: str) -> dict[str, Any] | None:
     except ValueError:
         return None
     return fields if isinstance(fields, dict) else None
+
+
+def text_fields(record: str) -> dict[str, str | None]:
+    return {name: to_text(value) for name, value in (record_fields(record) or {}).items() if name != LEFT_OUT}

@@ -90,6 +90,8 @@ class Position:
     """A person or a loss moved the watermark. All from there on is read, whatever ``source_state`` has seen."""
     log: LogPosition | None = None
     """For a stream that follows a change log, in place of a watermark."""
+    undo: Position | None = None
+    """Where the stream was before a person rewound it, until the next run."""
 
     def rewound_to(self, watermark: Any) -> Position:
         return Position(watermark, source_state=self.source_state, watched=self.watched, rewound=True)

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from airflow_incload.core.cursor import now
-from airflow_incload.core.edits import KEEP_EDITS, MOST_EDITS, Edit, SavedEdit
+from airflow_incload.core.edits import KEEP_EDITS, MOST_EDITS, Edit, SavedEdit, what_to_type
 from airflow_incload.core.errors import ConfigError, DataError, RefusedError
 from airflow_incload.core.modes import LOAD_NUMBER
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import Column, Schema
+from airflow_incload.core.schema import NUMBERS, Column, Schema
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.values import to_text
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.ledger.edits import forget_edits, saved_edits, write_edits
 from airflow_incload.write.context import TargetTable
-from airflow_incload.write.edits import Edits, Key, StagedCells
+from airflow_incload.write.edits import Edits, Key, StagedCells, is_same
 from airflow_incload.write.writer import next_load_number
+
+_NO_NUMBER = re.compile("nan|inf", re.IGNORECASE)
+
+
+def _shown(value: str | None) -> str:
+    return "NULL" if value is None else f"{value!r:.2000}"
 
 
 def is_editable(column: Column, keys_and_cursors: Sequence[str]) -> bool:
@@ -58,14 +65,14 @@ class Editor:
         cursors = [state.cursor for state in streams if state.cursor]
         plans = [self._plan(column, given) for column, given in self._by_column(edits, cursors).items()]
         self.ledger.ensure()
-        for cells, saved in plans:
+        for cells, saved in (plan for plan in plans if plan[1]):
             cells.set_in(self.table, self.also)
             write_edits(self.ledger, saved)
         self.db.sql.commit()
         return [edit for _, saved in plans for edit in saved]
 
     def _plan(self, column: Column, given: dict[Key, Edit]) -> tuple[StagedCells, list[SavedEdit]]:
-        cells = StagedCells(self.edits, column, {key: to_text(edit.value) for key, edit in given.items()})
+        cells = self._staged(column, given)
         found = list(cells.found_in(self.table))
         stored, saved = dict(found), []
         if len(stored) < len(found):
@@ -75,16 +82,44 @@ class Editor:
                 raise DataError(f"{self.name} has no row with {self.edits.show(key)}; nothing was saved.")
             before = self._current(column, key, edit)
             source = before.source_value if before else stored[key]
+            if edit.source_value is not ...:
+                self._check_unchanged(column, key, source, edit.source_value)
+                if is_same(value, stored[key], column):  # it would pin the cell against all later loads
+                    continue
             names = dict(zip((each.name for each in self.edits.keys), map(str, key), strict=True))
             saved.append(
                 SavedEdit(names, column.name, value, source, source, edit.by, in_utc(edit.at or now()), new_id())
             )
         return cells, saved
 
+    def _staged(self, column: Column, given: dict[Key, Edit]) -> StagedCells:
+        StagedCells(self.edits, None, dict.fromkeys(given))  # so that any later error is a value's
+        advice, values = f"Type {what_to_type(column.type)}.", [edit.value for edit in given.values()]
+        try:
+            if column.type.kind in NUMBERS and any(
+                isinstance(each, str) and _NO_NUMBER.search(each) for each in values
+            ):
+                raise DataError(f"{self.name}.{column.name} cannot be edited to infinity or NaN.")
+            return StagedCells(self.edits, column, {key: to_text(edit.value) for key, edit in given.items()})
+        except DataError as error:
+            if len(values) > 1:
+                raise DataError(f"{error} {advice}") from None
+            shown = "NULL" if values[0] is None else f"{values[0]!r:.80}"
+            raise DataError(f"{column.name} is {column.type}, and cannot hold {shown}. {advice}") from None
+
+    def _check_unchanged(self, column: Column, key: Key, source: str | None, seen: str | None) -> None:
+        if not is_same(source, seen, column):
+            raise RefusedError(
+                f"A load has changed the source's {column.name} of {self.edits.show(key)} to {_shown(source)} in the "
+                "meantime; nothing was saved."
+            )
+
     def _current(self, column: Column, key: Key, edit: Edit) -> SavedEdit | None:
         before = self.edits.saved[column.name].get(key)
         if edit.seen is not None and edit.seen != (before.revision if before else ""):
-            what = f"edited by {before.by or 'someone'} at {before.at:%Y-%m-%d %H:%M:%SZ}" if before else "reverted"
+            what = "reverted"
+            if before:
+                what = f"edited by {before.by or 'someone'} to {_shown(before.value)} at {before.at:%Y-%m-%d %H:%M:%SZ}"
             raise RefusedError(
                 f"{column.name} of {self.edits.show(key)} was {what} in the meantime; nothing was saved."
             )
@@ -100,7 +135,9 @@ class Editor:
                 if (before := self._current(column, key, edit)) is None:
                     raise DataError(f"{column.name} of {self.edits.show(key)} is not edited; nothing was reverted.")
                 found[key] = before
-            cells = StagedCells(self.edits, column, {key: edit.source_value for key, edit in found.items()})
+            cells = StagedCells(
+                self.edits, column, {key: edit.source_value for key, edit in found.items()}, were_stored=True
+            )
             plans.append((cells, found))
         for cells, found in plans:
             cells.set_in(self.table, self.also)

@@ -19,10 +19,11 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Start
 from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, feed_of
+from airflow_incload.jobs.failures import failure_recorded
 from airflow_incload.jobs.groups import Group
 from airflow_incload.jobs.load_log import load_by_log
 from airflow_incload.jobs.staging import Manifest, Staging
-from airflow_incload.jobs.table_load import TableLoad, failure_recorded, finish
+from airflow_incload.jobs.table_load import TableLoad, finish
 
 
 def load_source(

@@ -22,10 +22,11 @@ from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.engines.statements import Table
 from airflow_incload.jobs.attempts import outcome_of, patiently
 from airflow_incload.jobs.extract import OpenStream
+from airflow_incload.jobs.failures import record_failures
 from airflow_incload.jobs.feed import Feed
 from airflow_incload.jobs.groups import Group
 from airflow_incload.jobs.load_related import added_up, remember, turn_of
-from airflow_incload.jobs.table_load import TableLoad, finish, record_failures
+from airflow_incload.jobs.table_load import TableLoad, finish
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.session import SqlSession
 from airflow_incload.targets.sql.target import SqlTarget

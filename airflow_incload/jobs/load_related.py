@@ -18,7 +18,8 @@ from airflow_incload.engines.survey import ForeignKey
 from airflow_incload.features.reconcile import compared_with
 from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream
-from airflow_incload.jobs.table_load import TableLoad, failure_recorded, finish
+from airflow_incload.jobs.failures import failure_recorded
+from airflow_incload.jobs.table_load import TableLoad, finish
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
 from airflow_incload.write import guards

@@ -14,6 +14,7 @@ from airflow_incload.core.schema import Kind
 from airflow_incload.core.watermark import Checkpoint, Stream, StreamState
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.attempts import on_target
+from airflow_incload.jobs.failures import failure_recorded
 
 Age = timedelta | date | str
 
@@ -52,7 +53,8 @@ def retention(
 def expire(run: Run, target: Target, retention: Retention) -> RetentionResult:
     if retention.chunk_rows < 1:
         raise ConfigError(f"chunk_rows is {retention.chunk_rows}. It must be at least 1.")
-    result = on_target(run, target, target.identity().label, lambda session: session.expire(retention))
+    with failure_recorded(run, [] if retention.dry_run else [(target, None)], "retention_failure"):
+        result = on_target(run, target, target.identity().label, lambda session: session.expire(retention))
     log.info("%s", result)
     return result
 
@@ -67,7 +69,8 @@ def compact(run: Run, target: Target, full: bool = False, min_interval: timedelt
             return CompactResult(target.identity().label, skipped=skipped)
         return session.compact(full)
 
-    result = on_target(run, target, target.identity().label, unless_recent)
+    with failure_recorded(run, [(target, None)], "compaction_failure"):
+        result = on_target(run, target, target.identity().label, unless_recent)
     log.info("%s", result)
     return result
 
@@ -89,3 +92,16 @@ def reset(run: Run, target: Target, stream: Stream, to: Any = None, by: str | No
     checkpoints.write(run, stream, Checkpoint.of(state))
     log.info("%s: the next run reads from %s", stream.name, "the beginning" if to is None else watermark)
     return state
+
+
+def undo_reset(run: Run, target: Target, stream: Stream, by: str | None = None) -> StreamState:
+    """It is possible until the next run."""
+    with target.open(run) as session:
+        state = session.undo_reset(stream, by)
+    checkpoints.write(run, stream, Checkpoint.of(state))
+    return state
+
+
+def delete_log(run: Run, target: Target, before: datetime, by: str) -> int:
+    """Returns how many entries went."""
+    return on_target(run, target, target.identity().label, lambda session: session.delete_log(before, by))

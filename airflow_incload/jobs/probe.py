@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import StreamStatus, Target
 from airflow_incload.core.run import Run
-from airflow_incload.core.watermark import Position, Stream
+from airflow_incload.core.watermark import Position
 from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import StreamConfig, begin, opened
+from airflow_incload.jobs.feed import lag_of
+from airflow_incload.jobs.health import Health
+from airflow_incload.targets.sql.summaries import Summary, summaries_in
 
 
 def unread(run: Run, config: StreamConfig) -> tuple[bool, Position]:
@@ -19,10 +21,14 @@ def unread(run: Run, config: StreamConfig) -> tuple[bool, Position]:
         return stream.reader.has_new_rows(stream.start.position), stream.start.position
 
 
-def status(run: Run, target: Target, stream: Stream) -> StreamStatus:
-    run.subject = stream.name
-    with target.open(run) as session:
-        return session.status(stream)
+def health(run: Run, config: StreamConfig) -> Health:
+    """As far as it can be told without Airflow."""
+    assert config.target
+    run.subject = name = config.stream.name
+    with config.target.open(run) as session:
+        summary = summaries_in(session, {name: config.target}).get(name, Summary())
+    at = summary.state and summary.state.position.log
+    return Health(summary=summary, log_lag=lag_of(run, config.source, at) if at else None, show_rows=True)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from airflow_incload.core.results import ReconcileResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import StreamConfig
+from airflow_incload.jobs.failures import failure_recorded
 
 
 def reconcile(
@@ -19,7 +20,9 @@ def reconcile(
             session.record("reconciliation", config.stream, result.as_json())
         return result
 
-    result = patiently(run, config.stream.name, attempt)
+    assert config.target
+    with failure_recorded(run, [(config.target, config.stream)], "reconciliation_failure"):
+        result = patiently(run, config.stream.name, attempt)
     log.info("%s", result)
     return result
 

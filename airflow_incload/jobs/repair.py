@@ -13,6 +13,7 @@ from airflow_incload.core.watermark import Stream
 from airflow_incload.jobs.attempts import on_target
 
 Edits = Iterable[Edit | Mapping[str, Any]]
+Fields = Mapping[str, str | None]
 
 
 def save_edits(run: Run, target: Target, edits: Edits, by: str | None = None) -> list[SavedEdit]:
@@ -37,3 +38,12 @@ def replay_rejects(run: Run, target: Target, stream: Stream) -> list[LoadResult]
     for result in results:
         log.info("%s", result)
     return results
+
+
+def correct_reject(run: Run, target: Target, stream: Stream, reject_id: str, fields: Fields) -> LoadResult:
+    """Load one rejected row with these values in place of its own. If it still does not fit, nothing changes."""
+    return on_target(run, target, stream.name, lambda session: session.correct_reject(stream, reject_id, fields))
+
+
+def dismiss_reject(run: Run, target: Target, stream: Stream, reject_id: str, by: str) -> None:
+    on_target(run, target, stream.name, lambda session: session.dismiss_reject(stream, reject_id, by))

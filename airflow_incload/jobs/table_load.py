@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow_incload.core.batch import Batch, Header
-from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Target, TargetSession
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
-from airflow_incload.core.watermark import Start, Stream
-from airflow_incload.engines.sharing import shared_connections
+from airflow_incload.core.watermark import Start
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, idempotency_key, log_hold, opened
 
@@ -83,22 +81,3 @@ def finish(run: Run, read: Header | Start, result: LoadResult) -> LoadResult:
         log_hold(header)
     checkpoints.publish(run, start, result)
     return result
-
-
-@contextmanager
-def failure_recorded(run: Run, streams: Sequence[tuple[Target, Stream]]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        record_failures(run, [(target, stream, error) for target, stream in streams])
-        raise
-
-
-def record_failures(run: Run, failures: Sequence[tuple[Target, Stream, Exception]]) -> None:
-    with suppress(IncloadError), run.briefly() as brief, shared_connections(brief):
-        for target, stream, error in failures:
-            run.check()
-            # Only our own messages are known to hold no credential.
-            reason = str(error) if isinstance(error, IncloadError) else type(error).__name__
-            with target.open(brief) as session:
-                session.record("failure", stream, {"error": reason, "class": type(error).__name__})

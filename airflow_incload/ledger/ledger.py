@@ -221,10 +221,16 @@ class Ledger:
         self.insert(which, **common, **values, detail=json.dumps(detail, default=str))
 
     def prune_log(self, before: datetime, dry_run: bool = False) -> int:
-        """Nothing depends on the log: not the rows, the counts, nor loading exactly once."""
-        pruned = 0
+        """Nothing depends on the log: not the rows, the counts, nor loading exactly once.
+
+        A stream's last reconciliation stays if it found differences, which are still there.
+        """
+        pruned, ours = 0, {"target_table": self.target_table, "kind": "reconciliation"}
+        last = [self.select(EVENTS, newest="finished_at", limit=1, stream=name, **ours) for name in self.states()]
+        kept = [row["event_id"] for rows in last for row in rows if not json.loads(row["detail"])["agrees"]]
         for table in [self.table(which) for which in (LOADS, EVENTS) if self.has(which)]:
             old = [table.c.target_table == self.target_table, table.c.finished_at < as_stored(before)]
+            old += [table.c.event_id.not_in(kept)] if kept and table.name == EVENTS.name else []
             pruned += (
                 self.db.sql.scalar(statements.count(table, *old))
                 if dry_run

@@ -12,8 +12,8 @@ import pyarrow as pa
 from airflow_incload.core import stored
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.cursor import now
-from airflow_incload.core.rejects import LEFT_OUT, Rejected, record_fields
-from airflow_incload.core.values import arrow_type, to_text
+from airflow_incload.core.rejects import LEFT_OUT, Rejected, record_fields, text_fields
+from airflow_incload.core.values import arrow_type
 from airflow_incload.core.watermark import digest
 from airflow_incload.ledger.ledger import Ledger, as_stored
 from airflow_incload.ledger.tables import REJECTS
@@ -40,8 +40,7 @@ class ListedReject:
 
     @cached_property
     def fields(self) -> dict[str, str | None]:
-        fields = record_fields(self.row.record) or {}
-        return {name: to_text(value) for name, value in fields.items() if name != LEFT_OUT}
+        return text_fields(self.row.record)
 
     @property
     def is_whole(self) -> bool:
@@ -53,10 +52,10 @@ def record_digest(stream: str, record: str) -> str:
     return digest(stream, "", record, length=24)
 
 
-def listed_rejects(ledger: Ledger, stream: str) -> list[ListedReject]:
+def listed_rejects(ledger: Ledger, stream: str, only: str | None = None) -> list[ListedReject]:
     """The earliest first."""
-    found = []
-    for entry in reversed(ledger.select(REJECTS, newest="rejected_at", stream=stream)):
+    found, equal = [], {"stream": stream} | ({"reject_id": only} if only else {})
+    for entry in reversed(ledger.select(REJECTS, newest="rejected_at", limit=None, **equal)):
         cells = [entry[name] for name in ("kind", "origin", "column_name", "reason", "record")]
         row = Rejected(*cells, file=entry["reject_id"].partition("@")[2] or None)  # type: ignore[misc]
         found.append(ListedReject(entry["reject_id"], row, entry["partition_name"]))

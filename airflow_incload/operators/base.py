@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.sdk.log import mask_secret
 
+from airflow_incload.bridge.announcements import tell_failure
 from airflow_incload.bridge.services import AirflowServices, TaskVariables
 from airflow_incload.core.errors import PermanentError
 from airflow_incload.core.ports import Connector
@@ -32,7 +33,14 @@ class JobOperator(BaseOperator):
         raise NotImplementedError
 
     def execute(self, context: Context) -> Any:
-        return self.run_job(context)
+        try:
+            return self.run_job(context)
+        except AirflowSkipException:
+            raise
+        except Exception as error:
+            shows_rows = getattr(getattr(self, "target", None), "show_rows", False)
+            tell_failure(context, error.__context__ if isinstance(error, AirflowFailException) else error, shows_rows)
+            raise
 
     def run_job(self, context: Context) -> Any:
         ti = context["ti"]

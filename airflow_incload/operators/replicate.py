@@ -97,13 +97,15 @@ class PipelineOperator(JobOperator):
         for index, names in enumerate(shares):
             log.info("%s[%d] loads %s", self._last_ids[0], index, ", ".join(names))
             self.listed += [self._shown(plans[name], index, number) for number, name in enumerate(names)]
-        self.template_fields = (*type(self).template_fields, *(listed.field for *_, listed in self.listed))
+        fields = (name for *_, listed in self.listed for name in (listed.field, listed.source_field) if name)
+        self.template_fields = (*type(self).template_fields, *fields)
         return shares or [[]]  # an empty list would skip the tasks downstream
 
     def _shown(self, plan: TablePlan, index: int, number: int) -> tuple[Stream, int, Listed]:
         """Make its target a rendered field, for the UI. Each has its own, since Airflow cuts a long field short."""
-        listed = Listed(plan.name, self.task_id, f"target_{index}_{number}")
-        vars(self)[listed.field] = plan.target
+        source_field = f"source_{index}_{number}" if getattr(plan.source, "is_log_based", False) else None
+        listed = Listed(plan.name, self.task_id, f"target_{index}_{number}", source_field)
+        vars(self).update({listed.field: plan.target} | ({source_field: plan.source} if source_field else {}))
         return Stream.between(plan.source.identity(), plan.target.identity(), plan.block.stream), index, listed
 
 

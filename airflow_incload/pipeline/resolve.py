@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from airflow_incload.core.changelog import PipelineLogs
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import ConfigError, NoSuchTableError
 from airflow_incload.core.naming import snake_case
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Schema, TableName
@@ -132,7 +132,7 @@ class _Expansion:
         for plan in missing:
             if plan.target.identity().place not in gone:
                 hint = did_you_mean(plan.entry.name, (each.name for each in plans)) or "Check its spelling and schema."
-                raise ConfigError(f"The source has no table {plan.entry.name}, so nothing was loaded. {hint}")
+                raise NoSuchTableError(f"The source has no table {plan.entry.name}, so nothing was loaded. {hint}")
             self._check_not_renamed(plan, plans)
         for stream in gone.values():
             assert stream.target

@@ -15,7 +15,7 @@ from airflow_incload.core.stored import tag
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.jobs import maintain, probe, repair
 from airflow_incload.jobs.extract import StreamConfig
-from airflow_incload.jobs.feed import lag_of
+from airflow_incload.jobs.health import Status
 from airflow_incload.jobs.reconcile import reconcile
 from airflow_incload.jobs.table_load import TableLoad
 from airflow_incload.pipeline.functions import imported
@@ -67,24 +67,21 @@ def dry_run(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes
 
 def status(run: Run, plan: TablePlan) -> Outcomes:
     stream = flow(plan).stream
-    found = probe.status(run, plan.target, stream)
-    state, intact = found.state, found.loss is None
-    if state is None:
-        yield Outcome(f"{plan.name}: not loaded yet", {"stream": stream.name, "watermark": None, "load_id": None})
+    health = probe.health(run, flow(plan))
+    verdict = {"status": health.status, "reason": health.reason}
+    lines = [f"  {each.reason}" for each in health.findings if each.reason and each.status is not Status.WAITING]
+    if (state := health.summary.state) is None:
+        text = "\n".join([f"{plan.name}: {health.status}, not loaded yet", *lines])
+        yield Outcome(text, {"stream": stream.name, "watermark": None, "load_id": None, **verdict})
         return
-    held = (
-        f", held since {state.position.held_since:%Y-%m-%d %H:%M:%SZ}: {state.position.held}"
-        if state.position.held
-        else ""
-    )
-    lost = "" if intact else ", but the table has lost rows, which the next run reads again"
-    position, fields = _position(state), {**_fields(state), "read_at": state.read_at.isoformat(), "intact": intact}
+    position = _position(state)
+    fields = {**_fields(state), "read_at": state.read_at.isoformat(), "intact": not health.summary.has_lost_rows}
     if log := state.position.log:
-        lag = lag_of(run, plan.source, log)
+        lag = health.log_lag
         position = f"at {log.at} in the log, {_lag(lag)}"
         fields |= {"log_position": log.at, **(lag.as_json() if lag else {})}
-    text = f"{plan.name}: {state.mode}, {position}, last loaded {state.read_at:%Y-%m-%d %H:%M:%SZ}{held}{lost}"
-    yield Outcome(text, fields)
+    text = f"{plan.name}: {health.status}, {state.mode}, {position}, last loaded {state.read_at:%Y-%m-%d %H:%M:%SZ}"
+    yield Outcome("\n".join([text, *lines]), fields | verdict)
 
 
 def check(run: Run, plan: TablePlan, repair: bool) -> Outcomes:
@@ -114,7 +111,7 @@ def _position(state: StreamState) -> str:
 def _lag(lag: Lag | None) -> str:
     if lag is None:
         return "whose server cannot be asked for the lag"
-    return f"but the next run compares in full, since {lag.gap}" if lag.gap else f"{lag} behind"
+    return "which it no longer goes on from" if lag.gap else f"{lag} behind"
 
 
 def _fields(state: StreamState) -> dict[str, Any]:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict, Field
 
+from airflow_incload.core import words
 from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.edits import Edit
 from airflow_incload.core.errors import ConfigError, RefusedError, TransientError
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
 from airflow_incload.jobs import checkpoints, maintain, repair
-from airflow_incload.ui import words
 from airflow_incload.ui.access import Caller, Editable, require_rows
 from airflow_incload.ui.catalog import Entry
-from airflow_incload.ui.frame import STREAM, read
-from airflow_incload.ui.health import Report
+from airflow_incload.ui.frame import LONGEST_VALUE, STREAM, read, takes_corrections
 from airflow_incload.ui.reach import SERVICES, WRITE_SECONDS, Visit
+from airflow_incload.ui.report import Report
 from airflow_incload.ui.survey import survey
 
 router = APIRouter(prefix=STREAM)
@@ -33,14 +35,16 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Rewind(Body):
+class Confirmed(Body):
     confirmed: Literal[True]
+
+
+class Rewind(Confirmed):
     to: Short | None
     """None is the beginning."""
 
 
-class LogDeletion(Body):
-    confirmed: Literal[True]
+class LogDeletion(Confirmed):
     keep: Short
 
 
@@ -53,6 +57,16 @@ class Cell(Body):
 
 class NewValue(Cell):
     value: Long | None
+    source_value: Long | None
+    """As the page showed it."""
+
+
+class Reject(Body):
+    id: Short
+
+
+class Correction(Reject):
+    fields: dict[Short, Long | None]
 
 
 def _loaded(entry: Entry) -> Report:
@@ -77,70 +91,113 @@ def _change(entry: Entry, job: Callable[[Run, Target], T], done: Callable[[T], N
     return Visit(target, work, WRITE_SECONDS).result()
 
 
+def _move(visitor: Caller, report: Report, event: str, to: Any, job: Callable[[Run, Target], object]) -> None:
+    assert report.position
+    entry, detail = report.entry, {"from": report.position.watermark, "to": to}
+    if report.standalone:  # with no ledger, it is an edit of the Variable
+        if trouble := checkpoints.write(Run(SERVICES), entry.stream, replace(report.standalone, watermark=to)):
+            raise ConfigError(trouble)
+        visitor.audit(event, entry, **detail)
+    else:
+        _change(entry, job, lambda _: visitor.audit(event, entry, **detail))
+
+
 @router.post("/rewind")
 def rewind(visitor: Caller, entry: Editable, body: Rewind) -> dict[str, str]:
     report = _loaded(entry)
-    assert report.position
-    was = report.position.watermark
-    to = None if body.to is None else _earlier(report, was, body.to)
-
-    def record(_: object = None) -> None:
-        visitor.audit("rewind", entry, **{"from": was, "to": to})
-
-    if report.checkpoint:  # with no ledger, a rewind is an edit of the Variable
-        if trouble := checkpoints.write(Run(SERVICES), entry.stream, replace(report.checkpoint, watermark=to)):
-            raise ConfigError(trouble)
-        record()
-    else:
-        _change(entry, lambda run, target: maintain.reset(run, target, entry.stream, to, visitor.name), record)
-    return {"message": f"The next run reads from {'the beginning' if to is None else words.exact(to)}."}
+    to = None if body.to is None else _earlier(report, body.to.strip())
+    _move(
+        visitor, report, "rewind", to, lambda run, target: maintain.reset(run, target, entry.stream, to, visitor.name)
+    )
+    return {"message": f"The next run reads {words.rows_from(report.cursor, to)}."}
 
 
-def _earlier(report: Report, was: Any, typed: str) -> Any:
+@router.post("/rewind/undo")
+def undo_rewind(visitor: Caller, entry: Editable, body: Confirmed) -> dict[str, str]:
+    report = _loaded(entry)
+    if not (before := report.position and report.position.undo):
+        raise RefusedError("A run has gone on from the rewind, so it can no longer be undone.")
+    job = partial(maintain.undo_reset, stream=entry.stream, by=visitor.name)
+    _move(visitor, report, "undo_rewind", before.watermark, job)
+    return {"message": "The next run goes on from the last load."}
+
+
+def _earlier(report: Report, typed: str) -> Any:
+    was = report.position.watermark if report.position else None
     if was is None or report.watermark_kind is None:
         raise ConfigError("This stream has no watermark, so it can only be rewound to the beginning.")
-    to = Cursor(report.cursor or "", report.watermark_kind).parse(typed.strip(), "The new watermark")
-    # Only the source knows how its text is ordered.
-    if not isinstance(to, str) and (to != to or to > was):
+    if not typed:
+        raise ConfigError("Type the value to read from, or choose the beginning.")
+    to = Cursor(report.cursor or "", report.watermark_kind).parse(typed, "The new watermark")
+    if any(order(to) != order(to) or order(to) > order(was) for order in _orders(to)):
         raise RefusedError(f"{typed} is after the watermark, {words.exact(was)}. Moving it forward would skip rows.")
     return to
 
 
+def _orders(value: Any) -> list[Callable[[Any], Any]]:
+    """Only the source knows how its text is ordered, so a text must be earlier in each of the usual ways."""
+    if not isinstance(value, str):
+        return [lambda each: each]
+    return [
+        str,
+        str.casefold,
+        lambda text: "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text.casefold()))),
+    ]
+
+
 @router.post("/delete-log")
 def delete_log(visitor: Caller, entry: Editable, body: LogDeletion) -> dict[str, str]:
-    retention = maintain.retention(None, None, keep_log=body.keep)
+    before = maintain.cutoff(body.keep, "keep")
     _loaded(entry)
     if not all(map(visitor.may_edit, read(entry, lambda browser: browser.dags()))):
         raise HTTPException(403, "The log is the table's, and a DAG that you may not edit loads this table too.")
-
-    def job(run: Run, target: Target) -> int:
-        deleted = maintain.expire(run, target, retention).log_entries
-        with target.open(run) as session:
-            session.record(
-                "log_deletion", None, {"by": visitor.name, "entries": deleted, "before": retention.log_cutoff}
-            )
-        return deleted
-
-    deleted = _change(entry, job, lambda n: visitor.audit("delete_log", entry, entries=n, before=retention.log_cutoff))
+    job = partial(maintain.delete_log, before=before, by=visitor.name)
+    deleted = _change(entry, job, lambda n: visitor.audit("delete_log", entry, entries=n, before=before))
     return {"message": f"Deleted {words.counted(deleted, 'log entry', 'log entries')}."}
 
 
-def _edit(visitor: Caller, entry: Entry, event: str, job: Callable[..., Any], cell: Cell, value: str | None) -> None:
+def _correct(
+    visitor: Caller,
+    entry: Entry,
+    event: str,
+    job: Callable[[Run, Target], T],
+    typed: Iterable[str | None] = (),
+    **detail: Any,
+) -> T:
+    """A change to rows. It is audited if ``job`` returns anything but an empty list."""
     require_rows(entry)
     _loaded(entry)
-    edits = [Edit(cell.key, cell.column, value, visitor.name, seen=cell.seen)]
-    _change(
-        entry, lambda run, target: job(run, target, edits), lambda _: visitor.audit(event, entry, column=cell.column)
-    )
+    if not takes_corrections(entry):
+        raise RefusedError("A lake table is read-only here. Use SaveEditsOperator or ReplayRejectsOperator.")
+    if (length := max((len(each or "") for each in typed), default=0)) > LONGEST_VALUE:
+        raise ConfigError(f"The value has {length:,} characters. Up to {LONGEST_VALUE:,} can be saved here.")
+    return _change(entry, job, lambda done: None if done == [] else visitor.audit(event, entry, **detail))
 
 
 @router.post("/edits")
 def save_edit(visitor: Caller, entry: Editable, body: NewValue) -> dict[str, str]:
-    _edit(visitor, entry, "edit", repair.save_edits, body, body.value)
-    return {"message": f"Saved {body.column}. Later loads keep this value."}
+    edit = Edit(body.key, body.column, body.value, visitor.name, seen=body.seen, source_value=body.source_value)
+    if _correct(visitor, entry, "edit", partial(repair.save_edits, edits=[edit]), [body.value], column=body.column):
+        return {"message": f"Saved {body.column}. Later loads keep this value."}
+    return {"message": f"{body.column} has that value already, so nothing was saved."}
 
 
 @router.post("/edits/revert")
 def revert_edit(visitor: Caller, entry: Editable, body: Cell) -> dict[str, str]:
-    _edit(visitor, entry, "revert", repair.revert_edits, body, None)
+    edit = Edit(body.key, body.column, seen=body.seen)
+    _correct(visitor, entry, "revert", partial(repair.revert_edits, edits=[edit]), column=body.column)
     return {"message": f"{body.column} has the source's value again."}
+
+
+@router.post("/rejects/correct")
+def correct_reject(visitor: Caller, entry: Editable, body: Correction) -> dict[str, str]:
+    job = partial(repair.correct_reject, stream=entry.stream, reject_id=body.id, fields=body.fields)
+    result = _correct(visitor, entry, "correct", job, body.fields.values(), columns=list(body.fields))
+    return {"message": "The row is loaded." if result.counts.changed else "The table has that row, or a later version."}
+
+
+@router.post("/rejects/dismiss")
+def dismiss_reject(visitor: Caller, entry: Editable, body: Reject) -> dict[str, str]:
+    job = partial(repair.dismiss_reject, stream=entry.stream, reject_id=body.id, by=visitor.name)
+    _correct(visitor, entry, "dismiss", job)
+    return {"message": "The row is dismissed, and not loaded."}

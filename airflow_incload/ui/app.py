@@ -13,7 +13,7 @@ from starlette.responses import FileResponse, JSONResponse, RedirectResponse, Re
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from airflow_incload.core.errors import IncloadError, RefusedError, TransientError
-from airflow_incload.ui import actions, paths, row_pages, stream_pages
+from airflow_incload.ui import actions, listing, paths, row_pages, stream_pages
 from airflow_incload.ui.render import STATIC, html
 
 LARGEST_BODY = 1_000_000
@@ -30,7 +30,7 @@ _HEADERS = {
 
 def create_app() -> ASGIApp:
     app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
-    for module in (stream_pages, row_pages, actions):
+    for module in (listing, stream_pages, row_pages, actions):
         app.include_router(module.router)
     app.add_api_route("/static/{name}", _static)
     for kind in (HTTPException, RequestValidationError, IncloadError):
@@ -72,6 +72,8 @@ def _explain(request: Request, error: Exception) -> Response:
         case _:
             status = 503 if isinstance(error, TransientError) else 409 if isinstance(error, RefusedError) else 422
             text = str(error)
+    if request.method != "GET" and (status == 401 or text == "Invalid JWT token"):
+        status, text = 401, "Your login has expired. Log in again in another tab, and then try once more here."
     if request.method != "GET" or "text/html" not in request.headers.get("accept", ""):
         return JSONResponse({"error": text}, status)
     if status == 401:

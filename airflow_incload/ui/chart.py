@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from airflow_incload.targets.sql.browse import Record
-from airflow_incload.ui import words
 
 BARS = 60
 _FEWEST_SLOTS = 12
@@ -66,7 +65,7 @@ def _chart(
                 height = max(amount * scale, 1)  # one rejected row in a million must still show
                 parts.append((name, round(max(edge := edge - height, 0), 2), round(height, 2)))
         told = ", ".join(f"{name} {say(amount)}" for name, amount in value.items() if amount) or "no change"
-        bars.append(Bar(load, f"{words.utc(load['finished_at'])}: {told}", parts, total > top))
+        bars.append(Bar(load, told, parts, total > top))
     return Chart(title, list(values[0]), [say(top), say(top / 2), "0"], max(len(bars), _FEWEST_SLOTS), bars)
 
 

@@ -22,6 +22,8 @@ from airflow_incload.ui.survey import survey
 T = TypeVar("T")
 STREAM = "/dags/{dag_id}/streams/{stream}"
 PAGE_ROWS = 50
+LONGEST_VALUE = 2000
+"""In characters, of those that can be edited here."""
 PageNumber = Annotated[int, Query(ge=1, le=1_000_000)]
 Text = Annotated[str, Query(max_length=500, pattern=r"^[^\x00]*$")]
 
@@ -45,14 +47,14 @@ class Pager:
         return rows[self.offset : self.offset + self.size + 1]
 
 
-def sql_target(entry: Entry) -> SqlTarget:
-    if not isinstance(entry.target, SqlTarget):
-        raise RefusedError(entry.obstacle or "Only a stream with a SQL target has this.")
-    return entry.target
+def takes_corrections(entry: Entry) -> bool:
+    """A change to a lake table rewrites a file, which is no work for the API server."""
+    return isinstance(entry.target, SqlTarget)
 
 
 def read(entry: Entry, work: Callable[[Browser], T], seconds: float = READ_SECONDS) -> T:
-    target = sql_target(entry)
+    if (target := entry.target) is None:
+        raise RefusedError(entry.obstacle or "This stream has no target.")
 
     def visit(run: Run) -> T:
         with browse(run, target, entry.stream.name) as browser:
@@ -65,7 +67,6 @@ class Frame:
     def __init__(self, visitor: Visitor, entry: Entry) -> None:
         self.visitor, self.entry = visitor, entry
         [self.report] = survey([entry])
-        self.is_sql = isinstance(entry.target, SqlTarget)
         self.counts: dict[str, int] = {}
         self.error: str | None = None
         self._status = 200
@@ -78,11 +79,19 @@ class Frame:
             return work(browser)
 
         try:
-            return read(self.entry, with_counts) if self.is_sql and not self.report.trouble else None
+            return read(self.entry, with_counts) if self.entry.target and not self.report.trouble else None
         except IncloadError as error:
             self.error, self._status = str(error), 503 if isinstance(error, TransientError) else 422
             return None
 
     def page(self, template: str, **values: Any) -> Response:
-        shared = {"visitor": self.visitor, "entry": self.entry, "report": self.report, "frame": self}
-        return html(template, self._status, **shared, may_edit=self.visitor.may_edit(self.entry.dag_id), **values)
+        shared = {
+            "visitor": self.visitor,
+            "entry": self.entry,
+            "report": self.report,
+            "frame": self,
+            "longest": LONGEST_VALUE,
+        }
+        may_edit = self.visitor.may_edit(self.entry.dag_id)
+        rights = {"may_edit": may_edit, "may_correct": may_edit and takes_corrections(self.entry)}
+        return html(template, self._status, **shared, **rights, **values)

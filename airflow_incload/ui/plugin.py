@@ -14,6 +14,8 @@ from airflow_incload.ui import paths
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
 
+_TAB = "incload-streams"
+
 
 class LazyApp:
     @cached_property
@@ -43,7 +45,7 @@ class LoadLink(BaseOperatorLink):
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         index = ti_key.map_index if ti_key.map_index >= 0 else None
         path = paths.page("dags", ti_key.dag_id, "tasks", ti_key.task_id, run=ti_key.run_id, map_index=index)
-        return urljoin(paths.base_url(), path)
+        return urljoin(paths.base_url(), paths.airflow("dags", ti_key.dag_id, "plugin", _TAB, at=path))
 
 
 def _view(destination: str, route: str, href: str) -> dict[str, str]:
@@ -56,6 +58,6 @@ class IncloadPlugin(AirflowPlugin):
     fastapi_apps = [{"name": "Incremental loads", "app": LazyApp(), "url_prefix": f"/{paths.MOUNT}"}]  # noqa: RUF012
     external_views = [  # noqa: RUF012
         _view("nav", "incload", paths.page()),
-        _view("dag", "incload-streams", paths.page("dags") + "/{DAG_ID}"),
+        _view("dag", _TAB, paths.page("dags") + "/{DAG_ID}"),
     ]
     operator_extra_links = [LoadLink()]  # noqa: RUF012

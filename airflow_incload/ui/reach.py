@@ -14,9 +14,9 @@ from airflow.models import Variable
 
 from airflow_incload.bridge.services import DESCRIPTION, AirflowServices
 from airflow_incload.core.errors import CancelledError, IncloadError, TransientError
-from airflow_incload.core.ports import Target
+from airflow_incload.core.ports import Connector
 from airflow_incload.core.run import Run, log
-from airflow_incload.targets.sql.target import SqlTarget
+from airflow_incload.engines.address import SqlConnector
 
 T = TypeVar("T")
 READ_SECONDS = 10
@@ -45,21 +45,22 @@ class ServerVariables:
 SERVICES = AirflowServices(ServerVariables())
 
 
-def database_of(target: Target) -> Hashable:
+def database_of(target: Connector) -> Hashable:
     """Equal for targets that one connection serves."""
-    return (target.conn_id, target.url, target.portable) if isinstance(target, SqlTarget) else repr(target)
+    return target.address if isinstance(target, SqlConnector) else repr(target)
 
 
 class Visit(Generic[T]):
     """Work on a thread of its own, which is cancelled after ``seconds``."""
 
-    def __init__(self, target: Target, work: Callable[[Run], T], seconds: float = READ_SECONDS) -> None:
+    def __init__(self, target: Connector, work: Callable[[Run], T], seconds: float = READ_SECONDS) -> None:
         self.outcome: Future[T] = Future()
-        self.deadline = time.monotonic() + seconds
+        self.began = time.monotonic()
+        self.deadline = self.began + seconds
         self._late = f"The target gave no answer within {seconds:g} s. It may be down, busy or locked by a load."
         threading.Thread(target=self._work, args=[target, work, seconds], name="incload-ui", daemon=True).start()
 
-    def _work(self, target: Target, work: Callable[[Run], T], seconds: float) -> None:
+    def _work(self, target: Connector, work: Callable[[Run], T], seconds: float) -> None:
         try:
             with Run(SERVICES).briefly(seconds) as run, _turn(run, target):
                 result = work(run)
@@ -81,8 +82,9 @@ class Visit(Generic[T]):
 
 
 @contextmanager
-def _turn(run: Run, target: Target) -> Iterator[None]:
-    with _holding(run, _visits[database_of(target)]):
+def _turn(run: Run, target: Connector) -> Iterator[None]:
+    # Each lake table is a database of its own, in this process's memory.
+    with _holding(run, _visits[database_of(target) if isinstance(target, SqlConnector) else None]):
         dataset = target.dataset(run.services)
         # One process cannot have a DuckDB file open for reading and for writing at once.
         is_exclusive = dataset and dataset.namespace.startswith("duckdb:")

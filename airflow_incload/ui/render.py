@@ -8,9 +8,10 @@ from typing import Any
 import jinja2
 from starlette.responses import HTMLResponse
 
+from airflow_incload.core import words
 from airflow_incload.core.watermark import digest
-from airflow_incload.ui import paths, words
-from airflow_incload.ui.health import failure_text
+from airflow_incload.jobs.health import failure_text
+from airflow_incload.ui import paths
 
 STATIC = Path(__file__).with_name("static")
 
@@ -23,12 +24,14 @@ _templates = jinja2.Environment(
 )
 _templates.filters.update(
     {each.__name__: each for each in (words.ago, words.counted, words.duration, words.exact, words.number)},
+    size=words.size,
     span=words.span,
     utc=words.utc,
 )
 _templates.globals.update(
     paths=paths,
     failure_text=failure_text,
+    rows_from=words.rows_from,
     static_version=digest(*(path.read_text() for path in sorted(STATIC.iterdir())), length=8),
 )
 

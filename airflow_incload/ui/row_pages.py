@@ -14,6 +14,7 @@ from starlette.background import BackgroundTask
 from starlette.responses import Response, StreamingResponse
 
 from airflow_incload.core.partition import Partition
+from airflow_incload.core.rejects import text_fields
 from airflow_incload.core.schema import NUMBERS
 from airflow_incload.targets.sql.browse import REJECT_FIELDS, UNSORTED, Browser, Record, View
 from airflow_incload.ui.access import Caller, Readable, require_rows
@@ -54,7 +55,9 @@ def rejects(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
     frame, paging = Frame(visitor, entry), Pager(page)
 
     def find(browser: Browser) -> tuple[list[Any], list[Record]]:
-        return browser.reject_counts(), list(browser.rejects(*paging.window)) if entry.show_rows else []
+        rows = browser.rejects(*paging.window) if entry.show_rows else ()
+        shown = [row | {"fields": text_fields(row["record"])} for row in rows]
+        return browser.reject_counts(), shown
 
     tally, rows = frame.read(find) or ([], [])
     return frame.page("rejects.html", tally=tally, rows=rows, paging=paging)

@@ -50,10 +50,6 @@ class Shares:
     def _by_run(self, entry: Entry) -> dict[str, int]:
         return self._indexes[entry.dag_id, entry.listed.by, entry.listed.name] if entry.listed else {}
 
-    def indexes(self, entry: Entry) -> set[int]:
-        """Those that the entry's task has had. A mapped task has -1 until it is expanded."""
-        return {entry.map_index, -1, *self._by_run(entry).values()}
-
     def has(self, entry: Entry, run_id: str, index: int) -> bool:
         if entry.listed and (entry.dag_id, entry.listed.by, run_id) in self._known:
             return run_id in (by_run := self._by_run(entry)) and index in (by_run[run_id], -1)

@@ -1,72 +1,26 @@
-"""The list of streams, and one stream's loads."""
+"""One stream's loads, and the way there from a task."""
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Query
 from starlette.responses import RedirectResponse, Response
 
 from airflow_incload.core.stored import in_utc
+from airflow_incload.jobs.health import UPKEEP
 from airflow_incload.targets.sql.browse import Browser, Record
 from airflow_incload.ui import catalog, chart, paths
 from airflow_incload.ui.access import Caller, Readable
 from airflow_incload.ui.attempts import failed_tries
-from airflow_incload.ui.catalog import Entry
-from airflow_incload.ui.frame import STREAM, Frame, PageNumber, Pager, Text
-from airflow_incload.ui.health import Report, Status
-from airflow_incload.ui.render import html
-from airflow_incload.ui.survey import survey
+from airflow_incload.ui.frame import STREAM, Frame, Text
 
 router = APIRouter()
-_PATIENCE = 0.3
-"""Seconds. The page's script then asks again with ``wait``, for the targets that were slower."""
 _LOG_ROWS = 20
+_LOGGED = ("failure", "reset", "reset_undone", "dismissal", "log_deletion")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-
-@dataclass
-class Listing:
-    visitor: Caller
-    q: Text = ""
-    status: Status | None = None
-    page: PageNumber = 1
-    wait: bool = False
-
-    def of(self, dag_id: str | None) -> Response:
-        entries = self.visitor.entries(dag_id)
-        reports = survey([entry for entry in entries if self._matches(entry)], None if self.wait else _PATIENCE)
-        shown = sorted((each for each in reports if self.status in (None, each.status)), key=lambda each: each.rank)
-        tally, paging = Counter(report.status for report in reports), Pager(self.page, 100)
-        return html(
-            "streams.html",
-            listing=self,
-            dag_id=dag_id,
-            here=("dags", dag_id) if dag_id else (),
-            has_streams=bool(entries),
-            pending=any(report.pending for report in reports),
-            tally={status: tally[status] for status in Status if tally[status]},
-            reports=paging.cut(shown),
-            paging=paging,
-        )
-
-    def _matches(self, entry: Entry) -> bool:
-        stream = entry.stream
-        names = (stream.name, entry.dag_id, stream.source.label, stream.target.label if stream.target else "")
-        return any(self.q.strip().casefold() in name.casefold() for name in names)
-
-
-@router.get("/")
-def streams(listing: Annotated[Listing, Depends()]) -> Response:
-    return listing.of(None)
-
-
-@router.get("/dags/{dag_id}")
-def streams_of_dag(listing: Annotated[Listing, Depends()], dag_id: str) -> Response:
-    return listing.of(dag_id)
 
 
 @router.get("/dags/{dag_id}/tasks/{task_id}")
@@ -96,8 +50,10 @@ def loads(
     visitor: Caller, entry: Readable, run: Text = "", before: Annotated[datetime | None, Query(gt=_EPOCH)] = None
 ) -> Response:
     frame, before = Frame(visitor, entry), before and in_utc(before)
-    history = frame.read(lambda browser: _history(browser, frame.report, run, before)) or LoadHistory()
+    history = frame.read(lambda browser: _history(browser, run, before)) or LoadHistory()
     tries = [each for each in failed_tries(entry, _LOG_ROWS + 1, before, run) if not _is_logged(each, history.log)]
+    if (last := frame.report.activity.last) and last.blocked and run in ("", last.run_id) and not before:
+        tries.append({**vars(last), "kind": "failure", "finished_at": last.ended, "detail": last.failure})
     log = sorted([*history.log, *tries], key=lambda each: each["finished_at"], reverse=True)
     return frame.page(
         "loads.html",
@@ -110,10 +66,9 @@ def loads(
     )
 
 
-def _history(browser: Browser, report: Report, run: str, before: datetime | None) -> LoadHistory:
-    if report.summary.state:
-        report.intact = browser.session.status(report.entry.stream).loss is None
-    events = browser.events(["failure", "reset", "log_deletion"], _LOG_ROWS + 1, before, run)
+def _history(browser: Browser, run: str, before: datetime | None) -> LoadHistory:
+    kinds = [*_LOGGED, *(f"{job}_failure" for job in UPKEEP), *(UPKEEP if run else ["reconciliation"])]
+    events = browser.events(kinds, _LOG_ROWS + 1, before, run)
     return LoadHistory(
         recent=browser.loads(chart.BARS),
         log=[*({**load, "kind": "load"} for load in browser.loads(_LOG_ROWS + 1, before, run_id=run)), *events],

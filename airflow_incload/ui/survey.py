@@ -3,80 +3,83 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from airflow.models import Variable
 from airflow.utils.session import create_session
 
 from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.ports import Connector
 from airflow_incload.core.run import Run
-from airflow_incload.core.watermark import StandaloneCheckpoint, parse_checkpoint
-from airflow_incload.targets.sql import browse
-from airflow_incload.targets.sql.browse import Summary
-from airflow_incload.targets.sql.target import SqlTarget
+from airflow_incload.core.watermark import parse_checkpoint
+from airflow_incload.jobs.feed import lag_of
+from airflow_incload.targets.sql.summaries import summaries
 from airflow_incload.ui.attempts import activities
 from airflow_incload.ui.catalog import Entry
-from airflow_incload.ui.health import Report
 from airflow_incload.ui.reach import Visit, database_of
+from airflow_incload.ui.report import Report
 
-_SECONDS = 5
-_under_way: dict[Hashable, Visit[dict[str, Summary]]] = {}
+T = TypeVar("T")
+SECONDS = 5
+_MANY, _SECONDS_FOR_MANY = 20, 60
+"""So many databases or lake tables take several requests, which share their answers for this long."""
+_visits: dict[Hashable, Visit[Any]] = {}
 """A page that asks again joins the visit that it left behind."""
 _lock = threading.Lock()
 
 
-def survey(entries: Sequence[Entry], patience: float | None = None) -> list[Report]:
+def survey(entries: Sequence[Entry], patience: float = SECONDS) -> list[Report]:
     """Streams whose target has not answered after ``patience`` seconds are left pending."""
-    groups = defaultdict(list)
+    groups = defaultdict[Hashable, list[int]](list)
     names = Counter(name for name, _ in {(entry.stream.name, entry.stream.target) for entry in entries})
-
-    def group_of(entry: Entry) -> Hashable:
-        """Summaries are by name, so streams of one name into different tables are asked for apart."""
-        assert entry.target
-        return database_of(entry.target), entry.stream.target if names[entry.stream.name] > 1 else None
-
-    for entry in entries:
-        if entry.target:
-            groups[group_of(entry)].append(entry)
-    visits = {database: _visit(database, group) for database, group in groups.items()}
-    reports = [Report(*pair, trouble=pair[0].obstacle) for pair in zip(entries, activities(entries), strict=True)]
-    _read_variables([report for report in reports if report.entry.stream.target is None])
-    if patience is not None:
-        wait([visit.outcome for visit in visits.values() if visit.pending], patience)
-    for report in reports:
-        if report.entry.target:
-            visit = visits[group_of(report.entry)]
-            report.pending = patience is not None and visit.pending
+    for place, entry in enumerate(entries):
+        if entry.target:  # summaries are by name, so streams of one name into different tables are asked for apart
+            groups[database_of(entry.target), entry.stream.target if names[entry.stream.name] > 1 else None].append(
+                place
+            )
+    visits = []
+    for key, places in groups.items():
+        targets = {entries[at].stream.name: target for at in places if (target := entries[at].target)}
+        asked = (key, frozenset(entries[at].stream for at in places))
+        visits.append(_visit(asked, next(iter(targets.values())), partial(summaries, targets=targets), len(groups)))
+    reports = [
+        Report(
+            entry=each, activity=activity, trouble=each.obstacle, superseded=each.superseded, show_rows=each.show_rows
+        )
+        for each, activity in zip(entries, activities(entries), strict=True)
+    ]
+    _wait(visits, patience)
+    for visit, places in zip(visits, groups.values(), strict=True):
+        for report in (reports[at] for at in places):
+            report.pending = visit.pending
             try:
                 if not report.pending:
                     report.summary = visit.result().get(report.entry.stream.name, report.summary)
             except IncloadError as error:
                 report.trouble = str(error)
+    _read_variables([each for each in reports if not (each.summary.state or each.trouble or each.pending)])
+    _ask_logs(reports, min(patience, 1))
     return reports
 
 
-def _visit(database: Hashable, entries: list[Entry]) -> Visit[dict[str, Summary]]:
-    key = database, frozenset((entry.stream.name, entry.stream.target) for entry in entries)
+def _visit(key: Hashable, place: Connector, work: Callable[[Run], T], among: int = 1) -> Visit[T]:
     with _lock:
-        for over in [each for each, visit in _under_way.items() if not visit.pending]:
-            del _under_way[over]
-        if key not in _under_way:
-            assert entries[0].target
-            _under_way[key] = Visit(entries[0].target, partial(_summaries, entries), _SECONDS)
-        return _under_way[key]
+        for old in [each for each, visit in _visits.items() if time.monotonic() - visit.began > _SECONDS_FOR_MANY]:
+            del _visits[old]
+        if key not in _visits or not (_visits[key].pending or among > _MANY):
+            _visits[key] = Visit(place, work, _SECONDS_FOR_MANY if among > _MANY else SECONDS)
+        return _visits[key]
 
 
-def _summaries(entries: list[Entry], run: Run) -> dict[str, Summary]:
-    target: Any = entries[0].target
-    if isinstance(target, SqlTarget):
-        return browse.summaries(run, {each.stream.name: each.target for each in entries})  # type: ignore[misc]
-    with target.open(run) as session:
-        return {each.stream.name: Summary(session.status(each.stream).state) for each in entries}
+def _wait(visits: Sequence[Visit[Any]], patience: float) -> None:
+    wait([visit.outcome for visit in visits if visit.pending], patience)
 
 
 def _read_variables(reports: list[Report]) -> None:
@@ -87,7 +90,21 @@ def _read_variables(reports: list[Report]) -> None:
         texts = {each.key: each.val for each in session.scalars(sa.select(Variable).where(Variable.key.in_(keys)))}
     for report, key in zip(reports, keys, strict=True):
         try:
-            checkpoint = parse_checkpoint(report.entry.stream, texts[key] or "") if key in texts else None
-            report.checkpoint = checkpoint if isinstance(checkpoint, StandaloneCheckpoint) else None
+            report.checkpoint = parse_checkpoint(report.entry.stream, texts[key] or "") if key in texts else None
         except IncloadError as error:
             report.trouble = str(error)
+
+
+def _ask_logs(reports: Sequence[Report], patience: float) -> None:
+    """Once for each position, which a pipeline's tables share unless one has failed."""
+    visits: dict[Hashable, Visit[Any]] = {}
+    asking = []
+    for report in reports:
+        if (source := report.entry.log_source) and (at := report.position and report.position.log):
+            if (key := (source.address, at.slot, at.at)) not in visits:
+                visits[key] = _visit(key, source, partial(lag_of, source=source, position=at))
+            asking.append((report, visits[key]))
+    _wait(list(visits.values()), patience)
+    for report, visit in asking:
+        with suppress(IncloadError):
+            report.log_lag = None if visit.pending else visit.result()

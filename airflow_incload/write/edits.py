@@ -17,7 +17,7 @@ from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.layout import Layout
 from airflow_incload.core.rejects import Rejected, in_words
 from airflow_incload.core.schema import Column, Kind, Schema
-from airflow_incload.core.values import cells_to_text, chunk_of, from_text
+from airflow_incload.core.values import MISFIT, cells_to_text, chunk_of, convert, from_text, natural
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Query, Table
 from airflow_incload.write.compare import Comparer
@@ -64,7 +64,7 @@ class Edits:
                 cells = StagedCells(self, column, {key: edit.value for key, edit in saved.items()})
                 given = [omissions.of(rows, name) == 0] if omissions.covers(rows, name) else []
                 for key, value in list(cells.found_in(rows, is_current, *given)):
-                    if key in saved and not _same(value, saved[key].source_value, column):
+                    if key in saved and not is_same(value, saved[key].source_value, column):
                         outdated.append(replace(saved[key], source_value=value))
                 cells.set_in(rows, omissions.given(rows, name) if given else {})
         return outdated
@@ -80,22 +80,37 @@ class Edits:
         return ", ".join(f"{column.name} = {value}" for column, value in zip(self.keys, key, strict=True))
 
 
-def _same(one: str | None, other: str | None, column: Column) -> bool:
-    """A decimal gains zeros when its column is widened."""
-    numbers = column.type.kind is Kind.DECIMAL and one and other
-    return one == other or bool(numbers and Decimal(one or 0) == Decimal(other or 0))
+def is_same(one: str | None, other: str | None, column: Column) -> bool:
+    """A decimal gains zeros when its column is widened, and values next to an ill-typed one are read as written."""
+    if one == other or one is None or other is None:
+        return one == other
+    try:
+        if column.type.kind is Kind.DECIMAL:
+            return Decimal(one) == Decimal(other)
+        values = convert(pa.array([one, other]), column.type)
+    except MISFIT:
+        return False
+    return bool(values[0] == values[1])
 
 
 class StagedCells:
-    """Keys in a scratch table, each with its value for ``column`` if there is one, checked as a load's are."""
+    """Keys in a scratch table, each with its value for ``column`` if there is one, checked as a load's are.
 
-    def __init__(self, edits: Edits, column: Column | None, cells: Mapping[Key, str | None]) -> None:
+    :param were_stored: The table has held these values, and so takes them unchecked.
+    """
+
+    def __init__(
+        self, edits: Edits, column: Column | None, cells: Mapping[Key, str | None], were_stored: bool = False
+    ) -> None:
         self.db, self.columns = edits.db, [*edits.keys, *filter(None, [column])]
         rows = [(*key, value) for key, value in cells.items()]
         arrays = [from_text([row[n] for row in rows], each.type) for n, each in enumerate(self.columns)]
         origins = pa.array([edits.show(key) for key in cells], pa.string())
         chunk = chunk_of(self.columns, arrays).append_column(ORIGIN, origins)
         pairs = [(replace(each, type=replace(each.type, engine="")), each) for each in self.columns]
+        if column and were_stored and column.type.kind is not Kind.BINARY:
+            pairs[-1] = (column, column)
+            chunk = chunk.set_column(len(pairs) - 1, column.name, natural(arrays[-1], column.type))
         self._layout = Layout([key.name for key in edits.keys], pairs=pairs)
 
         def refuse(_: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:

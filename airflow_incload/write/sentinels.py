@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -116,6 +117,23 @@ class SentinelCheck:
         key = {name: value for name, value in row.items() if name in state.keys or not is_keyed}
         found = Sentinel(key, {name: value for name, value in row.items() if name not in key and value is not None})
         return found if state.keys or not key else replace(found, copies=self.count(state, found))
+
+
+def at_a_glance(name: TableName, state: StreamState) -> Expr | None:
+    """1 if the table is there and has lost none of the stream's rows. Anything else is for ``check`` to judge.
+
+    It needs no description of the table, so that one query can ask it of many.
+    """
+    enough = next((place for place, each in enumerate(state.sentinels, 1) if each.conclusive), None)
+    found: list[Any] = ["CASE WHEN EXISTS (SELECT 1 FROM ", statements.table(name), ")"]
+    for sentinel in state.sentinels[:enough]:
+        if sentinel.copies > 1:
+            return None
+        found += [" AND EXISTS (SELECT 1 FROM ", statements.table(name), " WHERE 1 = 1"]
+        for column, value in {**sentinel.key, **sentinel.at_least}.items():
+            found += [" AND ", statements.column(column), *([" IS NULL"] if value is None else [" = ", bind(value)])]
+        found.append(")")
+    return Sql(*found, f" THEN 1 ELSE {int(not state.sentinels)} END")
 
 
 def thinned(sentinels: Sequence[Sentinel]) -> tuple[Sentinel, ...]:

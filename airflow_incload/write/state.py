@@ -22,7 +22,7 @@ from airflow_incload.write.sentinels import SentinelCheck, thinned, usable
 
 _NO_COLUMNS = "mode mode_fields cursor cursor_kind columns first_columns keys renamed delivered"
 """What a batch without columns says nothing of."""
-_MOST_CORRECTED = 10_000
+MOST_CORRECTED = 10_000
 _INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
 _BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered")
 
@@ -95,7 +95,7 @@ def _has_other_rows(ctx: Context, plan: Plan) -> bool:
 def _corrected(ctx: Context, plan: Plan) -> tuple[str, ...]:
     replayed = plan.staging.rejects.dropped if ctx.header.replays else ()
     news = [entry.original for entry in replayed if entry.is_corrected(ctx.header.stream.name)]
-    return (*(ctx.state.corrected if ctx.state and not ctx.loss else ()), *news)[-_MOST_CORRECTED:]
+    return (*(ctx.state.corrected if ctx.state and not ctx.loss else ()), *news)[-MOST_CORRECTED:]
 
 
 def has_moved(before: StreamState, after: StreamState, *, for_log: bool = False) -> bool:

@@ -22,7 +22,7 @@ from airflow_incload.core.errors import RefusedError as RefusedError
 from airflow_incload.jobs import maintain, repair, without_target
 from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.staging import Staging
-from airflow_incload.targets.sql import browse
+from airflow_incload.targets.sql import browse, summaries
 from tests.support.harness import Harness, LocalServices
 from tests.support.lakes import DeltaDb
 
@@ -160,7 +160,7 @@ class Site:
             return browser.grid(browse.View(), 100)
 
     def summaries(self, names):
-        found = browse.summaries(self.jobs.run(), {self.stream(name).name: self.target(name) for name in names})
+        found = summaries.summaries(self.jobs.run(), {self.stream(name).name: self.target(name) for name in names})
         return {name: found[self.stream(name).name] for name in names}
 
     def announcements(self):

@@ -117,7 +117,9 @@ def test_it_opens_whole_and_reading_writes_nothing(restore, engine):
         assert name not in BY_CURSOR or state.position.watermark == at(120), name
         assert bool(state.position.held) == (name == "held")
     assert edits(site) == EDITS
-    announced = {found.task_id: (key == found.variable, found.stream) for key, found in site.announcements().items()}
+    announced = {
+        found.task_id: (key == found.variable_in_format_1, found.stream) for key, found in site.announcements().items()
+    }
     assert announced == {name: (True, site.stream(name)) for name in site.names}
     if engine != "delta":
         check_partitions(site)
@@ -136,7 +138,7 @@ def check_partitions(site):
 def check_pages(site, names):
     summaries = site.summaries(names)
     assert all(summary.state and summary.load["task_id"] == name for name, summary in summaries.items())
-    assert (summaries["upsert"].rejects, summaries["upsert"].failure["detail"]["class"]) == (2, "DataError")
+    assert (summaries["upsert"].rejects, summaries["upsert"].events["failure"]["detail"]["class"]) == (2, "DataError")
     with site.browse("upsert") as browser:
         assert browser.counts() == {"partitions": 0, "rejects": 2, "edits": 2}
         assert [load["rows_inserted"] for load in browser.loads(10)] == [0, 4, 2]

@@ -187,7 +187,7 @@ def test_status_tells_of_a_gap(incload, pipeline, shop):
         incload("drop", path)
     else:
         shop.sql("reset master" if shop.is_mariadb else "reset binary logs and gtids")
-    assert "the next run compares in full" in incload("status", path)
+    assert "The next run compares in full" in incload("status", path)
     assert "lag_bytes" not in incload("status", path, "--json")["tables"][0]
 
 

@@ -16,6 +16,7 @@ def test_run_status_check_reset(incload, pipeline, shop, warehouse):
     assert "not loaded yet" in incload("status", file)
     assert "orders: all rows: read 3, inserted 3, updated 0, unchanged 0 in" in incload("run", file)
     assert incload("status", file, "--json")["tables"][0]["watermark"]["value"] == "2024-03-01T12:00:00"
+    assert "orders: fresh, upsert" in incload("status", file)
 
     warehouse.sql("delete from orders where id = 1")
     assert "1 missing (id=1)" in incload("check", file, status=1)
@@ -111,3 +112,10 @@ def test_the_demo():
     rows = [line[15:].split()[:4] for line in done.stdout.splitlines()[3:6]]
     assert rows == [["1,000", "1,000", "0", "0"], ["50", "20", "30", "0"], ["0", "0", "0", "0"]]
     assert done.stderr == ""
+
+
+def test_status_tells_of_a_lost_table(incload, pipeline, warehouse):
+    incload("run", file := pipeline())
+    warehouse.sql("drop table orders")
+    [table] = incload("status", file, "--json")["tables"]
+    assert (table["status"], table["reason"]) == ("missing", "The table is gone. The next run reads its rows again.")

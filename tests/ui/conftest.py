@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from airflow_incload.core.cursor import now
 from airflow_incload.ui.demo import seed
 from tests.conftest import leave_out
 from tests.support.cluster import Cluster
@@ -63,6 +64,7 @@ def site(tmp_path_factory):
             "AIRFLOW__CORE__MIN_SERIALIZED_DAG_UPDATE_INTERVAL": "0",
             "AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL": "1",
             "PRIVATE_URL": f"postgresql://loader:{PASSWORD}@127.0.0.1:{closed.getsockname()[1]}/private",
+            "A_FAR_MINUTE": str((now().minute + 30) % 60),
             "PYTHONPATH": str(HERE.parents[1]),
         }
         airflow = Cluster(home, env, USERS, base_path="/airflow")
@@ -73,7 +75,8 @@ def site(tmp_path_factory):
         with airflow.running():
             remote = {"connection_id": "remote", "conn_type": "sqlite", "host": str(home / "remote.db")}
             airflow.rest("POST", "connections", json=remote)
-            airflow.run_all([*seed.DAG_IDS, "assorted", "orders_backfill", "replicated"])
+            airflow.run_all([*seed.DAG_IDS, "assorted", "orders_backfill", "replicated", "troubles", "hourly"])
+            airflow.rest("PATCH", "dags/hourly", json={"is_paused": True})
             yield airflow
 
 

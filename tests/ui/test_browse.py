@@ -2,13 +2,16 @@
 
 import pytest
 
+from airflow_incload.core.cursor import now
 from airflow_incload.core.edits import Edit
-from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.errors import DataError, IncloadError, RefusedError
 from airflow_incload.core.modes import Append
 from airflow_incload.core.partition import IntoPartition
-from airflow_incload.jobs import repair
-from airflow_incload.targets.sql.browse import View, browse, summaries
-from tests.support.databases import at
+from airflow_incload.jobs import maintain, repair
+from airflow_incload.targets.sql.browse import View, browse
+from airflow_incload.targets.sql.summaries import summaries
+from tests.support.databases import ENGINES, LAKES, at
+from tests.support.harness import counts
 
 
 def opened(jobs, target, result):
@@ -86,8 +89,8 @@ def test_summaries_and_logs_have_the_latest_news(jobs, shop, warehouse, source, 
     )
     assert list(found) == ["orders", "copy"]
     assert (found["orders"].load["load_id"], found["orders"].rejects) == (last.load_id, 1)
-    assert found["orders"].failure["detail"]["class"] == "DataError"
-    assert (found["copy"].load["rows_inserted"], found["copy"].failure) == (3, None)
+    assert found["orders"].events["failure"]["detail"]["class"] == "DataError"
+    assert (found["copy"].load["rows_inserted"], found["copy"].events) == (3, {})
     with opened(jobs, target, last) as browser:
         newer, older = browser.loads(10)
         assert browser.loads(10, before=newer["finished_at"]) == [older]
@@ -108,3 +111,145 @@ def test_partitions_come_with_their_last_loads(jobs, shop, source, target):
         assert [(each.name, each.rows) for each in browser.partitions(10)] == [("b", 1), ("a", 6)]
         loads = sorted((each["partition_name"], each["mode"]) for each in browser.loads_into(["a", "b"], 2))
         assert loads == [("a", "partition_append"), ("a", "partition_append"), ("b", "partition_new")]
+
+
+def test_letters_with_accents_and_truth_values_are_found(jobs, new_db, target):
+    duck = new_db("duckdb")
+    duck.sql("create table t (id int primary key, name text, paid boolean)")
+    duck.insert("t", (1, "ÉLODIE Zürich", True), (2, "Олег", False))
+    with opened(jobs, target, jobs.load(duck.source("t"), target)) as browser:
+        found = [[row.cells["id"] for row in browser.grid(View(text), 9).rows] for text in ("élodie zÜ", "ОЛЕГ")]
+        assert found == [["1"], ["2"]]
+        if browser.grid(View(), 1).schema.find("paid").type.kind == "boolean":  # MySQL's is a number
+            assert [row.cells["id"] for row in browser.grid(View("False"), 9).rows] == ["2"]
+
+
+@pytest.mark.parametrize("into", [*ENGINES, *LAKES])
+@pytest.mark.parametrize("engine", ["sqlite"])
+def test_a_table_that_loses_its_rows_or_is_dropped(jobs, shop, source, new_db, into):
+    warehouse = new_db(into)
+    targets = {name: warehouse.target(name) for name in (["orders"] if into in LAKES else ["orders", "a", "b"])}
+
+    def troubles():
+        return {
+            name: (each.has_table, each.has_lost_rows)
+            for name, each in summaries(jobs.run(), targets).items()
+            if each.has_lost_rows
+        }
+
+    for name, target in targets.items():
+        result = jobs.load(source, target, stream=name)
+    with opened(jobs, target, result) as browser:
+        assert (len(browser.loads(9)), len(browser.grid(View("new"), 9).rows), troubles()) == (1, 3, {})
+    warehouse.sql("delete from orders where id = 3")
+    assert troubles() == {"orders": (True, True)}
+    jobs.load(source, targets["orders"], stream="orders")
+    assert troubles() == {}
+    warehouse.sql("drop table orders")
+    assert troubles() == ({} if into in LAKES else {"orders": (False, True)})
+    assert ("orders" in summaries(jobs.run(), targets)) == (into not in LAKES)
+
+
+def test_failed_upkeep_is_in_the_ledger_and_a_difference_outlasts_its_log(jobs, warehouse, source, target):
+    jobs.load(source, target, stream="orders")
+    warehouse.sql("update orders set status = 'wrong' where id = 2")
+    jobs.reconcile(source, target, stream="orders")
+    with pytest.raises(IncloadError):
+        jobs.expire(target, "typo", at(0))
+    assert set(summaries(jobs.run(), {"orders": target})["orders"].events) == {"reconciliation", "retention_failure"}
+    assert maintain.delete_log(jobs.run(), target, now(), "ada") == 2
+    assert set(summaries(jobs.run(), {"orders": target})["orders"].events) == {"reconciliation", "log_deletion"}
+
+
+def test_a_save_is_refused_over_a_value_that_its_author_has_not_seen(jobs, shop, warehouse, source, target):
+    def save(value, seen, source_value):
+        return repair.save_edits(jobs.run(), target, [Edit(1, "status", value, seen=seen, source_value=source_value)])
+
+    def change(status):
+        shop.sql(f"update orders set status = '{status}', updated_at = '{at(200)}' where id = 1")
+        jobs.load(source, target)
+
+    change("paid")
+    with pytest.raises(RefusedError, match="changed the source's status of id = 1 to 'paid'"):
+        save("mine", "", "new")
+    assert save("paid", "", "paid") == []
+    [edit] = save("mine", "", "paid")
+    change("lost")
+    with pytest.raises(RefusedError, match="to 'lost'"):
+        save("again", edit.revision, "paid")
+    with pytest.raises(RefusedError, match="edited by someone to 'mine'"):
+        save("again", "", "lost")
+
+
+@pytest.mark.parametrize(
+    ("column", "typed", "advice"),
+    [("price", "12,50", "with a point"), ("price", "nan", "with a point"), ("price", "-Infinity", "with a point"), ("n", "1.5", "whole number"), ("day", "1/3/26", "2026-03-01")],
+)  # fmt: skip
+def test_a_wrong_value_gets_told_what_to_type(jobs, shop, warehouse, column, typed, advice):
+    shop.sql(
+        "create table t (id int primary key, price double precision, n int, day date)", "insert into t (id) values (1)"
+    )
+    jobs.load(shop.source("t"), target := warehouse.target("t"))
+    with pytest.raises(DataError, match=rf"^{column} is .* cannot hold '{typed}'\. Type .*{advice}"):
+        repair.save_edits(jobs.run(), target, [Edit(1, column, typed)])
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_a_value_that_only_the_server_can_judge(jobs, shop, warehouse):
+    shop.sql("create table t (id int primary key, host inet)", "insert into t values (1, null)")
+    jobs.load(shop.source("t"), target := warehouse.target("t"))
+    with pytest.raises(DataError, match=r"^host is inet, and cannot hold 'x'\. Type a value as"):
+        repair.save_edits(jobs.run(), target, [Edit(1, "host", "x")])
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+def test_a_cell_goes_back_to_an_ill_typed_value(jobs, shop, warehouse):
+    shop.sql("create table t (id int primary key, price real)", "insert into t values (1, 'n/a'), (2, 2.0)")
+    jobs.load(shop.source("t"), target := warehouse.target("t"))
+    repair.save_edits(
+        jobs.run(), target, [Edit(1, "price", "1.5", source_value="n/a"), Edit(2, "price", "3", source_value="2.0")]
+    )
+    repair.revert_edits(jobs.run(), target, [Edit(1, "price"), Edit(2, "price")])
+    assert warehouse.rows("t") == [(1, "n/a"), (2, 2.0)]
+
+
+def test_a_rejected_row_is_corrected_or_dismissed(jobs, shop, warehouse, source, target):
+    warehouse.sql("create table orders (id bigint primary key, status text not null, updated_at <timestamp>)")
+    shop.insert("orders", (4, None, at(120)), (5, None, at(120)))
+    result = jobs.load(source, target, max_rejects=2)
+    with opened(jobs, target, result) as browser:
+        four, five = (row["reject_id"] for row in sorted(browser.rejects(), key=lambda row: row["record"]))
+    stream = result.state.stream
+    with pytest.raises(DataError, match=r"updated_at: 'soon' .*nothing was changed"):
+        repair.correct_reject(jobs.run(), target, stream, four, {"status": "ok", "updated_at": "soon"})
+    assert warehouse.one("select count(*) from _incload_rejects where record like '%soon%'") == 0
+    assert repair.correct_reject(jobs.run(), target, stream, four, {"status": "ok"}).counts.inserted == 1
+    repair.dismiss_reject(jobs.run(), target, stream, five, "ada")
+    with pytest.raises(RefusedError, match="no longer rejected"):
+        repair.dismiss_reject(jobs.run(), target, stream, five, "ada")
+    shop.insert("orders", (6, "new", at(130)))
+    assert counts(jobs.load(source, target))["inserted"] == 1
+    assert (warehouse.rows("orders", "id, status")[3:], warehouse.rows("_incload_rejects")) == (
+        [(4, "ok"), (6, "new")],
+        [],
+    )
+
+
+def test_a_rewind_can_be_undone_until_the_next_run(jobs, source, target):
+    loaded = jobs.load(source, target).state
+    for to in (at(60), None):
+        maintain.reset(jobs.run(), target, loaded.stream, to)
+    assert maintain.undo_reset(jobs.run(), target, loaded.stream).position == loaded.position
+    assert jobs.load(source, target).counts.changed == 0
+    jobs.rewind(source, target)
+    assert jobs.load(source, target).counts.read == 3
+    with pytest.raises(RefusedError, match="no longer be undone"):
+        maintain.undo_reset(jobs.run(), target, loaded.stream)
+
+
+def test_a_namesakes_failure_is_not_this_streams(jobs, warehouse, source, target):
+    jobs.load(source, target, stream="orders")
+    with pytest.raises(IncloadError):
+        jobs.load(source, other := warehouse.target("other"), stream="orders")
+    assert summaries(jobs.run(), {"orders": target})["orders"].events == {}
+    assert summaries(jobs.run(), {"orders": other}) == {}

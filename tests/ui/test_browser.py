@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_incload.core.cursor import now
+from tests.ui.test_pages import query
 
 pytestmark = pytest.mark.xdist_group("ui")
 expect.set_options(timeout=30_000)
@@ -44,14 +45,14 @@ def type_into(page, target, text):
     page.keyboard.press("Enter")
 
 
-def test_an_edit_made_from_a_tasks_link_survives_the_next_load(page, site):
+def test_a_tasks_link_opens_in_airflow_and_an_edit_survives_the_next_load(page, site, orders):
     run_id = site.rest("GET", "dags/shop_orders/dagRuns?order_by=id")["dag_runs"][0]["dag_run_id"]
     page.goto(f"{site.url}/dags/shop_orders/runs/{run_id}/tasks/load/details")
     page.get_by_role("link", name="Load", exact=True).click()
-    expect(page.locator("#log tbody")).to_have_count(1)
-    expect(page.locator("#log")).to_contain_text(run_id)
+    expect(page.frame_locator("iframe").locator("#log")).to_contain_text(run_id)
+    expect(page.locator("a[href$='plugin/incload']")).to_be_visible()
 
-    page.get_by_role("link", name="Table", exact=True).click()
+    page.goto(f"{site.url}/incload/{orders}/table")
     type_into(page, cell(page, 10, "city"), "Zürich")
     expect(cell(page, 10, "city")).to_have_class("cell edited")
 
@@ -88,17 +89,123 @@ def test_markup_typed_by_keyboard_stays_text(page, site, orders):
     row = page.locator("#edits tr", has_text=markup)
     expect(page.locator("main img, main script")).to_have_count(0)
     row.get_by_role("button", name="Revert").click()
+    expect(page.locator("#revert")).to_contain_text("Revert customer of id = 2?")
     page.locator("#revert").get_by_role("button", name="Revert").click()
     expect(row).to_have_count(0)
 
 
 def test_saving_over_a_newer_edit_is_refused(page, site, admin, orders):
     page.goto(f"{site.url}/incload/{orders}/table")
-    admin.post(f"{orders}/edits", key={"id": "12"}, column="city", seen="", value="Theirs").raise_for_status()
+    theirs = {"key": {"id": "12"}, "column": "city", "seen": "", "source_value": cell(page, 12, "city").inner_text()}
+    admin.post(f"{orders}/edits", **theirs, value="Theirs").raise_for_status()
     type_into(page, cell(page, 12, "city"), "Mine")
-    expect(page.locator("#editor [role=alert]")).to_contain_text("was edited by admin")
+    expect(page.locator("#editor [role=alert]")).to_contain_text("was edited by admin to 'Theirs'")
     page.keyboard.press("Escape")
     expect(cell(page, 12, "city")).to_have_text("Theirs")
+
+
+def test_a_value_that_a_load_has_changed_is_shown_before_it_is_replaced(page, site, orders):
+    page.goto(f"{site.url}/incload/{orders}/table")
+    query(site, "update orders set city = 'Newer' where id = 13")
+    type_into(page, cell(page, 13, "city"), "Mine")
+    expect(page.locator("#editor [role=alert]")).to_contain_text("to 'Newer' in the meantime")
+    page.keyboard.press("Enter")
+    expect(cell(page, 13, "city")).to_have_text("Mine")
+
+
+def test_only_what_was_changed_is_saved(page, site, orders):
+    query(site, "update orders set customer = 'one' || char(13, 10) || 'two' where id = 14")
+    page.goto(f"{site.url}/incload/{orders}/table")
+    cell(page, 14, "customer").click()
+    for key in ("Enter", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#editor")).to_be_hidden()
+    assert query(site, """select 1 from _incload_edits where row_key like '%"14"%'""") == []
+    type_into(page, cell(page, 14, "customer"), "one\ntwo\nthree")
+    expect(cell(page, 14, "customer")).to_have_class("cell edited")
+    assert query(site, "select customer from orders where id = 14") == [("one\r\ntwo\r\nthree",)]
+
+
+def test_the_focus_stays_with_a_row_that_a_save_moves(page, site, orders):
+    query(site, "update orders set customer = 'sorted ' || id where id between 20 and 22")
+    page.goto(f"{site.url}/incload/{orders}/table?q=sorted&sort=customer")
+    type_into(page, cell(page, 20, "customer"), "sorted last")
+    expect(page.locator("#grid tbody tr").last).to_contain_text("sorted last")
+    expect(cell(page, 20, "customer")).to_be_focused()
+
+
+def test_an_edit_during_a_slow_save_is_not_lost(page, site, orders):
+    page.goto(f"{site.url}/incload/{orders}/table")
+    with closing(sqlite3.connect(site.home / "warehouse.db")) as load:
+        load.execute("begin immediate")
+        type_into(page, cell(page, 23, "city"), "First")
+        page.keyboard.press("Escape")
+        cell(page, 24, "city").dblclick()
+        page.locator("#editor textarea").fill("Second")
+    expect(page.get_by_role("status")).to_contain_text("Saved city")
+    expect(page.locator("#editor textarea")).to_have_value("Second")
+    page.keyboard.press("Enter")
+    expect(cell(page, 24, "city")).to_have_text("Second")
+    expect(cell(page, 23, "city")).to_have_text("First")
+
+
+def test_an_expired_login_keeps_what_was_typed(page, site, orders):
+    page.goto(f"{site.url}/incload/{orders}/table")
+    cookies = page.context.cookies()
+    page.context.clear_cookies()
+    type_into(page, cell(page, 25, "city"), "Kept")
+    expect(page.locator("#editor [role=alert]")).to_contain_text("Your login has expired")
+    page.context.add_cookies(cookies)
+    page.keyboard.press("Enter")
+    expect(cell(page, 25, "city")).to_have_text("Kept")
+
+
+def test_a_rejected_row_is_corrected(page, site, orders):
+    page.goto(f"{site.url}/incload/{orders}/rejects")
+    key = page.locator("#rejects tbody th").first.inner_text()
+    page.get_by_role("button", name="Correct").first.click()
+    for typed, told in (("many", "#correct [role=alert]"), ("77", "#toast")):
+        page.locator("[data-field=items]").fill(typed)
+        page.keyboard.press("Enter")
+        expect(page.locator(told)).to_contain_text("'many'" if typed == "many" else "The row is loaded")
+    assert query(site, f"select items from orders where {key}") == [(77,)]
+
+
+@pytest.mark.parametrize("start", ["plugin/incload", "dags/shop_orders/plugin/incload-streams"])
+def test_every_page_has_an_address_in_airflow(page, site, start):
+    frame = page.frame_locator("iframe")
+    page.goto(f"{site.url}/{start}")
+    frame.get_by_role("link", name="warehouse.orders").first.click()
+    frame.get_by_role("link", name="Table", exact=True).click()
+    frame.get_by_label("Search rows").fill("Porto")
+    page.keyboard.press("Enter")
+    expect(frame.locator("#grid tbody tr")).to_have_count(1)
+    page.reload()
+    expect(frame.locator("#grid tbody tr")).to_have_count(1)
+    for shown in ("#grid tbody tr + tr", "#log", ".streams"):
+        page.evaluate("history.back()")
+        expect(frame.locator(shown).first).to_be_visible()
+    page.evaluate("history.forward()")
+    expect(frame.locator("#log")).to_be_visible()
+    page.locator("a[href$='plugin/incload']").click()
+    expect(frame.get_by_role("link", name="warehouse.refunds")).to_be_visible()
+
+
+def test_an_address_cannot_put_another_page_into_the_frame(page, site):
+    page.goto(f"{site.url}/dags/shop_orders/plugin/incload-streams?at=javascript:alert(1)")
+    expect(page.frame_locator("iframe").locator(".streams")).to_be_visible()
+
+
+def test_on_a_phone_in_airflows_time_zone(page, site, orders):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.evaluate("localStorage.setItem('timezone', JSON.stringify('Asia/Tokyo'))")
+    page.goto(f"{site.url}/incload/?wait=1")
+    assert page.evaluate(
+        "[...document.querySelectorAll('html, .scroll, .reason')].every(e => e.scrollWidth <= e.clientWidth)"
+    )
+    page.goto(f"{site.url}/incload/{orders}")
+    expect(page.locator("#log time").first).to_contain_text("GMT+9")
+    assert "GMT+9: inserted" in page.locator("svg title").first.text_content()
 
 
 def test_an_action_waits_for_its_confirmation(page, site, admin):
@@ -110,7 +217,7 @@ def test_an_action_waits_for_its_confirmation(page, site, admin):
     page.get_by_role("button", name="Rewind watermark").click()
     page.get_by_label("From the beginning").check()
     page.get_by_role("button", name="Rewind", exact=True).click()
-    expect(page.get_by_role("status")).to_have_text("The next run reads from the beginning.")
+    expect(page.get_by_role("status")).to_have_text("The next run reads every row.")
     expect(page.locator("#log")).to_contain_text("by editor")
     page.get_by_role("button", name="Delete log").click()
     page.locator("[name=keep]").select_option("0")

@@ -21,7 +21,10 @@ TABS = ("", "/partitions", "/rejects", "/table", "/edits")
 ACTIONS = {
     "rewind": {"confirmed": True, "to": None},
     "delete-log": {"confirmed": True, "keep": "0"},
-    "edits": {"key": {"id": "1"}, "column": "city", "seen": "", "value": "Nowhere"},
+    "edits": {"key": {"id": "1"}, "column": "city", "seen": "", "value": "Nowhere", "source_value": None},
+    "rewind/undo": {"confirmed": True},
+    "rejects/correct": {"id": "a", "fields": {}},
+    "rejects/dismiss": {"id": "a"},
     "edits/revert": {"key": {"id": "3"}, "column": "city", "seen": ""},
 }
 
@@ -32,8 +35,15 @@ def words(markup):
 
 def listed(page):
     """By target, the status and the words of its entry, in the page's order."""
-    bodies = re.findall(r'<tbody class="(\w+)">(.*?)</tbody>', page, re.DOTALL)
+    bodies = re.findall(r'<tbody class="(\w+)"[^>]*>(.*?)</tbody>', page, re.DOTALL)
     return {re.search(r'<th scope="row">\s*<a[^>]*>([^<]+)', body)[1]: (status, words(body)) for status, body in bodies}
+
+
+def followed(user, links):
+    """The page that a task's link shows in its DAG's tab."""
+    link = httpx.URL(links["extra_links"]["Load"])
+    assert link.path.endswith("/plugin/incload-streams")
+    return user.client.get(link.join(link.params["at"]), follow_redirects=True)
 
 
 def query(site, sql, database="warehouse"):
@@ -89,14 +99,15 @@ def test_a_failed_attempt_is_logged_once_even_if_the_ledger_missed_it(admin, sit
     refunds = admin.text(admin.stream("shop_refunds", "warehouse.refunds"))
     assert "Its log says why" not in refunds
     assert 'badge failing">Failed<' in refunds
-    assert admin.text(admin.stream("assorted", "private.products")).count("Its log says why") == 1
+    assert admin.text(admin.stream("assorted", "private.products")).count('badge failing">Failed<') == 1
 
 
 def test_partitions_have_their_loads_profile_and_sample(admin):
     path = admin.stream("carrier_deliveries", "warehouse.deliveries")
     text = words(admin.text(f"{path}/partitions"))
     assert re.search(
-        r"week-2 managed [\d,]+ 1 1 .*Append.*Append.*New.*week-1 .*Overwrite replaced .*Append.*New", text
+        r"week-2 managed [\d,]+ 1 1 .*Append.*Append.*New.*week-1 .*Overwrite replaced .*Append overwritten .*New overwritten",
+        text,
     )
     detail = words(admin.text(f"{path}/partition", name="week-2"))
     assert "city text 100% 0 7 Ghent Turin" in detail
@@ -130,7 +141,7 @@ def test_mapped_and_templated_tasks_have_their_own_streams(admin):
 def test_each_task_links_to_its_stream(admin, site, dag_id, task_id, map_index, label):
     run_id = site.rest("GET", f"dags/{dag_id}/dagRuns")["dag_runs"][0]["dag_run_id"]
     links = site.rest("GET", f"dags/{dag_id}/dagRuns/{run_id}/taskInstances/{task_id}/links?map_index={map_index}")
-    response = admin.client.get(links["extra_links"]["Load"], follow_redirects=True)
+    response = followed(admin, links)
     assert response.url.path == f"/airflow/incload/{admin.stream(dag_id, label)}"
     assert response.url.params["run"] == run_id
 
@@ -140,19 +151,24 @@ def test_each_table_of_a_pipeline_has_its_own_state_and_links(admin, site):
     page = admin.text("dags/replicated", wait=1)
     states = {name: status for name, (status, _) in listed(page).items()}
     assert states == {"copies.people": "failing", "copies.prices": "fresh", "copies.products": "fresh"}
-    assert page.count("/tasks/all_load/mapped/0") == 3
+    assert page.count("/tasks/all_load/mapped/0") == 5
     people, products = (admin.text(admin.stream("replicated", f"copies.{name}")) for name in ("people", "products"))
     assert ("Some rows could not be loaded" in people, "failed" in words(products).lower()) == (True, False)
     assert "/tasks/all_load/mapped/0" in products
     links = site.rest("GET", f"dags/replicated/dagRuns/{run_id}/taskInstances/all_load/links?map_index=0")
-    assert admin.client.get(links["extra_links"]["Load"], follow_redirects=True).url.path.endswith("/dags/replicated")
+    assert followed(admin, links).url.path.endswith("/dags/replicated")
 
 
 def test_a_table_of_a_pipeline_is_shown_edited_and_rewound(admin, site):
     path = admin.stream("replicated", "copies.products")
     assert "Article 7" in admin.text(f"{path}/table")
     assert "Row values are off" in admin.text(admin.stream("replicated", "copies.prices") + "/table")
-    assert admin.post(f"{path}/edits", key={"id": "2"}, column="name", seen="", value="Renamed").status_code == 200
+    assert (
+        admin.post(
+            f"{path}/edits", key={"id": "2"}, column="name", seen="", source_value="Article 2", value="Renamed"
+        ).status_code
+        == 200
+    )
     assert query(site, "select name from products where id = 2", "copies") == [("Renamed",)]
     assert admin.post(f"{path}/rewind", confirmed=True, to="2020-01-01").status_code == 200
     assert "2020-01-01" in variables(site)[f"incload.{path.rpartition('/')[2]}"]
@@ -163,8 +179,8 @@ def test_a_table_of_a_pipeline_is_shown_edited_and_rewound(admin, site):
 
 
 def test_every_page_of_every_stream_answers(admin):
-    paths = set(re.findall(r'<th scope="row">\s*<a href="/airflow/incload/([^"]+)"', admin.text(wait=1)))
-    assert len(paths) == 19
+    paths = set(re.findall(r'<th scope="row">\s*<a href="/airflow/incload/([^"]+)"', admin.text(q="e", wait=1)))
+    assert len(paths) == 32
     for path in paths:
         for tab in TABS:
             response = admin.get(path + tab)
@@ -172,9 +188,12 @@ def test_every_page_of_every_stream_answers(admin):
             assert "default-src 'none'" in response.headers["content-security-policy"]
 
 
-def test_targets_without_a_ledger_say_what_is_not_shown(admin):
+def test_a_lake_table_is_shown_and_a_stream_with_no_target_says_what_is_not(admin):
     assert listed(admin.text("dags/assorted", wait=1))["delta.products"][0] == "fresh"
-    assert "shown for SQL targets" in admin.text(admin.stream("assorted", "delta.products"))
+    lake = admin.stream("assorted", "delta.products")
+    assert ('<rect class="inserted"' in (page := admin.text(lake)), ">Loaded<" in page) == (True, True)
+    assert ("Article 7" in (page := admin.text(f"{lake}/table")), "data-value" in page) == (True, False)
+    assert "read-only here" in admin.post(f"{lake}/edits", **ACTIONS["edits"]).text
     assert "lives in the Variable alone" in admin.text(admin.stream("order_emails", "shop.orders"))
 
 
@@ -318,6 +337,7 @@ def test_bad_requests_get_a_clear_error(admin, orders):
         ({"key": {"id": "-1"}}, 422, "no row with id = -1"),
         ({"table": "customers"}, 422, "table"),
         ({"value": "\ud800"}, 422, "value"),
+        ({"value": "x" * 2001}, 422, "Up to 2,000"),
         ({"value": "x" * 1_000_001}, 413, "1,000,000 bytes"),
     ]:
         headers = {"X-CSRF-Token": admin.csrf_token(), "Content-Type": "application/json"}
@@ -344,7 +364,9 @@ def test_a_rewind_is_confirmed_recorded_and_followed_by_the_next_run(users, site
 
 def test_a_stream_with_no_target_is_rewound_in_its_variable(admin, site):
     path = admin.stream("order_emails", "shop.orders")
-    assert admin.post(f"{path}/rewind", confirmed=True, to=None).status_code == 200
+    for action in ("rewind", "rewind/undo", "rewind"):
+        assert admin.post(f"{path}/{action}", **ACTIONS[action]).status_code == 200
+        assert ("The next run reads every row" in admin.text(path)) == (action == "rewind")
     [(everything,)] = query(site, "select count(*) from orders", "shop")
     assert f"{everything} orders to write about" in site.log("order_emails", site.run("order_emails"), "send")
 
@@ -360,7 +382,8 @@ def test_deleting_the_log_leaves_rows_watermark_and_other_tables(admin, site):
     assert admin.post(f"{path}/delete-log", confirmed=True, keep="12h").json() == {"message": "Deleted 1 log entry."}
     assert query(site, rest) == before
     assert query(site, log) == recent != []
-    assert "Log deleted by admin 1 entry" in words(admin.text(path))
+    assert "Log deleted by admin 1 entry" in (text := words(admin.text(path)))
+    assert "Retention None yet" in text
     assert ("admin", "shop_catalog") in [(each["owner"], each["dag_id"]) for each in audit(site, "delete_log")]
 
 
@@ -369,7 +392,9 @@ def test_a_duckdb_table_is_edited_while_others_read_it(admin):
     token = {"X-CSRF-Token": admin.csrf_token()}
     with ThreadPoolExecutor(4) as pool:
         reads = [pool.submit(admin.get, f"{path}/table") for _ in range(6)]
-        saved = admin.post(f"{path}/edits", token, key={"id": "2"}, column="name", seen="", value="Renamed")
+        saved = admin.post(
+            f"{path}/edits", token, key={"id": "2"}, column="name", seen="", source_value="Article 2", value="Renamed"
+        )
     assert [each.status_code for each in (saved, *(read.result() for read in reads))] == [200] * 7
     assert "Renamed" in admin.text(f"{path}/edits")
 

@@ -7,54 +7,75 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_incload.bridge.announcements import Announcement
+from airflow_incload.core.activity import Activity, Attempt
+from airflow_incload.core.changelog import Lag
 from airflow_incload.core.cursor import now
-from airflow_incload.core.watermark import Identity, Position, Stream, StreamState
-from airflow_incload.targets.sql.browse import Summary
+from airflow_incload.core.watermark import Checkpoint, Identity, Position, Stream, StreamState
+from airflow_incload.jobs.health import Health
+from airflow_incload.targets.sql.summaries import Summary
 from airflow_incload.ui import chart
-from airflow_incload.ui.attempts import Activity, Attempt
-from airflow_incload.ui.catalog import Entry
-from airflow_incload.ui.health import Report
 from airflow_incload.ui.row_pages import as_plain_text
 
 STREAM = Stream("orders", Identity("shop.orders", "shop/orders"), Identity("dw.orders", "dw/orders"))
 STATE = StreamState(STREAM, "", "", "", Position(7), now(), "upsert")
+DETAIL = {"class": "DataError", "error": "the value 42 does not fit"}
 
 
 def ago(hours):
     return now() - timedelta(hours=hours)
 
 
-def attempt(state, hours):
-    return Attempt("dag", f"run {hours}", "load", -1, state, state and ago(hours), ago(hours))
+def attempt(state, hours, **more):
+    return Attempt("dag", f"run {hours}", "load", -1, state, state and ago(hours), ago(hours), **more)
 
 
-def failure(hours):
-    detail = {"class": "DataError", "error": "the value 42 does not fit"}
-    return {"finished_at": ago(hours), "run_id": f"run {hours}", "task_id": "load", "detail": detail}
+def event(hours):
+    return {"finished_at": ago(hours), "dag_id": "dag", "run_id": f"run {hours}", "task_id": "load", "detail": DETAIL}
 
 
-def report(*attempts, superseded=False, state=STATE, event=None, **activity):
-    entry = Entry([Announcement(STREAM, "dag", "load", "run", -1, now())], superseded)
-    return Report(entry, Activity(**activity, attempts=list(attempts)), Summary(state, failure=event))
+def health(*attempts, state=STATE, events=None, lost=False, known=None, **activity):
+    summary = Summary(state, events=events or {}, has_lost_rows=lost)
+    return Health(summary=summary, activity=Activity(**activity, attempts=attempts), **known or {})
+
+
+GOOD = attempt("success", 1)
 
 
 @pytest.mark.parametrize(
     ("found", "status", "reason"),
     [
-        (report(attempt("success", 900)), "fresh", ""),
-        (report(attempt("skipped", 1), next_run=ago(0.1)), "fresh", ""),
-        (report(attempt("success", 1), event=failure(2)), "fresh", ""),
-        (report(attempt("success", 1), attempt(None, 50)), "fresh", ""),
-        (report(attempt("failed", 2), attempt(None, 0), event=failure(2)), "failing", "could not be loaded"),
-        (report(attempt("upstream_failed", 1), event=failure(2)), "failing", "a task before it failed"),
-        (report(attempt("success", 5), event=failure(2)), "failing", "could not be loaded"),
-        (report(attempt("success", 5), attempt(None, 4)), "stale", "was due 4 h ago"),
-        (report(attempt("success", 80), paused=True, next_run=ago(72)), "stale", "paused. A run was due 3 d ago"),
-        (report(attempt("success", 1), broken=True), "stale", "does not import"),
-        (report(state=replace(STATE, position=Position(7, "a writer is open", ago(3)))), "held", "3 h: a writer"),
-        (report(attempt(None, 0), state=None), "waiting", "Nothing has been loaded"),
-        (report(attempt("failed", 9), superseded=True), "retired", "another source"),
+        (health(attempt("success", 900)), "fresh", ""),
+        (health(GOOD, next_run=ago(0.1), paused=True), "fresh", ""),
+        (health(GOOD, events={"failure": event(2)}), "fresh", ""),
+        (health(GOOD, attempt(None, 50)), "fresh", ""),
+        (health(GOOD, events={"retention_failure": event(3), "retention": event(2)}), "fresh", ""),
+        (
+            health(attempt("failed", 2), attempt(None, 0), events={"failure": event(2)}),
+            "failing",
+            "could not be loaded",
+        ),
+        (health(attempt("upstream_failed", 1), events={"failure": event(2)}), "failing", "a task before it failed"),
+        (health(attempt("success", 5), events={"failure": event(2)}), "failing", "could not be loaded"),
+        (health(attempt("success", 1, failure=DETAIL)), "failing", "marked as a success"),
+        (
+            health(GOOD, events={"retention_failure": event(2), "retention": event(3)}),
+            "failing",
+            "last retention failed",
+        ),
+        (health(GOOD, upkeep=[attempt("failed", 1)]), "failing", "The task load failed"),
+        (health(GOOD, lost=True), "missing", "has lost rows"),
+        (health(GOOD, state=None, known={"checkpoint": Checkpoint(7, "a")}), "missing", "no record of it"),
+        (health(attempt("success", 5), attempt(None, 4)), "stale", "was due 4 h ago"),
+        (health(attempt("success", 80), paused=True, next_run=ago(72)), "stale", "paused. A run was due 3 d ago"),
+        (health(GOOD, paused=True, follows_assets=True), "stale", "assets start no run"),
+        (health(GOOD, broken=True), "stale", "does not import"),
+        (health(attempt("skipped", 1)), "stale", "skipped the load"),
+        (health(GOOD, known={"log_lag": Lag(0, 0, "the slot is lost")}), "stale", "since the slot is lost"),
+        (health(state=replace(STATE, position=Position(7, "a writer is open", ago(3)))), "held", "3 h: a writer"),
+        (health(GOOD, state=None, known={"trouble": "down"}), "unreachable", "down"),
+        (health(attempt(None, 0), state=None), "waiting", "Nothing has been loaded"),
+        (health(), "waiting", "no run that has ended"),
+        (health(attempt("failed", 9), known={"superseded": True}), "retired", "another source"),
     ],
 )
 def test_a_streams_status(found, status, reason):

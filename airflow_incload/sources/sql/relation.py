@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from airflow_incload.core.batch import FILE
 from airflow_incload.core.cursor import Lookback
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import ConfigError, NoSuchTableError
 from airflow_incload.core.modes import LOADED_AT
 from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.partition import PARTITION
@@ -72,7 +72,7 @@ class Relation:
                 raise ConfigError(f"The query has more than one column named {min(repeated)}. Give each an alias.")
             return schema
         if (found := self.db.catalog.describe_source(self.name)) is None:
-            raise ConfigError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
+            raise NoSuchTableError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
         return found
 
     def _in_source_names(self, request: SqlRequest) -> SqlRequest:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, ParamSpec, TypeVar
 
 import pyarrow as pa
@@ -66,6 +67,12 @@ class LakeSession(SqlSession):
 
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
         return self._until_first(super().reset, stream, watermark, by)
+
+    def undo_reset(self, stream: Stream, by: str | None) -> StreamState:
+        return self._until_first(super().undo_reset, stream, by)
+
+    def delete_log(self, before: datetime, by: str) -> int:
+        return self._until_first(super().delete_log, before, by)
 
     def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
         return self._until_first(super().save_edits, edits)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from itertools import product
+from typing import Any, cast
 
 import sqlalchemy as sa
 
@@ -15,35 +16,34 @@ from airflow_incload.core import stored
 from airflow_incload.core.edits import KEEP_EDITS, SavedEdit
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.partition import Partition
+from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import NUMBERS, TEXT, Column, Kind, Schema
 from airflow_incload.core.values import cells_to_text
-from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Query, Table, bind
 from airflow_incload.features.edits import is_editable, row_key
 from airflow_incload.ledger.edits import saved_edit
 from airflow_incload.ledger.ledger import Ledger, as_stored
-from airflow_incload.ledger.tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, STREAMS, LedgerTable
+from airflow_incload.ledger.tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, LedgerTable
 from airflow_incload.targets.sql.session import SqlSession
-from airflow_incload.targets.sql.target import SqlTarget
 
 Record = dict[str, Any]
 """A row of the ledger, with its ``detail`` parsed."""
-REJECT_FIELDS = ("rejected_at", "kind", "origin", "column_name", "reason", "record", "partition_name", "load_id")
+REJECT_FIELDS = (
+    "rejected_at",
+    "kind",
+    "origin",
+    "column_name",
+    "reason",
+    "record",
+    "partition_name",
+    "load_id",
+    "reject_id",
+)
 UNSORTED = (Kind.JSON, Kind.OTHER, Kind.BINARY)
-_NAMES_PER_QUERY = 900
-
-
-@dataclass
-class Summary:
-    """The latest news of a stream."""
-
-    state: StreamState | None = None
-    load: Record | None = None
-    failure: Record | None = None
-    reconciliation: Record | None = None
-    rejects: int = 0
+_MOST_ACCENTS = 5
+_TRUTHS = {"true": sa.true(), "false": sa.false()}
 
 
 @dataclass(frozen=True)
@@ -73,67 +73,22 @@ class Grid:
 
 
 @contextmanager
-def browse(run: Run, target: SqlTarget, stream: str) -> Iterator[Browser]:
-    with target.connect(run, writable=False) as db:
-        yield Browser(target.session(db), stream)
+def browse(run: Run, target: Target, stream: str) -> Iterator[Browser]:
+    with target.open(run, writable=False) as session:
+        yield Browser(cast("SqlSession", session), stream)
 
 
-def summaries(run: Run, targets: Mapping[str, SqlTarget]) -> dict[str, Summary]:
-    """Of streams whose targets share a database, by name, in a few queries for each ledger."""
-    found: dict[str, Summary] = {}
-    asked = set()
-    with next(iter(targets.values())).connect(run, writable=False) as db:
-        for name, target in targets.items():
-            if name in found or (ledger := target.session(db).ledger).schema in asked:
-                continue
-            asked.add(ledger.schema)
-            names = [each for each in targets if each not in found]
-            for start in range(0, len(names), _NAMES_PER_QUERY):
-                found |= _summaries(ledger, {each: targets[each] for each in names[start : start + _NAMES_PER_QUERY]})
-    return found
-
-
-def _summaries(ledger: Ledger, targets: Mapping[str, SqlTarget]) -> dict[str, Summary]:
-    streams, loads, events, rejects = map(ledger.table, (STREAMS, LOADS, EVENTS, REJECTS))
-    names = list(targets)
-    found = {name: Summary() for name in names}
-    tables = {}
-    for row in _records(ledger, STREAMS, sa.select(streams).where(streams.c.stream.in_(names))):
-        tables[row["stream"]] = row["target_table"]
-        found[row["stream"]].state = stored.parse(StreamState, row["state"])
-
-    newest = sa.select(sa.func.max(loads.c.finished_at)).where(loads.c.stream == streams.c.stream).scalar_subquery()
-    last = sa.select(streams.c.stream, newest.label("finished_at")).where(streams.c.stream.in_(names))
-    for row in _records(ledger, LOADS, _matching(loads, last)):
-        found[row["stream"]].load = row
-
-    latest = sa.select(events.c.stream, events.c.kind, sa.func.max(events.c.finished_at).label("finished_at"))
-    latest = latest.where(events.c.stream.in_(names), events.c.kind.in_(["failure", "reconciliation"]))
-    for row in _records(ledger, EVENTS, _matching(events, latest.group_by(events.c.stream, events.c.kind))):
-        if tables.get(row["stream"], row["target_table"]) == row["target_table"]:  # not a namesake's, on another table
-            setattr(found[row["stream"]], row["kind"], row)
-
-    counts = sa.select(rejects.c.stream, sa.func.count()).where(rejects.c.stream.in_(names)).group_by(rejects.c.stream)
-    for name, count in ledger.db.sql.rows(counts) if ledger.has(REJECTS) else ():
-        found[name].rejects = count
-    return {name: summary for name, summary in found.items() if _is_of(ledger, targets[name], summary)}
-
-
-def _is_of(ledger: Ledger, target: SqlTarget, summary: Summary) -> bool:
-    """Another table's stream may have the same name."""
-    if summary.state:
-        return bool(summary.state.stream.target and summary.state.stream.target.place == target.identity().place)
-    return bool(summary.failure and summary.failure["target_table"] == target.session(ledger.db).ledger.target_table)
-
-
-def _matching(table: Table, wanted: Query) -> Query:
-    these = wanted.subquery("wanted")
-    return sa.select(table).join(these, sa.and_(*(table.c[name] == value for name, value in these.c.items())))
-
-
-def _records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
+def records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
     rows = [ledger.decode(which, row) for row in ledger.db.sql.rows(query)] if ledger.has(which) else []
     return [{**row, "detail": json.loads(row["detail"])} if "detail" in row else row for row in rows]
+
+
+def _spellings(text: str) -> set[str]:
+    """Some databases ignore the case of ASCII letters only. A long text is tried in the usual cases."""
+    cases = [{letter} if letter.isascii() else {letter, letter.lower(), letter.upper()} for letter in text]
+    if sum(len(each) > 1 for each in cases) <= _MOST_ACCENTS:
+        return set(map("".join, product(*cases)))
+    return {text, text.lower(), text.upper(), text.title(), text.capitalize()}
 
 
 class Browser:
@@ -152,7 +107,7 @@ class Browser:
     ) -> list[Record]:
         if before:
             query = query.where(table.c.finished_at < bind(as_stored(before)))
-        return _records(self.ledger, which, query.order_by(table.c.finished_at.desc()).limit(limit))
+        return records(self.ledger, which, query.order_by(table.c.finished_at.desc()).limit(limit))
 
     def dags(self) -> set[str]:
         """Those that have loaded the table, or tried to."""
@@ -189,7 +144,7 @@ class Browser:
     def partitions(self, limit: int, offset: int = 0, name: str | None = None) -> list[Partition]:
         table, query = self._ours(PARTITIONS, partition_name=name)
         query = query.order_by(table.c.created_at.desc(), table.c.partition_name).limit(limit).offset(offset)
-        return [stored.parse(Partition, row["state"]) for row in _records(self.ledger, PARTITIONS, query)]
+        return [stored.parse(Partition, row["state"]) for row in records(self.ledger, PARTITIONS, query)]
 
     def loads_into(self, partitions: Sequence[str], limit: int) -> list[Record]:
         """Up to ``limit`` for each partition, by any stream."""
@@ -198,7 +153,7 @@ class Browser:
         query = query.where(table.c.stream.in_(list(self.ledger.states())), table.c.partition_name.in_(partitions))
         ranked = query.add_columns(turn.label("turn")).subquery("ranked")
         latest = sa.select(*list(ranked.c)[:-1]).where(ranked.c.turn <= limit).order_by(ranked.c.turn)
-        return _records(self.ledger, LOADS, latest) if partitions else []
+        return records(self.ledger, LOADS, latest) if partitions else []
 
     def reject_counts(self) -> list[tuple[str, str | None, int]]:
         """By kind and column, the most first."""
@@ -222,7 +177,7 @@ class Browser:
         values = (table.c.original_value, table.c.edited_value)
         conflict = sa.and_(*(self.db.dialect.differs(table.c.source_value, value, TEXT) for value in values))
         query = query.order_by(statements.flag(conflict).desc(), table.c.edited_at.desc(), table.c.edit_id)
-        return [saved_edit(row) for row in _records(self.ledger, EDITS, query.limit(limit).offset(offset))]
+        return [saved_edit(row) for row in records(self.ledger, EDITS, query.limit(limit).offset(offset))]
 
     def grid(self, view: View, limit: int, offset: int = 0) -> Grid | None:
         """None unless the stream has loaded this table."""
@@ -266,8 +221,10 @@ class Browser:
             value, kind = table.c[column.name], column.type.kind
             if kind in NUMBERS:
                 found += self._equal(value, kind, view.search) if is_number else []
+            elif kind is Kind.BOOLEAN:
+                found += [value == truth for word, truth in _TRUTHS.items() if word == view.search.lower()]
             elif view.column or kind in (Kind.TEXT, Kind.UUID):
-                found.append(sa.cast(value, sa.Text).ilike(bind(f"%{literal}%"), escape="/"))
+                found += (sa.cast(value, sa.Text).ilike(bind(f"%{each}%"), escape="/") for each in _spellings(literal))
         return sa.or_(sa.false(), *found)
 
     def _equal(self, value: Expr, kind: Kind, number: str) -> list[Expr]:
@@ -278,6 +235,6 @@ class Browser:
     def _mark_edits(self, rows: Sequence[Row]) -> None:
         by_key = {json.dumps(row.key): row for row in rows if row.key}
         table, query = self._ours(EDITS)
-        for found in _records(self.ledger, EDITS, query.where(table.c.row_key.in_(list(by_key)))) if by_key else ():
+        for found in records(self.ledger, EDITS, query.where(table.c.row_key.in_(list(by_key)))) if by_key else ():
             if row := by_key.get(found["row_key"]):  # the ledger's collation may ignore case
                 row.edits[found["column_name"]] = saved_edit(found)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from airflow_incload.core.batch import Batch, Extraction, Header
 from airflow_incload.core.edits import Edit, SavedEdit
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import NoSuchTableError, RefusedError
 from airflow_incload.core.modes import DedupeOn, LoadOptions
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.ports import DedupeResult, Destination, Reader, Retention, StreamStatus, TargetSession
@@ -17,12 +17,11 @@ from airflow_incload.core.results import CompactResult, Counts, LoadResult, Reco
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Kind, Schema, TableName
 from airflow_incload.core.treatments import Treatments
-from airflow_incload.core.watermark import Dataset, Stream, StreamState
-from airflow_incload.features import maintenance, recheck
+from airflow_incload.core.watermark import Dataset, Position, Stream, StreamState
+from airflow_incload.features import maintenance, recheck, rejects
 from airflow_incload.features.dedupe import dedupe
 from airflow_incload.features.edits import Editor
 from airflow_incload.features.reconcile import reconcile
-from airflow_incload.features.replay import replays
 from airflow_incload.ledger.edits import saved_edits
 from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import listed_rejects
@@ -129,21 +128,47 @@ class SqlSession(TargetSession):
         state = self.status(stream).state
         return [
             self.load(batch, options, None)
-            for batch, options in (replays(self.ledger, self.name, state) if state else ())
+            for batch, options in (rejects.replays(self.ledger, self.name, state) if state else ())
         ]
 
+    def correct_reject(self, stream: Stream, reject_id: str, fields: Mapping[str, str | None]) -> LoadResult:
+        return rejects.correct(self.table, stream, reject_id, fields)
+
+    def dismiss_reject(self, stream: Stream, reject_id: str, by: str) -> None:
+        rejects.dismiss(self.table, stream, reject_id, by)
+
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
+        return self._move(stream, lambda was: replace(was.rewound_to(watermark), undo=was.undo or was), by)
+
+    def undo_reset(self, stream: Stream, by: str | None) -> StreamState:
+        def undone(position: Position) -> Position:
+            if position.undo is None:
+                raise RefusedError("A run has gone on from the rewind, so it can no longer be undone.")
+            return position.undo
+
+        return self._move(stream, undone, by, "reset_undone")
+
+    def _move(
+        self, stream: Stream, to: Callable[[Position], Position], by: str | None, event: str = "reset"
+    ) -> StreamState:
         self.table.lock()
         before = self.ledger.states()[stream.name]
-        position = before.position.rewound_to(watermark)
-        state = self.ledger.save(replace(before, load_id=new_id(), position=position), before)
-        self.ledger.event("reset", stream.name, {"from": before.position.watermark, "to": watermark, "by": by})
+        state = self.ledger.save(replace(before, load_id=new_id(), position=to(before.position)), before)
+        detail = {"from": before.position.watermark, "to": state.position.watermark, "by": by}
+        self.ledger.event(event, stream.name, detail)
         self.db.sql.commit()
         return state
 
+    def delete_log(self, before: datetime, by: str) -> int:
+        self.table.lock()
+        entries = self.ledger.prune_log(before)
+        self.ledger.event("log_deletion", None, {"by": by, "entries": entries, "before": before})
+        self.db.sql.commit()
+        return entries
+
     def _schema(self) -> Schema:
         if (schema := self.db.catalog.describe(self.name)) is None:
-            raise ConfigError(f"The target has no table {self.name}. Load it first, or check its name.")
+            raise NoSuchTableError(f"The target has no table {self.name}. Load it first, or check its name.")
         return schema
 
     def _has_no_table(self) -> bool:

@@ -1,4 +1,4 @@
-"""The demo's DAGs. Their connections, ``shop`` and ``warehouse``, are SQLite files."""
+"""The demo's DAGs. Their connections, ``shop``, ``crm`` and ``warehouse``, are SQLite files."""
 
 import os
 from datetime import timedelta
@@ -14,6 +14,7 @@ from airflow_incload.operators import (
     IncrementalLoadOperator,
     PartitionLoadOperator,
     ReconcileOperator,
+    ReplicateOperator,
     RetentionOperator,
 )
 
@@ -59,3 +60,7 @@ with DAG("carrier_deliveries", schedule="@daily"):
 with DAG("order_emails", schedule="@hourly", max_active_runs=1):
     extract = IncrementalExtractOperator(task_id="extract", source=shop("orders"))
     send(extract.output) >> CommitWatermarkOperator(task_id="commit", batch=extract.output)
+
+with DAG("crm_database", schedule="@hourly"):
+    defaults = {"cursor": "updated_at", "show_rows": True}
+    ReplicateOperator(task_id="replicate", source="crm", target="warehouse", tables="*", defaults=defaults)

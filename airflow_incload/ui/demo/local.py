@@ -65,7 +65,7 @@ class LocalAirflow:
 
     @contextmanager
     def running(self, components: Sequence[str] = COMPONENTS) -> Iterator[LocalAirflow]:
-        self.cli("db", "migrate")
+        self.migrate()
         try:
             for component in components:
                 self._start(component)
@@ -74,6 +74,10 @@ class LocalAirflow:
                 yield self
         finally:
             self._stop()
+
+    def migrate(self) -> None:
+        if not (self.home / "airflow.db").exists():
+            self.cli("db", "migrate")
 
     def cli(self, *arguments: str) -> str:
         command = [sys.executable, "-m", "airflow", *arguments]

@@ -27,7 +27,7 @@ from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.load import load_source
 
 DAG_FILE = Path(__file__).with_name("dags.py")
-DAG_IDS = ("shop_orders", "shop_catalog", "shop_refunds", "carrier_deliveries", "order_emails")
+DAG_IDS = ("shop_orders", "shop_catalog", "shop_refunds", "carrier_deliveries", "order_emails", "crm_database")
 _HOURS = 48
 _CITIES = ("Lisbon", "Oslo", "Kraków", "Ghent", "Turin", "Leeds", "Lyon")
 _NAMES = ("Ada Okafor", "Bo Lindqvist", "Chen Wei", "Dara Quinn", "Emil Novak", "Farah Haddad", "Gita Rao")
@@ -44,7 +44,7 @@ def connections(home: Path) -> dict[str, str]:
     """As environment variables."""
     return {
         f"AIRFLOW_CONN_{name.upper()}": json.dumps({"conn_type": "sqlite", "host": str(home / f"{name}.db")})
-        for name in ("shop", "warehouse")
+        for name in ("shop", "crm", "warehouse")
     }
 
 
@@ -83,6 +83,7 @@ class Shop:
         self._catalog()
         self._orders()
         self._deliveries()
+        self._crm()
 
     def _catalog(self) -> None:
         pick, old = self.random.choice, _stamp(30)
@@ -127,6 +128,12 @@ class Shop:
                 self.load(config, hours_ago, max_rejects=0.2)
             if hours_ago == 30:
                 reconcile.reconcile(self.run, config)
+
+    def _crm(self) -> None:
+        for table in ("accounts", "calls", "campaigns", "contacts", "deals", "leads", "quotes", "tickets"):
+            self.sql(f"create table {table} (id integer primary key, owner text, updated_at timestamp)", database="crm")
+            rows = ((n, self.random.choice(_NAMES), _stamp(n / 10)) for n in range(self.random.randint(20, 400)))
+            self.sql(f"insert into {table} values (?, ?, ?)", *rows, database="crm")
 
     def _deliveries(self) -> None:
         (folder := self.home / "carrier").mkdir()

@@ -1,23 +1,35 @@
-// The server renders every page. This adds dialogs, the cell editor, and times in Airflow's chosen zone.
+// The server renders every page. This adds dialogs, and times in Airflow's chosen zone.
 "use strict";
 
 const $ = (selector, within = document) => within.querySelector(selector);
-let opener = null; // the button or cell that the open dialog is about
+const $$ = (selector, within = document) => [...within.querySelectorAll(selector)];
+let opened = null; // the dialog that is open, and the button or cell that it is about
+let isOutdated = false; // the page is to be fetched again once that dialog closes
 
 function prepare() {
   const timeZone = JSON.parse(localStorage.getItem("timezone")) ?? undefined;
-  const format = new Intl.DateTimeFormat("sv-SE", { timeZone, dateStyle: "short", timeStyle: "medium" });
-  for (const time of document.querySelectorAll("time.local")) time.textContent = format.format(new Date(time.dateTime));
+  const clock = new Intl.DateTimeFormat("sv-SE", { timeZone, dateStyle: "short", timeStyle: "medium" });
+  const zone = new Intl.DateTimeFormat("en-GB", { timeZone, timeZoneName: "short" });
+  const local = (text) => `${clock.format(new Date(text))} ${zone.formatToParts(new Date(text)).at(-1).value}`;
+  for (const time of $$("time")) time[time.matches(".local") ? "textContent" : "title"] = local(time.dateTime);
+  for (const title of $$("title[data-time]")) title.textContent = local(title.dataset.time) + title.dataset.rest;
   $("#grid td")?.setAttribute("tabindex", "0");
   const pending = $("main")?.dataset.pending;
   if (pending) refresh(pending);
 }
 
-async function refresh(url = location.href) {
+async function fetched(url = location.href) {
   const response = await fetch(url, { headers: { Accept: "text/html" } });
-  const main = $("main", new DOMParser().parseFromString(await response.text(), "text/html"));
+  return $("main", new DOMParser().parseFromString(await response.text(), "text/html"));
+}
+
+async function refresh(url) {
+  const main = await fetched(url);
+  isOutdated = Boolean($("dialog[open]")); // what is being typed there must stay
+  if (isOutdated) return;
   if (!main) return location.reload(); // the login has expired
-  const [search, scrolled] = [$("input[type=search]:focus"), $(".scroll")?.scrollLeft];
+  const [search, scrolled, cell] = [$("input[type=search]:focus"), $(".scroll")?.scrollLeft, $("#grid td:focus")];
+  const twin = cell && twinOf(cell, main);
   $("main").replaceWith(main);
   $(".scroll")?.scrollTo({ left: scrolled });
   if (search) {
@@ -25,56 +37,60 @@ async function refresh(url = location.href) {
     search.focus();
   }
   prepare();
+  focusCell(twin);
 }
 
-function toast(message) {
+function toast(message, isRefusal = false) {
   const box = $("#toast");
-  box.textContent = message;
+  if (box.matches(".refused") && !isRefusal) return; // that stays until it is clicked
+  Object.assign(box, { textContent: message, className: isRefusal ? "refused" : "" });
   clearTimeout(toast.timer);
-  toast.timer = setTimeout(() => (box.textContent = ""), 6000);
+  if (!isRefusal) toast.timer = setTimeout(() => (box.textContent = ""), 6000);
 }
 
-// Dialogs
-
-function open(dialog, from) {
-  opener = from;
+function open(dialog, from, subject = from.dataset.subject, history = from.dataset.history) {
+  opened = { dialog, from, subject };
   $("form", dialog).reset();
+  $("form", dialog).ariaBusy = "false";
   $("[role=alert]", dialog).hidden = true;
+  for (const each of $$("[data-subject]", dialog)) each.textContent = subject;
+  for (const each of $$("[data-history]", dialog)) each.textContent = history;
   dialog.showModal();
+  if (from.dataset.fields) fillRecord(dialog, from);
 }
-
-const cellOf = (td) => ({
-  key: JSON.parse(td.parentElement.dataset.key),
-  column: headOf(td).dataset.column,
-  seen: td.dataset.seen ?? "",
-});
 
 const bodies = {
+  confirm: () => ({ confirmed: true }),
   rewind: ({ from, to }) => ({ confirmed: true, to: from.value === "value" ? to.value : null }),
   deleteLog: ({ keep }) => ({ confirmed: true, keep: keep.value }),
-  revert: () => JSON.parse(opener.dataset.cell),
-  cell: (fields, button) =>
-    button === fields.revert ? cellOf(opener) : { ...cellOf(opener), value: fields.null.checked ? null : fields.text.value },
+  given: () => JSON.parse(opened.from.dataset.body),
+  correction: () => ({ ...bodies.given(), fields: changedFields(opened.dialog, opened.from) }),
+  cell: (fields, button) => editOf(opened.from, fields, button),
 };
 
+// The dialog may be closed and opened for something else before the answer comes.
 async function submit(form, button) {
-  const body = JSON.stringify(bodies[form.dataset.kind](form.elements, button));
+  const [mine, body] = [form.closest("dialog") && opened, bodies[form.dataset.kind](form.elements, button)];
+  if (!body) return mine.dialog.close();
   const headers = { "Content-Type": "application/json", "X-CSRF-Token": $("meta[name=csrf-token]").content };
-  const alert = $("[role=alert]", form);
   form.ariaBusy = "true";
-  const answer = await fetch(button?.getAttribute("formaction") ?? form.action, { method: "POST", headers, body })
-    .then((response) => response.json())
+  const request = { method: "POST", headers, body: JSON.stringify(body) };
+  const answer = await fetch(button?.getAttribute("formaction") ?? form.action, request)
+    .then(async (response) => ({ status: response.status, ...(await response.json()) }))
     .catch(() => ({ error: "Airflow gave no answer. Reload to see whether the change was made." }));
+  if (answer.status === 409 && mine?.from.matches("td")) await catchUp(mine.from);
+  const isStillOpen = mine && mine === opened && mine.dialog.open;
+  if (isStillOpen || !mine) form.ariaBusy = "false";
   if (answer.message) {
-    const [row, column] = [opener.parentElement.rowIndex, opener.cellIndex];
+    if (isStillOpen) mine.dialog.close();
     await refresh();
-    focusCell($("#grid")?.rows[row]?.cells[column]);
     toast(answer.message);
+  } else if (isStillOpen) {
+    Object.assign($("[role=alert]", form), { textContent: answer.error, hidden: false });
+    isOutdated ||= answer.status !== 401;
   } else {
-    Object.assign(alert, { textContent: answer.error, hidden: false });
-    form.dataset.refused = "true";
+    toast(`${mine?.subject ?? "That"} was not saved. ${answer.error}`, true);
   }
-  form.ariaBusy = "false";
 }
 
 document.addEventListener("submit", (event) => {
@@ -83,74 +99,16 @@ document.addEventListener("submit", (event) => {
   if (event.target.ariaBusy !== "true") submit(event.target, event.submitter);
 });
 
-// After a refusal the page may be out of date, as when someone else has edited the cell.
-document.addEventListener("close", ({ target }) => $("form[data-refused]", target) && refresh(), true);
+document.addEventListener("close", () => isOutdated && refresh(), true);
 
-document.addEventListener("click", (event) => {
-  const { target } = event;
+document.addEventListener("click", ({ target }) => {
   if (target.dataset.opens) open(document.getElementById(target.dataset.opens), target);
   if (target.matches("[data-close]")) target.closest("dialog").close();
-  focusCell(target.closest("#grid td"));
-  // One of Airflow's own pages belongs in Airflow's window and not in this frame, so its router is asked.
-  const link = target.closest("a[data-airflow]");
-  if (link && parent !== window && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
-    event.preventDefault();
-    parent.history.pushState(null, "", link.href);
-    parent.dispatchEvent(new PopStateEvent("popstate"));
-  }
+  if (target.matches("#toast")) Object.assign(target, { textContent: "", className: "" });
 });
-
-// The table
-
-const headOf = (td) => $("#grid").rows[0].cells[td.cellIndex];
-
-function focusCell(td) {
-  if (!td?.matches("td")) return;
-  $("#grid td[tabindex]")?.removeAttribute("tabindex");
-  td.tabIndex = 0;
-  td.focus();
-}
-
-function edit(td) {
-  if (!td?.dataset.value) return;
-  const dialog = $("#editor");
-  const fields = $("form", dialog).elements;
-  const value = JSON.parse(td.dataset.value);
-  open(dialog, td);
-  fields.text.value = value ?? "";
-  fields.text.ariaLabel = headOf(td).dataset.column;
-  fields.null.checked = value === null;
-  fields.null.parentElement.hidden = headOf(td).dataset.nullable !== "true";
-  fields.revert.hidden = !td.dataset.seen;
-  $("[data-history]", dialog).textContent = td.title;
-  const box = td.getBoundingClientRect();
-  dialog.style.left = `${Math.max(0, Math.min(box.left - 8, innerWidth - dialog.offsetWidth - 16))}px`;
-  dialog.style.top = `${Math.max(0, Math.min(box.top - 8, innerHeight - dialog.offsetHeight - 96))}px`;
-  fields.text.select();
-}
-
-const steps = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
-
-document.addEventListener("dblclick", ({ target }) => edit(target.closest("#grid td")));
 
 document.addEventListener("input", ({ target }) => {
-  if (target.matches("#editor textarea")) target.form.elements.null.checked = false;
   if (target.matches("#rewind [name=to]")) target.form.elements.from.value = "value";
-});
-
-document.addEventListener("keydown", (event) => {
-  const { target, key } = event;
-  if (target.matches("#editor textarea, #editor [name=null]") && key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    target.form.requestSubmit($(".primary", target.form));
-  } else if (target.matches("#grid td") && (key === "Enter" || key === "F2")) {
-    event.preventDefault();
-    edit(target);
-  } else if (target.matches("#grid td") && key in steps && !event.altKey) {
-    event.preventDefault();
-    const [down, right] = steps[key];
-    focusCell($("#grid").rows[target.parentElement.rowIndex + down]?.cells[target.cellIndex + right]);
-  }
 });
 
 prepare();

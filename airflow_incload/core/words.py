@@ -30,6 +30,11 @@ def number(count: int) -> str:
     return f"{count:,}"
 
 
+def size(count: int) -> str:
+    units = (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+    return next((f"{count / each:,.1f} {unit}" for unit, each in units if count >= each), counted(count, "byte"))
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
 
@@ -41,3 +46,7 @@ def utc(moment: datetime) -> str:
 def exact(value: Any) -> str:
     """A watermark, in a form that can be typed back."""
     return str(value).replace("+00:00", "Z") if isinstance(value, datetime) else str(value)
+
+
+def rows_from(cursor: str | None, watermark: Any) -> str:
+    return "every row" if watermark is None else f"the rows whose {cursor or 'cursor'} is {exact(watermark)} or later"

@@ -1,32 +1,76 @@
-"""Turns a stream's rejected rows back into batches."""
+"""What people do with a stream's rejected rows: replay them, correct one, or dismiss one."""
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
 from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, RAW, Batch, Header, Reading, absent
 from airflow_incload.core.cursor import Cursor
-from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.errors import ConfigError, DataError, RefusedError
 from airflow_incload.core.modes import Append, AppendHigher, LoadOptions, Mode, Replace, recall_mode
 from airflow_incload.core.partition import IntoPartition
+from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.core.values import chunk_of, from_text
-from airflow_incload.core.watermark import Start, StreamState
+from airflow_incload.core.watermark import Start, Stream, StreamState
 from airflow_incload.ledger.ledger import Ledger
 from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import ListedReject, listed_rejects
+from airflow_incload.ledger.tables import REJECTS
+from airflow_incload.write.commit import commit
+from airflow_incload.write.context import TargetTable
+from airflow_incload.write.load import plan_load
+from airflow_incload.write.state import MOST_CORRECTED
 
 
-def replays(ledger: Ledger, table: TableName, state: StreamState) -> Iterator[tuple[Batch, LoadOptions]]:
+def correct(target: TargetTable, stream: Stream, reject_id: str, fields: Mapping[str, str | None]) -> LoadResult:
+    state, entry = _locked(target, stream, reject_id)
+    if unknown := next((name for name in fields if name not in state.columns), None):
+        raise ConfigError(f"{unknown} is not among the stream's columns; nothing was changed.")
+    if entry.fields and not entry.is_whole:
+        raise RefusedError("This row was too large to be kept whole, so it can only be fixed in its source.")
+    record = json.dumps({**entry.fields, **fields}, ensure_ascii=False)
+    target.ledger.update(REJECTS, {"record": record}, reject_id=reject_id)
+    corrected = replace(entry, row=replace(entry.row, record=record))
+    [(batch, options)] = replays(target.ledger, target.name, state, [corrected])
+    ctx, plan = plan_load(target, batch, options, None)
+    if again := [row for chunk in plan.staging.rejects.added for row in chunk.to_pylist()]:
+        raise DataError(f"{again[0]['column_name']}: {again[0]['reason']}; nothing was changed.")
+    return commit(ctx, plan)
+
+
+def dismiss(target: TargetTable, stream: Stream, reject_id: str, by: str) -> None:
+    """It is listed again only if it changes in the source."""
+    state, entry = _locked(target, stream, reject_id)
+    target.ledger.delete(REJECTS, reject_id=reject_id)
+    if partition := entry.partition and (partitions := Partitions(target.ledger)).find(entry.partition):
+        partitions.save(partition)  # which counts its rejected rows
+    target.ledger.save(replace(state, corrected=(*state.corrected, entry.original)[-MOST_CORRECTED:]), state)
+    target.ledger.event("dismissal", stream.name, {"by": by})
+    target.ledger.db.sql.commit()
+
+
+def _locked(target: TargetTable, stream: Stream, reject_id: str) -> tuple[StreamState, ListedReject]:
+    target.lock()
+    state, found = target.ledger.states().get(stream.name), listed_rejects(target.ledger, stream.name, reject_id)
+    if not (state and found):
+        raise RefusedError("This row is no longer rejected, or a load has read it anew; nothing was changed.")
+    return state, found[0]
+
+
+def replays(
+    ledger: Ledger, table: TableName, state: StreamState, only: Sequence[ListedReject] = ()
+) -> Iterator[tuple[Batch, LoadOptions]]:
     """One for each partition. Rows that still do not fit are rejected again."""
     has_files = FILE in (ledger.db.catalog.describe(table) or Schema(())).names
     by_partition: dict[str | None, list[ListedReject]] = defaultdict(list)
-    for reject in listed_rejects(ledger, state.stream.name):
+    for reject in only or listed_rejects(ledger, state.stream.name):
         by_partition[reject.partition].append(reject)
     for partition, rejects in by_partition.items():
         columns = tuple(

@@ -1,0 +1,193 @@
+"""Whether a stream's data is fresh and whole and, if not, why. The UI and the command both ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from airflow_incload.core.activity import Activity, Attempt
+from airflow_incload.core.changelog import Lag
+from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import DifferenceError, may_quote_rows
+from airflow_incload.core.watermark import Checkpoint, Position, StandaloneCheckpoint
+from airflow_incload.core.words import span
+from airflow_incload.targets.sql.browse import Record
+from airflow_incload.targets.sql.summaries import Summary
+
+GRACE = timedelta(minutes=30)
+"""How long after a run was due its stream counts as stale."""
+UPKEEP = ("reconciliation", "retention", "compaction")
+
+_CAUSES = {
+    "CancelledError": "The task was stopped.",
+    "ConfigError": "A setting is wrong.",
+    "DataError": "Some rows could not be loaded.",
+    "PrivilegeError": "The database role lacks a privilege.",
+    "RefusedError": "The task was refused as unsafe.",
+    "TransientError": "A connection was lost, or a lock was not granted.",
+}
+_STATES = {"up_for_retry": "failed and will be retried", "upstream_failed": "did not run, as a task before it failed"}
+
+
+class Status(StrEnum):
+    """The worst first."""
+
+    FAILING = "failing"
+    MISSING = "missing"
+    DIFFERS = "differs"
+    STALE = "stale"
+    HELD = "held"
+    UNREACHABLE = "unreachable"
+    CHECKING = "checking"
+    WAITING = "waiting"
+    FRESH = "fresh"
+    RETIRED = "retired"
+
+    @property
+    def rank(self) -> int:
+        return list(Status).index(self)
+
+
+class Finding(NamedTuple):
+    status: Status
+    reason: str
+    task: Record | Attempt | None = None
+    """The one whose log says more."""
+
+
+def failure_text(detail: Mapping[str, Any] | None, show_rows: bool) -> str:
+    if not detail:
+        return "The task failed. Its log says why."
+    if "error" in detail and (show_rows or not may_quote_rows(detail["class"])):
+        return str(detail["error"])
+    return f"{_CAUSES.get(detail['class'], 'The task failed.')} The task's log has the details."
+
+
+@dataclass(kw_only=True)
+class Health:
+    """All that is known of a stream."""
+
+    summary: Summary = field(default_factory=Summary)
+    activity: Activity | None = None
+    """None outside Airflow, where only the ledger can tell of runs."""
+    checkpoint: Checkpoint | None = None
+    """Its Variable, where there is no ledger to know the stream."""
+    trouble: str | None = None
+    """Why the target or the Variable could not be read."""
+    pending: bool = False
+    """The target is yet to answer."""
+    log_lag: Lag | None = None
+    """As its source has just told it."""
+    superseded: bool = False
+    show_rows: bool = False
+
+    @property
+    def position(self) -> Position | None:
+        if isinstance(checkpoint := self.checkpoint, StandaloneCheckpoint):
+            saved = checkpoint.saved
+            return replace(
+                saved, watermark=checkpoint.watermark, undo=None if saved.watermark == checkpoint.watermark else saved
+            )
+        return self.summary.state.position if self.summary.state else None
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The worst first. The only one of a fresh stream has no reason."""
+        if self.superseded or (self.summary.state and self.summary.state.retired):
+            return [Finding(Status.RETIRED, "Its tasks have since loaded another source, filter or target.")]
+        found = [*self._of_loads(), *self._of_upkeep(), *self._of_the_table(), *self._of_the_schedule()]
+        return sorted(found, key=lambda each: each.status.rank) or [self._otherwise()]
+
+    @property
+    def status(self) -> Status:
+        return self.findings[0].status
+
+    @property
+    def reason(self) -> str:
+        return self.findings[0].reason
+
+    def _otherwise(self) -> Finding:
+        """Fresh takes a run that is known to have loaded or found nothing, and a table that was seen."""
+        if self.position is None:
+            return Finding(Status.WAITING, "Nothing has been loaded yet.")
+        if self.activity and self.activity.last is None:
+            return Finding(Status.WAITING, "Airflow knows of no run that has ended.")
+        return Finding(Status.FRESH, "")
+
+    def _of_loads(self) -> Iterator[Finding]:
+        last, event = self.activity and self.activity.last, self.summary.events.get("failure")
+        if event and self.summary.load and event["finished_at"] < self.summary.load["finished_at"]:
+            event = None
+        if last and last.failed:
+            is_its = event and (event["run_id"], event["task_id"]) == (last.run_id, last.task_id)
+            yield self._failed(replace(last, failure=event["detail"]) if event and is_its else last)
+        elif event and not (last and last.ended > event["finished_at"]):
+            unknown = "" if self.activity else " A later run that found nothing new would not show here."
+            yield Finding(Status.FAILING, failure_text(event["detail"], self.show_rows) + unknown, event)
+
+    def _failed(self, task: Attempt, is_named: bool = False) -> Finding:
+        if task.state == "success":
+            what = "failed, and was then marked as a success"
+        else:
+            what = _STATES.get(str(task.state), "failed") + (f", so {task.blocked} did not run" if task.blocked else "")
+        named = [f"The task {task.task_id} {what}."] * (is_named or not task.failure or what != "failed")
+        cause = [failure_text(task.failure, self.show_rows)] * bool(task.failure)
+        return Finding(Status.FAILING, " ".join([*named, *cause]), task)
+
+    def _of_upkeep(self) -> Iterator[Finding]:
+        events, told = self.summary.events, set()
+        for job in UPKEEP:
+            failure, success = events.get(f"{job}_failure"), events.get(job)
+            if failure and not (success and success["finished_at"] > failure["finished_at"]):
+                told.add((failure["dag_id"], failure["task_id"]))
+                reason = f"The last {job} failed. {failure_text(failure['detail'], self.show_rows)}"
+                yield Finding(Status.FAILING, reason, failure)
+        for task in self.activity.upkeep if self.activity else ():
+            found_differences = task.failure and task.failure["class"] == DifferenceError.__name__
+            if task.failed and not found_differences and (task.dag_id, task.task_id) not in told:
+                yield self._failed(task, is_named=True)
+
+    def _of_the_table(self) -> Iterator[Finding]:
+        summary, position = self.summary, self.position
+        if self.trouble:
+            yield Finding(Status.UNREACHABLE, self.trouble)
+        elif self.pending:
+            yield Finding(Status.CHECKING, "Waiting for the target to answer.")
+        elif self.checkpoint and position is None:
+            lost = "This stream was loaded, but the target has no record of it. It may have been replaced or restored"
+            yield Finding(Status.MISSING, f"{lost}. The next run reads everything again.")
+        if summary.has_lost_rows:
+            what = "has lost rows that were loaded" if summary.has_table else "is gone"
+            yield Finding(Status.MISSING, f"The table {what}. The next run reads its rows again.")
+        if (found := summary.events.get("reconciliation")) and not (result := found["detail"])["agrees"]:
+            counts = ", ".join(f"{result[name]:,} {name}" for name in ("missing", "extra", "different") if result[name])
+            reason = f"The last reconciliation found rows that disagree with the source: {counts}."
+            yield Finding(Status.DIFFERS, reason, found)
+        if self.log_lag and self.log_lag.gap:
+            yield Finding(Status.STALE, f"The next run compares in full, since {self.log_lag.gap}.")
+        if position and position.held:
+            since = f" for {span(now() - position.held_since)}" if position.held_since else ""
+            reason = f"The watermark has been held{since}: {position.held}. New rows are loaded all the same."
+            yield Finding(Status.HELD, reason)
+
+    def _of_the_schedule(self) -> Iterator[Finding]:
+        if (activity := self.activity) is None:
+            return
+        last, late = activity.last, activity.due and now() - activity.due
+        if activity.broken:
+            yield Finding(Status.STALE, "The DAG's file does not import, so no run can start.")
+        elif late and late >= GRACE:
+            why = (
+                "The DAG is paused. A run was due {} ago."
+                if activity.paused
+                else "A run was due {} ago, and has not loaded this stream yet."
+            )
+            yield Finding(Status.STALE, why.format(span(late)))
+        elif activity.paused and activity.follows_assets:
+            yield Finding(Status.STALE, "The DAG is paused, so its assets start no run.")
+        elif last and not last.failed and last.state != "success":
+            yield Finding(Status.STALE, "The last run skipped the load, so the source may have more.", last)

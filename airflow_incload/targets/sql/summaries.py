@@ -1,0 +1,155 @@
+"""The latest news of many streams, in a few queries for each ledger. Nothing here writes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import sqlalchemy as sa
+
+from airflow_incload.core import stored
+from airflow_incload.core.errors import PermanentError
+from airflow_incload.core.ports import Target, TargetSession
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines.database import Database
+from airflow_incload.engines.statements import Expr, Query, Table
+from airflow_incload.ledger.ledger import Ledger
+from airflow_incload.ledger.tables import EVENTS, LOADS, REJECTS, STREAMS
+from airflow_incload.targets.sql.browse import Record, records
+from airflow_incload.targets.sql.session import SqlSession
+from airflow_incload.targets.sql.target import SqlTarget
+from airflow_incload.write.sentinels import SentinelCheck, at_a_glance
+
+_NAMES_PER_QUERY = 900
+_TABLES_PER_QUERY = 50
+
+
+@dataclass
+class Summary:
+    state: StreamState | None = None
+    load: Record | None = None
+    events: dict[str, Record] = field(default_factory=dict)
+    """The latest of each kind, of the stream or of its table."""
+    rejects: int = 0
+    has_table: bool = True
+    has_lost_rows: bool = False
+
+
+def summaries(run: Run, targets: Mapping[str, Target]) -> dict[str, Summary]:
+    """By name, of streams whose targets share a database, or are one lake table."""
+    if not isinstance(first := next(iter(targets.values())), SqlTarget):
+        with first.open(run, writable=False) as session:
+            return summaries_in(session, targets)
+    found: dict[str, Summary] = {}
+    asked = set()
+    with first.connect(run, writable=False) as db:
+
+        def session_of(target: Target) -> SqlSession:
+            return cast("SqlTarget", target).session(db)
+
+        for name, target in targets.items():
+            if name in found or (ledger := session_of(target).ledger).schema in asked:
+                continue
+            asked.add(ledger.schema)
+            names = [each for each in targets if each not in found]
+            for start in range(0, len(names), _NAMES_PER_QUERY):
+                some = {each: targets[each] for each in names[start : start + _NAMES_PER_QUERY]}
+                found |= _Reading(ledger, some, session_of).summaries()
+    return found
+
+
+def summaries_in(session: TargetSession, targets: Mapping[str, Target]) -> dict[str, Summary]:
+    """Of streams into that one table."""
+    opened = cast("SqlSession", session)
+    return _Reading(opened.ledger, targets, lambda _: opened).summaries()
+
+
+class _Reading:
+    """Of one ledger. Only ``session_of`` costs a query for each table."""
+
+    def __init__(
+        self, ledger: Ledger, targets: Mapping[str, Target], session_of: Callable[[Target], SqlSession]
+    ) -> None:
+        self.ledger, self.targets, self.session_of = ledger, targets, session_of
+        self.found = {name: Summary() for name in targets}
+        self.tables: dict[str, str] = {}
+        """By stream, as the ledger names them."""
+
+    def summaries(self) -> dict[str, Summary]:
+        ledger, found, names = self.ledger, self.found, list(self.targets)
+        streams, loads, rejects = map(ledger.table, (STREAMS, LOADS, REJECTS))
+        for row in records(ledger, STREAMS, sa.select(streams).where(streams.c.stream.in_(names))):
+            self.tables[row["stream"]] = row["target_table"]
+            found[row["stream"]].state = stored.parse(StreamState, row["state"])
+
+        newest = sa.select(sa.func.max(loads.c.finished_at)).where(loads.c.stream == streams.c.stream).scalar_subquery()
+        last = sa.select(streams.c.stream, newest.label("finished_at")).where(streams.c.stream.in_(names))
+        for row in records(ledger, LOADS, _matching(loads, last)) if self.tables else ():
+            found[row["stream"]].load = row
+
+        counts = sa.select(rejects.c.stream, sa.func.count()).where(rejects.c.stream.in_(names))
+        for name, count in ledger.db.sql.rows(counts.group_by(rejects.c.stream)) if ledger.has(REJECTS) else ():
+            found[name].rejects = count
+        self._add_events()
+        self.found = {name: summary for name, summary in found.items() if self._is_of(self.targets[name], summary)}
+        self._look_at_tables()
+        return self.found
+
+    def _add_events(self) -> None:
+        events = self.ledger.table(EVENTS)
+
+        def latest(by: Expr, *conditions: Expr) -> list[Record]:
+            query = sa.select(by, events.c.kind, sa.func.max(events.c.finished_at).label("finished_at"))
+            return records(self.ledger, EVENTS, _matching(events, query.where(*conditions).group_by(by, events.c.kind)))
+
+        for row in latest(events.c.stream, events.c.stream.in_(list(self.targets))):
+            if self.tables.get(row["stream"], row["target_table"]) == row["target_table"]:  # and not a namesake's
+                self.found[row["stream"]].events[row["kind"]] = row
+        by_table: dict[str, dict[str, Record]] = {table: {} for table in self.tables.values()}
+        for row in latest(events.c.target_table, events.c.stream.is_(None), events.c.target_table.in_(list(by_table))):
+            by_table.get(row["target_table"], {})[row["kind"]] = row
+        for name, table in self.tables.items():
+            self.found[name].events |= by_table[table]
+
+    def _is_of(self, target: Target, summary: Summary) -> bool:
+        """Another table's stream may have the same name."""
+        if summary.state:
+            return bool(summary.state.stream.target and summary.state.stream.target.place == target.identity().place)
+        failure = summary.events.get("failure")
+        return bool(failure and failure["target_table"] == self.session_of(target).ledger.target_table)
+
+    def _look_at_tables(self) -> None:
+        states = {name: state for name, each in self.found.items() if (state := each.state) and state.stores_rows}
+        streams, glances = Counter(self.tables.values()), []
+        for name, state in states.items():
+            table = self.tables[name]
+            is_plain = streams[table] == 1 and "." not in table
+            glances.append((name, at_a_glance(TableName(table, self.ledger.schema), state) if is_plain else None))
+        possible = [(name, glance) for name, glance in glances if glance is not None]
+        for start in range(0, len(possible), _TABLES_PER_QUERY):
+            for name in _intact(self.ledger.db, possible[start : start + _TABLES_PER_QUERY]):
+                del states[name]
+        for name, state in states.items():
+            session, summary = self.session_of(self.targets[name]), self.found[name]
+            schema = session.db.catalog.describe(session.name)
+            summary.has_lost_rows = SentinelCheck(session.db, session.name, schema).check(state)[1] is not None
+            summary.has_table = schema is not None
+
+
+def _intact(db: Database, glances: Sequence[tuple[str, Expr]]) -> list[str]:
+    try:
+        [row] = db.sql.rows(sa.select(*(glance.label(f"t{n}") for n, (_, glance) in enumerate(glances))))
+    except PermanentError:  # a table or a column is gone
+        db.sql.rollback()
+        half = len(glances) // 2
+        return [*_intact(db, glances[:half]), *_intact(db, glances[half:])] if half else []
+    return [name for (name, _), is_intact in zip(glances, row, strict=True) if is_intact]
+
+
+def _matching(table: Table, wanted: Query) -> Query:
+    these = wanted.subquery("wanted")
+    return sa.select(table).join(these, sa.and_(*(table.c[name] == value for name, value in these.c.items())))

@@ -1,0 +1,146 @@
+"""What the latest version of each DAG declares, from Airflow's serialized copy."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property, lru_cache
+from typing import Any
+
+import pendulum
+import sqlalchemy as sa
+from airflow.models import DagModel
+from airflow.models.serialized_dag import SerializedDagModel as Serialized
+from airflow.serialization.decoders import decode_timetable
+from airflow.timetables.base import DataInterval, TimeRestriction
+from sqlalchemy.orm import Session
+
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.registry import Category, rebuild
+from airflow_incload.core.run import log
+from airflow_incload.core.watermark import Identity
+
+STARTERS = ("IncrementalLoadOperator", "IncrementalExtractOperator", "ReplicateOperator", "PipelineOperator")
+"""The operators with which a stream's run begins."""
+SENSOR = "NewRowsSensor"
+_UPKEEP = ("ReconcileOperator", "RetentionOperator", "CompactOperator", "ReplayRejectsOperator")
+
+
+@dataclass(frozen=True)
+class Task:
+    """Its source and target are declarations as JSON text, before templates are rendered."""
+
+    kind: str
+    source: str | None
+    target: str | None
+    stream: str | None
+    commits: str
+    """For a task that commits a watermark, the template that pulls its batch."""
+    downstream: Collection[str]
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Task:
+        kind, stream = fields["task_type"], fields.get("stream")
+        source, target = (
+            None if fields.get(name) is None else json.dumps(fields[name]) for name in ("source", "target")
+        )
+        commits = str(fields.get("batch")) if kind == "CommitWatermarkOperator" else ""
+        return cls(kind, source, target, stream, commits, fields.get("downstream_task_ids") or ())
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.target is not None and not is_template(self.target)
+
+
+@dataclass(eq=False)
+class Dag:
+    hash: str
+    tasks: dict[str, Task]
+    _timetable: dict[str, Any]
+    _start: float | None
+    _end: float | None
+
+    @cached_property
+    def upkeep(self) -> dict[Identity | None, set[str]]:
+        """By target, the tasks that work on a table without loading it."""
+        found = defaultdict[Identity | None, set[str]](set)
+        for name, task in self.tasks.items():
+            if task.kind in _UPKEEP and task.is_fixed and (identity := identity_of("target", task.target)):
+                found[identity].add(name)
+        return found
+
+    @cached_property
+    def _upstream(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name, task in self.tasks.items():
+            for later in task.downstream:
+                found[later].append(name)
+        return found
+
+    def before(self, task_id: str) -> list[str]:
+        """The tasks that it waits for, the nearest first."""
+        found = [task_id]
+        for each in found:
+            found += [name for name in self._upstream.get(each, ()) if name not in found]
+        return found[1:]
+
+
+@lru_cache(maxsize=4096)
+def run_after(dag: Dag, last: datetime) -> datetime | None:
+    """When the schedule wants the next run. Airflow's own date moves on while a DAG is paused, as if it ran."""
+    start, end = (each and pendulum.from_timestamp(each) for each in (dag._start, dag._end))
+    try:
+        found = decode_timetable(dag._timetable).next_dagrun_info(
+            last_automated_data_interval=DataInterval.exact(pendulum.instance(last)),
+            restriction=TimeRestriction(start or pendulum.instance(last), end or None, catchup=True),
+        )
+    except Exception as error:  # an author's own timetable
+        log.debug("Could not ask the timetable: %s", error)
+        return None
+    return found.run_after if found and found.run_after > last else None
+
+
+_dags: dict[str, Dag] = {}
+
+
+def dags(session: Session, dag_ids: Collection[str]) -> dict[str, Dag]:
+    """Those of them that still have a file."""
+    latest = sa.select(Serialized.dag_id, sa.func.max(Serialized.created_at).label("at"))
+    newest = latest.where(Serialized.dag_id.in_(dag_ids)).group_by(Serialized.dag_id).subquery()
+    versions = session.execute(
+        sa.select(Serialized.id, Serialized.dag_id, Serialized.dag_hash)
+        .join(newest, sa.and_(Serialized.dag_id == newest.c.dag_id, Serialized.created_at == newest.c.at))
+        .join(DagModel, DagModel.dag_id == Serialized.dag_id)
+        .where(sa.or_(~DagModel.is_stale, DagModel.has_import_errors == sa.true()))
+    ).all()
+    changed = [id_ for id_, dag_id, hash_ in versions if dag_id not in _dags or _dags[dag_id].hash != hash_]
+    for version in session.scalars(sa.select(Serialized).where(Serialized.id.in_(changed))) if changed else ():
+        fields = (version.data or {})["dag"]
+        tasks = {task["__var"]["task_id"]: Task.of(task["__var"]) for task in fields["tasks"]}
+        schedule = fields.get("timetable"), fields.get("start_date"), fields.get("end_date")
+        _dags[version.dag_id] = Dag(version.dag_hash, tasks, *schedule)
+    return {dag_id: _dags[dag_id] for _, dag_id, _ in versions}
+
+
+def is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+@lru_cache(maxsize=8192)
+def rebuilt(category: Category, text: str | None) -> Any:
+    """The source or target, or None if the text does not declare one."""
+    try:
+        return rebuild(category, json.loads(text)) if text else None
+    except IncloadError:
+        return None
+
+
+@lru_cache(maxsize=8192)
+def identity_of(category: Category, text: str | None) -> Identity | None:
+    try:
+        return connector.identity() if (connector := rebuilt(category, text)) else None
+    except IncloadError:
+        return None

@@ -1,0 +1,53 @@
+// Inside Airflow these pages are in a frame. Airflow's own address says which one it shows, and only that has a history.
+"use strict";
+if (parent !== window && frameElement) {
+  const home = document.body.dataset.home;
+  const outer = parent.location;
+  const here = () => location.pathname + location.search;
+  const entry = () => outer.pathname.match(/^.*?\/plugin\/incload(?=\/|$)/)?.[0];
+  // Under the navigation's entry, Airflow 3.3 keeps the frame's path in its own. Elsewhere it is in the query.
+  const isInPath = () => entry() && outer.pathname.length > entry().length + 1;
+  const isOurs = (url) => url.origin === location.origin && url.pathname.startsWith(home);
+
+  function route(address) {
+    parent.history.pushState(null, "", address);
+    parent.dispatchEvent(new PopStateEvent("popstate"));
+  }
+
+  // Airflow 3.3 copies the frame's path when it has loaded, which would undo an earlier step.
+  const isLoaded = new Promise((resolve) => addEventListener("load", () => setTimeout(resolve, 50)));
+
+  async function go(url) {
+    await isLoaded;
+    const path = url.pathname + url.search;
+    if (path === here()) return location.reload();
+    route(isInPath() ? entry() + path : `${outer.pathname}?${new URLSearchParams({ at: path })}`);
+    follow();
+  }
+
+  // The frame's name remembers the last address that it followed, since that may have led on to another.
+  function follow() {
+    if (isInPath()) return (window.name = "");
+    const start = entry() ? home : frameElement.src;
+    const wanted = new URL(new URLSearchParams(outer.search).get("at") ?? start, location.origin);
+    if (window.name === wanted.href || !isOurs(wanted)) return;
+    window.name = wanted.href;
+    if (wanted.href !== location.href) location.replace(wanted);
+  }
+
+  document.addEventListener("click", (event) => {
+    const link = event.target.closest("a[href]:not([download])");
+    if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    link.matches("[data-airflow]") ? route(link.href) : go(new URL(link.href));
+  });
+
+  document.addEventListener("submit", (event) => {
+    if (event.target.method !== "get") return;
+    event.preventDefault();
+    go(new URL(`?${new URLSearchParams(new FormData(event.target))}`, event.target.action));
+  });
+
+  follow();
+  setInterval(follow, 150); // Airflow's router tells a frame nothing
+}
