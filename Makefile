@@ -9,7 +9,7 @@ LIBRARIES := tests/operators/test_examples.py::test_one_task tests/ui/test_fab.p
 	tests/engines/test_mysql_tls.py tests/engines/test_wide_rows.py tests/test_transform.py \
 	tests/lake/test_tables.py tests/lake/iceberg/test_tables.py
 
-.PHONY: demo quick oldest test compat lint ui bench soak celery-proof
+.PHONY: demo quick oldest test compat lint docs ui bench soak celery-proof
 
 demo: .venv/installed
 	@$(BIN)/incload demo
@@ -33,6 +33,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
 
 ui: .venv/installed
 	@$(BIN)/python -m airflow_incload.ui.demo

@@ -11,7 +11,7 @@ from airflow_incload.jobs import repair
 
 
 def save_edits(target: Target, edits: repair.Edits, by: str | None = None) -> list[SavedEdit]:
-    """Save cell edits and apply them, all or none."""
+    """Save cell edits and apply them, all or none. Their values are checked as a load's are."""
     return repair.save_edits(Run(AirflowServices()), target, edits, by)
 
 
@@ -21,12 +21,12 @@ def revert_edits(target: Target, edits: repair.Edits) -> list[SavedEdit]:
 
 
 def list_edits(target: Target) -> list[SavedEdit]:
-    """The latest first. One whose ``conflict`` is true has both values."""
+    """List a table's edits, the latest first. Each has ``value``, ``source_value``, ``by``, ``at`` and ``conflict``."""
     with target.open(Run(AirflowServices())) as session:
         return session.edits()
 
 
 def list_partitions(target: Target) -> list[Partition]:
-    """The latest first, each with its counts, profile and sample."""
+    """List a table's partitions, the latest first, each with its counts, profile and sample."""
     with target.open(Run(AirflowServices())) as session:
         return session.partitions()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
 LOADS = AssetAlias("incload")
-"""Every load's outlet. An asset that is an outlet itself would get an event from a run that changed nothing."""
+"""Every load's outlet. It is an alias, since a plain asset would also get an event when nothing changed."""
 
 
 def asset_of(target: Target) -> Asset:
@@ -42,7 +42,7 @@ def lag(watermark: Any) -> timedelta | None:
 
 
 def send_metrics(result: LoadResult) -> None:
-    """The stream is in each name, since plain StatsD drops tags."""
+    """Send a load's counts and lag. The stream is part of each name, since plain StatsD drops tags."""
     client: Any = stats if hasattr(stats, "incr") else stats.Stats
     stream = result.state.stream.name.replace(".", "_")
     for name, count in asdict(result.counts).items():
@@ -56,7 +56,7 @@ def send_metrics(result: LoadResult) -> None:
 
 
 def lineage(loads: Sequence[tuple[Dataset | None, LoadResult]]) -> Any:
-    """Each load comes with its target. Only OpenLineage's provider calls this, so it is installed."""
+    """The lineage of (target, result) pairs. Only OpenLineage's provider calls this, so its imports exist."""
     from airflow.providers.openlineage.extractors import OperatorLineage
     from openlineage.client import event_v2 as event
     from openlineage.client.facet_v2 import input_statistics_input_dataset as read

@@ -13,52 +13,62 @@ from typing import Any
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.version import __version__
 
+_JSON_HELP = "print the results as JSON"
+_REPEATED: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME"}
+
 
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="incload", description="Load tables incrementally, as a pipeline file says.")
     root.add_argument("--version", action="version", version=__version__)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    # --json works before the command too, and the command's own must not undo that.
-    root.add_argument("--json", action="store_true", help="print the results as JSON")
+    # --json works before the command too, so each command's own --json has no default that would undo it.
+    root.add_argument("--json", action="store_true", help=_JSON_HELP)
+
+    def command(name: str, help_: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=help_, description=help_)
+
+    def reporting(name: str, help_: str) -> argparse.ArgumentParser:
+        added = command(name, help_)
+        added.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=_JSON_HELP)
+        return added
 
     def on_a_file(name: str, help_: str, tables: bool = True) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=help_, description=help_)
-        command.add_argument("file", type=Path, metavar="FILE", help="the pipeline file")
-        command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the results as JSON")
+        added = reporting(name, help_)
+        added.add_argument("file", type=Path, metavar="FILE", help="the pipeline file")
         if tables:
-            command.add_argument(
-                "--table", dest="tables", action="append", default=[], help="only this table; may be repeated"
-            )
-        return command
+            added.add_argument("--table", dest="tables", help="only this table; may be repeated", **_REPEATED)
+        return added
 
     _add_init(on_a_file("init", "look at a source, and write a pipeline file for it", tables=False))
-    validate = commands.add_parser("validate", help="check pipeline files, and open no connection")
+    validate = reporting("validate", "check pipeline files, and open no connection")
     validate.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a pipeline file, or a folder of them")
-    validate.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the results as JSON")
-    run = on_a_file("run", "load what is new, then expire and compact")
+    run = on_a_file("run", "load what is new, then expire and compact; one table's failure does not stop the others")
     run.add_argument("--dry-run", action="store_true", help="show the range and the schema changes, and write nothing")
     run.add_argument("--backfill", nargs=2, metavar=("START", "END"), help="load this range, and leave the watermark")
-    on_a_file("status", "show each table's watermark, or how far behind the log it is")
-    check = on_a_file("check", "compare each target with its source")
+    on_a_file("status", "show each table's status, and its watermark or its lag in the change log")
+    check = on_a_file("check", "reconcile: compare each target with its source")
     check.add_argument("--repair", action="store_true", help="fix the differences")
     reset = on_a_file("reset", "set where a table's next run starts", tables=False)
-    reset.add_argument("tables", nargs=1, metavar="TABLE")
-    reset.add_argument("--to", metavar="VALUE", help="where the next run starts; by default, the beginning")
+    reset.add_argument("tables", nargs=1, metavar="TABLE", help="the table's name in the pipeline")
+    reset.add_argument(
+        "--to", metavar="VALUE", help="a cursor value; by default the beginning. One above the watermark skips rows"
+    )
     on_a_file("replay", "load the rejected rows again")
     on_a_file("drop", "remove the pipeline's replication slot and publication from its source", tables=False)
-    commands.add_parser("schema", help="print the pipeline file's JSON Schema")
-    commands.add_parser("demo", help="run an example DAG three times in a throwaway Airflow")
+    command("schema", "print the pipeline file's JSON Schema")
+    command("demo", "run an example DAG three times in a throwaway Airflow")
     return root
 
 
 def _add_init(init: argparse.ArgumentParser) -> None:
     where = "an Airflow connection id, a URL, or '${NAME}' for a URL in the environment"
     init.add_argument("--source", required=True, help=where)
-    init.add_argument("--target", required=True, help="likewise; it is not opened")
+    init.add_argument("--target", required=True, help="given as the source is; it is not opened")
     init.add_argument("--target-schema", metavar="NAME", help="the schema for the copies")
-    many: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME"}
-    init.add_argument("--schema", dest="schemas", help="a schema of the source; may be repeated", **many)
-    init.add_argument("--view", dest="views", help="a view to copy too; may be repeated", **many)
+    init.add_argument(
+        "--schema", dest="schemas", help="a schema to copy in place of the default one; may be repeated", **_REPEATED
+    )
+    init.add_argument("--view", dest="views", help="a view to copy too; may be repeated", **_REPEATED)
     init.add_argument("--force", action="store_true", help="overwrite the file")
 
 

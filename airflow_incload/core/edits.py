@@ -12,9 +12,9 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.schema import ColumnType, Kind
 
 KEEP_EDITS = ("upsert", "append_new", "append_higher", "replace")
-"""The other modes tell a row by its content, which an edit changes."""
+"""The modes that keep edits. The others identify a row by its content, which an edit changes."""
 MOST_EDITS = 1_000_000
-"""In one table. Every load reads them all."""
+"""The limit for one table, since every load reads all its edits."""
 _WHAT_TO_TYPE = {
     Kind.BOOLEAN: "true or false",
     Kind.INTEGER: "a whole number in digits alone, such as 1250",
@@ -40,16 +40,26 @@ def what_to_type(type_: ColumnType) -> str:
 
 @dataclass(frozen=True)
 class Edit:
+    """A correction of one cell.
+
+    :param key: The row's key: a value, the values in the key's order, or a mapping from column to value.
+    :param column: The cell's column.
+    :param value: Its new value.
+    :param by: Who made the edit.
+    :param at: When it was made. By default, now.
+    :param seen: The ``revision`` of the edit that this one replaces, or ``""`` for none. The edit is refused if someone
+        has edited the cell since.
+    :param source_value: The source's value as the editor saw it, in text. The edit is refused if a load has changed it
+        since.
+    """
+
     key: Any
-    """The row's key: a value, the values in the key's order, or a mapping from column to value."""
     column: str
     value: Any = None
     by: str | None = None
     at: datetime | None = None
     seen: str | None = None
-    """The ``revision`` of the edit that this one replaces, or "" for none. If that is outdated, it is refused."""
     source_value: str | EllipsisType | None = ...
-    """The source's value as its author saw it, in text. If a load has changed that since, it is refused."""
 
     @classmethod
     def of(cls, given: Edit | Mapping[str, Any], by: str | None = None) -> Edit:
@@ -76,7 +86,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class SavedEdit:
-    """Its values are in their text form."""
+    """An edit as the ledger has it, with its values as text."""
 
     key: dict[str, str]
     column: str

@@ -25,7 +25,7 @@ class Mode:
     name: ClassVar[str]
     needs_keys: ClassVar[bool] = True
     appends: ClassVar[bool] = False
-    """It adds every row that is new, so it must know which are not."""
+    """Whether the mode has no key to match by, so that the ledger must record which rows were delivered."""
 
     @property
     def reads_everything(self) -> bool:
@@ -36,18 +36,21 @@ class Mode:
         return True
 
     def rendered(self, render: Callable[[Any], Any]) -> Mode:
-        """With its templates filled in."""
+        """A copy with its templates filled in."""
         return self
 
     @property
     def label(self) -> str:
-        """For the log."""
+        """The mode as the load log names it."""
         return self.name
 
 
 @dataclass(frozen=True, kw_only=True)
 class Upsert(Mode):
-    """Insert new keys, update changed rows and leave the rest alone."""
+    """Insert new keys, update changed rows and leave the rest alone.
+
+    :param ignore_case: Match text keys in any letter case.
+    """
 
     name = "upsert"
 
@@ -65,7 +68,11 @@ class Append(Mode):
 
 @dataclass(frozen=True, kw_only=True)
 class AppendNew(Mode):
-    """Add the rows whose keys the table lacks, and leave its own rows alone."""
+    """Add the rows whose keys the table lacks, and change no stored row.
+
+    :param ignore_case: Match text keys in any letter case.
+    :param keep_duplicates: Add every row of a new key that the batch has more than once, and not just the latest.
+    """
 
     name = "append_new"
 
@@ -75,7 +82,10 @@ class AppendNew(Mode):
 
 @dataclass(frozen=True)
 class AppendHigher(Mode):
-    """Add the rows in which every one of ``fields`` is above that field's stored maximum."""
+    """Add the rows that are above the table's maximum in every one of some columns.
+
+    :param fields: Those columns. Each is compared on its own.
+    """
 
     name = "append_higher"
     needs_keys = False
@@ -90,7 +100,11 @@ class AppendHigher(Mode):
 
 @dataclass(frozen=True, kw_only=True)
 class Replace(Mode):
-    """Make the table the source's full contents."""
+    """Make the table equal to the source's full contents.
+
+    :param allow_empty: Let an empty source empty the table.
+    :param discard_edits: Go on although the table has edits, and drop them.
+    """
 
     name = "replace"
     needs_keys = False
@@ -105,7 +119,11 @@ class Replace(Mode):
 
 @dataclass(frozen=True, kw_only=True)
 class History(Mode):
-    """Keep every version of a row, with the time from and until which it was current."""
+    """Keep every version of a row, with the times between which it was current.
+
+    :param valid_from: The column for the time at which a load first saw the version.
+    :param valid_to: The column for the time at which a load saw it end. It is NULL in the current version.
+    """
 
     name = "history"
 
@@ -117,7 +135,7 @@ _RECALLED = {mode.name: mode for mode in (Upsert, Append, AppendNew, History)}
 
 
 def mode_fields(mode: Mode) -> dict[str, Any]:
-    """What ``recall_mode`` needs, for the ledger."""
+    """The mode's options as the ledger stores them, for ``recall_mode``."""
     return asdict(mode) if mode.name in _RECALLED else {}
 
 
@@ -127,7 +145,7 @@ def recall_mode(name: str, fields: dict[str, Any]) -> Mode | None:
 
 
 def names(given: str | Sequence[str] | None) -> list[str]:
-    """One name is a list of one, not of its letters."""
+    """An argument that is one name or several, as a list."""
     return [given] if isinstance(given, str) else list(given or ())
 
 
@@ -171,7 +189,7 @@ class LoadOptions:
                 raise ConfigError("deletes matches keys exactly, so it cannot be combined with ignore_case.")
 
     def following_a_log(self) -> LoadOptions:
-        """As they apply to a source that reads its change log."""
+        """The options for a source that reads its change log, which always follows deletes."""
         if self.mode.reads_everything:
             return self
         if not isinstance(self.mode, Upsert | History) or self.ignore_case:
@@ -180,7 +198,7 @@ class LoadOptions:
         return replace(self, deletes=self.deletes or "hard")
 
     def rendered(self, render: Callable[[Any], Any]) -> LoadOptions:
-        """With its templates filled in."""
+        """A copy with its templates filled in."""
         pre_sql, post_sql = list(map(render, self.pre_sql)), list(map(render, self.post_sql))
         return replace(self, mode=self.mode.rendered(render), pre_sql=pre_sql, post_sql=post_sql)
 

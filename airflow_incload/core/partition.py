@@ -52,13 +52,24 @@ class Slice:
 
 @dataclass(frozen=True, kw_only=True)
 class IntoPartition(Mode):
+    """Load into a partition. This is ``PartitionLoadOperator``'s mode, for the one-task operator.
+
+    :param action: ``"new"`` makes a partition, ``"append"`` adds to one and ``"overwrite"`` replaces one.
+    :param partition: The partition's name. By default a new one is named for the run's time, and the other actions take
+        the latest partition.
+    :param level: ``"managed"`` stores rows and profile, ``"registered"`` only counts and profile, and ``"addressed"``
+        only the schema.
+    :param slice: The column and its value or range, as ``PartitionLoadOperator`` and pipeline files set them. It names
+        the partition by default.
+    :param allow_empty: Let a batch with no rows overwrite a partition.
+    """
+
     needs_keys = False
     appends = True
     name = "partition"
 
     action: Action = "new"
     partition: str | None = None
-    """By default a slice's own name, else the run's time for a new partition, else the latest partition."""
     level: Level = "managed"
     slice: Slice | None = None
     allow_empty: bool = False

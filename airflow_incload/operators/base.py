@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class JobOperator(BaseOperator):
-    """Jobs are imported inside ``job``, so that parsing a DAG imports no pyarrow and no driver."""
+    """An operator that runs one job. Subclasses import the job late, so parsing a DAG loads no pyarrow or driver."""
 
     template_ext: Sequence[str] = (".sql",)
     ui_color = "#d7ecf5"

@@ -29,10 +29,10 @@ _LONG_AGO = datetime(2000, 1, 1)
 
 
 def build_dags(path: str | os.PathLike[str]) -> list[DAG]:
-    """Make a DAG of a pipeline file, or of each in a folder. A relative path starts at the calling file.
+    """Make DAGs of pipeline files. A broken file is listed among Airflow's import errors, and becomes a DAG that fails.
 
-    A broken file is listed among Airflow's import errors. It also becomes a DAG, tagged ``broken``, whose one task
-    fails with the reason.
+    :param path: A pipeline file, or a folder of them. A relative path starts at the calling file.
+    :return: The DAGs, which are also registered with Airflow.
     """
     frame = inspect.currentframe()
     caller = Path(frame.f_back.f_code.co_filename if frame and frame.f_back else "")
@@ -114,7 +114,7 @@ class BrokenPipelineOperator(BaseOperator):
 
 
 def _broken(path: Path, reason: str, taken: set[str]) -> DAG:
-    """Under the pipeline's own name where that can be told, so that it fails where it used to run."""
+    """A DAG that fails with the reason. It keeps the pipeline's name, if readable, so that its alerts still fire."""
     named = re.search(
         rb"^name: *['\"]?([\w.-]{1,200})", path.read_bytes() if os.access(path, os.R_OK) else b"", re.MULTILINE
     )
@@ -125,5 +125,5 @@ def _broken(path: Path, reason: str, taken: set[str]) -> DAG:
     with DAG(
         dag_id, schedule="@hourly", catchup=False, description=reason[:1900], tags=tags, auto_register=False
     ) as dag:
-        BrokenPipelineOperator(task_id="mend_the_pipeline_file", reason=reason)
+        BrokenPipelineOperator(task_id="fix_the_pipeline_file", reason=reason)
     return dag

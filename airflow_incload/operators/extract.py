@@ -16,19 +16,20 @@ from airflow_incload.operators.backfill import Backfill
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.operators.reference import BatchRef, open_batch
 from airflow_incload.operators.shards import MOST_SHARDS, PlanShardsOperator, ReadShardOperator
-from airflow_incload.operators.stream import FlowOperator
+from airflow_incload.operators.stream import BaseExtractOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 
-class IncrementalExtractOperator(FlowOperator):
-    """Read a source from its watermark on, stage the rows as Parquet and return the batch's reference.
+class IncrementalExtractOperator(BaseExtractOperator):
+    """Read a source from its watermark on, and stage the rows as Parquet.
 
     Without a ``target`` the batch is for your own tasks, and ``CommitWatermarkOperator`` moves the watermark.
 
     :param full: Read all of the source's rows, as a replace or an overwrite needs.
-    :param shards: Read in this many mapped tasks, which this one adds before itself and then gathers.
+    :param shards: Read in this many mapped tasks, up to 1,024. The operator adds them before itself.
+    :return: A batch.
     """
 
     def __init__(
@@ -88,12 +89,13 @@ class IncrementalExtractOperator(FlowOperator):
 
 
 class AntiJoinDedupeOperator(JobOperator):
-    """Keep the latest row per key, then drop the rows that the target already holds.
+    """Keep the latest row of each key, then drop the rows that the target already holds.
 
-    :param batch: An earlier task's output.
+    :param batch: The output of an extract, a dedupe or a transform.
     :param target: The table to compare with. It is only read.
     :param on: ``"changes"`` drops unchanged rows. ``"keys"`` drops every row whose key the target has.
-    :param ignore_case: Match text keys without regard to case.
+    :param ignore_case: Match text keys in any letter case.
+    :return: A batch.
     """
 
     template_fields = ("batch", "target")
@@ -124,6 +126,7 @@ class CommitWatermarkOperator(JobOperator):
     """Move the watermark of an extract that has no target. Put it after the tasks that use the rows.
 
     :param batch: The extract's output.
+    :return: The stream's name and its watermark.
     """
 
     template_fields = ("batch",)

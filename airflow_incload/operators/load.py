@@ -15,25 +15,24 @@ from airflow_incload.core.watermark import Dataset
 from airflow_incload.operators.backfill import Backfill
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.operators.reference import open_batch
-from airflow_incload.operators.stream import FlowOperator
+from airflow_incload.operators.stream import BaseExtractOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 
 class BaseLoadOperator(JobOperator):
-    """The arguments of every load.
+    """The arguments that the loading operators share.
 
     :param target: The table to load.
-    :param mode: ``Upsert()`` by default, or ``Append()``, ``AppendNew()``, ``AppendHigher(fields)``,
-        ``Replace()`` or ``History()``.
-    :param on_schema_change: ``"evolve"`` adds and widens columns. ``"fail"`` refuses any change.
+    :param mode: How rows go into the table. The default is ``Upsert()``.
+    :param on_schema_change: ``"evolve"`` adds and widens columns as the source does. ``"fail"`` refuses any change.
     :param deletes: ``"hard"`` removes the rows that are gone from the source, and ``"soft"`` marks them.
-    :param max_delete_share: Refuse to delete more than this share of the table at once. By default that is a half,
-        and there is no limit for the deletes that a change log shows.
-    :param max_rejects: How many rows, or what share, may be set aside in the ledger before the load fails.
+    :param max_delete_share: The largest share of the table that one load may delete. By default that is a half, with no
+        limit for the deletes that a change log shows.
+    :param max_rejects: How many rejected rows the load may set aside before it fails: a count, or a share such as 0.01.
     :param pre_sql: Statements to run on the target in the load's transaction, before it looks at the table.
-    :param post_sql: Likewise, after its last write.
+    :param post_sql: Statements to run in that transaction after its last write.
     """
 
     def __init__(
@@ -83,8 +82,10 @@ class BaseLoadOperator(JobOperator):
 class LoadOperator(BaseLoadOperator):
     """Commit a staged batch, its watermark and its log entry in one transaction.
 
-    :param batch: An earlier task's output.
-    :param source: For ``deletes``, when the extract's source has a password in its URL or is of your own class.
+    :param batch: The output of an extract, a dedupe or a transform.
+    :param source: The extract's source. Needed only with ``deletes``, and only if that source has a password in its URL
+        or is of your own class.
+    :return: The counts and the watermark.
     """
 
     template_fields: Sequence[str] = ("batch", "target", "source")
@@ -129,7 +130,8 @@ class LoadOperator(BaseLoadOperator):
 class UpsertLoadOperator(LoadOperator):
     """Merge a staged batch into the target by key. Unchanged rows are not rewritten.
 
-    :param ignore_case: Match text keys without regard to case.
+    :param ignore_case: Match text keys in any letter case.
+    :return: The counts and the watermark.
     """
 
     def __init__(
@@ -162,12 +164,11 @@ class UpsertLoadOperator(LoadOperator):
         )
 
 
-class IncrementalLoadOperator(BaseLoadOperator, FlowOperator):
-    """Extract, dedupe and load in one task that streams, with no files in between.
+class IncrementalLoadOperator(BaseLoadOperator, BaseExtractOperator):
+    """Extract, dedupe and load in one task. Rows stream from source to target, and nothing is staged.
 
-    ``BaseLoadOperator``, ``StreamOperator`` and ``FlowOperator`` describe the other arguments.
-
-    :param transform: A function from DataFrame to DataFrame, applied to each chunk on its way.
+    :param transform: A function from DataFrame to DataFrame, which is applied to each chunk of rows.
+    :return: The counts and the watermark.
     """
 
     target: Target

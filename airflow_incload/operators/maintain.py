@@ -15,16 +15,18 @@ if TYPE_CHECKING:
 
 
 class RetentionOperator(JobOperator):
-    """Delete old rows, a chunk to a transaction. Later loads, replays and repairs do not bring them back.
+    """Delete old rows. Later loads, replays and repairs do not bring them back.
 
     :param target: The table.
-    :param column: The date or timestamp that tells a row's age. Rows where it is NULL stay.
-    :param keep: A duration such as ``timedelta(days=365)`` or ``"365d"``, or the first date to keep.
-    :param keep_partitions: Drop whole partitions, but for the last so many, or those loaded within a duration.
-    :param keep_log: The same for the table's entries in the load log. By default they stay.
-    :param chunk_rows: How many rows one transaction deletes.
-    :param dry_run: Count, and delete nothing.
-    :param allow_empty: Go on even if no row would be left.
+    :param column: The date or timestamp that gives a row's age. Rows where it is NULL stay, and so do the current
+        versions of ``History``.
+    :param keep: A duration such as ``timedelta(days=365)``, ``"365d"`` or ``"6 months"``, or the first date to keep.
+    :param keep_partitions: Drop whole partitions, and keep this many or those loaded within this duration.
+    :param keep_log: How long to keep the table's load log and events. By default they stay. No load depends on them.
+    :param chunk_rows: How many rows one transaction deletes. Index ``column`` in a large table.
+    :param dry_run: Count the rows, and delete nothing.
+    :param allow_empty: Go on even if no row would be left. By default that is refused.
+    :return: What was deleted.
     """
 
     template_fields = ("target", "column", "keep", "keep_partitions", "keep_log")
@@ -59,11 +61,12 @@ class RetentionOperator(JobOperator):
 
 
 class CompactOperator(JobOperator):
-    """Reclaim a table's space in its engine's own way, and report its size before and after.
+    """Reclaim a table's space, in the way that its engine or lake format does that.
 
     :param target: The table.
     :param full: Use the thorough form, which may block readers.
     :param min_interval: Do nothing if the table was compacted more recently than this.
+    :return: The size before and after.
     """
 
     template_fields = ("target", "min_interval")

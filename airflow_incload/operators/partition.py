@@ -19,11 +19,15 @@ class PartitionLoadOperator(LoadOperator):
     """Load a staged batch into a partition of the target, and profile its columns.
 
     :param mode: ``"new"`` makes a partition, ``"append"`` adds to one and ``"overwrite"`` replaces one.
-    :param name: The partition. By default the run's time for a new one, and the latest for the others.
-    :param level: ``"managed"`` stores rows and profile, ``"registered"`` only counts and profile, and
-        ``"addressed"`` only the schema.
-    :param column: Partition by this column's ``value``, or by its ``range`` as ``(start, end)``.
+    :param name: The partition's name. By default a new one is named for the run's time, and the other modes take the
+        latest partition.
+    :param level: ``"managed"`` stores rows and profile, ``"registered"`` only counts and profile, and ``"addressed"``
+        only the schema.
+    :param column: Partition by this column, with ``value`` or ``range``.
+    :param value: The value that ``column`` has in this partition.
+    :param range: The ``(start, end)`` between which ``column`` lies in this partition.
     :param allow_empty: Let a batch with no rows overwrite a partition.
+    :return: The counts and the watermark.
     """
 
     template_fields = (*LoadOperator.template_fields, "name", "value", "range")

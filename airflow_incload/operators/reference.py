@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class BatchRef(Mapping[str, Any]):
-    """Has ``stream``, ``rows``, the proposed ``watermark`` and a dedupe's counts, and opens the rows."""
+    """A staged batch, as a task receives it. It maps ``stream``, ``rows``, ``watermark`` and a dedupe's counts."""
 
     __version__: ClassVar[int] = stored.FORMAT
 

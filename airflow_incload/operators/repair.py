@@ -21,7 +21,8 @@ class ReconcileOperator(StreamOperator):
     """Compare a target with its source, and fail if rows are missing, extra or different.
 
     :param repair: Fix the differences, and succeed.
-    :param max_delete_share: A repair refuses to delete more than this share of the table, by default a half.
+    :param max_delete_share: The largest share of the table that a repair may delete. By default that is a half.
+    :return: The differences.
     """
 
     def __init__(
@@ -50,9 +51,10 @@ class SaveEditsOperator(JobOperator):
     """Save corrections to single cells. They apply at once, and later upserts keep them.
 
     :param target: The table.
-    :param edits: A list of ``{"key": ..., "column": ..., "value": ..., "who": ..., "when": ...}``, or a batch
-        with those columns. By default, the list under ``edits`` in the run's conf.
+    :param edits: A list of dicts with ``key``, ``column`` and ``value``, and optionally ``who`` and ``when``; or a
+        batch with those columns. By default, the list under ``edits`` in the run's conf.
     :param revert: Put the source's latest values back into those cells instead.
+    :return: How many were saved or reverted.
     """
 
     template_fields = ("target", "edits")
@@ -78,7 +80,10 @@ class SaveEditsOperator(JobOperator):
 
 
 class ReplayRejectsOperator(StreamOperator):
-    """Load a stream's rejected rows again, once they or the target have been fixed. The source is not read."""
+    """Load a stream's rejected rows again, once they or the target have been fixed. The source is not read.
+
+    :return: A list of counts.
+    """
 
     target: Target
 

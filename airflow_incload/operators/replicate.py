@@ -28,8 +28,8 @@ from airflow_incload.pipeline.plan import Pipeline, TablePlan, airflow_id, plan_
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-_OF_THE_FIRST = ("task_id", "trigger_rule", "task_display_name")
-_OF_THE_LOADS = ("outlets", "on_success_callback")
+_LISTING_TASK_ONLY = ("task_id", "trigger_rule", "task_display_name")
+_LOAD_TASKS_ONLY = ("outlets", "on_success_callback")
 
 
 class PipelineOperator(JobOperator):
@@ -48,13 +48,15 @@ class PipelineOperator(JobOperator):
         self.backfill = backfill
         self.listed: list[tuple[Stream, int, Listed]] = []
         offer_form(self, backfill)
-        self._add_tasks(kwargs["task_id"], {key: value for key, value in kwargs.items() if key not in _OF_THE_FIRST})
+        self._add_tasks(
+            kwargs["task_id"], {key: value for key, value in kwargs.items() if key not in _LISTING_TASK_ONLY}
+        )
 
-    def _add_tasks(self, name: str, of_loads: dict[str, Any]) -> None:
-        pipeline, shared = self.tables.pipeline, {k: v for k, v in of_loads.items() if k not in _OF_THE_LOADS}
+    def _add_tasks(self, name: str, load_arguments: dict[str, Any]) -> None:
+        pipeline, shared = self.tables.pipeline, {k: v for k, v in load_arguments.items() if k not in _LOAD_TASKS_ONLY}
         self._last_ids = [self.task_id]
         loads = LoadTablesOperator.partial(
-            task_id=f"{name}_load", tables=self.tables, backfill=self.backfill, **of_loads
+            task_id=f"{name}_load", tables=self.tables, backfill=self.backfill, **load_arguments
         ).expand(names=XComArg(self))
         events = SendAssetEventsOperator(
             task_id=f"{name}_events", loads=loads.task_id, most_tasks=pipeline.file.max_tasks, **shared
@@ -86,7 +88,7 @@ class PipelineOperator(JobOperator):
         from airflow_incload.engines.sharing import shared_connections
         from airflow_incload.pipeline.runner import share_out
 
-        window(self.backfill, context)  # a mistake in it fails one task
+        window(self.backfill, context)  # so that a bad range fails this task, and not every load
         with shared_connections(run):
             found = self.tables.resolve(run, self, context)
             plans = {plan.name: plan for plan in found.tables if not _is_sharded(plan)}
@@ -96,13 +98,13 @@ class PipelineOperator(JobOperator):
         self.listed = []
         for index, names in enumerate(shares):
             log.info("%s[%d] loads %s", self._last_ids[0], index, ", ".join(names))
-            self.listed += [self._shown(plans[name], index, number) for number, name in enumerate(names)]
+            self.listed += [self._list_for_ui(plans[name], index, number) for number, name in enumerate(names)]
         fields = (name for *_, listed in self.listed for name in (listed.field, listed.source_field) if name)
         self.template_fields = (*type(self).template_fields, *fields)
         return shares or [[]]  # an empty list would skip the tasks downstream
 
-    def _shown(self, plan: TablePlan, index: int, number: int) -> tuple[Stream, int, Listed]:
-        """Make its target a rendered field, for the UI. Each has its own, since Airflow cuts a long field short."""
+    def _list_for_ui(self, plan: TablePlan, index: int, number: int) -> tuple[Stream, int, Listed]:
+        """Make the table's target a rendered field. Each table has its own, since Airflow truncates a long field."""
         source_field = f"source_{index}_{number}" if getattr(plan.source, "is_log_based", False) else None
         listed = Listed(plan.name, self.task_id, f"target_{index}_{number}", source_field)
         vars(self).update({listed.field: plan.target} | ({source_field: plan.source} if source_field else {}))
@@ -142,20 +144,21 @@ def _sharded_tasks(table: TablePlan, backfill: Backfill | None, shared: dict[str
 class ReplicateOperator(PipelineOperator):
     """Load many tables, or a whole database. It takes the same choices as a pipeline file.
 
-    This task lists the tables when a run starts. It adds ``<task_id>_load``, which is mapped, and
-    ``<task_id>_events``. Tasks that are set downstream of it wait for the loads.
+    This task lists the tables when a run starts. It adds ``<task_id>_load``, which is mapped, and ``<task_id>_events``.
+    Tasks downstream of it wait for the loads.
 
-    :param source: A connection id, a URL, or the keys of a file's ``source``.
-    :param target: Likewise, as in ``{"conn_id": "warehouse", "schema": "raw"}``.
+    :param source: A connection id, a URL, or a dict with the keys of a pipeline's ``source``.
+    :param target: A connection id, a URL, or a dict such as ``{"conn_id": "warehouse", "schema": "raw"}``.
     :param tables: Names, patterns such as ``"*"``, and dicts with the keys of a table.
-    :param defaults: Keys for every table that they suit, as in ``{"cursor": "updated_at"}``.
-    :param replication_method: For the tables that set none. ``"LOG_BASED"`` follows the source's change log.
+    :param defaults: Keys for every table that they suit, such as ``{"cursor": "updated_at"}``.
+    :param replication_method: The method of the tables that set none. ``"LOG_BASED"`` follows the source's change log.
     :param exclude_tables: Names or patterns that the patterns in ``tables`` leave out.
-    :param mode: The mode of the tables that set none, as a ``Mode`` or by its name.
-    :param mask_key: The secret behind ``mask: hash``.
-    :param mask_conn_id: A connection whose password is that secret.
+    :param mode: The mode of the tables that set none, as an object or by its name.
+    :param mask_key: The secret key of ``hash`` masks.
+    :param mask_conn_id: A connection whose password is that key.
     :param max_tasks: The most tasks that the tables are shared among.
     :param backfill: ``(start, end)``, ``"data_interval"`` or ``"params"``. Tables without a cursor are skipped.
+    :return: For each mapped load, a list with each table's counts and watermark.
     """
 
     def __init__(

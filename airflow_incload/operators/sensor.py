@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class NewRowsSensor(BaseSensorOperator, StreamOperator):
     """Wait until a source has rows that its stream has not loaded.
 
-    :param deferrable: Wait in the triggerer, and hold no worker.
+    :param deferrable: Wait in the triggerer, and hold no worker. The default is Airflow's ``default_deferrable``.
     """
 
     template_fields = StreamOperator.template_fields
@@ -62,7 +62,7 @@ class NewRowsSensor(BaseSensorOperator, StreamOperator):
             super().execute(context)
 
     def look(self, context: Context, event: float) -> None:
-        """The trigger only wakes the task. The answer is the task's, which knows the stream's position now."""
+        """Check the source, or defer. The trigger only wakes the task, since its copy of the position may be old."""
         deadline = event
         found, position = self.run_job(context)
         if found:
@@ -76,7 +76,7 @@ class NewRowsSensor(BaseSensorOperator, StreamOperator):
 
 
 class NewRowsTrigger(BaseTrigger):
-    """Polls a SQL source. One that cannot be rebuilt here, as with a password in its URL, is left to the task."""
+    """Polls a SQL source. If the source cannot be rebuilt here, as with a password in its URL, it wakes the task."""
 
     def __init__(self, source: Declaration | None, position: str, interval: float, deadline: float) -> None:
         super().__init__()

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.run import Run
 from airflow_incload.operators.reference import BatchRef, open_batch
-from airflow_incload.operators.stream import FlowOperator
+from airflow_incload.operators.stream import BaseExtractOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 MOST_SHARDS = 1024
-"""As many tasks as Airflow maps by default."""
+"""Airflow's default limit on the instances of a mapped task."""
 
 
-class PlanShardsOperator(FlowOperator):
+class PlanShardsOperator(BaseExtractOperator):
     """Fix the watermark and the ranges. Returns one item for each shard."""
 
     def __init__(self, *, shards: int, full: bool, **kwargs: Any) -> None:
@@ -30,10 +30,10 @@ class PlanShardsOperator(FlowOperator):
         return [{"folder": staged.folder, "number": number} for number in range(len(staged.manifest.shards))]
 
 
-class ReadShardOperator(FlowOperator):
+class ReadShardOperator(BaseExtractOperator):
     """Stage one range."""
 
-    template_fields = (*FlowOperator.template_fields, "shard")
+    template_fields = (*BaseExtractOperator.template_fields, "shard")
 
     def __init__(self, *, shard: dict[str, Any], full: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 
 class StreamOperator(JobOperator):
-    """An operator that works on a stream. Give all those of one stream the same three arguments.
+    """An operator that works on a stream. All the operators of one stream need the same three arguments.
 
     :param source: Where the rows come from.
-    :param target: Where they are loaded.
-    :param stream: A name for the stream, in place of the one made from source and target.
+    :param target: The table that they are loaded into.
+    :param stream: A name for the stream. By default it is made from the source and the target.
     """
 
     template_fields: Sequence[str] = ("source", "target", "stream")
@@ -42,11 +42,12 @@ class StreamOperator(JobOperator):
         return StreamConfig(self.source, self.target, self.stream)
 
 
-class FlowOperator(StreamOperator):
+class BaseExtractOperator(StreamOperator):
     """An operator that reads a stream's source.
 
-    :param backfill: ``(start, end)`` or ``"data_interval"``: read that range and leave the watermark alone. With
-        ``"params"``, the range is the one in the trigger form, if any, and a source that has no cursor is skipped.
+    :param backfill: Read a range of the cursor and leave the watermark alone: ``(start, end)``, ``"data_interval"`` for
+        the run's own interval, or ``"params"`` for a range that is typed into the DAG's trigger form. The end is not
+        included.
     """
 
     template_fields: Sequence[str] = (*StreamOperator.template_fields, "backfill")

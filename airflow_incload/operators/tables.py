@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class PipelineTables:
-    """A pipeline, as a task holds it. Airflow stores the text of a mapped task's arguments, so that is a name alone."""
+    """A pipeline as a task's argument. Airflow stores the repr of a mapped task's arguments, so it shows no secret."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -104,7 +104,7 @@ class LoadTablesOperator(JobOperator):
 
 
 def _log(report: TableReport) -> None:
-    """What its jobs have not logged themselves."""
+    """Log a failure or a skipped table. A load logs its own counts."""
     if error := report.error:
         log.error("%s failed: %s", report.plan.name, error, exc_info=None if isinstance(error, IncloadError) else error)
     elif report.load is None:
@@ -112,10 +112,10 @@ def _log(report: TableReport) -> None:
 
 
 def _failure(failed: Mapping[str, Exception], total: int) -> IncloadError:
-    """A retry is worth while if it is for any one of them."""
+    """One error for all the failed tables. Airflow retries it if any one of the failures is transient."""
     by_reason: dict[str, list[str]] = {}
     for name, error in failed.items():
-        reason = str(error) if isinstance(error, IncloadError) else f"an unforeseen {type(error).__name__}; see above."
+        reason = str(error) if isinstance(error, IncloadError) else f"an unexpected {type(error).__name__}; see above."
         by_reason.setdefault(reason, []).append(name)
     kind = PermanentError if all(isinstance(error, PermanentError) for error in failed.values()) else TransientError
     lines = (f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
@@ -126,7 +126,7 @@ class SendAssetEventsOperator(BaseOperator):
     """Emit an event for each table that the loads have changed, whether or not they succeeded."""
 
     def __init__(self, *, loads: str, most_tasks: int, **kwargs: Any) -> None:
-        kwargs.update(outlets=[signals.LOADS], on_success_callback=_forget)
+        kwargs.update(outlets=[signals.LOADS], on_success_callback=_delete_sent)
         super().__init__(**kwargs)
         self.loads = loads
         self.most_tasks = most_tasks
@@ -136,6 +136,6 @@ class SendAssetEventsOperator(BaseOperator):
         self.sent = pending_events.send(context, self.loads, self.most_tasks)
 
 
-def _forget(context: Any) -> None:
+def _delete_sent(context: Any) -> None:
     """A callback, since Airflow has the events only once the task has succeeded."""
     pending_events.forget(context["task"].sent)

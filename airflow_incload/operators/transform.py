@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 
 
 class TransformOperator(JobOperator):
-    """Apply a function to a staged batch, chunk by chunk, and stage the result with the same watermark.
+    """Apply a pandas function to a staged batch, chunk by chunk, and stage the result.
 
-    :param batch: An earlier task's output.
+    :param batch: The output of an extract, a dedupe or a transform.
     :param transform: A function from DataFrame to DataFrame. It must keep the cursor's values.
+    :return: A batch.
     """
 
     template_fields = ("batch",)  # not the function, which Airflow would call

@@ -18,7 +18,7 @@ IMPORT_PATH = r"^\w+(\.\w+)*[.:]\w+$"
 
 
 def _or_object(accepts: Callable[[Any], bool]) -> WrapValidator:
-    """Lets through what a Python author gives in place of the text."""
+    """Accept an object, such as a mode or a function, that a Python author gives in place of the text."""
     return WrapValidator(lambda value, check: value if accepts(value) else check(value))
 
 
@@ -55,7 +55,7 @@ Keys = Annotated[Names, Field(validation_alias=AliasChoices("primaryKeys", "prim
 
 
 def _also(*spellings: str, default: Any = None) -> Any:
-    """A key that has Python's name for it too."""
+    """A key with several spellings, one of which is the name of the Python argument."""
     return Field(default, validation_alias=AliasChoices(*spellings))
 
 
@@ -72,39 +72,54 @@ class Block(BaseModel):
 
 class TargetBlock(Block):
     conn_id: str | None = None
+    """The Airflow connection of a database, an Iceberg catalog or a Delta table's object store."""
     url: str | None = None
-    """A SQLAlchemy URL, or duckdb:///file."""
+    """A SQLAlchemy URL, or `duckdb:///file`."""
     delta: str | None = None
     """The folder that holds the Delta tables."""
     iceberg: bool | dict[str, Any] = False
-    """The properties of an Iceberg catalog, or true for those of conn_id."""
+    """The properties of an Iceberg catalog, or true for those of `conn_id`."""
     schema_: str | None = Field(None, alias="schema")
+    """The schema or namespace of the tables. It is made if it is missing."""
     ledger_schema: str | None = None
+    """The schema of the ledger. By default it goes beside the tables."""
     storage_options: dict[str, str] | None = None
+    """The options of a Delta table's object store, as `deltalake` takes them."""
     portable: bool = False
+    """Use SQLAlchemy alone, even for a database that has a faster engine."""
 
 
 class PartitionBlock(Block):
     mode: Annotated[Action, AnyCase] = "new"
+    """`new` makes a partition, `append` adds to one and `overwrite` replaces one."""
     name: str | None = None
+    """The partition's name. By default the run's time for a new one, and otherwise the latest partition."""
     column: str | None = None
+    """Partition by this column, with `value` or `range`."""
     value: str | None = None
+    """The value that `column` has in this partition."""
     range: tuple[str, str] | None = None
+    """The start and the end between which `column` lies in this partition."""
 
 
 class RetentionBlock(Block):
     column: str | None = None
+    """The date or timestamp that gives a row's age."""
     keep: str | None = None
-    """A duration such as 365d, or the first date to keep."""
+    """A duration such as `365d`, or the first date to keep."""
     keep_partitions: str | None = None
-    """A count, or a duration."""
+    """How many partitions to keep, or for how long."""
     keep_log: str | None = None
+    """How long to keep the table's load log and events."""
     allow_empty: bool = False
+    """Go on even if no row would be left."""
 
 
 class CompactBlock(Block):
     min_interval: str | None = None
+    """Do nothing if the table was compacted more recently than this."""
     full: bool = False
+    """Use the thorough form, which may block readers."""
 
 
 class MetadataBlock(Block):
@@ -112,52 +127,80 @@ class MetadataBlock(Block):
 
 
 class TableOptions(Block):
-    """The keys that suit many tables."""
+    """The keys of a table that `defaults` may set too."""
 
     replication_method: Annotated[Literal["incremental", "full_table", "log_based"], AnyCase] | None = None
+    """`INCREMENTAL` (the default if there is a cursor), `FULL_TABLE`, or `LOG_BASED` for the change log."""
     replication_key: str | None = _also("replication_key", "cursor")
-    """The cursor."""
+    """The cursor: a column that grows with each change."""
     replication_value: str | None = _also("replication_value", "initial_value")
-    """Where the first run starts, inclusive."""
+    """The cursor value at which the first run starts, inclusive."""
     keys: Keys = Field(default_factory=list)
+    """The columns that identify a row, by default its key. If they include the cursor, each version is a row."""
     load_method: LoadMethod | None = _also("load_method", "mode")
+    """The table's mode. By default the file's."""
     source: dict[str, Any] = Field(default_factory=dict)
-    """Laid over the file's source, for this table."""
+    """Arguments that override the file's source for this table, such as its own `path`."""
     where: str | None = None
+    """A condition on the rows, in the source's SQL."""
     columns: Names | None = None
+    """The columns to read. The cursor is always read."""
     exclude_columns: Names = Field(default_factory=list)
+    """Columns to leave out."""
     rename: dict[str, str] = Field(default_factory=dict)
+    """New names for columns, such as `{e_mail: email}`."""
     types: dict[str, str] = Field(default_factory=dict)
+    """Types for columns, such as `{zip: text}`."""
     mask: dict[str, Annotated[Literal["hash", "redact"], AnyCase]] = Field(default_factory=dict)
+    """For each column to mask, `hash` or `redact`."""
     naming: Annotated[Naming, AnyCase] | None = None
-    """For the target's columns, and for its table unless target_table is set."""
+    """`snake_case` renames the columns, and the table unless `target_table` is set."""
     loaded_at: bool = False
-    """Add _incload_loaded_at, the time at which a row was last written."""
+    """Add `_incload_loaded_at`, the time at which a load last wrote each row."""
     transform: Annotated[str, Field(pattern=IMPORT_PATH), _or_object(callable)] | None = None
     """The import path of a function from DataFrame to DataFrame."""
     pre_sql: Names = Field(default_factory=list)
+    """Statements to run on the target in the load's transaction, before it looks at the table."""
     post_sql: Names = Field(default_factory=list)
+    """Statements to run in that transaction after its last write."""
     lookback: str | None = None
+    """How far before the watermark each run starts. The default is one minute for times, and otherwise nothing."""
     recheck: bool | str | None = None
-    """How long late rows are looked for, such as 3d, or false."""
+    """How long to go on looking for late rows, such as `3d`, or false. The default is a day."""
     cursor_timezone: str | None = None
+    """The zone of a cursor that stores local time."""
     shards: int = Field(default=1, ge=1)
+    """Read in this many tasks, in a task group of the table's own. The command reads in one."""
     ignore_case: bool = False
+    """Match text keys in any letter case, in `upsert` and `append_new`."""
     keep_duplicates: bool = False
+    """In `append_new`, add every row of a new key that the batch has more than once."""
     higher_fields: Names = Field(default_factory=list)
+    """The columns that `append_higher` compares."""
     allow_empty: bool = False
+    """Let an empty source empty the table in `replace`, or overwrite a partition."""
     discard_edits: bool = False
+    """Let `replace` drop the table's edits."""
     partition: PartitionBlock | None = None
+    """Load into a partition, in place of a `load_method`."""
     level: Annotated[Level, AnyCase] | None = None
+    """What a partition stores: `managed` (the default), `registered` or `addressed`."""
     partition_by: Names = Field(default_factory=list)
-    """A new Iceberg table's partition spec, such as day(updated_at)."""
+    """A new Iceberg table's partition spec, such as `day(updated_at)`."""
     max_rejects: int | float = 0
+    """How many rejected rows a load may set aside before it fails: a count, or a share such as 0.01."""
     deletes: Annotated[Deletes, AnyCase] | None = None
+    """`hard` removes the rows that are gone from the source, and `soft` marks them."""
     max_delete_share: float | None = None
+    """The largest share of the table that one load may delete. By default a half, with no limit for a change log."""
     on_schema_change: Annotated[OnSchemaChange, AnyCase] = "evolve"
+    """`evolve` adds and widens columns as the source does. `fail` refuses any change."""
     track_changes: bool = False
+    """Number the rows by load in `_incload_load`, so that other DAGs can read what changed."""
     show_rows: bool = False
+    """Let the DAG's readers see row values in Airflow's UI, and its editors edit them."""
     retention: RetentionBlock | None = None
+    """Delete old rows after each load."""
     compact: Annotated[
         CompactBlock | None,
         BeforeValidator(
@@ -165,14 +208,18 @@ class TableOptions(Block):
             json_schema_input_type=CompactBlock | bool,
         ),
     ] = None
+    """Reclaim space after each load: true, or a block of options."""
 
 
 class TableBlock(TableOptions):
     name: str
-    """The source table or a pattern of names, and the target table unless target_table is set."""
+    """The source table, or a pattern of names."""
     target_table: str | None = None
+    """The target table, if its name differs. Tables of two schemas share one only if each names it."""
     query: str | None = None
+    """A SELECT statement to read in place of a table."""
     stream: str | None = None
+    """A name for the stream. By default it is made from the source and the target."""
 
 
 class MatchedTable(TableBlock):
@@ -194,34 +241,46 @@ class PipelineFile(Block):
     name: str = Field(pattern=r"^[\w.-]{1,200}$")
     """The DAG id."""
     description: str | None = None
+    """The DAG's description in Airflow."""
     owner: str | None = None
+    """The owner that Airflow shows."""
     tags: Names = Field(default_factory=list)
+    """The DAG's tags, beside `incload`."""
     schedule: str | None = None
-    """A cron expression, or a preset such as @hourly."""
+    """A cron expression, or a preset such as `@hourly`. The DAG does not catch up, and has one active run."""
     timezone: str | None = None
-    """Of the schedule and the start date, such as Europe/Paris."""
+    """The zone of the schedule and the start date, such as `Europe/Paris`. By default Airflow's."""
     start_date: datetime | None = None
+    """The date before which nothing runs."""
     retries: int = Field(2, ge=0)
+    """How many more times a failed task is tried."""
     retry_delay: str | None = None
-    """A duration such as 5m."""
+    """The wait before a retry, such as `5m`."""
     timeout: str | None = _also("timeout", "execution_timeout")
-    """The longest that one try of a task may take, such as 2h."""
+    """The longest that one try of a task may take for all its tables, such as `2h`."""
     pool: str | None = None
+    """The Airflow pool of each task."""
     queue: str | None = None
+    """The Airflow queue of each task."""
     on_failure_callback: str | None = Field(None, pattern=IMPORT_PATH)
-    """The import path of a function that takes the context of a failed task."""
+    """The import path of a function, which gets the context of each task that fails for good."""
     max_tasks: int = Field(MAX_TASKS, ge=1, le=1024)
     """The most tasks that the tables are shared among."""
     source: Annotated[dict[str, Any], BeforeValidator(connection, json_schema_input_type=dict[str, Any] | str)]
-    """conn_id or url for a database, path for files, or http; and that source's other arguments."""
+    """A source's arguments: `conn_id` or `url` for a database, `path` for files, or `http` with an API's."""
     target: Annotated[TargetBlock, BeforeValidator(connection, json_schema_input_type=TargetBlock | str)]
+    """Where the tables go. Here and in `source`, text alone is a connection id or a URL."""
     mask_key: str | None = Field(None, repr=False)
-    """The secret behind mask: hash."""
+    """The secret key of `hash` masks, usually as `${MASK_KEY}`."""
     mask_conn_id: str | None = None
-    """A connection whose password is that secret."""
+    """A connection whose password is that key."""
     load_method: LoadMethod = _also("load_method", "mode", default="upsert")
+    """The mode of the tables that set none."""
     defaults: TableOptions = Field(default_factory=TableOptions)
+    """A table's keys, for every table that they suit."""
     tables: list[Entry] = Field(min_length=1)
+    """Names, patterns, and entries with a table's keys."""
     exclude_tables: Names = Field(default_factory=list)
-    """Names or patterns that the patterns under tables leave out."""
+    """Names or patterns that the patterns under `tables` leave out."""
     metadata: dict[str, MetadataBlock] = Field(default_factory=dict)
+    """Another place for keys, as `{<table>: {primary_key: ...}}`."""

@@ -1,5 +1,6 @@
 """Runs DAG files through ``dag.test()`` in this process's throwaway Airflow home."""
 
+import base64
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from airflow_incload.operators import *
 def environment(home):
     return {
         "AIRFLOW_HOME": str(home),
+        "AIRFLOW__CORE__FERNET_KEY": base64.urlsafe_b64encode(bytes(32)).decode(),
         "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
         "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
         "AIRFLOW__OPENLINEAGE__DISABLED": "True",

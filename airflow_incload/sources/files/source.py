@@ -34,24 +34,30 @@ _CREDENTIAL = re.compile(r"://[^/:@{]*:([^/]+)@|://[^?]*\?([\w-]+=.*)", re.DOTAL
 
 
 class FileSource(RuledSource):
-    """The files that match a glob. Each is loaded once, and again when it changes. ``RuledSource`` explains the rules.
+    """The files that match a glob. Each is loaded once, and again when it changes.
 
-    :param path: A file, a folder or a glob, local or in an object store: ``s3://drop/orders/**/*.csv.gz``.
+    :param path: A file, a folder or a glob, on a disk or in an object store: ``s3://drop/orders/**/*.csv.gz``. It may
+        hold no password or signed query.
     :param conn_id: The Airflow connection of the object store.
-    :param format: ``csv``, ``tsv``, ``jsonl``, ``json``, ``parquet`` or ``excel``. By default, each file's suffix.
-    :param cursor: The column that orders the versions of a key. It does not decide which rows are new.
+    :param format: ``csv``, ``tsv``, ``jsonl``, ``json``, ``parquet`` or ``excel``. By default each file's suffix
+        decides.
+    :param cursor: The column that orders the versions of a key. It does not decide which rows are new. By default they
+        are ordered by file name, then by line.
     :param initial_value: Rows whose cursor is below this are left out.
-    :param file_column: The name of a column to add, which holds the name of each row's file.
-    :param encoding: Of text files.
-    :param delimiter: Between the fields of a CSV file. By default, whichever of ``, ; |`` and tab fits.
-    :param header: The number of the header's line or, for files without one, the names of the columns.
+    :param file_column: Add a column of this name, with the name of each row's file.
+    :param encoding: The encoding of text files, such as ``cp1252``. The default also reads UTF-16 and UTF-32.
+    :param delimiter: The character between the fields of a CSV file. By default it is whichever fits of comma,
+        semicolon, vertical bar, tab and Ctrl-A.
+    :param header: The header's line, counted from 1, or a list of names for files without one. By default it is found
+        below any title.
     :param decimal: ``"."`` or ``","``, for files whose numbers do not show which it is.
     :param day_first: Whether 01/02/2024 is in February, for files whose dates do not show it.
-    :param earliest_year: The first year that a year of two digits may mean. With 1930, 55 is 1955 and 29 is 2029.
-    :param timezone: The zone of times that have no offset. They are then loaded as instants.
+    :param earliest_year: The first year that two digits may mean. With 1930, 55 is 1955 and 29 is 2029. By default they
+        may mean 1969 to next year.
+    :param timezone: The zone of times that have no offset, which then load as ``timestamptz``.
     :param null_values: Text that stands for NULL in every column.
-    :param sheet: The name of an Excel sheet. By default, the first that holds a table.
-    :param records: Where a JSON document has its list of records, as ``data.orders``.
+    :param sheet: The name of an Excel sheet. By default it is the first visible one that holds a table.
+    :param records: The path to a JSON document's list of records, such as ``data.orders``.
     :param flatten: How many levels of nested JSON objects become columns, or True for all.
     """
 

@@ -42,30 +42,33 @@ _CLIENT_ARGUMENTS = ("timeout", "retries", "rate_limit", "max_wait")
 
 
 class HttpSource(RecordSource):
-    """The records of a JSON API. The cursor's arguments are ``RecordSource``'s, the column rules ``RuledSource``'s.
+    """The records of a JSON API. It needs the ``http`` extra.
 
     :param conn_id: An Airflow HTTP connection. Give this or ``url``.
     :param url: The API's address.
-    :param endpoint: The path under that.
-    :param params: Query parameters.
-    :param headers: Headers, beyond the connection's.
-    :param body: A JSON object to POST.
-    :param records: The path to the list of records, as ``data.items``. By default the response is that list.
+    :param endpoint: The path under that address.
+    :param params: Query parameters, sent with each request.
+    :param headers: Headers, beyond the connection's. The ``User-Agent`` is ``airflow-incload/<version>`` unless you set
+        one.
+    :param body: A JSON object. With it, requests are POSTs.
+    :param records: The path to the list of records, such as ``data.items``. By default the response is that list.
     :param one_record: The response, or what is at ``records``, is one record and not a list.
     :param flatten: How many levels of nested objects become columns, or True for all.
-    :param paging: How to get the next page, as ``{"type": "token", "path": "meta.next", "param": "after"}``.
-        By default a Link header is followed.
-    :param cursor_param: The parameter that takes the watermark. ``body.since`` puts it into the body.
-    :param end_param: The parameter that takes a backfill's end.
-    :param parent: Another HttpSource, or its arguments. This one is then read for each of its records, whose fields
-        fill placeholders such as ``/orders/{id}/items``. The connection, the headers and the cursor are the parent's.
-    :param parent_prefix: Each row gets those fields, and the parent's cursor, under this prefix.
-    :param skip_missing: A 404 for a parent means that it has no children.
+    :param paging: How to get the next page, such as ``{"type": "token", "path": "meta.next", "param": "after"}``. By
+        default a ``Link`` header is followed.
+    :param cursor_param: The parameter that takes the watermark less the lookback. Without it every page is read, and
+        old records are dropped.
+    :param end_param: The parameter that takes a backfill's end. Without it later records are read and dropped.
+    :param parent: Another HttpSource, or its arguments. This source is then read once for each parent record, whose
+        fields fill placeholders such as ``/orders/{id}/items``.
+    :param parent_prefix: The prefix under which each row gets those fields and the parent's cursor.
+    :param skip_missing: Take a 404 to mean that a parent has no children.
     :param rate_limit: The most requests to send in a second.
-    :param max_wait: The most seconds to wait when the server asks for it.
-    :param timeout: Seconds that the server may be silent: the connection's setting, or else 60.
-    :param retries: How often one request is tried again.
-    :param max_pages: A read fails rather than go on for longer.
+    :param max_wait: The most seconds to wait when the server asks for a pause.
+    :param timeout: The seconds that the server may be silent: by default the connection's setting, or 60. A whole page
+        may take ten times that.
+    :param retries: How many more times a failed request is tried.
+    :param max_pages: The read fails beyond this many pages.
     """
 
     template_fields = ("conn_id", "url", "endpoint", "params", "headers", "body", "records", "parent", *CURSOR_FIELDS)

@@ -24,12 +24,13 @@ from airflow_incload.sources.record_source.source import (
 
 
 class PythonSource(RecordSource):
-    """A function that yields dicts, DataFrames or Arrow batches. ``RecordSource`` and ``RuledSource`` explain the rest.
+    """A function that yields or returns dicts, DataFrames or Arrow batches.
 
-    :param function: Called as ``function(since, **kwargs)``, for the records whose cursor is ``since`` or later.
-        None means all. If it has a parameter ``until``, that gets a backfill's end, and else None.
-    :param name: Names the stream, which a function's own name cannot: it may be a lambda, or be one of many.
-    :param kwargs: Further arguments of the function. Other values make another stream.
+    :param function: It is called as ``function(since, **kwargs)``, and gives the records whose cursor is ``since`` or
+        later, or all of them for None. If it has a parameter ``until``, that gets a backfill's end.
+    :param name: Identifies the stream. The function's own name cannot, since one function may serve many streams.
+    :param kwargs: Further arguments of the function. Other values make another stream, unless their names mark a
+        credential.
     """
 
     template_fields = ("name", "kwargs", *CURSOR_FIELDS)  # not the function, which Airflow would call

@@ -28,28 +28,32 @@ if TYPE_CHECKING:
 
 
 class SqlSource(SqlConnector, RuledSource):
-    """A table or a query. Only its log takes a privilege beyond SELECT. The column rules are ``RuledSource``'s.
+    """A table, a view or a query in a SQL database. Reading by a cursor needs only SELECT.
 
     :param conn_id: An Airflow connection. Give this or ``url``.
     :param url: A SQLAlchemy URL, or ``duckdb:///file``.
-    :param table: A table or view, as ``orders`` or ``sales.orders``. Give this or ``query``.
+    :param table: A table or view, such as ``orders`` or ``sales.orders``. Give this or ``query``.
     :param schema: The table's schema. When it is set, a dot in ``table`` is part of the name.
-    :param query: A SELECT statement.
+    :param query: A SELECT statement, or the name of a ``.sql`` template.
     :param where: A condition on the rows, in the source's SQL.
     :param columns: The columns to read. The cursor is always read.
-    :param cursor: The column that tells new rows from old. Without one, every run reads every row.
+    :param cursor: The column that grows with each change: a timestamp, date, integer, decimal or text column, or
+        ``xmin`` on PostgreSQL. Without one, every run reads every row.
     :param initial_value: The cursor value at which the first run starts, inclusive.
-    :param lookback: How far before the watermark each run starts: one minute for times, else nothing.
-    :param recheck: For how long the ranges that were read are looked at again for late rows: a day by default.
-        False turns that off.
-    :param cursor_timezone: The zone of a cursor that stores local time.
+    :param lookback: How far before the watermark each run starts: a duration such as ``"10m"``, or a number for a
+        numeric cursor. The default is one minute for times, and otherwise nothing.
+    :param recheck: How long to go on looking for late rows below the watermark. True is a day, and False turns it off.
+    :param cursor_timezone: The zone of a cursor that stores local time. Clock changes are allowed for.
     :param primary_conn_id: The primary, when ``conn_id`` is a PostgreSQL replica.
     :param partition: Read one partition of a table that ``PartitionLoadOperator`` fills.
-    :param replication_method: ``"LOG_BASED"`` follows the database's change log, deletes included. That and
-        ``"FULL_TABLE"`` use no cursor. By default the method is ``"INCREMENTAL"`` if there is one.
-    :param slot: What the log is read as, and PostgreSQL's slot is named for: by default the pipeline or the stream.
-    :param publication: A publication that an administrator has made, in place of one of the load's own.
-    :param allow_unlimited_wal: Make a slot even where the server would keep any amount of WAL for it.
+    :param replication_method: ``"INCREMENTAL"`` follows the cursor, ``"FULL_TABLE"`` reads every row, and
+        ``"LOG_BASED"`` follows the change log, deletes included. The default is the first if there is a cursor.
+    :param slot: The name that PostgreSQL's replication slot is made from. By default that is the pipeline's, a
+        ``ReplicateOperator``'s DAG and task, or the stream's. Set it where two installations run one pipeline on one
+        source.
+    :param publication: A PostgreSQL publication that an administrator has made. By default the load makes its own.
+    :param allow_unlimited_wal: Make a slot although ``max_slot_wal_keep_size`` sets no limit. PostgreSQL 12 has no such
+        setting, and needs this.
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
     """
 

@@ -25,16 +25,17 @@ _SCHEMES = ("file", "s3", "s3a", "gs", "az", "abfs", "abfss")
 
 
 class DeltaTarget(LakeTarget):
-    """A Delta table, which the first load creates if it is missing.
+    """A Delta Lake table, which the first load creates if it is missing. It needs the ``delta`` extra.
 
-    :param uri: The folder that holds the tables: a path, or a URI such as ``s3://lake/shop``.
+    :param uri: The folder that holds the tables: a path, or a ``file``, ``s3``, ``s3a``, ``gs``, ``az``, ``abfs`` or
+        ``abfss`` URI.
     :param table: The table's own folder in it.
-    :param keys: The columns that identify a row. By default those of earlier loads, else the source's primary key.
     :param conn_id: An Airflow connection with the credentials of the object store.
-    :param storage_options: As ``deltalake`` takes them. They come before the connection's.
-    :param loaded_at: Keep the time at which a load last wrote each row, in ``_incload_loaded_at``.
-    :param show_rows: Let the DAG's readers see row values in Airflow's UI.
-    :param exclusive: Refuse a second source, rather than share the table with it.
+    :param storage_options: The store's options, as ``deltalake`` takes them. They override the connection's.
+    :param keys: The columns that identify a row. By default those of earlier upserts, or else the source's primary key.
+    :param loaded_at: Add ``_incload_loaded_at``, the time at which a load last wrote each row.
+    :param show_rows: Let the DAG's readers see row values in Airflow's UI, where a lake table is read-only.
+    :param exclusive: Refuse a second source for this table.
     """
 
     template_fields = ("uri", "table", "keys", "conn_id", "storage_options")

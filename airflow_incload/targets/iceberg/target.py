@@ -21,18 +21,19 @@ if TYPE_CHECKING:
 
 
 class IcebergTarget(LakeTarget):
-    """An Iceberg table, which the first load creates if it is missing, along with its namespace.
+    """An Iceberg table. The first load creates it and its namespace, in format version 2. It needs the ``iceberg``
+    extra.
 
-    :param table: As ``orders`` or ``raw.orders``.
+    :param table: A name such as ``orders`` or ``raw.orders``.
     :param schema: Its namespace, by default ``default``. When it is set, a dot in ``table`` is part of the name.
     :param conn_id: An Airflow connection of type ``iceberg``.
-    :param catalog: The catalog's properties, as pyiceberg takes them, and its ``name``. They come before the
-        connection's.
-    :param keys: The columns that identify a row. By default those of earlier loads, else the source's primary key.
-    :param partition_by: A new table's partition spec, such as ``["day(updated_at)", "bucket(16, id)"]``.
-    :param loaded_at: Keep the time at which a load last wrote each row, in ``_incload_loaded_at``.
-    :param show_rows: Let the DAG's readers see row values in Airflow's UI.
-    :param exclusive: Refuse a second source, rather than share the table with it.
+    :param catalog: The catalog's properties, as pyiceberg takes them, and its ``name``. They override the connection's.
+    :param partition_by: A new table's partition spec, as a list of columns and of ``year(c)``, ``month(c)``,
+        ``day(c)``, ``hour(c)``, ``bucket(16, c)`` or ``truncate(4, c)``.
+    :param keys: The columns that identify a row. By default those of earlier upserts, or else the source's primary key.
+    :param loaded_at: Add ``_incload_loaded_at``, the time at which a load last wrote each row.
+    :param show_rows: Let the DAG's readers see row values in Airflow's UI, where a lake table is read-only.
+    :param exclusive: Refuse a second source for this table.
     """
 
     template_fields = ("table", "schema", "conn_id", "catalog", "keys")

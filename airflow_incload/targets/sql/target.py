@@ -22,18 +22,18 @@ if TYPE_CHECKING:
 
 
 class SqlTarget(SqlConnector, Target):
-    """A table, which the first load creates if it is missing.
+    """A table in a SQL database. If it is missing, the first load creates it with the source's types.
 
     :param conn_id: An Airflow connection. Give this or ``url``.
     :param url: A SQLAlchemy URL, or ``duckdb:///file``.
-    :param table: As ``orders`` or ``sales.orders``.
+    :param table: A name such as ``orders`` or ``sales.orders``.
     :param schema: The table's schema. When it is set, a dot in ``table`` is part of the name.
-    :param keys: The columns that identify a row. By default the target's primary key, else the source's.
-    :param ledger_schema: Where the ``_incload_*`` tables go. By default beside the table.
+    :param keys: The columns that identify a row. By default the target's primary key, or else the source's.
+    :param ledger_schema: The schema of the ledger's ``_incload_*`` tables. By default they go beside the table.
     :param track_changes: Number the rows by load in ``_incload_load``, so that other DAGs can read what changed.
-    :param loaded_at: Keep the time at which a load last wrote each row, in ``_incload_loaded_at``.
+    :param loaded_at: Add ``_incload_loaded_at``, the time at which a load last wrote each row.
     :param show_rows: Let the DAG's readers see row values in Airflow's UI, and its editors edit them.
-    :param exclusive: Refuse a second source, rather than share the table with it.
+    :param exclusive: Refuse a second source for this table.
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
     """
 

@@ -1,16 +1,12 @@
 """The docs say what the code does. Their examples are excerpts of the example DAGs, which other tests run."""
 
-import argparse
-import inspect
+import ast
 import json
 import re
 import textwrap
-from pathlib import Path
 
-import pytest
-
-from airflow_incload import HttpSource, operators
-from airflow_incload.cli.main import parser
+import airflow_incload
+from airflow_incload import operators
 from airflow_incload.core import stored
 from airflow_incload.core.schema import BIGINT, DOUBLE, TEXT, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
 from airflow_incload.core.watermark import Checkpoint
@@ -19,12 +15,11 @@ from airflow_incload.engines.mysql import types as mysql
 from airflow_incload.engines.postgres import types as postgres
 from airflow_incload.engines.sqlite import types as sqlite
 from airflow_incload.ledger.tables import ALL
-from airflow_incload.pipeline.model import PipelineFile, TableBlock
 from airflow_incload.sources.http.paging import Paging
+from docs import generate
 from tests.support.airflow import EXAMPLES
+from tests.support.manual import PAGES, ROOT, blocks, text
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 TYPES = {
     "boolean": ColumnType(Kind.BOOLEAN),
     "32-bit integer": ColumnType(Kind.INTEGER, 32),
@@ -48,27 +43,17 @@ TYPES = {
 }
 
 
-def text(page):
-    return PAGES[page].read_text()
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", text(page), re.DOTALL)
-
-
 def type_table():
     for name, type_ in TYPES.items():
         natives = (postgres.store(type_), mysql.store(type_, 0), sqlite.store(type_), duckdb.store(type_))
         yield f"| {name} | {' | '.join(map(str, natives))} |"
 
 
-@pytest.mark.parametrize("page", sorted(PAGES))
-def test_examples_are_excerpts_and_links_lead_somewhere(page):
+def test_examples_are_excerpts():
     examples = "".join(path.read_text() for path in EXAMPLES.rglob("*") if path.suffix in (".py", ".yaml"))
-    for block in [*blocks(page, "python"), *blocks(page, "yaml")]:
-        assert any(textwrap.indent(block, " " * depth) in examples for depth in (0, 4, 8)), block
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text(page)):
-        assert (PAGES[page].parent / link).exists(), link
+    for page in PAGES:
+        for block in [*blocks(page, "python"), *blocks(page, "yaml")]:
+            assert any(textwrap.indent(block, " " * depth) in examples for depth in (0, 4, 8)), f"{page}:\n{block}"
 
 
 def test_every_example_is_run_by_a_test():
@@ -76,24 +61,28 @@ def test_every_example_is_run_by_a_test():
     assert [path.stem for path in EXAMPLES.glob("*.py") if f'example("{path.stem}"' not in tests] == []
 
 
-def test_everything_public_is_documented():
-    [commands] = [action.choices for action in parser()._actions if isinstance(action, argparse._SubParsersAction)]
+def test_the_reference_is_current_and_has_every_public_name():
+    files = generate.files()
+    assert [path.name for path, expected in files.items() if path.read_text() != expected] == [], "Run make docs."
+    headings = re.findall(r"^## (\w+)$", "".join(files.values()), re.MULTILINE)
+    assert {*airflow_incload.__all__, *operators.__all__} - {*headings} == {"IncloadError", "BatchRef"}
+
+
+def test_the_hand_written_tables_are_complete():
     expected = {
-        "README.md": [f"docs/{page}" for page in PAGES if page != "README.md"],
-        "operators.md": [name for name in operators.__all__ if name != "BatchRef"],
-        "command.md": [f"incload {name}" for name in commands],
-        "pipelines.md": [
-            f"`{name}`" for name in [*PipelineFile.model_fields, *TableBlock.model_fields] if name != "keys"
-        ],
-        "http.md": [
-            f"`{name}`"
-            for name in [*inspect.signature(HttpSource).parameters, *Paging.__annotations__]
-            if name not in text("python.md") and f"`{name}`" not in text("columns.md")
-        ],
+        "http.md": [f"`{name}`" for name in Paging.__annotations__],
         "ledger.md": [table.name for table in ALL],
         "types.md": list(type_table()),
     }
     assert [(page, name) for page, names in expected.items() for name in names if name not in text(page)] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "airflow_incload").rglob("*.py"))
+    said = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    quotes = re.findall(r"“(.*?)”", " ".join(text("troubleshooting.md").split()))
+    assert quotes
+    assert [quote for quote in quotes if quote not in said] == []
 
 
 def test_the_pagings_in_the_docs_are_valid():
