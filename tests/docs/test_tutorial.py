@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -75,7 +76,8 @@ def test_from_an_empty_folder_to_a_scheduled_load(new_db, tmp_path):
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as browser:
             token = browser.post("auth/token", json={"username": "admin", "password": password}).json()["access_token"]
             browser.headers["Authorization"] = f"Bearer {token}"
-            wait_until(lambda: browser.get("api/v2/dags/shop/dagRuns?state=success").json()["dag_runs"], "a run", 180)
+            runs = "api/v2/dags/shop/dagRuns?state=success"
+            wait_until(lambda: time.sleep(1) or browser.get(runs).json()["dag_runs"], "a run", 180)
             assert re.findall(r'badge (\w+)">', browser.get("incload/dags/shop?wait=1").text) == ["fresh"] * 3
         type_(stop)
         assert (
