@@ -74,6 +74,8 @@ def _loaded(entry: Entry) -> Report:
     [report] = survey([entry])
     if report.trouble:
         raise (RefusedError if entry.obstacle else TransientError)(report.trouble)
+    if report.pending:
+        raise TransientError("The target has not answered yet. Try again in a moment.")
     if report.position is None:
         raise RefusedError("This stream has not been loaded yet, so there is nothing to change.")
     return report

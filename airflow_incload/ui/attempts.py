@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, TypeAlias
 
@@ -20,10 +19,19 @@ from airflow_incload.bridge.announcements import FAILURE
 from airflow_incload.core.activity import FAILED, Activity, Attempt
 from airflow_incload.ui import declared
 from airflow_incload.ui.catalog import Entry
-from airflow_incload.ui.shares import Shares
+from airflow_incload.ui.shares import Shares, decoded
 
-Tasks: TypeAlias = dict[tuple[str, str], list[Attempt]]
-"""By DAG and task."""
+
+@dataclass(frozen=True)
+class TaskRun(Attempt):
+    """One task instance."""
+
+    try_number: int = 0
+    """0 if it never started, as when a branch skipped it."""
+
+
+Tasks: TypeAlias = dict[tuple[str, str], list[TaskRun]]
+"""By DAG id and task id."""
 
 
 def activities(entries: Sequence[Entry]) -> list[Activity]:
@@ -68,10 +76,10 @@ def _activity(entry: Entry, dag: Any, tasks: Tasks, shares: Shares) -> Activity:
     )
 
 
-def _tasks(session: Session, *runs: sa.ColumnElement[bool]) -> list[Attempt]:
-    names = ("dag_id", "run_id", "task_id", "map_index", "state", "end_date")
+def _tasks(session: Session, *runs: sa.ColumnElement[bool]) -> list[TaskRun]:
+    names = ("dag_id", "run_id", "task_id", "map_index", "state", "end_date", "try_number")
     query = sa.select(*(getattr(TaskInstance, name) for name in names), DagRun.run_after).select_from(DagRun)
-    return [Attempt(**row._asdict()) for row in session.execute(query.join(DagRun.task_instances).where(*runs))]
+    return [TaskRun(**row._asdict()) for row in session.execute(query.join(DagRun.task_instances).where(*runs))]
 
 
 def _failures(session: Session, dag_ids: Collection[str], run_ids: Collection[str]) -> dict[tuple[Any, ...], Any]:
@@ -81,37 +89,51 @@ def _failures(session: Session, dag_ids: Collection[str], run_ids: Collection[st
     return {tuple(instance): _as_failure(value) for *instance, value in rows}
 
 
-def _as_failure(value: Any) -> dict[str, str]:
-    """A custom backend may keep only a reference here."""
-    value = json.loads(value) if isinstance(value, str) and value.startswith("{") else value
-    return value if isinstance(value, dict) and "class" in value else {"class": ""}
+def _as_failure(stored: Any) -> dict[str, str]:
+    """The value may be a custom XCom backend's reference, or anything that an author's task pushed under that key."""
+    value = decoded(stored)
+    return value if isinstance(value, dict) and isinstance(value.get("class"), str) else {"class": ""}
 
 
 def _attempts(entry: Entry, tasks: Tasks, shares: Shares) -> Iterator[Attempt]:
+    """For each DAG run, the task instance that decides the stream's outcome."""
     own_runs = {each.run_id for each in entry.announcements}
     by_run = defaultdict(list)
     for each in (each for task_id in entry.task_ids for each in tasks.get((entry.dag_id, task_id), ())):
         if (each.run_id in own_runs or not entry.superseded) and shares.has(entry, each.run_id, each.map_index):
             is_spared = each.failed and shares.spares(entry, each.run_id, each.map_index)
             by_run[each.run_id].append(replace(each, state="success", failure=None) if is_spared else each)
-    return (_explained(entry, min(own, key=_weight), tasks) for own in by_run.values())
+    for own in by_run.values():
+        decisive = min(own, key=lambda task: (_precedence(entry, task), -task.ended.timestamp()))
+        yield _traced_upstream(entry, decisive, tasks)
 
 
-def _weight(task: Attempt) -> tuple[int, float]:
-    """A failure, else a task that is still to end, else the last that did its work."""
-    order = (*FAILED, "marked", "under way", "success")
-    state = "marked" if task.failed and task.state not in FAILED else task.state if task.has_ended else "under way"
-    return order.index(state) if state in order else len(order), -task.ended.timestamp()
+def _precedence(entry: Entry, task: Attempt) -> int:
+    """Among a stream's tasks in one run, the lowest decides. A task that only prepares a load cannot vouch for it."""
+    only_prepares = task.task_id in entry.dag.preparers
+    tests = (
+        *(task.state == state for state in FAILED),
+        task.failed,  # and was then marked as a success
+        not task.has_ended,
+        task.state == "success" and not only_prepares,
+        task.state == "skipped",
+        task.state == "success",
+        True,
+    )
+    return tests.index(True)
 
 
-def _explained(entry: Entry, task: Attempt, tasks: Tasks) -> Attempt:
-    """A task that did not run gives way to the one that kept it from running."""
+def _traced_upstream(entry: Entry, task: Attempt, tasks: Tasks) -> Attempt:
+    """If the task did not run, return the upstream task that kept it from running."""
     for name in entry.dag.before(task.task_id) if task.state in ("upstream_failed", "skipped") else ():
         for earlier in (each for each in tasks.get((entry.dag_id, name), ()) if each.run_id == task.run_id):
             if (task.state, earlier.state) == ("upstream_failed", "failed"):
                 return replace(earlier, blocked=task.task_id)
             if earlier.state == task.state == "skipped" and entry.dag.tasks[name].kind == declared.SENSOR:
-                return replace(earlier, state="success")  # it found nothing new
+                if earlier.failure:  # soft_fail turns an error into a skip too
+                    return replace(earlier, blocked=task.task_id)
+                if earlier.try_number:
+                    return replace(earlier, state="success")  # it ran, and found nothing new
     return task
 
 

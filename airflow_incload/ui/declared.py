@@ -23,7 +23,9 @@ from airflow_incload.core.registry import Category, rebuild
 from airflow_incload.core.run import log
 from airflow_incload.core.watermark import Identity
 
-STARTERS = ("IncrementalLoadOperator", "IncrementalExtractOperator", "ReplicateOperator", "PipelineOperator")
+PREPARERS = ("IncrementalExtractOperator", "ReplicateOperator", "PipelineOperator")
+"""The operators that begin a stream's run, but leave the commit to a later task."""
+STARTERS = (*PREPARERS, "IncrementalLoadOperator")
 """The operators with which a stream's run begins."""
 SENSOR = "NewRowsSensor"
 _UPKEEP = ("ReconcileOperator", "RetentionOperator", "CompactOperator", "ReplayRejectsOperator")
@@ -71,6 +73,10 @@ class Dag:
             if task.kind in _UPKEEP and task.is_fixed and (identity := identity_of("target", task.target)):
                 found[identity].add(name)
         return found
+
+    @cached_property
+    def preparers(self) -> set[str]:
+        return {name for name, task in self.tasks.items() if task.kind in PREPARERS}
 
     @cached_property
     def _upstream(self) -> dict[str, list[str]]:

@@ -16,6 +16,14 @@ from airflow_incload.bridge.announcements import FAILED_TABLES
 from airflow_incload.ui.catalog import Entry
 
 
+def decoded(stored: Any) -> Any:
+    """The value of an XCom row, which may hold it as JSON text. None if that text is not JSON."""
+    try:
+        return json.loads(stored) if isinstance(stored, str) else stored
+    except ValueError:
+        return None
+
+
 class Shares:
     """From XCom. Where a custom backend keeps the value elsewhere, a table goes with its latest task's state."""
 
@@ -33,8 +41,8 @@ class Shares:
         )
         query = sa.select(XCom.dag_id, XCom.task_id, XCom.run_id, XCom.map_index, XCom.key, XCom.value)
         for row in session.execute(query.where(XCom.dag_id.in_(dag_ids), XCom.run_id.in_(run_ids), wanted)):
-            with suppress(ValueError, TypeError):
-                self._take(row, json.loads(row.value) if isinstance(row.value, str) else row.value)
+            with suppress(TypeError):
+                self._take(row, decoded(row.value))
 
     def _take(self, row: Any, value: Any) -> None:
         if not isinstance(value, list):

@@ -7,14 +7,17 @@ from datetime import timedelta
 
 import pytest
 
+from airflow_incload.bridge.announcements import Announcement
 from airflow_incload.core.activity import Activity, Attempt
 from airflow_incload.core.changelog import Lag
 from airflow_incload.core.cursor import now
 from airflow_incload.core.watermark import Checkpoint, Identity, Position, Stream, StreamState
 from airflow_incload.jobs.health import Health
 from airflow_incload.targets.sql.summaries import Summary
-from airflow_incload.ui import chart
+from airflow_incload.ui import attempts, chart, declared
+from airflow_incload.ui.catalog import Entry
 from airflow_incload.ui.row_pages import as_plain_text
+from airflow_incload.ui.shares import Shares
 
 STREAM = Stream("orders", Identity("shop.orders", "shop/orders"), Identity("dw.orders", "dw/orders"))
 STATE = StreamState(STREAM, "", "", "", Position(7), now(), "upsert")
@@ -82,6 +85,47 @@ def test_a_streams_status(found, status, reason):
     assert found.status == status
     assert reason in found.reason
     assert "42" not in found.reason
+
+
+def health_of_run(kinds, states):
+    """The tasks are chained in the given order. A state may come with more fields of its task instance."""
+    names = [f"task_{n}" for n in range(len(kinds))]
+    tasks = {
+        name: declared.Task(kind, None, None, None, "", names[n + 1 : n + 2])
+        for n, (name, kind) in enumerate(zip(names, kinds, strict=True))
+    }
+    own = {name for name, task in tasks.items() if task.kind != declared.SENSOR}
+    announced = [Announcement(STREAM, "dag", name, "run", -1, now()) for name in own]
+    entry = Entry(announced, False, declared.Dag("", tasks, {}, None, None), own)
+    runs = {}
+    for name, given in zip(names, states, strict=True):
+        state, more = (given, {}) if isinstance(given, str) else given
+        runs["dag", name] = [attempts.TaskRun("dag", "run", name, -1, state, now(), now(), **more)]
+    return health(*attempts._attempts(entry, runs, Shares(None, [entry], ["run"])))
+
+
+EXTRACT, LOAD = "IncrementalExtractOperator", "LoadOperator"
+
+
+@pytest.mark.parametrize(
+    ("kinds", "states", "status"),
+    [
+        ([EXTRACT, LOAD], ["success", "success"], "fresh"),
+        ([EXTRACT, LOAD], ["success", "skipped"], "stale"),
+        (["PipelineOperator", "LoadTablesOperator"], ["success", "skipped"], "stale"),
+        ([EXTRACT, LOAD, LOAD], ["success", "success", "skipped"], "fresh"),
+        ([declared.SENSOR, LOAD], [("skipped", {"try_number": 1}), "skipped"], "fresh"),
+        ([declared.SENSOR, LOAD], ["skipped", "skipped"], "stale"),
+        ([declared.SENSOR, LOAD], [("skipped", {"try_number": 1, "failure": DETAIL}), "skipped"], "failing"),
+    ],
+)
+def test_a_skipped_load_is_fresh_only_after_a_sensor_that_found_nothing(kinds, states, status):
+    assert health_of_run(kinds, states).status == status
+
+
+@pytest.mark.parametrize("pushed", ["{'not': 'JSON'}", {"class": ["a"]}, 7])
+def test_an_authors_own_xcom_named_failure_breaks_no_page(pushed):
+    assert attempts._as_failure(pushed) == {"class": ""}
 
 
 def test_cells_that_start_like_formulas_are_quoted():
