@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from airflow_incload.core.errors import IncloadError, described
+from airflow_incload.core.errors import IncloadError, described, may_quote_rows
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Stream
@@ -26,8 +26,21 @@ def failure_recorded(
 def record_failures(
     run: Run, failures: Sequence[tuple[Target, Stream | None, Exception]], kind: str = "failure"
 ) -> None:
+    """Tables that commit together fail with one error, whose message may quote a row of any of them.
+
+    The UI shows a message if the stream's own target has ``show_rows``, so it is left out where another has not.
+    """
+    any_hides_rows = not all(_shows_rows(target) for target, _, _ in failures)
     with suppress(IncloadError), run.briefly() as brief, shared_connections(brief):
         for target, stream, error in failures:
             run.check()
-            with target.open(brief) as session:
-                session.record(kind, stream, described(error))
+            brief.check()
+            detail = described(error)
+            if any_hides_rows and _shows_rows(target) and may_quote_rows(detail["class"]):
+                detail["error"] = "It failed along with other tables. The task's log has the details."
+            with suppress(IncloadError), shared_connections(brief), target.open(brief) as session:
+                session.record(kind, stream, detail)
+
+
+def _shows_rows(target: Target) -> bool:
+    return getattr(target, "show_rows", False)

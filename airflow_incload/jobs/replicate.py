@@ -14,6 +14,7 @@ from airflow_incload.core.watermark import Identity
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs.attempts import outcome_of
 from airflow_incload.jobs.extract import OpenStream
+from airflow_incload.jobs.failures import record_failures
 from airflow_incload.jobs.groups import Group, by_log, groups_of
 from airflow_incload.jobs.load import load_source
 from airflow_incload.jobs.load_log import load_by_log
@@ -58,6 +59,7 @@ def _load_groups(
 
 def _load(run: Run, group: Group, members: list[TableLoad], ready: list[OpenStream | None]) -> list[LoadResult]:
     if group.refusal:
+        record_failures(run, [(load.target, load.config.stream, group.refusal) for load in members])
         raise group.refusal
     if group.keys:
         return load_related(run, members, group.keys, ready)

@@ -130,6 +130,27 @@ def test_a_cycle_loads_only_if_it_can_be_deferred(incload, pipeline, shop, wareh
         assert all(word in said for word in ("laid_by", "hatched_from", "form a cycle"))
 
 
+def test_a_refused_group_shows_as_failing(incload, pipeline, shop, warehouse):
+    family(shop)
+    family(warehouse)
+    incload("run", pipeline(TABLES))
+    file = pipeline("- {name: zones, target_table: zones}\n- customers\n- {name: bills, target_table: zones}")
+    assert "foreign keys and several sources" in incload("run", file, status=1)
+    assert "customers: failing" in incload("status", file)
+
+
+def test_one_tables_hidden_value_is_not_recorded_for_another_that_shows_rows(incload, pipeline, shop, warehouse):
+    family(shop, with_keys=False)
+    family(warehouse)
+    add_family(shop, 1, 0)
+    incload("run", file := pipeline("- {name: zones, show_rows: true}\n- customers\n- bills"))
+    warehouse.sql("alter table bills add due date")
+    shop.sql("alter table bills add due text", "update bills set due = 'confidential'")
+    assert "confidential" in incload("run", file, status=1)
+    recorded = dict(warehouse.rows("_incload_events", "target_table, detail"))
+    assert {table for table, detail in recorded.items() if "confidential" not in detail} == {"zones"}
+
+
 @SERVERS
 @pytest.mark.parametrize("unique", ["not null unique", "unique"])
 def test_a_parent_without_a_primary_key_takes_no_children_with_it(incload, pipeline, shop, warehouse, unique):

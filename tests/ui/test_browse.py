@@ -8,8 +8,10 @@ from airflow_incload.core.errors import DataError, IncloadError, RefusedError
 from airflow_incload.core.modes import Append
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.jobs import maintain, repair
+from airflow_incload.jobs.failures import record_failures
 from airflow_incload.targets.sql.browse import View, browse
 from airflow_incload.targets.sql.summaries import summaries
+from airflow_incload.targets.sql.target import SqlTarget
 from tests.support.databases import ENGINES, LAKES, at
 from tests.support.harness import counts
 
@@ -245,6 +247,15 @@ def test_a_rewind_can_be_undone_until_the_next_run(jobs, source, target):
     assert jobs.load(source, target).counts.read == 3
     with pytest.raises(RefusedError, match="no longer be undone"):
         maintain.undo_reset(jobs.run(), target, loaded.stream)
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+def test_a_failure_is_recorded_though_another_target_cannot_be_opened(jobs, source, target, tmp_path):
+    stream, error = jobs.load(source, target).state.stream, DataError("no")
+    (garbage := tmp_path / "garbage.db").write_text("This is not a database." * 100)
+    unreadable = SqlTarget(url=f"sqlite:///{garbage}", table="orders")
+    record_failures(jobs.run(), [(unreadable, stream, error), (target, stream, error)])
+    assert list(summaries(jobs.run(), {stream.name: target})[stream.name].events) == ["failure"]
 
 
 def test_a_namesakes_failure_is_not_this_streams(jobs, warehouse, source, target):
