@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 PREFIX = "_incload_ui."
 ROSTER = ".streams"
 """Ends the name of a Variable that holds a ``Roster``. In format 1, each held one ``Announcement``."""
-_MOST_STREAMS = 3
+_MAX_STREAMS = 3
 """Of one task instance: its own, and those that it loaded before."""
 FAILURE = "failure"
 """The XCom in which a task tells why it failed."""
@@ -89,22 +89,22 @@ def announce(context: Context, stream: Stream) -> None:
 
     ti = context["ti"]
     map_index = -1 if ti.map_index is None else ti.map_index
-    new = Announcement(_public(stream), ti.dag_id, ti.task_id, ti.run_id, map_index, now())
-    with _unless_it_fails(what := f"the streams of {ti.dag_id}"):
-        if not any(each.stream.name == stream.name for each in _listed_in(new.variable)):
+    new = Announcement(_without_query(stream), ti.dag_id, ti.task_id, ti.run_id, map_index, now())
+    with _only_warning(what := f"the streams of {ti.dag_id}"):
+        if not any(each.stream.name == stream.name for each in _read_roster(new.variable)):
             with suppress(Exception):
                 Variable.delete(new.variable_in_format_1)
         # Mapped instances write over each other, so each looks whether it is still there a moment later.
         for _ in range(1 if map_index < 0 else 5):
-            if new in (listed := _listed_in(new.variable)):
+            if new in (listed := _read_roster(new.variable)):
                 break
             own = [each for each in listed if each.map_index == map_index and each.stream.name != stream.name]
             others = [each for each in listed if each.map_index != map_index]
-            _store(new.variable, Roster([new, *own[: _MOST_STREAMS - 1], *others]), what)
+            _write_roster(new.variable, Roster([new, *own[: _MAX_STREAMS - 1], *others]), what)
             time.sleep(random.uniform(0.1, 0.3) * (map_index >= 0))
 
 
-def _listed_in(key: str) -> list[Announcement]:
+def _read_roster(key: str) -> list[Announcement]:
     from airflow.sdk import Variable
 
     try:
@@ -116,25 +116,27 @@ def _listed_in(key: str) -> list[Announcement]:
 def announce_tables(context: Context, task_id: str, tables: Sequence[tuple[Stream, int, Listed]]) -> None:
     """Each stream comes with the index of the mapped task ``task_id`` that is to load it."""
     ti, at = context["ti"], now()
-    found = [Announcement(_public(stream), ti.dag_id, task_id, ti.run_id, n, at, how) for stream, n, how in tables]
-    with _unless_it_fails(what := f"the tables of {ti.dag_id}"):
-        _store(roster_of(ti.dag_id, task_id), Roster(found), what)
+    found = [
+        Announcement(_without_query(stream), ti.dag_id, task_id, ti.run_id, n, at, how) for stream, n, how in tables
+    ]
+    with _only_warning(what := f"the tables of {ti.dag_id}"):
+        _write_roster(roster_of(ti.dag_id, task_id), Roster(found), what)
 
 
 def tell_failure(context: Context, error: BaseException | None, shows_rows: bool) -> None:
     """The ledger misses a failed extract, and its own outage."""
-    told = described(error or Exception())
-    with _unless_it_fails("the failure"):
-        is_shown = shows_rows or not may_quote_rows(told["class"])
-        context["ti"].xcom_push(FAILURE, told if is_shown else {"class": told["class"]})
+    detail = described(error or Exception())
+    with _only_warning("the failure"):
+        is_shown = shows_rows or not may_quote_rows(detail["class"])
+        context["ti"].xcom_push(FAILURE, detail if is_shown else {"class": detail["class"]})
 
 
-def _public(stream: Stream) -> Stream:
+def _without_query(stream: Stream) -> Stream:
     """A query is not for every reader of Variables."""
     return replace(stream, source=replace(stream.source, scope=""))
 
 
-def _store(key: str, roster: Roster, what: str) -> None:
+def _write_roster(key: str, roster: Roster, what: str) -> None:
     from airflow.sdk import Variable
 
     description = f"Lists {what} in the UI. If you delete it, the next run writes it again."
@@ -142,7 +144,7 @@ def _store(key: str, roster: Roster, what: str) -> None:
 
 
 @contextmanager
-def _unless_it_fails(what: str) -> Iterator[None]:
+def _only_warning(what: str) -> Iterator[None]:
     """No load fails for the sake of a page."""
     try:
         yield

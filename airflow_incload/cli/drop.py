@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 
 from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.core.run import Caller, Run
-from airflow_incload.jobs.feed import drop_slots
+from airflow_incload.jobs.slots import drop_slots
 from airflow_incload.pipeline.plan import load_pipeline
 from airflow_incload.pipeline.templates import outside_airflow, rendered
 

@@ -37,7 +37,7 @@ tables:
 
 
 @dataclass(frozen=True)
-class _End:
+class _Connection:
     """The source or the target."""
 
     arguments: dict[str, str]
@@ -46,16 +46,16 @@ class _End:
     """Stands in the file for a URL that has a credential."""
 
 
-def _end(given: str, variable: str) -> _End:
+def _connection(given: str, variable: str) -> _Connection:
     if named := re.fullmatch(r"\$\{(\w+)\}", given):
-        return _End({"url": os.environ.get(named[1], "")}, f"url: {quoted(given)}")
+        return _Connection({"url": os.environ.get(named[1], "")}, f"url: {quoted(given)}")
     if "conn_id" in (arguments := connection(given)):
-        return _End(arguments, f"conn_id: {quoted(given)}")
+        return _Connection(arguments, f"conn_id: {quoted(given)}")
     if (url := parse_url(given)).password or secrets_in(given):
-        return _End(arguments, f'url: "${{{variable}}}"', variable)
+        return _Connection(arguments, f'url: "${{{variable}}}"', variable)
     if url.get_backend_name() in FILE_BACKENDS and url.database and not url.query:  # a worker starts in another folder
         given = f"{url.drivername}:///{Path(url.database).expanduser().absolute()}"
-    return _End(arguments, f"url: {quoted(given)}")
+    return _Connection(arguments, f"url: {quoted(given)}")
 
 
 def init(arguments: argparse.Namespace) -> int:
@@ -64,18 +64,20 @@ def init(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"{path} exists. Name another file, or give --force to overwrite it.")
     name = airflow_id(path.stem)
     prefix = re.sub(r"\W+|^(?=\d)", "_", name.upper(), flags=re.ASCII)
-    ends = {side: _end(getattr(arguments, side), f"{prefix}_{side.upper()}_URL") for side in ("source", "target")}
-    if ends["source"].arguments.get("url") == "":
+    sides = {
+        side: _connection(getattr(arguments, side), f"{prefix}_{side.upper()}_URL") for side in ("source", "target")
+    }
+    if sides["source"].arguments.get("url") == "":
         raise ConfigError(f"The environment variable in {arguments.source} is not set.")
-    run, source = Run(AirflowServices()), SqlSource(**ends["source"].arguments, table="*")  # type: ignore[arg-type]
+    run, source = Run(AirflowServices()), SqlSource(**sides["source"].arguments, table="*")  # type: ignore[arg-type]
     with redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported
         drafts = supervise(run, lambda: look_at(run, source, arguments.schemas, arguments.views))
-    target = ends["target"].written + (
+    target = sides["target"].written + (
         f", schema: {quoted(arguments.target_schema)}" if arguments.target_schema else ""
     )
-    head = _HEAD.format(name=quoted(name), source=ends["source"].written, target=target)
+    head = _HEAD.format(name=quoted(name), source=sides["source"].written, target=target)
     _write(path, head + "".join(f"  {line}\n" for line in _tables(drafts, arguments)), arguments.force)
-    _report(path, drafts, {side: end.variable for side, end in ends.items() if end.variable}, arguments.json)
+    _report(path, drafts, {side: each.variable for side, each in sides.items() if each.variable}, arguments.json)
     return 0
 
 

@@ -37,7 +37,7 @@ def for_each_table(arguments: argparse.Namespace) -> int:
             bar.tables = len(found.tables)
             for warning in found.warnings:
                 log.warning("%s", warning)
-            shown = partial(_shown, bar=bar, out=out, said={})
+            shown = partial(_shown, bar=bar, out=out, first_failed={})
             reports = {report.plan.name: shown(report) for report in _reports(run, found.tables, arguments)}
         tables = [reports[plan.name] for plan in found.tables]
         return {"ok": all(table["ok"] for table in tables), "tables": tables, "warnings": found.warnings}
@@ -88,8 +88,10 @@ def _reports(run: Run, plans: list[TablePlan], arguments: argparse.Namespace) ->
     return runner.each_table(run, plans, steps.status if arguments.command == "status" else steps.replay)
 
 
-def _shown(report: runner.TableReport, bar: ProgressBar, out: TextIO | None, said: dict[str, str]) -> dict[str, Any]:
-    """``said`` has the first table that failed with each message, so that a long one is printed once."""
+def _shown(
+    report: runner.TableReport, bar: ProgressBar, out: TextIO | None, first_failed: dict[str, str]
+) -> dict[str, Any]:
+    """``first_failed`` has the first table that failed with each message, so that a long one is printed once."""
     shown, error = {"name": report.plan.name, **report.fields, "ok": report.ok}, report.error
     bar.done += 1
     for outcome in report.outcomes:
@@ -97,9 +99,9 @@ def _shown(report: runner.TableReport, bar: ProgressBar, out: TextIO | None, sai
     if error and os.environ.get("INCLOAD_DEBUG"):
         raise error
     if error:
-        unforeseen = f"an unforeseen {type(error).__name__}. Set INCLOAD_DEBUG=1 to see where."
-        shown["error"] = str(error) if isinstance(error, IncloadError) else unforeseen
+        unexpected = f"an unforeseen {type(error).__name__}. Set INCLOAD_DEBUG=1 to see where."
+        shown["error"] = str(error) if isinstance(error, IncloadError) else unexpected
         name, text = report.plan.name, shown["error"]
-        is_repeat = said.setdefault(text, name) != name and "\n" in text
-        bar.say(f"{name} failed as {said[text]} did." if is_repeat else f"{name} failed: {text}", sys.stderr)
+        is_repeat = first_failed.setdefault(text, name) != name and "\n" in text
+        bar.say(f"{name} failed as {first_failed[text]} did." if is_repeat else f"{name} failed: {text}", sys.stderr)
     return shown

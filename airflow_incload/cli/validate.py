@@ -30,11 +30,12 @@ def validate(arguments: argparse.Namespace) -> int:
     is_ok = all(result["ok"] for result in results)
     if arguments.json:
         print(json.dumps({"ok": is_ok, "files": results}, indent=2))
-    for result in () if arguments.json else results:
-        if result["ok"]:
-            print("\n  ".join([f"{result['file']}: ok", *result["notes"]]))
-        else:
-            print(result["error"], file=sys.stderr)
+    else:
+        for result in results:
+            if result["ok"]:
+                print("\n  ".join([f"{result['file']}: ok", *result["notes"]]))
+            else:
+                print(result["error"], file=sys.stderr)
     return 0 if is_ok else 2
 
 

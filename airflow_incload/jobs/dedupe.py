@@ -15,10 +15,10 @@ from airflow_incload.core.modes import DedupeOn, check_choice
 from airflow_incload.core.ports import DedupeResult, Target
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.spool import Spool
-from airflow_incload.jobs.attempts import patiently
+from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
-_KEPT, _HELD, _DUPLICATE = range(3)
+_KEPT, _UNCHANGED, _DUPLICATE = range(3)
 
 
 def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes", ignore_case: bool = False) -> Staged:
@@ -30,40 +30,40 @@ def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes
             found = session.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
             return found, Spool(found.dropped)
 
-    found, dropped = patiently(run, manifest.header.stream.name, attempt)
+    found, dropped = with_retries(run, manifest.header.stream.name, attempt)
     for note in found.notes:
         log.info("%s: %s", target.identity().label, note)
     folder, read, totals = staging.new_folder(), manifest.rows, Counter[int]()
     if dropped.rows:
         # Filtering the files, rather than reading the rows back from the target, leaves their values as they were.
         with staging.writer(folder) as kept, staging.writer(folder, "held") as held:
-            for chunk, fates in _with_fates(staging.chunks(manifest.parts), iter(dropped)):
-                totals.update(dict(enumerate(np.bincount(fates).tolist())))
-                kept.add(chunk.filter(fates == _KEPT))
+            for chunk, classes in _classified(staging.chunks(manifest.parts), iter(dropped)):
+                totals.update(dict(enumerate(np.bincount(classes).tolist())))
+                kept.add(chunk.filter(classes == _KEPT))
                 if on == "changes":
-                    held.add(chunk.filter(fates == _HELD))
+                    held.add(chunk.filter(classes == _UNCHANGED))
         manifest = replace(manifest, parts=tuple(kept.parts), set_aside=(*manifest.set_aside, *held.parts))
     header = replace(manifest.header, schema=found.schema, reading=replace(manifest.header.reading, deduped=True))
-    counts = {"read": read, "duplicates": totals[_DUPLICATE], "unchanged": totals[_HELD]}
+    counts = {"read": read, "duplicates": totals[_DUPLICATE], "unchanged": totals[_UNCHANGED]}
     staged = staging.publish(folder, replace(manifest, header=header, counts=counts))
     account = ", ".join(f"{name} {count:,}" for name, count in {**counts, "kept": manifest.rows}.items())
     log.info("%s: %s in %.1f s", target.identity().label, account, time.monotonic() - began)
     return staged
 
 
-def _with_fates(chunks: Chunks, dropped: Iterator[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+def _classified(chunks: Chunks, dropped: Iterator[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """Walk the rows and the ordered list of dropped ones side by side."""
     start, pending = 0, next(dropped, None)
     for chunk in chunks:
-        fates, end = np.full(chunk.num_rows, _KEPT), start + chunk.num_rows
+        classes, end = np.full(chunk.num_rows, _KEPT), start + chunk.num_rows
         while pending is not None:
             rows = pending["row"].to_numpy()
             here = int(np.searchsorted(rows, end))
             duplicate = pending["duplicate"][:here].to_numpy(zero_copy_only=False)
-            fates[rows[:here] - start] = np.where(duplicate, _DUPLICATE, _HELD)
+            classes[rows[:here] - start] = np.where(duplicate, _DUPLICATE, _UNCHANGED)
             if here < len(rows):
                 pending = pending[here:]
                 break
             pending = next(dropped, None)
-        yield chunk, fates
+        yield chunk, classes
         start = end

@@ -21,8 +21,9 @@ from airflow_incload.core.run import Run, log, new_id
 from airflow_incload.core.watermark import Checkpoint, Position, Start, Stream, choose_start, digest
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import checkpoints, without_target
-from airflow_incload.jobs.attempts import patiently
-from airflow_incload.jobs.feed import Feed, drop_abandoned, slot_key
+from airflow_incload.jobs.feed import Feed, slot_key
+from airflow_incload.jobs.retries import with_retries
+from airflow_incload.jobs.slots import drop_abandoned
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 from airflow_incload.sources.sql.source import SqlSource
 
@@ -48,7 +49,7 @@ class StreamConfig:
         """None unless it follows a change log."""
         return None if self.window else slot_key(self.source, self.default_slot)
 
-    def leave_old_slots(self, run: Run, status: StreamStatus | None) -> None:
+    def drop_old_slots(self, run: Run, status: StreamStatus | None) -> None:
         if status and not self.window:
             drop_abandoned(run, self.source, status, self.logs.tables if self.logs else [self.slot_key])
 
@@ -83,7 +84,7 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
     if target is None:
         with config.source.open(run) as reader:
             start = without_target.choose_start(checkpoint, reader.definition)
-            yield OpenStream(config, reader, _unless_doubted(start, reader), checkpoint)
+            yield OpenStream(config, reader, _restarted_if_invalid(start, reader), checkpoint)
         return
     with nullcontext(session) if session else target.open(run) as current:
         status = current.status(config.stream)
@@ -99,10 +100,10 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
         reader.destination = replace(status.destination, find_late=find_late if can_compare else None, **known)
         recognised = _recognised(reader, status)
         start = choose_start(state, checkpoint, reader.definition, status.loss)
-        yield OpenStream(config, reader, _unless_doubted(start, reader), checkpoint, recognised, status)
+        yield OpenStream(config, reader, _restarted_if_invalid(start, reader), checkpoint, recognised, status)
 
 
-def _unless_doubted(start: Start, reader: Reader) -> Start:
+def _restarted_if_invalid(start: Start, reader: Reader) -> Start:
     doubt = reader.doubt(start.position)
     return replace(start, position=Position(), note=doubt) if doubt else start
 
@@ -167,7 +168,7 @@ def log_hold(header: Header) -> None:
 
 
 def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
-    return patiently(run, config.stream.name, lambda: _extract(run, config, everything))
+    return with_retries(run, config.stream.name, lambda: _extract(run, config, everything))
 
 
 def feed_of(run: Run, config: StreamConfig) -> Feed:
@@ -181,7 +182,7 @@ def feed_of(run: Run, config: StreamConfig) -> Feed:
 def _to_be_staged(run: Run, config: StreamConfig, everything: bool) -> Iterator[OpenStream]:
     if everything or not config.slot_key:
         with opened(run, config) as stream:
-            config.leave_old_slots(run, stream.status)
+            config.drop_old_slots(run, stream.status)
             yield stream
         return
     if config.target is None:
@@ -189,13 +190,13 @@ def _to_be_staged(run: Run, config: StreamConfig, everything: bool) -> Iterator[
     feed, name = feed_of(run, config), config.stream.name
     try:
         with shared_connections(run), feed.opened(), opened(run, config) as stream:
-            config.leave_old_slots(run, stream.status)
+            config.drop_old_slots(run, stream.status)
             feed.positions[name] = stream.start.position.log
             feed.get_ready()
             with feed.snapshot():
-                yield replace(stream, start=feed.hand_over(name, stream.reader, stream.start))
+                yield replace(stream, start=feed.attach(name, stream.reader, stream.start))
     except Exception:
-        feed.settle()
+        feed.release()
         raise
 
 
@@ -205,9 +206,9 @@ def _extract(run: Run, config: StreamConfig, everything: bool) -> Staged:
         batch, folder = begin(run, stream_in, everything), staging.new_folder()
         without_target.check_mask_key(batch.header, stream_in.checkpoint)
         chunks: Chunks = prefetched(batch.chunks)
-        deliveries = (
-            None if config.target or everything else without_target.deliveries(run, batch.header, stream_in.checkpoint)
-        )
+        deliveries = None
+        if not (config.target or everything):
+            deliveries = without_target.deliveries(run, batch.header, stream_in.checkpoint)
         if deliveries:
             chunks = (chunk.filter(~deliveries.sort(chunk)[0]) for chunk in chunks)
         parts = staging.write(folder, chunks)

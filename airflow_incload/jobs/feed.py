@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import cast
 
-from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
-from airflow_incload.core.errors import ConfigError, IncloadError
-from airflow_incload.core.ports import Reader, Source, StreamStatus, Target
+from airflow_incload.core.changelog import LogPosition, LogSettings
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.ports import Reader, Source, Target
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Position, Start, Stream
@@ -19,7 +18,7 @@ from airflow_incload.engines.changes import Changes
 from airflow_incload.sources.sql.log_reader import LogReader
 from airflow_incload.sources.sql.source import SqlSource
 
-_TIDY_SECONDS = 10
+CLEANUP_SECONDS = 10
 
 
 def slot_key(source: Source, default_slot: str) -> Hashable:
@@ -38,9 +37,9 @@ def change_log(run: Run, source: SqlSource, settings: LogSettings) -> Iterator[C
 class Feed:
     """The run must share its connections. Streams go by their names."""
 
-    def __init__(self, run: Run, source: SqlSource, default_slot: str, is_whole: bool = True) -> None:
-        """``is_whole`` says that this job has all of the slot's tables."""
-        self.run, self.source, self.is_whole = run, source, is_whole
+    def __init__(self, run: Run, source: SqlSource, default_slot: str, has_all_tables: bool = True) -> None:
+        """``has_all_tables`` says that this job has all of the slot's tables."""
+        self.run, self.source, self.has_all_tables = run, source, has_all_tables
         self.settings = source.log_settings(default_slot)
         self.tables: dict[str, TableName] = {}
         self._replaced: list[TableName] = []
@@ -67,7 +66,7 @@ class Feed:
             self.log.look(list(dict.fromkeys(self._names.values())))
             yield
 
-    def ask_ledger(self, target: Target, stream: Stream) -> None:
+    def read_position(self, target: Target, stream: Stream) -> None:
         """For a stream that has failed. While its ledger cannot be read, the source keeps all that it may need."""
         with suppress(IncloadError), target.open(self.run) as session:
             status = session.status(stream)
@@ -79,7 +78,7 @@ class Feed:
 
     def get_ready(self) -> None:
         try:
-            self.log.prepare(not any(self.positions.values()), self.is_whole, self._replaced)
+            self.log.prepare(not any(self.positions.values()), self.has_all_tables, self._replaced)
         finally:
             self._is_new |= self.log.is_new
         self.changes = {each: self.log.changes(name, self.positions.get(each)) for each, name in self._names.items()}
@@ -93,7 +92,7 @@ class Feed:
             self.positions |= {each: self.changes[each].since for each in self.positions.keys() & self.changes.keys()}
             yield
 
-    def hand_over(self, stream: str, reader: Reader, start: Start) -> Start:
+    def attach(self, stream: str, reader: Reader, start: Start) -> Start:
         """Returns where its read starts, now that the log has had its say."""
         if (changes := self.changes.get(stream)) is None:
             return start
@@ -107,19 +106,19 @@ class Feed:
         together = self.changes[stream].together if stream in self.changes else set()
         return {name for name, changes in self.changes.items() if changes in together}
 
-    def settle(self, failed: Collection[str] = ()) -> dict[str, str]:
+    def release(self, failed: Collection[str] = ()) -> dict[str, str]:
         """Free what all tables have committed, or a slot that none reads. Returns how the failed ones hold the log.
 
         Trouble with that fails no load, since the next run does it again.
         """
         holds: dict[str, str] = {}
         try:
-            with self._tidying() as run, change_log(run, self.source, self.settings) as changes:
+            with self._cleanup_run() as run, change_log(run, self.source, self.settings) as changes:
                 positions = {name: at for name, at in self.positions.items() if at and not changes.why_foreign(at)}
                 unknown = self.tables.keys() - self.positions.keys()
-                if not positions and (self._is_new or (self.is_whole and not unknown)):
+                if not positions and (self._is_new or (self.has_all_tables and not unknown)):
                     changes.drop()
-                elif self.is_whole and not unknown:
+                elif self.has_all_tables and not unknown:
                     changes.acknowledge(list(positions.values()))
                 lags = {name: changes.lag(positions[name]) for name in failed if name in positions}
                 holds = {name: f"now by {lag}" for name, lag in lags.items() if not lag.gap}
@@ -131,59 +130,10 @@ class Feed:
         return holds
 
     @contextmanager
-    def _tidying(self) -> Iterator[Run]:
+    def _cleanup_run(self) -> Iterator[Run]:
         if self.run.cancelled:
-            with self.run.briefly(_TIDY_SECONDS) as brief:
+            with self.run.briefly(CLEANUP_SECONDS) as brief:
                 yield brief
         else:
             self.run.doing("telling the source what is loaded")
             yield self.run
-
-
-def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
-    """None if the source cannot tell."""
-    with suppress(IncloadError):
-        if isinstance(source, SqlSource):
-            with change_log(run, source, LogSettings(position.slot)) as changes:
-                return Lag(0, 0, gap) if (gap := changes.why_foreign(position)) else changes.lag(position)
-    return None
-
-
-def review_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
-    """Refuses two connections to one slot, and returns a warning for each slot that the sources have left behind."""
-    readers, made = defaultdict[tuple[str, str], set[Hashable]](set), set[tuple[str, str]]()
-    ways = {(each.address, each.slot, each.is_log_based): each for each in sources if isinstance(each, SqlSource)}
-    for source in ways.values():
-        with suppress(IncloadError), source.connect(run, writable=False) as db:
-            changes = db.change_log and ChangeLog.of(db, source.log_settings(default_slot))
-            if changes and (name := changes.slot_name()):
-                readers[place := (db.sql.fingerprint, name)].update([source.address] * source.is_log_based)
-                made.update([place] * changes.has_slot())
-    if shared := next((name for (_, name), addresses in readers.items() if len(addresses) > 1), None):
-        raise ConfigError(f"Two connections would read the slot {shared}. Use one, or give one source its own slot.")
-    advice = "It keeps the source's WAL until incload drop removes it."
-    return [f"No table reads the slot {place[1]}. {advice}" for place in sorted(made) if not readers[place]]
-
-
-def drop_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
-    """Remove what was made for these sources, whether or not they still follow a log, and name it."""
-    dropped = []
-    slots = {(each.address, each.slot): each for each in sources if isinstance(each, SqlSource)}
-    for source in slots.values():
-        with source.connect(run, writable=False) as db:
-            dropped += ChangeLog.of(db, source.log_settings(default_slot)).drop() if db.change_log else []
-    return dropped
-
-
-def drop_abandoned(run: Run, source: Source, status: StreamStatus, in_use: Collection[Hashable]) -> None:
-    """Drop the slot through which this task read the table before, if it reads nothing through it now."""
-    if not isinstance(source, SqlSource):
-        return
-    earlier = [*filter(None, [status.state]), *(other for other in status.others if other.retired)]
-    slots = {each.position.log.slot for each in earlier if each.position.log and each.was_loaded_by(run.caller)}
-    for slot in (slot for slot in slots if (source.address, slot) not in in_use):
-        try:
-            with run.briefly(_TIDY_SECONDS) as brief, change_log(brief, source, LogSettings(slot)) as changes:
-                changes.drop()
-        except IncloadError as error:
-            log.warning("The source still keeps its log for %s, which nothing reads. Drop that slot: %s", slot, error)

@@ -27,16 +27,16 @@ class Group:
 
 def groups_of(run: Run, targets: Sequence[Target]) -> list[Group]:
     by_database = defaultdict[object, dict[int, SqlTarget]](dict)
-    for place, target in enumerate(targets):
+    for index, target in enumerate(targets):
         if isinstance(target, SqlTarget):
-            by_database[target.address][place] = target
+            by_database[target.address][index] = target
     groups: list[Group] = []
     for some in by_database.values():
         with suppress(IncloadError):  # each table's own load then says what is wrong with the target
             groups += _joined(run, some)
         run.check()
-    grouped = {place for group in groups for place in group.members}
-    groups += [Group((place,)) for place in range(len(targets)) if place not in grouped]
+    grouped = {index for group in groups for index in group.members}
+    groups += [Group((index,)) for index in range(len(targets)) if index not in grouped]
     return sorted(groups, key=lambda group: min(group.members))
 
 
@@ -48,12 +48,12 @@ class Unit:
     is_logged: bool
 
 
-def by_log(groups: Sequence[Group], slots: Sequence[Hashable]) -> list[Unit]:
+def units_of(groups: Sequence[Group], slots: Sequence[Hashable]) -> list[Unit]:
     """``slots`` has each target's, or None."""
     alone: list[Unit] = []
     joined: dict[frozenset[Hashable], list[Group]] = {}
     for group in groups:
-        if own := frozenset(filter(None, (slots[place] for place in group.members))):
+        if own := frozenset(filter(None, (slots[index] for index in group.members))):
             met = [keys for keys in joined if keys & own]
             members = [each for keys in met for each in joined.pop(keys)]
             joined[own.union(*met)] = [*members, group]
@@ -64,16 +64,17 @@ def by_log(groups: Sequence[Group], slots: Sequence[Hashable]) -> list[Unit]:
 
 
 def _joined(run: Run, targets: dict[int, SqlTarget]) -> list[Group]:
-    asked = {place: TableName.parse(target.table, target.schema) for place, target in targets.items()}
+    asked = {index: TableName.parse(target.table, target.schema) for index, target in targets.items()}
     with next(iter(targets.values())).connect(run, writable=True) as db:
         if not (keys := db.survey({name.schema for name in asked.values()}).foreign_keys()):
             return []
-        places = defaultdict[TableName, list[int]](list)
+        indexes = defaultdict[TableName, list[int]](list)
         with db.catalog.remembering(list(asked.values())):
-            for place, name in asked.items():
-                places[db.catalog.resolve(name)].append(place)
+            for index, name in asked.items():
+                indexes[db.catalog.resolve(name)].append(index)
     return [
-        _group(component, places) for component in _components(k for k in keys if {k.table, k.parent} <= places.keys())
+        _group(component, indexes)
+        for component in _components(k for k in keys if {k.table, k.parent} <= indexes.keys())
     ]
 
 
@@ -91,8 +92,8 @@ def _components(keys: Iterable[ForeignKey]) -> Iterator[list[ForeignKey]]:
         yield list(dict.fromkeys(found))
 
 
-def _group(keys: list[ForeignKey], places: dict[TableName, list[int]]) -> Group:
-    tables = sorted({end for key in keys for end in (key.table, key.parent)}, key=places.__getitem__)
+def _group(keys: list[ForeignKey], indexes: dict[TableName, list[int]]) -> Group:
+    tables = sorted({end for key in keys for end in (key.table, key.parent)}, key=indexes.__getitem__)
     refusal = None
     try:
         tables = _parents_first(tables, keys)
@@ -101,12 +102,12 @@ def _group(keys: list[ForeignKey], places: dict[TableName, list[int]]) -> Group:
             tables = _parents_first(tables, [key for key in keys if not key.deferrable])
         except CycleError as error:
             refusal = _refusal(error.args[1], keys)
-    if shared := next((table for table in tables if len(places[table]) > 1), None):
+    if shared := next((table for table in tables if len(indexes[table]) > 1), None):
         refusal = RefusedError(
             f"{shared} has foreign keys and several sources, and cannot take them in one commit. Load it from one "
             "query, or drop those keys; nothing was loaded."
         )
-    return Group(tuple(place for table in tables for place in places[table]), tuple(keys), refusal)
+    return Group(tuple(index for table in tables for index in indexes[table]), tuple(keys), refusal)
 
 
 def _parents_first(tables: list[TableName], keys: list[ForeignKey]) -> list[TableName]:

@@ -20,7 +20,7 @@ from airflow_incload.targets.sql.summaries import Summary
 
 GRACE = timedelta(minutes=30)
 """How long after a run was due its stream counts as stale."""
-UPKEEP = ("reconciliation", "retention", "compaction")
+MAINTENANCE_JOBS = ("reconciliation", "retention", "compaction")
 
 _CAUSES = {
     "CancelledError": "The task was stopped.",
@@ -81,7 +81,7 @@ class Health:
     pending: bool = False
     """The target is yet to answer."""
     log_lag: Lag | None = None
-    """As its source has just told it."""
+    """As its source has just reported it."""
     superseded: bool = False
     show_rows: bool = False
 
@@ -99,8 +99,8 @@ class Health:
         """The worst first. The only one of a fresh stream has no reason."""
         if self.superseded or (self.summary.state and self.summary.state.retired):
             return [Finding(Status.RETIRED, "Its tasks have since loaded another source, filter or target.")]
-        found = [*self._of_loads(), *self._of_upkeep(), *self._of_the_table(), *self._of_the_schedule()]
-        return sorted(found, key=lambda each: each.status.rank) or [self._otherwise()]
+        found = [*self._of_loads(), *self._of_maintenance(), *self._of_the_table(), *self._of_the_schedule()]
+        return sorted(found, key=lambda each: each.status.rank) or [self._fresh_or_waiting()]
 
     @property
     def status(self) -> Status:
@@ -110,7 +110,7 @@ class Health:
     def reason(self) -> str:
         return self.findings[0].reason
 
-    def _otherwise(self) -> Finding:
+    def _fresh_or_waiting(self) -> Finding:
         """Fresh takes a run that is known to have loaded or found nothing, and a table that was seen."""
         if self.position is None:
             return Finding(Status.WAITING, "Nothing has been loaded yet.")
@@ -123,8 +123,8 @@ class Health:
         if event and self.summary.load and event["finished_at"] < self.summary.load["finished_at"]:
             event = None
         if last and last.failed:
-            is_its = event and (event["run_id"], event["task_id"]) == (last.run_id, last.task_id)
-            yield self._failed(replace(last, failure=event["detail"]) if event and is_its else last)
+            is_same_task = event and (event["run_id"], event["task_id"]) == (last.run_id, last.task_id)
+            yield self._failed(replace(last, failure=event["detail"]) if event and is_same_task else last)
         elif event and not (last and last.ended > event["finished_at"]):
             unknown = "" if self.activity else " A later run that found nothing new would not show here."
             yield Finding(Status.FAILING, failure_text(event["detail"], self.show_rows) + unknown, event)
@@ -134,21 +134,24 @@ class Health:
             what = "failed, and was then marked as a success"
         else:
             what = _STATES.get(str(task.state), "failed") + (f", so {task.blocked} did not run" if task.blocked else "")
-        named = [f"The task {task.task_id} {what}."] * (is_named or not task.failure or what != "failed")
-        cause = [failure_text(task.failure, self.show_rows)] * bool(task.failure)
-        return Finding(Status.FAILING, " ".join([*named, *cause]), task)
+        sentences = []
+        if is_named or not task.failure or what != "failed":
+            sentences.append(f"The task {task.task_id} {what}.")
+        if task.failure:
+            sentences.append(failure_text(task.failure, self.show_rows))
+        return Finding(Status.FAILING, " ".join(sentences), task)
 
-    def _of_upkeep(self) -> Iterator[Finding]:
-        events, told = self.summary.events, set()
-        for job in UPKEEP:
+    def _of_maintenance(self) -> Iterator[Finding]:
+        events, reported = self.summary.events, set()
+        for job in MAINTENANCE_JOBS:
             failure, success = events.get(f"{job}_failure"), events.get(job)
             if failure and not (success and success["finished_at"] > failure["finished_at"]):
-                told.add((failure["dag_id"], failure["task_id"]))
+                reported.add((failure["dag_id"], failure["task_id"]))
                 reason = f"The last {job} failed. {failure_text(failure['detail'], self.show_rows)}"
                 yield Finding(Status.FAILING, reason, failure)
         for task in self.activity.upkeep if self.activity else ():
             found_differences = task.failure and task.failure["class"] == DifferenceError.__name__
-            if task.failed and not found_differences and (task.dag_id, task.task_id) not in told:
+            if task.failed and not found_differences and (task.dag_id, task.task_id) not in reported:
                 yield self._failed(task, is_named=True)
 
     def _of_the_table(self) -> Iterator[Finding]:
@@ -180,13 +183,10 @@ class Health:
         last, late = activity.last, activity.due and now() - activity.due
         if activity.broken:
             yield Finding(Status.STALE, "The DAG's file does not import, so no run can start.")
+        elif late and late >= GRACE and activity.paused:
+            yield Finding(Status.STALE, f"The DAG is paused. A run was due {span(late)} ago.")
         elif late and late >= GRACE:
-            why = (
-                "The DAG is paused. A run was due {} ago."
-                if activity.paused
-                else "A run was due {} ago, and has not loaded this stream yet."
-            )
-            yield Finding(Status.STALE, why.format(span(late)))
+            yield Finding(Status.STALE, f"A run was due {span(late)} ago, and has not loaded this stream yet.")
         elif activity.paused and activity.follows_assets:
             yield Finding(Status.STALE, "The DAG is paused, so its assets start no run.")
         elif last and not last.failed and last.state != "success":

@@ -17,11 +17,11 @@ from airflow_incload.core.registry import rebuild
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Start
-from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, feed_of
 from airflow_incload.jobs.failures import failure_recorded
 from airflow_incload.jobs.groups import Group
 from airflow_incload.jobs.load_log import load_by_log
+from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.staging import Manifest, Staging
 from airflow_incload.jobs.table_load import TableLoad, finish
 
@@ -52,7 +52,7 @@ def load_source(
                 return batch.header, session.load(batch, options, stream.reader)
 
     with failure_recorded(run, [(load.target, config.stream)]):
-        read, result = patiently(run, config.stream.name, attempt)
+        read, result = with_retries(run, config.stream.name, attempt)
     return finish(run, read, replace(result, seconds=time.monotonic() - began))
 
 
@@ -73,26 +73,26 @@ def load_staged(
         with target.open(run) as session, source.open(run) if source else nullcontext() as reader:
             return session.load(Staging(run).batch(manifest), options, reader)
 
-    with failure_recorded(run, [(target, header.stream)]), _log_settled(run, header, source, target):
-        result = patiently(run, header.stream.name, attempt)
+    with failure_recorded(run, [(target, header.stream)]), _releasing_log(run, header, source, target):
+        result = with_retries(run, header.stream.name, attempt)
     return finish(run, header, result)
 
 
 @contextmanager
-def _log_settled(run: Run, header: Header, source: Source | None, target: Target) -> Iterator[None]:
+def _releasing_log(run: Run, header: Header, source: Source | None, target: Target) -> Iterator[None]:
     """After a staged load of a log's changes. One that may yet be retried keeps its slot."""
 
-    def settle() -> None:
+    def release() -> None:
         if source and (config := StreamConfig(source, target, header.stream.name)).slot_key and header.reading.by_log:
-            (feed := feed_of(run, config)).ask_ledger(target, header.stream)
-            feed.settle()
+            (feed := feed_of(run, config)).read_position(target, header.stream)
+            feed.release()
 
     try:
         yield
     except PermanentError:
-        settle()
+        release()
         raise
-    settle()
+    release()
 
 
 def _source_of(header: Header) -> Source:

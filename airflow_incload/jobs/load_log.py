@@ -20,12 +20,12 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Start
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.engines.statements import Table
-from airflow_incload.jobs.attempts import outcome_of, patiently
 from airflow_incload.jobs.extract import OpenStream
 from airflow_incload.jobs.failures import record_failures
 from airflow_incload.jobs.feed import Feed
 from airflow_incload.jobs.groups import Group
-from airflow_incload.jobs.load_related import added_up, remember, turn_of
+from airflow_incload.jobs.load_related import added_up, cache_catalogs, turn_of
+from airflow_incload.jobs.retries import result_or_error, with_retries
 from airflow_incload.jobs.table_load import TableLoad, finish
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.session import SqlSession
@@ -40,98 +40,100 @@ def load_by_log(
 ) -> list[tuple[TableLoad, LoadResult | Exception]]:
     """Of the groups' members, in the order in which retention can delete."""
     with shared_connections(run):
-        outcomes = _Job(run, loads, groups).outcomes()
-    return [(loads[place], outcomes[place]) for group in groups for place in reversed(group.members)]
+        outcomes = _LogLoad(run, loads, groups).outcomes()
+    return [(loads[index], outcomes[index]) for group in groups for index in reversed(group.members)]
 
 
-class _Job:
-    """Tables go by their places among the loads. Those of a group commit or fail together."""
+class _LogLoad:
+    """Tables go by their indexes among the loads. Those of a group commit or fail together."""
 
     def __init__(self, run: Run, loads: Sequence[TableLoad], groups: Sequence[Group]) -> None:
         self.run, self.began, self.pending = run, time.monotonic(), list(groups)
-        self.groups = {place: group for group in groups for place in group.members}
-        self.loads = {place: loads[place] for place in self.groups}
+        self.groups = {index: group for group in groups for index in group.members}
+        self.loads = {index: loads[index] for index in self.groups}
         self.feeds = _feeds(run, self.loads)
         self.results: dict[int, LoadResult] = {}
         self.errors: dict[int, Exception] = {}
         self._committed: list[tuple[int, Header | Start, LoadResult]] = []
-        self._blamed: Sequence[Group] = ()
+        self._suspects: Sequence[Group] = ()
 
-    def _name(self, place: int) -> str:
-        return self.loads[place].config.stream.name
+    def _name(self, index: int) -> str:
+        return self.loads[index].config.stream.name
 
     def outcomes(self) -> dict[int, LoadResult | Exception]:
         try:
             while self.pending:
                 subject = self._name(self.pending[0].members[0])
-                error = outcome_of(self.run, partial(patiently, self.run, subject, self._attempt))
+                error = result_or_error(self.run, partial(with_retries, self.run, subject, self._attempt))
                 self._finish()
                 if error:
-                    self._fail(self._blamed, error)
+                    self._fail(self._suspects, error)
         finally:
             failed = list(map(self._name, self.errors))
-            holds = {name: how for feed in {*self.feeds.values()} for name, how in feed.settle(failed).items()}
-        for place, error in self.errors.items():
-            if how := holds.get(self._name(place)):
-                label = self.loads[place].config.stream.source.label
+            holds = {name: how for feed in {*self.feeds.values()} for name, how in feed.release(failed).items()}
+        for index, error in self.errors.items():
+            if how := holds.get(self._name(index)):
+                label = self.loads[index].config.stream.source.label
                 log.warning("%s holds the log back, %s.", label, how)
                 if isinstance(error, IncloadError):
-                    self.errors[place] = type(error)(f"{error} Until it loads, it holds the log back, {how}.")
-        if failures := [(self.loads[at].target, self.loads[at].config.stream, why) for at, why in self.errors.items()]:
+                    self.errors[index] = type(error)(f"{error} Until it loads, it holds the log back, {how}.")
+        if failures := [
+            (self.loads[index].target, self.loads[index].config.stream, why) for index, why in self.errors.items()
+        ]:
             record_failures(self.run, failures)
         return {**self.results, **self.errors}
 
     def _finish(self) -> None:
         committed, self._committed = self._committed, []
-        for place, read, result in committed:
-            result = added_up(self.results[place], result) if place in self.results else result
-            with self.loads[place].as_caller(self.run):
+        for index, read, result in committed:
+            result = added_up(self.results[index], result) if index in self.results else result
+            with self.loads[index].as_caller(self.run):
                 result = replace(result, seconds=time.monotonic() - self.began)
                 try:
-                    self.results[place] = finish(self.run, read, result)
+                    self.results[index] = finish(self.run, read, result)
                 except Exception as error:  # its Variable
-                    self.errors[place] = error
+                    self.errors[index] = error
 
     def _fail(self, groups: Sequence[Group], error: Exception, ask: bool = True) -> None:
         for group in (group for group in groups if group in self.pending):
             self.pending.remove(group)
-            for place in group.members:
-                self.errors[place] = error
-                if ask and (feed := self.feeds.get(place)) and self._name(place) not in feed.positions:
-                    feed.ask_ledger(self.loads[place].target, self.loads[place].config.stream)
+            for index in group.members:
+                self.errors[index] = error
+                if ask and (feed := self.feeds.get(index)) and self._name(index) not in feed.positions:
+                    feed.read_position(self.loads[index].target, self.loads[index].config.stream)
 
     @contextmanager
-    def _turn_of(self, place: int) -> Iterator[None]:
+    def _turn_of(self, index: int) -> Iterator[None]:
         """An error within it is that table's."""
-        group, blamed = self.groups[place], self._blamed
-        self._blamed = [group]
-        with turn_of(self.run, self.loads[place], [self.loads[member] for member in group.members]):
+        group, suspects = self.groups[index], self._suspects
+        self._suspects = [group]
+        with turn_of(self.run, self.loads[index], [self.loads[member] for member in group.members]):
             yield
-        self._blamed = blamed
+        self._suspects = suspects
 
     def _attempt(self) -> None:
-        self._blamed = list(self.pending)
+        self._suspects = list(self.pending)
         with shared_connections(self.run), ExitStack() as stack:
             for feed in {*self.feeds.values()}:
                 stack.enter_context(feed.opened())
             sessions, streams = self._open(stack)
-            self._blamed = groups = self._next_groups()
-            places = [place for group in groups for place in group.members]
-            feeds = {self.feeds[place] for place in places if place in self.feeds}
+            self._suspects = groups = self._next_groups()
+            indexes = [index for group in groups for index in group.members]
+            feeds = {self.feeds[index] for index in indexes if index in self.feeds}
             for feed in feeds:
                 feed.get_ready()
-            for place in (place for place in places if place not in self.feeds):
-                with self._turn_of(place):
-                    self.loads[place].get_ready(streams[place])
-                    streams[place].reader.wait_for_writers()
+            for index in (index for index in indexes if index not in self.feeds):
+                with self._turn_of(index):
+                    self.loads[index].get_ready(streams[index])
+                    streams[index].reader.wait_for_writers()
             snapshots = stack.enter_context(ExitStack())
             for feed in feeds:
                 snapshots.enter_context(feed.snapshot())
             self._hold_back(groups)
-            streams = {place: streams[place] for place in places if place not in self.errors}
-            for place, stream in streams.items():
+            streams = {index: streams[index] for index in indexes if index not in self.errors}
+            for index, stream in streams.items():
                 snapshots.enter_context(stream.reader.snapshot())
-                streams[place] = self._handed_over(place, stream, sessions.get(place))
+                streams[index] = self._attached(index, stream, sessions.get(index))
             if streams and streams.keys() <= sessions.keys():
                 self._commit_together(sessions, streams, snapshots)
             else:
@@ -141,31 +143,31 @@ class _Job:
         """Only SQL targets stay open, since each of the others has an engine to itself."""
         sessions: dict[int, SqlSession] = {}
         streams: dict[int, OpenStream] = {}
-        places = [place for group in self.pending for place in group.members]
-        with ExitStack() as remembered:
-            remember(self.run, [self.loads[place] for place in places], remembered)
-            for place in places:
-                with self._turn_of(place), ExitStack() as briefly:
-                    if refusal := self.groups[place].refusal:
+        indexes = [index for group in self.pending for index in group.members]
+        with ExitStack() as catalogs:
+            cache_catalogs(self.run, [self.loads[index] for index in indexes], catalogs)
+            for index in indexes:
+                with self._turn_of(index), ExitStack() as briefly:
+                    if refusal := self.groups[index].refusal:
                         raise refusal
-                    if place in self.feeds:
-                        self.loads[place] = replace(
-                            self.loads[place], options=self.loads[place].options.following_a_log()
+                    if index in self.feeds:
+                        self.loads[index] = replace(
+                            self.loads[index], options=self.loads[index].options.following_a_log()
                         )
-                    load = self.loads[place]
+                    load = self.loads[index]
                     if isinstance(load.target, SqlTarget):
-                        sessions[place] = stack.enter_context(load.target.open(self.run))
-                    session = sessions.get(place) or briefly.enter_context(load.target.open(self.run))
-                    streams[place] = stack.enter_context(load.opened(self.run, session))
-                if feed := self.feeds.get(place):
-                    feed.positions[self._name(place)] = streams[place].start.position.log
+                        sessions[index] = stack.enter_context(load.target.open(self.run))
+                    session = sessions.get(index) or briefly.enter_context(load.target.open(self.run))
+                    streams[index] = stack.enter_context(load.opened(self.run, session))
+                if feed := self.feeds.get(index):
+                    feed.positions[self._name(index)] = streams[index].start.position.log
         return sessions, streams
 
     def _next_groups(self) -> list[Group]:
         """A new table's first load comes after the others' changes, and two loads of one table take turns."""
 
         def is_new(group: Group) -> bool:
-            return all(self.feeds[at].is_new(self._name(at)) for at in group.members if at in self.feeds)
+            return all(self.feeds[index].is_new(self._name(index)) for index in group.members if index in self.feeds)
 
         has_begun = any(position for feed in self.feeds.values() for position in feed.positions.values())
         groups = [group for group in self.pending if not (has_begun and is_new(group))] or self.pending
@@ -175,83 +177,83 @@ class _Job:
     def _hold_back(self, groups: Sequence[Group]) -> None:
         """The tables that a transaction has changed along with a failed one wait for it."""
         failed = list(self.errors)
-        for culprit in (place for place in failed if place in self.feeds):
+        for culprit in (index for index in failed if index in self.feeds):
             names, error = self.feeds[culprit].changed_with(self._name(culprit)), self.errors[culprit]
             waiting = [group for group in groups if group in self.pending and names & {*map(self._name, group.members)}]
             label = self.loads[culprit].name or self.loads[culprit].config.stream.source.label
             kind = PermanentError if isinstance(error, PermanentError) else TransientError
             why = f"It waits for {label}, which has failed: the source changed both in one transaction."
             self._fail(waiting, kind(why), ask=False)
-            failed += [place for group in waiting for place in group.members]
+            failed += [index for group in waiting for index in group.members]
 
-    def _handed_over(self, place: int, stream: OpenStream, session: SqlSession | None) -> OpenStream:
+    def _attached(self, index: int, stream: OpenStream, session: SqlSession | None) -> OpenStream:
         """What was found idle before the snapshot may not be so in it."""
-        if (feed := self.feeds.get(place)) is None:
+        if (feed := self.feeds.get(index)) is None:
             return replace(stream, idle=None)
-        stream = replace(stream, start=feed.hand_over(self._name(place), stream.reader, stream.start))
-        return self.loads[place].unless_idle(session, stream) if session else stream
+        stream = replace(stream, start=feed.attach(self._name(index), stream.reader, stream.start))
+        return self.loads[index].checked_for_idle(session, stream) if session else stream
 
-    def _note(self, place: int, read: Header | Start, result: LoadResult, is_done: bool = True) -> None:
-        self._committed.append((place, read, result))
-        if feed := self.feeds.get(place):
-            feed.positions[self._name(place)] = result.state.position.log
-        if is_done and self.groups[place] in self.pending:
-            self.pending.remove(self.groups[place])
+    def _note_commit(self, index: int, read: Header | Start, result: LoadResult, is_done: bool = True) -> None:
+        self._committed.append((index, read, result))
+        if feed := self.feeds.get(index):
+            feed.positions[self._name(index)] = result.state.position.log
+        if is_done and self.groups[index] in self.pending:
+            self.pending.remove(self.groups[index])
 
     def _commit_each(self, streams: Mapping[int, OpenStream]) -> None:
-        for place, stream in streams.items():
-            with self._turn_of(place), (load := self.loads[place]).target.open(self.run) as session:
+        for index, stream in streams.items():
+            with self._turn_of(index), (load := self.loads[index]).target.open(self.run) as session:
                 batch = load.begin(self.run, stream)
-                self._note(place, batch.header, session.load(batch, load.options, stream.reader))
+                self._note_commit(index, batch.header, session.load(batch, load.options, stream.reader))
 
     def _commit_together(
         self, sessions: Mapping[int, SqlSession], streams: Mapping[int, OpenStream], snapshots: ExitStack
     ) -> None:
-        tables = {place: sessions[place].table for place in streams}
+        tables = {index: sessions[index].table for index in streams}
         lock_together([*tables.values()], [None if each.idle else each.reader.columns for each in streams.values()])
         idle: dict[int, LoadResult] = {}
-        for place, stream in streams.items():
-            ledger, name = tables[place].ledger, self._name(place)
+        for index, stream in streams.items():
+            ledger, name = tables[index].ledger, self._name(index)
             if ((state := ledger.states().get(name)) and state.revision) != stream.start.revision:
-                raise LockTimeoutError(f"Another run has loaded {tables[place].name.name} since this one began.")
+                raise LockTimeoutError(f"Another run has loaded {tables[index].name.name} since this one began.")
             if stream.idle and state:  # it moves on all the same, or the source would keep its log for it
-                position = replace(state.position, log=self.feeds[place].changes[name].position)
-                moved = replace(state, position=position, read_at=self.feeds[place].log.db.sql.now())
-                idle[place] = replace(stream.idle, state=ledger.save(moved, state))
-        busy, headers, results, postponed = [place for place in streams if place not in idle], [], [], 0
+                position = replace(state.position, log=self.feeds[index].changes[name].position)
+                moved = replace(state, position=position, read_at=self.feeds[index].log.db.sql.now())
+                idle[index] = replace(stream.idle, state=ledger.save(moved, state))
+        busy, headers, results, postponed = [index for index in streams if index not in idle], [], [], 0
         if busy:
-            keys = [key for group in {self.groups[place] for place in busy} for key in group.keys]
-            related, plans = RelatedLoads([tables[place] for place in busy], keys), []
-            for place in busy:
-                with self._turn_of(place):
-                    load, stream = self.loads[place], streams[place]
+            keys = [key for group in {self.groups[index] for index in busy} for key in group.keys]
+            related, plans = RelatedLoads([tables[index] for index in busy], keys), []
+            for index in busy:
+                with self._turn_of(index):
+                    load, stream = self.loads[index], streams[index]
                     headers.append((batch := load.begin(self.run, stream)).header)
-                    plans.append(plan_load(tables[place], batch, load.options, stream.reader))
-            for (ctx, _), plan in zip(plans, _ending(snapshots, [plan for _, plan in plans]), strict=True):
+                    plans.append(plan_load(tables[index], batch, load.options, stream.reader))
+            for (ctx, _), plan in zip(plans, _closing_snapshots(snapshots, [plan for _, plan in plans]), strict=True):
                 related.add(ctx, plan)
             results, postponed = related.commit(lambda number: self._turn_of(busy[number])), related.postponed
         else:
             next(iter(tables.values())).ledger.db.sql.commit()
-        for place, header, result in zip(busy, headers, results, strict=True):
-            self._note(place, header, replace(result, target=sessions[place].dataset), is_done=not postponed)
-        for place, result in idle.items():
-            self._note(place, streams[place].start, result, is_done=not postponed)
+        for index, header, result in zip(busy, headers, results, strict=True):
+            self._note_commit(index, header, replace(result, target=sessions[index].dataset), is_done=not postponed)
+        for index, result in idle.items():
+            self._note_commit(index, streams[index].start, result, is_done=not postponed)
 
 
 def _feeds(run: Run, loads: Mapping[int, TableLoad]) -> dict[int, Feed]:
     """For each table that follows a log."""
-    logged = {place: load for place, load in loads.items() if load.config.slot_key}
+    logged = {index: load for index, load in loads.items() if load.config.slot_key}
     counts, feeds = Counter(load.config.slot_key for load in logged.values()), dict[Hashable, Feed]()
     for load in logged.values():
         config, source = load.config, cast("SqlSource", load.config.source)
         if (key := config.slot_key) not in feeds:
-            is_whole = config.logs is None or config.logs.tables[key] == counts[key]
-            feeds[key] = Feed(run, source, config.default_slot, is_whole)
+            has_all_tables = config.logs is None or config.logs.tables[key] == counts[key]
+            feeds[key] = Feed(run, source, config.default_slot, has_all_tables)
         feeds[key].add(config.stream.name, source, load.options.mode.reads_everything)
-    return {place: feeds[load.config.slot_key] for place, load in logged.items()}
+    return {index: feeds[load.config.slot_key] for index, load in logged.items()}
 
 
-def _ending(snapshots: ExitStack, plans: list[Plan]) -> list[Plan]:
+def _closing_snapshots(snapshots: ExitStack, plans: list[Plan]) -> list[Plan]:
     """End the snapshots now or, where first loads are yet to stream from them, after the last of those."""
     last = max((number for number, plan in enumerate(plans) if plan.direct), default=None)
     if last is None or (direct := plans[last].direct) is None:

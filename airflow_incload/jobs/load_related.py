@@ -16,9 +16,9 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Start
 from airflow_incload.engines.survey import ForeignKey
 from airflow_incload.features.reconcile import compared_with
-from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream
 from airflow_incload.jobs.failures import failure_recorded
+from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.table_load import TableLoad, finish
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
@@ -35,7 +35,7 @@ def load_related(
 
     def commit() -> tuple[list[LoadResult], int]:
         with failure_recorded(run, [(load.target, load.config.stream) for load in loads]):
-            loaded, postponed = patiently(
+            loaded, postponed = with_retries(
                 run, loads[0].config.stream.name, lambda: _attempt(run, loads, keys, next(given, [None] * len(loads)))
             )
         results = []
@@ -56,7 +56,7 @@ def added_up(first: LoadResult, then: LoadResult) -> LoadResult:
     return replace(first, counts=first.counts.plus(**more), state=then.state)
 
 
-def remember(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> None:
+def cache_catalogs(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> None:
     """Read each database's catalog once, for all of these tables."""
     names: dict[tuple[object, bool], tuple[SqlSource | SqlTarget, list[TableName]]] = {}
     for end in (end for load in loads for end in (load.target, load.config.source)):
@@ -73,9 +73,10 @@ def open_together(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> lis
     for load in loads:
         with turn_of(run, load, loads), load.target.open(run) as session:
             streams.append(stack.enter_context(load.opened(run, session)))
-    for load, stream in zip(loads, streams, strict=True) if not all(each.idle for each in streams) else ():
-        with turn_of(run, load, loads):
-            load.get_ready(stream)
+    if not all(stream.idle for stream in streams):
+        for load, stream in zip(loads, streams, strict=True):
+            with turn_of(run, load, loads):
+                load.get_ready(stream)
     return streams
 
 
@@ -101,7 +102,7 @@ def _attempt(
                 with turn_of(run, load, loads):
                     headers.append((batch := load.begin(run, stream)).header)
                     related.add(*plan_load(table, batch, load.options, stream.reader))
-        results = related.commit(lambda place: turn_of(run, loads[place], loads))
+        results = related.commit(lambda index: turn_of(run, loads[index], loads))
     targets = (replace(result, target=session.dataset) for result, session in zip(results, sessions, strict=True))
     return list(zip(headers, targets, strict=True)), related.postponed
 
@@ -112,9 +113,9 @@ def repair_related(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignK
     def attempt() -> tuple[list[ReconcileResult], int]:
         return _repair(run, loads, keys)
 
-    results, postponed = patiently(run, loads[0].config.stream.name, attempt)
+    results, postponed = with_retries(run, loads[0].config.stream.name, attempt)
     while postponed:
-        postponed = patiently(run, loads[0].config.stream.name, attempt)[1]
+        postponed = with_retries(run, loads[0].config.stream.name, attempt)[1]
     for load, result in zip(loads, results, strict=True):
         with load.target.open(run) as session:
             session.record("reconciliation", load.config.stream, result.as_json())
@@ -136,7 +137,7 @@ def _repair(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey]) ->
                     guards.check_plan(check.ctx, check.plan)
                 related.add(check.ctx, check.plan)
                 results.append(check.repaired)
-        related.commit(lambda place: turn_of(run, loads[place], loads))
+        related.commit(lambda index: turn_of(run, loads[index], loads))
     return results, related.postponed
 
 

@@ -13,8 +13,8 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Kind
 from airflow_incload.core.watermark import Checkpoint, Stream, StreamState
 from airflow_incload.jobs import checkpoints
-from airflow_incload.jobs.attempts import on_target
 from airflow_incload.jobs.failures import failure_recorded
+from airflow_incload.jobs.retries import on_target
 
 Age = timedelta | date | str
 
@@ -83,11 +83,8 @@ def reset(run: Run, target: Target, stream: Stream, to: Any = None, by: str | No
             raise ConfigError(f"The stream {stream.name} has not been loaded yet, so there is nothing to reset.")
         if to is not None and state.watermark_kind is None:
             raise ConfigError(f"The stream {stream.name} has no cursor. It can only be reset to the beginning.")
-        watermark = (
-            Cursor(state.cursor or "", state.watermark_kind).parse(to, "The new watermark")
-            if state.watermark_kind
-            else None
-        )
+        kind = state.watermark_kind
+        watermark = Cursor(state.cursor or "", kind).parse(to, "The new watermark") if kind else None
         state = session.reset(stream, watermark, by)
     checkpoints.write(run, stream, Checkpoint.of(state))
     log.info("%s: the next run reads from %s", stream.name, "the beginning" if to is None else watermark)

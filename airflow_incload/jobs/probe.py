@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.run import Run
 from airflow_incload.core.watermark import Position
-from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import StreamConfig, begin, opened
-from airflow_incload.jobs.feed import lag_of
 from airflow_incload.jobs.health import Health
+from airflow_incload.jobs.retries import with_retries
+from airflow_incload.jobs.slots import lag_of
 from airflow_incload.targets.sql.summaries import Summary, summaries_in
 
 
@@ -48,4 +48,4 @@ def preview(run: Run, config: StreamConfig, options: LoadOptions) -> Preview:
         with config.target.open(run) as session:
             return Preview(header.reading.range, header.start.note, session.preview(header, options))
 
-    return patiently(run, config.stream.name, attempt)
+    return with_retries(run, config.stream.name, attempt)

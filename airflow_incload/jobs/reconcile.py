@@ -5,9 +5,9 @@ from __future__ import annotations
 from airflow_incload.core.errors import DifferenceError
 from airflow_incload.core.results import ReconcileResult
 from airflow_incload.core.run import Run, log
-from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.failures import failure_recorded
+from airflow_incload.jobs.retries import with_retries
 
 
 def reconcile(
@@ -22,7 +22,7 @@ def reconcile(
 
     assert config.target
     with failure_recorded(run, [(config.target, config.stream)], "reconciliation_failure"):
-        result = patiently(run, config.stream.name, attempt)
+        result = with_retries(run, config.stream.name, attempt)
     log.info("%s", result)
     return result
 

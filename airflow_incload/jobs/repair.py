@@ -10,7 +10,7 @@ from airflow_incload.core.ports import Target
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Stream
-from airflow_incload.jobs.attempts import on_target
+from airflow_incload.jobs.retries import on_target
 
 Edits = Iterable[Edit | Mapping[str, Any]]
 Fields = Mapping[str, str | None]

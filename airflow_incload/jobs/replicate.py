@@ -12,13 +12,13 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Identity
 from airflow_incload.engines.sharing import shared_connections
-from airflow_incload.jobs.attempts import outcome_of
 from airflow_incload.jobs.extract import OpenStream
 from airflow_incload.jobs.failures import record_failures
-from airflow_incload.jobs.groups import Group, by_log, groups_of
+from airflow_incload.jobs.groups import Group, groups_of, units_of
 from airflow_incload.jobs.load import load_source
 from airflow_incload.jobs.load_log import load_by_log
-from airflow_incload.jobs.load_related import load_related, open_together, remember
+from airflow_incload.jobs.load_related import cache_catalogs, load_related, open_together
+from airflow_incload.jobs.retries import result_or_error
 from airflow_incload.jobs.table_load import TableLoad
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
@@ -31,7 +31,7 @@ def load_tables(run: Run, loads: Sequence[TableLoad]) -> Iterator[tuple[TableLoa
     """Each table's result comes as soon as it has committed."""
     with shared_connections(run):
         make_schemas(run, loads)
-        units = by_log(groups_of(run, [load.target for load in loads]), [load.config.slot_key for load in loads])
+        units = units_of(groups_of(run, [load.target for load in loads]), [load.config.slot_key for load in loads])
         for is_logged, some in groupby(units, lambda unit: unit.is_logged):
             if is_logged:
                 yield from (each for unit in some for each in load_by_log(run, loads, unit.groups))
@@ -50,11 +50,11 @@ def _load_groups(
                 opened.close()
                 ready = _get_ready(run, loads, groups[number : number + _AT_ONCE], opened)
                 closings = shared.closings
-            members = [loads[place] for place in group.members]
-            streams = [ready.get(place) for place in group.members]
-            results = outcome_of(run, lambda: _load(run, group, members, streams))  # noqa: B023
-            for place, member in reversed(list(enumerate(members))):  # the order in which retention can delete
-                yield member, results if isinstance(results, Exception) else results[place]
+            members = [loads[index] for index in group.members]
+            streams = [ready.get(index) for index in group.members]
+            results = result_or_error(run, lambda: _load(run, group, members, streams))  # noqa: B023
+            for index, member in reversed(list(enumerate(members))):  # the order in which retention can delete
+                yield member, results if isinstance(results, Exception) else results[index]
 
 
 def _load(run: Run, group: Group, members: list[TableLoad], ready: list[OpenStream | None]) -> list[LoadResult]:
@@ -93,8 +93,8 @@ def _get_ready(
         ready: dict[int, OpenStream | None] = {}
         done = 0
         try:
-            with run.giving_way(), ExitStack() as remembered:  # a locked table can wait in its own turn
-                remember(run, [loads[place] for group in groups for place in group.members], remembered)
+            with run.giving_way(), ExitStack() as catalogs:  # a locked table can wait in its own turn
+                cache_catalogs(run, [loads[index] for group in groups for index in group.members], catalogs)
                 for group in groups:
                     ready |= _opened(run, loads, group, opened)
                     done += 1
@@ -110,7 +110,7 @@ def _independent(loads: Sequence[TableLoad], groups: Sequence[Group]) -> Sequenc
     """A load must see what an earlier one has put into its target, or into its source."""
     written: set[tuple[str, str]] = set()
     for number, group in enumerate(groups):
-        members = [loads[place] for place in group.members]
+        members = [loads[index] for index in group.members]
         sources = [load.config.source.identity() for load in members]
         databases = {database for database, _ in written} if any(each.is_query for each in sources) else set()
         targets = {_table(load.target.identity()) for load in members}
@@ -126,6 +126,6 @@ def _table(identity: Identity) -> tuple[str, str]:
 
 
 def _opened(run: Run, loads: Sequence[TableLoad], group: Group, stack: ExitStack) -> dict[int, OpenStream | None]:
-    if not all(isinstance(loads[place].config.source, SqlSource) for place in group.members):
+    if not all(isinstance(loads[index].config.source, SqlSource) for index in group.members):
         return dict.fromkeys(group.members)
-    return dict(zip(group.members, open_together(run, [loads[place] for place in group.members], stack), strict=True))
+    return dict(zip(group.members, open_together(run, [loads[index] for index in group.members], stack), strict=True))

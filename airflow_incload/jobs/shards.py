@@ -15,8 +15,8 @@ from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.ports import Destination
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log
-from airflow_incload.jobs.attempts import patiently
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, log_hold, opened
+from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
 
@@ -30,7 +30,7 @@ def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) 
             batch = begin(run, stream, everything)
             return batch.header, stream.reader.split(batch.chunks, shards)
 
-    header, pieces = patiently(run, config.stream.name, attempt)
+    header, pieces = with_retries(run, config.stream.name, attempt)
     header = replace(header, source=config.source.declaration())
     log.info("%s: %s, in %s shards", config.stream.source.label, header.reading.range, len(pieces))
     log_hold(header)

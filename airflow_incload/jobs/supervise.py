@@ -10,7 +10,7 @@ from threading import Thread
 from typing import TypeVar
 
 from airflow_incload.core.run import Run, log
-from airflow_incload.jobs.attempts import full_disk_named
+from airflow_incload.jobs.retries import explaining_full_disk
 
 T = TypeVar("T")
 _STOP_SECONDS = 6
@@ -27,7 +27,7 @@ def supervise(
 
     def work() -> None:
         try:
-            with full_disk_named():
+            with explaining_full_disk():
                 outcome.set_result(job())
         except BaseException as error:
             outcome.set_exception(error)

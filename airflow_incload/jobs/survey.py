@@ -19,7 +19,7 @@ from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
 
 T = TypeVar("T")
-Place: TypeAlias = tuple[str, TableName]
+TableId: TypeAlias = tuple[str, TableName]
 """A database's id, and a table there with its schema."""
 
 
@@ -32,7 +32,7 @@ class TableList:
     tables: list[TableName]
 
 
-def _full(db: Database, name: TableName) -> TableName:
+def _with_schema(db: Database, name: TableName) -> TableName:
     return TableName(name.name, name.schema or db.catalog.default_schema)
 
 
@@ -45,19 +45,19 @@ def list_tables(
         with suppress(IncloadError), target.connect(run, writable=False) as db:
             home = (db.sql.database_id(), target.schema)
     with source.connect(run, writable=False) as db:
-        default = source.schema or _full(db, db.catalog.resolve(TableName("_incload"))).schema or ""
+        default = source.schema or _with_schema(db, db.catalog.resolve(TableName("_incload"))).schema or ""
         id_, tables = db.sql.database_id(), db.survey([] if is_pattern(schema or "") else [schema or default]).tables()
-        names = sorted((_full(db, name) for name in tables if (id_, name.schema) != home), key=str)
+        names = sorted((_with_schema(db, name) for name in tables if (id_, name.schema) != home), key=str)
         return TableList(id_, default, bool(source.schema), names)
 
 
-def place_of(run: Run, source: Source) -> tuple[Place | None, bool]:
+def locate(run: Run, source: Source) -> tuple[TableId | None, bool]:
     """Where a source's table is, and whether it exists. A source that is no table is taken to exist."""
     if not (isinstance(source, SqlSource) and source.table):
         return None, True
     with source.connect(run, writable=False) as db:
         name = db.catalog.resolve(TableName.parse(source.table, source.schema))
-        return (db.sql.database_id(), _full(db, name)), db.catalog.has_table(name)
+        return (db.sql.database_id(), _with_schema(db, name)), db.catalog.has_table(name)
 
 
 def source_schemas(run: Run, sources: Sequence[Source]) -> dict[int, Schema]:
@@ -90,7 +90,7 @@ def _about_each(
     return {key: answer for key, answer in found.items() if answer is not None}
 
 
-def may_be_keyed(run: Run, target: Target, source: Schema) -> bool:
+def may_have_key(run: Run, target: Target, source: Schema) -> bool:
     """Whether the target names its rows by columns that the source has, or cannot be asked."""
     try:
         with target.open(run, writable=False) as session:
@@ -151,10 +151,10 @@ def gone_tables(run: Run, loaded: Sequence[tuple[Source, Target]], others: Seque
                 if source and stream.target and stream.target.place not in current and not stream.source.is_query:
                     gone[stream.target.place] = (stream, source)
         run.check()
-    return {place: stream for place, (stream, source) in gone.items() if not _has(run, source, stream)}
+    return {place: stream for place, (stream, source) in gone.items() if not _source_table_exists(run, source, stream)}
 
 
-def _has(run: Run, source: SqlSource, stream: Stream) -> bool:
+def _source_table_exists(run: Run, source: SqlSource, stream: Stream) -> bool:
     table = TableName.parse(stream.source.place.removeprefix(f"{stream.source.database}/"))
     with source.connect(run, writable=False) as db:
         return db.catalog.has_table(db.catalog.resolve(table))

@@ -47,10 +47,10 @@ class TableLoad:
         # What a transform makes of the rows says nothing of the source's types.
         untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if self.transform else {}
         with opened(run, self.config, session, mode=self.options.mode, **untyped) as stream:
-            self.config.leave_old_slots(run, stream.status)
-            yield self.unless_idle(session, stream)
+            self.config.drop_old_slots(run, stream.status)
+            yield self.checked_for_idle(session, stream)
 
-    def unless_idle(self, session: TargetSession, stream: OpenStream) -> OpenStream:
+    def checked_for_idle(self, session: TargetSession, stream: OpenStream) -> OpenStream:
         goes_on = not (self.transform or self.config.window or stream.start.note or stream.recognised)
         idle = session.idle_result(stream.status, self.options, stream.reader) if stream.status and goes_on else None
         return replace(stream, idle=idle and replace(idle, source=stream.reader.dataset))

@@ -65,8 +65,9 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
     )
     if trouble := checkpoints.write(run, stream, checkpoint):
         raise ConfigError(trouble)
-    for page_id in _page_ids(current) - _page_ids(checkpoint) if run.services.variables else ():
-        run.services.variables.delete(_page_variable(stream, page_id))  # type: ignore[union-attr]
+    if variables := run.services.variables:
+        for page_id in _page_ids(current) - _page_ids(checkpoint):
+            variables.delete(_page_variable(stream, page_id))
     log.info("%s: the watermark is now %s", stream.name, position.watermark)
     return checkpoint
 

@@ -81,11 +81,9 @@ class Document:
 
 def pipeline_files(path: Path) -> list[Path]:
     """That file, or those in that folder and below."""
-    return (
-        sorted(file for file in path.rglob("*") if file.suffix.lower() in (".yaml", ".yml"))
-        if path.is_dir()
-        else [path]
-    )
+    if not path.is_dir():
+        return [path]
+    return sorted(file for file in path.rglob("*") if file.suffix.lower() in (".yaml", ".yml"))
 
 
 def dotted(place: KeyPath) -> str:

@@ -12,7 +12,7 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.pipeline.model import TableBlock, TableOptions
 
 COLUMN_RULES = ("exclude_columns", "rename", "types", "mask")
-_ADDING_UP = (*COLUMN_RULES, "source")
+_CUMULATIVE = (*COLUMN_RULES, "source")
 """A table that masks one more column must not lose the masks that it would inherit."""
 
 
@@ -49,7 +49,7 @@ def layered(entry: TableBlock, below: Iterable[TableOptions]) -> Layered:
     inherited: list[str] = []
     for layer in (*below, entry):
         given = {key: getattr(layer, key) for key in layer.model_fields_set}
-        for key in given.keys() & values.keys() & {*_ADDING_UP}:
+        for key in given.keys() & values.keys() & {*_CUMULATIVE}:
             given[key] = values[key] + given[key] if isinstance(given[key], list) else values[key] | given[key]
         if given.keys() & {"partition", "level", "load_method"}:  # each of these chooses the mode
             values = {key: value for key, value in values.items() if key not in ("partition", "level", "load_method")}

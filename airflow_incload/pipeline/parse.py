@@ -28,8 +28,8 @@ def parse_data(data: Any, error: Callable[[KeyPath, str], ConfigError]) -> Pipel
     except ValidationError as found:
         # A misspelt key is also a missing one, and explains it.
         problems = sorted(found.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        worded = [str(error(problem["loc"], _words(problem))) for problem in problems[:5]]
-        raise ConfigError("\n".join(worded)) from None
+        messages = [str(error(problem["loc"], _message(problem))) for problem in problems[:5]]
+        raise ConfigError("\n".join(messages)) from None
     for key in ("timezone", "retry_delay", "timeout"):
         try:
             if (value := getattr(file, key)) is not None:
@@ -39,7 +39,7 @@ def parse_data(data: Any, error: Callable[[KeyPath, str], ConfigError]) -> Pipel
     return file
 
 
-def _words(problem: Any) -> str:
+def _message(problem: Any) -> str:
     *block, key = problem["loc"] or [""]
     match problem["type"]:
         case "extra_forbidden":

@@ -15,16 +15,17 @@ from airflow_incload.core.schema import Schema, TableName
 from airflow_incload.engines.connection import OWN_PREFIX
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import survey
-from airflow_incload.jobs.feed import review_slots, slot_key
+from airflow_incload.jobs.feed import slot_key
+from airflow_incload.jobs.slots import review_slots
 from airflow_incload.pipeline.document import did_you_mean
 from airflow_incload.pipeline.layers import Layered, is_pattern, layered, matches, ruled_columns
 from airflow_incload.pipeline.model import MatchedTable, TableBlock, TableOptions
-from airflow_incload.pipeline.plan import OF_THE_CURSOR, Pipeline, TablePlan, check_apart, plan_table
+from airflow_incload.pipeline.plan import CURSOR_KEYS, Pipeline, TablePlan, check_distinct_targets, plan_table
 from airflow_incload.sources.sql.source import SqlSource
 
 Render = Callable[[TablePlan], TablePlan]
-_OF_THE_KEY = ("deletes", "ignore_case", "keep_duplicates")
-_CHOICES = {"load_method", "partition", "level", "replication_key", *_OF_THE_KEY}
+_KEYED_OPTIONS = ("deletes", "ignore_case", "keep_duplicates")
+_CHOICES = {"load_method", "partition", "level", "replication_key", *_KEYED_OPTIONS}
 """An entry that sets one of these has chosen how its table is loaded."""
 
 
@@ -61,11 +62,11 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
         with ruled.source.open(run):  # if it cannot be reached, that is the cause to name
             pass
     _check_inherited_rules(plans, described)
-    suited = (_suited(run, pipeline, plan, described[plan.name], render) for plan in chosen)
+    adapted = (_adapted(run, pipeline, plan, described[plan.name], render) for plan in chosen)
     slot = pipeline.file.name
     logs = PipelineLogs(slot, Counter(filter(None, (slot_key(plan.source, slot) for plan in plans))))
     warnings = [*(found.warnings if found else []), *review_slots(run, [plan.source for plan in plans], slot)]
-    return Resolution([replace(plan, logs=logs) for plan in suited], warnings)
+    return Resolution([replace(plan, logs=logs) for plan in adapted], warnings)
 
 
 class _Expansion:
@@ -88,27 +89,27 @@ class _Expansion:
         return replace(listing, tables=tables)
 
     def result(self) -> Resolution:
-        matched: dict[survey.Place, list[tuple[TableBlock, survey.TableList]]] = {}
+        matched: dict[survey.TableId, list[tuple[TableBlock, survey.TableList]]] = {}
         for pattern, listing in zip(self.pipeline.patterns, self.listings, strict=True):
             for table in listing.tables:
                 matched.setdefault((listing.database, table), []).append((pattern.entry, listing))
         plans, missing, named = list[TablePlan](), list[TablePlan](), set()
         for plan in map(self.render, self.pipeline.tables):
-            place, exists = survey.place_of(self.run, plan.source)
-            named.add(place)
-            if place and (patterns := matched.get(place)):
+            table_id, exists = survey.locate(self.run, plan.source)
+            named.add(table_id)
+            if table_id and (patterns := matched.get(table_id)):
                 plan = self._plan(plan.name, plan.entry, patterns)
             (plans if exists else missing).append(plan)
         # An entry overrides the table of its name even if it reads a query, or another database.
         taken = {plan.entry.name for plan in self.pipeline.tables}
         queried = {plan.entry.name.casefold() for plan in self.pipeline.tables if plan.entry.query}
-        for place, patterns in matched.items():
-            if place not in named and not any(matches(each, place[1]) for each in self.excluded):
-                plan = self._matched(place[1], patterns)
-                if not any(name in taken or name.casefold() in queried for name in (plan.name, str(place[1]))):
+        for table_id, patterns in matched.items():
+            if table_id not in named and not any(matches(each, table_id[1]) for each in self.excluded):
+                plan = self._matched(table_id[1], patterns)
+                if not any(name in taken or name.casefold() in queried for name in (plan.name, str(table_id[1]))):
                     plans.append(plan)
-        check_apart(plans)
-        return Resolution(plans, [*self._gone(plans, missing), *self._idle_exclusions()])
+        check_distinct_targets(plans)
+        return Resolution(plans, [*self._gone(plans, missing), *self._unused_exclusions()])
 
     def _matched(self, table: TableName, patterns: list[tuple[TableBlock, survey.TableList]]) -> TablePlan:
         """It is named as an entry of its own would name it, so that adding one keeps its stream."""
@@ -151,7 +152,7 @@ class _Expansion:
                     "hides. If it was renamed, rename the entry, and otherwise remove it; nothing was loaded."
                 )
 
-    def _idle_exclusions(self) -> Iterator[str]:
+    def _unused_exclusions(self) -> Iterator[str]:
         tables = [table for listing in self.listings for table in listing.tables]
         for pattern in self.excluded:
             if not (is_pattern(str(pattern)) or any(matches(pattern, table) for table in tables)):
@@ -184,13 +185,13 @@ def _column(block: TableOptions, schema: Schema, name: str) -> str | None:
     return next((each.name for old in (*renamed, *converted) if (each := schema.find(old))), None)
 
 
-def _suited(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None, render: Render) -> TablePlan:
+def _adapted(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None, render: Render) -> TablePlan:
     """What the table's own entry says is never changed."""
     if schema is None:
         return plan
     layers, notes = plan.layers, []
     block, own = layers.block, layers.own
-    of_the_cursor = [*OF_THE_CURSOR, *["replication_method"] * (block.replication_method == "incremental")]
+    cursor_keys = [*CURSOR_KEYS, *["replication_method"] * (block.replication_method == "incremental")]
     if block.keys and "keys" not in own:
         suits = not schema.key and all(_column(block, schema, name) for name in block.keys)
         layers = layers if suits else layers.without("keys")
@@ -200,22 +201,22 @@ def _suited(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None
         if name := _column(block, schema, cursor):
             layers = layers.without(replication_key=name)
         else:
-            layers = layers.without(*of_the_cursor)
+            layers = layers.without(*cursor_keys)
             notes.append(f"it has no column {cursor}, so it is read in full")
-    is_lost = _has_nothing_to_go_by(run, plan, layers, schema)
-    if is_lost and plan.options.mode.needs_keys and (keys := survey.unique_key(run, plan.source, schema)):
+    is_lacking = _lacks_key_or_cursor(run, plan, layers, schema)
+    if is_lacking and plan.options.mode.needs_keys and (keys := survey.unique_key(run, plan.source, schema)):
         layers = layers.without(keys=keys)
         notes.append(f"it has no primary key, so its rows are matched by {', '.join(keys)}, which is unique")
-    elif is_lost:
+    elif is_lacking:
         why = "it has no primary key" if plan.options.mode.needs_keys else "it has no cursor"
-        layers = layers.without(*of_the_cursor, *_OF_THE_KEY, load_method="replace")
+        layers = layers.without(*cursor_keys, *_KEYED_OPTIONS, load_method="replace")
         notes = [f"{why}, so it is read in full and replaced, with any duplicates"]
     if layers.block == block:
         return plan
     return render(replace(plan_table(plan.name, pipeline.file, plan.entry, layers), notes=tuple(notes)))
 
 
-def _has_nothing_to_go_by(run: Run, plan: TablePlan, layers: Layered, schema: Schema) -> bool:
+def _lacks_key_or_cursor(run: Run, plan: TablePlan, layers: Layered, schema: Schema) -> bool:
     mode = plan.options.mode
     if layers.own & _CHOICES:
         return False
@@ -223,4 +224,4 @@ def _has_nothing_to_go_by(run: Run, plan: TablePlan, layers: Layered, schema: Sc
         return bool(plan.block.replication_key) and not layers.block.replication_key
     if not mode.needs_keys or schema.key or layers.block.keys:
         return False
-    return not survey.may_be_keyed(run, plan.target, schema)
+    return not survey.may_have_key(run, plan.target, schema)

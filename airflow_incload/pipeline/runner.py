@@ -13,10 +13,10 @@ from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import survey
-from airflow_incload.jobs.attempts import outcome_of
-from airflow_incload.jobs.groups import by_log, groups_of
+from airflow_incload.jobs.groups import groups_of, units_of
 from airflow_incload.jobs.load_related import repair_related
 from airflow_incload.jobs.replicate import load_tables
+from airflow_incload.jobs.retries import result_or_error
 from airflow_incload.jobs.table_load import TableLoad
 from airflow_incload.pipeline import steps
 from airflow_incload.pipeline.plan import TablePlan
@@ -56,17 +56,19 @@ def repair(run: Run, plans: Sequence[TablePlan]) -> Iterator[TableReport]:
     """Each table alone. Those that foreign keys keep from that are then repaired together."""
     with shared_connections(run):
         for group in groups_of(run, [plan.target for plan in plans]):
-            reports = [_stepped(run, TableReport(plans[at]), partial(steps.check, repair=True)) for at in group.members]
+            reports = [
+                _stepped(run, TableReport(plans[index]), partial(steps.check, repair=True)) for index in group.members
+            ]
             is_joined = bool(group.keys and not group.refusal)
-            jammed = [each.plan for each in reports if is_joined and isinstance(each.error, DataError)]
-            yield from (each for each in reports if each.plan not in jammed)
-            loads = list(map(steps.table_load, jammed))
-            results = outcome_of(run, partial(repair_related, run, loads, group.keys)) if jammed else []
-            for place, plan in enumerate(jammed):
+            blocked = [each.plan for each in reports if is_joined and isinstance(each.error, DataError)]
+            yield from (each for each in reports if each.plan not in blocked)
+            loads = list(map(steps.table_load, blocked))
+            results = result_or_error(run, partial(repair_related, run, loads, group.keys)) if blocked else []
+            for index, plan in enumerate(blocked):
                 if isinstance(results, Exception):
                     yield TableReport(plan, error=results)
                 else:
-                    yield TableReport(plan, [steps.checked(results[place])])
+                    yield TableReport(plan, [steps.checked(results[index])])
 
 
 def _stepped(run: Run, report: TableReport, step: Step) -> TableReport:
@@ -77,7 +79,7 @@ def _stepped(run: Run, report: TableReport, step: Step) -> TableReport:
             for outcome in step(run, report.plan):
                 outcomes.append(outcome)  # one by one, to keep those before an error
 
-    return replace(report, error=outcome_of(run, work), outcomes=outcomes)
+    return replace(report, error=result_or_error(run, work), outcomes=outcomes)
 
 
 def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None) -> Iterator[TableReport]:
@@ -90,7 +92,7 @@ def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None
                     plan, [Outcome(f"{plan.name}: left out of the backfill, as {why}", {"left_out": why})]
                 )
                 continue
-            load = outcome_of(run, partial(steps.table_load, plan, window))
+            load = result_or_error(run, partial(steps.table_load, plan, window))
             if isinstance(load, Exception):
                 yield TableReport(plan, error=load)
             else:
@@ -111,9 +113,9 @@ def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None
 def share_out(run: Run, plans: Sequence[TablePlan], most: int) -> list[list[str]]:
     """The names of the tables for each of at most so many tasks: large ones apart, and small ones together."""
     units: dict[object, list[TablePlan]] = {}
-    slots = [steps.flow(plan).slot_key for plan in plans]
-    for joined in by_log(groups_of(run, [plan.target for plan in plans]), slots):
-        members = [plans[place] for group in joined.groups for place in group.members]
+    slots = [steps.stream_config(plan).slot_key for plan in plans]
+    for joined in units_of(groups_of(run, [plan.target for plan in plans]), slots):
+        members = [plans[index] for group in joined.groups for index in group.members]
         units.setdefault(members[0].target.turn(run.services), []).extend(members)
     sizes = survey.sizes(run, [plan.source for plan in plans])
 

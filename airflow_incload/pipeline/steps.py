@@ -32,14 +32,14 @@ class Outcome(NamedTuple):
 Outcomes = Iterator[Outcome]
 
 
-def flow(plan: TablePlan, window: Window | None = None) -> StreamConfig:
+def stream_config(plan: TablePlan, window: Window | None = None) -> StreamConfig:
     return StreamConfig(plan.source, plan.target, plan.block.stream, window, plan.logs)
 
 
 def table_load(plan: TablePlan, window: Window | None = None) -> TableLoad:
     """Under the name that its task has where each table has its own, so that either can take over from the other."""
     transform = imported(given, "transform") if isinstance(given := plan.block.transform, str) else given
-    return TableLoad(flow(plan, window), plan.options, transform, plan.name, f"{plan.group}.load")
+    return TableLoad(stream_config(plan, window), plan.options, transform, plan.name, f"{plan.group}.load")
 
 
 def why_no_backfill(source: Source, reads_everything: bool) -> str | None:
@@ -60,14 +60,14 @@ def after_load(run: Run, plan: TablePlan) -> Outcomes:
 
 
 def dry_run(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
-    found = probe.preview(run, flow(plan, window), plan.options)
+    found = probe.preview(run, stream_config(plan, window), plan.options)
     lines = [*plan.notes, *filter(None, [found.note]), *(found.schema_changes or ["no schema change"])]
     yield Outcome("\n  ".join([f"{plan.name}: would read {found.range}", *lines]), asdict(found))
 
 
 def status(run: Run, plan: TablePlan) -> Outcomes:
-    stream = flow(plan).stream
-    health = probe.health(run, flow(plan))
+    stream = stream_config(plan).stream
+    health = probe.health(run, stream_config(plan))
     verdict = {"status": health.status, "reason": health.reason}
     lines = [f"  {each.reason}" for each in health.findings if each.reason and each.status is not Status.WAITING]
     if (state := health.summary.state) is None:
@@ -85,7 +85,7 @@ def status(run: Run, plan: TablePlan) -> Outcomes:
 
 
 def check(run: Run, plan: TablePlan, repair: bool) -> Outcomes:
-    yield checked(reconcile(run, flow(plan), repair, plan.options.max_delete_share))
+    yield checked(reconcile(run, stream_config(plan), repair, plan.options.max_delete_share))
 
 
 def checked(result: ReconcileResult) -> Outcome:
@@ -93,13 +93,13 @@ def checked(result: ReconcileResult) -> Outcome:
 
 
 def reset(run: Run, plan: TablePlan, to: str | None) -> Outcomes:
-    state = maintain.reset(run, plan.target, flow(plan).stream, to, by="incload reset")
+    state = maintain.reset(run, plan.target, stream_config(plan).stream, to, by="incload reset")
     start = "the beginning" if to is None else state.position.watermark
     yield Outcome(f"{plan.name}: the next run reads from {start}", _fields(state))
 
 
 def replay(run: Run, plan: TablePlan) -> Outcomes:
-    results = repair.replay_rejects(run, plan.target, flow(plan).stream)
+    results = repair.replay_rejects(run, plan.target, stream_config(plan).stream)
     text = "\n".join(map(str, results)) or f"{plan.name}: no rejected rows"
     yield Outcome(text, {"loads": [result.as_json() for result in results]})
 

@@ -62,10 +62,10 @@ class Visitor:
             session.add(Log(f"incload.{event}", owner=self.name, extra=extra, dag_id=entry.dag_id))
 
 
-Caller = Annotated[Visitor, Depends(Visitor)]
+CurrentVisitor = Annotated[Visitor, Depends(Visitor)]
 
 
-def _readable(visitor: Caller, dag_id: str, stream: str) -> Entry:
+def _readable(visitor: CurrentVisitor, dag_id: str, stream: str) -> Entry:
     for entry in visitor.entries(dag_id):
         if entry.stream.name == stream:
             return entry
@@ -75,7 +75,7 @@ def _readable(visitor: Caller, dag_id: str, stream: str) -> Entry:
 Readable = Annotated[Entry, Depends(_readable)]
 
 
-def _editable(visitor: Caller, entry: Readable) -> Entry:
+def _editable(visitor: CurrentVisitor, entry: Readable) -> Entry:
     if not visitor.may_edit(entry.dag_id):
         raise HTTPException(403, f"This needs the right to edit the DAG {entry.dag_id}.")
     visitor.check_origin()

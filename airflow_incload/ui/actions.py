@@ -18,12 +18,12 @@ from airflow_incload.core.errors import ConfigError, RefusedError, TransientErro
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
 from airflow_incload.jobs import checkpoints, maintain, repair
-from airflow_incload.ui.access import Caller, Editable, require_rows
+from airflow_incload.ui.access import CurrentVisitor, Editable, require_rows
+from airflow_incload.ui.background import SERVICES, WRITE_SECONDS, BackgroundCall
 from airflow_incload.ui.catalog import Entry
 from airflow_incload.ui.frame import LONGEST_VALUE, STREAM, read, takes_corrections
-from airflow_incload.ui.reach import SERVICES, WRITE_SECONDS, Visit
+from airflow_incload.ui.polling import reports_for
 from airflow_incload.ui.report import Report
-from airflow_incload.ui.survey import survey
 
 router = APIRouter(prefix=STREAM)
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Correction(Reject):
 
 def _loaded(entry: Entry) -> Report:
     """Looking first, without writing, keeps an action from creating a database file that has gone missing."""
-    [report] = survey([entry])
+    [report] = reports_for([entry])
     if report.trouble:
         raise (RefusedError if entry.obstacle else TransientError)(report.trouble)
     if report.pending:
@@ -90,10 +90,10 @@ def _change(entry: Entry, job: Callable[[Run, Target], T], done: Callable[[T], N
         done(result := job(run, target))
         return result
 
-    return Visit(target, work, WRITE_SECONDS).result()
+    return BackgroundCall(target, work, WRITE_SECONDS).result()
 
 
-def _move(visitor: Caller, report: Report, event: str, to: Any, job: Callable[[Run, Target], object]) -> None:
+def _move(visitor: CurrentVisitor, report: Report, event: str, to: Any, job: Callable[[Run, Target], object]) -> None:
     assert report.position
     entry, detail = report.entry, {"from": report.position.watermark, "to": to}
     if report.standalone:  # with no ledger, it is an edit of the Variable
@@ -105,7 +105,7 @@ def _move(visitor: Caller, report: Report, event: str, to: Any, job: Callable[[R
 
 
 @router.post("/rewind")
-def rewind(visitor: Caller, entry: Editable, body: Rewind) -> dict[str, str]:
+def rewind(visitor: CurrentVisitor, entry: Editable, body: Rewind) -> dict[str, str]:
     report = _loaded(entry)
     to = None if body.to is None else _earlier(report, body.to.strip())
     _move(
@@ -115,7 +115,7 @@ def rewind(visitor: Caller, entry: Editable, body: Rewind) -> dict[str, str]:
 
 
 @router.post("/rewind/undo")
-def undo_rewind(visitor: Caller, entry: Editable, body: Confirmed) -> dict[str, str]:
+def undo_rewind(visitor: CurrentVisitor, entry: Editable, body: Confirmed) -> dict[str, str]:
     report = _loaded(entry)
     if not (before := report.position and report.position.undo):
         raise RefusedError("A run has gone on from the rewind, so it can no longer be undone.")
@@ -148,7 +148,7 @@ def _orders(value: Any) -> list[Callable[[Any], Any]]:
 
 
 @router.post("/delete-log")
-def delete_log(visitor: Caller, entry: Editable, body: LogDeletion) -> dict[str, str]:
+def delete_log(visitor: CurrentVisitor, entry: Editable, body: LogDeletion) -> dict[str, str]:
     before = maintain.cutoff(body.keep, "keep")
     _loaded(entry)
     if not all(map(visitor.may_edit, read(entry, lambda browser: browser.dags()))):
@@ -159,7 +159,7 @@ def delete_log(visitor: Caller, entry: Editable, body: LogDeletion) -> dict[str,
 
 
 def _correct(
-    visitor: Caller,
+    visitor: CurrentVisitor,
     entry: Entry,
     event: str,
     job: Callable[[Run, Target], T],
@@ -177,7 +177,7 @@ def _correct(
 
 
 @router.post("/edits")
-def save_edit(visitor: Caller, entry: Editable, body: NewValue) -> dict[str, str]:
+def save_edit(visitor: CurrentVisitor, entry: Editable, body: NewValue) -> dict[str, str]:
     edit = Edit(body.key, body.column, body.value, visitor.name, seen=body.seen, source_value=body.source_value)
     if _correct(visitor, entry, "edit", partial(repair.save_edits, edits=[edit]), [body.value], column=body.column):
         return {"message": f"Saved {body.column}. Later loads keep this value."}
@@ -185,21 +185,21 @@ def save_edit(visitor: Caller, entry: Editable, body: NewValue) -> dict[str, str
 
 
 @router.post("/edits/revert")
-def revert_edit(visitor: Caller, entry: Editable, body: Cell) -> dict[str, str]:
+def revert_edit(visitor: CurrentVisitor, entry: Editable, body: Cell) -> dict[str, str]:
     edit = Edit(body.key, body.column, seen=body.seen)
     _correct(visitor, entry, "revert", partial(repair.revert_edits, edits=[edit]), column=body.column)
     return {"message": f"{body.column} has the source's value again."}
 
 
 @router.post("/rejects/correct")
-def correct_reject(visitor: Caller, entry: Editable, body: Correction) -> dict[str, str]:
+def correct_reject(visitor: CurrentVisitor, entry: Editable, body: Correction) -> dict[str, str]:
     job = partial(repair.correct_reject, stream=entry.stream, reject_id=body.id, fields=body.fields)
     result = _correct(visitor, entry, "correct", job, body.fields.values(), columns=list(body.fields))
     return {"message": "The row is loaded." if result.counts.changed else "The table has that row, or a later version."}
 
 
 @router.post("/rejects/dismiss")
-def dismiss_reject(visitor: Caller, entry: Editable, body: Reject) -> dict[str, str]:
+def dismiss_reject(visitor: CurrentVisitor, entry: Editable, body: Reject) -> dict[str, str]:
     job = partial(repair.dismiss_reject, stream=entry.stream, reject_id=body.id, by=visitor.name)
     _correct(visitor, entry, "dismiss", job)
     return {"message": "The row is dismissed, and not loaded."}

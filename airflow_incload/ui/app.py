@@ -1,4 +1,4 @@
-"""The web app: its routes, the headers of every answer, and how errors are told."""
+"""The web app: its routes, the headers of every answer, and how errors are reported."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ def create_app() -> ASGIApp:
         app.include_router(module.router)
     app.add_api_route("/static/{name}", _static)
     for kind in (HTTPException, RequestValidationError, IncloadError):
-        app.add_exception_handler(kind, _explain)
-    return _guarded(app)
+        app.add_exception_handler(kind, _error_response)
+    return _with_limits_and_headers(app)
 
 
-def _guarded(app: ASGIApp) -> ASGIApp:
+def _with_limits_and_headers(app: ASGIApp) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -63,7 +63,7 @@ def _static(name: str) -> Response:
     return FileResponse(files[name], headers={"Cache-Control": "private, max-age=86400"})
 
 
-def _explain(request: Request, error: Exception) -> Response:
+def _error_response(request: Request, error: Exception) -> Response:
     match error:
         case HTTPException():
             status, text = error.status_code, error.detail

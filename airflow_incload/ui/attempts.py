@@ -18,8 +18,8 @@ from sqlalchemy.orm import Session
 from airflow_incload.bridge.announcements import FAILURE
 from airflow_incload.core.activity import FAILED, Activity, Attempt
 from airflow_incload.ui import declared
+from airflow_incload.ui.assignments import Assignments, decoded
 from airflow_incload.ui.catalog import Entry
-from airflow_incload.ui.shares import Shares, decoded
 
 
 @dataclass(frozen=True)
@@ -49,23 +49,23 @@ def activities(entries: Sequence[Entry]) -> list[Activity]:
         if older := announced - {(task.dag_id, task.run_id) for task in found}:
             among = DagRun.dag_id.in_({dag_id for dag_id, _ in older})  # lets every database use its index
             found += _tasks(session, among, sa.tuple_(DagRun.dag_id, DagRun.run_id).in_(older))
-        shares = Shares(session, entries, {task.run_id for task in found})
+        assignments = Assignments(session, entries, {task.run_id for task in found})
         failures = _failures(session, [dag.dag_id for dag in dags], {task.run_id for task in found})
     tasks: Tasks = defaultdict(list)
     for task in found:
         failure = failures.get((task.dag_id, task.run_id, task.task_id, task.map_index))
         tasks[task.dag_id, task.task_id].append(replace(task, failure=failure) if failure else task)
     by_id = {dag.dag_id: dag for dag in dags}
-    return [_activity(entry, by_id[entry.dag_id], tasks, shares) for entry in entries]
+    return [_activity(entry, by_id[entry.dag_id], tasks, assignments) for entry in entries]
 
 
-def _activity(entry: Entry, dag: Any, tasks: Tasks, shares: Shares) -> Activity:
-    attempts = list(_attempts(entry, tasks, shares))
+def _activity(entry: Entry, dag: Any, tasks: Tasks, assignments: Assignments) -> Activity:
+    attempts = list(_attempts(entry, tasks, assignments))
     last = max((each.run_after for each in attempts if each.has_ended), default=None)
     next_runs = [dag.next_dagrun_create_after, last and declared.run_after(entry.dag, last)]
-    upkeep = (tasks.get((entry.dag_id, name), ()) for name in entry.dag.upkeep.get(entry.stream.target, ()))
+    maintenance = (tasks.get((entry.dag_id, name), ()) for name in entry.dag.maintainers.get(entry.stream.target, ()))
     # One that could not run has no failure of its own.
-    ran = ([each for each in tries if each.state in ("success", "failed", "up_for_retry")] for tries in upkeep)
+    ran = ([each for each in tries if each.state in ("success", "failed", "up_for_retry")] for tries in maintenance)
     return Activity(
         dag.is_paused,
         dag.has_import_errors,
@@ -95,14 +95,14 @@ def _as_failure(stored: Any) -> dict[str, str]:
     return value if isinstance(value, dict) and isinstance(value.get("class"), str) else {"class": ""}
 
 
-def _attempts(entry: Entry, tasks: Tasks, shares: Shares) -> Iterator[Attempt]:
+def _attempts(entry: Entry, tasks: Tasks, assignments: Assignments) -> Iterator[Attempt]:
     """For each DAG run, the task instance that decides the stream's outcome."""
     own_runs = {each.run_id for each in entry.announcements}
     by_run = defaultdict(list)
     for each in (each for task_id in entry.task_ids for each in tasks.get((entry.dag_id, task_id), ())):
-        if (each.run_id in own_runs or not entry.superseded) and shares.has(entry, each.run_id, each.map_index):
-            is_spared = each.failed and shares.spares(entry, each.run_id, each.map_index)
-            by_run[each.run_id].append(replace(each, state="success", failure=None) if is_spared else each)
+        if (each.run_id in own_runs or not entry.superseded) and assignments.has(entry, each.run_id, each.map_index):
+            has_loaded = each.failed and assignments.failed_for_others(entry, each.run_id, each.map_index)
+            by_run[each.run_id].append(replace(each, state="success", failure=None) if has_loaded else each)
     for own in by_run.values():
         decisive = min(own, key=lambda task: (_precedence(entry, task), -task.ended.timestamp()))
         yield _traced_upstream(entry, decisive, tasks)
@@ -125,7 +125,7 @@ def _precedence(entry: Entry, task: Attempt) -> int:
 
 def _traced_upstream(entry: Entry, task: Attempt, tasks: Tasks) -> Attempt:
     """If the task did not run, return the upstream task that kept it from running."""
-    for name in entry.dag.before(task.task_id) if task.state in ("upstream_failed", "skipped") else ():
+    for name in entry.dag.upstream_of(task.task_id) if task.state in ("upstream_failed", "skipped") else ():
         for earlier in (each for each in tasks.get((entry.dag_id, name), ()) if each.run_id == task.run_id):
             if (task.state, earlier.state) == ("upstream_failed", "failed"):
                 return replace(earlier, blocked=task.task_id)
@@ -153,10 +153,10 @@ def failed_tries(entry: Entry, limit: int, before: datetime | None, run_id: str 
                 model.run_id == run_id if run_id else sa.true(),
             )
             found += session.execute(query.order_by(ended.desc()).limit(limit)).all()
-        shares = Shares(session, [entry], {row.run_id for row in found})
+        assignments = Assignments(session, [entry], {row.run_id for row in found})
         failures = {} if entry.listed else _failures(session, [entry.dag_id], {row.run_id for row in found})
-    found = [row for row in found if shares.has(entry, row.run_id, row.map_index)]
-    found = [row for row in found if not shares.spares(entry, row.run_id, row.map_index)]
+    found = [row for row in found if assignments.has(entry, row.run_id, row.map_index)]
+    found = [row for row in found if not assignments.failed_for_others(entry, row.run_id, row.map_index)]
     # A try that awaits its retry is in both tables.
     tries = {(row.run_id, row.task_id, row.start_date): row for row in found}
     return [

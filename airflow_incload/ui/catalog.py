@@ -90,12 +90,12 @@ class Entry:
 
 def entries(dag_ids: Collection[str]) -> list[Entry]:
     with create_session(scoped=False) as session:
-        announced, stalled = _announcements(session, dag_ids), _stalled(session, dag_ids)
+        announced, stalled = _announcements(session, dag_ids), _failed_starters(session, dag_ids)
         dags = declared.dags(session, {each.dag_id for each in (*announced, *stalled)})
         announced = [each for each in announced if each.dag_id in dags and each.task_id in dags[each.dag_id].tasks]
         known = {(each.dag_id, each.listed.by if each.listed else each.task_id) for each in announced}
         unknown = [each for each in stalled if (each.dag_id, each.task_id) not in known]
-        announced = [*sorted(announced, key=lambda each: each.at, reverse=True), *_as_declared(unknown, dags)]
+        announced = [*sorted(announced, key=lambda each: each.at, reverse=True), *_with_declared_streams(unknown, dags)]
         latest: dict[tuple[str, str, int, Listed | None], Announcement] = {}
         streams = defaultdict(list)
         for each in announced:
@@ -103,9 +103,9 @@ def entries(dag_ids: Collection[str]) -> list[Entry]:
             streams[each.dag_id, each.stream.name].append(each)
         current = {(each.dag_id, each.stream.name) for each in latest.values()}
         found = [Entry(announcements, key not in current, dags[key[0]]) for key, announcements in streams.items()]
-        unsettled = [each for each in found if each.superseded or not _task(each).is_fixed]
-        rendered = _rendered_fields(session, [each.announcements[0] for each in unsettled])
-    return [entry for entry in found if _settle(entry, rendered)]
+        need_rendering = [each for each in found if each.superseded or not _task(each).is_fixed]
+        rendered = _rendered_fields(session, [each.announcements[0] for each in need_rendering])
+    return [entry for entry in found if _fill_in(entry, rendered)]
 
 
 def declared_target(dag_id: str, task_id: str) -> Identity | None:
@@ -135,7 +135,7 @@ def _announcements(session: Session, dag_ids: Collection[str]) -> list[Announcem
     return [each for each in found if each.dag_id in dag_ids]
 
 
-def _stalled(session: Session, dag_ids: Collection[str]) -> list[Announcement]:
+def _failed_starters(session: Session, dag_ids: Collection[str]) -> list[Announcement]:
     """The tasks that have failed or could not run. If that is all they ever did, they have announced nothing."""
     task = (TaskInstance.dag_id, TaskInstance.task_id)
     query = sa.select(*task, sa.func.max(TaskInstance.run_id)).group_by(*task)
@@ -148,16 +148,15 @@ def _stalled(session: Session, dag_ids: Collection[str]) -> list[Announcement]:
     ]
 
 
-def _as_declared(stalled: list[Announcement], dags: dict[str, Dag]) -> Iterator[Announcement]:
+def _with_declared_streams(stalled: list[Announcement], dags: dict[str, Dag]) -> Iterator[Announcement]:
     """Under the stream's own name where the DAG tells it, and otherwise under the task's."""
     for each in stalled:
         if task := each.dag_id in dags and dags[each.dag_id].tasks.get(each.task_id):
             source, target = identity_of("source", task.source), identity_of("target", task.target)
-            is_known = source and target and not declared.is_template(f"{task.source} {task.target} {task.stream}")
-            with suppress(IncloadError):
-                each = (
-                    replace(each, stream=Stream.between(source, target, task.stream)) if is_known and source else each
-                )
+            is_known = target and not declared.is_template(f"{task.source} {task.target} {task.stream}")
+            if source and is_known:
+                with suppress(IncloadError):
+                    each = replace(each, stream=Stream.between(source, target, task.stream))
             yield each
 
 
@@ -186,7 +185,7 @@ def _rendered_fields(session: Session, announcements: list[Announcement]) -> dic
     }
 
 
-def _settle(entry: Entry, rendered: dict[tuple[Any, ...], str]) -> bool:
+def _fill_in(entry: Entry, rendered: dict[tuple[Any, ...], str]) -> bool:
     """Fill in the entry's tasks, target and source. Returns whether it is still worth listing."""
     last, task = entry.announcements[0], _task(entry)
     as_run = rendered.get(_rendered_at(last))

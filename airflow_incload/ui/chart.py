@@ -40,14 +40,12 @@ def of_loads(loads: Sequence[Record]) -> list[Chart]:
     seconds = [{"duration": load["seconds"]} for load in loads]
     return [
         _chart("Rows per load", loads, rows, lambda count: f"{count:,.0f}", least=2),
-        _chart(
-            "Duration",
-            loads,
-            seconds,
-            lambda length: f"{length:,.3g} s" if length < 1000 else f"{length:,.0f} s",
-            least=0.02,
-        ),
+        _chart("Duration", loads, seconds, _duration, least=0.02),
     ]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.3g} s" if seconds < 1000 else f"{seconds:,.0f} s"
 
 
 def _chart(
@@ -64,8 +62,8 @@ def _chart(
             if amount:
                 height = max(amount * scale, 1)  # one rejected row in a million must still show
                 parts.append((name, round(max(edge := edge - height, 0), 2), round(height, 2)))
-        told = ", ".join(f"{name} {say(amount)}" for name, amount in value.items() if amount) or "no change"
-        bars.append(Bar(load, told, parts, total > top))
+        label = ", ".join(f"{name} {say(amount)}" for name, amount in value.items() if amount) or "no change"
+        bars.append(Bar(load, label, parts, total > top))
     return Chart(title, list(values[0]), [say(top), say(top / 2), "0"], max(len(bars), _FEWEST_SLOTS), bars)
 
 

@@ -28,7 +28,7 @@ PREPARERS = ("IncrementalExtractOperator", "ReplicateOperator", "PipelineOperato
 STARTERS = (*PREPARERS, "IncrementalLoadOperator")
 """The operators with which a stream's run begins."""
 SENSOR = "NewRowsSensor"
-_UPKEEP = ("ReconcileOperator", "RetentionOperator", "CompactOperator", "ReplayRejectsOperator")
+_MAINTAINERS = ("ReconcileOperator", "RetentionOperator", "CompactOperator", "ReplayRejectsOperator")
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class Dag:
     _end: float | None
 
     @cached_property
-    def upkeep(self) -> dict[Identity | None, set[str]]:
+    def maintainers(self) -> dict[Identity | None, set[str]]:
         """By target, the tasks that work on a table without loading it."""
         found = defaultdict[Identity | None, set[str]](set)
         for name, task in self.tasks.items():
-            if task.kind in _UPKEEP and task.is_fixed and (identity := identity_of("target", task.target)):
+            if task.kind in _MAINTAINERS and task.is_fixed and (identity := identity_of("target", task.target)):
                 found[identity].add(name)
         return found
 
@@ -86,7 +86,7 @@ class Dag:
                 found[later].append(name)
         return found
 
-    def before(self, task_id: str) -> list[str]:
+    def upstream_of(self, task_id: str) -> list[str]:
         """The tasks that it waits for, the nearest first."""
         found = [task_id]
         for each in found:

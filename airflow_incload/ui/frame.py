@@ -14,10 +14,10 @@ from airflow_incload.core.run import Run
 from airflow_incload.targets.sql.browse import Browser, browse
 from airflow_incload.targets.sql.target import SqlTarget
 from airflow_incload.ui.access import Visitor
+from airflow_incload.ui.background import READ_SECONDS, BackgroundCall
 from airflow_incload.ui.catalog import Entry
-from airflow_incload.ui.reach import READ_SECONDS, Visit
+from airflow_incload.ui.polling import reports_for
 from airflow_incload.ui.render import html
-from airflow_incload.ui.survey import survey
 
 T = TypeVar("T")
 STREAM = "/dags/{dag_id}/streams/{stream}"
@@ -56,17 +56,17 @@ def read(entry: Entry, work: Callable[[Browser], T], seconds: float = READ_SECON
     if (target := entry.target) is None:
         raise RefusedError(entry.obstacle or "This stream has no target.")
 
-    def visit(run: Run) -> T:
+    def browse_target(run: Run) -> T:
         with browse(run, target, entry.stream.name) as browser:
             return work(browser)
 
-    return Visit(target, visit, seconds).result()
+    return BackgroundCall(target, browse_target, seconds).result()
 
 
 class Frame:
     def __init__(self, visitor: Visitor, entry: Entry) -> None:
         self.visitor, self.entry = visitor, entry
-        [self.report] = survey([entry])
+        [self.report] = reports_for([entry])
         self.counts: dict[str, int] = {}
         self.error: str | None = None
         self._status = 200

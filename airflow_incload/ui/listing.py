@@ -12,15 +12,15 @@ from starlette.responses import Response
 
 from airflow_incload.jobs.health import Status
 from airflow_incload.ui import paths
-from airflow_incload.ui.access import Caller
+from airflow_incload.ui.access import CurrentVisitor
 from airflow_incload.ui.catalog import Entry
 from airflow_incload.ui.frame import PageNumber, Pager, Text
+from airflow_incload.ui.polling import SECONDS, reports_for
 from airflow_incload.ui.render import html
 from airflow_incload.ui.report import Report
-from airflow_incload.ui.survey import SECONDS, survey
 
 router = APIRouter()
-_PATIENCE = 0.3
+_FIRST_WAIT_SECONDS = 0.3
 """Seconds. The page's script then asks again with ``wait``, for the targets that were slower."""
 _MOST_IN_TROUBLE = 10
 Order = Literal["status", "name", "dag", "mode", "watermark", "lag", "loaded", "checked"]
@@ -71,7 +71,7 @@ def _tally(reports: list[Report]) -> dict[Status, int]:
 
 @dataclass
 class Listing:
-    visitor: Caller
+    visitor: CurrentVisitor
     q: Text = ""
     status: Status | None = None
     sort: Order | None = None
@@ -81,7 +81,9 @@ class Listing:
 
     def of(self, dag_id: str | None) -> Response:
         entries, paging = self.visitor.entries(dag_id), Pager(self.page, 100)
-        reports = survey([entry for entry in entries if self._matches(entry)], SECONDS if self.wait else _PATIENCE)
+        reports = reports_for(
+            [entry for entry in entries if self._matches(entry)], SECONDS if self.wait else _FIRST_WAIT_SECONDS
+        )
         chosen = self._sorted([each for each in reports if self.status in (None, each.status)])
         lines = _lines(chosen, is_open=bool(dag_id or self.status or self.q.strip()))
 
@@ -125,11 +127,8 @@ def _lines(reports: list[Report], is_open: bool) -> list[Group | Report]:
     for some in members.values():
         if some[0].entry.pipeline:
             lines.append(Group(some))
-            some = (
-                some
-                if is_open
-                else [each for each in some if each.status.rank < Status.CHECKING.rank][:_MOST_IN_TROUBLE]
-            )
+            if not is_open:
+                some = [each for each in some if each.status.rank < Status.CHECKING.rank][:_MOST_IN_TROUBLE]
         lines += some
     return lines
 

@@ -17,9 +17,9 @@ from airflow_incload.core.partition import Partition
 from airflow_incload.core.rejects import text_fields
 from airflow_incload.core.schema import NUMBERS
 from airflow_incload.targets.sql.browse import REJECT_FIELDS, UNSORTED, Browser, Record, View
-from airflow_incload.ui.access import Caller, Readable, require_rows
+from airflow_incload.ui.access import CurrentVisitor, Readable, require_rows
+from airflow_incload.ui.background import WRITE_SECONDS
 from airflow_incload.ui.frame import STREAM, Frame, PageNumber, Pager, Text, read
-from airflow_incload.ui.reach import WRITE_SECONDS
 
 router = APIRouter(prefix=STREAM)
 _CHILDREN = 5
@@ -31,14 +31,14 @@ def _partitions(browser: Browser, found: list[Partition], children: int) -> list
 
 
 @router.get("/partitions")
-def partitions(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
+def partitions(visitor: CurrentVisitor, entry: Readable, page: PageNumber = 1) -> Response:
     frame, paging = Frame(visitor, entry), Pager(page, 20)
     found = frame.read(lambda browser: _partitions(browser, browser.partitions(*paging.window), _CHILDREN + 1))
     return frame.page("partitions.html", partitions=found or [], paging=paging, children=_CHILDREN)
 
 
 @router.get("/partition")
-def partition(visitor: Caller, entry: Readable, name: Text) -> Response:
+def partition(visitor: CurrentVisitor, entry: Readable, name: Text) -> Response:
     frame = Frame(visitor, entry)
     found = frame.read(lambda browser: _partitions(browser, browser.partitions(1, name=name), 100))
     if found == []:
@@ -51,7 +51,7 @@ def partition(visitor: Caller, entry: Readable, name: Text) -> Response:
 
 
 @router.get("/rejects")
-def rejects(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
+def rejects(visitor: CurrentVisitor, entry: Readable, page: PageNumber = 1) -> Response:
     frame, paging = Frame(visitor, entry), Pager(page)
 
     def find(browser: Browser) -> tuple[list[Any], list[Record]]:
@@ -90,7 +90,7 @@ def as_plain_text(cell: str) -> str:
 
 @router.get("/table")
 def table(
-    visitor: Caller,
+    visitor: CurrentVisitor,
     entry: Readable,
     q: Text = "",
     column: Text = "",
@@ -104,7 +104,7 @@ def table(
 
 
 @router.get("/edits")
-def edits(visitor: Caller, entry: Readable, page: PageNumber = 1) -> Response:
+def edits(visitor: CurrentVisitor, entry: Readable, page: PageNumber = 1) -> Response:
     frame, paging = Frame(visitor, entry), Pager(page)
     found = frame.read(lambda browser: browser.edits(*paging.window) if entry.show_rows else [])
     return frame.page("edits.html", edits=found or [], paging=paging)

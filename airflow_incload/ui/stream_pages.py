@@ -10,10 +10,10 @@ from fastapi import APIRouter, Query
 from starlette.responses import RedirectResponse, Response
 
 from airflow_incload.core.stored import in_utc
-from airflow_incload.jobs.health import UPKEEP
+from airflow_incload.jobs.health import MAINTENANCE_JOBS
 from airflow_incload.targets.sql.browse import Browser, Record
 from airflow_incload.ui import catalog, chart, paths
-from airflow_incload.ui.access import Caller, Readable
+from airflow_incload.ui.access import CurrentVisitor, Readable
 from airflow_incload.ui.attempts import failed_tries
 from airflow_incload.ui.frame import STREAM, Frame, Text
 
@@ -24,7 +24,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @router.get("/dags/{dag_id}/tasks/{task_id}")
-def stream_of_task(visitor: Caller, dag_id: str, task_id: str, run: Text = "", map_index: int = -1) -> Response:
+def stream_of_task(visitor: CurrentVisitor, dag_id: str, task_id: str, run: Text = "", map_index: int = -1) -> Response:
     """Where a task's link leads: to its stream or, if that is not just one, to the DAG's."""
     entries = visitor.entries(dag_id)
     own = [entry for entry in entries if task_id in entry.task_ids and entry.map_index == map_index]
@@ -47,7 +47,10 @@ class LoadHistory:
 
 @router.get(STREAM)
 def loads(
-    visitor: Caller, entry: Readable, run: Text = "", before: Annotated[datetime | None, Query(gt=_EPOCH)] = None
+    visitor: CurrentVisitor,
+    entry: Readable,
+    run: Text = "",
+    before: Annotated[datetime | None, Query(gt=_EPOCH)] = None,
 ) -> Response:
     frame, before = Frame(visitor, entry), before and in_utc(before)
     history = frame.read(lambda browser: _history(browser, run, before)) or LoadHistory()
@@ -67,7 +70,11 @@ def loads(
 
 
 def _history(browser: Browser, run: str, before: datetime | None) -> LoadHistory:
-    kinds = [*_LOGGED, *(f"{job}_failure" for job in UPKEEP), *(UPKEEP if run else ["reconciliation"])]
+    kinds = [
+        *_LOGGED,
+        *(f"{job}_failure" for job in MAINTENANCE_JOBS),
+        *(MAINTENANCE_JOBS if run else ["reconciliation"]),
+    ]
     events = browser.events(kinds, _LOG_ROWS + 1, before, run)
     return LoadHistory(
         recent=browser.loads(chart.BARS),

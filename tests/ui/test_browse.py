@@ -152,7 +152,7 @@ def test_a_table_that_loses_its_rows_or_is_dropped(jobs, shop, source, new_db, i
     assert ("orders" in summaries(jobs.run(), targets)) == (into not in LAKES)
 
 
-def test_failed_upkeep_is_in_the_ledger_and_a_difference_outlasts_its_log(jobs, warehouse, source, target):
+def test_failed_maintenance_is_in_the_ledger_and_a_difference_outlasts_its_log(jobs, warehouse, source, target):
     jobs.load(source, target, stream="orders")
     warehouse.sql("update orders set status = 'wrong' where id = 2")
     jobs.reconcile(source, target, stream="orders")

@@ -80,7 +80,7 @@ def test_streams_in_trouble_come_first_with_the_reason(admin):
     assert "No stream matches" in admin.text(q="nothing like this")
 
 
-def test_a_stream_shows_its_charts_log_and_upkeep(admin, orders):
+def test_a_stream_shows_its_charts_log_and_maintenance(admin, orders):
     page = admin.text(orders)
     assert page.count('<rect class="rejected"') >= 2
     for expected in ("new column coupon (TEXT)", "Agrees", "Deleted 0 rows", "MB to"):

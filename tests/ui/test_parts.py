@@ -15,9 +15,9 @@ from airflow_incload.core.watermark import Checkpoint, Identity, Position, Strea
 from airflow_incload.jobs.health import Health
 from airflow_incload.targets.sql.summaries import Summary
 from airflow_incload.ui import attempts, chart, declared
+from airflow_incload.ui.assignments import Assignments
 from airflow_incload.ui.catalog import Entry
 from airflow_incload.ui.row_pages import as_plain_text
-from airflow_incload.ui.shares import Shares
 
 STREAM = Stream("orders", Identity("shop.orders", "shop/orders"), Identity("dw.orders", "dw/orders"))
 STATE = StreamState(STREAM, "", "", "", Position(7), now(), "upsert")
@@ -101,7 +101,7 @@ def health_of_run(kinds, states):
     for name, given in zip(names, states, strict=True):
         state, more = (given, {}) if isinstance(given, str) else given
         runs["dag", name] = [attempts.TaskRun("dag", "run", name, -1, state, now(), now(), **more)]
-    return health(*attempts._attempts(entry, runs, Shares(None, [entry], ["run"])))
+    return health(*attempts._attempts(entry, runs, Assignments(None, [entry], ["run"])))
 
 
 EXTRACT, LOAD = "IncrementalExtractOperator", "LoadOperator"

@@ -21,10 +21,10 @@ from airflow_incload.engines.address import SqlConnector
 T = TypeVar("T")
 READ_SECONDS = 10
 WRITE_SECONDS = 60
-_MOST_VISITS = 8
+_MAX_CALLS = 8
 """To one database at once. Those that hang while connecting cannot be stopped, and must not pile up."""
 
-_visits: defaultdict[Hashable, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(_MOST_VISITS))
+_calls: defaultdict[Hashable, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(_MAX_CALLS))
 _files: defaultdict[str, threading.Semaphore] = defaultdict(threading.Semaphore)
 
 
@@ -50,14 +50,16 @@ def database_of(target: Connector) -> Hashable:
     return target.address if isinstance(target, SqlConnector) else repr(target)
 
 
-class Visit(Generic[T]):
+class BackgroundCall(Generic[T]):
     """Work on a thread of its own, which is cancelled after ``seconds``."""
 
     def __init__(self, target: Connector, work: Callable[[Run], T], seconds: float = READ_SECONDS) -> None:
         self.outcome: Future[T] = Future()
         self.began = time.monotonic()
         self.deadline = self.began + seconds
-        self._late = f"The target gave no answer within {seconds:g} s. It may be down, busy or locked by a load."
+        self._timeout_message = (
+            f"The target gave no answer within {seconds:g} s. It may be down, busy or locked by a load."
+        )
         threading.Thread(target=self._work, args=[target, work, seconds], name="incload-ui", daemon=True).start()
 
     def _work(self, target: Connector, work: Callable[[Run], T], seconds: float) -> None:
@@ -66,7 +68,9 @@ class Visit(Generic[T]):
                 result = work(run)
             self.outcome.set_result(result)
         except IncloadError as error:
-            self.outcome.set_exception(TransientError(self._late) if isinstance(error, CancelledError) else error)
+            self.outcome.set_exception(
+                TransientError(self._timeout_message) if isinstance(error, CancelledError) else error
+            )
         except BaseException as error:  # only our own messages are known to hold no credential
             log.exception("Could not use %s", target.identity().label)
             self.outcome.set_exception(TransientError(f"{type(error).__name__}. The API server's log has the details."))
@@ -77,14 +81,14 @@ class Visit(Generic[T]):
 
     def result(self) -> T:
         if not wait([self.outcome], max(0, self.deadline - time.monotonic())).done:
-            raise TransientError(self._late)
+            raise TransientError(self._timeout_message)
         return self.outcome.result()
 
 
 @contextmanager
 def _turn(run: Run, target: Connector) -> Iterator[None]:
     # Each lake table is a database of its own, in this process's memory.
-    with _holding(run, _visits[database_of(target) if isinstance(target, SqlConnector) else None]):
+    with _holding(run, _calls[database_of(target) if isinstance(target, SqlConnector) else None]):
         dataset = target.dataset(run.services)
         # One process cannot have a DuckDB file open for reading and for writing at once.
         is_exclusive = dataset and dataset.namespace.startswith("duckdb:")
@@ -93,10 +97,10 @@ def _turn(run: Run, target: Connector) -> Iterator[None]:
 
 
 @contextmanager
-def _holding(run: Run, gate: threading.Semaphore) -> Iterator[None]:
-    while not gate.acquire(timeout=0.25):
+def _holding(run: Run, semaphore: threading.Semaphore) -> Iterator[None]:
+    while not semaphore.acquire(timeout=0.25):
         run.check()
     try:
         yield
     finally:
-        gate.release()
+        semaphore.release()

@@ -16,10 +16,10 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.engines.sharing import shared_connections
 
 T = TypeVar("T")
-_MOST_MEMORY_FACTOR = 16
+_MAX_MEMORY_FACTOR = 16
 
 
-def patiently(run: Run, subject: str, attempt: Callable[[], T]) -> T:
+def with_retries(run: Run, subject: str, attempt: Callable[[], T]) -> T:
     """Start over for as long as one may wait for a lock. Between attempts the job holds nothing, so it blocks nobody.
 
     :param subject: The stream, which the job's connections are named for.
@@ -27,10 +27,10 @@ def patiently(run: Run, subject: str, attempt: Callable[[], T]) -> T:
     run.subject, deadline, pause = subject, time.monotonic() + run.lock_wait, 0.1
     while True:
         try:
-            with full_disk_named():
+            with explaining_full_disk():
                 return attempt()
         except OutOfMemoryError:
-            if run.memory_factor >= _MOST_MEMORY_FACTOR:
+            if run.memory_factor >= _MAX_MEMORY_FACTOR:
                 raise
             run.memory_factor *= 2
             log.info("%s: the rows need more memory. Starting over with twice as much.", subject)
@@ -42,10 +42,10 @@ def patiently(run: Run, subject: str, attempt: Callable[[], T]) -> T:
         pause = min(pause * 2, 30)
 
 
-def outcome_of(run: Run, work: Callable[[], T]) -> T | Exception:
+def result_or_error(run: Run, work: Callable[[], T]) -> T | Exception:
     """Do one table's work, and leave the shared connections ready for the next. Only a stop is raised."""
     try:
-        with shared_connections(run) as shared, full_disk_named():
+        with shared_connections(run) as shared, explaining_full_disk():
             result = work()
             shared.tidy()
             return result
@@ -55,17 +55,17 @@ def outcome_of(run: Run, work: Callable[[], T]) -> T | Exception:
 
 
 def on_target(run: Run, target: Target, subject: str, work: Callable[[TargetSession], T]) -> T:
-    """``patiently``, for work that needs only the target."""
+    """``with_retries``, for work that needs only the target."""
 
     def attempt() -> T:
         with target.open(run) as session:
             return work(session)
 
-    return patiently(run, subject, attempt)
+    return with_retries(run, subject, attempt)
 
 
 @contextmanager
-def full_disk_named() -> Iterator[None]:
+def explaining_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -24,7 +24,7 @@ def decoded(stored: Any) -> Any:
         return None
 
 
-class Shares:
+class Assignments:
     """From XCom. Where a custom backend keeps the value elsewhere, a table goes with its latest task's state."""
 
     def __init__(self, session: Session, entries: Sequence[Entry], run_ids: Collection[str]) -> None:
@@ -63,7 +63,7 @@ class Shares:
             return run_id in (by_run := self._by_run(entry)) and index in (by_run[run_id], -1)
         return index in (entry.map_index, -1)
 
-    def spares(self, entry: Entry, run_id: str, index: int) -> bool:
+    def failed_for_others(self, entry: Entry, run_id: str, index: int) -> bool:
         """Whether that task failed only for other tables."""
         failed = self._failed.get((entry.dag_id, entry.announcements[0].task_id, run_id, index))
         return bool(entry.listed and failed and entry.listed.name not in failed)

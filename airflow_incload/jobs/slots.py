@@ -1,0 +1,64 @@
+"""Looks after a source's slots outside a load: measures their lag, and finds and drops those that nothing reads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable
+from contextlib import suppress
+
+from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
+from airflow_incload.core.errors import ConfigError, IncloadError
+from airflow_incload.core.ports import Source, StreamStatus
+from airflow_incload.core.run import Run, log
+from airflow_incload.engines.changelog import ChangeLog
+from airflow_incload.jobs.feed import CLEANUP_SECONDS, change_log
+from airflow_incload.sources.sql.source import SqlSource
+
+
+def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
+    """None if the source cannot tell."""
+    with suppress(IncloadError):
+        if isinstance(source, SqlSource):
+            with change_log(run, source, LogSettings(position.slot)) as changes:
+                return Lag(0, 0, gap) if (gap := changes.why_foreign(position)) else changes.lag(position)
+    return None
+
+
+def review_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
+    """Refuses two connections to one slot, and returns a warning for each slot that the sources have left behind."""
+    readers, made = defaultdict[tuple[str, str], set[Hashable]](set), set[tuple[str, str]]()
+    ways = {(each.address, each.slot, each.is_log_based): each for each in sources if isinstance(each, SqlSource)}
+    for source in ways.values():
+        with suppress(IncloadError), source.connect(run, writable=False) as db:
+            changes = db.change_log and ChangeLog.of(db, source.log_settings(default_slot))
+            if changes and (name := changes.slot_name()):
+                readers[place := (db.sql.fingerprint, name)].update([source.address] * source.is_log_based)
+                made.update([place] * changes.has_slot())
+    if shared := next((name for (_, name), addresses in readers.items() if len(addresses) > 1), None):
+        raise ConfigError(f"Two connections would read the slot {shared}. Use one, or give one source its own slot.")
+    advice = "It keeps the source's WAL until incload drop removes it."
+    return [f"No table reads the slot {place[1]}. {advice}" for place in sorted(made) if not readers[place]]
+
+
+def drop_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
+    """Remove what was made for these sources, whether or not they still follow a log, and name it."""
+    dropped = []
+    slots = {(each.address, each.slot): each for each in sources if isinstance(each, SqlSource)}
+    for source in slots.values():
+        with source.connect(run, writable=False) as db:
+            dropped += ChangeLog.of(db, source.log_settings(default_slot)).drop() if db.change_log else []
+    return dropped
+
+
+def drop_abandoned(run: Run, source: Source, status: StreamStatus, in_use: Collection[Hashable]) -> None:
+    """Drop the slot through which this task read the table before, if it reads nothing through it now."""
+    if not isinstance(source, SqlSource):
+        return
+    earlier = [*filter(None, [status.state]), *(other for other in status.others if other.retired)]
+    slots = {each.position.log.slot for each in earlier if each.position.log and each.was_loaded_by(run.caller)}
+    for slot in (slot for slot in slots if (source.address, slot) not in in_use):
+        try:
+            with run.briefly(CLEANUP_SECONDS) as brief, change_log(brief, source, LogSettings(slot)) as changes:
+                changes.drop()
+        except IncloadError as error:
+            log.warning("The source still keeps its log for %s, which nothing reads. Drop that slot: %s", slot, error)

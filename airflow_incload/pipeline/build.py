@@ -1,0 +1,149 @@
+"""Constructs a table's source, target and load options from its keys in the pipeline file."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from airflow_incload.core import modes
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import LoadOptions, Mode
+from airflow_incload.core.naming import snake_case
+from airflow_incload.core.partition import IntoPartition, Slice
+from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.registry import lookup
+from airflow_incload.core.schema import TableName
+from airflow_incload.pipeline.document import nearest
+from airflow_incload.pipeline.layers import COLUMN_RULES, Layered
+from airflow_incload.pipeline.model import PartitionBlock, PipelineFile, TableBlock, TargetBlock
+from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
+
+T = TypeVar("T")
+_FLAGS = ("ignore_case", "keep_duplicates", "allow_empty", "discard_edits")
+_MODES: dict[str, type[Mode]] = {
+    mode.name: mode
+    for mode in (modes.Upsert, modes.Append, modes.AppendNew, modes.AppendHigher, modes.Replace, modes.History)
+}
+
+
+def build_options(file: PipelineFile, layers: Layered) -> LoadOptions:
+    method = layers.block.load_method or file.load_method
+    table = _without_unsuitable(layers, method)
+    names = {"on_schema_change", "deletes", "max_delete_share", "max_rejects", "pre_sql", "post_sql"}
+    return LoadOptions(mode=_mode(table, method), **table.model_dump(include=names))
+
+
+def _without_unsuitable(layers: Layered, method: str | Mode) -> TableBlock:
+    """A default for one mode does not apply to a table in another. An upsert may yet become a replace."""
+    is_partition = layers.block.partition or layers.block.level
+    mode = IntoPartition if is_partition else type(method) if isinstance(method, Mode) else _MODES[method]
+    taken = {*inspect.signature(mode).parameters, *["deletes"] * (mode in (modes.Upsert, modes.History))}
+    own = layers.own if "load_method" in layers.own else layers.own - {"allow_empty"}
+    return layers.without(*(key for key in (*_FLAGS, "deletes") if key not in taken and key not in own)).block
+
+
+def _make(kind: Callable[..., T], what: str, arguments: dict[str, Any]) -> T:
+    """Call a constructor with the arguments that are set, and name one that it does not take."""
+    given = {name: value for name, value in arguments.items() if value is not None and value != []}
+    taken = inspect.signature(kind).parameters
+    if unknown := next((name for name in given if name not in taken), None):
+        raise ConfigError(f"{what} takes no {unknown}. {nearest(unknown, taken) if taken else ''}".strip())
+    try:
+        return kind(**given)
+    except (TypeError, AttributeError) as error:
+        raise ConfigError(f"{what} has a missing or mistyped value: {error}.") from None
+
+
+def _make_source(name: str, what: str, arguments: dict[str, Any]) -> Source:
+    cls: type[Source] = lookup("source", name)
+    return _make(cls, what, arguments)
+
+
+def _make_target(name: str, what: str, arguments: dict[str, Any]) -> Target:
+    cls: type[Target] = lookup("target", name)
+    return _make(cls, what, arguments)
+
+
+def build_source(file: PipelineFile, layers: Layered) -> Source:
+    table = layers.block
+    replaced = {"conn_id", "url"} if table.source.keys() & {"conn_id", "url"} else set()
+    block = {key: value for key, value in file.source.items() if key not in replaced} | table.source
+    if table.replication_method != "full_table":
+        block |= _given(cursor=table.replication_key, initial_value=table.replication_value, lookback=table.lookback)
+    block |= {} if table.recheck is None else {"recheck": table.recheck}
+    block |= _given(query=table.query, where=table.where, columns=table.columns, cursor_timezone=table.cursor_timezone)
+    block |= _column_rules(file, layers, block.get("types") or {})
+    if "http" in block:
+        given = [layer.get("http") or {} for layer in (file.source, table.source)]
+        if not all(isinstance(layer, dict) for layer in given):
+            raise ConfigError("source.http takes keys with values, such as conn_id and endpoint.")
+        return _http_source(given[0], {**given[1], **block, "http": None})
+    if "path" in block:
+        return _make_source("file", "a file source", block)
+    block |= _given(replication_method=table.replication_method if table.replication_method != "full_table" else None)
+    return _make_source("sql", "a SQL source", {"table": None if table.query else table.name, **block})
+
+
+def _column_rules(file: PipelineFile, layers: Layered, types: dict[str, str]) -> dict[str, Any]:
+    table = layers.block
+    rules = {**table.model_dump(include={*COLUMN_RULES, "naming"}), "types": table.types and types | table.types}
+    rules["optional_columns"] = list(layers.inherited_columns)
+    if "hash" in table.mask.values():
+        rules |= {"mask_key": file.mask_key, "mask_conn_id": file.mask_conn_id}
+    return {name: value for name, value in rules.items() if value}
+
+
+def _http_source(shared: dict[str, Any], own: dict[str, Any]) -> Source:
+    """A parent is laid over the file's source as a table is, and the table's cursor is its parent's."""
+    if own.keys() & {"conn_id", "url"}:
+        shared = {name: value for name, value in shared.items() if name not in ("conn_id", "url")}
+    arguments = shared | own
+    if (parent := arguments.get("parent")) is not None:
+        if not isinstance(parent, dict):
+            raise ConfigError("source.http.parent takes keys with values, such as endpoint and records.")
+        moved = {name: arguments.pop(name) for name in CURSOR_ARGUMENTS if name in arguments}
+        place = {name: value for name, value in arguments.items() if name in ("conn_id", "url")}
+        arguments["parent"] = _http_source({**shared, **place, **dict.fromkeys(CHILD_ARGUMENTS)}, moved | parent)
+    return _make_source("http", "an HTTP source", arguments)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
+def build_target(block: TargetBlock, table: TableBlock) -> Target:
+    own_schema = block.schema_ or block.delta
+    theirs = TableName(table.source["table"]) if "table" in table.source and "schema" in table.source else None
+    name = (theirs or TableName.parse(table.name)).name if own_schema else table.name
+    name = name.replace(theirs.name, theirs.name.replace(".", "_")) if theirs and not own_schema else name
+    name = table.target_table or (".".join(map(snake_case, name.split("."))) if table.naming else name)
+    own = table.model_dump(include={"track_changes", "show_rows", "loaded_at"})
+    arguments = _given(**block.model_dump(by_alias=True), **own, partition_by=table.partition_by or None)
+    arguments |= {"table": name, "keys": table.keys} | _given(exclusive=name not in (table.target_table, table.name))
+    if block.delta:
+        return _make_target("delta", "a Delta target", {**arguments, "uri": block.delta, "delta": None})
+    if (catalog := arguments.pop("iceberg", None)) is not None:
+        return _make_target(
+            "iceberg", "an Iceberg target", arguments | ({} if catalog is True else {"catalog": catalog})
+        )
+    return _make_target("sql", "a SQL target", arguments)
+
+
+def _mode(table: TableBlock, method: str | Mode) -> Mode:
+    flags = _given(**table.model_dump(include={*_FLAGS}))
+    flags |= {"fields": table.higher_fields} if table.higher_fields else {}
+    if table.partition or table.level:
+        if table.load_method:
+            raise ConfigError("a partition has its own mode, and takes no load_method.")
+        part = table.partition or PartitionBlock()
+        slice_ = Slice.of(part.column, part.value, part.range)
+        arguments = {"action": part.mode, "partition": part.name, "level": table.level, "slice": slice_}
+        return _make(IntoPartition, "a partition", arguments | flags)
+    if isinstance(method, Mode):
+        if flags:
+            raise ConfigError(f"give {', '.join(flags)} to the mode itself, or name the mode in text.")
+        return method
+    if (method == "append_higher") != bool(table.higher_fields):
+        raise ConfigError("higher_fields and load_method: append_higher go together.")
+    return _make(_MODES[method], f"load_method {method}", flags)

@@ -1,0 +1,123 @@
+"""Asks every target for its streams' latest news, all at once, and waits only so long."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from airflow.models import Variable
+from airflow.utils.session import create_session
+
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.ports import Connector
+from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import parse_checkpoint
+from airflow_incload.jobs.slots import lag_of
+from airflow_incload.targets.sql.summaries import Summary, summaries
+from airflow_incload.ui.attempts import activities
+from airflow_incload.ui.background import BackgroundCall, database_of
+from airflow_incload.ui.catalog import Entry
+from airflow_incload.ui.report import Report
+
+T = TypeVar("T")
+SECONDS = 5
+_MANY_DATABASES = 20
+_CACHE_SECONDS = 60
+"""With more than ``_MANY_DATABASES``, each has this long to answer, and later requests reuse its answer."""
+_calls: dict[Hashable, BackgroundCall[Any]] = {}
+"""Kept between requests, so that a page which asks again waits for the call that is already running."""
+_lock = threading.Lock()
+
+
+def reports_for(entries: Sequence[Entry], seconds: float = SECONDS) -> list[Report]:
+    """A report for each entry. Those whose target has not answered after ``seconds`` are left pending."""
+    groups = _by_database(entries)
+    calls = [_ask_target([entries[index] for index in group], len(groups) > _MANY_DATABASES) for group in groups]
+    reports = [
+        Report(
+            entry=each, activity=activity, trouble=each.obstacle, superseded=each.superseded, show_rows=each.show_rows
+        )
+        for each, activity in zip(entries, activities(entries), strict=True)
+    ]
+    _wait(calls, seconds)
+    for call, group in zip(calls, groups, strict=True):
+        for report in (reports[index] for index in group):
+            report.pending = call.pending
+            try:
+                if not report.pending:
+                    report.summary = call.result().get(report.entry.stream.name, report.summary)
+            except IncloadError as error:
+                report.trouble = str(error)
+    _read_variables([each for each in reports if not (each.summary.state or each.trouble or each.pending)])
+    _ask_logs(reports, min(seconds, 1))
+    return reports
+
+
+def _by_database(entries: Sequence[Entry]) -> list[list[int]]:
+    """The indexes of the entries that one call can ask about.
+
+    A call's answers are by stream name, so streams of one name into different tables need separate calls.
+    """
+    groups = defaultdict[Hashable, list[int]](list)
+    tables_by_name = Counter(name for name, _ in {(entry.stream.name, entry.stream.target) for entry in entries})
+    for index, entry in enumerate(entries):
+        if entry.target:
+            own_table = entry.stream.target if tables_by_name[entry.stream.name] > 1 else None
+            groups[database_of(entry.target), own_table].append(index)
+    return list(groups.values())
+
+
+def _ask_target(entries: Sequence[Entry], reuse: bool) -> BackgroundCall[dict[str, Summary]]:
+    targets = {entry.stream.name: entry.target for entry in entries if entry.target}
+    first = next(iter(targets.values()))
+    key = (database_of(first), frozenset(entry.stream for entry in entries))
+    return _call(key, first, partial(summaries, targets=targets), reuse)
+
+
+def _call(key: Hashable, connector: Connector, work: Callable[[Run], T], reuse: bool = False) -> BackgroundCall[T]:
+    """Start the work unless it is running already or, with ``reuse``, has a recent answer."""
+    with _lock:
+        for old in [each for each, call in _calls.items() if time.monotonic() - call.began > _CACHE_SECONDS]:
+            del _calls[old]
+        if key not in _calls or not (_calls[key].pending or reuse):
+            _calls[key] = BackgroundCall(connector, work, _CACHE_SECONDS if reuse else SECONDS)
+        return _calls[key]
+
+
+def _wait(calls: Sequence[BackgroundCall[Any]], seconds: float) -> None:
+    wait([call.outcome for call in calls if call.pending], seconds)
+
+
+def _read_variables(reports: list[Report]) -> None:
+    if not reports:
+        return
+    keys = [report.entry.stream.variable for report in reports]
+    with create_session(scoped=False) as session:
+        texts = {each.key: each.val for each in session.scalars(sa.select(Variable).where(Variable.key.in_(keys)))}
+    for report, key in zip(reports, keys, strict=True):
+        try:
+            report.checkpoint = parse_checkpoint(report.entry.stream, texts[key] or "") if key in texts else None
+        except IncloadError as error:
+            report.trouble = str(error)
+
+
+def _ask_logs(reports: Sequence[Report], seconds: float) -> None:
+    """Once for each position, which a pipeline's tables share unless one has failed."""
+    calls: dict[Hashable, BackgroundCall[Any]] = {}
+    asking = []
+    for report in reports:
+        if (source := report.entry.log_source) and (at := report.position and report.position.log):
+            if (key := (source.address, at.slot, at.at)) not in calls:
+                calls[key] = _call(key, source, partial(lag_of, source=source, position=at))
+            asking.append((report, calls[key]))
+    _wait(list(calls.values()), seconds)
+    for report, call in asking:
+        with suppress(IncloadError):
+            report.log_lag = None if call.pending else call.result()
