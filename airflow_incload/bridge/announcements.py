@@ -1,7 +1,7 @@
-"""Tells the UI which streams a DAG has.
+"""Records which streams a DAG has, and why a task failed, for the UI.
 
-Each task or pipeline lists its streams in one Variable. People can edit Variables, so an announcement never says how
-to reach the target. That comes from its declaration, which Airflow keeps in the serialized DAG and the rendered fields.
+Each task or pipeline lists its streams in one Variable, its roster. People can edit Variables, so a roster never says
+how to reach a target. The UI takes that from the serialized DAG or from the task's rendered fields.
 """
 
 from __future__ import annotations
@@ -25,18 +25,18 @@ if TYPE_CHECKING:
 
 PREFIX = "_incload_ui."
 ROSTER = ".streams"
-"""Ends the name of a Variable that holds a ``Roster``. In format 1, each held one ``Announcement``."""
+"""The suffix of a Variable that holds a ``Roster``. In format 1, each Variable held one ``Announcement``."""
 _MAX_STREAMS = 3
-"""Of one task instance: its own, and those that it loaded before."""
+"""How many streams a roster keeps for each map index: the current one, and those that it loaded before."""
 FAILURE = "failure"
-"""The XCom in which a task tells why it failed."""
+"""The key of the XCom that says why a task failed."""
 FAILED_TABLES = "failed_tables"
-"""The XCom in which a failed task of many tables names those that failed."""
+"""The key of the XCom that lists the tables that failed in a pipeline's task."""
 
 
 @dataclass(frozen=True)
 class Listed:
-    """A stream as one of a pipeline's tables."""
+    """Where to find a stream that is one of a pipeline's tables."""
 
     name: str
     by: str
@@ -44,7 +44,7 @@ class Listed:
     field: str
     """That task's rendered field with the table's target."""
     source_field: str | None = None
-    """The one with its source, if that follows a log."""
+    """The rendered field with the table's source, if that follows a change log."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def roster_of(dag_id: str, task_id: str) -> str:
 
 
 def announce(context: Context, stream: Stream) -> None:
-    """Called as each extract or load begins."""
+    """Add the stream to its task's roster. Each extract or load calls this as it begins."""
     from airflow.sdk import Variable
 
     ti = context["ti"]
@@ -94,7 +94,7 @@ def announce(context: Context, stream: Stream) -> None:
         if not any(each.stream.name == stream.name for each in _read_roster(new.variable)):
             with suppress(Exception):
                 Variable.delete(new.variable_in_format_1)
-        # Mapped instances write over each other, so each looks whether it is still there a moment later.
+        # Mapped instances can overwrite each other's entries, so each checks a moment later that its own is there.
         for _ in range(1 if map_index < 0 else 5):
             if new in (listed := _read_roster(new.variable)):
                 break
@@ -114,7 +114,7 @@ def _read_roster(key: str) -> list[Announcement]:
 
 
 def announce_tables(context: Context, task_id: str, tables: Sequence[tuple[Stream, int, Listed]]) -> None:
-    """Each stream comes with the index of the mapped task ``task_id`` that is to load it."""
+    """Replace a pipeline's roster. Each stream comes with the map index of ``task_id`` that is to load it."""
     ti, at = context["ti"], now()
     found = [
         Announcement(_without_query(stream), ti.dag_id, task_id, ti.run_id, n, at, how) for stream, n, how in tables
@@ -124,7 +124,10 @@ def announce_tables(context: Context, task_id: str, tables: Sequence[tuple[Strea
 
 
 def tell_failure(context: Context, error: BaseException | None, shows_rows: bool) -> None:
-    """The ledger misses a failed extract, and its own outage."""
+    """Push the error to XCom, since the ledger records neither a failed extract nor its own outage.
+
+    A message that may quote row values is left out unless the target has ``show_rows``.
+    """
     detail = described(error or Exception())
     with _only_warning("the failure"):
         is_shown = shows_rows or not may_quote_rows(detail["class"])
@@ -132,7 +135,7 @@ def tell_failure(context: Context, error: BaseException | None, shows_rows: bool
 
 
 def _without_query(stream: Stream) -> Stream:
-    """A query is not for every reader of Variables."""
+    """Not everyone who may read Variables should see the source's query or filter."""
     return replace(stream, source=replace(stream.source, scope=""))
 
 
@@ -145,8 +148,8 @@ def _write_roster(key: str, roster: Roster, what: str) -> None:
 
 @contextmanager
 def _only_warning(what: str) -> Iterator[None]:
-    """No load fails for the sake of a page."""
+    """A failure to inform the UI must not fail the load."""
     try:
         yield
     except Exception as error:
-        log.warning("Could not list %s in the UI: %s", what, type(error).__name__)
+        log.warning("Could not record %s for the UI: %s", what, type(error).__name__)

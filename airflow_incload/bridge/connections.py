@@ -1,4 +1,4 @@
-"""Airflow connections as endpoints. The hooks' own URIs drop or mangle settings, TLS among them."""
+"""Turns Airflow connections into endpoints. The hooks' own URIs are not used, as they drop settings such as TLS."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _from_metadata_database(conn_id: str) -> Connection | None:
 
     try:
         found = MetastoreBackend().get_connection(conn_id)
-    except SQLAlchemyError:  # there is no such database here
+    except SQLAlchemyError:  # this machine has no Airflow database
         return None
     fields = ("conn_type", "host", "port", "login", "password", "schema", "extra")
     return Connection(conn_id=conn_id, **{name: getattr(found, name) for name in fields}) if found else None
@@ -55,7 +55,7 @@ def endpoint(conn_id: str) -> Endpoint:
             return Endpoint(_mysql_url(connection))
         case "sqlite" | "duckdb":
             return Endpoint(_file_url(connection))
-        case "generic":  # what Airflow's command makes of a type whose provider is not installed
+        case "generic":  # Airflow's CLI stores this type when the real one's provider is not installed
             raise ConfigError(
                 f"The connection {conn_id} is of type generic. Add it as a URI, such as mysql://user@host/shop, "
                 "or install its database's provider."
@@ -87,7 +87,7 @@ def _mysql_url(connection: Connection) -> URL:
 
 
 def _file_url(connection: Connection) -> URL:
-    """The path is in the host or, for a connection that was given as a URI, goes on in the schema."""
+    """The file's path is in the host field. If the connection was given as a URI, it continues in the schema field."""
     extras = dict(connection.extra_dejson)
     path = (
         extras.pop("database", None) or f"{connection.host or ''}{f'/{connection.schema}' if connection.schema else ''}"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 
 def report_import_error(path: Path, message: str) -> None:
-    """Under the pipeline file's own name, in the DagBag that is importing the DAG file, if one is.
+    """Add the error to the DagBag that is importing the DAG file, if there is one, under the pipeline file's name.
 
-    An exception would be listed under the DAG file, and Airflow stops scheduling every DAG of a file that has an
-    import error. It gives a DAG file no other way to report one, so the DagBag is found on the stack.
+    An exception would be listed under the DAG file, and Airflow stops scheduling every DAG of a file that has an import
+    error. It offers a DAG file no other way to report one, so the DagBag is found on the stack.
     """
     frame = inspect.currentframe()
     while frame:

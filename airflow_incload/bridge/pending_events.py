@@ -1,7 +1,7 @@
-"""Asset events that wait in Variables for a task that will succeed.
+"""Keeps asset events in Variables until a later task can emit them.
 
-Airflow drops the events of a task that fails, and clears its XCom on each try. A task that loads many tables may
-fail after some have committed, so it notes each change here, and a later task sends them.
+Airflow drops the events of a task that fails, and clears its XCom on each try. A task that loads many tables may fail
+after some have committed, so it records each change here.
 """
 
 from __future__ import annotations
@@ -37,12 +37,12 @@ def _events(text: str | None) -> list[dict[str, Any]]:
     try:
         return [{"uri": str(each["uri"]), "extra": dict(each["extra"])} for each in json.loads(text or "[]")]
     except (ValueError, TypeError, KeyError):
-        log.warning("A Variable of pending asset events was edited, and cannot be read.")
+        log.warning("An _incload_events Variable cannot be read, so its asset events are not sent.")
         return []
 
 
 class PendingEvents:
-    """Those of one task instance, over all its tries."""
+    """The unsent events of one task instance, from all of its tries."""
 
     def __init__(self, task: Caller) -> None:
         self._key = _key(task)
@@ -56,7 +56,7 @@ class PendingEvents:
 
 
 def send(context: Context, task_id: str, most_tasks: int) -> dict[str, str]:
-    """Emit what that mapped task has noted, in any run. Returns what to ``forget`` once this task has succeeded."""
+    """Emit the events that the mapped task recorded in any run. Pass the result to ``forget`` after succeeding."""
     ti, variables = context["ti"], TaskVariables()
     keys: Iterable[str] = (_key(Caller(ti.dag_id, task_id, ti.run_id, index)) for index in range(most_tasks))
     if hasattr(Variable, "keys"):  # from Airflow 3.3 on
@@ -65,12 +65,12 @@ def send(context: Context, task_id: str, most_tasks: int) -> dict[str, str]:
     events = [event for text in found.values() for event in _events(text)]
     for event in events:
         context["outlet_events"][signals.LOADS].add(Asset(event["uri"]), extra=event["extra"])
-    log.info("Asset events: %s", f"{len(events):,}")
+    log.info("Asset events sent: %s", f"{len(events):,}")
     return found
 
 
 def forget(sent: Mapping[str, str]) -> None:
     variables = TaskVariables()
     for key, text in sent.items():
-        if variables.get(key) == text:  # or a run that overlaps has added to it
+        if variables.get(key) == text:  # otherwise an overlapping run has added events to it
             variables.delete(key)

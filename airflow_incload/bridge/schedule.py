@@ -1,4 +1,4 @@
-"""A schedule, as Airflow itself judges it."""
+"""Checks a schedule with Airflow's own validation."""
 
 from __future__ import annotations
 
@@ -10,5 +10,5 @@ def schedule_problem(schedule: str) -> str | None:
     try:
         DAG("incload", schedule=schedule, max_active_runs=1, auto_register=False).validate()
     except AirflowTimetableInvalid:
-        return f"{schedule!r} is no cron expression, and no preset such as @hourly."
+        return f"{schedule!r} is not a cron expression, or a preset such as @hourly."
     return None

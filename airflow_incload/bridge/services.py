@@ -1,4 +1,4 @@
-"""``core.services.Services``, from Airflow."""
+"""Implements ``core.services.Services`` with Airflow's connections, Variables and configuration."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class TaskVariables:
         from airflow.sdk import Variable
 
         value: str | None = Variable.get(key, default=None)
-        # ``get`` also gives the default when the API server fails. Listing the keys raises then.
+        # ``get`` also returns the default when the API server fails, whereas listing the keys raises.
         if value is None and hasattr(Variable, "keys") and key in list(Variable.keys(key)):
             raise TransientError(f"The Variable {key} exists, but Airflow could not read it.")
         return value

@@ -36,7 +36,7 @@ _ROW = "{:<15}{:>7}{:>10}{:>9}{:>11}{:>9}  {}"
 
 
 def examples() -> Path:
-    """Inside the package when it came from a wheel, and beside it in a checkout."""
+    """The example DAGs' folder, which is inside the package in a wheel and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return next(folder for folder in (package / "dags_examples", package.parent / "dags_examples") if folder.is_dir())
 
@@ -61,7 +61,7 @@ def demo() -> int:
 
 
 def _python(home: Path, log: TextIO, *arguments: str) -> None:
-    # None of the user's own Airflow settings, which could lead to a real database.
+    # Drop the user's own Airflow settings, which could point to a real database.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "OPENLINEAGE"))}
     env |= {"AIRFLOW_HOME": str(home), "AIRFLOW__CORE__LOAD_EXAMPLES": "False"}
     for name in ("shop", "warehouse"):
@@ -71,7 +71,7 @@ def _python(home: Path, log: TextIO, *arguments: str) -> None:
 
 
 def _run_three_times(home: Path) -> None:
-    """In a process of its own, since Airflow reads its home as it is imported."""
+    """Runs in a process of its own, since Airflow reads AIRFLOW_HOME when it is imported."""
     from airflow.dag_processing.dagbag import DagBag
 
     dag: Any = DagBag(home / "dags").dags[DAG_ID]

@@ -1,4 +1,4 @@
-"""``incload drop``: removes what a pipeline has made in its source."""
+"""``incload drop``: removes a pipeline's slot and publication from its source."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ class _Connection:
     arguments: dict[str, str]
     written: str
     variable: str | None = None
-    """Stands in the file for a URL that has a credential."""
+    """The environment variable that the file uses in place of a URL with a credential."""
 
 
 def _connection(given: str, variable: str) -> _Connection:

@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and a line now and then anywhere else."""
+"""Shows progress: a bar on a terminal, and otherwise a line every 15 seconds."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ProgressBar(logging.Handler):
             return self.say(f"still {doing}", sys.stderr)
         number = min(self.done + 1, self.tables)
         filled = _WIDTH * max(number - 1, 0) // max(self.tables, 1)
-        # How many rows are to come is not known, so a mark wanders over the part that is left.
+        # The number of rows is unknown, so a moving mark in the unfilled part shows that work continues.
         mark = filled + int(seconds * 10) % (_WIDTH - filled)
         bar = "".join("#" if cell < filled or cell == mark else "." for cell in range(_WIDTH))
         line = f"[{bar}] {number}/{self.tables} {doing}"

@@ -91,7 +91,10 @@ def _reports(run: Run, plans: list[TablePlan], arguments: argparse.Namespace) ->
 def _shown(
     report: runner.TableReport, bar: ProgressBar, out: TextIO | None, first_failed: dict[str, str]
 ) -> dict[str, Any]:
-    """``first_failed`` has the first table that failed with each message, so that a long one is printed once."""
+    """Print one table's outcome, and return it for ``--json``.
+
+    ``first_failed`` maps each error message to the first table that had it, so that a long one is printed only once.
+    """
     shown, error = {"name": report.plan.name, **report.fields, "ok": report.ok}, report.error
     bar.done += 1
     for outcome in report.outcomes:

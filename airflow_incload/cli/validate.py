@@ -70,7 +70,7 @@ def _check_schedule(file: PipelineFile, document: Document) -> None:
 
 
 def _notes(pipeline: Pipeline, document: Document) -> Iterator[str]:
-    """What may well be different where the pipeline runs."""
+    """Remarks on what could not be checked here, and may work where the pipeline runs."""
     if unset := sorted({name for names in document.unset.values() for name in names}):
         yield f"Not set here, so not checked: {', '.join(unset)}."
     functions = {plan.block.transform: "transform" for plan in (*pipeline.tables, *pipeline.patterns)}

@@ -17,7 +17,7 @@ def read(run: Run, stream: Stream) -> Checkpoint | None:
 
 
 def write(run: Run, stream: Stream, checkpoint: Checkpoint) -> str | None:
-    """Returns the trouble, if the write did not take."""
+    """Write the Variable. Returns an error message if it does not read back the same."""
     if (variables := run.services.variables) is None:
         return None
     variables.set(stream.variable, stored.dump(checkpoint, indent=2))
@@ -36,11 +36,11 @@ def publish(run: Run, start: Start, result: LoadResult) -> None:
     current, wanted = read(run, stream), Checkpoint.of(result.state)
     if current and before and current.load_id == before.load_id and current.watermark != before.position.watermark:
         honoured = start.edited and start.edited_to == current.watermark and wanted.load_id != before.load_id
-        if not honoured:  # edited while this run was under way: it is for the next
+        if not honoured:  # someone edited it during this run, so keep the edit for the next
             wanted = replace(wanted, watermark=current.watermark)
     if current == wanted:
         return
     if before and (current is None or current.load_id != before.load_id):
         log.info("Repairing the Variable %s from the ledger", stream.variable)
     if trouble := write(run, stream, wanted):
-        log.warning("%s Loads go on from the ledger.", trouble)
+        log.warning("%s Loads continue from the ledger's watermark.", trouble)

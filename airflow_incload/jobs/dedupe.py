@@ -1,4 +1,4 @@
-"""Drops a staged batch's repeats, and the rows that its target already holds."""
+"""Drops a staged batch's duplicate rows, and the rows that its target already has."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes
 
 
 def _classified(chunks: Chunks, dropped: Iterator[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """Walk the rows and the ordered list of dropped ones side by side."""
+    """Pair each chunk with an array that marks its rows kept, unchanged or duplicate. ``dropped`` is in row order."""
     start, pending = 0, next(dropped, None)
     for chunk in chunks:
         classes, end = np.full(chunk.num_rows, _KEPT), start + chunk.num_rows

@@ -46,7 +46,7 @@ class StreamConfig:
 
     @property
     def slot_key(self) -> Hashable:
-        """None unless it follows a change log."""
+        """Equal for the streams that share a slot. None for a backfill, or if the source follows no change log."""
         return None if self.window else slot_key(self.source, self.default_slot)
 
     def drop_old_slots(self, run: Run, status: StreamStatus | None) -> None:
@@ -74,12 +74,13 @@ class OpenStream:
 
 @contextmanager
 def opened(run: Run, config: StreamConfig, session: TargetSession | None = None, **known: Any) -> Iterator[OpenStream]:
-    """Open the source, tell it of its target, and choose where its next read starts.
+    """Open the source, describe the target to it, and choose where its next read starts.
 
-    :param session: The target, if it is open. Otherwise it is opened briefly, since DuckDB's file locks others out.
-    :param known: Fields of ``Destination`` that the caller knows better.
+    :param session: The target, if it is open. Otherwise it is opened only briefly, since an open DuckDB file locks out
+        other processes.
+    :param known: Fields of ``Destination`` that override what the target reports.
     """
-    # The Variable first, so that it is never from a later load than the ledger shows.
+    # Read the Variable before the ledger, so that it never comes from a later load than the ledger does.
     checkpoint, target = checkpoints.read(run, config.stream), config.target
     if target is None:
         with config.source.open(run) as reader:
@@ -91,7 +92,8 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
     state = status.state
 
     def find_late(keys: Extraction) -> list[Any] | None:
-        is_free = session and not run.connections  # a shared one may be in the middle of other tables' commit
+        # A shared connection may be in the middle of other tables' commit.
+        is_free = session and not run.connections
         with nullcontext(session) if session and is_free else target.open(run, writable=False) as current:
             return current.find_late(state, keys) if state else None
 
@@ -109,7 +111,10 @@ def _restarted_if_invalid(start: Start, reader: Reader) -> Start:
 
 
 def _recognised(reader: Reader, status: StreamStatus) -> tuple[str, ...]:
-    """The streams that may have read this source under another name. It is not asked about those that are settled."""
+    """The streams that may have read this source under another name.
+
+    The source is asked only about streams whose recorded origin or owner leaves that open.
+    """
     state, origin = status.state, reader.origin
     is_known = origin and any(other.origin and other.origin.overlaps(origin) for other in status.others)
     if state and state.owner:
@@ -120,7 +125,7 @@ def _recognised(reader: Reader, status: StreamStatus) -> tuple[str, ...]:
 
 
 def begin(run: Run, opened: OpenStream, everything: bool = False) -> Batch:
-    """Start the read. Its rows come as the batch's chunks are taken."""
+    """Start the read. Rows are fetched as the batch's chunks are consumed."""
     config, reader, start, stream = opened.config, opened.reader, opened.start, opened.config.stream
     run.doing(f"reading {stream.source.label}")
     origin = reader.origin or Origin(stream.source.place)
@@ -172,7 +177,7 @@ def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
 
 
 def feed_of(run: Run, config: StreamConfig) -> Feed:
-    """For a stream that has its slot to itself."""
+    """The feed of a stream that shares its slot with no other."""
     feed = Feed(run, source := cast("SqlSource", config.source), config.default_slot)
     feed.add(config.stream.name, source)
     return feed
@@ -186,7 +191,7 @@ def _to_be_staged(run: Run, config: StreamConfig, everything: bool) -> Iterator[
             yield stream
         return
     if config.target is None:
-        raise ConfigError("LOG_BASED needs a target, which takes its deletes and keeps its position.")
+        raise ConfigError("LOG_BASED needs a target, to apply deletes and store the position. Give the extract one.")
     feed, name = feed_of(run, config), config.stream.name
     try:
         with shared_connections(run), feed.opened(), opened(run, config) as stream:

@@ -1,4 +1,4 @@
-"""Notes a job's failure in its target's ledger, if that can be reached."""
+"""Records a job's failure in its target's ledger, if the target can be reached."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ def failure_recorded(
 def record_failures(
     run: Run, failures: Sequence[tuple[Target, Stream | None, Exception]], kind: str = "failure"
 ) -> None:
-    """Tables that commit together fail with one error, whose message may quote a row of any of them.
+    """Record each failure, within a few seconds in all.
 
-    The UI shows a message if the stream's own target has ``show_rows``, so it is left out where another has not.
+    Tables that commit together fail with one error, whose message may quote a row of any of them. The UI shows the
+    message if the stream's own target has ``show_rows``, so it is left out there if another target hides its rows.
     """
     any_hides_rows = not all(_shows_rows(target) for target, _, _ in failures)
     with suppress(IncloadError), run.briefly() as brief, shared_connections(brief):

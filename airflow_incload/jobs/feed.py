@@ -1,4 +1,4 @@
-"""One slot's part in a job: its log is read once for all of its tables, and told what they have committed."""
+"""Reads a slot's change log once for all of its tables, and then acknowledges what they have committed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ CLEANUP_SECONDS = 10
 
 
 def slot_key(source: Source, default_slot: str) -> Hashable:
-    """Equal for the sources whose log is read together. None for one that reads no log."""
+    """Equal for the sources that share a slot. None for a source that follows no change log."""
     if not (isinstance(source, SqlSource) and source.is_log_based):
         return None
     return source.address, source.log_settings(default_slot).slot
@@ -35,19 +35,19 @@ def change_log(run: Run, source: SqlSource, settings: LogSettings) -> Iterator[C
 
 
 class Feed:
-    """The run must share its connections. Streams go by their names."""
+    """One job's use of one slot. Streams are identified by name, and the run must share its connections."""
 
     def __init__(self, run: Run, source: SqlSource, default_slot: str, has_all_tables: bool = True) -> None:
-        """``has_all_tables`` says that this job has all of the slot's tables."""
+        """``has_all_tables`` is true if this job loads every table of the slot. Only then may it acknowledge."""
         self.run, self.source, self.has_all_tables = run, source, has_all_tables
         self.settings = source.log_settings(default_slot)
         self.tables: dict[str, TableName] = {}
         self._replaced: list[TableName] = []
         self.positions: dict[str, LogPosition | None] = {}
-        """As they are committed, for the streams whose ledgers have been read."""
+        """The committed position of each stream whose ledger has been read."""
         self.changes: dict[str, Changes] = {}
         self._is_new = False
-        """This job has made the slot."""
+        """Whether this job created the slot."""
 
     def add(self, stream: str, source: SqlSource, is_replaced: bool = False) -> None:
         name = TableName.parse(source.table or "", source.schema)
@@ -58,7 +58,7 @@ class Feed:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Before the streams are."""
+        """Connect to the change log and inspect the tables. Enter this before opening the streams."""
         with change_log(self.run, self.source, self.settings) as self.log:
             with (catalog := self.log.db.catalog).remembering([*self.tables.values(), *self._replaced]):
                 self._names = {stream: catalog.resolve(name) for stream, name in self.tables.items()}
@@ -67,13 +67,13 @@ class Feed:
             yield
 
     def read_position(self, target: Target, stream: Stream) -> None:
-        """For a stream that has failed. While its ledger cannot be read, the source keeps all that it may need."""
+        """Read a stream's position from its ledger. While that cannot be read, the source keeps the whole log."""
         with suppress(IncloadError), target.open(self.run) as session:
             status = session.status(stream)
             self.positions[stream.name] = status.state.position.log if status.state and not status.loss else None
 
     def is_new(self, stream: str) -> bool:
-        """It is yet to be read in full, and from then on by the log."""
+        """Whether the stream still needs its first full read, after which it follows the change log."""
         return stream in self.tables and not (self.positions[stream] or self.log.tables[self._names[stream]].why_not)
 
     def get_ready(self) -> None:
@@ -86,14 +86,14 @@ class Feed:
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
-        """Within it, ``changes`` has all that the snapshot shows."""
+        """Take a snapshot of the source, and read the change log up to it into ``changes``."""
         with self.log.db.sql.snapshot():
             self.log.read(list(self.changes.values()))
             self.positions |= {each: self.changes[each].since for each in self.positions.keys() & self.changes.keys()}
             yield
 
     def attach(self, stream: str, reader: Reader, start: Start) -> Start:
-        """Returns where its read starts, now that the log has had its say."""
+        """Give the reader its table's changes. Returns its start: the beginning, if the change log has a gap."""
         if (changes := self.changes.get(stream)) is None:
             return start
         cast("LogReader", reader.innermost).follow(self.log, changes)
@@ -102,14 +102,15 @@ class Feed:
         return start if changes.is_whole else replace(start, position=Position(), note=start.note or changes.doubt)
 
     def changed_with(self, stream: str) -> set[str]:
-        """The streams that one transaction has changed along with it, directly or through others."""
+        """The streams that the source changed in one transaction with this one, directly or through other tables."""
         together = self.changes[stream].together if stream in self.changes else set()
         return {name for name, changes in self.changes.items() if changes in together}
 
     def release(self, failed: Collection[str] = ()) -> dict[str, str]:
-        """Free what all tables have committed, or a slot that none reads. Returns how the failed ones hold the log.
+        """Let the source discard the log that every table has committed, or drop a slot that no table uses.
 
-        Trouble with that fails no load, since the next run does it again.
+        Returns, for each failed stream, a phrase that says how much log it holds back. An error here fails no load,
+        since the next run releases the log again.
         """
         holds: dict[str, str] = {}
         try:
@@ -126,7 +127,9 @@ class Feed:
                     holds |= dict.fromkeys(unknown, "as its ledger cannot be read")
         except IncloadError as error:
             if self.changes:
-                log.warning("The source keeps its log for %s until the next run: %s", self.settings.slot, error)
+                log.warning(
+                    "Could not release the change log of %s. The next run tries again: %s", self.settings.slot, error
+                )
         return holds
 
     @contextmanager
@@ -135,5 +138,5 @@ class Feed:
             with self.run.briefly(CLEANUP_SECONDS) as brief:
                 yield brief
         else:
-            self.run.doing("telling the source what is loaded")
+            self.run.doing("acknowledging the change log")
             yield self.run

@@ -19,9 +19,9 @@ from airflow_incload.targets.sql.target import SqlTarget
 @dataclass(frozen=True)
 class Group:
     members: tuple[int, ...]
-    """Places in the list of targets, parents first."""
+    """Indexes into the list of targets, parents first."""
     keys: tuple[ForeignKey, ...] = ()
-    """Those among the members."""
+    """The foreign keys between the members."""
     refusal: RefusedError | None = None
 
 
@@ -42,14 +42,14 @@ def groups_of(run: Run, targets: Sequence[Target]) -> list[Group]:
 
 @dataclass(frozen=True)
 class Unit:
-    """What one job must load together: a group, or all the groups that one slot's tables are in."""
+    """The tables that one job must load: a group, or all the groups that have a table in one slot."""
 
     groups: Sequence[Group]
     is_logged: bool
 
 
 def units_of(groups: Sequence[Group], slots: Sequence[Hashable]) -> list[Unit]:
-    """``slots`` has each target's, or None."""
+    """Join the groups that share a slot. ``slots`` has each target's slot key, or None."""
     alone: list[Unit] = []
     joined: dict[frozenset[Hashable], list[Group]] = {}
     for group in groups:

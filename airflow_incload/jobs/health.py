@@ -1,4 +1,4 @@
-"""Whether a stream's data is fresh and whole and, if not, why. The UI and the command both ask here."""
+"""Decides a stream's status and the reasons for it, for both the UI and ``incload status``."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from airflow_incload.targets.sql.browse import Record
 from airflow_incload.targets.sql.summaries import Summary
 
 GRACE = timedelta(minutes=30)
-"""How long after a run was due its stream counts as stale."""
+"""A stream is stale once a run is overdue by this much."""
 MAINTENANCE_JOBS = ("reconciliation", "retention", "compaction")
 
 _CAUSES = {
@@ -34,7 +34,7 @@ _STATES = {"up_for_retry": "failed and will be retried", "upstream_failed": "did
 
 
 class Status(StrEnum):
-    """The worst first."""
+    """In order from worst to best."""
 
     FAILING = "failing"
     MISSING = "missing"
@@ -56,7 +56,7 @@ class Finding(NamedTuple):
     status: Status
     reason: str
     task: Record | Attempt | None = None
-    """The one whose log says more."""
+    """The ledger event or task instance whose log has the details."""
 
 
 def failure_text(detail: Mapping[str, Any] | None, show_rows: bool) -> str:
@@ -69,19 +69,19 @@ def failure_text(detail: Mapping[str, Any] | None, show_rows: bool) -> str:
 
 @dataclass(kw_only=True)
 class Health:
-    """All that is known of a stream."""
+    """What is known about a stream, and the status that follows from it."""
 
     summary: Summary = field(default_factory=Summary)
     activity: Activity | None = None
-    """None outside Airflow, where only the ledger can tell of runs."""
+    """Its runs in Airflow. None outside Airflow, where the ledger is the only record of runs."""
     checkpoint: Checkpoint | None = None
-    """Its Variable, where there is no ledger to know the stream."""
+    """Its Variable, which is read only if no ledger knows the stream."""
     trouble: str | None = None
     """Why the target or the Variable could not be read."""
     pending: bool = False
-    """The target is yet to answer."""
+    """Whether the target has still to answer."""
     log_lag: Lag | None = None
-    """As its source has just reported it."""
+    """How far it is behind its source's change log."""
     superseded: bool = False
     show_rows: bool = False
 
@@ -96,7 +96,7 @@ class Health:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """The worst first. The only one of a fresh stream has no reason."""
+        """Worst first, and never empty. A fresh stream has one finding, with no reason."""
         if self.superseded or (self.summary.state and self.summary.state.retired):
             return [Finding(Status.RETIRED, "Its tasks have since loaded another source, filter or target.")]
         found = [*self._of_loads(), *self._of_maintenance(), *self._of_the_table(), *self._of_the_schedule()]
@@ -111,7 +111,7 @@ class Health:
         return self.findings[0].reason
 
     def _fresh_or_waiting(self) -> Finding:
-        """Fresh takes a run that is known to have loaded or found nothing, and a table that was seen."""
+        """The finding when nothing is wrong. Fresh needs a committed position and, in Airflow, a run that has ended."""
         if self.position is None:
             return Finding(Status.WAITING, "Nothing has been loaded yet.")
         if self.activity and self.activity.last is None:
@@ -126,7 +126,7 @@ class Health:
             is_same_task = event and (event["run_id"], event["task_id"]) == (last.run_id, last.task_id)
             yield self._failed(replace(last, failure=event["detail"]) if event and is_same_task else last)
         elif event and not (last and last.ended > event["finished_at"]):
-            unknown = "" if self.activity else " A later run that found nothing new would not show here."
+            unknown = "" if self.activity else " A later run may have succeeded without finding new rows."
             yield Finding(Status.FAILING, failure_text(event["detail"], self.show_rows) + unknown, event)
 
     def _failed(self, task: Attempt, is_named: bool = False) -> Finding:
@@ -188,6 +188,8 @@ class Health:
         elif late and late >= GRACE:
             yield Finding(Status.STALE, f"A run was due {span(late)} ago, and has not loaded this stream yet.")
         elif activity.paused and activity.follows_assets:
-            yield Finding(Status.STALE, "The DAG is paused, so its assets start no run.")
+            yield Finding(Status.STALE, "The DAG is paused, so asset events do not start it.")
         elif last and not last.failed and last.state != "success":
-            yield Finding(Status.STALE, "The last run skipped the load, so the source may have more.", last)
+            yield Finding(
+                Status.STALE, "The last run skipped the load, so the source may have rows that are not loaded.", last
+            )

@@ -33,7 +33,10 @@ def load_source(
     transform: Callable[[Any], Any] | None = None,
     ready: OpenStream | None = None,
 ) -> LoadResult:
-    """Extract and load in one stream, with no files in between. ``ready`` is from ``TableLoad.get_ready``."""
+    """Extract and load in one pass, with no staged files.
+
+    :param ready: The stream, if the caller has opened it already. A retry opens it again.
+    """
     load, began, tries = TableLoad(config, options, transform), time.monotonic(), count()
     if config.slot_key:
         [(_, outcome)] = load_by_log(run, [load], [Group((0,))])
@@ -43,7 +46,7 @@ def load_source(
 
     def attempt() -> tuple[Header | Start, LoadResult]:
         with load.target.open(run) as session:
-            if is_retry := next(tries):  # it gave way, most likely to another load
+            if is_retry := next(tries):  # the last try timed out on a lock, most likely another load's
                 session.wait_for_turn()
             with nullcontext(ready) if ready and not is_retry else load.opened(run, session) as stream:
                 if stream.idle:
@@ -63,7 +66,7 @@ def load_staged(
     if header.stream.target is None or header.stream.target.place != target.identity().place:
         meant_for = f"for {header.stream.target.label}" if header.stream.target else "without a target"
         raise ConfigError(
-            f"This batch was extracted {meant_for}, so its watermark says nothing of {target.identity().label}. "
+            f"This batch was extracted {meant_for}, so its watermark does not apply to {target.identity().label}. "
             "Give the extract and the load the same target; nothing was loaded."
         )
     options = options.following_a_log() if header.reading.by_log else options
@@ -80,7 +83,7 @@ def load_staged(
 
 @contextmanager
 def _releasing_log(run: Run, header: Header, source: Source | None, target: Target) -> Iterator[None]:
-    """After a staged load of a log's changes. One that may yet be retried keeps its slot."""
+    """Release the change log after a staged load. A load that may still be retried keeps its slot."""
 
     def release() -> None:
         if source and (config := StreamConfig(source, target, header.stream.name)).slot_key and header.reading.by_log:

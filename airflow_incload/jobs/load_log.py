@@ -1,6 +1,6 @@
-"""Loads the tables that follow one change log: from one read and one snapshot, and into SQL tables in one commit.
+"""Loads the tables that follow one change log, from one read and one snapshot. SQL targets get one commit.
 
-If a table fails, the others are loaded without it, unless that would show a part of one of the source's transactions.
+If a table fails, the others are loaded without it, unless the target would then show only part of a source transaction.
 """
 
 from __future__ import annotations
@@ -38,14 +38,14 @@ from airflow_incload.write.related import RelatedLoads, lock_together
 def load_by_log(
     run: Run, loads: Sequence[TableLoad], groups: Sequence[Group]
 ) -> list[tuple[TableLoad, LoadResult | Exception]]:
-    """Of the groups' members, in the order in which retention can delete."""
+    """Load the groups' tables. The results list children before parents, the order in which retention can delete."""
     with shared_connections(run):
         outcomes = _LogLoad(run, loads, groups).outcomes()
     return [(loads[index], outcomes[index]) for group in groups for index in reversed(group.members)]
 
 
 class _LogLoad:
-    """Tables go by their indexes among the loads. Those of a group commit or fail together."""
+    """Tables are identified by their index in ``loads``. Those of one group commit or fail together."""
 
     def __init__(self, run: Run, loads: Sequence[TableLoad], groups: Sequence[Group]) -> None:
         self.run, self.began, self.pending = run, time.monotonic(), list(groups)
@@ -91,7 +91,7 @@ class _LogLoad:
                 result = replace(result, seconds=time.monotonic() - self.began)
                 try:
                     self.results[index] = finish(self.run, read, result)
-                except Exception as error:  # its Variable
+                except Exception as error:  # writing its Variable failed
                     self.errors[index] = error
 
     def _fail(self, groups: Sequence[Group], error: Exception, ask: bool = True) -> None:
@@ -104,7 +104,7 @@ class _LogLoad:
 
     @contextmanager
     def _turn_of(self, index: int) -> Iterator[None]:
-        """An error within it is that table's."""
+        """Work on one table. An error raised inside fails only that table's group."""
         group, suspects = self.groups[index], self._suspects
         self._suspects = [group]
         with turn_of(self.run, self.loads[index], [self.loads[member] for member in group.members]):
@@ -140,7 +140,7 @@ class _LogLoad:
                 self._commit_each(streams)
 
     def _open(self, stack: ExitStack) -> tuple[dict[int, SqlSession], dict[int, OpenStream]]:
-        """Only SQL targets stay open, since each of the others has an engine to itself."""
+        """Open the pending streams. Only SQL targets stay open, since each lake table runs an engine of its own."""
         sessions: dict[int, SqlSession] = {}
         streams: dict[int, OpenStream] = {}
         indexes = [index for group in self.pending for index in group.members]
@@ -164,7 +164,10 @@ class _LogLoad:
         return sessions, streams
 
     def _next_groups(self) -> list[Group]:
-        """A new table's first load comes after the others' changes, and two loads of one table take turns."""
+        """The groups for the next commit.
+
+        A new table's first load waits until the other tables' changes are in, and two loads into one table take turns.
+        """
 
         def is_new(group: Group) -> bool:
             return all(self.feeds[index].is_new(self._name(index)) for index in group.members if index in self.feeds)
@@ -175,7 +178,7 @@ class _LogLoad:
         return [group for group in groups if targets[self.loads[group.members[0]].target.identity().place] is group]
 
     def _hold_back(self, groups: Sequence[Group]) -> None:
-        """The tables that a transaction has changed along with a failed one wait for it."""
+        """Fail the tables that the source changed in one transaction with a table that has failed."""
         failed = list(self.errors)
         for culprit in (index for index in failed if index in self.feeds):
             names, error = self.feeds[culprit].changed_with(self._name(culprit)), self.errors[culprit]
@@ -187,7 +190,7 @@ class _LogLoad:
             failed += [index for group in waiting for index in group.members]
 
     def _attached(self, index: int, stream: OpenStream, session: SqlSession | None) -> OpenStream:
-        """What was found idle before the snapshot may not be so in it."""
+        """Attach the stream to its feed. A stream that was idle before the snapshot may have changes in it."""
         if (feed := self.feeds.get(index)) is None:
             return replace(stream, idle=None)
         stream = replace(stream, start=feed.attach(self._name(index), stream.reader, stream.start))
@@ -216,7 +219,7 @@ class _LogLoad:
             ledger, name = tables[index].ledger, self._name(index)
             if ((state := ledger.states().get(name)) and state.revision) != stream.start.revision:
                 raise LockTimeoutError(f"Another run has loaded {tables[index].name.name} since this one began.")
-            if stream.idle and state:  # it moves on all the same, or the source would keep its log for it
+            if stream.idle and state:  # advance its position, or the source would keep the log for it
                 position = replace(state.position, log=self.feeds[index].changes[name].position)
                 moved = replace(state, position=position, read_at=self.feeds[index].log.db.sql.now())
                 idle[index] = replace(stream.idle, state=ledger.save(moved, state))
@@ -241,7 +244,7 @@ class _LogLoad:
 
 
 def _feeds(run: Run, loads: Mapping[int, TableLoad]) -> dict[int, Feed]:
-    """For each table that follows a log."""
+    """The feed of each table that follows a change log, by the table's index."""
     logged = {index: load for index, load in loads.items() if load.config.slot_key}
     counts, feeds = Counter(load.config.slot_key for load in logged.values()), dict[Hashable, Feed]()
     for load in logged.values():
@@ -254,7 +257,7 @@ def _feeds(run: Run, loads: Mapping[int, TableLoad]) -> dict[int, Feed]:
 
 
 def _closing_snapshots(snapshots: ExitStack, plans: list[Plan]) -> list[Plan]:
-    """End the snapshots now or, where first loads are yet to stream from them, after the last of those."""
+    """Close the snapshots now or, if first loads have still to stream from them, after the last of those."""
     last = max((number for number, plan in enumerate(plans) if plan.direct), default=None)
     if last is None or (direct := plans[last].direct) is None:
         snapshots.close()

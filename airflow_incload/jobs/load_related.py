@@ -30,7 +30,7 @@ from airflow_incload.write.related import RelatedLoads, lock_together
 def load_related(
     run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey], ready: Sequence[OpenStream | None]
 ) -> list[LoadResult]:
-    """``loads`` come parents first. The run must share its connections."""
+    """Load one group. ``loads`` lists parents first, and the run must share its connections."""
     began, given = time.monotonic(), iter([ready])
 
     def commit() -> tuple[list[LoadResult], int]:
@@ -68,7 +68,7 @@ def cache_catalogs(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> No
 
 
 def open_together(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> list[OpenStream]:
-    """Ready to be read, unless none of them has anything to load."""
+    """Open the streams and, unless all of them are idle, prepare them for reading."""
     streams = []
     for load in loads:
         with turn_of(run, load, loads), load.target.open(run) as session:
@@ -83,7 +83,7 @@ def open_together(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> lis
 def _attempt(
     run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey], ready: Sequence[OpenStream | None]
 ) -> tuple[Sequence[tuple[Header | Start, LoadResult]], int]:
-    """Also says how many deletes are left for another commit."""
+    """Load and commit once. Also returns how many deletes had to be left for a further commit."""
     with ExitStack() as stack:
         sessions = [stack.enter_context(cast("SqlTarget", load.target).open(run)) for load in loads]
         streams = list(filter(None, ready)) or open_together(run, loads, stack)
@@ -92,7 +92,7 @@ def _attempt(
         for stream in streams:
             stream.reader.wait_for_writers()
         related = RelatedLoads([session.table for session in sessions], keys)
-        # The locks first, so that no table has a row that is newer than the snapshot.
+        # Lock before taking the snapshots, so that no target has a row that is newer than they are.
         lock_together(related.tables, [stream.reader.columns for stream in streams])
         headers = []
         with ExitStack() as snapshots:
@@ -108,7 +108,7 @@ def _attempt(
 
 
 def repair_related(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey]) -> list[ReconcileResult]:
-    """Make the tables equal their sources, in the same way."""
+    """Make one group's tables equal to their sources, from one snapshot and in one commit."""
 
     def attempt() -> tuple[list[ReconcileResult], int]:
         return _repair(run, loads, keys)

@@ -20,7 +20,10 @@ Age = timedelta | date | str
 
 
 def cutoff(keep: Age, what: str) -> datetime:
-    """A duration counts back from now. A date or time stands for itself, in UTC unless it has a zone."""
+    """The time before which things are deleted.
+
+    A duration counts back from now. A date or time is taken as it is, in UTC unless it has a zone.
+    """
     if isinstance(keep, date) or (isinstance(keep, str) and keep.strip()[4:5] == "-"):
         moment: datetime = Cursor(what, Kind.TIMESTAMPTZ).parse(keep, what)
         return moment
@@ -39,7 +42,7 @@ def retention(
     if isinstance(keep_partitions, str) and keep_partitions.isdigit():
         keep_partitions = int(keep_partitions)
     if isinstance(keep_partitions, int) and keep_partitions < 0:
-        raise ConfigError(f"keep_partitions is {keep_partitions}, but it counts the partitions to keep.")
+        raise ConfigError(f"keep_partitions is {keep_partitions}, but it must be 0 or more.")
     by_count = keep_partitions is None or isinstance(keep_partitions, int)
     return Retention(
         column=column,
@@ -76,7 +79,7 @@ def compact(run: Run, target: Target, full: bool = False, min_interval: timedelt
 
 
 def reset(run: Run, target: Target, stream: Stream, to: Any = None, by: str | None = None) -> StreamState:
-    """The next run reads from ``to`` or, without it, from the beginning."""
+    """Rewind the stream, so that its next run reads from ``to``, or from the beginning if that is None."""
     with target.open(run) as session:
         state = session.status(stream).state
         if state is None:
@@ -92,7 +95,7 @@ def reset(run: Run, target: Target, stream: Stream, to: Any = None, by: str | No
 
 
 def undo_reset(run: Run, target: Target, stream: Stream, by: str | None = None) -> StreamState:
-    """It is possible until the next run."""
+    """Restore the watermark from before a rewind. This is refused once a run has followed the rewind."""
     with target.open(run) as session:
         state = session.undo_reset(stream, by)
     checkpoints.write(run, stream, Checkpoint.of(state))
@@ -100,5 +103,5 @@ def undo_reset(run: Run, target: Target, stream: Stream, by: str | None = None) 
 
 
 def delete_log(run: Run, target: Target, before: datetime, by: str) -> int:
-    """Returns how many entries went."""
+    """Delete the table's older entries from the load log, and return their number."""
     return on_target(run, target, target.identity().label, lambda session: session.delete_log(before, by))

@@ -15,14 +15,14 @@ from airflow_incload.targets.sql.summaries import Summary, summaries_in
 
 
 def unread(run: Run, config: StreamConfig) -> tuple[bool, Position]:
-    """Whether the source has rows that the stream has not loaded, and the position that says so."""
+    """Whether the source has rows that the stream has not loaded, and the position that was checked."""
     run.subject = config.stream.name
     with opened(run, config) as stream:
         return stream.reader.has_new_rows(stream.start.position), stream.start.position
 
 
 def health(run: Run, config: StreamConfig) -> Health:
-    """As far as it can be told without Airflow."""
+    """The stream's status, as far as the ledger and the source show it without Airflow."""
     assert config.target
     run.subject = name = config.stream.name
     with config.target.open(run) as session:
@@ -39,7 +39,7 @@ class Preview:
 
 
 def preview(run: Run, config: StreamConfig, options: LoadOptions) -> Preview:
-    """What a load would read, and do to the table's schema."""
+    """The range that a load would read, and the changes that it would make to the table's schema."""
 
     def attempt() -> Preview:
         assert config.target

@@ -13,20 +13,21 @@ from airflow_incload.core.values import MISFIT, type_of
 
 
 class Provenance:
-    """A column is left alone if each resulting row still has it together with the others, as some given row did.
+    """Matches a transform's output to its input.
 
-    The index cannot tell that, since a merge or a ``reset_index`` numbers the rows anew.
+    A column is unchanged if every output row has the same values as some input row, in this column and in the unchanged
+    ones found so far. The DataFrame's index cannot show that, since a merge or a ``reset_index`` renumbers the rows.
 
-    :param first: The given columns to try first. One that changed must not make them look changed.
+    :param first: The input columns to test first, so that a column which did change cannot make them look changed.
     """
 
     def __init__(self, given: pa.Table, result: Mapping[str, pa.Array], first: Sequence[str]) -> None:
         self._given_groups = np.zeros(given.num_rows, np.int64)
         self._result_groups = np.zeros(max(map(len, result.values()), default=0), np.int64)
         self.sources: dict[str, str] = {}
-        """The resulting columns that were left alone, each with the name that it had."""
+        """The unchanged output columns, each with its name in the input."""
         for name in dict.fromkeys([*first, *given.column_names]):
-            # An empty result says nothing of where a new name came from.
+            # An empty result cannot show which column a new name came from.
             renamed = [new for new in result if new not in given.column_names and len(self._result_groups)]
             for new in [name] if name in result else renamed:
                 if new not in self.sources and self._joins(given[name].combine_chunks(), result[new], new == name):
@@ -34,7 +35,7 @@ class Provenance:
                     break
 
     def _joins(self, given: pa.Array, result: pa.Array, same_name: bool) -> bool:
-        """Rows are grouped by the columns accepted so far. This one joins if no resulting row needs a new group."""
+        """Accept the column as unchanged if every output row still matches an input row with it included."""
         if result.null_count == len(result) and (same_name or given.type == result.type):
             result = pa.nulls(len(result), given.type)
         if given.type != result.type:
@@ -59,7 +60,7 @@ class Provenance:
         return not pd.Index(self._result_groups).is_unique
 
     def rows(self, index: pd.Index) -> np.ndarray:
-        """For each resulting row, a given one that it agrees with. The result's index settles a tie, where it can."""
+        """For each output row, the number of an input row that it matches. The output's index breaks ties if it can."""
         groups = self._given_groups
         if pd.api.types.is_integer_dtype(index) and index.isin(range(len(groups))).all():
             rows: np.ndarray = index.to_numpy(np.int64)

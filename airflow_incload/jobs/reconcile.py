@@ -1,4 +1,4 @@
-"""Proves that a target equals its source, or makes it so."""
+"""Compares a target with its source, and repairs the differences if asked to."""
 
 from __future__ import annotations
 

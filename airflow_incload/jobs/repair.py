@@ -1,4 +1,4 @@
-"""What people do to a loaded table: edit cells, revert them, and replay rejected rows."""
+"""Corrections to a loaded table: saving and reverting edits, and replaying, correcting or dismissing rejected rows."""
 
 from __future__ import annotations
 

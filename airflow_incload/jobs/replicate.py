@@ -24,11 +24,11 @@ from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
 
 _AT_ONCE = 200
-"""Groups whose catalogs are read together, and that wait together for the source's open transactions."""
+"""How many groups are opened at once. They share one read of the catalog, and one wait for open transactions."""
 
 
 def load_tables(run: Run, loads: Sequence[TableLoad]) -> Iterator[tuple[TableLoad, LoadResult | Exception]]:
-    """Each table's result comes as soon as it has committed."""
+    """Yield each table's result, or its error, as soon as it is known."""
     with shared_connections(run):
         make_schemas(run, loads)
         units = units_of(groups_of(run, [load.target for load in loads]), [load.config.slot_key for load in loads])
@@ -53,7 +53,7 @@ def _load_groups(
             members = [loads[index] for index in group.members]
             streams = [ready.get(index) for index in group.members]
             results = result_or_error(run, lambda: _load(run, group, members, streams))  # noqa: B023
-            for index, member in reversed(list(enumerate(members))):  # the order in which retention can delete
+            for index, member in reversed(list(enumerate(members))):  # children first, so that retention can delete
                 yield member, results if isinstance(results, Exception) else results[index]
 
 
@@ -76,7 +76,7 @@ def make_schemas(run: Run, loads: Sequence[TableLoad]) -> None:
         for schema in filter(None, [TableName.parse(target.table, target.schema).schema, target.ledger_schema])
     }
     for (_, schema), target in wanted.items():
-        # If another task has just made it, all is well. If it cannot be made, each table's load says so.
+        # Another task may have just created it. If it cannot be created, each table's load reports that.
         with suppress(IncloadError), target.connect(run, writable=True) as db:
             if not (survey := db.survey([schema])).has_schema(schema):
                 survey.create_schema(schema)
@@ -87,13 +87,13 @@ def make_schemas(run: Run, loads: Sequence[TableLoad]) -> None:
 def _get_ready(
     run: Run, loads: Sequence[TableLoad], groups: Sequence[Group], opened: ExitStack
 ) -> dict[int, OpenStream | None]:
-    """Open the streams of as many of the groups as can be. The others open their own, and fail by themselves."""
+    """Open as many of the groups' streams as possible. The rest are opened by their own loads, which report errors."""
     groups = _independent(loads, groups)
     while groups:
         ready: dict[int, OpenStream | None] = {}
         done = 0
         try:
-            with run.giving_way(), ExitStack() as catalogs:  # a locked table can wait in its own turn
+            with run.giving_way(), ExitStack() as catalogs:  # a locked table waits later, in its own load
                 cache_catalogs(run, [loads[index] for group in groups for index in group.members], catalogs)
                 for group in groups:
                     ready |= _opened(run, loads, group, opened)
@@ -107,7 +107,10 @@ def _get_ready(
 
 
 def _independent(loads: Sequence[TableLoad], groups: Sequence[Group]) -> Sequence[Group]:
-    """A load must see what an earlier one has put into its target, or into its source."""
+    """The groups before the first that reads or writes a table which an earlier one writes.
+
+    That group must be opened after the earlier load has committed, in order to see its rows.
+    """
     written: set[tuple[str, str]] = set()
     for number, group in enumerate(groups):
         members = [loads[index] for index in group.members]
@@ -121,7 +124,7 @@ def _independent(loads: Sequence[TableLoad], groups: Sequence[Group]) -> Sequenc
 
 
 def _table(identity: Identity) -> tuple[str, str]:
-    """Without its schema, which may be left to the search path."""
+    """The database and the table's name. The schema is left out, since the search path may supply it."""
     return identity.database, identity.place.removeprefix(f"{identity.database}/").rpartition(".")[2].lower()
 
 

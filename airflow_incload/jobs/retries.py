@@ -1,4 +1,4 @@
-"""What a job does when it meets a lock, a lack of memory or a full disk."""
+"""Retries a job that meets a lock or runs out of memory, and explains a full disk."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ _MAX_MEMORY_FACTOR = 16
 
 
 def with_retries(run: Run, subject: str, attempt: Callable[[], T]) -> T:
-    """Start over for as long as one may wait for a lock. Between attempts the job holds nothing, so it blocks nobody.
+    """Call ``attempt`` again after a lock timeout, for up to ``run.lock_wait``, or with more memory if it ran out.
 
-    :param subject: The stream, which the job's connections are named for.
+    The job holds no lock between attempts, so it blocks nobody.
+
+    :param subject: The stream's name, which appears in the names of the job's database sessions.
     """
     run.subject, deadline, pause = subject, time.monotonic() + run.lock_wait, 0.1
     while True:
@@ -43,7 +45,10 @@ def with_retries(run: Run, subject: str, attempt: Callable[[], T]) -> T:
 
 
 def result_or_error(run: Run, work: Callable[[], T]) -> T | Exception:
-    """Do one table's work, and leave the shared connections ready for the next. Only a stop is raised."""
+    """Do one table's work, and leave the shared connections ready for the next table.
+
+    An error is returned rather than raised, unless the run was cancelled.
+    """
     try:
         with shared_connections(run) as shared, explaining_full_disk():
             result = work()
@@ -55,7 +60,7 @@ def result_or_error(run: Run, work: Callable[[], T]) -> T | Exception:
 
 
 def on_target(run: Run, target: Target, subject: str, work: Callable[[TargetSession], T]) -> T:
-    """``with_retries``, for work that needs only the target."""
+    """Open the target and do the work, with the retries of ``with_retries``."""
 
     def attempt() -> T:
         with target.open(run) as session:

@@ -40,7 +40,7 @@ def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) 
 
 
 def read_shard(run: Run, config: StreamConfig, planned: Manifest, number: int, everything: bool = False) -> Staged:
-    """Each try writes to a folder of its own, so one that was given up for dead can do no harm."""
+    """Stage one shard. Each try has a folder of its own, so an earlier try that is still running cannot corrupt it."""
     staging, run.subject = Staging(run), config.stream.name
     with config.source.open(run) as reader:
         reader.destination = Destination(planned=planned.header.reading)
@@ -59,8 +59,8 @@ def gather(run: Run, planned: Manifest, shards: Sequence[Manifest]) -> Staged:
     ours = [shard for shard in shards if shard.header.id == planned.header.id]
     if [piece for shard in ours for piece in shard.shards] != list(planned.shards):
         raise ConfigError(
-            f"Only {len(ours)} of {len(planned.shards)} shards were read for this plan, and the watermark would pass "
-            "the others' rows. Clear the shard tasks."
+            f"Only {len(ours)} of {len(planned.shards)} shards were read for this plan, and the watermark would skip "
+            "the rows of the others. Clear the shard tasks."
         )
     staging = Staging(run)
     parts = tuple(part for shard in ours for part in shard.parts)

@@ -16,7 +16,7 @@ from airflow_incload.sources.sql.source import SqlSource
 
 
 def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
-    """None if the source cannot tell."""
+    """How far the position is behind the source's change log, or None if the source cannot say."""
     with suppress(IncloadError):
         if isinstance(source, SqlSource):
             with change_log(run, source, LogSettings(position.slot)) as changes:
@@ -25,7 +25,7 @@ def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
 
 
 def review_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
-    """Refuses two connections to one slot, and returns a warning for each slot that the sources have left behind."""
+    """Refuse two connections that would read one slot. Returns a warning for each slot that no table reads."""
     readers, made = defaultdict[tuple[str, str], set[Hashable]](set), set[tuple[str, str]]()
     ways = {(each.address, each.slot, each.is_log_based): each for each in sources if isinstance(each, SqlSource)}
     for source in ways.values():
@@ -41,7 +41,10 @@ def review_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list
 
 
 def drop_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
-    """Remove what was made for these sources, whether or not they still follow a log, and name it."""
+    """Drop these sources' slots and publications, even if they no longer follow a change log.
+
+    Returns what it dropped.
+    """
     dropped = []
     slots = {(each.address, each.slot): each for each in sources if isinstance(each, SqlSource)}
     for source in slots.values():
@@ -51,7 +54,7 @@ def drop_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[s
 
 
 def drop_abandoned(run: Run, source: Source, status: StreamStatus, in_use: Collection[Hashable]) -> None:
-    """Drop the slot through which this task read the table before, if it reads nothing through it now."""
+    """Drop the slot through which this task used to read the table, if none of its tables uses that slot now."""
     if not isinstance(source, SqlSource):
         return
     earlier = [*filter(None, [status.state]), *(other for other in status.others if other.retired)]
@@ -61,4 +64,6 @@ def drop_abandoned(run: Run, source: Source, status: StreamStatus, in_use: Colle
             with run.briefly(CLEANUP_SECONDS) as brief, change_log(brief, source, LogSettings(slot)) as changes:
                 changes.drop()
         except IncloadError as error:
-            log.warning("The source still keeps its log for %s, which nothing reads. Drop that slot: %s", slot, error)
+            log.warning(
+                "Could not drop the unused slot %s, which keeps the source's log. Drop it by hand: %s", slot, error
+            )

@@ -1,4 +1,4 @@
-"""Batches between tasks: a folder of Parquet files, and a manifest that is written last."""
+"""Stores batches between tasks. Each is a folder of Parquet files, and a manifest that is written last."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _DAY_FOLDER = re.compile(r"incload-(\d{4}-\d\d-\d\d)")
 @dataclass(frozen=True)
 class Part:
     path: str
-    """Under the staging folder."""
+    """Relative to the staging folder."""
     rows: int
 
 
@@ -43,14 +43,14 @@ class Manifest:
     parts: tuple[Part, ...]
     set_aside: tuple[Part, ...] = ()
     counts: dict[str, int] = field(default_factory=dict)
-    """What the step that wrote it read and dropped."""
+    """How many rows the step that wrote the batch read and dropped."""
     shards: tuple[Shard, ...] = ()
     """The ranges of a plan, or the one that a shard has read."""
     delivered: Delivered | None = None
-    """For a stream with no target, what its Variable is to remember of these rows."""
+    """For a stream with no target, the fingerprints of these rows that its Variable is to keep."""
     deleted_keys: Schema | None = None
     deleted: tuple[Part, ...] = ()
-    """The keys of the rows that a change log has shown to be gone."""
+    """The keys of the rows that the change log shows as deleted."""
 
     @property
     def rows(self) -> int:
@@ -60,7 +60,7 @@ class Manifest:
 @dataclass(frozen=True)
 class Staged:
     folder: str
-    """Under the staging folder, so that workers may mount that in different places."""
+    """Relative to the staging folder, so that workers may mount that at different paths."""
     manifest: Manifest
 
 
@@ -77,7 +77,7 @@ class Staging:
             raise ConfigError(
                 f"This worker cannot see the staged batch {self.root / path}. Set [incload] staging_uri to a "
                 "folder or bucket that all workers share. If the batch is older than [incload] staging_days, "
-                "it was swept: clear the extract task."
+                "it has been deleted: clear the extract task."
             ) from None
         except PermissionError as error:
             raise ConfigError(f"Cannot use [incload] staging_uri: {error}") from None
@@ -122,13 +122,13 @@ class Staging:
                     yield from parquet.read_row_group(group, use_threads=False).to_batches()
 
     def batch(self, manifest: Manifest) -> Batch:
-        """For a load, which looks at the rows that were set aside once more."""
+        """The batch for a load. It includes the rows that a dedupe set aside, which the load checks again."""
         chunks = chain(self.chunks(manifest.parts), self.chunks(manifest.set_aside))
         deleted = DeletedKeys(manifest.deleted_keys, self.chunks(manifest.deleted)) if manifest.deleted_keys else None
         return Batch(manifest.header, chunks, sum(part.rows for part in manifest.set_aside), deleted)
 
     def sweep(self) -> None:
-        """Remove old days. Nothing else in the folder is ours to touch."""
+        """Delete the day folders that are older than ``staging_days``, and nothing else."""
         oldest = f"{now() - timedelta(days=self.run.services.staging_days):%Y-%m-%d}"
         try:
             self.root.fs.invalidate_cache()
@@ -136,11 +136,11 @@ class Staging:
                 if (match := _DAY_FOLDER.fullmatch(day.name)) and match[1] < oldest:
                     day.fs.rm(day.path, recursive=True)
         except OSError as error:  # most likely another worker is sweeping too
-            log.warning("Could not sweep %s: %s", self.root, error)
+            log.warning("Could not delete old batches from %s: %s", self.root, error)
 
 
 class PartWriter:
-    """Starts a new file whenever the chunks' Arrow types change. A chunk is a row group."""
+    """Writes chunks as Parquet row groups, and starts a new file whenever their Arrow types change."""
 
     def __init__(self, root: UPath, prefix: str, files: ExitStack) -> None:
         self.root, self.prefix, self.files = root, prefix, files

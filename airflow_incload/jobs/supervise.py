@@ -41,8 +41,8 @@ def supervise(
     finally:
         deadline = time.monotonic() + _STOP_SECONDS
         while not outcome.done() and time.monotonic() < deadline:
-            run.cancel()  # again and again, for a statement that began just as the last one was cancelled
+            run.cancel()  # repeatedly, since a statement may begin just after the last cancel
             wait([outcome], 0.5)
-    if not outcome.done():  # it is stuck in a call that nothing interrupts, and runs no statement after that
+    if not outcome.done():  # it is stuck in a call that cannot be interrupted, and will run no further statement
         run.check()
     return outcome.result()

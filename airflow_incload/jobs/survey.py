@@ -1,4 +1,4 @@
-"""Looks at whole databases: which tables there are, what they look like, and which have gone."""
+"""Inspects whole databases: which tables they have, what those look like, and which have been dropped."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from airflow_incload.targets.sql.target import SqlTarget
 
 T = TypeVar("T")
 TableId: TypeAlias = tuple[str, TableName]
-"""A database's id, and a table there with its schema."""
+"""A database's id, and a table's name with its schema."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TableList:
     database: str
     default_schema: str
     names_schema: bool
-    """The source sets that schema, so a dot in a table's name is part of the name."""
+    """Whether the source sets ``schema``. If so, a dot in a table's name is part of the name."""
     tables: list[TableName]
 
 
@@ -39,7 +39,10 @@ def _with_schema(db: Database, name: TableName) -> TableName:
 def list_tables(
     run: Run, source: SqlSource, target: Target, schema: str | None, is_pattern: Callable[[str], bool]
 ) -> TableList:
-    """Those of one schema or, for a pattern, of all but the target's own: runs would copy the copies."""
+    """The tables of one schema or, if ``schema`` is a pattern, of all schemas.
+
+    The target's own schema is then left out, or each run would copy the copies.
+    """
     home = None
     if isinstance(target, SqlTarget) and target.schema and is_pattern(schema or ""):
         with suppress(IncloadError), target.connect(run, writable=False) as db:
@@ -52,7 +55,7 @@ def list_tables(
 
 
 def locate(run: Run, source: Source) -> tuple[TableId | None, bool]:
-    """Where a source's table is, and whether it exists. A source that is no table is taken to exist."""
+    """The source's table, and whether it exists. For a query, a file or an API, this is ``(None, True)``."""
     if not (isinstance(source, SqlSource) and source.table):
         return None, True
     with source.connect(run, writable=False) as db:
@@ -61,19 +64,19 @@ def locate(run: Run, source: Source) -> tuple[TableId | None, bool]:
 
 
 def source_schemas(run: Run, sources: Sequence[Source]) -> dict[int, Schema]:
-    """By each source's ``id``."""
+    """Each source table's columns and key, by ``id(source)``."""
     return _about_each(run, sources, lambda db, _: db.catalog.describe_source)
 
 
 def sizes(run: Run, sources: Sequence[Source]) -> dict[int, int]:
-    """Roughly and in bytes, by each source's ``id``."""
+    """Each source table's approximate size in bytes, by ``id(source)``."""
     return _about_each(run, sources, lambda db, names: db.survey({name.schema for name in names}).tables().get)
 
 
 def _about_each(
     run: Run, sources: Sequence[Source], asker: Callable[[Database, list[TableName]], Callable[[TableName], T | None]]
 ) -> dict[int, T]:
-    """A table of which nothing can be learnt is left out, to fail in its own load."""
+    """A table that cannot be inspected is left out. Its own load then reports the error."""
     by_database = defaultdict[object, list[SqlSource]](list)
     for source in sources:
         if isinstance(source, SqlSource) and source.table:
@@ -91,17 +94,17 @@ def _about_each(
 
 
 def may_have_key(run: Run, target: Target, source: Schema) -> bool:
-    """Whether the target names its rows by columns that the source has, or cannot be asked."""
+    """Whether the target has a key whose columns the source has too. True if the target cannot be reached."""
     try:
         with target.open(run, writable=False) as session:
             return bool(keys := session.keys()) and all(map(source.find, keys))
     except IncloadError as error:
         run.check()
-        return not isinstance(error, ConfigError)  # its file is yet to be made
+        return not isinstance(error, ConfigError)  # its database file does not exist yet
 
 
 def unique_key(run: Run, source: Source, schema: Schema) -> list[str]:
-    """The columns of the shortest unique index that holds for every row."""
+    """The columns of the shortest unique index that covers every row, or none."""
     assert isinstance(source, SqlSource)
     required = {column.name for column in schema.columns if not column.nullable}
     indexes = []
@@ -137,7 +140,7 @@ def loaded_onto_itself(run: Run, loads: Sequence[tuple[Source, Target]]) -> Tabl
 
 
 def gone_tables(run: Run, loaded: Sequence[tuple[Source, Target]], others: Sequence[Target]) -> dict[str, Stream]:
-    """By its target's place, each stream of this DAG whose source table is no longer there."""
+    """This DAG's streams whose source table no longer exists, by the ``place`` of their target."""
     sources = {source.identity().database: source for source, _ in loaded if isinstance(source, SqlSource)}
     targets = [target for target in (*(target for _, target in loaded), *others) if isinstance(target, SqlTarget)]
     ledgers = {(each.address, TableName.parse(each.table, each.schema).schema): each for each in targets}

@@ -1,4 +1,4 @@
-"""One table's load, as every way of loading opens, begins and finishes it."""
+"""The steps of one table's load that are the same whether it commits alone or with other tables."""
 
 from __future__ import annotations
 
@@ -19,14 +19,12 @@ from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, idempo
 
 @dataclass(frozen=True)
 class TableLoad:
-    """All that one table's load needs."""
-
     config: StreamConfig
     options: LoadOptions
     transform: Callable[[Any], Any] | None = None
     name: str = ""
     task_id: str | None = None
-    """Among many tables of one task, what stands for this one's task. It stays the same from run to run."""
+    """Where one task loads many tables, the task id recorded for this one. It is the same in every run."""
 
     @property
     def target(self) -> Target:
@@ -44,7 +42,7 @@ class TableLoad:
 
     @contextmanager
     def opened(self, run: Run, session: TargetSession) -> Iterator[OpenStream]:
-        # What a transform makes of the rows says nothing of the source's types.
+        # After a transform, the target's column types say nothing about the source's.
         untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if self.transform else {}
         with opened(run, self.config, session, mode=self.options.mode, **untyped) as stream:
             self.config.drop_old_slots(run, stream.status)
@@ -69,7 +67,7 @@ class TableLoad:
 
 
 def finish(run: Run, read: Header | Start, result: LoadResult) -> LoadResult:
-    """``read`` is only a start where there was nothing to read."""
+    """Log the result and update the Variable. ``read`` is the batch's header, or the start if nothing was read."""
     header, start = (read, read.start) if isinstance(read, Header) else (None, read)
     key = header.idempotency_key if header else idempotency_key(run, result.state.stream)
     repeats = not result.counts.changed and result.state.changed_by == key

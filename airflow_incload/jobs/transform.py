@@ -28,7 +28,7 @@ Transform = Callable[[pd.DataFrame], pd.DataFrame]
 
 
 def transformed(run: Run, batch: Batch, transform: Transform) -> Batch:
-    """The function runs to the end first, since only its last result settles the types."""
+    """Transform the whole batch before returning, since the column types are known only after the last chunk."""
     run.doing(f"transforming {batch.header.stream.source.label}")
     results = _Results(batch.header, transform)
     for chunk in batch.chunks:
@@ -38,7 +38,7 @@ def transformed(run: Run, batch: Batch, transform: Transform) -> Batch:
 
 
 def transform_staged(run: Run, manifest: Manifest, transform: Transform) -> Staged:
-    """Rows that a dedupe set aside are dropped: they were held against the target as they were before."""
+    """Transform a staged batch. Rows that a dedupe set aside are dropped, since it compared them untransformed."""
     began, staging = time.monotonic(), Staging(run)
     batch = transformed(run, Batch(manifest.header, staging.chunks(manifest.parts)), transform)
     folder = staging.new_folder()
@@ -56,9 +56,9 @@ class _Results:
         self.given, self.schema, self.transform = header, header.schema, transform
         self.records = Records()
         self.sources: dict[str, str] | None = None
-        """The columns that every result with rows has left alone, each with the name that it had."""
+        """The columns that are unchanged in every result with rows, each with its name in the input."""
         self.empty: pd.DataFrame | None = None
-        """A result without rows. Its columns count only if there is no other result, and its types never do."""
+        """A result without rows. Its column names are used only if no result has rows, and its types never are."""
         self.repeats_rows = False
 
     def add(self, chunk: pa.RecordBatch) -> None:
@@ -99,8 +99,8 @@ class _Results:
     def _check_cursor(self, sources: dict[str, str]) -> None:
         if (cursor := self.given.reading.cursor) and cursor.name not in sources.values():
             raise RefusedError(
-                f"The transform dropped or changed the cursor {cursor.name}. A load needs it as it was read, to know "
-                "a row that it has from a new one, and an old version from a newer. Keep it, under any name, and "
+                f"The transform dropped or changed the cursor {cursor.name}. A load needs its original values, to "
+                "tell new rows and newer versions from those that it has. Keep the column, under any name, and "
                 "put changed values into another column; nothing was loaded."
             )
 
@@ -138,23 +138,23 @@ class _Results:
     def _without_rows(self) -> dict[str, str]:
         """Learn the columns from an empty result."""
         if self.empty is None and self.schema.columns:
-            with suppress(Exception):  # a function need not work on no rows, and ``apply`` does not
+            with suppress(Exception):  # a function may fail on an empty DataFrame, as ``apply`` does
                 self.empty = self._call(to_table(self.schema, []))
         names = [] if self.empty is None else list(cells.of_frame(self.empty))
         if self.records.broken and not names:
-            raise DataError("Every row is broken, so the transform has none to show its columns. Fix the source.")
+            raise DataError("Every row is broken, so the transform's columns cannot be determined. Fix the source.")
         types = {column.name: _settled(column) for column in self.schema.columns if column.name in names}
         self.records.add_columns({name: Cells(pa.nulls(0), types.get(name)) for name in names})
         return {name: name for name in types}
 
 
 def _settled(column: Column) -> ColumnType:
-    """Its type, such that it is not guessed anew."""
+    """The column's type, marked so that it is not inferred again."""
     return replace(column.type, inferred=False)
 
 
 def _with_source(result: Cells, source: Column, given: pa.RecordBatch, left_alone: bool) -> Cells:
-    """What a DataFrame cannot carry: the exact type and spelling, and which records omit the field."""
+    """Restore what a DataFrame loses: the exact type, the original text, and which records omit the field."""
     omitted = given[absent(source.name)] if source.sparse else None
     if left_alone:
         return Cells(given[source.name], _settled(source), omitted)

@@ -1,4 +1,4 @@
-"""Streams with no target, whose watermark lives in their Variable alone."""
+"""Streams with no target. Their watermark is stored only in their Variable."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.staging import Manifest
 
 _PAGE_SIZE = 2 * INLINE
-"""Fingerprints. They take most of the 64 KB that a Variable holds on MySQL, once it is encrypted."""
+"""Fingerprints per Variable. Once encrypted, they fill most of the 64 KB that a Variable holds on MySQL."""
 
 
 def choose_start(checkpoint: Checkpoint | None, definition: str) -> Start:
@@ -86,7 +86,7 @@ def _superseded(header: Header, current: Checkpoint | None) -> str | None:
 
 
 def deliveries(run: Run, header: Header, checkpoint: Checkpoint | None) -> Deliveries | None:
-    """After a rewind, rows are meant to be handed over again."""
+    """Tracks the rows that earlier runs delivered. A rewind forgets them, so that they are delivered again."""
     if header.window or not header.reading.rereads or not header.schema.columns:
         return None
     before = checkpoint.delivered if isinstance(checkpoint, StandaloneCheckpoint) and not header.start.note else None
@@ -94,7 +94,7 @@ def deliveries(run: Run, header: Header, checkpoint: Checkpoint | None) -> Deliv
     def fetch(page_id: str) -> str:
         key, variables = _page_variable(header.stream, page_id), run.services.variables
         if (text := variables.get(key) if variables else None) is None:
-            log.warning("The Variable %s is gone, so the rows that it listed are handed over again.", key)
+            log.warning("The Variable %s is gone, so the rows that it listed are delivered again.", key)
         return text or ""
 
     return Deliveries(header, header.schema.columns, before, fetch)

@@ -35,7 +35,10 @@ def build_options(file: PipelineFile, layers: Layered) -> LoadOptions:
 
 
 def _without_unsuitable(layers: Layered, method: str | Mode) -> TableBlock:
-    """A default for one mode does not apply to a table in another. An upsert may yet become a replace."""
+    """Drop the inherited options that the table's mode does not take.
+
+    An entry that sets no mode may have ``allow_empty``, since its upsert may still be switched to a replace.
+    """
     is_partition = layers.block.partition or layers.block.level
     mode = IntoPartition if is_partition else type(method) if isinstance(method, Mode) else _MODES[method]
     taken = {*inspect.signature(mode).parameters, *["deletes"] * (mode in (modes.Upsert, modes.History))}
@@ -44,7 +47,7 @@ def _without_unsuitable(layers: Layered, method: str | Mode) -> TableBlock:
 
 
 def _make(kind: Callable[..., T], what: str, arguments: dict[str, Any]) -> T:
-    """Call a constructor with the arguments that are set, and name one that it does not take."""
+    """Call a constructor with the arguments that are set. An argument that it does not take is a ``ConfigError``."""
     given = {name: value for name, value in arguments.items() if value is not None and value != []}
     taken = inspect.signature(kind).parameters
     if unknown := next((name for name in given if name not in taken), None):
@@ -95,7 +98,7 @@ def _column_rules(file: PipelineFile, layers: Layered, types: dict[str, str]) ->
 
 
 def _http_source(shared: dict[str, Any], own: dict[str, Any]) -> Source:
-    """A parent is laid over the file's source as a table is, and the table's cursor is its parent's."""
+    """A parent endpoint inherits from the file's source as a table does, and takes over the table's cursor."""
     if own.keys() & {"conn_id", "url"}:
         shared = {name: value for name, value in shared.items() if name not in ("conn_id", "url")}
     arguments = shared | own
@@ -145,5 +148,5 @@ def _mode(table: TableBlock, method: str | Mode) -> Mode:
             raise ConfigError(f"give {', '.join(flags)} to the mode itself, or name the mode in text.")
         return method
     if (method == "append_higher") != bool(table.higher_fields):
-        raise ConfigError("higher_fields and load_method: append_higher go together.")
+        raise ConfigError("higher_fields and load_method: append_higher need each other. Set both, or neither.")
     return _make(_MODES[method], f"load_method {method}", flags)

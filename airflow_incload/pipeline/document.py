@@ -39,10 +39,10 @@ class Document:
         except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a password
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise ConfigError(
-                f"{path}, line {line}: {error.problem}. Check the indentation, which takes no tabs, and the quotes."
+                f"{path}, line {line}: {error.problem}. Check the indentation (spaces, not tabs) and the quotes."
             ) from None
         except yaml.YAMLError:
-            raise ConfigError(f"{path} is not text in UTF-8. Save it as that.") from None
+            raise ConfigError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
 
     def error(self, place: KeyPath, problem: str) -> ConfigError:
         line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), 1)
@@ -80,7 +80,7 @@ class Document:
 
 
 def pipeline_files(path: Path) -> list[Path]:
-    """That file, or those in that folder and below."""
+    """The file itself or, for a folder, the YAML files in it and its subfolders."""
     if not path.is_dir():
         return [path]
     return sorted(file for file in path.rglob("*") if file.suffix.lower() in (".yaml", ".yml"))
@@ -91,7 +91,10 @@ def dotted(place: KeyPath) -> str:
 
 
 def _plain(text: str) -> Any:
-    """Only what reads back the same is typed. YAML's own rules make 7 of 007, and false of a column named no."""
+    """Convert a value only if it prints back the same.
+
+    YAML's own rules turn 007 into 7, and a column ``no`` into false.
+    """
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if re.fullmatch(r"-?\d{1,30}(\.\d+)?", text):

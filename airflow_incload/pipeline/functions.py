@@ -11,7 +11,7 @@ from airflow_incload.core.errors import ConfigError
 
 
 def import_from_beside(file: Path) -> None:
-    """Let modules in the pipeline file's folder be imported, after all others."""
+    """Add the pipeline file's folder to the end of the import path."""
     if (folder := str(file.resolve().parent)) not in sys.path:
         sys.path.append(folder)
 

@@ -1,4 +1,4 @@
-"""Lays a table's own keys over those of the patterns that match it, and those over ``defaults``."""
+"""Merges a table's keys: ``defaults`` first, then each pattern that matches it, then its own entry."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from airflow_incload.pipeline.model import TableBlock, TableOptions
 
 COLUMN_RULES = ("exclude_columns", "rename", "types", "mask")
 _CUMULATIVE = (*COLUMN_RULES, "source")
-"""A table that masks one more column must not lose the masks that it would inherit."""
+"""These keys add to the inherited value, so that masking one more column keeps the inherited masks."""
 
 
 def is_pattern(name: str) -> bool:
@@ -26,7 +26,7 @@ def _regex(pattern: str) -> re.Pattern[str]:
 
 
 def matches(pattern: TableName, table: TableName) -> bool:
-    """In any letter case. Where either has no schema, only the names are compared."""
+    """Letter case is ignored. If either has no schema, only the names are compared."""
     in_schema = not (pattern.schema and table.schema) or _regex(pattern.schema).fullmatch(table.schema)
     return bool(in_schema and _regex(pattern.name).fullmatch(table.name))
 

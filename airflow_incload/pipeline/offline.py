@@ -11,11 +11,11 @@ _ANY_TEXT = {
     *("name", "source", "target", "conn_id", "mask_conn_id", "path", "delta", "schema", "endpoint"),
     *("query", "where", "replication_key", "cursor", "target_table", "stream", "column"),
 }
-"""Other keys may need these to be there, and a variable's name will do for their value."""
+"""Keys that others depend on, and that accept any text. An unset variable's name stands in for their value."""
 
 
 def without_unset(document: Document) -> Any:
-    """Its data. Each value that needs an unset variable gets a stand-in, or is left out."""
+    """The document's data, with each value that needs an unset variable replaced by a placeholder or left out."""
 
     def fill(value: Any, place: KeyPath) -> Any:
         if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Checks a pipeline file against its model, and words what is wrong for the person who typed it."""
+"""Validates a pipeline file against its model, and explains each mistake in the file's own terms."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ def parse(document: Document) -> PipelineFile:
 
 
 def parse_data(data: Any, error: Callable[[KeyPath, str], ConfigError]) -> PipelineFile:
-    """``error`` says where a problem is."""
+    """``error`` builds the exception for a problem at a given key."""
     try:
         file = PipelineFile.model_validate(data)
     except ValidationError as found:
-        # A misspelt key is also a missing one, and explains it.
+        # Unknown keys come first, since a misspelt key also causes a "missing" error and explains it.
         problems = sorted(found.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         messages = [str(error(problem["loc"], _message(problem))) for problem in problems[:5]]
         raise ConfigError("\n".join(messages)) from None
@@ -45,7 +45,7 @@ def _message(problem: Any) -> str:
         case "extra_forbidden":
             valid = _keys(_model_at(tuple(block)))
             if key in valid:
-                return "this is another name for a key that is given already."
+                return "this key is already given under another name. Keep one of the two."
             if block == ["defaults"] and key in _keys(TableBlock):
                 return "this key names one table, so it cannot be a default."
             if key in _keys(TableBlock) or key in _keys(PipelineFile):
@@ -87,7 +87,7 @@ def _models(base: type[BaseModel]) -> list[type[BaseModel]]:
 
 
 def json_schema() -> dict[str, Any]:
-    """For editors. It lists each spelling of a key, and each choice in capitals too."""
+    """The JSON Schema for editors. It lists every alias of a key, and each choice in capitals too."""
     schema = PipelineFile.model_json_schema()
     models = {model.__name__: model for model in _models(Block)}
     for name, block in [(PipelineFile.__name__, schema), *schema["$defs"].items()]:

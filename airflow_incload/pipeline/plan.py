@@ -29,13 +29,13 @@ class TablePlan:
     name: str
     """Unique in its pipeline."""
     entry: TableBlock
-    """As the file has it, without what it inherits."""
+    """The table's entry as written, without inherited keys."""
     layers: Layered
     source: Source
     target: Target
     options: LoadOptions
     notes: tuple[str, ...] = ()
-    """Where the defaults did not suit the table, and what is done in their place."""
+    """For the log: which defaults did not suit the table, and what is done instead."""
     logs: PipelineLogs | None = None
     """Set once all of the pipeline's tables are known."""
 
@@ -57,12 +57,12 @@ def airflow_id(text: str) -> str:
 class Pipeline:
     file: PipelineFile
     tables: list[TablePlan]
-    """Those that it names."""
+    """The tables that the file names."""
     patterns: list[TablePlan]
-    """Each planned as if it were a table's name."""
+    """The patterns, each planned as if it were a table's name."""
 
     def only(self, names: Sequence[str], plans: list[TablePlan]) -> list[TablePlan]:
-        """Those of the plans, or all when none is named."""
+        """The plans with these names, or all of them if ``names`` is empty."""
         known = {plan.name: plan for plan in plans}
         if unknown := next((name for name in names if name not in known), None):
             listed = f"Its tables: {', '.join(known)}." if len(known) <= 20 else did_you_mean(unknown, known)
@@ -76,7 +76,7 @@ def load_pipeline(path: Path) -> Pipeline:
 
 
 def plan_pipeline(file: PipelineFile, error: Callable[[KeyPath, str], ConfigError]) -> Pipeline:
-    """``error`` says where in the file a problem is."""
+    """``error`` builds the exception for a problem at a given key."""
     counts = Counter(entry.name for entry in file.tables)
     pattern_entries = [entry for entry in file.tables if is_pattern(entry.name)]
     has_tables = any(_is_table(file, entry) for entry in file.tables)
@@ -108,7 +108,7 @@ def plan_pipeline(file: PipelineFile, error: Callable[[KeyPath, str], ConfigErro
 
 
 def _is_table(file: PipelineFile, entry: TableBlock) -> bool:
-    """Elsewhere, an entry's name is only its target's."""
+    """Whether the entry reads a database table. For a query, a file or an API, its name is only the target's."""
     return not (entry.query or {"http", "path"} & {*file.source, *file.defaults.source, *entry.source})
 
 
@@ -123,14 +123,14 @@ def _plan_pattern(file: PipelineFile, entry: TableBlock) -> TablePlan:
 
 
 def check_distinct_targets(plans: Iterable[TablePlan]) -> None:
-    """Many databases take names that differ only by case for one."""
+    """Refuse two tables with one target. Letter case is ignored, as many databases ignore it."""
     first_into: dict[str, TableBlock] = {}
     for plan in plans:
         _check_not_merged(plan.entry, first_into.setdefault(plan.target.identity().place.casefold(), plan.entry))
 
 
 def _check_not_merged(table: TableBlock, other: TableBlock) -> None:
-    """Two entries with one target share it only if both spell out its name."""
+    """Two entries may share a target only if both name it explicitly."""
     is_matched = table is not other and MatchedTable in (type(table), type(other))
     if is_matched or (table.target_table or table.name) != (other.target_table or other.name):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Finds the tables that a pipeline means, when a run starts, and suits its defaults to each."""
+"""When a run starts, expands a pipeline's patterns into tables and adapts the defaults to each table."""
 
 from __future__ import annotations
 
@@ -32,18 +32,18 @@ _CHOICES = {"load_method", "partition", "level", "replication_key", *_KEYED_OPTI
 @dataclass(frozen=True)
 class Resolution:
     tables: list[TablePlan]
-    """Their templates are rendered."""
+    """With their templates rendered."""
     warnings: list[str] = field(default_factory=list)
 
 
 def resolve(
     run: Run, pipeline: Pipeline, render: Render, only: Sequence[str] = (), *, missing_ok: bool = False
 ) -> Resolution:
-    """``only`` keeps the tables of those names, which must all be there unless ``missing_ok``."""
+    """``only`` limits the result to the tables of those names, which must all exist unless ``missing_ok`` is set."""
     run.doing("listing the tables")
     with shared_connections(run) as shared:
         found = _resolve(run, pipeline, render, only, missing_ok)
-        shared.close()  # they only read, and DuckDB cannot open a file in two ways at once
+        shared.close()  # they are read-only, and DuckDB cannot also open the same file for writing
     return found
 
 
@@ -59,7 +59,7 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
     schemas = survey.source_schemas(run, [plan.source for plan in asked])
     described = {plan.name: schemas.get(id(plan.source)) for plan in plans}
     if not schemas and (ruled := next((plan for plan in asked if plan.layers.inherited_columns), None)):
-        with ruled.source.open(run):  # if it cannot be reached, that is the cause to name
+        with ruled.source.open(run):  # if the source is down, raise that rather than blame a column rule
             pass
     _check_inherited_rules(plans, described)
     adapted = (_adapted(run, pipeline, plan, described[plan.name], render) for plan in chosen)
@@ -112,7 +112,10 @@ class _Expansion:
         return Resolution(plans, [*self._gone(plans, missing), *self._unused_exclusions()])
 
     def _matched(self, table: TableName, patterns: list[tuple[TableBlock, survey.TableList]]) -> TablePlan:
-        """It is named as an entry of its own would name it, so that adding one keeps its stream."""
+        """Plan a table that a pattern matched.
+
+        It gets the name that an entry would have, so adding one keeps its stream.
+        """
         is_bare = table.schema == patterns[0][1].default_schema and any("." not in each.name for each, _ in patterns)
         entry = MatchedTable(name=table.name if is_bare else str(table))
         if "." in table.name or (not is_bare and patterns[0][1].names_schema):
@@ -128,7 +131,11 @@ class _Expansion:
         return self.render(plan)
 
     def _gone(self, plans: list[TablePlan], missing: list[TablePlan]) -> Iterator[str]:
-        """An entry that never had a table is a typing mistake, and a pattern may load that table without its rules."""
+        """Yield a warning for each table that was loaded before and is now gone from the source.
+
+        An entry whose table never existed is an error. It is probably misspelt, and a pattern might load the intended
+        table without the entry's column rules.
+        """
         gone = survey.gone_tables(self.run, [(plan.source, plan.target) for plan in plans], [p.target for p in missing])
         for plan in missing:
             if plan.target.identity().place not in gone:
@@ -164,7 +171,7 @@ def _may_not_suit(plan: TablePlan) -> bool:
 
 
 def _check_inherited_rules(plans: list[TablePlan], described: dict[str, Schema | None]) -> None:
-    """A rule for many tables need not suit each of them, but one that suits none is a typing mistake."""
+    """An inherited column rule need not fit every table, but one that fits none is probably misspelt."""
     unused = {name for plan in plans for name in plan.layers.inherited_columns}
     for plan in plans:
         if schema := described[plan.name]:
@@ -177,7 +184,7 @@ def _check_inherited_rules(plans: list[TablePlan], described: dict[str, Schema |
 
 
 def _column(block: TableOptions, schema: Schema, name: str) -> str | None:
-    """The source's column that goes by that name, there or in the target."""
+    """The source column that has this name, either in the source or after renaming."""
     if found := schema.find(name):
         return found.name
     renamed = (old for old, new in block.rename.items() if new == name)
@@ -186,7 +193,7 @@ def _column(block: TableOptions, schema: Schema, name: str) -> str | None:
 
 
 def _adapted(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | None, render: Render) -> TablePlan:
-    """What the table's own entry says is never changed."""
+    """Drop or replace the inherited keys that do not suit the table. Its own entry's keys are never changed."""
     if schema is None:
         return plan
     layers, notes = plan.layers, []

@@ -1,4 +1,4 @@
-"""Takes a pipeline's tables through a step, for the command and for Airflow's tasks alike."""
+"""Runs a step on each of a pipeline's tables, for both the command and Airflow's tasks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Step = Callable[[Run, TablePlan], steps.Outcomes]
 _TASK_BYTES = 256 * 2**20
 """A table of this size is worth a task of its own."""
 _TABLE_BYTES = 2 * 2**20
-"""What any table costs, however small."""
+"""The fixed cost of loading a table, expressed in bytes."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class TableReport:
     outcomes: Sequence[Outcome] = field(default_factory=list)
     error: Exception | None = None
     load: LoadResult | None = None
-    """Set if the load committed, whatever failed after it."""
+    """Set if the load committed, even if a later step failed."""
 
     @property
     def ok(self) -> bool:
@@ -53,7 +53,7 @@ def each_table(run: Run, plans: Sequence[TablePlan], step: Step) -> Iterator[Tab
 
 
 def repair(run: Run, plans: Sequence[TablePlan]) -> Iterator[TableReport]:
-    """Each table alone. Those that foreign keys keep from that are then repaired together."""
+    """Repair each table by itself. Those that a foreign key blocks are then repaired together."""
     with shared_connections(run):
         for group in groups_of(run, [plan.target for plan in plans]):
             reports = [
@@ -111,7 +111,7 @@ def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None
 
 
 def share_out(run: Run, plans: Sequence[TablePlan], most: int) -> list[list[str]]:
-    """The names of the tables for each of at most so many tasks: large ones apart, and small ones together."""
+    """Divide the tables' names among at most ``most`` tasks, with large tables apart and small ones together."""
     units: dict[object, list[TablePlan]] = {}
     slots = [steps.stream_config(plan).slot_key for plan in plans]
     for joined in units_of(groups_of(run, [plan.target for plan in plans]), slots):

@@ -1,4 +1,4 @@
-"""Looks at a source, and drafts the tables of a pipeline file for it."""
+"""Inspects a source, and drafts the table entries of a pipeline file for it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CHANGED = re.compile(
     r"((row|record|sys|system|date|time|dt|ts|when)_?)?(last_?)?(updated?|modif(ied|y|ication)|changed?|edited|mod)"
     r"(_?(at|on|date|time|datetime|timestamp|ts|dt|dttm|stamp|utc|gmt|when))*|mtime"
 )
-"""The names of a column that follows every change. One such as price_updated_at follows only some."""
+"""Names of columns that are likely set on every update. One such as price_updated_at tracks only some updates."""
 _CREATED = re.compile(r"(date_?)?(creat|insert)(e|ed|ion)?(_\w+)?")
 _SECRET = re.compile(r"(^|_)(password|passwd|pwd|secret|token|api_key|ssn|card_number)(_|$)")
 
@@ -40,7 +40,7 @@ class Draft:
 
     @property
     def can_be_named(self) -> bool:
-        """An entry's name is read as a pattern, a template and a path, so some tables are left to the pattern."""
+        """False if an entry would misread the name as a pattern, a template or ``schema.table``."""
         return not (is_pattern(self.name) or is_template(self.name) or "${" in self.name or "." in self.table.name)
 
     @property
@@ -55,7 +55,7 @@ class Draft:
 
 
 def quoted(text: str) -> str:
-    """Safe as a YAML value, and within a comment."""
+    """Quote the text if needed, so that it is safe as a YAML value and inside a comment."""
     is_plain = re.fullmatch(r"[A-Za-z_][\w.]*", text) and text.lower() not in ("true", "false", "null")
     return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
 
@@ -97,7 +97,7 @@ def entries(drafts: Sequence[Draft], into_one_schema: bool) -> Iterator[str]:
     names = Counter((each.table.name if into_one_schema else each.name).casefold() for each in drafts)
     for draft in drafts:
         if not draft.can_be_named:
-            yield f"# {quoted(draft.name)} is left to the pattern, since an entry cannot spell its name."
+            yield f"# {quoted(draft.name)} is loaded by the pattern, since its name cannot be written as an entry."
             continue
         key = ", ".join(map(quoted, draft.schema.key))
         whole = f"{'a view' if draft.is_view else 'no primary key'}, so each run replaces it whole"
@@ -108,7 +108,7 @@ def entries(drafts: Sequence[Draft], into_one_schema: bool) -> Iterator[str]:
 
 
 def _choices(draft: Draft) -> Iterator[str]:
-    """What could miss a change, or leave out a column, is only ever suggested."""
+    """A table's options. Any that could miss a change or leave out a column is written as a comment."""
     columns = draft.schema.columns
     created = [each for each in columns if each.type.kind in MOMENTS and _CREATED.fullmatch(snake_case(each.name))]
     if draft.schema.key and draft.cursor:
@@ -117,7 +117,7 @@ def _choices(draft: Draft) -> Iterator[str]:
     elif draft.cursor:
         yield f"# replication_key: {quoted(draft.cursor.name)}  # with primary_key, to read only what changed"
     elif draft.schema.key:
-        yield "# No column seems to follow its changes, so each run reads it in full."
+        yield "# No column looks like a cursor, so each run reads it in full."
         counters = [each for each in columns if (each.name,) == draft.schema.key and each.type.kind is Kind.INTEGER]
         for column in [*created, *counters][:1]:
             yield f"# replication_key: {quoted(column.name)}  # if its rows never change"

@@ -37,7 +37,7 @@ def stream_config(plan: TablePlan, window: Window | None = None) -> StreamConfig
 
 
 def table_load(plan: TablePlan, window: Window | None = None) -> TableLoad:
-    """Under the name that its task has where each table has its own, so that either can take over from the other."""
+    """The load takes the task id that it would have with ``shards``, so that a table can switch between the two."""
     transform = imported(given, "transform") if isinstance(given := plan.block.transform, str) else given
     return TableLoad(stream_config(plan, window), plan.options, transform, plan.name, f"{plan.group}.load")
 
@@ -110,8 +110,8 @@ def _position(state: StreamState) -> str:
 
 def _lag(lag: Lag | None) -> str:
     if lag is None:
-        return "whose server cannot be asked for the lag"
-    return "which it no longer goes on from" if lag.gap else f"{lag} behind"
+        return "lag unknown"
+    return "which has a gap after it" if lag.gap else f"{lag} behind"
 
 
 def _fields(state: StreamState) -> dict[str, Any]:

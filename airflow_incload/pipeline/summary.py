@@ -1,4 +1,4 @@
-"""The table that ends a task's log."""
+"""Formats the table of counts that ends a task's log."""
 
 from __future__ import annotations
 

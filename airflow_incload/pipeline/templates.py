@@ -1,4 +1,4 @@
-"""Fills in the templates among a table's values, with Airflow's context or with the little that the command knows."""
+"""Renders the templates in a table's values, with Airflow's context or with the few variables that the command has."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _render(value: Any, render: RenderText) -> Any:
 
 
 def check_syntax(text: str) -> str:
-    """In place of rendering, where there is no context."""
+    """Stands in for rendering where there is no context, and only checks the template's syntax."""
     if is_template(text):
         from jinja2 import Environment, TemplateSyntaxError
 
@@ -65,7 +65,7 @@ def check_syntax(text: str) -> str:
 
 
 def outside_airflow(run: Run) -> RenderText:
-    """The few of Airflow's template variables that have a meaning without it."""
+    """A renderer with those of Airflow's template variables that make sense outside Airflow."""
     at = run.started_at
     known = {
         "ds": f"{at:%Y-%m-%d}",
@@ -85,7 +85,7 @@ def outside_airflow(run: Run) -> RenderText:
             return SandboxedEnvironment(undefined=StrictUndefined).from_string(text).render(known)
         except TemplateError as error:
             raise ConfigError(
-                f"A template cannot be rendered: {error}. Outside Airflow there are {', '.join(known)}."
+                f"A template cannot be rendered: {error}. Outside Airflow, the only variables are {', '.join(known)}."
             ) from None
 
     return render

@@ -1,4 +1,4 @@
-"""Who may see and change what. Airflow puts no guard of its own on a plugin's routes."""
+"""Decides who may see and change what. Airflow does not protect a plugin's routes itself."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Visitor:
             raise HTTPException(403, "This request did not come from one of these pages. Reload and try again.")
 
     def audit(self, event: str, entry: Entry, **detail: Any) -> None:
-        """Into Airflow's audit log, which must be given no row value."""
+        """Write to Airflow's audit log. ``detail`` must hold no row value."""
         extra = json.dumps({"stream": entry.stream.name, **detail}, default=str)
         with create_session(scoped=False) as session:
             session.add(Log(f"incload.{event}", owner=self.name, extra=extra, dag_id=entry.dag_id))

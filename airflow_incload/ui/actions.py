@@ -1,4 +1,4 @@
-"""What people may change. Each action calls the job that the operators and the command call."""
+"""The routes that change something. Each calls the same job as the operators and the command."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Confirmed(Body):
 
 class Rewind(Confirmed):
     to: Short | None
-    """None is the beginning."""
+    """None means the beginning."""
 
 
 class LogDeletion(Confirmed):
@@ -58,7 +58,7 @@ class Cell(Body):
 class NewValue(Cell):
     value: Long | None
     source_value: Long | None
-    """As the page showed it."""
+    """The source's value, as the page showed it."""
 
 
 class Reject(Body):
@@ -70,7 +70,7 @@ class Correction(Reject):
 
 
 def _loaded(entry: Entry) -> Report:
-    """Looking first, without writing, keeps an action from creating a database file that has gone missing."""
+    """Check read-only that the stream is loaded, so that an action never creates a database file that has gone."""
     [report] = reports_for([entry])
     if report.trouble:
         raise (RefusedError if entry.obstacle else TransientError)(report.trouble)
@@ -82,7 +82,7 @@ def _loaded(entry: Entry) -> Report:
 
 
 def _change(entry: Entry, job: Callable[[Run, Target], T], done: Callable[[T], None]) -> T:
-    """``done`` runs beside the job, so that a change which outlasts the request is recorded all the same."""
+    """Run the job. ``done`` is called on its thread, so a change is audited even if the request has timed out."""
     if (target := entry.target) is None:
         raise RefusedError("This stream has no target.")
 
@@ -96,7 +96,7 @@ def _change(entry: Entry, job: Callable[[Run, Target], T], done: Callable[[T], N
 def _move(visitor: CurrentVisitor, report: Report, event: str, to: Any, job: Callable[[Run, Target], object]) -> None:
     assert report.position
     entry, detail = report.entry, {"from": report.position.watermark, "to": to}
-    if report.standalone:  # with no ledger, it is an edit of the Variable
+    if report.standalone:  # it has no ledger, so only its Variable changes
         if trouble := checkpoints.write(Run(SERVICES), entry.stream, replace(report.standalone, watermark=to)):
             raise ConfigError(trouble)
         visitor.audit(event, entry, **detail)
@@ -118,10 +118,10 @@ def rewind(visitor: CurrentVisitor, entry: Editable, body: Rewind) -> dict[str, 
 def undo_rewind(visitor: CurrentVisitor, entry: Editable, body: Confirmed) -> dict[str, str]:
     report = _loaded(entry)
     if not (before := report.position and report.position.undo):
-        raise RefusedError("A run has gone on from the rewind, so it can no longer be undone.")
+        raise RefusedError("The stream has run since the rewind, so it can no longer be undone.")
     job = partial(maintain.undo_reset, stream=entry.stream, by=visitor.name)
     _move(visitor, report, "undo_rewind", before.watermark, job)
-    return {"message": "The next run goes on from the last load."}
+    return {"message": "The next run continues from the last load."}
 
 
 def _earlier(report: Report, typed: str) -> Any:
@@ -137,7 +137,10 @@ def _earlier(report: Report, typed: str) -> Any:
 
 
 def _orders(value: Any) -> list[Callable[[Any], Any]]:
-    """Only the source knows how its text is ordered, so a text must be earlier in each of the usual ways."""
+    """Sort keys under all of which the new value must not be later.
+
+    The source's collation is unknown, so text is compared in each of the usual ways.
+    """
     if not isinstance(value, str):
         return [lambda each: each]
     return [
@@ -152,7 +155,7 @@ def delete_log(visitor: CurrentVisitor, entry: Editable, body: LogDeletion) -> d
     before = maintain.cutoff(body.keep, "keep")
     _loaded(entry)
     if not all(map(visitor.may_edit, read(entry, lambda browser: browser.dags()))):
-        raise HTTPException(403, "The log is the table's, and a DAG that you may not edit loads this table too.")
+        raise HTTPException(403, "You may not delete this log, since a DAG that you may not edit loads this table too.")
     job = partial(maintain.delete_log, before=before, by=visitor.name)
     deleted = _change(entry, job, lambda n: visitor.audit("delete_log", entry, entries=n, before=before))
     return {"message": f"Deleted {words.counted(deleted, 'log entry', 'log entries')}."}
@@ -166,7 +169,7 @@ def _correct(
     typed: Iterable[str | None] = (),
     **detail: Any,
 ) -> T:
-    """A change to rows. It is audited if ``job`` returns anything but an empty list."""
+    """Run a job that changes rows, and audit it unless it returns an empty list."""
     require_rows(entry)
     _loaded(entry)
     if not takes_corrections(entry):

@@ -1,4 +1,4 @@
-"""Which of a pipeline's mapped loads had a table in each run, and whether that table was among its failures."""
+"""Finds which mapped task loaded a pipeline's table in each run, and whether that table failed."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ def decoded(stored: Any) -> Any:
 
 
 class Assignments:
-    """From XCom. Where a custom backend keeps the value elsewhere, a table goes with its latest task's state."""
+    """Read from XCom. If a custom backend stores the values elsewhere, a table takes the state of its latest task."""
 
     def __init__(self, session: Session, entries: Sequence[Entry], run_ids: Collection[str]) -> None:
         self._indexes = defaultdict[tuple[str, str, str], dict[str, int]](dict)
-        """By DAG, listing task and table, then by run."""
+        """Map indexes by DAG, listing task and table, and then by run id."""
         self._known: set[tuple[str, str, str]] = set()
         self._failed: dict[tuple[str, str, str, int], set[str]] = {}
         if not (tasks := {(e.dag_id, e.listed.by, e.announcements[0].task_id) for e in entries if e.listed}):
@@ -64,6 +64,6 @@ class Assignments:
         return index in (entry.map_index, -1)
 
     def failed_for_others(self, entry: Entry, run_id: str, index: int) -> bool:
-        """Whether that task failed only for other tables."""
+        """Whether the task failed only because of other tables."""
         failed = self._failed.get((entry.dag_id, entry.announcements[0].task_id, run_id, index))
         return bool(entry.listed and failed and entry.listed.name not in failed)

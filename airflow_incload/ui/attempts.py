@@ -35,7 +35,7 @@ Tasks: TypeAlias = dict[tuple[str, str], list[TaskRun]]
 
 
 def activities(entries: Sequence[Entry]) -> list[Activity]:
-    """For each entry. A task that fails before it begins announces nothing, so the DAG's latest runs count too."""
+    """Each entry's runs. The DAG's latest runs are included, since a task that fails early announces nothing."""
     latest = sa.select(sa.func.max(DagRun.id)).where(DagRun.dag_id == DagModel.dag_id, DagRun.run_type != "backfill")
     ended = latest.where(DagRun.state.in_(["success", "failed"]))
     query = sa.select(
@@ -64,7 +64,7 @@ def _activity(entry: Entry, dag: Any, tasks: Tasks, assignments: Assignments) ->
     last = max((each.run_after for each in attempts if each.has_ended), default=None)
     next_runs = [dag.next_dagrun_create_after, last and declared.run_after(entry.dag, last)]
     maintenance = (tasks.get((entry.dag_id, name), ()) for name in entry.dag.maintainers.get(entry.stream.target, ()))
-    # One that could not run has no failure of its own.
+    # A task that an upstream failure kept from running has not failed itself.
     ran = ([each for each in tries if each.state in ("success", "failed", "up_for_retry")] for tries in maintenance)
     return Activity(
         dag.is_paused,
@@ -83,7 +83,7 @@ def _tasks(session: Session, *runs: sa.ColumnElement[bool]) -> list[TaskRun]:
 
 
 def _failures(session: Session, dag_ids: Collection[str], run_ids: Collection[str]) -> dict[tuple[Any, ...], Any]:
-    """By task instance. Airflow forgets each when its task starts again."""
+    """The failures that tasks pushed to XCom, by task instance. Airflow clears one when its task starts again."""
     query = sa.select(XCom.dag_id, XCom.run_id, XCom.task_id, XCom.map_index, XCom.value)
     rows = session.execute(query.where(XCom.key == FAILURE, XCom.dag_id.in_(dag_ids), XCom.run_id.in_(run_ids)))
     return {tuple(instance): _as_failure(value) for *instance, value in rows}
@@ -138,7 +138,10 @@ def _traced_upstream(entry: Entry, task: Attempt, tasks: Tasks) -> Attempt:
 
 
 def failed_tries(entry: Entry, limit: int, before: datetime | None, run_id: str | None) -> list[dict[str, Any]]:
-    """In the form of the ledger's events. The ledger misses a failed extract, a killed worker and its own outage."""
+    """Failed tries from Airflow's database, shaped like the ledger's events.
+
+    The ledger has no record of a failed extract, a killed worker or its own outage.
+    """
     found: list[Any] = []
     with create_session(scoped=False) as session:
         for model in (TaskInstance, TaskInstanceHistory):
@@ -160,7 +163,7 @@ def failed_tries(entry: Entry, limit: int, before: datetime | None, run_id: str 
     # A try that awaits its retry is in both tables.
     tries = {(row.run_id, row.task_id, row.start_date): row for row in found}
     return [
-        # A failure in XCom is that of the last try.
+        # XCom holds only the last try's failure, so the first match takes it.
         {**row._asdict(), "kind": "failure", "detail": failures.pop((*row[:2], row.task_id, row.map_index), {})}
         for row in sorted(tries.values(), key=lambda row: row.finished_at, reverse=True)
     ]

@@ -1,4 +1,4 @@
-"""Work on a target from the API server, where no request may wait long and a driver may hang."""
+"""Runs work on a target in a background thread, since a driver may hang and no request may wait for long."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 READ_SECONDS = 10
 WRITE_SECONDS = 60
 _MAX_CALLS = 8
-"""To one database at once. Those that hang while connecting cannot be stopped, and must not pile up."""
+"""Per database. A call that hangs while connecting cannot be stopped, so such calls must not pile up."""
 
 _calls: defaultdict[Hashable, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(_MAX_CALLS))
 _files: defaultdict[str, threading.Semaphore] = defaultdict(threading.Semaphore)
@@ -87,7 +87,7 @@ class BackgroundCall(Generic[T]):
 
 @contextmanager
 def _turn(run: Run, target: Connector) -> Iterator[None]:
-    # Each lake table is a database of its own, in this process's memory.
+    # Lake tables share one limit, since each opens a database in this process's memory.
     with _holding(run, _calls[database_of(target) if isinstance(target, SqlConnector) else None]):
         dataset = target.dataset(run.services)
         # One process cannot have a DuckDB file open for reading and for writing at once.

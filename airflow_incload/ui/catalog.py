@@ -1,4 +1,4 @@
-"""Which streams there are, and what their targets are, from Airflow's own database."""
+"""Finds the streams of DAGs, and their targets, in Airflow's own database."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _MOVED = (
     "The DAG no longer names the target that this stream loaded, or names it by a relative path. "
     "It can be shown after the next run, given a conn_id or an absolute path."
 )
-_NOT_BEGUN = "Its task has never got as far as naming its target."
+_NOT_BEGUN = "Its target is not known yet, since its task has never got as far as loading."
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Entry:
     announcements: list[Announcement]
     """One for each task, the latest first."""
     superseded: bool
-    """Its tasks have gone on to another stream."""
+    """Whether its tasks have since loaded another stream instead."""
     dag: Dag
     task_ids: set[str] = field(default_factory=set)
     target: Target | None = None
@@ -57,7 +57,7 @@ class Entry:
     """Why the stream's target cannot be opened."""
     show_rows: bool = False
     log_source: SqlSource | None = None
-    """Set if it follows a change log, and can be opened."""
+    """Its source, if that follows a change log and the API server can open it."""
 
     @property
     def stream(self) -> Stream:
@@ -120,7 +120,10 @@ def _task(entry: Entry) -> declared.Task:
 
 
 def _announcements(session: Session, dag_ids: Collection[str]) -> list[Announcement]:
-    """A Variable of format 1 is deleted once its task has a roster. Only the API server can list them."""
+    """Read the DAGs' rosters.
+
+    A Variable of format 1 is deleted here once its task has a roster, since only the API server can list Variables.
+    """
     prefix, found = prefix_of(*dag_ids) if len(dag_ids) == 1 else PREFIX, []
     variables = session.scalars(sa.select(Variable).where(Variable.key.startswith(prefix, autoescape=True))).all()
     keys = {variable.key for variable in variables}
@@ -136,7 +139,7 @@ def _announcements(session: Session, dag_ids: Collection[str]) -> list[Announcem
 
 
 def _failed_starters(session: Session, dag_ids: Collection[str]) -> list[Announcement]:
-    """The tasks that have failed or could not run. If that is all they ever did, they have announced nothing."""
+    """Stand-in announcements for tasks that failed or could not run, and so may never have announced a stream."""
     task = (TaskInstance.dag_id, TaskInstance.task_id)
     query = sa.select(*task, sa.func.max(TaskInstance.run_id)).group_by(*task)
     is_stalled = TaskInstance.state.in_(["failed", "upstream_failed", "up_for_retry"])
@@ -149,7 +152,10 @@ def _failed_starters(session: Session, dag_ids: Collection[str]) -> list[Announc
 
 
 def _with_declared_streams(stalled: list[Announcement], dags: dict[str, Dag]) -> Iterator[Announcement]:
-    """Under the stream's own name where the DAG tells it, and otherwise under the task's."""
+    """Give each stand-in its real stream, if the DAG declares it without templates.
+
+    Otherwise it keeps the task's id.
+    """
     for each in stalled:
         if task := each.dag_id in dags and dags[each.dag_id].tasks.get(each.task_id):
             source, target = identity_of("source", task.source), identity_of("target", task.target)
@@ -198,7 +204,7 @@ def _fill_in(entry: Entry, rendered: dict[tuple[Any, ...], str]) -> bool:
         return True
     if (text := task.target if task.is_fixed else as_run) is None:
         entry.obstacle = _FORGOTTEN
-        return last.listed is not None  # its pipeline's first task may have been failing ever since
+        return last.listed is not None  # keep it, as the pipeline's first task may have failed in every run since
     target, identity = rebuilt("target", text), identity_of("target", text)
     if target is None:
         entry.obstacle = _UNREADABLE
@@ -211,7 +217,8 @@ def _fill_in(entry: Entry, rendered: dict[tuple[Any, ...], str]) -> bool:
         entry.target, entry.log_source = target, _log_source(last, task, rendered)
         latest = rebuilt("target", task.target) if task.target else target
         entry.show_rows = all(getattr(each, "show_rows", False) is True for each in (target, latest))
-        entry.show_rows &= not (entry.superseded and task.target is None)  # its author's present word is unknown
+        # A mapped task's old target may have had show_rows turned off since, and nothing would say so.
+        entry.show_rows &= not (entry.superseded and task.target is None)
     return True
 
 

@@ -18,9 +18,9 @@ class Bar:
     load: Record
     label: str
     parts: list[tuple[str, float, float]]
-    """Each with its name, and its top and height in percent."""
+    """Each part's name, and its top and height in percent."""
     cut: bool
-    """It is taller than the chart."""
+    """Whether the bar is taller than the chart."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,6 @@ def _chart(
 
 
 def _round_up(value: float) -> float:
-    """To a round number whose half is round too."""
+    """Round up to a number whose half is also round, for the axis."""
     unit = 10.0 ** math.floor(math.log10(value))
     return next(step * unit for step in (1, 2, 4, 6, 8, 10) if step * unit >= value)

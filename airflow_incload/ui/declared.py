@@ -33,7 +33,7 @@ _MAINTAINERS = ("ReconcileOperator", "RetentionOperator", "CompactOperator", "Re
 
 @dataclass(frozen=True)
 class Task:
-    """Its source and target are declarations as JSON text, before templates are rendered."""
+    """A serialized task. Its source and target are JSON text, with templates not yet rendered."""
 
     kind: str
     source: str | None
@@ -87,7 +87,7 @@ class Dag:
         return found
 
     def upstream_of(self, task_id: str) -> list[str]:
-        """The tasks that it waits for, the nearest first."""
+        """All the tasks that this one waits for, the nearest first."""
         found = [task_id]
         for each in found:
             found += [name for name in self._upstream.get(each, ()) if name not in found]
@@ -96,7 +96,7 @@ class Dag:
 
 @lru_cache(maxsize=4096)
 def run_after(dag: Dag, last: datetime) -> datetime | None:
-    """When the schedule wants the next run. Airflow's own date moves on while a DAG is paused, as if it ran."""
+    """When the first run after ``last`` is due. Airflow's own date keeps advancing while a DAG is paused."""
     start, end = (each and pendulum.from_timestamp(each) for each in (dag._start, dag._end))
     try:
         found = decode_timetable(dag._timetable).next_dagrun_info(
@@ -113,7 +113,7 @@ _dags: dict[str, Dag] = {}
 
 
 def dags(session: Session, dag_ids: Collection[str]) -> dict[str, Dag]:
-    """Those of them that still have a file."""
+    """The latest version of each of these DAGs whose file still exists."""
     latest = sa.select(Serialized.dag_id, sa.func.max(Serialized.created_at).label("at"))
     newest = latest.where(Serialized.dag_id.in_(dag_ids)).group_by(Serialized.dag_id).subquery()
     versions = session.execute(

@@ -23,14 +23,14 @@ T = TypeVar("T")
 STREAM = "/dags/{dag_id}/streams/{stream}"
 PAGE_ROWS = 50
 LONGEST_VALUE = 2000
-"""In characters, of those that can be edited here."""
+"""The longest value that can be edited here, in characters."""
 PageNumber = Annotated[int, Query(ge=1, le=1_000_000)]
 Text = Annotated[str, Query(max_length=500, pattern=r"^[^\x00]*$")]
 
 
 @dataclass(frozen=True)
 class Pager:
-    """One row more than a page is fetched, which tells whether another follows without counting them all."""
+    """One page of rows. An extra row is fetched to show whether another page follows, without counting them all."""
 
     number: int
     size: int = PAGE_ROWS
@@ -48,7 +48,7 @@ class Pager:
 
 
 def takes_corrections(entry: Entry) -> bool:
-    """A change to a lake table rewrites a file, which is no work for the API server."""
+    """Lake tables take none, since a change rewrites a file, which is too much work for the API server."""
     return isinstance(entry.target, SqlTarget)
 
 
@@ -72,7 +72,7 @@ class Frame:
         self._status = 200
 
     def read(self, work: Callable[[Browser], T]) -> T | None:
-        """None if there is no ledger to read, or it fails to answer. The page then says why."""
+        """Do the work on the target. Returns None if there is none or it fails, and the page then says why."""
 
         def with_counts(browser: Browser) -> T:
             self.counts = browser.counts()

@@ -21,7 +21,7 @@ from airflow_incload.ui.report import Report
 
 router = APIRouter()
 _FIRST_WAIT_SECONDS = 0.3
-"""Seconds. The page's script then asks again with ``wait``, for the targets that were slower."""
+"""How long the first request waits for targets. The page's script then asks again with ``wait``."""
 _MOST_IN_TROUBLE = 10
 Order = Literal["status", "name", "dag", "mode", "watermark", "lag", "loaded", "checked"]
 _ORDERS: dict[Order, Callable[[Report], Any]] = {
@@ -59,7 +59,7 @@ class Group:
 
     @property
     def furthest_behind(self) -> Report | None:
-        """In the log."""
+        """The table that is furthest behind in the change log."""
         asked = [(each.log_lag.bytes, each) for each in self.reports if each.log_lag and not each.log_lag.gap]
         return max(asked, key=lambda pair: pair[0])[1] if asked else None
 
@@ -111,7 +111,7 @@ class Listing:
         )
 
     def _sorted(self, reports: list[Report]) -> list[Report]:
-        """Those that have no value come last either way."""
+        """Streams without a value in the sorted column come last in both directions."""
         key = _ORDERS[self.sort or "status"]
         reports = sorted(reports, key=lambda each: (each.status.rank, each.entry.label, each.entry.dag_id))
         having = sorted((each for each in reports if key(each) is not None), key=key, reverse=self.desc)
@@ -119,7 +119,7 @@ class Listing:
 
 
 def _lines(reports: list[Report], is_open: bool) -> list[Group | Report]:
-    """A pipeline stands where its first table would. Unless ``is_open``, only its tables in trouble follow it."""
+    """Put each pipeline where its first table sorts. Unless ``is_open``, only its tables in trouble are listed."""
     members = defaultdict[Hashable, list[Report]](list)
     for report in reports:
         members[report.entry.pipeline or id(report)].append(report)

@@ -29,7 +29,7 @@ class LazyApp:
 
 
 class LoadLink(BaseOperatorLink):
-    """Made by the API server when it is asked for, so a task has it even if it failed or never ran."""
+    """The API server builds this link on request, so a task has it even if it failed or never ran."""
 
     name = "Load"
 

@@ -1,4 +1,4 @@
-"""Asks every target for its streams' latest news, all at once, and waits only so long."""
+"""Builds the streams' reports. It asks all targets at once, and waits for them only for a limited time."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _read_variables(reports: list[Report]) -> None:
 
 
 def _ask_logs(reports: Sequence[Report], seconds: float) -> None:
-    """Once for each position, which a pipeline's tables share unless one has failed."""
+    """Ask the sources for their change log's lag. Tables at the same position share one call."""
     calls: dict[Hashable, BackgroundCall[Any]] = {}
     asking = []
     for report in reports:

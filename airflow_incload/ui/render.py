@@ -1,4 +1,4 @@
-"""Templates, which escape everything that they are given."""
+"""Renders the pages' templates, with every value escaped."""
 
 from __future__ import annotations
 

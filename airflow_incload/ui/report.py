@@ -1,4 +1,4 @@
-"""A stream as the pages show it."""
+"""A stream's status, with the other facts that the pages show about it."""
 
 from __future__ import annotations
 

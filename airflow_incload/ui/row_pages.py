@@ -73,7 +73,7 @@ def rejects_csv(entry: Readable) -> Response:
 
 
 def _spool_rejects(browser: Browser) -> IO[bytes]:
-    """Through a file, so that a slow download holds no lock on the target."""
+    """Write the CSV to a temporary file, so that a slow download holds no lock on the target."""
     text = io.TextIOWrapper(tempfile.TemporaryFile(), "utf-8-sig", newline="")  # noqa: SIM115
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     writer.writerow(REJECT_FIELDS)

@@ -1,4 +1,4 @@
-"""One stream's loads, and the way there from a task."""
+"""A stream's Loads tab, and the redirect to it from a task's link."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 @router.get("/dags/{dag_id}/tasks/{task_id}")
 def stream_of_task(visitor: CurrentVisitor, dag_id: str, task_id: str, run: Text = "", map_index: int = -1) -> Response:
-    """Where a task's link leads: to its stream or, if that is not just one, to the DAG's."""
+    """Redirect to the task's stream or, if there is not exactly one, to the DAG's list."""
     entries = visitor.entries(dag_id)
     own = [entry for entry in entries if task_id in entry.task_ids and entry.map_index == map_index]
     found = [entry for entry in own if any(each.run_id == run for each in entry.announcements)]

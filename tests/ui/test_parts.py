@@ -70,7 +70,7 @@ GOOD = attempt("success", 1)
         (health(GOOD, state=None, known={"checkpoint": Checkpoint(7, "a")}), "missing", "no record of it"),
         (health(attempt("success", 5), attempt(None, 4)), "stale", "was due 4 h ago"),
         (health(attempt("success", 80), paused=True, next_run=ago(72)), "stale", "paused. A run was due 3 d ago"),
-        (health(GOOD, paused=True, follows_assets=True), "stale", "assets start no run"),
+        (health(GOOD, paused=True, follows_assets=True), "stale", "asset events do not start it"),
         (health(GOOD, broken=True), "stale", "does not import"),
         (health(attempt("skipped", 1)), "stale", "skipped the load"),
         (health(GOOD, known={"log_lag": Lag(0, 0, "the slot is lost")}), "stale", "since the slot is lost"),
