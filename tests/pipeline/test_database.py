@@ -34,13 +34,16 @@ def test_each_table_is_loaded_in_the_way_that_suits_it(incload, pipeline, shop, 
         "update countries set name = 'NL'", "create table later (id bigint primary key)", "insert into later values (1)"
     )
     tables = by_name(incload("run", file, "--json"))
-    assert (tables["orders"]["read"] < 3, tables["countries"]["updated"], tables["later"]["inserted"]) == (True, 1, 1)
+    assert tables["orders"]["read"] < 3
+    assert tables["countries"]["updated"] == 1
+    assert tables["later"]["inserted"] == 1
     assert warehouse.rows("hits") == [("/",), ("/",)]
     assert incload("check", file, "--json")["ok"]
 
     shop.sql("drop table later")
     [warning] = incload("run", file, "--json")["warnings"]
-    assert ("later is gone from the source" in warning, warehouse.rows("later")) == (True, [(1,)])
+    assert "later is gone from the source" in warning
+    assert warehouse.rows("later") == [(1,)]
 
 
 def test_an_entry_overrides_a_pattern_and_keeps_its_stream(incload, pipeline, shop, warehouse):
@@ -273,4 +276,5 @@ def test_a_child_table_is_copied_only_for_columns_of_its_own(incload, pipeline, 
 def test_a_servers_error_quotes_no_masked_value(incload, pipeline):
     entry = "- {name: q, query: 'select id, status::int as code from orders', keys: id, mask: {code: redact}}"
     said = incload("run", pipeline(entry), status=1)
-    assert ("new" in said, "hidden by a column rule" in said) == (False, True)
+    assert "new" not in said
+    assert "hidden by a column rule" in said

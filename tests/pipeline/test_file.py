@@ -84,7 +84,9 @@ def test_one_broken_file_does_not_hide_the_others(pipeline, tmp_path):
         *("replicate", "replicate_load", "replicate_events"),
         *(f"sales_orders.{name}" for name in ("extract_plan", "extract_shard", "extract", "load")),
     }
-    assert (typo.dag_id, "broken" in typo.tags, "Did you mean name" in typo.description) == ("typo", True, True)
+    assert typo.dag_id == "typo"
+    assert "broken" in typo.tags
+    assert "Did you mean name" in typo.description
     assert "hourly" in when.description
 
 

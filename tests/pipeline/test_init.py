@@ -43,7 +43,8 @@ def test_init_keeps_passwords_out_and_schemas_apart(incload, shop, warehouse, tm
     path, target = tmp_path / "my shop.yaml", "postgresql://me:s3cret@warehouse.invalid/x"
     arguments = ["init", path, "--source", shop.url, "--target", target, "--target-schema", "raw"]
     said = incload(*arguments, "--schema", "public", "--schema", "eu")
-    assert ("Set MY_SHOP_TARGET_URL" in said, "s3cret" in said + path.read_text()) == (True, False)
+    assert "Set MY_SHOP_TARGET_URL" in said
+    assert "s3cret" not in said + path.read_text()
 
     before = path.read_text()
     assert "--force" in incload(*arguments, status=2)
@@ -69,7 +70,8 @@ def test_validate_needs_no_connection_and_no_secret(incload, pipeline, monkeypat
     said = incload("validate", path, api, EXAMPLES / "pipelines")
     assert "not checked: API." in said
     assert "not checked: CURSOR, DB_PORT, KEY, LOOKBACK, PASSWORD, RETRIES, WHEN." in said
-    assert ("The transform not.here cannot be imported" in said, "shop_database.yaml: ok" in said) == (True, True)
+    assert "The transform not.here cannot be imported" in said
+    assert "shop_database.yaml: ok" in said
 
 
 @pytest.mark.parametrize(
@@ -85,4 +87,5 @@ def test_validate_needs_no_connection_and_no_secret(incload, pipeline, monkeypat
 def test_validate_names_the_line(incload, pipeline, tmp_path, more, message):
     pipeline(f"- orders\n{more}", name="bad"), pipeline(name="good")
     bad, good = incload("validate", tmp_path, "--json", status=2)["files"]
-    assert (message in bad["error"], good["ok"]) == (True, True), bad
+    assert message in bad["error"], bad
+    assert good["ok"], bad

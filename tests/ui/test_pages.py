@@ -153,7 +153,8 @@ def test_each_table_of_a_pipeline_has_its_own_state_and_links(admin, site):
     assert states == {"copies.people": "failing", "copies.prices": "fresh", "copies.products": "fresh"}
     assert page.count("/tasks/all_load/mapped/0") == 5
     people, products = (admin.text(admin.stream("replicated", f"copies.{name}")) for name in ("people", "products"))
-    assert ("Some rows could not be loaded" in people, "failed" in words(products).lower()) == (True, False)
+    assert "Some rows could not be loaded" in people
+    assert "failed" not in words(products).lower()
     assert "/tasks/all_load/mapped/0" in products
     links = site.rest("GET", f"dags/replicated/dagRuns/{run_id}/taskInstances/all_load/links?map_index=0")
     assert followed(admin, links).url.path.endswith("/dags/replicated")
@@ -191,8 +192,10 @@ def test_every_page_of_every_stream_answers(admin):
 def test_a_lake_table_is_shown_and_a_stream_with_no_target_says_what_is_not(admin):
     assert listed(admin.text("dags/assorted", wait=1))["delta.products"][0] == "fresh"
     lake = admin.stream("assorted", "delta.products")
-    assert ('<rect class="inserted"' in (page := admin.text(lake)), ">Loaded<" in page) == (True, True)
-    assert ("Article 7" in (page := admin.text(f"{lake}/table")), "data-value" in page) == (True, False)
+    assert '<rect class="inserted"' in (page := admin.text(lake))
+    assert ">Loaded<" in page
+    assert "Article 7" in (page := admin.text(f"{lake}/table"))
+    assert "data-value" not in page
     assert "read-only here" in admin.post(f"{lake}/edits", **ACTIONS["edits"]).text
     assert "lives in the Variable alone" in admin.text(admin.stream("order_emails", "shop.orders"))
 
@@ -297,7 +300,8 @@ def test_a_denied_dag_is_neither_listed_nor_reached(users, orders):
     for dag_id in ("shop_orders", "~"):
         assert outsider.get(refunds.replace("shop_refunds", dag_id)).status_code == 404
     refused = outsider.post(f"{orders}/delete-log", **ACTIONS["delete-log"])
-    assert (refused.status_code, "loads this table too" in refused.text) == (403, True)
+    assert refused.status_code == 403
+    assert "loads this table too" in refused.text
 
 
 def test_a_change_needs_the_users_own_token_from_this_site(admin, users, orders):
@@ -308,7 +312,8 @@ def test_a_change_needs_the_users_own_token_from_this_site(admin, users, orders)
     ):
         for action, body in ACTIONS.items():
             response = admin.post(f"{orders}/{action}", headers, **body)
-            assert (response.status_code, "did not come from" in response.text) == (403, True)
+            assert response.status_code == 403
+            assert "did not come from" in response.text
 
 
 def test_row_values_are_off_until_the_author_turns_them_on(admin, site):
@@ -329,7 +334,8 @@ def test_bad_requests_get_a_clear_error(admin, orders):
         ({"q": "\0"}, "q:"),
     ]:
         response = admin.get(f"{orders}/table", **params)
-        assert (response.status_code, told in response.text) == (422, True)
+        assert response.status_code == 422
+        assert told in response.text
     assert admin.get(orders, before="0001-01-01T00:00:00+10:00").status_code == 422
     for change, status, told in [
         ({"column": "items", "value": "many"}, 422, "items"),
@@ -344,7 +350,8 @@ def test_bad_requests_get_a_clear_error(admin, orders):
         response = admin.client.post(
             f"incload/{orders}/edits", content=json.dumps(ACTIONS["edits"] | change), headers=headers
         )
-        assert (response.status_code, told in response.json()["error"]) == (status, True), response.text
+        assert response.status_code == status, response.text
+        assert told in response.json()["error"], response.text
 
 
 def test_a_rewind_is_confirmed_recorded_and_followed_by_the_next_run(users, site):

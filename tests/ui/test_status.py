@@ -49,7 +49,9 @@ def test_a_paused_dag_is_stale_from_its_last_real_run(admin, site):
         "airflow",
     )
     status, text = everywhere(admin, "hourly", "warehouse.by_name")
-    assert (is_ahead, status, "The DAG is paused. A run was due 3 d ago" in text) == (1, "stale", True)
+    assert is_ahead == 1
+    assert status == "stale"
+    assert "The DAG is paused. A run was due 3 d ago" in text
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,8 @@ def test_a_target_that_has_lost_what_was_loaded(admin, site, statement, reason):
     with restored(site, "remote"):
         query(site, statement, "remote")
         status, text = everywhere(admin, "assorted", "remote.products")
-    assert (status, reason in text) == ("missing", True)
+    assert status == "missing"
+    assert reason in text
     assert everywhere(admin, "assorted", "remote.products")[0] == "fresh"
 
 
@@ -72,7 +75,8 @@ def test_each_failure_names_its_cause_and_links_to_the_task_that_failed(admin, s
     assert "The task send failed, so commit did not run. Log of send" in found["shop.prices"][1]
     assert "The task send failed, so never did not run" in found["warehouse.never"][1]
     assert "The task expire failed" in found["warehouse.kept"][1]
-    assert ("/tasks/send" in page, "/tasks/commit" in page) == (True, False)
+    assert "/tasks/send" in page
+    assert "/tasks/commit" not in page
     assert "Failed send" in words(admin.text(admin.stream("troubles", "shop.prices")))
 
 
@@ -80,17 +84,20 @@ def test_a_failure_that_is_marked_as_a_success_still_shows(admin, site):
     path = f"dags/troubles/dagRuns/{last_run(site, 'troubles')}/taskInstances/absent"
     site.rest("PATCH", path, json={"new_state": "success"})
     status, text = everywhere(admin, "troubles", "warehouse.absent")
-    assert (status, "was then marked as a success. The source has no table absent" in text) == ("failing", True)
+    assert status == "failing"
+    assert "was then marked as a success. The source has no table absent" in text
 
 
 def test_a_failing_stream_also_says_that_its_target_is_unreachable(admin, site):
     status, text = listed(admin.text("dags/assorted", wait=1))["private.products"]
-    assert (status, "give the target its conn_id" in text) == ("failing", True)
+    assert status == "failing"
+    assert "give the target its conn_id" in text
     gone = {"connection_id": "remote", "conn_type": "postgres", "host": "127.0.0.1", "port": 1}
     with changed(site, "connections/remote", gone):
         assert everywhere(admin, "assorted", "remote.products")[0] == "unreachable"
         page = admin.text(admin.stream("assorted", "remote.products"))
-    assert ("The log is in the target, which cannot be read" in page, "The log is empty" in page) == (True, False)
+    assert "The log is in the target, which cannot be read" in page
+    assert "The log is empty" not in page
 
 
 def test_a_difference_links_to_its_check_and_outlasts_the_log(admin, site):
@@ -104,10 +111,8 @@ def test_a_difference_links_to_its_check_and_outlasts_the_log(admin, site):
 
 def test_a_pipeline_is_one_line_and_its_tables_in_trouble(admin):
     text = words(page := admin.text(wait=1))
-    assert ("Fresh 8 tables of replicate 8 fresh" in text, "Failing 3 tables of all 1 failing, 2 fresh" in text) == (
-        True,
-        True,
-    )
+    assert "Fresh 8 tables of replicate 8 fresh" in text
+    assert "Failing 3 tables of all 1 failing, 2 fresh" in text
     assert [name in listed(page) for name in ("copies.people", "copies.prices", "warehouse.deals")] == [
         True,
         False,
@@ -147,10 +152,8 @@ def test_a_rejected_row_is_dismissed_under_the_users_name(admin, site, orders):
     assert re.search(r'<th scope="row" class="prose">id = \d+</th>', page)
     reject_id = re.search(r'"id": "([\w-]+)"', page)[1]
     assert admin.post(f"{orders}/rejects/dismiss", id=reject_id).status_code == 200
-    assert (reject_id in admin.text(f"{orders}/rejects"), [each["owner"] for each in audit(site, "dismiss")]) == (
-        False,
-        ["admin"],
-    )
+    assert reject_id not in admin.text(f"{orders}/rejects")
+    assert [each["owner"] for each in audit(site, "dismiss")] == ["admin"]
 
 
 def test_a_task_has_one_variable_and_loses_those_of_format_1(admin, site):
@@ -170,4 +173,5 @@ def test_a_task_has_one_variable_and_loses_those_of_format_1(admin, site):
     path = admin.stream("assorted", "lake.a")
     with changed(site, f"variables/{key}", {"key": key, "value": json.dumps(roster)}):
         page = admin.text(f"{path}/table")
-    assert ("badge retired" in page, "Row values are off" in page) == (True, True)
+    assert "badge retired" in page
+    assert "Row values are off" in page
