@@ -123,12 +123,12 @@ def announce_tables(context: Context, task_id: str, tables: Sequence[tuple[Strea
         _write_roster(roster_of(ti.dag_id, task_id), Roster(found), what)
 
 
-def tell_failure(context: Context, error: BaseException | None, shows_rows: bool) -> None:
+def push_failure(context: Context, error: Exception, shows_rows: bool) -> None:
     """Push the error to XCom, since the ledger records neither a failed extract nor its own outage.
 
     A message that may quote row values is left out unless the target has ``show_rows``.
     """
-    detail = described(error or Exception())
+    detail = described(error)
     with _only_warning("the failure"):
         is_shown = shows_rows or not may_quote_rows(detail["class"])
         context["ti"].xcom_push(FAILURE, detail if is_shown else {"class": detail["class"]})

@@ -36,11 +36,16 @@ def _from_metadata_database(conn_id: str) -> Connection | None:
     if getattr(task_runner, "SUPERVISOR_COMMS", None):
         return None
     from airflow.secrets.metastore import MetastoreBackend
+    from cryptography.fernet import InvalidToken
 
     try:
         found = MetastoreBackend().get_connection(conn_id)
     except SQLAlchemyError:  # this machine has no Airflow database
         return None
+    except (ValueError, InvalidToken):
+        raise ConfigError(
+            f"The connection {conn_id} cannot be decrypted. Set [core] fernet_key here as it is set for Airflow."
+        ) from None
     fields = ("conn_type", "host", "port", "login", "password", "schema", "extra")
     return Connection(conn_id=conn_id, **{name: getattr(found, name) for name in fields}) if found else None
 

@@ -102,7 +102,7 @@ def _shown(
     if error and os.environ.get("INCLOAD_DEBUG"):
         raise error
     if error:
-        unexpected = f"an unforeseen {type(error).__name__}. Set INCLOAD_DEBUG=1 to see where."
+        unexpected = f"an unexpected {type(error).__name__}. Set INCLOAD_DEBUG=1 to see where."
         shown["error"] = str(error) if isinstance(error, IncloadError) else unexpected
         name, text = report.plan.name, shown["error"]
         is_repeat = first_failed.setdefault(text, name) != name and "\n" in text

@@ -1,4 +1,4 @@
-"""What a scheduler knows of a stream's runs. One that finds nothing new leaves no trace in the ledger."""
+"""What Airflow knows of a stream's runs. The ledger has no record of a run that finds nothing new."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+BACKFILL_PARAMS = ("backfill_start", "backfill_end")
+"""The fields of a DAG's trigger form that make a run a backfill."""
 FAILED = ("failed", "up_for_retry", "upstream_failed")
 _DONE = ("success", "skipped", "removed")
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A stream's tasks in one DAG run, told by the one that matters most."""
+    """A stream's outcome in one DAG run: the task instance that decides it."""
 
     dag_id: str
     run_id: str
@@ -22,9 +24,10 @@ class Attempt:
     end_date: datetime | None
     run_after: datetime
     failure: Mapping[str, str] | None = None
-    """What the task itself has told of it. It outlasts being marked as a success."""
+    """The error that the task pushed to XCom, which stays if the task is then marked as a success."""
     blocked: str | None = None
-    """The stream's task that could not run, where this one is before it."""
+    """If this is an upstream task, the stream's own task that it kept from running."""
+    is_backfill: bool = False
 
     @property
     def failed(self) -> bool:
@@ -48,12 +51,15 @@ class Activity:
     """When the first run after the last real one was due, or will be."""
     follows_assets: bool = False
     attempts: Sequence[Attempt] = ()
-    upkeep: Sequence[Attempt] = ()
-    """Of each other task that works on the table, the last that ended."""
+    maintenance: Sequence[Attempt] = ()
+    """The last ended try of each task that reconciles, expires or compacts the table."""
 
     @property
     def last(self) -> Attempt | None:
-        return max((each for each in self.attempts if each.has_ended), key=lambda each: each.ended, default=None)
+        """The latest outcome. A backfill that succeeds says nothing of the usual runs, so it counts only by itself."""
+        ended = [each for each in self.attempts if each.has_ended]
+        usual = [each for each in ended if each.failed or not each.is_backfill]
+        return max(usual or ended, key=lambda each: each.ended, default=None)
 
     @property
     def under_way(self) -> list[Attempt]:
@@ -61,7 +67,7 @@ class Activity:
 
     @property
     def due(self) -> datetime | None:
-        """When the first run that is still to bring news was meant to start."""
+        """When the earliest run that has not ended was due to start."""
         last = self.last
         waiting = [each.run_after for each in self.under_way if not last or each.run_after > last.run_after]
         return min([*waiting, *filter(None, [self.next_run])], default=None)

@@ -252,6 +252,9 @@ class Retention:
 
 
 class Target(Connector):
+    show_rows = False
+    """Whether the UI may show its row values."""
+
     @abstractmethod
     def open(self, run: Run, *, writable: bool = True) -> AbstractContextManager[TargetSession]: ...
 

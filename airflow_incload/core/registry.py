@@ -113,3 +113,7 @@ def _as_json(value: Any) -> Any:
     # Python's default text holds an address, which would make a new version of the DAG at every parse.
     cls: Any = type(value)
     return MASK if cls.__str__ is object.__str__ else str(value)
+
+
+def is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -42,5 +42,5 @@ def publish(run: Run, start: Start, result: LoadResult) -> None:
         return
     if before and (current is None or current.load_id != before.load_id):
         log.info("Repairing the Variable %s from the ledger", stream.variable)
-    if trouble := write(run, stream, wanted):
-        log.warning("%s Loads continue from the ledger's watermark.", trouble)
+    if problem := write(run, stream, wanted):
+        log.warning("%s Loads continue from the ledger's watermark.", problem)

@@ -31,17 +31,13 @@ def record_failures(
     Tables that commit together fail with one error, whose message may quote a row of any of them. The UI shows the
     message if the stream's own target has ``show_rows``, so it is left out there if another target hides its rows.
     """
-    any_hides_rows = not all(_shows_rows(target) for target, _, _ in failures)
+    any_hides_rows = not all(target.show_rows for target, _, _ in failures)
     with suppress(IncloadError), run.briefly() as brief, shared_connections(brief):
         for target, stream, error in failures:
             run.check()
             brief.check()
             detail = described(error)
-            if any_hides_rows and _shows_rows(target) and may_quote_rows(detail["class"]):
+            if any_hides_rows and target.show_rows and may_quote_rows(detail["class"]):
                 detail["error"] = "It failed along with other tables. The task's log has the details."
             with suppress(IncloadError), shared_connections(brief), target.open(brief) as session:
                 session.record(kind, stream, detail)
-
-
-def _shows_rows(target: Target) -> bool:
-    return getattr(target, "show_rows", False)

@@ -76,7 +76,7 @@ class Health:
     """Its runs in Airflow. None outside Airflow, where the ledger is the only record of runs."""
     checkpoint: Checkpoint | None = None
     """Its Variable, which is read only if no ledger knows the stream."""
-    trouble: str | None = None
+    read_error: str | None = None
     """Why the target or the Variable could not be read."""
     pending: bool = False
     """Whether the target has still to answer."""
@@ -149,15 +149,15 @@ class Health:
                 reported.add((failure["dag_id"], failure["task_id"]))
                 reason = f"The last {job} failed. {failure_text(failure['detail'], self.show_rows)}"
                 yield Finding(Status.FAILING, reason, failure)
-        for task in self.activity.upkeep if self.activity else ():
+        for task in self.activity.maintenance if self.activity else ():
             found_differences = task.failure and task.failure["class"] == DifferenceError.__name__
             if task.failed and not found_differences and (task.dag_id, task.task_id) not in reported:
                 yield self._failed(task, is_named=True)
 
     def _of_the_table(self) -> Iterator[Finding]:
         summary, position = self.summary, self.position
-        if self.trouble:
-            yield Finding(Status.UNREACHABLE, self.trouble)
+        if self.read_error:
+            yield Finding(Status.UNREACHABLE, self.read_error)
         elif self.pending:
             yield Finding(Status.CHECKING, "Waiting for the target to answer.")
         elif self.checkpoint and position is None:

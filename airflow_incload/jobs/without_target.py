@@ -63,8 +63,8 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
         _with_pages_stored(run, stream, manifest.delivered),
         (reading.rules and reading.rules.key) or _key_fingerprint(current),
     )
-    if trouble := checkpoints.write(run, stream, checkpoint):
-        raise ConfigError(trouble)
+    if problem := checkpoints.write(run, stream, checkpoint):
+        raise ConfigError(problem)
     if variables := run.services.variables:
         for page_id in _page_ids(current) - _page_ids(checkpoint):
             variables.delete(_page_variable(stream, page_id))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from airflow.sdk import BaseOperator, Param
 
+from airflow_incload.core.activity import BACKFILL_PARAMS
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import ConfigError
 
@@ -14,16 +15,16 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
 Backfill = Sequence[Any] | Literal["data_interval", "params"]
-_FORM = {
-    "backfill_start": "Load a range of the cursor from this value on, and leave the watermark. Empty for a usual run.",
-    "backfill_end": "Where that range ends. The value itself is left out.",
-}
+_HELP = (
+    "Load a range of the cursor from this value on, and leave the watermark. Empty for a usual run.",
+    "Where that range ends. The value itself is left out.",
+)
 
 
 def offer_form(task: BaseOperator, backfill: Backfill | None) -> None:
     """For ``"params"``, put the range's two fields into the DAG's trigger form."""
     if isinstance(backfill, str) and backfill == "params" and task.has_dag():
-        for name, text in _FORM.items():
+        for name, text in zip(BACKFILL_PARAMS, _HELP, strict=True):
             if name not in task.dag.params:
                 task.dag.params[name] = Param(None, type=["null", "string"], description=text)
 
@@ -32,7 +33,7 @@ def window(backfill: Backfill | None, context: Context) -> Window | None:
     if backfill is None:
         return None
     if backfill == "params":
-        sides = [str(context["params"].get(name) or "").strip() or None for name in _FORM]
+        sides = [str(context["params"].get(name) or "").strip() or None for name in BACKFILL_PARAMS]
         return Window(*sides) if any(sides) else None
     if backfill == "data_interval":
         start, end = context.get("data_interval_start"), context.get("data_interval_end")

@@ -10,10 +10,10 @@ from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.sdk.log import mask_secret
 
-from airflow_incload.bridge.announcements import tell_failure
+from airflow_incload.bridge.announcements import push_failure
 from airflow_incload.bridge.services import AirflowServices, TaskVariables
 from airflow_incload.core.errors import PermanentError
-from airflow_incload.core.ports import Connector
+from airflow_incload.core.ports import Connector, Target
 from airflow_incload.core.run import Caller, Run
 from airflow_incload.core.stored import in_utc
 from airflow_incload.jobs.supervise import supervise
@@ -33,14 +33,7 @@ class JobOperator(BaseOperator):
         raise NotImplementedError
 
     def execute(self, context: Context) -> Any:
-        try:
-            return self.run_job(context)
-        except AirflowSkipException:
-            raise
-        except Exception as error:
-            shows_rows = getattr(getattr(self, "target", None), "show_rows", False)
-            tell_failure(context, error.__context__ if isinstance(error, AirflowFailException) else error, shows_rows)
-            raise
+        return self.run_job(context)
 
     def run_job(self, context: Context) -> Any:
         ti = context["ti"]
@@ -48,8 +41,14 @@ class JobOperator(BaseOperator):
         self._run = run = Run(AirflowServices(TaskVariables()), caller, in_utc(context["dag_run"].run_after))
         try:
             return supervise(run, lambda: self.job(run, context))
-        except PermanentError as error:
-            raise AirflowFailException(str(error)) from error.__cause__
+        except AirflowSkipException:
+            raise
+        except Exception as error:
+            target = getattr(self, "target", None)
+            push_failure(context, error, isinstance(target, Target) and target.show_rows)
+            if isinstance(error, PermanentError):
+                raise AirflowFailException(str(error)) from error.__cause__
+            raise
         finally:
             self._run = None
 

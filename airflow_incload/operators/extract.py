@@ -15,7 +15,7 @@ from airflow_incload.core.stored import tag
 from airflow_incload.operators.backfill import Backfill
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.operators.reference import BatchRef, open_batch
-from airflow_incload.operators.shards import MOST_SHARDS, PlanShardsOperator, ReadShardOperator
+from airflow_incload.operators.shards import MAX_SHARDS, PlanShardsOperator, ReadShardOperator
 from airflow_incload.operators.stream import BaseExtractOperator
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ class IncrementalExtractOperator(BaseExtractOperator):
         super().__init__(**kwargs)
         self.full = full
         self.shards = shards
-        if not isinstance(shards, int) or not 1 <= shards <= MOST_SHARDS:
-            raise ConfigError(f"shards is {shards!r}. Give a number from 1 to {MOST_SHARDS:,}.")
+        if not isinstance(shards, int) or not 1 <= shards <= MAX_SHARDS:
+            raise ConfigError(f"shards is {shards!r}. Give a number from 1 to {MAX_SHARDS:,}.")
         if shards > 1:
             if kwargs.get("_airflow_from_mapped") or not self.has_dag():
                 raise ConfigError("An extract with shards adds tasks to its DAG, so it needs one and cannot be mapped.")

@@ -86,13 +86,13 @@ class PipelineOperator(JobOperator):
 
     def job(self, run: Run, context: Context) -> list[list[str]]:
         from airflow_incload.engines.sharing import shared_connections
-        from airflow_incload.pipeline.runner import share_out
+        from airflow_incload.pipeline.runner import assign_to_tasks
 
         window(self.backfill, context)  # so that a bad range fails this task, and not every load
         with shared_connections(run):
             found = self.tables.resolve(run, self, context)
             plans = {plan.name: plan for plan in found.tables if not _is_sharded(plan)}
-            shares = share_out(run, list(plans.values()), self.tables.pipeline.file.max_tasks)
+            shares = assign_to_tasks(run, list(plans.values()), self.tables.pipeline.file.max_tasks)
         for warning in found.warnings:
             log.warning("%s", warning)
         self.listed = []

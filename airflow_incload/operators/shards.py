@@ -11,7 +11,7 @@ from airflow_incload.operators.stream import BaseExtractOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-MOST_SHARDS = 1024
+MAX_SHARDS = 1024
 """Airflow's default limit on the instances of a mapped task."""
 
 

@@ -13,13 +13,14 @@ from jinja2 import TemplateError
 from airflow_incload.bridge import pending_events, signals
 from airflow_incload.bridge.announcements import FAILED_TABLES
 from airflow_incload.core.errors import ConfigError, IncloadError, PermanentError, TransientError
+from airflow_incload.core.registry import is_template
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Dataset
 from airflow_incload.operators.backfill import Backfill, window
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.pipeline.plan import Pipeline, TablePlan
-from airflow_incload.pipeline.templates import is_template, rendered
+from airflow_incload.pipeline.templates import rendered
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -110,7 +110,7 @@ def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None
             yield _stepped(run, report, steps.after_load) if plan.block.retention or plan.block.compact else report
 
 
-def share_out(run: Run, plans: Sequence[TablePlan], most: int) -> list[list[str]]:
+def assign_to_tasks(run: Run, plans: Sequence[TablePlan], most: int) -> list[list[str]]:
     """Divide the tables' names among at most ``most`` tasks, with large tables apart and small ones together."""
     units: dict[object, list[TablePlan]] = {}
     slots = [steps.stream_config(plan).slot_key for plan in plans]

@@ -9,16 +9,13 @@ from typing import Any, TypeVar
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.ports import Connector
+from airflow_incload.core.registry import is_template
 from airflow_incload.core.run import Run
 from airflow_incload.pipeline.model import MatchedTable
 from airflow_incload.pipeline.plan import TablePlan
 
 C = TypeVar("C", bound=Connector)
 RenderText = Callable[[str], Any]
-
-
-def is_template(text: str) -> bool:
-    return "{{" in text or "{%" in text
 
 
 def rendered(plan: TablePlan, render: RenderText) -> TablePlan:

@@ -72,8 +72,8 @@ class Correction(Reject):
 def _loaded(entry: Entry) -> Report:
     """Check read-only that the stream is loaded, so that an action never creates a database file that has gone."""
     [report] = reports_for([entry])
-    if report.trouble:
-        raise (RefusedError if entry.obstacle else TransientError)(report.trouble)
+    if report.read_error:
+        raise (RefusedError if entry.obstacle else TransientError)(report.read_error)
     if report.pending:
         raise TransientError("The target has not answered yet. Try again in a moment.")
     if report.position is None:
@@ -97,8 +97,8 @@ def _move(visitor: CurrentVisitor, report: Report, event: str, to: Any, job: Cal
     assert report.position
     entry, detail = report.entry, {"from": report.position.watermark, "to": to}
     if report.standalone:  # it has no ledger, so only its Variable changes
-        if trouble := checkpoints.write(Run(SERVICES), entry.stream, replace(report.standalone, watermark=to)):
-            raise ConfigError(trouble)
+        if problem := checkpoints.write(Run(SERVICES), entry.stream, replace(report.standalone, watermark=to)):
+            raise ConfigError(problem)
         visitor.audit(event, entry, **detail)
     else:
         _change(entry, job, lambda _: visitor.audit(event, entry, **detail))

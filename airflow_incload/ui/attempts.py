@@ -16,7 +16,7 @@ from airflow.utils.session import create_session
 from sqlalchemy.orm import Session
 
 from airflow_incload.bridge.announcements import FAILURE
-from airflow_incload.core.activity import FAILED, Activity, Attempt
+from airflow_incload.core.activity import BACKFILL_PARAMS, FAILED, Activity, Attempt
 from airflow_incload.ui import declared
 from airflow_incload.ui.assignments import Assignments, decoded
 from airflow_incload.ui.catalog import Entry
@@ -32,11 +32,16 @@ class TaskRun(Attempt):
 
 Tasks: TypeAlias = dict[tuple[str, str], list[TaskRun]]
 """By DAG id and task id."""
+_IS_BACKFILL = sa.or_(
+    DagRun.run_type == "backfill",
+    *(sa.func.coalesce(DagRun.conf[name].as_string(), "") != "" for name in BACKFILL_PARAMS),
+)
+"""One of Airflow's own backfills, or a run with a range from the trigger form."""
 
 
 def activities(entries: Sequence[Entry]) -> list[Activity]:
     """Each entry's runs. The DAG's latest runs are included, since a task that fails early announces nothing."""
-    latest = sa.select(sa.func.max(DagRun.id)).where(DagRun.dag_id == DagModel.dag_id, DagRun.run_type != "backfill")
+    latest = sa.select(sa.func.max(DagRun.id)).where(DagRun.dag_id == DagModel.dag_id, ~_IS_BACKFILL)
     ended = latest.where(DagRun.state.in_(["success", "failed"]))
     query = sa.select(
         *(DagModel.dag_id, DagModel.is_paused, DagModel.has_import_errors, DagModel.next_dagrun_create_after),
@@ -61,7 +66,7 @@ def activities(entries: Sequence[Entry]) -> list[Activity]:
 
 def _activity(entry: Entry, dag: Any, tasks: Tasks, assignments: Assignments) -> Activity:
     attempts = list(_attempts(entry, tasks, assignments))
-    last = max((each.run_after for each in attempts if each.has_ended), default=None)
+    last = max((each.run_after for each in attempts if each.has_ended and not each.is_backfill), default=None)
     next_runs = [dag.next_dagrun_create_after, last and declared.run_after(entry.dag, last)]
     maintenance = (tasks.get((entry.dag_id, name), ()) for name in entry.dag.maintainers.get(entry.stream.target, ()))
     # A task that an upstream failure kept from running has not failed itself.
@@ -78,7 +83,8 @@ def _activity(entry: Entry, dag: Any, tasks: Tasks, assignments: Assignments) ->
 
 def _tasks(session: Session, *runs: sa.ColumnElement[bool]) -> list[TaskRun]:
     names = ("dag_id", "run_id", "task_id", "map_index", "state", "end_date", "try_number")
-    query = sa.select(*(getattr(TaskInstance, name) for name in names), DagRun.run_after).select_from(DagRun)
+    columns = [getattr(TaskInstance, name) for name in names]
+    query = sa.select(*columns, DagRun.run_after, _IS_BACKFILL.label("is_backfill")).select_from(DagRun)
     return [TaskRun(**row._asdict()) for row in session.execute(query.join(DagRun.task_instances).where(*runs))]
 
 
@@ -132,7 +138,7 @@ def _traced_upstream(entry: Entry, task: Attempt, tasks: Tasks) -> Attempt:
             if earlier.state == task.state == "skipped" and entry.dag.tasks[name].kind == declared.SENSOR:
                 if earlier.failure:  # soft_fail turns an error into a skip too
                     return replace(earlier, blocked=task.task_id)
-                if earlier.try_number:
+                if earlier.try_number and entry.dag.tasks[name].may_read(entry.stream.source):
                     return replace(earlier, state="success")  # it ran, and found nothing new
     return task
 

@@ -20,7 +20,7 @@ from airflow_incload.core import stored
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.ports import Target
-from airflow_incload.core.registry import MASK
+from airflow_incload.core.registry import MASK, is_template
 from airflow_incload.core.watermark import Identity, Stream
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.ui import declared, paths
@@ -159,7 +159,7 @@ def _with_declared_streams(stalled: list[Announcement], dags: dict[str, Dag]) ->
     for each in stalled:
         if task := each.dag_id in dags and dags[each.dag_id].tasks.get(each.task_id):
             source, target = identity_of("source", task.source), identity_of("target", task.target)
-            is_known = target and not declared.is_template(f"{task.source} {task.target} {task.stream}")
+            is_known = target and not is_template(f"{task.source} {task.target} {task.stream}")
             if source and is_known:
                 with suppress(IncloadError):
                     each = replace(each, stream=Stream.between(source, target, task.stream))
@@ -216,7 +216,7 @@ def _fill_in(entry: Entry, rendered: dict[tuple[Any, ...], str]) -> bool:
     else:
         entry.target, entry.log_source = target, _log_source(last, task, rendered)
         latest = rebuilt("target", task.target) if task.target else target
-        entry.show_rows = all(getattr(each, "show_rows", False) is True for each in (target, latest))
+        entry.show_rows = all(each and each.show_rows is True for each in (target, latest))
         # A mapped task's old target may have had show_rows turned off since, and nothing would say so.
         entry.show_rows &= not (entry.superseded and task.target is None)
     return True
@@ -225,5 +225,5 @@ def _fill_in(entry: Entry, rendered: dict[tuple[Any, ...], str]) -> bool:
 def _log_source(last: Announcement, task: declared.Task, rendered: dict[tuple[Any, ...], str]) -> SqlSource | None:
     name = last.listed.source_field if last.listed else "source"
     text = rendered.get((*_rendered_at(last)[:-1], name), task.source) or ""
-    source = rebuilt("source", text) if "LOG_BASED" in text and not declared.is_template(text) else None
+    source = rebuilt("source", text) if "LOG_BASED" in text and not is_template(text) else None
     return source if isinstance(source, SqlSource) and source.is_log_based and MASK not in (source.url or "") else None

@@ -19,7 +19,7 @@ from airflow.timetables.base import DataInterval, TimeRestriction
 from sqlalchemy.orm import Session
 
 from airflow_incload.core.errors import IncloadError
-from airflow_incload.core.registry import Category, rebuild
+from airflow_incload.core.registry import Category, is_template, rebuild
 from airflow_incload.core.run import log
 from airflow_incload.core.watermark import Identity
 
@@ -55,6 +55,11 @@ class Task:
     @property
     def is_fixed(self) -> bool:
         return self.target is not None and not is_template(self.target)
+
+    def may_read(self, source: Identity) -> bool:
+        """False only if the task is known to have another source."""
+        own = None if is_template(self.source or "") else identity_of("source", self.source)
+        return own is None or own.place == source.place
 
 
 @dataclass(eq=False)
@@ -129,10 +134,6 @@ def dags(session: Session, dag_ids: Collection[str]) -> dict[str, Dag]:
         schedule = fields.get("timetable"), fields.get("start_date"), fields.get("end_date")
         _dags[version.dag_id] = Dag(version.dag_hash, tasks, *schedule)
     return {dag_id: _dags[dag_id] for _, dag_id, _ in versions}
-
-
-def is_template(text: str) -> bool:
-    return "{{" in text or "{%" in text
 
 
 @lru_cache(maxsize=8192)

@@ -79,7 +79,7 @@ class Frame:
             return work(browser)
 
         try:
-            return read(self.entry, with_counts) if self.entry.target and not self.report.trouble else None
+            return read(self.entry, with_counts) if self.entry.target and not self.report.read_error else None
         except IncloadError as error:
             self.error, self._status = str(error), 503 if isinstance(error, TransientError) else 422
             return None

@@ -42,7 +42,11 @@ def reports_for(entries: Sequence[Entry], seconds: float = SECONDS) -> list[Repo
     calls = [_ask_target([entries[index] for index in group], len(groups) > _MANY_DATABASES) for group in groups]
     reports = [
         Report(
-            entry=each, activity=activity, trouble=each.obstacle, superseded=each.superseded, show_rows=each.show_rows
+            entry=each,
+            activity=activity,
+            read_error=each.obstacle,
+            superseded=each.superseded,
+            show_rows=each.show_rows,
         )
         for each, activity in zip(entries, activities(entries), strict=True)
     ]
@@ -54,8 +58,8 @@ def reports_for(entries: Sequence[Entry], seconds: float = SECONDS) -> list[Repo
                 if not report.pending:
                     report.summary = call.result().get(report.entry.stream.name, report.summary)
             except IncloadError as error:
-                report.trouble = str(error)
-    _read_variables([each for each in reports if not (each.summary.state or each.trouble or each.pending)])
+                report.read_error = str(error)
+    _read_variables([each for each in reports if not (each.summary.state or each.read_error or each.pending)])
     _ask_logs(reports, min(seconds, 1))
     return reports
 
@@ -105,7 +109,7 @@ def _read_variables(reports: list[Report]) -> None:
         try:
             report.checkpoint = parse_checkpoint(report.entry.stream, texts[key] or "") if key in texts else None
         except IncloadError as error:
-            report.trouble = str(error)
+            report.read_error = str(error)
 
 
 def _ask_logs(reports: Sequence[Report], seconds: float) -> None:

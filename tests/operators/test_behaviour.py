@@ -226,6 +226,13 @@ def test_the_sensor_waits_until_there_is_something_new(airflow, shop, deferrable
     assert airflow.run(dag).tasks["wait"].state == "success"
 
 
+def test_a_sensor_that_fails_softly_leaves_its_error_for_the_ui(airflow):
+    source = 'SqlSource(conn_id="shop", table="absent")'
+    run = airflow.run(airflow.dag(f'NewRowsSensor(task_id="wait", source={source}, soft_fail=True)'))
+    assert run.tasks["wait"].state == "skipped"
+    assert "no table absent" in run.xcom("wait", key="failure")["error"]
+
+
 def test_airflow_stores_a_target_as_its_type_and_arguments(airflow):
     from airflow.models.renderedtifields import RenderedTaskInstanceFields
     from airflow.models.serialized_dag import SerializedDagModel

@@ -173,6 +173,7 @@ def test_deletes_arrive_from_the_log(world, logged):
     assert (copy.rows("raw.orders"), copy.rows("raw.items")) == ([(2,), (3,)], [(1,)])
     assert re.search(r"deleted 1 in [\d.]+ s, after a lag of [\d,]+ bytes", airflow.log("shop_changes", run_id, "replicate_load", map_index=0))  # fmt: skip
     assert len(source.slots()) == 1
+    assert airflow.api.get("incload/dags/shop_changes?wait=1").text.count("of WAL held") >= 2
 
 
 def test_a_database_goes_into_iceberg(world, lake):

@@ -88,10 +88,22 @@ def test_airflow_is_not_imported_without_a_conn_id(pipeline):
 
 
 def test_a_conn_id_is_found_in_airflows_database(airflow, pipeline, shop):
-    airflow_support.cli("connections", "add", shop.name, "--conn-type", "sqlite", "--conn-host", str(shop.path))
+    airflow_support.cli(
+        "connections",
+        "add",
+        shop.name,
+        "--conn-type",
+        "sqlite",
+        "--conn-host",
+        str(shop.path),
+        "--conn-password",
+        "unused",
+    )
     command = [sys.executable, "-m", "airflow_incload", "run", pipeline(source=f"{{conn_id: {shop.name}}}"), "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert json.loads(done.stdout)["tables"][0].get("inserted") == 3, done.stdout + done.stderr
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "AIRFLOW__CORE__FERNET_KEY": ""})
+    assert "cannot be decrypted. Set [core] fernet_key" in done.stdout
 
 
 def test_a_terminal_gets_a_progress_bar(pipeline):

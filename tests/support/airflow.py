@@ -46,14 +46,14 @@ class DagRun:
             ti.task_id if ti.map_index < 0 else (ti.task_id, ti.map_index): ti for ti in run.get_task_instances()
         }
 
-    def xcom(self, task_id, map_index=-1):
+    def xcom(self, task_id, map_index=-1, key="return_value"):
         """As stored. For a batch reference, its fields."""
         from airflow.models.xcom import XComModel
         from airflow.utils.session import create_session
 
         with create_session() as session:
             which = {"dag_id": self.run.dag_id, "run_id": self.run.run_id, "task_id": task_id, "map_index": map_index}
-            value = session.query(XComModel.value).filter_by(**which, key="return_value").scalar()
+            value = session.query(XComModel.value).filter_by(**which, key=key).scalar()
         value = json.loads(value) if isinstance(value, str) and value[:1] in "{[" else value
         return value.get("__data__", value) if isinstance(value, dict) else value
 

@@ -1,5 +1,6 @@
 """What needs no server: a stream's status, charts, and the plugin's weight."""
 
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 
+from airflow_incload import SqlSource
 from airflow_incload.bridge.announcements import Announcement
 from airflow_incload.core.activity import Activity, Attempt
 from airflow_incload.core.changelog import Lag
@@ -59,13 +61,15 @@ GOOD = attempt("success", 1)
         ),
         (health(attempt("upstream_failed", 1), events={"failure": event(2)}), "failing", "a task before it failed"),
         (health(attempt("success", 5), events={"failure": event(2)}), "failing", "could not be loaded"),
+        (health(attempt("failed", 2), attempt("success", 1, is_backfill=True)), "failing", "The task load failed"),
+        (health(attempt("success", 1, is_backfill=True)), "fresh", ""),
         (health(attempt("success", 1, failure=DETAIL)), "failing", "marked as a success"),
         (
             health(GOOD, events={"retention_failure": event(2), "retention": event(3)}),
             "failing",
             "last retention failed",
         ),
-        (health(GOOD, upkeep=[attempt("failed", 1)]), "failing", "The task load failed"),
+        (health(GOOD, maintenance=[attempt("failed", 1)]), "failing", "The task load failed"),
         (health(GOOD, lost=True), "missing", "has lost rows"),
         (health(GOOD, state=None, known={"checkpoint": Checkpoint(7, "a")}), "missing", "no record of it"),
         (health(attempt("success", 5), attempt(None, 4)), "stale", "was due 4 h ago"),
@@ -75,7 +79,7 @@ GOOD = attempt("success", 1)
         (health(attempt("skipped", 1)), "stale", "skipped the load"),
         (health(GOOD, known={"log_lag": Lag(0, 0, "the slot is lost")}), "stale", "since the slot is lost"),
         (health(state=replace(STATE, position=Position(7, "a writer is open", ago(3)))), "held", "3 h: a writer"),
-        (health(GOOD, state=None, known={"trouble": "down"}), "unreachable", "down"),
+        (health(GOOD, state=None, known={"read_error": "down"}), "unreachable", "down"),
         (health(attempt(None, 0), state=None), "waiting", "Nothing has been loaded"),
         (health(), "waiting", "no run that has ended"),
         (health(attempt("failed", 9), known={"superseded": True}), "retired", "another source"),
@@ -121,6 +125,19 @@ EXTRACT, LOAD = "IncrementalExtractOperator", "LoadOperator"
 )
 def test_a_skipped_load_is_fresh_only_after_a_sensor_that_found_nothing(kinds, states, status):
     assert health_of_run(kinds, states).status == status
+
+
+def test_a_sensor_vouches_only_for_its_own_source():
+    def sensor(table):
+        source = json.dumps(SqlSource(conn_id="shop", table=table).declaration())
+        return declared.Task(declared.SENSOR, source, None, None, "", ())
+
+    orders = SqlSource(conn_id="shop", table="orders").identity()
+    assert [sensor(name).may_read(orders) for name in ("orders", "{{ params.table }}", "refunds")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("pushed", ["{'not': 'JSON'}", {"class": ["a"]}, 7])

@@ -53,6 +53,20 @@ def test_a_paused_dag_is_stale_from_its_last_real_run(admin, site):
     assert status == "stale"
     assert "The DAG is paused. A run was due 3 d ago" in text
 
+    # A backfill from the trigger form, which has just succeeded, loads nothing new.
+    later = {"run_id": "'later'", "end_date": "datetime('now') || '.000000'"}
+    of_the_run = {
+        "id": "null",
+        "logical_date": "null",
+        "run_after": later["end_date"],
+        "conf": """'{"backfill_end": "B"}'""",
+    }
+    for table, changes in {"dag_run": of_the_run, "task_instance": {"id": "lower(hex(randomblob(16)))"}}.items():
+        names = [name for (name,) in query(site, f"select name from pragma_table_info('{table}')", "airflow")]
+        values = ", ".join((later | changes).get(name, f'"{name}"') for name in names)
+        query(site, f"insert into {table} select {values} from {table} where dag_id = 'hourly' limit 1", "airflow")
+    assert everywhere(admin, "hourly", "warehouse.by_name")[0] == "stale"
+
 
 @pytest.mark.parametrize(
     ("statement", "reason"),
