@@ -16,9 +16,10 @@ from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import add_rejects
 from airflow_incload.ledger.tables import RECEIPTS, REJECTS
 from airflow_incload.write.context import Context
+from airflow_incload.write.new_sentinels import with_sentinels
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.sentinels import SentinelCheck
-from airflow_incload.write.state import has_moved, next_state, other_states, with_sentinels
+from airflow_incload.write.state import has_moved, next_state, other_states
 from airflow_incload.write.writer import TableWriter
 
 

@@ -18,9 +18,6 @@ from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
 from airflow_incload.write.compare import owned_or_unclaimed
 
-MOST = 30
-"""For a stream. A restore from before the oldest of them makes it read everything."""
-
 
 def usable(columns: Sequence[Column]) -> list[Column]:
     """Those whose values come back from Python as they went."""
@@ -134,10 +131,3 @@ def at_a_glance(name: TableName, state: StreamState) -> Expr | None:
             found += [" AND ", statements.column(column), *([" IS NULL"] if value is None else [" = ", bind(value)])]
         found.append(")")
     return Sql(*found, f" THEN 1 ELSE {int(not state.sentinels)} END")
-
-
-def thinned(sentinels: Sequence[Sentinel]) -> tuple[Sentinel, ...]:
-    """At most ``MOST``. The last one that is kept answers for those that are not."""
-    if len(sentinels) <= MOST:
-        return tuple(sentinels)
-    return (*sentinels[: MOST - 1], replace(sentinels[MOST - 1], resume=None))

@@ -8,20 +8,18 @@ from dataclasses import replace
 import pyarrow as pa
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import FILE, ORIGIN, Batch, Chunks, absent
-from airflow_incload.core.deliveries import Deliveries, basis_of
-from airflow_incload.core.facts import Delivered
+from airflow_incload.core.batch import ORIGIN, Batch, Chunks, absent
 from airflow_incload.core.fit import REQUIRED, Reject
 from airflow_incload.core.modes import Append, AppendNew, Replace, Upsert
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.rejects import rejected_rows
 from airflow_incload.core.results import Counts
-from airflow_incload.core.schema import Column
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines.statements import Table
 from airflow_incload.write.checks import with_violations
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
+from airflow_incload.write.deliveries import deliveries_for, usable_record
 from airflow_incload.write.plan import Plan, StageResult
 from airflow_incload.write.rejects import RejectList
 from airflow_incload.write.stager import FOLD, ROW, UNSURE, Stager, extra_columns
@@ -33,8 +31,8 @@ def stage(ctx: Context, batch: Batch) -> Plan:
     if not layout.pairs or (isinstance(mode, IntoPartition) and mode.level == "addressed"):
         as_before = StageResult(Counts(), delivered=ctx.state.delivered if ctx.state else None)
         return Plan(staging=as_before, rows=Rows(ctx.table, 0))
-    rejects, record = RejectList(ctx), _record(ctx)
-    deliveries, required = _deliveries(ctx, record), _may_omit(ctx)
+    rejects, record = RejectList(ctx), usable_record(ctx)
+    deliveries, required = deliveries_for(ctx, record), _may_omit(ctx)
     sees_all = bool(rejects.listed or record)
     stager = Stager(ctx.db, layout, rejects.see, sees_all=sees_all, deliveries=deliveries, may_omit=required)
 
@@ -80,45 +78,6 @@ def _loads_directly(ctx: Context) -> bool:
     if ctx.conflict.stale or has_own_columns or kept.cutoffs or kept.tombstones:
         return False
     return not ctx.edits and (ctx.is_unique or not mode.needs_keys)
-
-
-def known_by(ctx: Context) -> list[Column]:
-    """The batch's columns by which an append knows a row that is read again."""
-    columns = [source for source, _ in ctx.layout.pairs if source.name != FILE]
-    stable = [column for column in columns if column.name not in ctx.derived] or columns
-    if (cursor := ctx.header.reading.cursor) and (key := ctx.header.schema.key):
-        version = [column for column in stable if column.name in (*key, cursor.name)]
-        return version if len(version) == len({*key, cursor.name}) else stable
-    return stable
-
-
-def _keeps_record(ctx: Context) -> bool:
-    mode, reading = ctx.options.mode, ctx.header.reading
-    # Without a key, only the table can show which of two rows that differ in a transformed column it has.
-    is_in_table = mode.stores_rows and (reading.files is not None or (ctx.derived and not ctx.header.schema.key))
-    return mode.appends and reading.rereads and not (mode.reads_everything or is_in_table or ctx.header.is_aside)
-
-
-def _record(ctx: Context) -> Delivered | None:
-    """What this stream has delivered, if the batch simply goes on from there. Otherwise the table decides."""
-    state, start = ctx.state, ctx.header.start
-    if not (_keeps_record(ctx) and state and state.delivered) or start.note or start.position.rewound:
-        return None
-    if not ctx.options.mode.stores_rows:
-        return state.delivered
-    goes_on = start.load_id == state.load_id and not (ctx.loss or ctx.conflict.fixed or ctx.ownership.same_source)
-    is_usable = state.delivered.basis == basis_of(known_by(ctx)) and ctx.ledger.has_pages(state.delivered.pages)
-    can_place = state.delivered.since is not None or not ctx.header.reading.late
-    return state.delivered if goes_on and is_usable and can_place else None
-
-
-def _deliveries(ctx: Context, record: Delivered | None) -> Deliveries | None:
-    """A record can be started only from a batch that has all the rows which the next read sees again."""
-    is_whole = not (ctx.header.reading.skips_boundary or ctx.conflict.fixed)
-    if record or (_keeps_record(ctx) and is_whole):
-        stored = known_by(ctx) if ctx.options.mode.stores_rows else ctx.header.schema.columns
-        return Deliveries(ctx.header, stored, record, ctx.ledger.page)
-    return None
 
 
 def _without_incomplete(ctx: Context, rows: Rows, required: Sequence[str], rejects: RejectList) -> Rows:

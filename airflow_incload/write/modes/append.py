@@ -16,11 +16,11 @@ from airflow_incload.engines.statements import Expr, Sql, bind
 from airflow_incload.ledger.tables import RECEIPTS
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
+from airflow_incload.write.deliveries import identifying_columns
 from airflow_incload.write.modes.upsert import latest_per_key, with_edits
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.rejects import RejectChanges
 from airflow_incload.write.retention import without_aged, without_expired, without_tombstoned
-from airflow_incload.write.stage import known_by
 from airflow_incload.write.stager import UNSURE
 
 
@@ -89,7 +89,7 @@ def _beyond_the_table(ctx: Context, plan: Plan) -> Plan:
 def compared(ctx: Context, every_value: bool = False) -> list[str]:
     """The table's columns by which a row that is read again is found there."""
     stored_as = {source.name: target.name for source, target in ctx.layout.pairs}
-    known = [column.name for column in known_by(ctx)]
+    known = [column.name for column in identifying_columns(ctx)]
     if every_value or any(stored_as[name] in ctx.computed for name in known):
         known = [name for name in stored_as if name not in ctx.derived]
     names = [stored_as[name] for name in known if name in ctx.first_columns and stored_as[name] not in ctx.computed]

@@ -1,0 +1,50 @@
+"""Decides whether an append can tell new rows by its record of deliveries, or must look for them in the table."""
+
+from __future__ import annotations
+
+from airflow_incload.core.batch import FILE
+from airflow_incload.core.deliveries import Deliveries, basis_of
+from airflow_incload.core.facts import Delivered
+from airflow_incload.core.schema import Column
+from airflow_incload.write.context import Context
+
+
+def identifying_columns(ctx: Context) -> list[Column]:
+    """The batch's columns by which an append knows a row that is read again."""
+    columns = [source for source, _ in ctx.layout.pairs if source.name != FILE]
+    stable = [column for column in columns if column.name not in ctx.derived] or columns
+    if (cursor := ctx.header.reading.cursor) and (key := ctx.header.schema.key):
+        version = [column for column in stable if column.name in (*key, cursor.name)]
+        return version if len(version) == len({*key, cursor.name}) else stable
+    return stable
+
+
+def _keeps_record(ctx: Context) -> bool:
+    mode, reading = ctx.options.mode, ctx.header.reading
+    # Without a key, only the table can show which of two rows that differ in a transformed column it has.
+    is_in_table = mode.stores_rows and (reading.files is not None or (ctx.derived and not ctx.header.schema.key))
+    return mode.appends and reading.rereads and not (mode.reads_everything or is_in_table or ctx.header.is_aside)
+
+
+def usable_record(ctx: Context) -> Delivered | None:
+    """What this stream has delivered, if the batch simply goes on from there. Otherwise the table decides."""
+    state, start = ctx.state, ctx.header.start
+    if not (_keeps_record(ctx) and state and state.delivered) or start.note or start.position.rewound:
+        return None
+    if not ctx.options.mode.stores_rows:
+        return state.delivered
+    goes_on = start.load_id == state.load_id and not (ctx.loss or ctx.conflict.fixed or ctx.ownership.same_source)
+    is_usable = state.delivered.basis == basis_of(identifying_columns(ctx)) and ctx.ledger.has_pages(
+        state.delivered.pages
+    )
+    can_place = state.delivered.since is not None or not ctx.header.reading.late
+    return state.delivered if goes_on and is_usable and can_place else None
+
+
+def deliveries_for(ctx: Context, record: Delivered | None) -> Deliveries | None:
+    """A record can be started only from a batch that has all the rows which the next read sees again."""
+    is_whole = not (ctx.header.reading.skips_boundary or ctx.conflict.fixed)
+    if record or (_keeps_record(ctx) and is_whole):
+        stored = identifying_columns(ctx) if ctx.options.mode.stores_rows else ctx.header.schema.columns
+        return Deliveries(ctx.header, stored, record, ctx.ledger.page)
+    return None

@@ -1,0 +1,104 @@
+"""Picks sentinel rows among those that a load has written. ``sentinels.py`` looks for them in later loads."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from airflow_incload.core.facts import Sentinel
+from airflow_incload.core.fingerprints import is_ordered
+from airflow_incload.core.modes import Replace
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines.statements import Table, bind
+from airflow_incload.write.compare import RowIdentity
+from airflow_incload.write.context import Context
+from airflow_incload.write.plan import Plan
+from airflow_incload.write.sentinels import SentinelCheck, usable
+
+_MOST_SENTINELS = 30
+"""How many a stream keeps. A restore to before the oldest of them makes the stream read everything again."""
+
+
+def with_sentinels(ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck) -> StreamState:
+    """Call this after the rows are written."""
+    if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale:
+        state = replace(state, sentinels=())
+    if plan.counts.inserted or plan.counts.updated:
+        rows = ctx.table if plan.direct else plan.rows.table
+        top = ctx.compare.extremes(rows, 2)
+        if top and is_ordered(ctx.cursor_kind) and top[0].cursor is not None:
+            highest = ctx.compare.parse(state.highest)
+            state = replace(state, highest=top[0].cursor if highest is None else max(highest, top[0].cursor))
+            top = _below_ceiling(ctx, rows, top)
+        latest = _sentinels(ctx, plan, state, check, rows, top)
+        state = replace(state, sentinels=_capped([*latest, *state.sentinels]))
+    return check.renewed(state) if plan.counts.deleted or plan.counts.updated or not state.sentinels else state
+
+
+def _below_ceiling(ctx: Context, rows: Table, top: list[RowIdentity]) -> list[RowIdentity]:
+    """A time in the far future tells nothing of when its row came."""
+    reading, order = ctx.header.reading, ctx.compare.order
+    ceiling = reading.cursor.ceiling(reading.read_at) if reading.cursor else None
+    if ceiling is None or top[0].cursor < ceiling:
+        return top
+    return ctx.compare.extremes(rows, 2, order(rows.c[ctx.layout.cursor or ""]) < order(bind(ceiling))) or top
+
+
+def _sentinels(
+    ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck, rows: Table, top: list[RowIdentity]
+) -> list[Sentinel]:
+    """The two highest rows and the lowest. If only the first is erased, little is read again."""
+    lowest = ctx.compare.extremes(rows, 1, highest=False) if top and state.sentinels else []
+    picks = [pick for pick in (*top, *lowest) if _is_conclusive(ctx, pick)]
+    if not picks:
+        anything = ctx.compare.any_row(rows, plan.rows.is_insert) or ctx.compare.any_row(rows)
+        picks = [pick for pick in anything if _is_conclusive(ctx, pick)] or (top or anything)[:1]
+    elif not state.sentinels:
+        picks += ctx.compare.any_row(rows)
+    picks = [pick for place, pick in enumerate(picks) if pick not in picks[:place]]
+    last = _resume(ctx, state, lowest)
+    resumes = [pick.cursor if is_ordered(ctx.cursor_kind) and not ctx.header.window else last for pick in picks[1:]]
+    return [
+        replace(
+            check.sentinel(state, _as_stored(ctx, state, pick)), resume=resume, conclusive=_is_conclusive(ctx, pick)
+        )
+        for pick, resume in zip(picks, [*resumes, last], strict=True)
+    ]
+
+
+def _resume(ctx: Context, state: StreamState, lowest: list[RowIdentity]) -> Any:
+    """The watermark from which a read brings back all that this load wrote."""
+    header = ctx.header
+    if header.window or not state.sentinels:
+        return None
+    if lowest and is_ordered(ctx.cursor_kind):
+        return lowest[0].cursor
+    return None if header.is_aside or header.reading.late or header.reading.files else header.start.position.watermark
+
+
+def _is_conclusive(ctx: Context, pick: RowIdentity) -> bool:
+    """A row that is put back may be in a backup too, and so is one that was updated without a higher cursor."""
+    cursor, start = ctx.header.reading.cursor, ctx.header.start.position
+    if ctx.header.is_aside or start.rewound or ctx.conflict.stale:
+        return False
+    if pick.is_new or cursor is None or pick.cursor is None or not is_ordered(cursor.kind):
+        return pick.is_new
+    saved, ceiling = ctx.compare.parse(start.watermark), cursor.ceiling(ctx.header.reading.read_at)
+    return saved is not None and pick.cursor > saved and (ceiling is None or pick.cursor < ceiling)
+
+
+def _as_stored(ctx: Context, state: StreamState, pick: RowIdentity) -> dict[str, Any]:
+    columns = usable([ctx.layout.column(name) for name in pick.row])
+    row = {column.name: pick.row[column.name] for column in columns if column.name not in state.computed}
+    if (cursor := ctx.layout.cursor) and cursor in state.computed and row and not state.appends:
+        same_row = [ctx.table.c[name] == bind(value) for name, value in row.items()]
+        for stored in ctx.compare.extremes(ctx.table, 1, *same_row):
+            row[cursor] = stored.row[cursor]
+    return row
+
+
+def _capped(sentinels: list[Sentinel]) -> tuple[Sentinel, ...]:
+    """Drop the oldest sentinels. The last one kept stands in for them, so losing it causes a full read."""
+    if len(sentinels) <= _MOST_SENTINELS:
+        return tuple(sentinels)
+    return (*sentinels[: _MOST_SENTINELS - 1], replace(sentinels[_MOST_SENTINELS - 1], resume=None))
