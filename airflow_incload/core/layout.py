@@ -58,6 +58,11 @@ class Layout:
         keys = [name for name in self.keys if name in names]
         return Layout(keys, self.cursor if self.cursor in names else None, [pairs[name] for name in names])
 
+    @property
+    def stored_as(self) -> dict[str, str]:
+        """The target's name for each source column."""
+        return {source.name: target.name for source, target in self.pairs}
+
     def source_names(self, names: Sequence[str]) -> list[str]:
         by_target = {target.name: source.name for source, target in self.pairs}
         return [by_target[name] for name in names]
@@ -121,7 +126,7 @@ def plan_layout(
         elif before != column.type and not (column.type.inferred or before.inferred):
             layout.changes.append(f"{column.name} changed from {before} to {column.type} in the source")
         layout.pairs.append((column, replace(target, nullable=False) if is_key and keys_required else target))
-    names = {column.name: target.name for column, target in layout.pairs}
+    names = layout.stored_as
     layout.keys, layout.cursor = [names[key] for key in keys], names.get(cursor or "")
     layout.changes += [f"{name} is gone from the source" for name in previous if not source.find(name)]
     if layout.changes and on_change == "fail":

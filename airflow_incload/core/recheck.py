@@ -17,6 +17,8 @@ LATEST_ROWS = 10_000
 SOON = timedelta(minutes=10)
 HORIZON = timedelta(days=1)
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
+_DONE = datetime.min
+"""The due time of a range that needs no further check, unless this load finds late rows in it."""
 
 
 def parse_horizon(recheck: object) -> timedelta | None:
@@ -30,9 +32,7 @@ def parse_horizon(recheck: object) -> timedelta | None:
 def rescheduled(checked: Watched, now: datetime, horizon: timedelta) -> Watched:
     """After its first check a range waits for the horizon. After its second, only the latest is looked at again."""
     stays = checked.checks == 0 or checked.latest
-    return replace(
-        checked, checks=checked.checks + 1, due=now + horizon if stays else datetime.min.replace(tzinfo=now.tzinfo)
-    )
+    return replace(checked, checks=checked.checks + 1, due=now + horizon if stays else _DONE.replace(tzinfo=now.tzinfo))
 
 
 def with_full_recheck(position: Position) -> Position:
@@ -49,7 +49,7 @@ def settled(reading: Reading, found_late: bool) -> tuple[Watched, ...]:
     for each in reading.position.watched:
         if each.due and each.suspect and found_late:
             each = replace(each, checks=0, due=reading.read_at + SOON)
-        if each.due is None or each.due.year > 1:
+        if each.due is None or each.due.year > _DONE.year:
             ranges.append(replace(each, suspect=False))
     return tuple(ranges)
 

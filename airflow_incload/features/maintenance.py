@@ -94,7 +94,10 @@ class Expiry:
             db.run.advance(deleted)
             self._commit_and_go_on()
         for partition, rows in self.partitions.shrunk(self.table, self.schema) if column and db.run.rows else ():
-            self.partitions.save(replace(partition, rows=rows)) if rows else self.partitions.forget(partition.name)
+            if rows:
+                self.partitions.save(replace(partition, rows=rows))
+            else:
+                self.partitions.forget(partition.name)
         result = self._result(db.run.rows)
         self.ledger.event("retention", None, result.as_json())
         db.sql.commit()

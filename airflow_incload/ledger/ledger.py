@@ -51,24 +51,22 @@ class Ledger:
         return _table(which, self.schema)
 
     def columns(self, which: LedgerTable) -> list[Column]:
-        columns = []
-        for name, type_ in which.with_format.items():
-            columns.append(Column(name, self.db.dialect.store_type(type_), nullable=name not in which.key))
-        return columns
+        store = self.db.dialect.store_type
+        return [Column(name, store(type_), nullable=name not in which.key) for name, type_ in which.with_format.items()]
 
     def has(self, which: LedgerTable) -> bool:
         if which.name not in self._present and self.db.catalog.has_table(TableName(which.name, self.schema)):
             self._present.add(which.name)
         return which.name in self._present
 
-    def ensure(self, pages: Iterable[FingerprintPage] = (), maybe: bool = False) -> None:
+    def ensure(self, pages: Iterable[FingerprintPage] = (), expects_pages: bool = False) -> None:
         """Make all its tables at once, so that one set of grants covers every later need.
 
         A ledger of format 1 lacks one, and its role may no longer create tables. So that one waits until there are
         ``pages`` to store in it, or ``maybe`` will be.
         """
         missing = [which for which in ALL if which is not PAGES and not self.has(which)]
-        if (missing or maybe or any(map(is_large, pages))) and not self.has(PAGES):
+        if (missing or expects_pages or any(map(is_large, pages))) and not self.has(PAGES):
             missing.append(PAGES)
         if missing:
             self.db.sql.lock(f"the ledger in {self.schema}")

@@ -66,6 +66,11 @@ class RuleCheck:
     def db(self) -> Database:
         return self.ledger.db
 
+    @property
+    def rules(self) -> Treatments:
+        """The batch's."""
+        return self.header.reading.rules or _NONE
+
     def applies(self, states: Sequence[StreamState]) -> bool:
         has_rules = self.header.reading.rules or any(state.rules for state in states)
         return bool(has_rules and self.header.schema.columns and not self.header.replays)
@@ -86,7 +91,7 @@ class RuleCheck:
 
     def _vanished(self, state: StreamState) -> list[str]:
         """The hidden columns that a database's table has lost since the last load."""
-        was, now = state.rules or _NONE, self.header.reading.rules or _NONE
+        was, now = state.rules or _NONE, self.rules
         there = {name.lower() for name in (*now.columns, *self.header.schema.names)}
         had = (name for name in sorted(was.hidden) if was.of(name).name in (None, *state.columns))
         return [name for name in had if name.lower() not in there] if self.header.reading.current else []
@@ -95,7 +100,7 @@ class RuleCheck:
         """A rule for many tables is no error where its column is missing, so it would not follow a rename."""
         if not (own and self.existing and (vanished := self._vanished(own))):
             return
-        ruled = (self.header.reading.rules or _NONE).columns.values()
+        ruled = self.rules.columns.values()
         hidden = {each.name for each in ruled if each.hides}
         if new := [name for name in self.header.schema.names if name not in hidden and not self.existing.find(name)]:
             raise RefusedError(
@@ -120,7 +125,7 @@ class RuleCheck:
 
     def carried_over(self, state: StreamState) -> StreamState:
         """The state in this batch's names. A column that is to be filled anew is no longer one that all rows have."""
-        changes, was, now = self._changes(state), state.rules or _NONE, self.header.reading.rules or _NONE
+        changes, was, now = self._changes(state), state.rules or _NONE, self.rules
         moved = {each.old_name: each.new_name for each in changes if each.old_name and each.new_name}
         remasked = {each.old_name for each in changes if not each.new.masks_like(each.old)}
         rehashed = {each.old_name for each in changes if each.new.mask == "hash" and was.key != now.key}
@@ -139,7 +144,7 @@ class RuleCheck:
         )
 
     def _changes(self, state: StreamState | None) -> list[_Change]:
-        renamed, now = self.header.reading.renamed, self.header.reading.rules or _NONE
+        renamed, now = self.header.reading.renamed, self.rules
         was, ruled = (state and state.rules) or _NONE, now.source_names
         plain = [name for each in self.header.schema.names if (name := renamed.get(each, each)) not in ruled]
         earlier, taken = {column.lower(): each for column, each in was.columns.items()}, was.source_names
@@ -172,7 +177,7 @@ class RuleCheck:
         """Why the column's stored values, if it has any, cannot stay beside the new ones."""
         new, place = change.new, f"{self.table.name}.{change.new_name}"
         if new.masks_like(old):
-            return _REKEYED if new.mask == "hash" and key != (self.header.reading.rules or _NONE).key else None
+            return _REKEYED if new.mask == "hash" and key != self.rules.key else None
         stored = self.existing.find(change.new_name) if self.existing else None
         if isinstance(self.mode, Replace) and stored and stored.type.kind is Kind.TEXT:
             return None  # every row is written anew

@@ -32,7 +32,10 @@ def commit(ctx: Context, plan: Plan) -> LoadResult:
     result = record(writer)
     run_statements(db, "post_sql", options.post_sql)
     is_idle = result.state is result.before and not (options.pre_sql or options.post_sql)
-    db.sql.rollback() if is_idle else db.sql.commit()
+    if is_idle:
+        db.sql.rollback()
+    else:
+        db.sql.commit()
     return result
 
 
@@ -53,12 +56,12 @@ def record(writer: TableWriter) -> LoadResult:
     if writer.writes and (plan.counts.changed or (plan.counts.read and not state.sentinels)):
         state = with_sentinels(ctx, plan, state, SentinelCheck(ctx.db, ctx.target.name, writer.schema))
     others = other_states(ctx, plan, load_id)
-    counts = plan.counts
-    confirmed = min(plan.set_aside, counts.unchanged)  # the dedupe has counted these
-    counts = counts.plus(read=-confirmed, unchanged=-confirmed)
+    confirmed = min(plan.set_aside, plan.counts.unchanged)  # the dedupe has counted these
+    counts = plan.counts.plus(read=-confirmed, unchanged=-confirmed)
     notes = (*filter(None, [ctx.header.start.note, ctx.conflict.note]), *plan.notes, *ctx.layout.changes)
-    result = LoadResult(ctx.name, ctx.header.reading.range, counts, state, 0, load_id, notes, before)
-    result = replace(result, lag=ctx.header.reading.lag)
+    result = LoadResult(
+        ctx.name, ctx.header.reading.range, counts, state, 0, load_id, notes, before, lag=ctx.header.reading.lag
+    )
 
     entries = (plan.staging.rejects.any, plan.edits, plan.dropped_edits, plan.partition, plan.lost_partitions)
     is_news = counts.changed or any(entries) or others or ctx.header.start.note or writer.altered
@@ -70,8 +73,12 @@ def record(writer: TableWriter) -> LoadResult:
     for other in others:
         ctx.ledger.save(other, ctx.states[other.stream.name])
     _write_lists(ctx, plan, load_id)
-    result = replace(result, state=state, partition=plan.partition.name if plan.partition else None)
-    result = replace(result, seconds=time.monotonic() - ctx.began)
+    result = replace(
+        result,
+        state=state,
+        partition=plan.partition.name if plan.partition else None,
+        seconds=time.monotonic() - ctx.began,
+    )
     ctx.ledger.log(result, "repair" if ctx.header.repairs else ctx.options.mode.label, ctx.layout.changes)
     return result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
@@ -76,6 +76,10 @@ class Comparer:
     def omissions(self) -> Omissions:
         return Omissions(self.layout)
 
+    def only(self, names: Sequence[str]) -> Comparer:
+        """A comparer for rows that have only the named columns."""
+        return replace(self, layout=self.layout.only(names))
+
     def derive(self, query: Query | sa.CompoundSelect[Any], extra: Sequence[Column] = ()) -> Rows:
         """Keep the result of a query that selects the layout's columns, then ``extra``."""
         columns = [*self.layout.columns, *extra]
@@ -88,6 +92,9 @@ class Comparer:
 
     def subset(self, rows: Rows, *conditions: Expr) -> Rows:
         return self.derive(sa.select(*self.values(rows.table, rows.extra)).where(*conditions), rows.extra)
+
+    def none_of(self, rows: Rows) -> Rows:
+        return self.subset(rows, sa.false())
 
     def without(self, rows: Rows, condition: Expr) -> Rows:
         """It makes no copy if there is nothing to leave out. A row for which the condition is NULL stays."""

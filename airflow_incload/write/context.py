@@ -133,6 +133,10 @@ class Context:
         """The table's cursor column, if it holds the source's values."""
         return None if self.layout.cursor in self.computed else self.layout.cursor
 
+    def live(self, ended_at: Column | None) -> list[Expr]:
+        """The conditions that leave out soft-deleted rows and ended versions, if ``ended_at`` marks such rows."""
+        return [self.compare.stored(ended_at.name).is_(None)] if ended_at else []
+
     def is_late(self, rows: Table) -> Expr:
         """Whether a staged row lies below the start of its read."""
         assert self.layout.cursor

@@ -39,9 +39,9 @@ def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Ta
         return replace(plan, deletes=Deletes(0))
     gone = stage_keys(ctx, DeletedKeys(Schema(tuple(deleted.schema.get(name, "") for name in names)), chunks))
     if ctx.layout.caseless_keys:  # a key that has changed its case is still the same row here
-        keys = replace(ctx.compare, layout=ctx.layout.only(ctx.layout.keys))
+        keys = ctx.compare.only(ctx.layout.keys)
         gone = keys.derive(sa.select(*keys.values(gone)).where(~keys.has_key(staged, gone))).table
-    ours = [ctx.is_ours, *([ctx.compare.stored(plan.ended_at.name).is_(None)] if plan.ended_at else [])]
+    ours = [ctx.is_ours, *ctx.live(plan.ended_at)]
     stored, listed = ([table.c[name] for name in ctx.layout.keys] for table in (ctx.table, gone))
     deletes = deleting(ctx, *ours, ctx.db.dialect.finding(stored, listed), ctx.compare.has_key(gone, ctx.table))
     if deletes.count and ctx.max_delete_share < 1:
@@ -88,7 +88,7 @@ def stage_keys(ctx: Context, keys: Extraction | DeletedKeys) -> Table:
 
 def answered_for(ctx: Context, ended_at: Column | None, source: Reader) -> list[Expr]:
     """Picks the live rows from the stream's initial value on."""
-    conditions: list[Expr] = [ctx.compare.stored(ended_at.name).is_(None)] if ended_at else []
+    conditions = ctx.live(ended_at)
     if (name := ctx.ordering_cursor) and ctx.cursor_kind and (floor := source.scope.floor) is not None:
         stored = ctx.compare.stored(name)
         conditions.append(sa.or_(stored.is_(None), ctx.compare.order(stored) >= ctx.compare.order(bind(floor))))
@@ -101,9 +101,8 @@ def without_keys_missing_from(
     """The plan, with the rows that the stream answers for and whose keys are not ``present`` to be deleted."""
     db, ours = ctx.db, [ctx.is_ours, *answered_for(ctx, plan.ended_at, source)]
     filtered_by = _filtered_by(ctx, source)
-    layout = ctx.layout.only(list(dict.fromkeys([*ctx.layout.keys, *filtered_by])))
-    compare = replace(ctx.compare, layout=layout)
-    missing = ~compare.has_key(present, ctx.table)
+    compare = ctx.compare.only(list(dict.fromkeys([*ctx.layout.keys, *filtered_by])))
+    layout, missing = compare.layout, ~compare.has_key(present, ctx.table)
     gone = candidates = compare.derive(sa.select(*compare.values(ctx.table)).where(*ours, *within, missing))
     if gone.count and filtered_by:  # only the source knows how its filter compares text
         columns = list(map(layout.column, filtered_by))
@@ -122,7 +121,7 @@ def without_keys_missing_from(
 def _filtered_by(ctx: Context, source: Reader) -> Sequence[str]:
     """The table's names for the columns of the source's filter, if it has them all as the source gave them."""
     untouched = [name for name in ctx.header.schema.names if name not in (*ctx.derived, *ctx.header.reading.renamed)]
-    stored_as = {each.name: target.name for each, target in ctx.layout.pairs if each.name in untouched}
+    stored_as = {name: stored for name, stored in ctx.layout.stored_as.items() if name in untouched}
     names = [stored_as.get(name, "") for name in source.scope.filtered_by]
     return names if all(ctx.existing and ctx.existing.find(name) and name not in ctx.computed for name in names) else ()
 

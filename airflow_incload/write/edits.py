@@ -71,8 +71,7 @@ class Edits:
 
     def of_rows(self, *conditions: Expr) -> list[SavedEdit]:
         """They must go with their rows, or they would be laid over another row with that key."""
-        keys = {key: key[0] for saved in self.saved.values() for key in saved}
-        cells = StagedCells(self, None, keys)
+        cells = StagedCells(self, None, {key: None for saved in self.saved.values() for key in saved})
         found = {key for key, _ in cells.found_in(self.table, *conditions)}
         return [edit for saved in self.saved.values() for key, edit in saved.items() if key in found]
 

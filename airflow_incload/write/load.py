@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-import sqlalchemy as sa
-
 from airflow_incload.core.batch import Batch
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import History, LoadOptions, Replace, Upsert
@@ -60,7 +58,7 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
     plan = stage(ctx, batch)
     is_outdated = bool(batch.header.reading.by_log and options.deletes and ctx.conflict.stale)
     if is_outdated:  # the later read had all of its changes
-        plan = plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "older")
+        plan = plan.keeping(ctx.compare.none_of(plan.rows), "older")
     ctx, staged = with_predecessors(ctx, plan.rows), plan.rows.table
     if ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
         plan = MODES[options.mode.name](ctx, plan)

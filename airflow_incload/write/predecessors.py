@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -18,13 +19,19 @@ _NO_ACCIDENT = 100
 """So many equal rows, from one task's two sources, are worth a question."""
 
 
+class _Overlap(NamedTuple):
+    rows: int
+    is_most: bool
+    """They are at least half of the batch, or of the other stream's rows."""
+
+
 def with_predecessors(ctx: Context, rows: Rows) -> Context:
     """A source whose table is gone was renamed to this one only if most of its rows are here."""
     header = ctx.header
     if ctx.state or ctx.existing is None or not ctx.layout.pairs:
         return ctx
     gone = [other for other in ctx.others if other.origin and other.stream.name in header.recognised]
-    if dropped := [other for other in gone if not _overlap(ctx, rows, other)[1]]:
+    if dropped := [other for other in gone if not _overlap(ctx, rows, other).is_most]:
         header = replace(header, recognised=tuple({*header.recognised} - {other.stream.name for other in dropped}))
         ctx = replace(ctx, header=header, ownership=Ownership.of(header, ctx.db.run.caller, None, ctx.others))
     if ctx.options.mode.appends and header.reading.rereads and not (header.reading.files or header.stream.is_named):
@@ -36,8 +43,8 @@ def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) 
     of_this_task = [other for other in ctx.others if other.was_loaded_by(ctx.db.run.caller)]
     previous = max(of_this_task, key=lambda other: other.read_at, default=None)
     for other in (other for other in ctx.ownership.other_sources if other in (*suspects, previous)):
-        equal, are_most = _overlap(ctx, rows, other)
-        if equal and (other in suspects or (are_most and equal >= _NO_ACCIDENT)):
+        equal, is_most = _overlap(ctx, rows, other)
+        if equal and (other in suspects or (is_most and equal >= _NO_ACCIDENT)):
             raise RefusedError(
                 f"{ctx.name} has rows from the stream {other.stream.name} that equal {equal:,} of these. If this is "
                 f"that stream, edited or moved, set stream='{other.stream.name}'. If these are other rows, set "
@@ -45,12 +52,12 @@ def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) 
             )
 
 
-def _overlap(ctx: Context, rows: Rows, other: StreamState) -> tuple[int, bool]:
+def _overlap(ctx: Context, rows: Rows, other: StreamState) -> _Overlap:
     """How many of the rows that stream has, by key or else by value, and whether that is most of either side."""
     theirs = owned_or_unclaimed(ctx.table, other.owner_name) if ctx.has(STREAM) else sa.true()
-    pairs = [(source.name, target.name) for source, target in ctx.layout.pairs if source.name in other.first_columns]
+    pairs = [(name, stored) for name, stored in ctx.layout.stored_as.items() if name in other.first_columns]
     names = [stored for name, stored in pairs if name not in (FILE, *ctx.derived) and stored not in ctx.computed]
     compare, by_key = ctx.compare, ctx.options.mode.needs_keys
     equal = rows.count - (compare.unseen(rows, theirs) if by_key else compare.surplus(rows, names, theirs)).count
     stored = int(ctx.db.sql.scalar(statements.count(ctx.table, theirs)))
-    return equal, equal * 2 >= min(stored, rows.count)
+    return _Overlap(equal, equal * 2 >= min(stored, rows.count))

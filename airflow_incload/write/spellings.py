@@ -19,7 +19,7 @@ def without_old_spellings(ctx: Context, plan: Plan) -> Plan:
     folds = {stored.name: source.type.folds_case for source, stored in layout.pairs if not stored.type.folds_case}
     if not (ctx.existing and ctx.is_unique and plan.rows.inserts and any(folds.values())):
         return plan
-    compare, rows, db = replace(ctx.compare, layout=layout), plan.rows.table, ctx.db
+    compare, rows, db = ctx.compare.only(layout.keys), plan.rows.table, ctx.db
 
     def lowered(table: sa.FromClause) -> list[Any]:
         return [sa.func.lower(table.c[name]) if folds.get(name) else table.c[name] for name in layout.keys]
@@ -30,15 +30,15 @@ def without_old_spellings(ctx: Context, plan: Plan) -> Plan:
     new = compare.derive(sa.select(*lowered(rows)).where(plan.rows.is_insert)).table
     db.catalog.add_index(new, layout.keys)
     is_alike = sa.and_(*(ours == theirs for ours, theirs in zip(new.c, lowered(ctx.table), strict=True)))
-    live = [ctx.compare.stored(plan.ended_at.name).is_(None)] if plan.ended_at else []
+    live = ctx.live(plan.ended_at)
     stored = sa.select(*compare.values(ctx.table)).where(sa.exists().where(is_alike), ctx.is_ours, *live)
     if not (suspects := Spool(db.bulk.read(stored, layout.columns))).rows:
         return plan
     # The target's lower() may know more letters than the source's does.
     wanted = {folded(row) for chunk in suspects for row in chunk.to_pylist()}
     incoming = db.bulk.read(sa.select(*compare.values(rows)).where(plan.rows.is_insert), layout.columns)
-    respelt = {key for chunk in incoming for key in map(folded, chunk.to_pylist()) if key in wanted}
-    old = (chunk.filter([folded(row) in respelt for row in chunk.to_pylist()]) for chunk in suspects)
+    recased = {key for chunk in incoming for key in map(folded, chunk.to_pylist()) if key in wanted}
+    old = (chunk.filter([folded(row) in recased for row in chunk.to_pylist()]) for chunk in suspects)
     db.bulk.write(gone := db.catalog.scratch(layout.columns), layout.columns, old)
     return replace(plan, deletes=deleting(ctx, ctx.is_ours, *live, compare.has_key(gone, ctx.table)))
 

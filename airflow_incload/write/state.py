@@ -15,7 +15,17 @@ from airflow_incload.engines.statements import Sql
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
 
-_NO_COLUMNS = "mode mode_fields cursor cursor_kind columns first_columns keys renamed delivered"
+_NO_COLUMNS = (
+    "mode",
+    "mode_fields",
+    "cursor",
+    "cursor_kind",
+    "columns",
+    "first_columns",
+    "keys",
+    "renamed",
+    "delivered",
+)
 """What a batch without columns says nothing of."""
 MOST_CORRECTED = 10_000
 _INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
@@ -66,7 +76,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
     if before is None:
         return state
     if not header.schema.columns:
-        state = replace(state, **{name: getattr(before, name) for name in _NO_COLUMNS.split()})
+        state = replace(state, **{name: getattr(before, name) for name in _NO_COLUMNS})
     if fixed is None:
         return state
     # The position is another load's, and so is all that gives it meaning. The record misses any row added here.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import uuid
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
 from typing import Any
@@ -41,7 +41,7 @@ def parkings(ctx: Context, rows: Rows) -> list[Parking]:
 def parked_deletes(ctx: Context, rows: Rows, doomed: Sequence[Expr], referred: Collection[str]) -> Iterator[Parking]:
     """For rows that can be deleted only after the writes. The columns ``referred`` to must stay as they are."""
     assert ctx.existing
-    compare = replace(ctx.compare, layout=ctx.layout.only(ctx.layout.keys))
+    compare = ctx.compare.only(ctx.layout.keys)
     for index in ctx.db.catalog.unique_indexes(ctx.target.name, ctx.existing.names):
         names = [name for name in index.columns if name in ctx.layout.names]
         free = [ctx.layout.column(name) for name in names if name not in (*ctx.layout.keys, *referred)]
@@ -76,7 +76,7 @@ def _can_park(column: Column) -> bool:
 
 def _blockers(ctx: Context, rows: Rows, among: Rows, index: UniqueIndex) -> Rows:
     """The keys of the rows ``among`` those whose stored values other updated ``rows`` are to get."""
-    compare, alike = replace(ctx.compare, layout=ctx.layout.only(ctx.layout.keys)), []
+    compare, alike = ctx.compare.only(ctx.layout.keys), []
     for column in (ctx.layout.column(name) for name in index.columns if name in ctx.layout.names):
         stored, incoming = ctx.compare.stored(column.name), rows.table.c[column.name]
         folds = not index.plain and column.type.kind is Kind.TEXT  # the usual expression

@@ -60,8 +60,11 @@ class TableWriter:
             return
         self.parked += () if plan.keeps_versions else parkings(ctx, plan.rows)
         if not self.db.can.transactional_ddl and (self.altered or plan.counts.changed or ctx.layout.widened):
-            ctx.ledger.ensure(self.pages, maybe=bool(plan.direct))
-        self._alter() if ctx.existing else self._create(with_keys=not self._keys_after)
+            ctx.ledger.ensure(self.pages, expects_pages=bool(plan.direct))
+        if ctx.existing:
+            self._alter()
+        else:
+            self._create(with_keys=not self._keys_after)
 
     def write(self, leaving: Collection[str] = ()) -> None:
         """An update does not set the columns ``leaving``, in which no row changes."""

@@ -37,7 +37,7 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
         plan, is_retry = _once(ctx, plan)
     if is_retry and not ctx.loss:
         plan = replace(plan, staging=replace(plan.staging, rejects=RejectChanges()))
-        plan = plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "unchanged")
+        plan = plan.keeping(ctx.compare.none_of(plan.rows), "unchanged")
         return plan.noting("these rows were already loaded")
     is_recount = header.start.position.rewound or (header.reading.rereads and header.reading.files is not None)
     if is_recount and ctx.state and plan.rows.count and not mode.stores_rows:
@@ -88,7 +88,7 @@ def _beyond_the_table(ctx: Context, plan: Plan) -> Plan:
 
 def compared(ctx: Context, every_value: bool = False) -> list[str]:
     """The table's columns by which a row that is read again is found there."""
-    stored_as = {source.name: target.name for source, target in ctx.layout.pairs}
+    stored_as = ctx.layout.stored_as
     known = [column.name for column in identifying_columns(ctx)]
     if every_value or any(stored_as[name] in ctx.computed for name in known):
         known = [name for name in stored_as if name not in ctx.derived]
@@ -132,7 +132,7 @@ def append_new(ctx: Context, plan: Plan) -> Plan:
 def append_higher(ctx: Context, plan: Plan) -> Plan:
     names = cast("AppendHigher", ctx.options.mode).fields
     fields = [ctx.header.schema.get(name, f"{ctx.name}: the field") for name in names]
-    stored_as = {source.name: target.name for source, target in ctx.layout.pairs}
+    stored_as = ctx.layout.stored_as
     above = [_above_maximum(ctx, plan.rows, stored_as.get(each.name, each.name), each.type.kind) for each in fields]
     plan = replace(plan, indexes=[[stored_as[each.name] for each in fields[:1] if each.name in stored_as]])
     return without_expired(ctx, plan.keeping(ctx.compare.subset(plan.rows, *above), "skipped"))

@@ -17,7 +17,7 @@ def replace_all(ctx: Context, plan: Plan) -> Plan:
     keys = ctx.layout.keys
     plan = replace(plan, indexes=[keys])  # no primary key, so that the table can go on in any other mode
     if ctx.conflict.stale:
-        return plan.keeping(ctx.compare.subset(plan.rows, sa.false()), "older") if plan.rows.count else plan
+        return plan.keeping(ctx.compare.none_of(plan.rows), "older") if plan.rows.count else plan
     plan = replace(plan, dropped_edits=ctx.edits)
     if not (ctx.existing and ctx.existing.unique_on(keys)):
         return without_aged(ctx, replace(plan, deletes=deleting(ctx)))
