@@ -5,7 +5,7 @@ from __future__ import annotations
 from airflow_incload.core.batch import FILE
 from airflow_incload.core.deliveries import Deliveries, basis_of
 from airflow_incload.core.facts import Delivered
-from airflow_incload.core.schema import Column
+from airflow_incload.core.schema import Column, Kind
 from airflow_incload.write.context import Context
 
 
@@ -37,8 +37,13 @@ def usable_record(ctx: Context) -> Delivered | None:
     is_usable = state.delivered.basis == basis_of(identifying_columns(ctx)) and ctx.ledger.has_pages(
         state.delivered.pages
     )
-    can_place = state.delivered.since is not None or not ctx.header.reading.late
+    can_place = not ctx.header.reading.late or _has_exact_bound(ctx, state.delivered)
     return state.delivered if goes_on and is_usable and can_place else None
+
+
+def _has_exact_bound(ctx: Context, record: Delivered) -> bool:
+    """Whether late rows are sure to sort below the record. Its bound is a float, which long cursor values can share."""
+    return record.since is not None and abs(record.since) < 2**53 and ctx.cursor_kind is not Kind.DECIMAL
 
 
 def deliveries_for(ctx: Context, record: Delivered | None) -> Deliveries | None:

@@ -4,6 +4,7 @@ import pytest
 
 from airflow_incload import Append, AppendNew, History, Upsert
 from airflow_incload.core import recheck
+from airflow_incload.jobs import maintain
 from airflow_incload.sources.sql import recheck as sql_recheck
 from tests.support.databases import at
 from tests.support.harness import counts
@@ -101,3 +102,19 @@ def test_a_query_is_rechecked_by_the_targets_keys(jobs, shop, warehouse, mode):
     shop.sql("update orders set id = 5 where id = 4", "update orders set status = 'paid' where id = 1")
     jobs.load(source, target, mode=mode)
     assert warehouse.rows("orders", "id") == [(1,), (2,), (3,), (4,), (5,)]
+
+
+@pytest.mark.parametrize(
+    ("declared", "low", "high"),
+    [("bigint", 2**60, 2**60 + 1), ("decimal(30,9)", "'1700000000.000000001'", "'1700000000.000000002'")],
+    ids=["integer", "decimal"],
+)
+def test_a_late_row_doubles_none_where_cursors_are_equal_as_floats(jobs, shop, warehouse, target, declared, low, high):
+    shop.sql(f"create table events (what text, n {declared})", f"insert into events values ('a', {low}), ('b', {high})")
+    state = jobs.load(source := shop.source("events", cursor="n"), target, mode=Append()).state
+    maintain.reset(jobs.run(), target, state.stream, state.position.watermark)  # the record now has only the last row
+    jobs.load(source, target, mode=Append())
+    shop.sql(f"insert into events values ('late', {low})")
+    for _ in range(2):
+        jobs.load(source, target, mode=Append())
+    assert warehouse.rows("orders", "what") == [("a",), ("b",), ("late",)]
