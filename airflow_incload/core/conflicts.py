@@ -33,29 +33,31 @@ def check_conflict(header: Header, state: StreamState | None, loss: Loss | None,
     stale = read_since or (overtaken and state.read_at > header.reading.read_at)
     if loss:
         back = state.position.after(loss)
-        covered = whole or (start.rewound and not header.is_aside and _reaches(start.watermark, back.watermark))
+        covered = whole or (start.rewound and not header.is_aside and _is_at_or_before(start.watermark, back.watermark))
         if stale or not covered:
             return Conflict(stale, back, "the target has lost rows, so the next run reads them again")
     if stale:
         return Conflict(True, state.position, _LATER)
     if header.is_aside:
         return Conflict(fixed=state.position)
-    if overtaken and not whole and not _joins(header, state):
+    if overtaken and not whole and not _leaves_no_gap(header, state):
         return Conflict(fixed=state.position, note="the watermark was moved after this read, and stays there")
     return Conflict()
 
 
-def _joins(header: Header, state: StreamState) -> bool:
+def _leaves_no_gap(header: Header, state: StreamState) -> bool:
     """Whether the batch starts at or before the saved position, leaving no gap."""
     start, saved = header.start.position, state.position
     misses_rewind = saved.rewound and not start.rewound
     reaches = (
-        start.log.time <= saved.log.time if start.log and saved.log else _reaches(start.watermark, saved.watermark)
+        start.log.time <= saved.log.time
+        if start.log and saved.log
+        else _is_at_or_before(start.watermark, saved.watermark)
     )
     return header.definition == state.definition and not misses_rewind and reaches
 
 
-def _reaches(start: Any, wanted: Any) -> bool:
+def _is_at_or_before(start: Any, wanted: Any) -> bool:
     if start is None or type(start) is not type(wanted):
         return False
     return bool(start == wanted if isinstance(start, str) else start <= wanted)  # only the source knows text's order

@@ -39,12 +39,12 @@ class Deliveries:
             self.next_start = cursor.reread_from(reading.position.watermark)
             self.since = order_of(self.next_start)
             self._ceiling = order_of(cursor.ceiling(reading.read_at)) or math.inf
-            self._anew = before is None or _bound(self.since) < _bound(before.since)
+            self._starts_over = before is None or _bound(self.since) < _bound(before.since)
         else:  # the next read sees none of the earlier rows that this one does not
-            self._anew = cursor is None or reading.position.watermark != header.start.position.watermark
+            self._starts_over = cursor is None or reading.position.watermark != header.start.position.watermark
         # Without a target, a row that changes and changes back must be handed over again.
-        self._forgets = header.stream.target is None and not reading.skips_boundary
-        self._anew |= self._forgets
+        self._keeps_only_this_batch = header.stream.target is None and not reading.skips_boundary
+        self._starts_over |= self._keeps_only_this_batch
         self._known = Multiset(self.before.pages, fetch)
         self._format_1 = Counter(self.before.format_1[at : at + 12] for at in range(0, len(self.before.format_1), 12))
         self._ordered: list[np.ndarray] = []
@@ -54,20 +54,20 @@ class Deliveries:
     def sort(self, chunk: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
         """Which rows were delivered, and of which the record cannot tell."""
         places = self._places(chunk)
-        below, returns = places < _bound(self.before.since), ~(places < _bound(self.since))
+        below, is_reread = places < _bound(self.before.since), ~(places < _bound(self.since))
         looked_up = ~below if len(self._known) else np.zeros(len(chunk), bool)
         marks, delivered = np.zeros(len(chunk), "<u8"), np.zeros(len(chunk), bool)
         notes = [Column(name, TEXT) for name in (RAW, FILE) if name in chunk.schema.names]
-        if (needed := looked_up | returns).any():
+        if (needed := looked_up | is_reread).any():
             marks[needed] = fingerprints(chunk.filter(needed), [*self.columns, *notes])
         delivered[looked_up] = self._known.take(marks[looked_up])
-        is_ordered_ = places < self._ceiling
-        recorded = returns & is_ordered_ & (~delivered | self._anew)
+        has_order = places < self._ceiling
+        recorded = is_reread & has_order & (~delivered | self._starts_over)
         self._ordered.append(marks[recorded])
-        self._unordered.append(marks[~is_ordered_ & (~delivered | self._forgets)])
+        self._unordered.append(marks[~has_order & (~delivered | self._keeps_only_this_batch)])
         self._highest = places[recorded].max(initial=self._highest)
         # A keyed row without a place may have been deleted before the record began, and be back.
-        return delivered | self._delivered_in_format_1(chunk), below | (~is_ordered_ & self._is_keyed)
+        return delivered | self._delivered_in_format_1(chunk), below | (~has_order & self._is_keyed)
 
     def _places(self, chunk: pa.RecordBatch) -> np.ndarray:
         if self._cursor is None:
@@ -91,7 +91,11 @@ class Deliveries:
         pages = tuple(
             page
             for page in self.before.pages
-            if not (self._forgets if page.highest is None else self._anew or page.highest < _bound(self.since))
+            if not (
+                self._keeps_only_this_batch
+                if page.highest is None
+                else self._starts_over or page.highest < _bound(self.since)
+            )
         )
         for parts, highest in ((self._ordered, float(self._highest)), (self._unordered, None)):
             pages = with_page(pages, np.concatenate([np.empty(0, "<u8"), *parts]), highest)

@@ -63,7 +63,7 @@ def joined(ranges: Sequence[Watched], horizon: timedelta) -> list[Watched]:
             not (last and last.due and each.due and last.span.end == each.span.start and last.checks == each.checks)
             or last.suspect
             or each.suspect
-            or _slot(last.due, each.checks, horizon) != _slot(each.due, each.checks, horizon)
+            or _time_bucket(last.due, each.checks, horizon) != _time_bucket(each.due, each.checks, horizon)
         ):
             result.append(each)
         else:
@@ -72,7 +72,7 @@ def joined(ranges: Sequence[Watched], horizon: timedelta) -> list[Watched]:
     return result
 
 
-def _slot(due: datetime, checks: int, horizon: timedelta) -> float:
+def _time_bucket(due: datetime, checks: int, horizon: timedelta) -> float:
     return due.timestamp() // (horizon / 24 if checks else min(SOON, horizon) / 2).total_seconds()
 
 

@@ -65,7 +65,7 @@ def shortened(row: Rejected, limit: int) -> Rejected:
     return replace(row, record=json.dumps(record, ensure_ascii=False))
 
 
-def in_words(table: str, first: Sequence[Rejected], count: int) -> str:
+def describe_rejected(table: str, first: Sequence[Rejected], count: int) -> str:
     more = f"; and at least {count - SHOWN:,} more" if count > SHOWN else ""
     return f"{table} cannot take some rows: {'; '.join(map(str, first[:SHOWN]))}{more}."
 

@@ -22,7 +22,7 @@ from airflow_incload.write.context import TargetTable
 from airflow_incload.write.edits import Edits, Key, StagedCells, is_same
 from airflow_incload.write.writer import next_load_number
 
-_NO_NUMBER = re.compile("nan|inf", re.IGNORECASE)
+_NOT_FINITE = re.compile("nan|inf", re.IGNORECASE)
 
 
 def _shown(value: str | None) -> str:
@@ -48,13 +48,13 @@ class Editor:
             raise ConfigError(f"{self.name} has no primary key to name a row by. Set keys on the target.")
         self.table = table = statements.table(target.name, schema.names)
         self.edits = Edits(self.db, table, schema, keys, saved_edits(self.ledger))
-        self.also: dict[Any, Any] = {}
+        self.extra_values: dict[Any, Any] = {}
         """What is set on every edited row."""
         if LOAD_NUMBER in table.c:
-            self.also[table.c[LOAD_NUMBER]] = next_load_number(self.db, table)
+            self.extra_values[table.c[LOAD_NUMBER]] = next_load_number(self.db, table)
         loaded = {name.lower() for state in self.states for name in state.columns}
         kept = [table.c[name] for name in self.db.catalog.self_updating(target.name) if name.lower() in loaded]
-        self.also |= {column: column for column in kept}
+        self.extra_values |= {column: column for column in kept}
 
     def save(self, edits: Sequence[Edit]) -> list[SavedEdit]:
         streams = [state for state in self.states if not state.retired]
@@ -66,7 +66,7 @@ class Editor:
         plans = [self._plan(column, given) for column, given in self._by_column(edits, cursors).items()]
         self.ledger.ensure()
         for cells, saved in (plan for plan in plans if plan[1]):
-            cells.set_in(self.table, self.also)
+            cells.set_in(self.table, self.extra_values)
             write_edits(self.ledger, saved)
         self.db.sql.commit()
         return [edit for _, saved in plans for edit in saved]
@@ -97,7 +97,7 @@ class Editor:
         advice, values = f"Type {what_to_type(column.type)}.", [edit.value for edit in given.values()]
         try:
             if column.type.kind in NUMBERS and any(
-                isinstance(each, str) and _NO_NUMBER.search(each) for each in values
+                isinstance(each, str) and _NOT_FINITE.search(each) for each in values
             ):
                 raise DataError(f"{self.name}.{column.name} cannot be edited to infinity or NaN.")
             return StagedCells(self.edits, column, {key: to_text(edit.value) for key, edit in given.items()})
@@ -140,7 +140,7 @@ class Editor:
             )
             plans.append((cells, found))
         for cells, found in plans:
-            cells.set_in(self.table, self.also)
+            cells.set_in(self.table, self.extra_values)
             forget_edits(self.ledger, found.values())
         self.db.sql.commit()
         return [edit for _, found in plans for edit in found.values()]

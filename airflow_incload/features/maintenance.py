@@ -42,9 +42,11 @@ class Expiry:
         aged: tuple[str | None, Expr] = self._aged(schema) if schema else (None, sa.false())
         self.aged_by, self.is_aged = aged
         self.in_dropped = sa.or_(sa.false(), *map(self._member, self.dropped))
-        self.goes = statements.flag(sa.or_(self.in_dropped, self.is_aged)) == 1
+        self.is_expired = statements.flag(sa.or_(self.in_dropped, self.is_aged)) == 1
         if schema:
-            self.empties = self.db.sql.exists(self.table, self.goes) and not self.db.sql.exists(self.table, ~self.goes)
+            self.empties = self.db.sql.exists(self.table, self.is_expired) and not self.db.sql.exists(
+                self.table, ~self.is_expired
+            )
         else:
             self.empties = bool(self.dropped) and self.dropped == listed
 
@@ -79,7 +81,7 @@ class Expiry:
                 "Set allow_empty=True if that is meant; nothing was deleted."
             )
         if retention.dry_run:
-            return self._result(db.sql.scalar(statements.count(self.table, self.goes)) if self.schema else 0)
+            return self._result(db.sql.scalar(statements.count(self.table, self.is_expired)) if self.schema else 0)
         self.ledger.ensure()
         if self.schema:
             self._record(self.schema)
@@ -88,11 +90,11 @@ class Expiry:
             if self.schema:
                 db.run.advance(db.sql.execute(sa.delete(self.table).where(self._member(partition))))
             self.partitions.forget(partition.name)
-            self._commit_and_go_on()
+            self._commit_chunk()
         column, limit = self.aged_by, retention.chunk_rows
         while column and (deleted := db.catalog.delete_some(self.table, self.table.c[column], self.is_aged, limit)):
             db.run.advance(deleted)
-            self._commit_and_go_on()
+            self._commit_chunk()
         for partition, rows in self.partitions.shrunk(self.table, self.schema) if column and db.run.rows else ():
             if rows:
                 self.partitions.save(replace(partition, rows=rows))
@@ -109,10 +111,10 @@ class Expiry:
         return RetentionResult(self.table.name, str(retention), retention.dry_run, rows, names, pruned)
 
     def _record(self, schema: Schema) -> None:
-        """Before the first row goes, so that a load between two chunks, or after a crash, brings none back."""
+        """Before the first row is_expired, so that a load between two chunks, or after a crash, brings none back."""
         ledger, orphans = self.ledger, []
         if edits := saved_edits(ledger):
-            orphans = Edits(self.db, self.table, schema, list(edits[0].key), edits).of_rows(self.goes)
+            orphans = Edits(self.db, self.table, schema, list(edits[0].key), edits).of_rows(self.is_expired)
         tombstones = TombstoneWriter(ledger, self.table, schema)
         if self.aged_by and self.retention.cutoff:
             tombstones.expire(self.aged_by, self.retention.cutoff, self.is_aged)
@@ -127,7 +129,7 @@ class Expiry:
                 )
                 ledger.save(replace(rewound, load_id=new_id()), state)
 
-    def _commit_and_go_on(self) -> None:
+    def _commit_chunk(self) -> None:
         for state in self.ledger.states().values() if self.schema else ():
             if state.sentinels and (renewed := self.sentinels.renewed(state)) != state:
                 self.ledger.save(renewed, state)

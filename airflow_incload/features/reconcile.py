@@ -38,8 +38,8 @@ from airflow_incload.ledger.tables import REJECTS
 from airflow_incload.write import context, guards
 from airflow_incload.write.commit import commit
 from airflow_incload.write.context import Context, TargetTable
-from airflow_incload.write.deletes import answered_for, deleting, stage_keys, without_keys_missing_from
-from airflow_incload.write.modes.append import compared
+from airflow_incload.write.deletes import deleting, in_scope, stage_keys, without_keys_missing_from
+from airflow_incload.write.modes.append import compared_columns
 from airflow_incload.write.modes.history import new_versions
 from airflow_incload.write.modes.upsert import changes_only, differs, latest_per_key, with_edits
 from airflow_incload.write.plan import Plan, StageResult
@@ -150,7 +150,7 @@ class Reconciliation:
         rows = (
             sa.select(Sql("1"))
             .select_from(ctx.table)
-            .where(ctx.may_be_ours, *answered_for(ctx, self.ended_at, self.source))
+            .where(ctx.may_be_ours, *in_scope(ctx, self.ended_at, self.source))
         )
         ours = checksums.summary(self.db, rows, self._cells(self.by), self._cells(names))
         ranges = sorted(part for part in theirs.keys() | ours.keys() if theirs.get(part) != ours.get(part))
@@ -161,7 +161,7 @@ class Reconciliation:
         if isinstance(self.mode, History):
             return new_versions(ctx, plan, self.mode)
         if isinstance(self.mode, Append):
-            rows = ctx.compare.surplus(plan.rows, compared(ctx, every_value=True), ctx.may_be_ours)
+            rows = ctx.compare.surplus(plan.rows, compared_columns(ctx, every_value=True), ctx.may_be_ours)
             return without_expired(ctx, plan.keeping(rows, "unchanged"))
         if isinstance(self.mode, AppendNew):
             return without_expired(ctx, plan.keeping(ctx.compare.unseen(plan.rows, ctx.matches), "unchanged"))
@@ -217,7 +217,7 @@ class Reconciliation:
         ctx, rejected = self.ctx, self.rejected - self.misfits
         columns = [*ctx.computed, *ctx.layout.generated]
         if isinstance(self.mode, Append):
-            columns += [name for name in ctx.layout.names if name not in compared(ctx, every_value=True)]
+            columns += [name for name in ctx.layout.names if name not in compared_columns(ctx, every_value=True)]
         parts = [f"{rejected:,} rejected rows"] * bool(rejected)
         parts += ["the rows of other sources"] * bool(ctx.is_shared and ctx.ownership.other_sources)
         parts += [f"the columns {', '.join(dict.fromkeys(columns))}"] * bool(columns)

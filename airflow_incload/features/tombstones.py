@@ -20,7 +20,7 @@ from airflow_incload.engines.statements import Expr, Table
 from airflow_incload.ledger.ledger import Ledger
 from airflow_incload.write.compare import owned_or_unclaimed
 
-_START_AFRESH = ("replace", "history", "partition_overwrite")
+_RELOADING_MODES = ("replace", "history", "partition_overwrite")
 """Each load in these modes is meant to bring the source's rows back."""
 
 
@@ -60,7 +60,9 @@ class TombstoneWriter:
             return tuple(dict.fromkeys(names))
         return (*self._as_read(state, state.first_columns), *[FILE] * (FILE in self.table.c and state.appends))
 
-    def _record(self, streams: list[StreamState], goes: Expr, aged_by: str | None, cutoff: datetime | None) -> None:
+    def _record(
+        self, streams: list[StreamState], is_expired: Expr, aged_by: str | None, cutoff: datetime | None
+    ) -> None:
         for (owner, names), state in {(each.owner, self._known_by(each)): each for each in streams}.items():
             same = (
                 each
@@ -69,12 +71,12 @@ class TombstoneWriter:
             )
             earlier = next(same, Tombstones(owner, names, aged_by=aged_by))
             others = [each for each in self.state.tombstones if each is not earlier]
-            removed = self._added(replace(earlier, cutoff=cutoff), state, goes) if names else earlier
+            removed = self._added(replace(earlier, cutoff=cutoff), state, is_expired) if names else earlier
             self.state = replace(self.state, tombstones=(*others, *[removed] * bool(removed.pages)))
 
-    def _added(self, tombstones: Tombstones, state: StreamState, goes: Expr) -> Tombstones:
+    def _added(self, tombstones: Tombstones, state: StreamState, is_expired: Expr) -> Tombstones:
         table, columns = self.table, [self.schema.get(name, "The column") for name in tombstones.columns]
-        conditions = [goes, *([table.c[DELETED_AT].is_(None)] if DELETED_AT in table.c else [])]
+        conditions = [is_expired, *([table.c[DELETED_AT].is_(None)] if DELETED_AT in table.c else [])]
         if state.owner:
             conditions.append(owned_or_unclaimed(table, state.owner))
         cursor, kind, pages = Schema(tuple(columns)).find(state.cursor or ""), state.cursor_kind, tombstones.pages
@@ -94,4 +96,4 @@ class TombstoneWriter:
 def _reads_again(state: StreamState) -> bool:
     """An append with no position takes all its source's rows as new ones on each run."""
     is_snapshot = state.appends and not state.cursor and state.position == Position()
-    return state.stores_rows and state.mode not in _START_AFRESH and not is_snapshot
+    return state.stores_rows and state.mode not in _RELOADING_MODES and not is_snapshot

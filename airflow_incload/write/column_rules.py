@@ -82,8 +82,8 @@ class RuleCheck:
         found = [finding for change in changes if (finding := self._finding(change, own, others))]
         if found:
             reasons = "; ".join(dict.fromkeys(each.reason for each in found))
-            way_out = self._way_out(found, own)
-            advice = f"Put the old key back, or {way_out}" if _REKEYED in reasons else f"To go on, {way_out}"
+            remedy = self._remedy(found, own)
+            advice = f"Put the old key back, or {remedy}" if _REKEYED in reasons else f"To go on, {remedy}"
             raise RefusedError(
                 f"{self.table.name}: {reasons}. {advice}. The next run then reads the whole source again; "
                 "nothing was loaded."
@@ -190,7 +190,7 @@ class RuleCheck:
         table = statements.table(self.table, [column.name])
         return self.db.sql.exists(table, table.c[column.name].is_not(None))
 
-    def _way_out(self, found: Sequence[_Finding], own: StreamState | None) -> str:
+    def _remedy(self, found: Sequence[_Finding], own: StreamState | None) -> str:
         if not self.db.can.runs_sql:
             return "delete the table's folder"
         quote = self.db.dialect.quote

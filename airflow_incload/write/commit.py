@@ -19,7 +19,7 @@ from airflow_incload.write.context import Context
 from airflow_incload.write.new_sentinels import with_sentinels
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.sentinels import SentinelCheck
-from airflow_incload.write.state import has_moved, next_state, other_states
+from airflow_incload.write.state import has_changed, next_state, other_states
 from airflow_incload.write.writer import TableWriter
 
 
@@ -64,10 +64,10 @@ def record(writer: TableWriter) -> LoadResult:
     )
 
     entries = (plan.staging.rejects.any, plan.edits, plan.dropped_edits, plan.partition, plan.lost_partitions)
-    is_news = counts.changed or any(entries) or others or ctx.header.start.note or writer.altered
-    if before and not (is_news or has_moved(before, state, for_log=True)):
+    is_worth_logging = counts.changed or any(entries) or others or ctx.header.start.note or writer.altered
+    if before and not (is_worth_logging or has_changed(before, state, for_log=True)):
         quiet = replace(state, load_id=before.load_id)
-        state = _save(ctx, quiet, before) if has_moved(before, quiet) else before
+        state = _save(ctx, quiet, before) if has_changed(before, quiet) else before
         return replace(result, state=state, load_id=None, seconds=time.monotonic() - ctx.began)
     state = _save(ctx, state, before)
     for other in others:

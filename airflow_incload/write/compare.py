@@ -255,14 +255,14 @@ class Comparer:
         held = [self.derive(query) for query in self._maybe_equal(rows.table, compared, among)]
         if not any(part.count for part in held):
             return rows
-        return self.derive(self._beyond(rows.table, [part.table for part in held], compared))
+        return self.derive(self._surplus_query(rows.table, [part.table for part in held], compared))
 
     def has_surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> bool:
         """Safe after the load's first write, when making an ordinary table could commit it."""
         if self.db.can.temporary_tables:  # which MySQL cannot open twice in one query
             return bool(self.surplus(rows, compared, *among).count)
         held = [query.subquery() for query in self._maybe_equal(rows.table, compared, among)]
-        return not (compared and held) or self.db.sql.exists(self._beyond(rows.table, held, compared).subquery())
+        return not (compared and held) or self.db.sql.exists(self._surplus_query(rows.table, held, compared).subquery())
 
     def _maybe_equal(self, rows: Table, compared: Sequence[str], among: Sequence[Expr]) -> list[Query]:
         """Equal rows have equal cursors, files and keys, which narrows the search to what an index finds."""
@@ -280,7 +280,7 @@ class Comparer:
         values = [self.stored(name).label(name) for name in self.layout.names]
         return [sa.select(*values).select_from(self.target).where(search, *among) for search in searches]
 
-    def _beyond(self, rows: Table, held: Sequence[sa.FromClause], compared: Sequence[str]) -> Query:
+    def _surplus_query(self, rows: Table, held: Sequence[sa.FromClause], compared: Sequence[str]) -> Query:
         sides = [sa.select(*self.values(part), Sql("0").label(NEW)) for part in held]
         both = sa.union_all(sa.select(*self.values(rows), Sql("1").label(NEW)), *sides).subquery("sides")
         # Among rows that are equal as compared, those that are equal throughout are the ones that the table has.

@@ -26,7 +26,7 @@ def _key_names(ctx: Context) -> list[str]:
     return [ctx.header.reading.renamed.get(name, name) for name in ctx.layout.source_names(ctx.layout.keys)]
 
 
-def names_rows(ctx: Context, deleted: DeletedKeys) -> bool:
+def has_same_keys(ctx: Context, deleted: DeletedKeys) -> bool:
     """Whether a log tells rows by the keys that the load does."""
     return {*deleted.schema.names} == {*_key_names(ctx)}
 
@@ -86,7 +86,7 @@ def stage_keys(ctx: Context, keys: Extraction | DeletedKeys) -> Table:
     return table
 
 
-def answered_for(ctx: Context, ended_at: Column | None, source: Reader) -> list[Expr]:
+def in_scope(ctx: Context, ended_at: Column | None, source: Reader) -> list[Expr]:
     """Picks the live rows from the stream's initial value on."""
     conditions = ctx.live(ended_at)
     if (name := ctx.ordering_cursor) and ctx.cursor_kind and (floor := source.scope.floor) is not None:
@@ -99,7 +99,7 @@ def without_keys_missing_from(
     ctx: Context, plan: Plan, present: Table, source: Reader, source_is_empty: bool, *within: Expr
 ) -> Plan:
     """The plan, with the rows that the stream answers for and whose keys are not ``present`` to be deleted."""
-    db, ours = ctx.db, [ctx.is_ours, *answered_for(ctx, plan.ended_at, source)]
+    db, ours = ctx.db, [ctx.is_ours, *in_scope(ctx, plan.ended_at, source)]
     filtered_by = _filtered_by(ctx, source)
     compare = ctx.compare.only(list(dict.fromkeys([*ctx.layout.keys, *filtered_by])))
     layout, missing = compare.layout, ~compare.has_key(present, ctx.table)

@@ -15,7 +15,7 @@ from airflow_incload.core.batch import ORIGIN
 from airflow_incload.core.edits import SavedEdit
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.layout import Layout
-from airflow_incload.core.rejects import Rejected, in_words
+from airflow_incload.core.rejects import Rejected, describe_rejected
 from airflow_incload.core.schema import Column, Kind, Schema
 from airflow_incload.core.values import MISFIT, cells_to_text, chunk_of, convert, from_text, natural
 from airflow_incload.engines.database import Database
@@ -56,7 +56,7 @@ class Edits:
     def of(cls, ctx: Context) -> Edits:
         return cls(ctx.db, ctx.table, ctx.layout.schema, ctx.layout.keys, ctx.edits, ctx.layout)
 
-    def lay_over(self, rows: Table, is_current: Expr) -> list[SavedEdit]:
+    def apply_to(self, rows: Table, is_current: Expr) -> list[SavedEdit]:
         """Put edited values into staged rows. Returns the edits for which a current row has another value."""
         outdated, omissions = [], self.omissions
         for name, saved in self.saved.items():
@@ -114,7 +114,7 @@ class StagedCells:
 
         def refuse(_: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:
             if rejected:
-                raise DataError(in_words(edits.table.name, list(rejected.values()), len(rejected)))
+                raise DataError(describe_rejected(edits.table.name, list(rejected.values()), len(rejected)))
 
         self.table, _ = Stager(self.db, self._layout, refuse).scratch([chunk], extra_columns(self.db, [ROW]))
         self.db.catalog.add_index(self.table, self._layout.keys)
@@ -134,7 +134,7 @@ class StagedCells:
         matches = self._compare.same_key(rows, self.table)
         return self._read(sa.select(*self._compare.values(rows)).where(matches, *conditions))
 
-    def set_in(self, rows: Table, also: dict[Any, Any]) -> None:
+    def set_in(self, rows: Table, extra_values: dict[Any, Any]) -> None:
         name = self.columns[-1].name
-        values = {**also, rows.c[name]: self.table.c[name]}
+        values = {**extra_values, rows.c[name]: self.table.c[name]}
         self.db.sql.execute(sa.update(rows).where(self._compare.same_key(rows, self.table)).values(values))

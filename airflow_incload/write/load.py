@@ -15,7 +15,8 @@ from airflow_incload.engines import statements
 from airflow_incload.write import guards
 from airflow_incload.write.commit import commit, run_statements
 from airflow_incload.write.context import Context, TargetTable, read
-from airflow_incload.write.deletes import names_rows, with_deleted_keys, with_deletes
+from airflow_incload.write.deletes import has_same_keys, with_deleted_keys, with_deletes
+from airflow_incload.write.key_case import without_recased_keys
 from airflow_incload.write.modes.append import append, append_higher, append_new
 from airflow_incload.write.modes.history import history
 from airflow_incload.write.modes.partition import into_partition
@@ -23,7 +24,6 @@ from airflow_incload.write.modes.replace import replace_all
 from airflow_incload.write.modes.upsert import upsert
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.predecessors import with_predecessors
-from airflow_incload.write.spellings import without_old_spellings
 from airflow_incload.write.stage import stage
 
 MODES: dict[str, Callable[[Context, Plan], Plan]] = {
@@ -52,7 +52,7 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
         raise RefusedError("Only a SQL target can run pre_sql and post_sql; nothing was loaded.")
     run_statements(target.ledger.db, "pre_sql", options.pre_sql)
     ctx = read(target, batch.header, options)
-    if _has_gained_its_key(ctx):
+    if _needs_one_more_replace(ctx):
         ctx = replace(ctx, options=(options := replace(options, mode=Replace(allow_empty=True), deletes=None)))
     guards.check_request(ctx)
     plan = stage(ctx, batch)
@@ -64,25 +64,25 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
         plan = MODES[options.mode.name](ctx, plan)
     if is_outdated:
         return ctx, plan
-    if options.deletes and batch.deleted and ctx.existing and names_rows(ctx, batch.deleted):
+    if options.deletes and batch.deleted and ctx.existing and has_same_keys(ctx, batch.deleted):
         plan = with_deleted_keys(ctx, plan, batch.deleted, staged)
     elif options.deletes and source and ctx.layout.pairs and (ctx.existing or ctx.conflict.stale):
         plan = with_deletes(ctx, plan, source)
     elif isinstance(options.mode, Upsert | History):
-        plan = without_old_spellings(ctx, plan)
-    plan = with_late_count(ctx, plan)
+        plan = without_recased_keys(ctx, plan)
+    plan = _with_late_count(ctx, plan)
     guards.check_plan(ctx, plan)
     return ctx, plan
 
 
-def _has_gained_its_key(ctx: Context) -> bool:
+def _needs_one_more_replace(ctx: Context) -> bool:
     """A table that was replaced for want of a key is replaced once more, since its rows have none to be found by."""
     was_replaced = ctx.state and ctx.state.mode == Replace.name and not ctx.others
     is_whole_upsert = isinstance(ctx.options.mode, Upsert) and ctx.header.reading.complete
     return bool(was_replaced and is_whole_upsert and ctx.new_keys and not ctx.header.reading.deduped)
 
 
-def with_late_count(ctx: Context, plan: Plan) -> Plan:
+def _with_late_count(ctx: Context, plan: Plan) -> Plan:
     if not (ctx.header.reading.late and ctx.layout.cursor):
         return plan
     if late := int(ctx.db.sql.scalar(statements.count(plan.rows.table, ctx.is_late(plan.rows.table)))):

@@ -15,7 +15,7 @@ from airflow_incload.engines import statements
 from airflow_incload.write.compare import Rows, owned_or_unclaimed
 from airflow_incload.write.context import Context
 
-_NO_ACCIDENT = 100
+_SUSPICIOUS_OVERLAP = 100
 """So many equal rows, from one task's two sources, are worth a question."""
 
 
@@ -44,7 +44,7 @@ def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) 
     previous = max(of_this_task, key=lambda other: other.read_at, default=None)
     for other in (other for other in ctx.ownership.other_sources if other in (*suspects, previous)):
         equal, is_most = _overlap(ctx, rows, other)
-        if equal and (other in suspects or (is_most and equal >= _NO_ACCIDENT)):
+        if equal and (other in suspects or (is_most and equal >= _SUSPICIOUS_OVERLAP)):
             raise RefusedError(
                 f"{ctx.name} has rows from the stream {other.stream.name} that equal {equal:,} of these. If this is "
                 f"that stream, edited or moved, set stream='{other.stream.name}'. If these are other rows, set "

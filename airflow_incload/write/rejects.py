@@ -14,7 +14,7 @@ from airflow_incload.core import chunks
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.errors import ConfigError, DataError
 from airflow_incload.core.partition import IntoPartition
-from airflow_incload.core.rejects import SHOWN, Rejected, in_words, shortened
+from airflow_incload.core.rejects import SHOWN, Rejected, describe_rejected, shortened
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.values import array_to_text, cells_to_text
 from airflow_incload.ledger.rejects import ListedReject, as_chunk, listed_rejects, record_digest
@@ -53,8 +53,8 @@ class RejectList:
             if key := self._key(entry.fields):
                 self._by_key[key].append((entry.id, self._cursor(entry.fields)))
             if self._may_recur(entry):
-                for likeness in self._likenesses(entry):
-                    self._by_values[likeness].append(entry.id)
+                for match_key in self._match_keys(entry):
+                    self._by_values[match_key].append(entry.id)
         self._matched: set[str] = set()
         may_recur = ctx.state and self.reading.rereads and not ctx.header.replays
         self._corrected = Counter(ctx.state.corrected if ctx.state and may_recur and not ctx.loss else ())
@@ -82,7 +82,7 @@ class RejectList:
     def _cursor(self, fields: Fields) -> str | None:
         return fields.get(self.reading.cursor.name) if self.reading.cursor else None
 
-    def _likenesses(self, entry: ListedReject) -> list[Hashable]:
+    def _match_keys(self, entry: ListedReject) -> list[Hashable]:
         """The digest outlives a correction by hand, and the values outlive a new column."""
         values = tuple(entry.fields.get(name) for name in self.ctx.first_columns if name not in self.ctx.derived)
         return [entry.digest, *([values] if any(values) else [])]
@@ -93,7 +93,7 @@ class RejectList:
         for row, fields in sorted({**self._with_listed_keys(chunk, entries), **dict.fromkeys(entries)}.items()):
             if fields is not None:
                 self._supersede(fields)
-            elif self._is_news(entries[row]):
+            elif self._should_list(entries[row]):
                 added.append(entries[row])
         if added:
             self._added.add(as_chunk(added))
@@ -142,13 +142,13 @@ class RejectList:
         except (ConfigError, TypeError, ArithmeticError):
             return False
 
-    def _is_news(self, entry: ListedReject) -> bool:
+    def _should_list(self, entry: ListedReject) -> bool:
         """Whether to add it. An entry that has this very record stays as it is, with any correction."""
         if self._corrected[entry.original] > 0:  # its correction has been replayed
             self._corrected[entry.original] -= 1
             return False
         earlier = [id_ for id_ in self._supersede(entry.fields) if id_ in self.listed]
-        earlier += [id_ for likeness in self._likenesses(entry) for id_ in self._by_values.get(likeness, ())]
+        earlier += [id_ for match_key in self._match_keys(entry) for id_ in self._by_values.get(match_key, ())]
         earlier = [
             id_ for id_ in earlier if id_ not in self._matched and self.listed[id_].row.file in (None, entry.row.file)
         ]
@@ -179,5 +179,5 @@ class RejectList:
     def _refusal(self) -> DataError:
         limit = self.ctx.options.max_rejects
         advice = f"raise max_rejects (now {limit})" if limit else "set max_rejects to set them aside"
-        found = in_words(self.ctx.ledger.target_table, self._first, self._new)
+        found = describe_rejected(self.ctx.ledger.target_table, self._first, self._new)
         return DataError(f"{found} Fix them, change the target column or {advice}; nothing was loaded.")

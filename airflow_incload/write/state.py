@@ -15,7 +15,7 @@ from airflow_incload.engines.statements import Sql
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
 
-_NO_COLUMNS = (
+_KEPT_WITHOUT_COLUMNS = (
     "mode",
     "mode_fields",
     "cursor",
@@ -76,7 +76,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
     if before is None:
         return state
     if not header.schema.columns:
-        state = replace(state, **{name: getattr(before, name) for name in _NO_COLUMNS})
+        state = replace(state, **{name: getattr(before, name) for name in _KEPT_WITHOUT_COLUMNS})
     if fixed is None:
         return state
     # The position is another load's, and so is all that gives it meaning. The record misses any row added here.
@@ -103,7 +103,7 @@ def _corrected(ctx: Context, plan: Plan) -> tuple[str, ...]:
     return (*(ctx.state.corrected if ctx.state and not ctx.loss else ()), *news)[-MOST_CORRECTED:]
 
 
-def has_moved(before: StreamState, after: StreamState, *, for_log: bool = False) -> bool:
+def has_changed(before: StreamState, after: StreamState, *, for_log: bool = False) -> bool:
     """Whether the state is worth a commit or, with ``for_log``, worth a log entry too."""
     ignored = (*_INCIDENTAL, *(_BOOKKEEPING if for_log else ()))
     after = replace(after, **{name: getattr(before, name) for name in ignored})

@@ -34,7 +34,7 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
     header, mode = ctx.header, ctx.options.mode
     is_retry = False
     if not (header.replays or (header.reading.rereads and mode.stores_rows)):
-        plan, is_retry = _once(ctx, plan)
+        plan, is_retry = _with_idempotency_key(ctx, plan)
     if is_retry and not ctx.loss:
         plan = replace(plan, staging=replace(plan.staging, rejects=RejectChanges()))
         plan = plan.keeping(ctx.compare.none_of(plan.rows), "unchanged")
@@ -46,21 +46,21 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
     takes_over = not any(state.appends and not state.retired for state in ctx.states.values())
     if not (mode.stores_rows and plan.rows.count and (header.reading.rereads or takes_over or is_retry)):
         return plan
-    return _with_unsure_compared(ctx, plan) if UNSURE in plan.rows.table.c else _beyond_the_table(ctx, plan)
+    return _with_unsure_compared_columns(ctx, plan) if UNSURE in plan.rows.table.c else _missing_from_table(ctx, plan)
 
 
-def _with_unsure_compared(ctx: Context, plan: Plan) -> Plan:
+def _with_unsure_compared_columns(ctx: Context, plan: Plan) -> Plan:
     """Only the rows of which the record cannot tell are looked for in the table."""
     staged = plan.rows.table
     values, is_unsure = sa.select(*ctx.compare.values(staged)), staged.c[UNSURE] == 1
     if not ctx.db.sql.exists(staged, is_unsure):
         return plan
-    plan = _beyond_the_table(ctx, replace(plan, rows=ctx.compare.derive(values.where(is_unsure))))
+    plan = _missing_from_table(ctx, replace(plan, rows=ctx.compare.derive(values.where(is_unsure))))
     added = ctx.db.bulk.insert_from(plan.rows.table, ctx.layout.names, values.where(~is_unsure))
     return replace(plan, rows=Rows(plan.rows.table, plan.rows.count + added))
 
 
-def _once(ctx: Context, plan: Plan) -> tuple[Plan, bool]:
+def _with_idempotency_key(ctx: Context, plan: Plan) -> tuple[Plan, bool]:
     """File a key for a batch whose rows cannot be told from equal ones that are rightly there. True if it is filed."""
     header = ctx.header
     # A source without a position gives all its rows again on a retry, in a new batch.
@@ -75,9 +75,9 @@ def _once(ctx: Context, plan: Plan) -> tuple[Plan, bool]:
     return replace(plan, idempotency_key=key), False
 
 
-def _beyond_the_table(ctx: Context, plan: Plan) -> Plan:
+def _missing_from_table(ctx: Context, plan: Plan) -> Plan:
     """If the batch has three equal rows and the table has one, two are added."""
-    rows, names = plan.rows, compared(ctx)
+    rows, names = plan.rows, compared_columns(ctx)
     fresh = ctx.compare.surplus(rows, names, _may_be_delivered(ctx))
     if ctx.header.reading.late and not ctx.layout.keys:
         fresh = _without_edited(ctx, rows, fresh, names)
@@ -86,7 +86,7 @@ def _beyond_the_table(ctx: Context, plan: Plan) -> Plan:
     return without_tombstoned(ctx, plan.keeping(fresh, "unchanged"))
 
 
-def compared(ctx: Context, every_value: bool = False) -> list[str]:
+def compared_columns(ctx: Context, every_value: bool = False) -> list[str]:
     """The table's columns by which a row that is read again is found there."""
     stored_as = ctx.layout.stored_as
     known = [column.name for column in identifying_columns(ctx)]

@@ -26,10 +26,10 @@ def into_partition(ctx: Context, plan: Plan) -> Plan:
     if lost := next((each for each in plan.lost_partitions if each.name == name), None):
         existing = lost if lost.rows else None
     check_entry(ctx.name, mode, ctx.header, existing)
-    partition = _continued(ctx, mode, existing)
+    partition = _partition_entry(ctx, mode, existing)
     if mode.level == "addressed":  # no row is read, so the watermark stays
         return replace(plan, partition=partition, holds_position=True)
-    plan = _shaped(ctx, mode, plan)
+    plan = _with_partition_column(ctx, mode, plan)
     if mode.action != "overwrite":
         plan = not_yet_appended(ctx, plan)
     elif existing and existing.read_at > ctx.header.reading.read_at:  # reads of other partitions overlap freely
@@ -51,7 +51,7 @@ def _with_losses(ctx: Context, plan: Plan) -> Plan:
     return replace(plan, lost_partitions=[replace(before, rows=rows) for before, rows in shrunk])
 
 
-def _continued(ctx: Context, mode: IntoPartition, existing: Partition | None) -> Partition:
+def _partition_entry(ctx: Context, mode: IntoPartition, existing: Partition | None) -> Partition:
     header = ctx.header
     columns = {column.name: column.type for column in header.schema.columns}
     new = Partition(
@@ -72,7 +72,7 @@ def _continued(ctx: Context, mode: IntoPartition, existing: Partition | None) ->
     return replace(existing, updated_at=now(), read_at=read_at, columns=existing.columns | columns)
 
 
-def _shaped(ctx: Context, mode: IntoPartition, plan: Plan) -> Plan:
+def _with_partition_column(ctx: Context, mode: IntoPartition, plan: Plan) -> Plan:
     if mode.slice:
         by = ctx.layout.schema.get(mode.slice.column, "The partition's column").name
     else:

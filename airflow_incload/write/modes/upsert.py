@@ -18,13 +18,13 @@ from airflow_incload.write.retention import without_expired
 
 def upsert(ctx: Context, plan: Plan) -> Plan:
     mark = ctx.own_column(DELETED_AT, TIMESTAMPTZ) if ctx.options.deletes == "soft" else None
-    plan = replace(plan, key=ctx.layout.keys, ended_at=mark, notes=(*plan.notes, *_about_keys(ctx)))
+    plan = replace(plan, key=ctx.layout.keys, ended_at=mark, notes=(*plan.notes, *_key_notes(ctx)))
     plan = with_edits(ctx, latest_per_key(ctx, plan))
     plan = changes_only(ctx, plan, differs(ctx, plan.rows.table))
     return without_expired(ctx, plan)
 
 
-def _about_keys(ctx: Context) -> Iterator[str]:
+def _key_notes(ctx: Context) -> Iterator[str]:
     keys, source_key = ctx.layout.keys, ctx.header.schema.key
     if not ctx.target.keys and ctx.is_unique and len(source_key) < len(keys):
         yield f"a row whose primary key here changes is added again. To update it, set keys to {', '.join(source_key)}"
@@ -65,7 +65,7 @@ def with_edits(ctx: Context, plan: Plan) -> Plan:
     table = plan.rows.table
     is_outdated = sa.and_(ctx.compare.same_key(ctx.table, table), flag(is_newer(ctx, table)) == 0)
     is_current = ~sa.exists(sa.select(Sql("1")).select_from(ctx.table).where(is_outdated))
-    return replace(plan, edits=Edits.of(ctx).lay_over(table, is_current if ctx.existing else sa.true()))
+    return replace(plan, edits=Edits.of(ctx).apply_to(table, is_current if ctx.existing else sa.true()))
 
 
 def differs(ctx: Context, rows: Table) -> Expr:
@@ -106,7 +106,7 @@ def is_newer(ctx: Context, rows: Table) -> Expr:
     overlaps = any(other.read_at > reading.read_at for other in ctx.ownership.same_source)
     if not reading.current or overlaps or (header.window and not ctx.is_unique):
         return by_cursor
-    is_truth = ctx.may_be_ours
+    trusts_source = ctx.may_be_ours
     if reading.late and not ctx.is_unique:  # a late row may be an old version of its key
-        is_truth &= flag(ctx.is_late(rows)) == 0
-    return is_truth if is_truth is sa.true() else sa.or_(is_truth, by_cursor)
+        trusts_source &= flag(ctx.is_late(rows)) == 0
+    return trusts_source if trusts_source is sa.true() else sa.or_(trusts_source, by_cursor)

@@ -13,7 +13,7 @@ from airflow_incload.write.deletes import deleting
 from airflow_incload.write.plan import Plan
 
 
-def without_old_spellings(ctx: Context, plan: Plan) -> Plan:
+def without_recased_keys(ctx: Context, plan: Plan) -> Plan:
     """Where the target tells the two spellings apart, the row under the old one goes. It takes a scan of the keys."""
     layout = ctx.layout.only(ctx.layout.keys)
     folds = {stored.name: source.type.folds_case for source, stored in layout.pairs if not stored.type.folds_case}
