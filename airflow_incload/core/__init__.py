@@ -1,1 +1,1 @@
-"""Values and rules that need no I/O."""
+"""Values, rules and contracts that reach no database."""

@@ -1,4 +1,4 @@
-"""The rows of one extraction, with all that a load must know of how they were read."""
+"""A batch: the rows of one read, and what a load must know about how they were read."""
 
 from __future__ import annotations
 
@@ -36,57 +36,57 @@ BROKEN = "_incload_broken"
 RAW = "_incload_raw"
 """Text: a broken record as it was read."""
 FILE = "_incload_file"
-"""Text: an id of the row's file that outlives a rename. An append stores it."""
+"""Text: the id of the row's file, which survives a rename. An append stores it in the table."""
 PENDING = "_incload_pending"
-"""1 for a row that the next load reads anyway, in a reconciliation."""
+"""In a reconcile, 1 for a row that the next load will read anyway."""
 
 
 def absent(column: str) -> str:
-    """The name of a sparse column's boolean companion, which is true where a record omits it."""
+    """The name of the boolean column that is true where a record omits the sparse ``column``."""
     return f"_incload_absent_{digest(column, length=8)}"
 
 
 @dataclass
 class Reading:
-    """The facts of one read. A source may update them until its last chunk is taken."""
+    """What is known about one read. A source may update it until its last chunk is taken."""
 
     read_at: datetime
     """When the read began, by the source's clock. It orders overlapping runs."""
     position: Position = field(default_factory=Position)
     """Where the next read starts once these rows are loaded."""
     cursor: Cursor | None = None
-    """The column of these rows that orders the versions of a key."""
+    """The column that orders the versions of a key."""
     range: str = "all rows"
     """What was asked for, for the log."""
     start: Value = None
     """The lowest cursor that was asked for."""
     skips_boundary: bool = False
-    """The rows up to the last watermark, and those with a NULL cursor, are unchanged and were left out."""
+    """The rows at the last watermark, in the lookback or with a NULL cursor are unchanged, and were not read."""
     late: tuple[Span, ...] = ()
     """Ranges below ``start`` that the recheck has added."""
     files: dict[str, str] | None = None
-    """For a source of files, the ids of those that were read from their beginning, by name."""
+    """For a source of files, the id of each file that was read from its beginning, by file name."""
     carries_file: bool = False
-    """An append is to store the rows' column ``FILE``."""
+    """An append must store the column ``FILE`` with these rows."""
     by_file: bool = False
-    """Any of them that an append has loaded before has it in the table too."""
+    """Rows that were appended earlier from these files have ``FILE`` in the table, so they can be matched by it."""
     gone_rejects: tuple[str, ...] = ()
-    """The ids of listed rejects whose rows the source no longer has."""
+    """The ids of the ledger's rejected rows that the source no longer has."""
     complete: bool = False
     """These are all the rows that the source has."""
     deduped: bool = False
-    """A dedupe may have dropped some of them since, but none that would be rejected."""
+    """A dedupe may have dropped some of the rows. It never drops a row that would be rejected."""
     current: bool = False
     """The rows show the source as it is now, so a row is right even where its cursor went back."""
     rereads: bool = True
-    """Rows of earlier loads may be among them, and an append must look for those."""
+    """The batch may repeat rows of earlier loads, so an append must look for them."""
     doubt: str | None = None
-    """Why a row that equals a stored one may be new all the same. An append that meets one refuses."""
+    """Why a row that equals a stored row might still be new. An append that finds such a row refuses to load."""
     null_cursors: int = 0
     by_row_version: bool = False
     transformed: bool = False
     untried: bool = False
-    """The transform had no rows, so what it does to the columns is a guess."""
+    """The transform had no rows to work on, so its output columns are only a guess."""
     derived: tuple[str, ...] = ()
     """Columns that a transform made. They may come out differently when a row is read again."""
     renamed: dict[str, str] = field(default_factory=dict)
@@ -94,17 +94,17 @@ class Reading:
     rules: Treatments | None = None
     """What column rules did to the rows, before any transform."""
     last_shard_at: datetime | None = None
-    """When the last of its shards began to read."""
+    """When the last shard of a sharded read began."""
     by_log: bool = False
     """The source follows a change log, so the load follows deletes."""
     unbroken: bool = False
-    """That log reached back to the last load, so whatever is gone from the source was removed there."""
+    """The change log has no gap since the last load, so any row missing from the source was really deleted."""
     lag: Lag | None = None
-    """How far behind the log the stream was."""
+    """How far the stream was behind the end of the change log."""
 
     @property
     def newest(self) -> datetime:
-        """No row is from a later snapshot. A read that began before this may hold older versions."""
+        """The time of the latest snapshot in the batch. A read that began earlier may hold older versions."""
         return self.last_shard_at or self.read_at
 
 
@@ -118,7 +118,7 @@ class DeletedKeys:
 
 @dataclass(frozen=True)
 class Extraction:
-    """What a source hands over."""
+    """What a source's read returns."""
 
     schema: Schema
     chunks: Chunks
@@ -128,7 +128,7 @@ class Extraction:
 
 @dataclass(frozen=True)
 class Shard:
-    """The rows of a read from ``low`` up to but not including ``high``. None is no bound."""
+    """The rows of a read from ``low`` up to but not including ``high``. None means no bound."""
 
     column: str
     low: Value
@@ -137,7 +137,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Header:
-    """All of a batch but its rows. A staged batch stores it beside them."""
+    """Everything in a batch except its rows. A staged batch stores it beside them."""
 
     id: str
     stream: Stream
@@ -154,14 +154,14 @@ class Header:
     repairs: bool = False
     origin: Origin | None = None
     recognised: tuple[str, ...] = ()
-    """Streams whose tables the source knows for its own, although their origins do not show it."""
+    """Streams that the source recognises as having read it, although their origins differ, as after a rename."""
     dataset: Dataset | None = None
     source: Declaration | None = None
-    """The source, if it holds no credential, for a later task that must ask it again."""
+    """The source's declaration, for a later task that must query it. None if that would store a credential."""
 
     @property
     def is_aside(self) -> bool:
-        """A backfill, a repair or a replay, which leaves the stream's position alone."""
+        """Whether this is a backfill, a repair or a replay. None of them moves the watermark."""
         return bool(self.window or self.replays or self.repairs)
 
 
@@ -170,5 +170,5 @@ class Batch:
     header: Header
     chunks: Chunks
     set_aside: int = 0
-    """How many of the rows a dedupe found unchanged. The table may have changed since, so they come along."""
+    """How many of the rows a dedupe found unchanged. They are included, since the table may have changed since."""
     deleted: DeletedKeys | None = None

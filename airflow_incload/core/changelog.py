@@ -29,29 +29,29 @@ class LogSettings:
 
 @dataclass(frozen=True)
 class PipelineLogs:
-    """What a table must know of the rest of its pipeline, whichever tables a run has picked."""
+    """What one table must know about its whole pipeline, even if a run loads only some of the tables."""
 
     slot: str
-    """For the sources that name none."""
+    """The default slot, for sources that name none."""
     tables: Mapping[Hashable, int]
     """How many tables are read through each slot of each database."""
 
 
 @dataclass(frozen=True)
 class LogPosition:
-    """The table has every change that the log has before this place."""
+    """A position in a change log. The target has every change before it."""
 
     slot: str
-    """The name under which the log is read, one for all of a pipeline's tables."""
+    """The slot that the log is read through. All of a pipeline's tables share it."""
     engine: str
     at: str
-    """As the server writes it: an LSN, or a binlog's name and an offset."""
+    """In the server's own notation: an LSN, or a binlog file and an offset."""
     time: datetime
     """When the snapshot was taken, by the source's clock."""
     shape: dict[str, str] = field(default_factory=dict)
-    """Digests of what can alter the table's rows without a word in the log."""
+    """Digests of whatever can change the table's rows without appearing in the log."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """Whatever else the engine needs to tell that its log still goes on from here."""
+    """Anything else that the engine needs to check that its log still continues from here."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Lag:
     bytes: int
     seconds: float
     gap: str | None = None
-    """Why the log no longer goes on from there, so that the figures say nothing."""
+    """Why the log no longer continues from that position. If set, the figures are meaningless."""
 
     @classmethod
     def of(cls, position: LogPosition, bytes_: int, now: datetime) -> Lag:

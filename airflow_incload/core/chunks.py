@@ -13,9 +13,9 @@ from airflow_incload.core.batch import CHUNK_BYTES, Chunks
 from airflow_incload.core.schema import Column, Kind
 
 LARGEST_VALUE_BYTES = 128 * 2**20
-"""A row is held whole, in a few copies, so this is what bounds the memory of a load."""
+"""A load holds a few copies of a whole row at once, so this limit bounds its memory."""
 LONG_KINDS = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER)
-"""Those whose values can be of any length."""
+"""The kinds whose values can be of any length."""
 _CELL_BYTES = 16
 
 
@@ -29,7 +29,7 @@ def split(chunks: Chunks) -> Iterator[pa.RecordBatch]:
 
 
 def joined(chunks: Chunks) -> Iterator[pa.RecordBatch]:
-    """Join neighbours of equal types for as long as they stay within ``CHUNK_BYTES``."""
+    """Join consecutive chunks that have the same schema, as long as the result stays within ``CHUNK_BYTES``."""
     waiting: list[pa.RecordBatch] = []
     held = 0
     for chunk in chunks:
@@ -48,7 +48,7 @@ def _one(chunks: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
 
 
 def grouped(rows: Iterable[Sequence[Any]], columns: Sequence[Column]) -> Iterator[list[Sequence[Any]]]:
-    """A driver's rows, a chunk's worth at a time. Each is measured, since no row tells the size of the next."""
+    """Group a driver's rows by chunk size. Every row is measured, since one row's size does not predict the next."""
     long = [place for place, column in enumerate(columns) if column.type.kind in LONG_KINDS]
     fixed = _CELL_BYTES * max(len(columns), 12)
     group: list[Sequence[Any]] = []
@@ -57,7 +57,7 @@ def grouped(rows: Iterable[Sequence[Any]], columns: Sequence[Column]) -> Iterato
         group.append(row)
         size += fixed
         for place in long:
-            size += length_hint(row[place])  # which is 0 for NULL, and for a number that SQLite keeps there
+            size += length_hint(row[place])  # 0 for NULL, and for a number in a SQLite text column
         if size >= CHUNK_BYTES:
             yield group
             group, size = [], 0
@@ -66,7 +66,7 @@ def grouped(rows: Iterable[Sequence[Any]], columns: Sequence[Column]) -> Iterato
 
 
 def too_large(array: pa.Array) -> Iterator[tuple[pa.BooleanArray, str]]:
-    """Which values are beyond the limit, and the reason, worded to follow the value."""
+    """A mask of the values that exceed ``LARGEST_VALUE_BYTES``, and the reason to show after such a value."""
     if array.nbytes > LARGEST_VALUE_BYTES and (pa.types.is_string(array.type) or pa.types.is_binary(array.type)):
         reason = f"is larger than {LARGEST_VALUE_BYTES / 2**20:g} MiB, the most that one value may have"
         yield pc.greater(pc.binary_length(array), LARGEST_VALUE_BYTES), reason

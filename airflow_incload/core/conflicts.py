@@ -1,4 +1,4 @@
-"""The conflict check: what a batch may still do when it comes to be loaded. Much can happen after a read."""
+"""The conflict check. Between a batch's read and its load, another run may commit, or the target may lose rows."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ class Conflict:
 
 
 def check_conflict(header: Header, state: StreamState | None, loss: Loss | None, read_since: bool) -> Conflict:
-    """Call this under the table's lock. ``read_since`` is ``Ownership``'s."""
+    """Decide whether the batch is stale, and whether it may move the watermark. Call it under the table's lock.
+
+    :param read_since: See ``Ownership.read_since``.
+    """
     start, whole = header.start.position, header.start.at_beginning and not header.is_aside
     if state is None and read_since:
         return Conflict(True, Position(), _LATER)

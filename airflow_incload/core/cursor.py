@@ -1,4 +1,4 @@
-"""Arithmetic on cursor values: reading what people type, and where a read starts and ends."""
+"""Cursor values: parsing what people type, and working out where a read starts and ends."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Cursor:
             )
 
     def parse(self, value: Any, what: str) -> Any:
-        """A value that a person typed, or that was saved, as a value of this cursor."""
+        """Convert a typed or saved value to this cursor's type. ``what`` names the value in an error."""
         if value is None:
             return None
         try:
@@ -111,7 +111,7 @@ class Cursor:
         return start, end
 
     def span(self, value: Any) -> tuple[Any, Any]:
-        """The range that one value stands for, where a date stands for its day. A number has no end."""
+        """The range that one partition value covers. A date covers its whole day. For a number, the end is None."""
         start = self.parse(value, "The partition's value")
         if self.kind not in MOMENTS:
             return start, None
@@ -119,7 +119,7 @@ class Cursor:
         return start, start + (timedelta(days=1) if whole_day else datetime.resolution)
 
     def ceiling(self, now: datetime) -> Any:
-        """The watermark stays below this, so that a row from the future hides no other."""
+        """The limit that the watermark stays below, so that a row dated in the future cannot make loads skip rows."""
         if self.kind not in MOMENTS:
             return None
         return self._moment(now) + (timedelta(days=1) if self.kind is Kind.DATE else datetime.resolution)

@@ -1,4 +1,4 @@
-"""Tells rows that were delivered from new ones. Each read starts a little before the last one ended."""
+"""Tells new rows from those already delivered, since each read starts a little before the last one ended."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def basis_of(columns: Sequence[Column]) -> str:
 
 
 class Deliveries:
-    """Goes through one batch with the record that the last load left, and makes the record for the next.
+    """Checks one batch against the last load's record of deliveries, and builds the record for the next load.
 
-    :param columns: Those by which a row is known.
+    :param columns: The columns that identify a row.
     """
 
     def __init__(self, header: Header, columns: Sequence[Column], before: Delivered | None, fetch: FetchPage) -> None:
@@ -40,7 +40,7 @@ class Deliveries:
             self.since = order_of(self.next_start)
             self._ceiling = order_of(cursor.ceiling(reading.read_at)) or math.inf
             self._starts_over = before is None or _bound(self.since) < _bound(before.since)
-        else:  # the next read sees none of the earlier rows that this one does not
+        else:  # the next read can repeat only rows that this read has
             self._starts_over = cursor is None or reading.position.watermark != header.start.position.watermark
         # Without a target, a row that changes and changes back must be handed over again.
         self._keeps_only_this_batch = header.stream.target is None and not reading.skips_boundary
@@ -52,7 +52,7 @@ class Deliveries:
         self._highest = -math.inf
 
     def sort(self, chunk: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
-        """Which rows were delivered, and of which the record cannot tell."""
+        """Return two masks: the rows already delivered, and the rows that the record does not cover."""
         places = self._places(chunk)
         below, is_reread = places < _bound(self.before.since), ~(places < _bound(self.since))
         looked_up = ~below if len(self._known) else np.zeros(len(chunk), bool)
@@ -66,7 +66,8 @@ class Deliveries:
         self._ordered.append(marks[recorded])
         self._unordered.append(marks[~has_order & (~delivered | self._keeps_only_this_batch)])
         self._highest = places[recorded].max(initial=self._highest)
-        # A keyed row without a place may have been deleted before the record began, and be back.
+        # A keyed row with no usable cursor may have been loaded and deleted before the record began, and have come
+        # back.
         return delivered | self._delivered_in_format_1(chunk), below | (~has_order & self._is_keyed)
 
     def _places(self, chunk: pa.RecordBatch) -> np.ndarray:
@@ -87,7 +88,7 @@ class Deliveries:
         return found
 
     def record(self) -> Delivered:
-        """For the next read, once every chunk has been sorted."""
+        """The record for the next read. Call it after every chunk has been through ``sort``."""
         pages = tuple(
             page
             for page in self.before.pages
@@ -99,7 +100,7 @@ class Deliveries:
         )
         for parts, highest in ((self._ordered, float(self._highest)), (self._unordered, None)):
             pages = with_page(pages, np.concatenate([np.empty(0, "<u8"), *parts]), highest)
-        # In one order, so that an equal record is seen to be no change.
+        # The pages are sorted, so that an unchanged record compares equal to the last one.
         return Delivered(basis_of(self.columns), self.since, tuple(sorted(pages, key=repr)))
 
 

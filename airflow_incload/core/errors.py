@@ -31,7 +31,7 @@ class ConfigError(PermanentError, ValueError):
 
 
 class NoSuchTableError(ConfigError):
-    """Its message has only names."""
+    """The table does not exist. The message holds only names, never row values."""
 
 
 class SchemaError(PermanentError):
@@ -59,13 +59,13 @@ class DifferenceError(PermanentError):
 
 
 def described(error: BaseException) -> dict[str, str]:
-    """For the ledger and XCom. Only our own messages are known to hold no credential."""
+    """Describe an error for the ledger and XCom. Other packages' messages are omitted: they may hold credentials."""
     kind = type(error).__name__
     return {"error": str(error) if isinstance(error, IncloadError) else kind, "class": kind}
 
 
 def may_quote_rows(kind: str) -> bool:
-    """Whether the message of an error of that class may."""
+    """Whether a message from the error class named ``kind`` may contain row values."""
     return kind not in (SchemaError.__name__, NoSuchTableError.__name__)
 
 

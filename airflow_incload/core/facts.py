@@ -1,4 +1,4 @@
-"""What loads write down, so that later ones need not guess: whose rows these are, and what became of them."""
+"""Facts that a load records in the ledger, so that later loads need not guess them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from airflow_incload.core.stored import Value
 
 @dataclass(frozen=True)
 class Origin:
-    """What a source is, by its server's word and not by the names that lead to it."""
+    """The identity of a source as its server reports it, whichever connection or name leads to it."""
 
     database: str
     tables: tuple[str, ...] = ()
-    """In full. For a query, the tables that it names."""
+    """Fully qualified names. For a query, the tables that it names."""
     table_id: str = ""
-    """The server's own, where it has one that outlives a rename."""
+    """The server's id for the table, if it has one that survives a rename."""
     whole_rows: bool = False
     """Two rows that look equal are the same row, whichever filter they were read through."""
 
@@ -32,13 +32,13 @@ class Sentinel:
 
     key: dict[str, Value] = field(default_factory=dict)
     at_least: dict[str, Value] = field(default_factory=dict)
-    """Its cursor, which later loads may have raised."""
+    """The row's cursor value. Later loads may have raised it."""
     copies: int = 1
-    """How many rows matched, where there is no key to tell one."""
+    """In a table without a key, how many identical rows there were."""
     resume: Value = None
-    """The watermark from which a read brings it back. None is the beginning."""
+    """The watermark from which a read brings the row back. None means the beginning."""
     conclusive: bool = True
-    """No earlier state of the table had it, so while it is there, the table was not restored to one."""
+    """No older backup can have this row, so finding it proves that the table was not restored from one."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class FingerprintPage:
     """The fingerprints of some rows."""
 
     highest: float | None
-    """Of their cursors, as ``fingerprints.order`` gives them. None where they have no place in that order."""
+    """The highest of their cursors, as ``fingerprints.order`` gives it. None if they have no usable cursor."""
     text: str = ""
     id: str = ""
-    """Set in place of ``text`` for a page that is stored apart."""
+    """Set in place of ``text`` for a large page, which has its own row in the ledger."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Delivered:
     basis: str
     """A digest of the columns that were fingerprinted."""
     since: float | None = None
-    """It has every delivered row with this cursor or a higher one, or with none."""
+    """The record covers every delivered row whose cursor is at or above this value, or NULL."""
     pages: tuple[FingerprintPage, ...] = ()
     format_1: str = ""
     """Fingerprints as format 1 made them, until the first read that replaces them."""
@@ -74,7 +74,7 @@ class Delivered:
 
 @dataclass(frozen=True)
 class Tombstones:
-    """Rows that retention removed, where no cutoff on the source's values tells which they were."""
+    """Fingerprints of rows that retention removed, where no cutoff on a source column can identify them."""
 
     owner: str
     columns: tuple[str, ...]
@@ -86,7 +86,7 @@ class Tombstones:
 
 @dataclass(frozen=True)
 class Span:
-    """The cursor values from ``start`` up to ``end``. None is no bound."""
+    """The cursor values from ``start`` up to ``end``. None means no bound."""
 
     start: Value = None
     end: Value = None
@@ -100,12 +100,12 @@ class Watched:
 
     span: Span
     summary: str = ""
-    """What the source had in it then. Empty where that was not worth asking."""
+    """The source's checksum or row count for the range at that time. Empty if it was not computed."""
     due: datetime | None = None
     """None for the latest rows, which are rechecked on every run."""
     checks: int = 0
-    """How many times in a row it had no late rows."""
+    """How many consecutive rechecks found no late rows."""
     latest: bool = False
-    """The watermark has not moved since it was read."""
+    """The watermark has not moved since the range was read."""
     suspect: bool = False
-    """Some of its rows are being read again."""
+    """The current load reads some of the range's rows again, because they may be late."""

@@ -1,4 +1,4 @@
-"""Rows as 64-bit fingerprints, and the pages that those are stored in."""
+"""64-bit fingerprints of rows, and the pages that store them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ FetchPage = Callable[[str], str]
 
 
 def fingerprints(chunk: pa.RecordBatch, columns: Sequence[Column]) -> np.ndarray:
-    """A NULL counts as no value at all, so a record is the same whichever other fields its batch has."""
+    """Fingerprint each row.
+
+    NULLs are left out, so a record's fingerprint does not depend on its batch's other fields.
+    """
     cells = [
         pc.binary_replace_slice(_canonical(chunk[column.name], column.type), 0, 0, f"\x1e{column.name.lower()}\x1f")
         for column in sorted(columns, key=lambda column: column.name.lower())
@@ -37,7 +40,7 @@ def fingerprints(chunk: pa.RecordBatch, columns: Sequence[Column]) -> np.ndarray
 
 
 def _canonical(array: pa.Array, type_: ColumnType) -> pa.Array:
-    """One text for a value, whether its chunk came typed or as text, and however many zeros its column pads it with."""
+    """Give equal values the same text, whether they came typed or as text, and whatever their trailing zeros."""
     if type_.kind in MOMENTS:
         text = pc.coalesce(_moments(array, type_).cast(pa.string()), array_to_text(array))
     elif is_text(array) and type_.kind in (Kind.FLOAT, Kind.TIME, Kind.BOOLEAN):
@@ -57,12 +60,12 @@ def _moments(array: pa.Array, type_: ColumnType) -> pa.Array:
 
 
 def is_ordered(kind: Kind | None) -> bool:
-    """Only a source knows how its text sorts."""
+    """Whether cursors of this kind can be compared here. Text cannot, since only the source knows its collation."""
     return kind in MOMENTS or kind in NUMBERS
 
 
 def order(array: pa.Array, type_: ColumnType, kind: Kind) -> np.ndarray:
-    """The values of an ordered cursor as floats that sort alike. NaN where it has no usable value."""
+    """Convert an ordered cursor's values to floats that sort the same way. An unusable value becomes NaN."""
     if kind in MOMENTS:
         array = _moments(array, type_).cast(pa.timestamp("us"), safe=False).view(pa.int64())
     elif is_text(array) or pa.types.is_decimal(array.type):
@@ -87,7 +90,7 @@ def order_of(value: Any) -> float | None:
 
 
 class Multiset:
-    """The fingerprints in some pages. Each answers for one row."""
+    """The fingerprints of some pages. Each one can be matched by only one row."""
 
     def __init__(self, pages: Iterable[FingerprintPage], fetch: FetchPage) -> None:
         parts = [_decode(page.text or fetch(page.id)) for page in pages]
@@ -98,7 +101,10 @@ class Multiset:
         return len(self._sorted)
 
     def take(self, wanted: np.ndarray) -> np.ndarray:
-        """Which of them it has. If three are identical and it has two, those are the first two."""
+        """Return a mask of the wanted fingerprints that are here, and use those up.
+
+        If three wanted fingerprints are equal and only two are here, the first two are marked.
+        """
         firsts, ends = (np.searchsorted(self._sorted, wanted, side) for side in ("left", "right"))
         found, following = np.zeros(len(wanted), bool), dict[int, int]()
         for row in np.flatnonzero(firsts < ends).tolist():
@@ -113,7 +119,7 @@ class Multiset:
 def with_page(
     pages: Sequence[FingerprintPage], added: np.ndarray, highest: float | None
 ) -> tuple[FingerprintPage, ...]:
-    """The pages and those fingerprints, which join the small page of their kind if there is one."""
+    """Return the pages with ``added`` included. They join an inline page of the same kind, if there is one."""
     if not len(added):
         return tuple(pages)
     small = next(

@@ -18,26 +18,26 @@ from airflow_incload.core.watermark import digest
 
 REQUIRED = "is not allowed in a key or required column"
 Misfits = Iterator[tuple["pa.BooleanArray", str]]
-"""Which values fail a check, and the reason, worded to follow the value."""
+"""For each check, a mask of the values that fail it, and the reason to show after such a value."""
 Refusals = Iterator[tuple[str, "pa.BooleanArray", str]]
-"""The same, after the name of their column."""
+"""Like ``Misfits``, with the column's name first."""
 
 
 def refused(column: str) -> str:
-    """The name of a column's companion in a chunk, which gives the reason where the table would refuse its value."""
+    """The name of the extra column in a chunk that says why the table would refuse a value of ``column``."""
     return f"_incload_refused_{digest(column, length=8)}"
 
 
 class Limits(Protocol):
-    """What an engine's columns hold, beyond what their types say."""
+    """An engine's limits on values, beyond those that the column types state."""
 
     def literals(self, type_: ColumnType) -> Sequence[str]:
-        """Values without an Arrow form that it takes as text, such as ``infinity``."""
+        """Values that have no Arrow form, but that the engine accepts as text, such as ``infinity``."""
 
     def misfits(self, array: pa.Array, type_: ColumnType) -> Misfits: ...
 
     def refusals(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> Refusals:
-        """What it would not take even from a column of the same type."""
+        """The values that the engine refuses even when the source column has the same type."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Reject:
 def fit(
     chunk: pa.RecordBatch, pairs: Sequence[tuple[Column, Column]], limits: Limits, may_omit: Collection[str] = ()
 ) -> tuple[pa.RecordBatch, list[Reject]]:
-    """Convert each source column to its target column. Rejected rows are still there, for the caller.
+    """Convert each source column to its target's type. Rejected rows stay in the chunk, for the caller to drop.
 
     :param may_omit: Required columns that a record may leave out, since a stored row has a value for them.
     """

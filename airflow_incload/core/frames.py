@@ -13,7 +13,7 @@ from airflow_incload.core.schema import Column, Kind, Schema
 from airflow_incload.core.values import MISFIT, arrow_type, as_text, is_text, natural
 
 _ROOMY_DIGITS = 18
-"""Arrow multiplies a longer decimal by an integer only in its 256-bit form."""
+"""Arrow can multiply a decimal with more digits by an integer only as a decimal256."""
 
 
 def to_frame(schema: Schema, chunks: Chunks) -> pd.DataFrame:
@@ -36,7 +36,7 @@ def _values(column: Column, pieces: list[pa.RecordBatch]) -> pa.ChunkedArray:
 
 
 def _for_arithmetic(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A decimal without bounds travels as text, which times two would be the text twice."""
+    """Make decimals usable in arithmetic. An unbounded decimal travels as text, which ``* 2`` would repeat."""
     if is_text(values):
         with suppress(*MISFIT):
             numbers = pa.array([None if text is None else Decimal(text) for text in values.to_pylist()])

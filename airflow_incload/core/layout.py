@@ -16,16 +16,16 @@ StoreType = Callable[[ColumnType, int], ColumnType]
 @dataclass
 class Layout:
     keys: list[str] = field(default_factory=list)
-    """By the target's names, as is ``cursor``."""
+    """The target's names for the keys. ``cursor`` is the target's name too."""
     cursor: str | None = None
     pairs: list[tuple[Column, Column]] = field(default_factory=list)
     """Each source column, and the target column as it will be."""
     added: list[Column] = field(default_factory=list)
     widened: list[Column] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
-    """In words, for the log."""
+    """The schema changes in words, for the log."""
     generated: list[str] = field(default_factory=list)
-    """The source's columns that the target computes, and so takes no value for."""
+    """The source's columns that are generated in the target, and so are not written."""
 
     @property
     def columns(self) -> list[Column]:
@@ -45,7 +45,7 @@ class Layout:
 
     @property
     def caseless_keys(self) -> list[str]:
-        """Those that both sides compare without regard to case, so that an update may change their case."""
+        """The keys that both source and target compare without regard to case. An update may change their case."""
         both = (target.name for source, target in self.pairs if source.type.folds_case and target.type.folds_case)
         return [name for name in both if name in self.keys]
 
@@ -53,7 +53,7 @@ class Layout:
         return next(column for column in self.columns if column.name == name)
 
     def only(self, names: Sequence[str]) -> Layout:
-        """For rows that have just those of the target's columns."""
+        """The layout with only the named target columns."""
         pairs = {target.name: (source, target) for source, target in self.pairs}
         keys = [name for name in self.keys if name in names]
         return Layout(keys, self.cursor if self.cursor in names else None, [pairs[name] for name in names])
@@ -69,9 +69,9 @@ class Layout:
 
 
 def choose_keys(table: str, declared: Sequence[str], source: Schema, existing: Schema | None) -> list[str]:
-    """The declared keys, else the target's primary key, else the source's, by the source's names.
+    """Choose the declared keys, else the target's primary key, else the source's. Returns the source's names.
 
-    A primary key that adds columns to the source's, as partitioning demands, does not make them part of a row's name.
+    If the target's primary key only adds columns to the source's, as partitioning demands, the source's key is used.
     """
     if not declared and existing and existing.key and all(map(source.find, existing.key)):
         declared = [source.get(name, "").name for name in existing.key]
@@ -91,7 +91,11 @@ def plan_layout(
     store: StoreType,
     on_change: OnSchemaChange,
 ) -> Layout:
-    """``previous`` has the source's types at the last load. Only a change from those alters a column."""
+    """Pair the columns, and list the changes that the table needs.
+
+    :param previous: The source's types at the last load. A target column is altered only if its source type has
+        changed.
+    """
     layout = Layout()
     if keys_required and not keys:
         raise SchemaError(
@@ -117,7 +121,7 @@ def plan_layout(
         elif target.generated and not is_key:
             layout.generated.append(target.name)
             continue
-        elif target.type.inferred:  # a column without a type takes any
+        elif target.type.inferred:  # a column declared without a type accepts any value
             target = replace(target, type=replace(wanted, native=target.type.native))
         elif _must_widen(table, column, before, wanted, target.type):
             layout.changes.append(f"{column.name} widened from {target.type} to {wanted}")

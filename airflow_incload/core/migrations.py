@@ -1,4 +1,4 @@
-"""Turns the JSON of format 1 into that of format 2. It is read this way until its next write replaces it."""
+"""Converts stored JSON from format 1 to format 2 as it is read. The next write stores format 2."""
 
 from __future__ import annotations
 
@@ -56,4 +56,4 @@ FROM_FORMAT_1: dict[str, Callable[[Fields], Fields]] = {
     "TableState": lambda fields: {**fields, "cutoffs": fields["horizons"]},
     "Partition": lambda fields: {**fields, "idempotency_key": fields["receipt"]},
 }
-"""By the name of the stored class. The others are the same in both formats."""
+"""The conversion for each stored class, by name. Classes not listed are the same in both formats."""

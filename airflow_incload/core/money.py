@@ -1,4 +1,4 @@
-"""Amounts that a server has written for people, such as ``-$1,000.01`` or ``1.000,01 €``."""
+"""Parses amounts of money in a locale's format, such as ``-$1,000.01`` or ``1.000,01 €``."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 
 def as_number(array: pa.Array, scale: int) -> pa.Array:
-    """The same text in plain decimal form. Every locale writes all ``scale`` decimals, so the digits are enough."""
+    """Rewrite amounts as plain decimal text. Every locale writes all ``scale`` decimals, so the digits are enough."""
     digits = pc.replace_substring_regex(array, r"\D", "")
     plain = pc.replace_substring_regex(digits, rf"(\d{{{scale}}})$", r".\1") if scale else digits
     signed = pc.if_else(pc.match_substring_regex(array, "[-(]"), pc.utf8_replace_slice(plain, 0, 0, "-"), plain)

@@ -9,7 +9,7 @@ Naming = Literal["snake_case"]
 
 
 def snake_case(name: str) -> str:
-    """``InvoiceLineID`` and ``Invoice line-ID`` become ``invoice_line_id``. A name that is so already stays."""
+    """``InvoiceLineID`` and ``Invoice line-ID`` become ``invoice_line_id``. A name in snake case is unchanged."""
     marked = ""
     for before, letter, after in zip(f" {name}", name, f"{name[1:]} ", strict=False):
         after_word = before.islower() or before.isdigit() or (before.isupper() and after.islower())

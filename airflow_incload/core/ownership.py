@@ -1,4 +1,4 @@
-"""Whose rows a table holds. Streams that read the same source are one owner, whatever they are called."""
+"""Which source each row of a table belongs to. Streams that read the same source count as one owner."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from airflow_incload.core.run import Caller
 from airflow_incload.core.watermark import StreamState
 
 STREAM = "_incload_stream"
-"""The column that names a row's owner, once a second source has come to the table."""
+"""The column that names a row's owner. It is added when a second source first loads the table."""
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,15 @@ class Ownership:
     owner: str
     """The name of the first stream that loaded this source."""
     same_source: tuple[StreamState, ...]
-    """The other live streams of that owner: other filters on its table, or other names for it."""
+    """The owner's other streams that are not retired: other filters on its table, or other names for it."""
     other_sources: tuple[StreamState, ...]
     """The streams of other owners, if they have rows in the table."""
     uncertain: tuple[StreamState, ...]
-    """Those of ``other_sources`` that read the same tables through another query, for another task."""
+    """The ``other_sources`` that read the same tables through another query, in another task."""
     first_owner: str | None
-    """Whose all the table's rows are, if only one owner has any."""
+    """The owner of all the table's rows, if there is only one."""
     read_since: bool
-    """This stream has loaded a later read than the batch, under another name or filter."""
+    """This stream, under another name or filter, has already loaded a later read than this batch."""
 
     @classmethod
     def of(cls, header: Header, caller: Caller, own: StreamState | None, others: Sequence[StreamState]) -> Ownership:

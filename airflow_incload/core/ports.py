@@ -41,15 +41,15 @@ class Connector(ABC):
     def identity(self) -> Identity: ...
 
     def dataset(self, services: Services) -> Dataset | None:
-        """How lineage and assets name it."""
+        """Its name in lineage and in assets."""
         return None
 
     def secrets(self) -> list[str]:
-        """Credentials among its own fields, to be masked in logs."""
+        """The credentials in its fields, which logs must mask."""
         return []
 
     def shown(self) -> dict[str, Any]:
-        """Its arguments for anyone to see, with ``MASK`` in place of whatever may be a credential."""
+        """Its arguments in a form that is safe to show, with ``MASK`` in place of anything that may be a credential."""
         return arguments_of(self)
 
     def serialize(self) -> Declaration:
@@ -75,15 +75,15 @@ class Destination:
     """What a source is told of its target before it reads. The defaults are for a stream without one."""
 
     mode: Mode | None = None
-    """If it is known yet."""
+    """The load's mode, or None if it is not known yet."""
     appenders: Sequence[StreamState] = ()
     """The other streams that append to the table."""
     keys: Sequence[str] = ()
-    """Those that the target declares."""
+    """The keys declared on the target."""
     columns: frozenset[str] = frozenset()
     """The names of the table's columns."""
     text_columns: frozenset[str] = frozenset()
-    """The names, in lower case, of those that the table has as text."""
+    """The lower-case names of the table's text columns."""
     loaded: Mapping[str, ColumnType] = field(default_factory=dict)
     """The source's types at the last load."""
     rules: Treatments = field(default_factory=Treatments)
@@ -95,16 +95,18 @@ class Destination:
     wants_boundary: bool = False
     """Read the rows at the watermark even if they are unchanged, so that the load can record them."""
     rejects: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
-    """By id, the values that tell each listed reject's row in the source."""
+    """For each rejected row in the ledger, by id, the values that identify it in the source."""
     rechecks: bool = False
-    """There is a table to compare with."""
+    """The target stores rows, so the recheck has a table to compare with."""
     late_keys: Sequence[str] | None = None
-    """The columns by which it finds a row. None if it does not have them and the cursor as the source does."""
+    """The keys that the recheck matches rows on. None if the target does not store them and the cursor unchanged."""
     find_late: Callable[[Extraction], list[Any] | None] | None = None
-    """Takes ``late_keys`` and the cursor of some rows. Gives the cursors of those that the table lacks or has older,
-    or None if they are too many to list."""
+    """Given the ``late_keys`` and cursors of some rows, returns the cursors of those missing or outdated in the table.
+
+    It returns None if there are too many to list.
+    """
     planned: Reading | None = None
-    """The read that this one is a shard of."""
+    """For a shard, the whole read that it is a part of."""
 
 
 class Reader(ABC):
@@ -112,7 +114,7 @@ class Reader(ABC):
 
     destination = Destination()
     dataset: Dataset | None = None
-    """Set where an open source knows better than its declaration."""
+    """Set if opening the source gives a more exact name than its declaration does."""
 
     @property
     @abstractmethod
@@ -126,15 +128,15 @@ class Reader(ABC):
 
     @property
     def origin(self) -> Origin | None:
-        """None where its name is all that is known of it."""
+        """None if nothing but its name identifies the source."""
         return None
 
     def recognises(self, other: StreamState) -> bool:
-        """Whether that stream read this source, although their origins do not show it."""
+        """Whether the other stream read this same source, although their origins differ."""
         return False
 
     def doubt(self, position: Position) -> str | None:
-        """Why going on from a saved position could miss rows, so that the read must start from the beginning."""
+        """Why resuming from this position could miss rows, if it could. The read then starts from the beginning."""
         return None
 
     @abstractmethod
@@ -142,22 +144,22 @@ class Reader(ABC):
         """Every row that is new or changed since ``position``. Some may have been read before."""
 
     def unchanged_since(self, state: StreamState) -> Reading | None:
-        """The facts of a read with no rows, if a few cheap questions prove that ``read`` would give just that."""
+        """An empty reading, if a few cheap queries prove that ``read`` would return no rows. Otherwise None."""
         return None
 
     def get_ready(self, position: Position | None) -> None:  # noqa: B027
-        """Do the first part of a read from there, or with None of ``read_all``, so that readers can wait together."""
+        """Prepare a read from ``position``, or ``read_all`` if it is None, so that many readers can share one wait."""
 
     def wait_for_writers(self) -> None:  # noqa: B027
-        """After ``get_ready``, and before ``snapshot``."""
+        """Wait for the source's open transactions. Call it after ``get_ready`` and before ``snapshot``."""
 
     def snapshot(self) -> AbstractContextManager[None]:
-        """Within it, the readers that share a connection read one snapshot."""
+        """Inside this context, readers that share a connection read from one snapshot."""
         return nullcontext()
 
     @property
     def columns(self) -> Sequence[Column]:
-        """If they are known before the read."""
+        """The source's columns, or none if only a read can tell them."""
         return ()
 
     def read_all(self) -> Extraction:
@@ -172,11 +174,11 @@ class Reader(ABC):
         raise RefusedError("This source cannot list the keys that it has, which deletes need.")
 
     def passes_filter(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> list[bool]:
-        """Whether the stream's filter would let each row through. They have ``scope.filtered_by``, as ``columns``."""
+        """Whether the stream's filter lets each row through. The rows have the columns of ``scope.filtered_by``."""
         raise NotImplementedError
 
     def split(self, chunks: Chunks, shards: int) -> list[Shard]:
-        """Ranges that cover the chunks of one of this reader's reads, which are not taken."""
+        """Divide one of this reader's reads into ranges, without consuming its chunks."""
         raise RefusedError("Only a SQL source can be split into shards.")
 
     def narrow(self, chunks: Chunks, shard: Shard) -> Chunks:
@@ -197,7 +199,7 @@ class Reader(ABC):
 
 @dataclass(frozen=True)
 class Scope:
-    """Which of a target's rows a stream answers for."""
+    """The part of a target's rows that one stream is responsible for."""
 
     filtered_by: tuple[str, ...] = ()
     """The columns that its filter depends on. Empty if it has no filter, or one that depends on more."""
@@ -210,7 +212,7 @@ Ranges = Sequence[int] | None
 
 
 class Audit(Protocol):
-    """One snapshot of a source, for a reconciliation. ``by`` names the columns that place a row in a range."""
+    """One snapshot of a source, for a reconcile. ``by`` names the columns whose hash puts a row in a range."""
 
     schema: Schema
     reading: Reading
@@ -219,10 +221,10 @@ class Audit(Protocol):
         """The count and checksum of the stream's rows in each range, if the database can compute them."""
 
     def rows(self, by: Sequence[str], ranges: Ranges) -> Extraction:
-        """Those in the stream's scope, with the column ``PENDING``."""
+        """The rows in the stream's scope, with the extra column ``PENDING``."""
 
     def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
-        """Of all rows, in or out of the stream's scope."""
+        """The keys of all rows, whether or not they are in the stream's scope."""
 
     def is_empty(self) -> bool: ...
 
@@ -236,7 +238,7 @@ class Retention:
     column: str | None = None
     cutoff: datetime | None = None
     partitions: int | datetime | None = None
-    """How many to keep, or the time since which they must have been loaded."""
+    """How many partitions to keep, or the time since which a partition must have been loaded to be kept."""
     log_cutoff: datetime | None = None
     chunk_rows: int = 50_000
     dry_run: bool = False
@@ -259,7 +261,7 @@ class Target(Connector):
     def open(self, run: Run, *, writable: bool = True) -> AbstractContextManager[TargetSession]: ...
 
     def turn(self, services: Services) -> str:
-        """Equal for targets whose loads cannot run side by side."""
+        """A value that is equal for targets that cannot be loaded at the same time."""
         return self.identity().place
 
 
@@ -268,9 +270,13 @@ class DedupeResult:
     """What a dedupe found."""
 
     schema: Schema
-    """The batch's, with the key that the remaining rows are unique on."""
+    """The batch's schema, with the key that the remaining rows are unique on."""
     dropped: Iterator[pa.RecordBatch]
-    """The rows to drop, in order: ``row`` counts from 0, and ``duplicate`` tells those from held ones."""
+    """The rows to drop, in order.
+
+    ``row`` counts from 0. ``duplicate`` is true for a repeat within the batch, and false for a row that the table
+    already has.
+    """
     notes: tuple[str, ...] = ()
 
 
@@ -286,26 +292,26 @@ class StreamStatus:
 
 
 class TargetSession(ABC):
-    """An open target: one table and its ledger. What a kind of target cannot do, it refuses by name."""
+    """An open target: one table and its ledger. It raises RefusedError for what its kind of target cannot do."""
 
     @abstractmethod
     def status(self, stream: Stream) -> StreamStatus: ...
 
     @abstractmethod
     def idle_result(self, status: StreamStatus, options: LoadOptions, source: Reader) -> LoadResult | None:
-        """The result of a load that is sure to change nothing, so that it need not be made."""
+        """The result of the load if it is sure to change nothing, so that it can be skipped. Otherwise None."""
 
     @abstractmethod
     def keys(self) -> Sequence[str]:
-        """Those that the table has already."""
+        """The keys declared on the target, else the table's primary key."""
 
     @abstractmethod
     def wait_for_turn(self) -> None:
-        """Return once no load has the table."""
+        """Wait until no load holds the table's lock."""
 
     @abstractmethod
     def find_late(self, state: StreamState, keys: Extraction) -> list[Any] | None:
-        """As ``Destination.find_late``. Writes nothing."""
+        """See ``Destination.find_late``. Writes nothing."""
 
     @abstractmethod
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:

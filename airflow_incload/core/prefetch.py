@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
-    """The same items, each made while the one before is in use."""
+    """Yield the same items, fetching each on a thread while the one before it is in use."""
     iterator = iter(items)
     with ThreadPoolExecutor(1, "incload-read") as pool:
         ahead = pool.submit(next, iterator, None)
@@ -21,7 +21,7 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
 
 
 def mapped_behind(function: Callable[[S], T], items: Iterable[S]) -> Generator[T, None, None]:
-    """Like ``map``, but each item is worked on while the next is being taken, which stays on this thread."""
+    """Like ``map``, but ``function`` runs on another thread while this thread fetches the next item."""
     with ThreadPoolExecutor(1, "incload-map") as pool:
         behind = None
         for item in items:

@@ -72,7 +72,7 @@ class _Tally:
         np.maximum.at(self.registers, hashes >> np.uint64(64 - _BITS), first_one.astype(np.uint8))
 
     def _ends(self, values: pa.Array) -> list[Any]:
-        """Values with no place in the order, such as NaN, are passed over."""
+        """Candidates for the minimum and maximum. Values that do not sort, such as NaN, are left out."""
         values = convert_or_null(values, self.type).drop_null()
         if is_text(values) and self.type.kind is Kind.DECIMAL:
             return [number for number in map(Decimal, values.to_pylist()) if not number.is_nan()]
@@ -82,7 +82,7 @@ class _Tally:
     def profile(self) -> ColumnProfile:
         size, empty = len(self.registers), int(np.count_nonzero(self.registers == 0))
         estimate = 0.7213 / (1 + 1.079 / size) * size**2 / np.sum(np.exp2(-self.registers.astype(np.float64)))
-        if estimate <= 2.5 * size and empty:  # with few values, the empty registers tell more
+        if estimate <= 2.5 * size and empty:  # with few values, counting empty registers is more exact
             estimate = size * np.log(size / empty)
         low, high = self.ends or (None, None)
         sketch = base64.b64encode(zlib.compress(self.registers.tobytes())).decode()

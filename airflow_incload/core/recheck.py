@@ -1,4 +1,4 @@
-"""When the recheck looks at the ranges that a stream has read. No fence sees every row that commits late."""
+"""The recheck's schedule: when each range that a stream has read is searched again for late rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from airflow_incload.core.schema import MOMENTS, Kind
 from airflow_incload.core.watermark import Position
 
 LATEST_ROWS = 10_000
-"""About so many, just below the read's start, are rechecked on every run."""
+"""About this many rows, just below the start of the read, are rechecked on every run."""
 SOON = timedelta(minutes=10)
 HORIZON = timedelta(days=1)
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
@@ -22,7 +22,7 @@ _DONE = datetime.min
 
 
 def parse_horizon(recheck: object) -> timedelta | None:
-    """None where the recheck is turned off."""
+    """The time until a range's second check, or None if the recheck is turned off."""
     if str(recheck).strip().lower() in ("false", "off", "no"):
         return None
     is_default = recheck is None or str(recheck).strip().lower() in ("true", "on", "yes")
@@ -30,13 +30,13 @@ def parse_horizon(recheck: object) -> timedelta | None:
 
 
 def rescheduled(checked: Watched, now: datetime, horizon: timedelta) -> Watched:
-    """After its first check a range waits for the horizon. After its second, only the latest is looked at again."""
+    """Schedule a range's next check. After its second check, a range is kept only if it is the latest one."""
     stays = checked.checks == 0 or checked.latest
     return replace(checked, checks=checked.checks + 1, due=now + horizon if stays else _DONE.replace(tzinfo=now.tzinfo))
 
 
 def with_full_recheck(position: Position) -> Position:
-    """The position, with all that lies below it due for one recheck."""
+    """Return the position with everything up to its watermark due for one recheck."""
     everything = Watched(Span(None, position.watermark, inclusive=True), due=_LONG_AGO, checks=1)
     if not position.watched or everything in position.watched:
         return position
@@ -44,7 +44,7 @@ def with_full_recheck(position: Position) -> Position:
 
 
 def settled(reading: Reading, found_late: bool) -> tuple[Watched, ...]:
-    """The ranges for the next run, once the load has shown whether the suspect ones had late rows."""
+    """The ranges that the next run must watch. If this load found late rows, the suspect ranges start over."""
     ranges = []
     for each in reading.position.watched:
         if each.due and each.suspect and found_late:
@@ -55,7 +55,7 @@ def settled(reading: Reading, found_late: bool) -> tuple[Watched, ...]:
 
 
 def joined(ranges: Sequence[Watched], horizon: timedelta) -> list[Watched]:
-    """Neighbours that are due at about the same time become one range, so that frequent runs keep a short list."""
+    """Merge adjacent ranges that are due at about the same time, so that frequent runs keep the list short."""
     result: list[Watched] = []
     for each in ranges:
         last = result[-1] if result else None

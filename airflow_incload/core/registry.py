@@ -13,7 +13,7 @@ from airflow_incload.core.errors import ConfigError
 
 Category = Literal["source", "target", "engine"]
 
-# Paths and not classes, so that each is imported on first use.
+# Import paths rather than classes, so that each is imported on first use.
 TYPES: dict[Category, dict[str, str]] = {
     "source": {
         "sql": "airflow_incload.sources.sql.source.SqlSource",
@@ -57,9 +57,9 @@ def load(path: str) -> Any:
 
 
 def arguments_of(connector: object) -> dict[str, Any]:
-    """Those that differ from their defaults, credentials included.
+    """The connector's arguments that differ from their defaults, credentials included.
 
-    What an author's own class adds is left out, since nothing tells which of it is secret.
+    Arguments that an author's subclass adds are left out, since there is no way to tell which of them are secret.
     """
     listed = next((cls for cls in type(connector).__mro__ if _name_of(cls)), None)
     parameters = inspect.signature(listed).parameters if listed else {}
@@ -77,7 +77,7 @@ def declare(connector: object, arguments: Mapping[str, Any]) -> Declaration:
 
 
 def rebuild(kind: Category, declaration: object) -> Any:
-    """The source or target that was declared so. Raises ConfigError for anything else."""
+    """Build the source or target from its declaration. Raises ConfigError if that is not valid."""
     match declaration:
         case {"type": str(name), "arguments": dict(arguments)}:
             cls = lookup(kind, name)
@@ -93,7 +93,7 @@ def _name_of(cls: type) -> str | None:
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    """Constructors turn None into an empty list or dict."""
+    """An empty list or dict counts as the default, since constructors turn None into one."""
     return not value if isinstance(value, list | dict) else bool(value == default)
 
 

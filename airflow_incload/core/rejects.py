@@ -17,7 +17,7 @@ from airflow_incload.core.values import cells_to_text, to_text
 
 SHOWN = 5
 LEFT_OUT = "_incload_left_out"
-"""In a record, the fields that were too large for the ledger."""
+"""The field of a stored record that lists the fields that were too large for the ledger."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Rejected:
 def rejected_rows(
     chunk: pa.RecordBatch, columns: Sequence[Column], ugly: Sequence[Reject], rows_before: int
 ) -> dict[int, Rejected]:
-    """By their places in the chunk."""
+    """The chunk's rejected rows, by their index in it."""
     reasons = {reject.row: reject for reject in reversed(ugly)}
     broken = pc.indices_nonzero(chunk[BROKEN].is_valid()).to_pylist() if BROKEN in chunk.schema.names else []
     if not (rows := sorted({*reasons, *broken})):
@@ -55,7 +55,7 @@ def rejected_rows(
 
 
 def shortened(row: Rejected, limit: int) -> Rejected:
-    """With a record of at most so many bytes, which says that it is not whole. It keeps its short fields."""
+    """Cut the row's record to at most ``limit`` bytes. It keeps its short fields, and is marked with ``LEFT_OUT``."""
     if len(row.record) * 4 <= limit or len(row.record.encode()) <= limit:
         return row
     if row.kind == "bad" or not (fields := record_fields(row.record)):
@@ -71,7 +71,7 @@ def describe_rejected(table: str, first: Sequence[Rejected], count: int) -> str:
 
 
 def record_fields(record: str) -> dict[str, Any] | None:
-    """A bad row stays bad until someone has rewritten it as a JSON object."""
+    """The record's fields, or None if it is not a JSON object, as with a bad row that nobody has corrected."""
     try:
         fields = json.loads(record, parse_float=str)
     except ValueError:

@@ -25,13 +25,13 @@ class Counts:
     deleted: int = 0
     null_cursors: int = 0
     late: int = 0
-    """Of those inserted or updated, the ones that the recheck found below the watermark."""
+    """The inserted or updated rows that the recheck found below the watermark."""
     shared: int = 0
-    """Of those read, the ones whose key another source has delivered too."""
+    """The rows whose key another source has delivered too."""
 
     @property
     def matched(self) -> int:
-        """The rows that met a stored one."""
+        """The rows that matched a stored row."""
         return self.updated + self.unchanged + self.older
 
     def plus(self, **more: int) -> Counts:
@@ -55,15 +55,15 @@ class LoadResult:
     state: StreamState
     seconds: float
     load_id: str | None
-    """Of the log entry. None when there was nothing to commit."""
+    """The id of the entry in the load log. None if there was nothing to log."""
     notes: tuple[str, ...] = ()
     before: StreamState | None = None
     partition: str | None = None
     source: Dataset | None = None
     target: Dataset | None = None
-    """Set where the open target knows better than its declaration."""
+    """Set if opening the target gives a more exact name than its declaration does."""
     repeats: bool = False
-    """An earlier try of the same task committed rows, and may have died before it could say so."""
+    """An earlier try of the same task committed rows, and may have died before it announced them."""
     lag: Lag | None = None
     """How far behind its change log the stream was."""
 
@@ -93,7 +93,7 @@ class LoadResult:
 class Difference:
     rows: int = 0
     keys: tuple[dict[str, Any], ...] = ()
-    """Of the first few."""
+    """The keys of the first few rows."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class ReconcileResult:
     fetched: int
     extra_checked: bool = True
     not_compared: tuple[str, ...] = ()
-    """In words, whatever else the check had to leave out."""
+    """Anything else that the reconcile could not compare, in words."""
     repaired: bool = False
 
     @property

@@ -38,19 +38,22 @@ class Run:
     def __init__(self, services: Services, caller: Caller | None = None, started_at: datetime | None = None) -> None:
         self.services = services
         self.caller = self.task = caller or Caller()
-        """Where one task loads many tables, ``caller`` names each table's turn as if it were a task of its own."""
+        """In a task that loads many tables, ``caller`` is set for each table as if it had a task of its own."""
         self.connections: Any = None
-        """Set while its tables take turns on one connection to each database."""
+        """The shared connections, one for each database, while a job loads many tables."""
         self.started_at = started_at or datetime.now(UTC)
         """The same for all tasks and tries of a DAG run."""
         self.activity = "starting"
         self.rows = 0
         self.subject = ".".join(filter(None, [self.caller.dag_id, self.caller.task_id]))
-        """What a database's administrator sees in the names of its sessions: the stream, once that is known."""
+        """The name that its database sessions show to an administrator.
+
+        It becomes the stream's name once that is known.
+        """
         self.transactions: set[object] = set()
-        """Those of its connections that are in a transaction, and so may hold locks."""
+        """The connections that are in a transaction, and so may hold locks."""
         self.memory_factor = 1
-        """How many times its default memory an engine in this process may take."""
+        """An engine in this process may take this multiple of its default memory."""
         self._cancelled = threading.Event()
         self._interrupts: list[Callable[[], None]] = []
 
@@ -84,12 +87,12 @@ class Run:
         for interrupt in list(self._interrupts):
             try:
                 interrupt()
-            except Exception as error:  # one dead connection must not spare the others
+            except Exception as error:  # a dead connection must not stop the others from being cancelled
                 log.warning("Could not cancel a statement: %s", type(error).__name__)
 
     @contextmanager
     def briefly(self, seconds: float = 5) -> Iterator[Run]:
-        """A run for a side matter, which is cancelled rather than waited for. It may outlive this one's stop."""
+        """A separate run for minor work, which is cancelled after ``seconds``. Cancelling this run does not stop it."""
         brief = Run(self.services, self.caller)
         brief.subject, brief.task = self.subject, self.task
         timer = threading.Timer(seconds, brief.cancel)
@@ -101,7 +104,7 @@ class Run:
 
     @contextmanager
     def giving_way(self) -> Iterator[None]:
-        """Wait for locks as briefly as if a transaction were open."""
+        """Inside this context, give up on a lock after the short wait that applies during a transaction."""
         self.transactions.add(mark := object())
         try:
             yield

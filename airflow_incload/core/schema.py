@@ -45,11 +45,11 @@ class ColumnType:
     """How ``engine`` declares this type."""
     collation: str = ""
     charset: str = ""
-    """Set where the column holds only a part of Unicode."""
+    """Set if the column can hold only a part of Unicode."""
     folds_case: str = ""
-    """Set where equality ignores case: ``ascii`` or ``unicode``, for the letters that it knows."""
+    """Set if equality ignores case: ``ascii`` or ``unicode``, depending on which letters it folds."""
     inferred: bool = False
-    """Guessed from values, as for a CSV file. The target's type then decides, value by value."""
+    """Guessed from values, as for a CSV file. The target's type then takes precedence, and each value is checked."""
 
     def __str__(self) -> str:
         if self.native:
@@ -72,12 +72,12 @@ class ColumnType:
 
     @property
     def amount(self) -> ColumnType | None:
-        """For money, which travels as text with a currency sign: the decimal that holds it."""
+        """For a money type, which travels as text with a currency sign, the decimal type that holds it."""
         is_money = self.kind is Kind.OTHER and self.scale is not None
         return ColumnType(Kind.DECIMAL, 19, self.scale) if is_money else None
 
     def same_as(self, other: ColumnType) -> bool:
-        """Whether both are one engine's same type, so that every value of this one goes into ``other`` unchecked."""
+        """Whether both are the same type of the same engine, so that values can go into ``other`` unchecked."""
         mine = (self.engine, self.native, self.labels)
         return (
             bool(self.engine)
@@ -109,7 +109,7 @@ class ColumnType:
         return long_enough and (self.scale or 0) >= (other.scale or 0)
 
     def accepts(self, other: ColumnType) -> bool:
-        """Whether values of ``other`` may go into this type, each checked on its way."""
+        """Whether values of ``other`` may go into this type, provided that each one is checked."""
         if self.kind is other.kind or other.inferred:
             return True
         if self.kind is Kind.TEXT:
@@ -147,18 +147,18 @@ class Column:
     generated: bool = False
     """Computed by the database, which takes no value for it."""
     fixed: bool = False
-    """It takes a value when its row is added, and none later."""
+    """It can be set by an insert, but not by an update."""
     sparse: bool = False
     """Some records omit it, which is not the same as setting it to NULL."""
     blank: bool = False
-    """It has had no value, so its type is not known. A table gains it with its first value."""
+    """It has only been NULL so far, so its type is unknown. It is added to the table with its first value."""
 
 
 @dataclass(frozen=True)
 class Schema:
     columns: tuple[Column, ...]
     key: tuple[str, ...] = ()
-    """The columns that name a row: a table's primary key."""
+    """The columns that identify a row, such as a table's primary key."""
     unique: bool = True
     """False where a transform may have repeated a key."""
 
@@ -188,7 +188,7 @@ class TableName:
 
     @classmethod
     def parse(cls, table: str, schema: str | None = None) -> TableName:
-        """``sales.orders`` names a schema too, unless one is given apart."""
+        """Split ``sales.orders`` into schema and table, unless ``schema`` is given."""
         if schema is None and "." in table:
             schema, table = table.split(".", 1)
         return cls(table, schema or None)

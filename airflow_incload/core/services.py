@@ -1,4 +1,4 @@
-"""What jobs need of the world around them, which is usually Airflow."""
+"""What jobs need from their environment, which is usually Airflow."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Services(Protocol):
     def database(self, conn_id: str) -> Endpoint: ...
 
     def connection(self, conn_id: str) -> Connection:
-        """An Airflow connection as it is stored, for what is not a database."""
+        """The stored Airflow connection, for anything other than a database."""
 
     def path(self, uri: str, conn_id: str | None = None) -> UPath:
         """A local path or one in an object store."""

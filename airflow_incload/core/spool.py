@@ -1,4 +1,4 @@
-"""Chunks parked in a temporary file, for when one connection would have to read and write at once."""
+"""Buffers chunks in a temporary file, for when one connection would otherwise have to read and write at once."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Spool:
             yield from pa.ipc.open_stream(self._bytes(start, end))
 
     def _bytes(self, start: int, end: int) -> pa.Buffer:
-        """A large chunk is mapped, so that columns which are not used are not read. A map holds a file descriptor."""
+        """Memory-map a large chunk, so that unused columns are not read. Copy a small one: a map holds a descriptor."""
         file, page = self._file.fileno(), start - start % mmap.ALLOCATIONGRANULARITY
         if end - start < _SMALLEST_MAPPED:
             return pa.py_buffer(os.pread(file, end - start, start))

@@ -40,7 +40,7 @@ _TAGS = {bool: "boolean", int: "integer", float: "float", Decimal: "decimal", da
 
 
 def tag(value: Any) -> dict[str, str] | None:
-    """A value as text beside its type, because JSON and XCom round decimals and refuse timestamps."""
+    """A value as text with the name of its type, because JSON and XCom round decimals and refuse timestamps."""
     if value is None:
         return None
     if isinstance(value, datetime):

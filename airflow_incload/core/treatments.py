@@ -12,13 +12,13 @@ Mask = Literal["hash", "redact"]
 
 @dataclass(frozen=True)
 class Treatment:
-    """What becomes of one of the source's columns."""
+    """What the column rules do to one source column."""
 
     name: str | None
-    """None if it is excluded."""
+    """Its name in the target, or None if it is excluded."""
     mask: Mask | None = None
     type: ColumnType | None = None
-    """As ``types`` declares it. A mask comes after that."""
+    """The type that ``types`` declares. Any mask is applied after the conversion."""
 
     @property
     def hides(self) -> bool:
@@ -35,7 +35,7 @@ class Treatment:
 @dataclass(frozen=True)
 class Treatments:
     columns: dict[str, Treatment] = field(default_factory=dict)
-    """By the source's names. A column that no rule touches is not listed."""
+    """By source column name. A column that no rule touches is not listed."""
     key: str = ""
     """A fingerprint of the mask key, if a column is hashed."""
 
@@ -48,5 +48,5 @@ class Treatments:
 
     @property
     def source_names(self) -> dict[str, str]:
-        """By the names that the rules gave."""
+        """Maps each name that the rules give to the source's name."""
         return {each.name: column for column, each in self.columns.items() if each.name}

@@ -73,7 +73,7 @@ def is_text(array: pa.Array) -> bool:
 
 
 def may_have(text: pa.Array, *parts: bytes) -> bool:
-    """False only if no value has any of them. It searches the array's memory, which is quicker than each value."""
+    """False only if no value contains any of the parts. Searching the raw buffer is quicker than testing each value."""
     _, offsets, data = text.buffers()
     ends = memoryview(offsets).cast("B").cast("i")
     content = bytes(memoryview(data)[ends[text.offset] : ends[text.offset + len(text)]]) if len(text) and data else b""
@@ -107,7 +107,7 @@ def cells_to_text(chunk: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def to_text(value: Any) -> str | None:
-    """A Python value as ``cells_to_text`` would have it."""
+    """A Python value in the text form that ``cells_to_text`` gives."""
     if isinstance(value, bool | dict | list):
         return json.dumps(value)
     return None if value is None else value.hex() if isinstance(value, bytes) else str(value)
@@ -122,7 +122,7 @@ def from_text(values: Sequence[str | None], type_: ColumnType) -> pa.Array:
 
 
 def natural(array: pa.Array, type_: ColumnType) -> pa.Array:
-    """An engine's own text for values of ``type_`` in their Arrow type or, if one does not fit, as it is."""
+    """Convert values as an engine returned them to the Arrow type of ``type_``. If any does not fit, return text."""
     wanted = arrow_type(type_)
     if array.type == wanted:
         return array
@@ -134,7 +134,7 @@ def natural(array: pa.Array, type_: ColumnType) -> pa.Array:
 
 
 def from_python(values: Sequence[Any], type_: ColumnType) -> pa.Array:
-    """A driver's values for a column. Arrow would cut 1.5 to 1 if told the type, so it is not told."""
+    """Build an array from a driver's values. Arrow is not told the type, because it would cut 1.5 to 1."""
     if type_.kind is Kind.BINARY:
         return pa.array(values, pa.binary())
     try:
@@ -155,7 +155,7 @@ def texts(values: Sequence[Any]) -> pa.Array:
 
 
 def to_python(array: pa.Array) -> list[Any]:
-    """Given a zone, Arrow would import pandas, which takes longer than a small load."""
+    """Like ``to_pylist``, which imports pandas for zoned timestamps. That import takes longer than a small load."""
     if pa.types.is_timestamp(array.type) and array.type.tz:
         return [moment and in_utc(moment) for moment in array.view(pa.timestamp(array.type.unit)).to_pylist()]
     values: list[Any] = array.to_pylist()
@@ -189,7 +189,7 @@ def convert(array: pa.Array, type_: ColumnType) -> pa.Array:
 
 
 def convert_or_null(array: pa.Array, type_: ColumnType) -> pa.Array:
-    """Arrow fails a whole array for one value, so halve it until those values are found."""
+    """Like ``convert``, with NULL for values that do not fit. Arrow fails whole arrays, so this bisects."""
     try:
         return convert(array, type_)
     except MISFIT:
@@ -200,7 +200,7 @@ def convert_or_null(array: pa.Array, type_: ColumnType) -> pa.Array:
 
 
 def _by_digits(array: pa.Array, wanted: pa.DataType) -> pa.Array:
-    """Decimals and floats are the same number when they are written with the same digits."""
+    """Convert to or from a decimal. A float equals a decimal if both are written with the same digits."""
     if pa.types.is_integer(wanted) or (pa.types.is_decimal(wanted) and pa.types.is_decimal(array.type)):
         return array.cast(wanted)
     return _parse(array.cast(pa.string()), wanted)
@@ -227,14 +227,14 @@ def _parse_decimals(text: pa.Array, wanted: pa.DataType) -> pa.Array:
     # Arrow's parser overflows without an error when the scaled value has more digits than its integers.
     longest = pc.max(pc.binary_length(text)).as_py() or 0
     if longest + wanted.scale > 38 or may_have(text, b"e", b"E"):
-        # Nor can it be left to drop digits: it makes 0.1 of 1e-40.
+        # It also drops digits wrongly: it turns 1e-40 into 0.1.
         exact, unit = Context(wanted.precision, traps=[Inexact, InvalidOperation]), Decimal(1).scaleb(-wanted.scale)
         return each(text, lambda value: exact.quantize(Decimal(value), unit), wanted)
     return text.cast(wanted)
 
 
 def _parse_timestamps(text: pa.Array, wanted: pa.DataType) -> pa.Array:
-    """A column without a zone takes a time with an offset as UTC. One with a zone needs the offset."""
+    """For a column without a zone, a time with an offset is converted to UTC. A zoned column requires the offset."""
     try:
         return text.cast(wanted)
     except pa.ArrowInvalid:

@@ -25,14 +25,14 @@ def digest(*parts: object, length: int = 16) -> str:
 
 @dataclass(frozen=True)
 class Identity:
-    """What names a source or target. It holds no host and no password, so both may change."""
+    """Identifies a source or target. It holds no host and no password, so either can change without a reload."""
 
     label: str
-    """For people, as in ``shop.orders``."""
+    """The name shown to people, such as ``shop.orders``."""
     place: str
-    """Where the rows live, in full."""
+    """The full location of the rows."""
     scope: str = ""
-    """Which of them are read: a filter or a query."""
+    """The filter or query that selects the rows."""
     database: str = ""
     """For a SQL source, the part of ``place`` that names its database."""
     is_query: bool = False
@@ -57,7 +57,7 @@ class Stream:
     def between(cls, source: Identity, target: Identity | None, name: str | None = None) -> Stream:
         if name is None:
             words = f"{source.label}.to.{target.label}" if target else source.label
-            # Variable keys are short and go into URLs unescaped. The digest keeps apart what this merges.
+            # Variable keys must be short and safe in URLs. The digest tells apart names that become equal here.
             readable = re.sub(r"[^\w.-]+", "_", words, flags=re.ASCII)[:150]
             name = f"{readable}-{digest(source.place, source.scope, target and target.place, length=8)}"
         elif not re.fullmatch(r"[\w.-]{1,180}", name, flags=re.ASCII):
@@ -66,7 +66,7 @@ class Stream:
 
     @property
     def is_named(self) -> bool:
-        """By its author."""
+        """Whether the author chose the stream's name."""
         return self != Stream.between(self.source, self.target)
 
     @property
@@ -83,15 +83,15 @@ class Position:
     """Why the watermark stays behind the rows that were read."""
     held_since: datetime | None = None
     source_state: dict[str, Any] = field(default_factory=dict)
-    """Whatever else the source needs to go on, as JSON."""
+    """Anything else that the source needs to resume, as JSON."""
     watched: tuple[Watched, ...] = ()
-    """What the recheck is to look at, the lowest range first."""
+    """The ranges that the recheck watches, lowest first."""
     rewound: bool = False
-    """A person or a loss moved the watermark. All from there on is read, whatever ``source_state`` has seen."""
+    """A reset or a loss of rows moved the watermark back. Every row from there is read, despite ``source_state``."""
     log: LogPosition | None = None
     """For a stream that follows a change log, in place of a watermark."""
     undo: Position | None = None
-    """Where the stream was before a person rewound it, until the next run."""
+    """The position before a reset. It is kept until the next run, so that the reset can be undone."""
 
     def rewound_to(self, watermark: Any) -> Position:
         return Position(watermark, source_state=self.source_state, watched=self.watched, rewound=True)
@@ -101,7 +101,7 @@ class Position:
 
 
 def earlier(older: Any, newer: Any) -> Any:
-    """The lower of two watermarks, where None is the beginning. Text is taken to sort in the order it was saved in."""
+    """The lower of two watermarks, where None is the beginning. For text, the older one is taken to be the lower."""
     if older is None or newer is None or type(older) is not type(newer):
         return None
     return older if isinstance(older, str) else min(older, newer)
@@ -135,29 +135,29 @@ class StreamState:
     derived: tuple[str, ...] = ()
     """The columns that a transform has ever made or changed."""
     knows_derived: bool = True
-    """False for rows of format 1, until all of them have been read again."""
+    """False if ``derived`` is incomplete because rows were loaded in format 1. A full read makes it true."""
     renamed: dict[str, str] = field(default_factory=dict)
     rules: Treatments | None = None
-    """The column rules that its rows were loaded with."""
+    """The column rules that the stream's rows were loaded with."""
     computed: tuple[str, ...] = ()
     """The columns that the target sets by itself, as in a trigger."""
     origin: Origin | None = None
     owner: str = ""
-    """What its rows carry in a table with several sources. Both are empty in a state of format 1."""
+    """The ``_incload_stream`` value of its rows in a table with several sources. Empty in a state of format 1."""
     exclusive: bool = False
     found_rows: bool = False
-    """The table had rows of no known source when this stream came."""
+    """The table already had rows of no known source at this stream's first load."""
     shares_keys: bool = False
     """It has delivered a key that another source had."""
     sentinels: tuple[Sentinel, ...] = ()
-    """The latest first. There are none if it has no rows in the table."""
+    """The latest first. Empty if the stream has no rows in the table."""
     highest: Value = None
     """The highest cursor ever loaded."""
     changed_by: str | None = None
     """The idempotency key of the last load that changed rows."""
     delivered: Delivered | None = None
     corrected: tuple[str, ...] = ()
-    """Rejected records that someone corrected and replayed. The source may still have them broken."""
+    """Rejected rows that someone corrected or dismissed. The source may still have them broken."""
     retired: bool = False
     """Another filter or query on the same source has taken over this stream's rows."""
     dag_id: str | None = None
@@ -169,12 +169,12 @@ class StreamState:
 
     @property
     def owner_name(self) -> str:
-        """A state of format 1 has no owner yet, and stands for itself."""
+        """The owner, or the stream's own name for a state of format 1, which has none."""
         return self.owner or self.stream.name
 
     @property
     def appends(self) -> bool:
-        """Whether its mode adds every row that is new, with no key to find the others by."""
+        """Whether its mode adds rows without matching them on a key."""
         return self.mode == "append" or self.mode.startswith("partition")
 
     @property
@@ -204,14 +204,14 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class StandaloneCheckpoint(Checkpoint):
-    """The Variable of a stream with no target, which must hold what a ledger would."""
+    """The Variable of a stream with no target. It also holds what a ledger otherwise would."""
 
     definition: str = ""
     read_at: datetime | None = None
     saved: Position = field(default_factory=Position)
     delivered: Delivered | None = None
     key_fingerprint: str = ""
-    """Of the mask key that the rows so far were hashed with."""
+    """A fingerprint of the mask key that earlier rows were hashed with."""
 
 
 def parse_checkpoint(stream: Stream, text: str) -> Checkpoint:
@@ -232,12 +232,12 @@ class Start:
 
     position: Position = field(default_factory=Position)
     revision: str | None = None
-    """Of the state that it was taken from."""
+    """The revision of the state that the position was taken from."""
     load_id: str | None = None
     edited: bool = False
     edited_to: Value = None
     note: str | None = None
-    """Why it does not simply go on from the last load."""
+    """Why the read does not simply continue from the last load."""
 
     @property
     def at_beginning(self) -> bool:
@@ -264,10 +264,11 @@ def choose_start(state: StreamState | None, checkpoint: Checkpoint | None, defin
 
 
 def with_edit(start: Start, checkpoint: Checkpoint) -> Start:
-    """``checkpoint`` is from the load that ``start`` follows, so any other value in it is a person's."""
+    """Apply an edit of the Variable. It was written by the same load as ``start``, so a difference is an edit."""
     if checkpoint.watermark == start.position.watermark:
         return start
     note = f"the Variable was edited from {start.position.watermark} to {checkpoint.watermark}"
     saved, wanted = start.position, checkpoint.watermark
-    position = saved.rewound_to(earlier(wanted, saved.watermark) if saved.rewound else wanted)  # it may be for a loss
+    # An earlier rewind may be there to recover lost rows, so an edit cannot move past it.
+    position = saved.rewound_to(earlier(wanted, saved.watermark) if saved.rewound else wanted)
     return replace(start, position=position, edited=True, edited_to=wanted, note=note)

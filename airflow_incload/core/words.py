@@ -44,7 +44,7 @@ def utc(moment: datetime) -> str:
 
 
 def exact(value: Any) -> str:
-    """A watermark, in a form that can be typed back."""
+    """A watermark in a form that can be typed back in."""
     return str(value).replace("+00:00", "Z") if isinstance(value, datetime) else str(value)
 
 

@@ -1,1 +1,1 @@
-"""What else is done to a loaded table, with the write path's own steps."""
+"""Operations on a loaded table that reuse the write path's steps."""

@@ -1,4 +1,4 @@
-"""Finds the rows of a batch that a load would have no use for. The table is only read."""
+"""Finds the rows of a batch that a load would not write. It only reads the table."""
 
 from __future__ import annotations
 
@@ -32,10 +32,11 @@ def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -
     ctx = read(target, header, LoadOptions(mode=Upsert(ignore_case=ignore_case)))
     if not schema.columns or (ctx.existing is None and ctx.is_unique):
         return DedupeResult(schema, iter(()))
-    stager = Stager(ctx.db, ctx.layout)  # rows that do not fit stay in the batch, for the load to rule on
+    stager = Stager(ctx.db, ctx.layout)  # rows that do not fit stay in the batch, for the load to reject
     staged = stage_rows(ctx, stager, batch.chunks, [ROW])
     plan = Plan(staging=StageResult(Counts()), rows=staged)
-    if sparse := any(column.sparse for column in schema.columns):  # such records add up, so the load needs them all
+    # Sparse records for one key are combined, so the load needs all of them.
+    if sparse := any(column.sparse for column in schema.columns):
         plan = replace(plan, rows=ctx.compare.normalised(staged))
     else:
         plan = with_edits(ctx, latest_per_key(ctx, plan))
@@ -43,13 +44,13 @@ def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -
     mode = recall_mode(last.mode, last.mode_fields) if last else None
     if on == "keys":
         wanted = ctx.compare.unseen(plan.rows, ctx.matches)
-    elif sparse or (last and last.appends):  # an append has a key many times, and its load finds the right one
+    elif sparse or (last and last.appends):  # an append may hold a key many times, so only its load can tell
         wanted = plan.rows
     elif isinstance(mode, History):
         wanted = new_versions(ctx, plan, mode).rows
     else:
         wanted = changes_only(ctx, plan, differs(ctx, plan.rows.table)).rows
-    # Of a range below the watermark, the latest row per key need not be the source's latest.
+    # In a range below the watermark, the latest row for a key may not be the source's latest.
     if not (stager.rejected or sparse or header.window or header.reading.late):
         schema = replace(schema, key=tuple(ctx.layout.source_names(ctx.layout.keys)), unique=True)
     dropped = _dropped(ctx.db, staged, plan.rows, wanted) if wanted.count < staged.count else iter(())
@@ -57,7 +58,7 @@ def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -
 
 
 def _dropped(db: Database, staged: Rows, latest: Rows, wanted: Rows) -> Iterator[pa.RecordBatch]:
-    """Each step keeps some rows of the one before, so the last step that has a row tells its fate."""
+    """List the dropped rows. Each step keeps a subset of the one before, so a row's last step shows why it went."""
     steps = {rows.table.name: (step, rows.table) for step, rows in enumerate((staged, latest, wanted))}
     reached = sa.union_all(*(sa.select(table.c[ROW], Sql(str(step)).label("step")) for step, table in steps.values()))
     fate = reached.subquery("fate")

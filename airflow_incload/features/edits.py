@@ -34,12 +34,12 @@ def is_editable(column: Column, keys_and_cursors: Sequence[str]) -> bool:
 
 
 def row_key(target: TargetTable, schema: Schema, states: Iterable[StreamState]) -> Sequence[str]:
-    """The columns by which an edit names a row."""
+    """The columns that identify a row in an edit."""
     return next((state.keys for state in states if state.keys), ()) or target.keys or schema.key
 
 
 class Editor:
-    """For one transaction, under the table's lock."""
+    """Saves or reverts edits in one transaction. Create it under the table's lock."""
 
     def __init__(self, target: TargetTable, schema: Schema) -> None:
         self.ledger, self.db, self.name = target.ledger, target.ledger.db, target.name.name
@@ -49,7 +49,7 @@ class Editor:
         self.table = table = statements.table(target.name, schema.names)
         self.edits = Edits(self.db, table, schema, keys, saved_edits(self.ledger))
         self.extra_values: dict[Any, Any] = {}
-        """What is set on every edited row."""
+        """The other columns to set on every edited row."""
         if LOAD_NUMBER in table.c:
             self.extra_values[table.c[LOAD_NUMBER]] = next_load_number(self.db, table)
         loaded = {name.lower() for state in self.states for name in state.columns}
@@ -84,7 +84,7 @@ class Editor:
             source = before.source_value if before else stored[key]
             if edit.source_value is not ...:
                 self._check_unchanged(column, key, source, edit.source_value)
-                if is_same(value, stored[key], column):  # it would pin the cell against all later loads
+                if is_same(value, stored[key], column):  # saving it would freeze the cell in all later loads
                     continue
             names = dict(zip((each.name for each in self.edits.keys), map(str, key), strict=True))
             saved.append(
@@ -93,7 +93,8 @@ class Editor:
         return cells, saved
 
     def _staged(self, column: Column, given: dict[Key, Edit]) -> StagedCells:
-        StagedCells(self.edits, None, dict.fromkeys(given))  # so that any later error is a value's
+        # Check the keys first, so that a later error is about a value.
+        StagedCells(self.edits, None, dict.fromkeys(given))
         advice, values = f"Type {what_to_type(column.type)}.", [edit.value for edit in given.values()]
         try:
             if column.type.kind in NUMBERS and any(
@@ -126,7 +127,7 @@ class Editor:
         return before
 
     def revert(self, edits: Sequence[Edit]) -> list[SavedEdit]:
-        """Put the source's latest value back into the cells that these name."""
+        """Put the source's latest value back into these cells."""
         plans = []
         for column, given in self._by_column(edits, ()).items():
             found = {}
@@ -146,7 +147,7 @@ class Editor:
         return [edit for _, found in plans for edit in found.values()]
 
     def _by_column(self, edits: Iterable[Edit], fixed: Sequence[str]) -> dict[Column, dict[Key, Edit]]:
-        """The last edit of each cell."""
+        """Group the edits by column, keeping the last edit of each cell."""
         names = [key.name for key in self.edits.keys]
         grouped: dict[Column, dict[Key, Edit]] = defaultdict(dict)
         for edit in edits:

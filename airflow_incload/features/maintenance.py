@@ -26,9 +26,9 @@ from airflow_incload.write.sentinels import SentinelCheck
 
 
 class Expiry:
-    """One run of retention. Making it takes the table's lock and finds what is to go, and writes nothing.
+    """One run of retention. The constructor takes the table's lock and finds what has expired, but writes nothing.
 
-    :param schema: None where the partitions store no rows.
+    :param schema: None if there is no table, as when the partitions store no rows.
     """
 
     def __init__(self, target: TargetTable, schema: Schema | None, retention: Retention) -> None:
@@ -55,12 +55,12 @@ class Expiry:
         return member(self.db, self.table, self.schema, partition) if self.schema and has_rows else sa.false()
 
     def _aged(self, schema: Schema) -> tuple[str | None, Expr]:
-        """The column that tells a row's age, and the condition for being too old. A current version never is."""
+        """The column that gives a row's age, and the condition for expiry. A current version never expires."""
         if self.retention.column is None or self.retention.cutoff is None:
             return None, sa.false()
         column = schema.get(self.retention.column, f"{self.table.name}: the retention column")
         value, kind = self.table.c[column.name], self.db.dialect.cursor_kind(self.table, column)
-        if kind is Kind.TEXT and not self.db.sql.exists(self.table, value.is_not(None)):  # it may yet hold times
+        if kind is Kind.TEXT and not self.db.sql.exists(self.table, value.is_not(None)):  # it may get times later
             return None, sa.false()
         if kind not in MOMENTS:
             raise ConfigError(
@@ -86,7 +86,7 @@ class Expiry:
         if self.schema:
             self._record(self.schema)
         db.run.doing(f"deleting expired rows of {name}")
-        for partition in self.dropped:  # each in one transaction, so that no reader sees a part of one
+        for partition in self.dropped:  # one transaction each, so that no reader sees a partial partition
             if self.schema:
                 db.run.advance(db.sql.execute(sa.delete(self.table).where(self._member(partition))))
             self.partitions.forget(partition.name)
@@ -111,7 +111,7 @@ class Expiry:
         return RetentionResult(self.table.name, str(retention), retention.dry_run, rows, names, pruned)
 
     def _record(self, schema: Schema) -> None:
-        """Before the first row is_expired, so that a load between two chunks, or after a crash, brings none back."""
+        """Record what expires before deleting it, so that no load between chunks or after a crash brings it back."""
         ledger, orphans = self.ledger, []
         if edits := saved_edits(ledger):
             orphans = Edits(self.db, self.table, schema, list(edits[0].key), edits).of_rows(self.is_expired)
@@ -122,7 +122,8 @@ class Expiry:
             tombstones.drop(sa.and_(self.in_dropped, statements.flag(self.is_aged) == 0))
         tombstones.save()
         forget_edits(ledger, orphans)
-        for state in ledger.states().values():  # an earlier loss must not pass for part of this deletion
+        # Rewind now for rows lost earlier, or that loss would be mistaken for part of this deletion.
+        for state in ledger.states().values():
             if (rewound := self.sentinels.rewound(state)) != state:
                 log.warning(
                     "%s has lost rows of %s, which its next run reads again", self.table.name, state.stream.name

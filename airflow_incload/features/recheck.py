@@ -1,4 +1,4 @@
-"""The target's side of the recheck: which of a range's keys and cursors it lacks, or has older."""
+"""The target's side of the recheck: finds the rows of a range that are missing or outdated in the table."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from airflow_incload.write.retention import older
 from airflow_incload.write.stager import Stager
 
 _MOST_LISTED = 300
-"""Cursor values. Beyond that, the source reads the whole range again."""
+"""With more late cursor values than this, the source reads the whole range again."""
 
 
 def can_compare(state: StreamState) -> bool:
@@ -30,7 +30,7 @@ def can_compare(state: StreamState) -> bool:
 
 
 def find_late(target: TargetTable, state: StreamState, keys: Extraction) -> list[Any] | None:
-    if state.mode == AppendHigher.name:  # it takes no row from below its maximum
+    if state.mode == AppendHigher.name:  # that mode never loads a row from below its maximum
         return []
     db, cursor = target.ledger.db, keys.reading.cursor
     db.sql.begin_scratch(target.name)
@@ -66,6 +66,6 @@ def _lacking(compare: Comparer, state: StreamState, schema: Schema, rows: Rows, 
     ended = state.mode_fields.get("valid_to", DELETED_AT)
     among += [compare.stored(ended).is_(None)] if ended in table.c and ended not in state.columns else []
     stored, incoming = compare.order(table.c[name]), compare.order(rows.table.c[name])
-    # A source that has each key once is right about its own row, even where the cursor went back.
+    # If the source has each key once, its row is the current one, even if the cursor went back.
     is_later = sa.and_(stored > incoming, ~is_ours if is_unique else sa.true())
     return compare.unseen(rows, *among, sa.or_(stored == incoming, is_later))

@@ -49,13 +49,13 @@ from airflow_incload.write.stager import Stager
 
 _SAMPLES = 10
 _MOST_RANGES = checksums.RANGES // 4
-"""Beyond this many, one plain read is cheaper than picking them out."""
+"""With more differing ranges than this, one full read is cheaper than selecting them."""
 
 
 def reconcile(
     target: TargetTable, stream: Stream, source: Reader, repair: bool, max_share: float | None
 ) -> ReconcileResult:
-    target.lock()  # before the source's snapshot, so that the table has nothing newer than that
+    target.lock()  # before the source's snapshot, so that the table has no rows newer than it
     check = compared_with(target, stream, source, max_share)
     if not repair or check.result.agrees:
         check.db.sql.rollback()
@@ -66,7 +66,7 @@ def reconcile(
 
 
 def compared_with(target: TargetTable, stream: Stream, source: Reader, max_share: float | None) -> Reconciliation:
-    """Call it under the table's lock."""
+    """Compare the table with its source, and plan the repair. Call it under the table's lock."""
     origin, (state, mode) = source.origin, _checked_as(target.name.name, stream, target.ledger.states())
     audit = source.audit(_loaded_up_to(state) if state else None)
     start = Start(state.position, state.revision, state.load_id) if state else Start()
@@ -78,7 +78,7 @@ def compared_with(target: TargetTable, stream: Stream, source: Reader, max_share
 
 
 def _checked_as(table: str, stream: Stream, states: Mapping[str, StreamState]) -> tuple[StreamState | None, Mode]:
-    """The stream's state, and the mode whose result the table should be."""
+    """The stream's state, and the mode that decides what the table should hold."""
     if (state := states.get(stream.name)) is None:
         if states:
             raise ConfigError(
@@ -95,12 +95,12 @@ def _checked_as(table: str, stream: Stream, states: Mapping[str, StreamState]) -
 
 
 def _loaded_up_to(state: StreamState) -> Position:
-    """A stream that has only been backfilled has no watermark, but its rows can be checked all the same."""
+    """How far the stream has loaded. One that was only backfilled has no watermark, so its highest cursor is used."""
     return Position(state.highest) if state.position == Position() else state.position
 
 
 class Reconciliation:
-    """Makes ``result``, and the ``plan`` that would repair the table."""
+    """One comparison. ``result`` reports the differences, and ``plan`` would repair them."""
 
     def __init__(self, ctx: Context, source: Reader, audit: Audit) -> None:
         self.ctx, self.db, self.mode, self.source, self.audit = ctx, ctx.db, ctx.options.mode, source, audit
@@ -120,7 +120,7 @@ class Reconciliation:
         self.plan = self._with_extras(self._differences(self._part(plan, 0)), ranges)
         listed = ctx.ledger.count(REJECTS, stream=ctx.header.stream.name)
         self.misfits = max(self.rejected - listed, 0)
-        """Rows that the table cannot hold, and that no load has set aside."""
+        """The rows that the table cannot hold, and that the ledger does not list as rejected."""
         self.result = self._result(pending, stager.read)
 
     @property
@@ -141,7 +141,8 @@ class Reconciliation:
     def _differing_ranges(self) -> Ranges:
         ctx, layout = self.ctx, self.ctx.layout
         ignored = [*ctx.computed, *([layout.cursor] if isinstance(self.mode, History) else [])]
-        names = [name for name in layout.names if name not in ignored]  # in history, a touched row keeps its cursor
+        # History adds no version when only the cursor changes, so its stored cursor may lag.
+        names = [name for name in layout.names if name not in ignored]
         self.db.run.doing(f"summing the rows of {ctx.name}")
         if layout.added or not self.db.can.checksums:
             return None
@@ -171,7 +172,7 @@ class Reconciliation:
 
     @property
     def _finds_extras(self) -> bool:
-        """Rows that the source no longer has are rightly kept by the modes that only add."""
+        """Whether extra rows are a difference. Modes that only add are meant to keep rows that left the source."""
         return isinstance(self.mode, Upsert | History) and not self.ctx.options.ignore_case
 
     def _with_extras(self, plan: Plan, ranges: Ranges) -> Plan:

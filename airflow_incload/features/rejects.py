@@ -46,11 +46,11 @@ def correct(target: TargetTable, stream: Stream, reject_id: str, fields: Mapping
 
 
 def dismiss(target: TargetTable, stream: Stream, reject_id: str, by: str) -> None:
-    """It is listed again only if it changes in the source."""
+    """Remove a rejected row from the ledger. It is listed again only if it changes in the source."""
     state, entry = _locked(target, stream, reject_id)
     target.ledger.delete(REJECTS, reject_id=reject_id)
     if partition := entry.partition and (partitions := Partitions(target.ledger)).find(entry.partition):
-        partitions.save(partition)  # which counts its rejected rows
+        partitions.save(partition)  # saving recounts its rejected rows
     target.ledger.save(replace(state, corrected=(*state.corrected, entry.original)[-MOST_CORRECTED:]), state)
     target.ledger.event("dismissal", stream.name, {"by": by})
     target.ledger.db.sql.commit()
@@ -67,7 +67,7 @@ def _locked(target: TargetTable, stream: Stream, reject_id: str) -> tuple[Stream
 def replays(
     ledger: Ledger, table: TableName, state: StreamState, only: Sequence[ListedReject] = ()
 ) -> Iterator[tuple[Batch, LoadOptions]]:
-    """One for each partition. Rows that still do not fit are rejected again."""
+    """Batches that load rejected rows again, one for each partition. Rows that still do not fit are rejected again."""
     has_files = FILE in (ledger.db.catalog.describe(table) or Schema(())).names
     by_partition: dict[str | None, list[ListedReject]] = defaultdict(list)
     for reject in only or listed_rejects(ledger, state.stream.name):
@@ -80,7 +80,7 @@ def replays(
         schema = Schema(columns, tuple(name for name in state.keys if name in state.columns), unique=False)
         cursor = Cursor(state.cursor, state.cursor_kind) if state.cursor and state.cursor_kind else None
         by_file = has_files and any(each.row.file for each in rejects)
-        # Only a cursor reads rows again. Otherwise a row that equals a stored one is still another row.
+        # Only a source with a cursor reads rows twice. For any other, a row that equals a stored one is a new row.
         rereads = cursor is not None and not any(each.row.file for each in rejects)
         reading = Reading(
             ledger.db.sql.now(),

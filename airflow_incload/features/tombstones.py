@@ -21,11 +21,11 @@ from airflow_incload.ledger.ledger import Ledger
 from airflow_incload.write.compare import owned_or_unclaimed
 
 _RELOADING_MODES = ("replace", "history", "partition_overwrite")
-"""Each load in these modes is meant to bring the source's rows back."""
+"""A load in these modes is meant to bring all of the source's rows back, so they get no tombstones."""
 
 
 class TombstoneWriter:
-    """A cutoff is enough where the source has the column. Otherwise each row leaves a fingerprint."""
+    """Records a cutoff if the retention column comes from the source, and otherwise a fingerprint of each row."""
 
     def __init__(self, ledger: Ledger, table: Table, schema: Schema) -> None:
         self.ledger, self.table, self.schema = ledger, table, schema
@@ -33,7 +33,7 @@ class TombstoneWriter:
         self.streams = [state for state in ledger.states().values() if not state.retired and _reads_again(state)]
 
     def expire(self, column: str, cutoff: datetime, is_aged: Expr) -> None:
-        """A longer keep than before lets a replay bring rows back."""
+        """Record an expiry by age. If the cutoff is earlier than the last one, the rows between them may load again."""
         kept = [each for each in self.state.tombstones if each.aged_by != column or (each.cutoff or cutoff) <= cutoff]
         self.state = replace(self.state, cutoffs={**self.state.cutoffs, column: cutoff}, tombstones=tuple(kept))
         self._record([state for state in self.streams if column not in self._as_read(state)], is_aged, column, cutoff)
@@ -50,7 +50,7 @@ class TombstoneWriter:
             self.ledger.save_table_state(self.state)
 
     def _as_read(self, state: StreamState, names: tuple[str, ...] | None = None) -> list[str]:
-        """The table's columns that hold the source's own values."""
+        """The table's columns that hold the source's values unchanged."""
         found = (self.schema.find(name) for name in (names or state.columns) if name not in state.derived)
         return [column.name for column in found if column and column.name not in state.computed]
 
@@ -94,6 +94,6 @@ class TombstoneWriter:
 
 
 def _reads_again(state: StreamState) -> bool:
-    """An append with no position takes all its source's rows as new ones on each run."""
+    """Whether the stream can read a removed row again. An append with no watermark treats every row as new."""
     is_snapshot = state.appends and not state.cursor and state.position == Position()
     return state.stores_rows and state.mode not in _RELOADING_MODES and not is_snapshot

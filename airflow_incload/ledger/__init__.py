@@ -1,1 +1,1 @@
-"""What a target stores beside its table: each stream's state, the log, and lists of rejects, edits and partitions."""
+"""The ledger: each stream's state, the load log, and the lists of rejected rows, edits and partitions."""

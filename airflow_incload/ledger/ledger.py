@@ -26,7 +26,7 @@ from airflow_incload.engines.statements import Expr, Table
 from airflow_incload.ledger.tables import ALL, COUNT_COLUMNS, EVENTS, LOADS, PAGES, STREAMS, TABLES, LedgerTable
 
 _PAGE_SIZE = 50_000
-"""Fingerprints, which take half a megabyte."""
+"""Fingerprints in one stored page, which come to about half a megabyte."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Ledger:
     def __init__(self, db: Database, table: TableName, schema: str | None) -> None:
         self.db = db
         self.schema = db.catalog.resolve(TableName(STREAMS.name, schema)).schema if schema else table.schema
-        # Without the schema where it can be, so that a backup restored under another name still matches.
+        # Leave the schema out where possible, so that a backup restored under another schema name still matches.
         self.target_table = table.name if self.schema == table.schema else str(table)
         self._present = db.known_tables[self.schema]
 
@@ -60,10 +60,10 @@ class Ledger:
         return which.name in self._present
 
     def ensure(self, pages: Iterable[FingerprintPage] = (), expects_pages: bool = False) -> None:
-        """Make all its tables at once, so that one set of grants covers every later need.
+        """Create all the ledger's tables at once, so that one set of grants covers every later need.
 
-        A ledger of format 1 lacks one, and its role may no longer create tables. So that one waits until there are
-        ``pages`` to store in it, or ``maybe`` will be.
+        A ledger of format 1 lacks the table of pages, and its role may no longer be allowed to create tables. So that
+        table is added only when large ``pages`` must be stored, or with ``expects_pages``.
         """
         missing = [which for which in ALL if which is not PAGES and not self.has(which)]
         if (missing or expects_pages or any(map(is_large, pages))) and not self.has(PAGES):
@@ -128,7 +128,7 @@ class Ledger:
             self.db.sql.execute(sa.delete(table).where(table.c[which.key[0]].in_(ids[start : start + 500])))
 
     def page(self, page_id: str) -> str:
-        """Empty if someone has deleted it."""
+        """The page's fingerprints, or an empty string if someone has deleted it."""
         return "".join(row["fingerprints"] for row in self.select(PAGES, page_id=page_id))
 
     def has_pages(self, pages: Iterable[FingerprintPage]) -> bool:
@@ -137,7 +137,10 @@ class Ledger:
     def store_pages(
         self, pages: Sequence[FingerprintPage], replacing: Iterable[FingerprintPage] = ()
     ) -> tuple[FingerprintPage, ...]:
-        """Returns them with the large ones stored apart."""
+        """Give each large page its own rows, and delete the stored pages that are no longer used.
+
+        Returns the new list.
+        """
         kept = {page.id for page in pages}
         if dropped := [page.id for page in replacing if page.id and page.id not in kept]:
             self.delete_each(PAGES, dropped if self.has(PAGES) else [])
@@ -148,19 +151,19 @@ class Ledger:
         return stored_apart(pages, _PAGE_SIZE, store)
 
     def hold(self) -> None:
-        """Lock the rows of the table's streams, by a write that changes nothing."""
+        """Lock the rows of the table's streams with an update that changes nothing."""
         if self.has(STREAMS):
             streams = self.table(STREAMS)
             ours = streams.c.target_table == self.target_table
             self.db.sql.execute(sa.update(streams).where(ours).values(target_table=self.target_table))
 
     def states(self) -> dict[str, StreamState]:
-        """Of all the streams that feed the table."""
+        """The states of all the streams that load this table, by name."""
         rows = self.select(STREAMS, target_table=self.target_table)
         return {row["stream"]: stored.parse(StreamState, row["state"]) for row in rows}
 
     def all_states(self) -> list[StreamState]:
-        """Of every table that this ledger serves."""
+        """The states of the streams of every table that this ledger serves."""
         return [stored.parse(StreamState, row["state"]) for row in self.select(STREAMS)]
 
     def save(self, state: StreamState, replacing: StreamState | None) -> StreamState:
@@ -219,9 +222,9 @@ class Ledger:
         self.insert(which, **common, **values, detail=json.dumps(detail, default=str))
 
     def prune_log(self, before: datetime, dry_run: bool = False) -> int:
-        """Nothing depends on the log: not the rows, the counts, nor loading exactly once.
+        """Delete old entries of the load log. No rows, counts or exactly-once checks depend on them.
 
-        A stream's last reconciliation stays if it found differences, which are still there.
+        A stream's last reconcile is kept if it found differences, since those are still in the table.
         """
         pruned, ours = 0, {"target_table": self.target_table, "kind": "reconciliation"}
         last = [self.select(EVENTS, newest="finished_at", limit=1, stream=name, **ours) for name in self.states()]

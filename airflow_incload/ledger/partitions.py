@@ -43,7 +43,7 @@ class Partitions:
             self.ledger.delete(which, **self.ours, partition_name=name)
 
     def shrunk(self, table: Table, schema: Schema | None) -> Sequence[tuple[Partition, int]]:
-        """Those whose counts are no longer the table's, each with the rows that it has there."""
+        """The partitions whose recorded count differs from the table's, each with its actual count."""
         counted = []
         for each in self.list():
             if each.level == "managed":
@@ -54,7 +54,10 @@ class Partitions:
         return [(each, rows) for each, rows in counted if rows != each.rows]
 
     def shrink(self, partition: Partition, heir: str | None) -> None:
-        """Save a partition that lost rows. The loads that brought them, and its rejects if it is empty, leave it."""
+        """Save a partition that lost rows, and detach the loads that brought them.
+
+        A partition that is now empty is deleted, and its rejected rows move to the partition named ``heir``.
+        """
         which, kept = {**self.ours, "partition_name": partition.name}, 0
         for load in reversed(self.ledger.select(LOADS, newest="finished_at", limit=None, **which)):
             kept += load["rows_inserted"] - load["rows_deleted"]

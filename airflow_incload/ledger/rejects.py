@@ -22,7 +22,7 @@ from airflow_incload.ledger.tables import REJECTS
 @dataclass(frozen=True)
 class ListedReject:
     id: str
-    """A digest of the record as it was read, its turn among equal ones, and its file: ``digest-turn@file``."""
+    """``digest-n@file``: a digest of the record as it was read, its number among equal records, and its file's id."""
     row: Rejected
     partition: str | None = None
 
@@ -32,7 +32,7 @@ class ListedReject:
 
     @property
     def original(self) -> str:
-        """Tells the record as it was read, if that is read again."""
+        """Identifies the record as it was read, so that it is recognised when it is read again."""
         return self.digest + (self.row.file or "")
 
     def is_corrected(self, stream: str) -> bool:
@@ -68,7 +68,7 @@ def as_chunk(entries: Iterable[ListedReject]) -> pa.RecordBatch:
 
 
 def add_rejects(ledger: Ledger, stream: str, load_id: str, chunks: Chunks) -> None:
-    """Takes what ``as_chunk`` makes."""
+    """Store the chunks that ``as_chunk`` made."""
     columns = ledger.columns(REJECTS)
     same: dict[str, Any] = {"stream": stream, "target_table": ledger.target_table, "load_id": load_id}
     same |= {"rejected_at": as_stored(now()), "format": stored.FORMAT}

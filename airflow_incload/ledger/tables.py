@@ -37,7 +37,7 @@ COUNT_COLUMNS = {
         "null_cursors",
     )
 }
-"""The other counts are in a load's ``detail``, so that a ledger of format 1 needs no ALTER TABLE."""
+"""The counts that have columns. The others are in ``detail``, so that a ledger of format 1 needs no ALTER TABLE."""
 
 STREAMS = LedgerTable(
     "_incload_streams",

@@ -1,4 +1,4 @@
-"""Tries rows against the table's CHECK constraints. The database would fail the whole load, and name no row."""
+"""Tests rows against the table's CHECK constraints. Otherwise the database would fail the load and name no row."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ from airflow_incload.write.stager import ROW, extra_columns
 def with_violations(ctx: Context, chunks: Chunks) -> Chunks:
     """The same chunks, with a column that gives the reason for each row that breaks a constraint."""
     found = ctx.db.catalog.checks(ctx.target.name, ctx.existing.names) if ctx.existing else []
-    # Only the table knows a default, a generated value, or what a trigger makes of a row.
+    # Skip constraints whose result depends on a default, a generated value or a trigger.
     checks = [check for check in found if check.columns and set(check.columns) <= set(ctx.layout.names)]
     if not checks or ctx.db.catalog.interceptors(ctx.target.name):
         return chunks
-    return Spool(map(CheckTrial(ctx, checks).marked, chunks))  # the connection cannot ask while it takes the rows
+    # Spooled, because the connection cannot run the checks while it is receiving rows.
+    return Spool(map(CheckTrial(ctx, checks).marked, chunks))
 
 
 class CheckTrial:
@@ -46,7 +47,8 @@ class CheckTrial:
             names = self.layout.source_names(check.columns)
             omissions = [chunk[absent(name)] for name in names if absent(name) in chunk.schema.names]
             for (row,) in self.db.sql.rows(sa.select(self.table.c[ROW]).where(Sql(f"NOT {check.condition}"))):
-                if not any(omitted[row].as_py() for omitted in omissions):  # or a stored value may satisfy it
+                # The stored value of an omitted field may satisfy it.
+                if not any(omitted[row].as_py() for omitted in omissions):
                     reasons.setdefault(names[0], {})[row] = f"breaks the constraint {check}"
         for name, by_row in reasons.items():
             chunk = chunk.append_column(refused(name), pa.array(map(by_row.get, range(len(chunk))), pa.string()))

@@ -1,4 +1,4 @@
-"""Holds a batch's column rules against those that the table's rows were loaded with."""
+"""Compares a batch's column rules with those that the table's rows were loaded with."""
 
 from __future__ import annotations
 
@@ -21,20 +21,20 @@ _REKEYED = "the mask key has changed, so new hashes would not match the stored o
 
 
 def keys_in(header: Header, keys: Sequence[str]) -> list[str]:
-    """The batch's names for keys that may be given by the source's."""
+    """Translate keys to the batch's column names. An author may have given them by the source's names."""
     rules = header.reading.rules or _NONE
     names = {column.lower(): _stored(each, header.reading.renamed) for column, each in rules.columns.items()}
     return [name if header.schema.find(name) else names.get(name.lower()) or name for name in keys]
 
 
 def _stored(treatment: Treatment, renamed: Mapping[str, str]) -> str:
-    """Its name after any transform, which ``renamed`` describes. Empty if it is excluded."""
+    """The column's name after the rules and after the transform's renames. Empty if it is excluded."""
     return next((new for new, old in renamed.items() if old == treatment.name), treatment.name or "")
 
 
 @dataclass(frozen=True)
 class _Change:
-    """One of the source's columns, as it was loaded and as it is to be. The names are the table's."""
+    """One source column under the old rules and the new. The two names are the table's."""
 
     column: str
     old: Treatment
@@ -51,7 +51,7 @@ class _Finding:
     name: str
     reason: str
     new_name: str | None = None
-    """Set where its values are right, under this name."""
+    """Set if its values are still right, and the column only needs this new name."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class RuleCheck:
 
     @property
     def rules(self) -> Treatments:
-        """The batch's."""
+        """The batch's rules."""
         return self.header.reading.rules or _NONE
 
     def applies(self, states: Sequence[StreamState]) -> bool:
@@ -76,7 +76,10 @@ class RuleCheck:
         return bool(has_rules and self.header.schema.columns and not self.header.replays)
 
     def check(self, own: StreamState | None, others: Sequence[StreamState]) -> None:
-        """Refuse to leave stored values that the rules would not have made. ``own`` is from the same source."""
+        """Refuse the load if the table holds values that the new rules would not have produced.
+
+        :param own: The last state of this stream, or of an earlier stream from the same source.
+        """
         self._check_edits(changes := self._changes(own))
         self._check_not_renamed(own)
         found = [finding for change in changes if (finding := self._finding(change, own, others))]
@@ -90,14 +93,14 @@ class RuleCheck:
             )
 
     def _vanished(self, state: StreamState) -> list[str]:
-        """The hidden columns that a database's table has lost since the last load."""
+        """The masked or excluded columns that the source table has lost since the last load."""
         was, now = state.rules or _NONE, self.rules
         there = {name.lower() for name in (*now.columns, *self.header.schema.names)}
         had = (name for name in sorted(was.hidden) if was.of(name).name in (None, *state.columns))
         return [name for name in had if name.lower() not in there] if self.header.reading.current else []
 
     def _check_not_renamed(self, own: StreamState | None) -> None:
-        """A rule for many tables is no error where its column is missing, so it would not follow a rename."""
+        """Refuse a new column that may be a hidden one renamed. Its rule would silently stop applying to it."""
         if not (own and self.existing and (vanished := self._vanished(own))):
             return
         ruled = self.rules.columns.values()
@@ -110,7 +113,7 @@ class RuleCheck:
             )
 
     def _check_edits(self, changes: Sequence[_Change]) -> None:
-        """An edit holds values of its cell and its key, under their names."""
+        """Refuse a changed rule for a column that edits depend on. They store its name and values."""
         changed = {
             each.old_name.lower()
             for each in changes
@@ -124,7 +127,7 @@ class RuleCheck:
                 )
 
     def carried_over(self, state: StreamState) -> StreamState:
-        """The state in this batch's names. A column that is to be filled anew is no longer one that all rows have."""
+        """The state with this batch's column names. Columns that must be refilled leave ``first_columns``."""
         changes, was, now = self._changes(state), state.rules or _NONE, self.rules
         moved = {each.old_name: each.new_name for each in changes if each.old_name and each.new_name}
         remasked = {each.old_name for each in changes if not each.new.masks_like(each.old)}
@@ -180,7 +183,7 @@ class RuleCheck:
             return _REKEYED if new.mask == "hash" and key != self.rules.key else None
         stored = self.existing.find(change.new_name) if self.existing else None
         if isinstance(self.mode, Replace) and stored and stored.type.kind is Kind.TEXT:
-            return None  # every row is written anew
+            return None  # every row is rewritten
         held = f"values that were masked {'otherwise' if new.mask else 'before'}" if old.mask else "unmasked values"
         return f"{change.column} is {'masked' if new.mask else 'not masked'} now, and {place} holds {held}"
 

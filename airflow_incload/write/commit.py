@@ -24,7 +24,7 @@ from airflow_incload.write.writer import TableWriter
 
 
 def commit(ctx: Context, plan: Plan) -> LoadResult:
-    """Rolls back instead when there is nothing to keep."""
+    """Write the plan and commit it, or roll back if nothing has changed."""
     writer, db, options = TableWriter(ctx, plan), ctx.db, ctx.options
     writer.prepare()
     writer.finish_deletes()
@@ -49,7 +49,7 @@ def run_statements(db: Database, option: str, statements: Sequence[str]) -> None
 
 
 def record(writer: TableWriter) -> LoadResult:
-    """Put what it has written into the ledger, in the open transaction, which may hold other tables' loads too."""
+    """Record the writer's load in the ledger. The transaction stays open, since it may hold other tables' loads."""
     ctx, load_id = writer.ctx, new_id()
     before, (plan, computed) = ctx.states.get(ctx.header.stream.name), writer.verified()
     state = next_state(ctx, plan, load_id, computed)

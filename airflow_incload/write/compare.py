@@ -30,7 +30,7 @@ _RANK = "_incload_rank"
 
 
 def owned_or_unclaimed(table: Table, owner: str) -> Expr:
-    """Picks the stored rows that may be that owner's. Where rows name no owner, that is all of them."""
+    """The condition for stored rows that may be this owner's. In a table without an owner column, all of them may."""
     column = table.c.get(STREAM)
     return sa.true() if column is None else sa.or_(column == bind(owner), column.is_(None))
 
@@ -42,7 +42,7 @@ class Rows:
     table: Table
     count: int
     extra: Sequence[Column] = ()
-    """Its columns beyond the target's."""
+    """The scratch table's columns other than the target's."""
     updates: int = 0
 
     @property
@@ -81,7 +81,7 @@ class Comparer:
         return replace(self, layout=self.layout.only(names))
 
     def derive(self, query: Query | sa.CompoundSelect[Any], extra: Sequence[Column] = ()) -> Rows:
-        """Keep the result of a query that selects the layout's columns, then ``extra``."""
+        """Store a query's result in a new scratch table. It must select the layout's columns, then ``extra``."""
         columns = [*self.layout.columns, *extra]
         table = self.db.catalog.scratch(columns)
         return self.rows(table, self.db.bulk.insert_from(table, [column.name for column in columns], query), extra)
@@ -97,14 +97,14 @@ class Comparer:
         return self.subset(rows, sa.false())
 
     def without(self, rows: Rows, condition: Expr) -> Rows:
-        """It makes no copy if there is nothing to leave out. A row for which the condition is NULL stays."""
+        """Leave out the rows for which the condition is true, not NULL. The rows are copied only if there are any."""
         return self.subset(rows, flag(condition) == 0) if self.db.sql.exists(rows.table, condition) else rows
 
     def values(self, rows: sa.FromClause, extra: Sequence[Column] = ()) -> list[Expr]:
         return [rows.c[column.name] for column in (*self.layout.columns, *extra)]
 
     def same_key(self, left: sa.FromClause, right: sa.FromClause, keys: Sequence[str] | None = None) -> Expr:
-        """Plain equality lets an index serve. The exact one decides."""
+        """Match on the keys. Text is compared twice: plainly, so that an index is used, and exactly, to decide."""
         conditions = []
         for column in map(self.layout.column, self.layout.keys if keys is None else keys):
             ours, theirs = left.c[column.name], right.c[column.name]
@@ -119,7 +119,7 @@ class Comparer:
         return sa.exists(sa.select(Sql("1")).select_from(among).where(self.same_key(among, row)).correlate(row))
 
     def order(self, value: Expr) -> Expr:
-        """A value of the cursor, in a form that sorts rightly."""
+        """A cursor value in a form that sorts correctly."""
         assert self.cursor and self.layout.cursor
         return self.db.dialect.ordered(value, self.layout.column(self.layout.cursor).type, self.cursor.kind)
 
@@ -157,7 +157,7 @@ class Comparer:
         return sa.select(*self.values(ranked, rows.extra)).where(ranked.c[_RANK] == 1)
 
     def _filled(self, rows: Rows, word: str) -> list[Expr]:
-        """A row's values. In that word's columns, the last record that has the field decides for all of its key."""
+        """Each row's values. Each sparse column of ``word`` comes from the key's last record that has the field."""
         table, bits = rows.table, []
         values: dict[str, Expr] = {column.name: table.c[column.name] for column in (*self.layout.columns, *rows.extra)}
         key, order = self._key(table), self._latest_first(table)
@@ -172,7 +172,7 @@ class Comparer:
         return self.db.dialect.grouped(rows.c[name], self.layout.column(name).type)
 
     def normalised(self, rows: Rows) -> Rows:
-        """Spell each key as the table does, where the two differ only by case."""
+        """Give each key the letter case that it has in the table, if the two differ only by case."""
         if FOLD not in rows.table.c or self.existing is None:
             return rows
         db, table, text_keys = self.db, rows.table, self.layout.text_keys
@@ -206,12 +206,15 @@ class Comparer:
         return nested(conditions, lambda group: sa.or_(*group)) if conditions else sa.false()
 
     def count_matches(self, rows: Rows, *conditions: Expr) -> int:
-        """Of the rows whose keys the table has."""
+        """Count the rows whose keys are in the table, and that meet the conditions."""
         joined = rows.table.join(self.target, self.same_key(self.target, rows.table))
         return int(self.db.sql.scalar(sa.select(sa.func.count()).select_from(joined).where(*conditions)))
 
     def changes(self, rows: Rows, replaces: Expr, among: Expr) -> Rows:
-        """The rows that are new, or that replace a stored row. Only stored rows ``among`` those count."""
+        """The rows that are new, or for which ``replaces`` is true.
+
+        Only stored rows that meet ``among`` are matched.
+        """
         table, target = rows.table, self.target
         matches = sa.and_(self.same_key(target, table), among)
         if self.existing and not self.existing.unique_on(self.layout.keys):
@@ -258,14 +261,14 @@ class Comparer:
         return self.derive(self._surplus_query(rows.table, [part.table for part in held], compared))
 
     def has_surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> bool:
-        """Safe after the load's first write, when making an ordinary table could commit it."""
-        if self.db.can.temporary_tables:  # which MySQL cannot open twice in one query
+        """Whether ``surplus`` would find rows. It creates no ordinary table, which could commit the load's writes."""
+        if self.db.can.temporary_tables:  # scratch copies, since MySQL cannot open a temporary table twice in a query
             return bool(self.surplus(rows, compared, *among).count)
         held = [query.subquery() for query in self._maybe_equal(rows.table, compared, among)]
         return not (compared and held) or self.db.sql.exists(self._surplus_query(rows.table, held, compared).subquery())
 
     def _maybe_equal(self, rows: Table, compared: Sequence[str], among: Sequence[Expr]) -> list[Query]:
-        """Equal rows have equal cursors, files and keys, which narrows the search to what an index finds."""
+        """Queries for the stored rows that might equal these. They search by file, cursor or key, to use an index."""
         searches: list[Expr] = [sa.true()]
         if handles := [each for each in (FILE, self.layout.cursor, *self.layout.keys) if each and each in compared]:
             name = max(handles, key=self.db.catalog.indexed_columns(self.target).__contains__)
@@ -283,14 +286,17 @@ class Comparer:
     def _surplus_query(self, rows: Table, held: Sequence[sa.FromClause], compared: Sequence[str]) -> Query:
         sides = [sa.select(*self.values(part), Sql("0").label(NEW)) for part in held]
         both = sa.union_all(sa.select(*self.values(rows), Sql("1").label(NEW)), *sides).subquery("sides")
-        # Among rows that are equal as compared, those that are equal throughout are the ones that the table has.
+        # If several rows are equal in the compared columns, match first those that are equal in every column.
         ranked = self._balanced(both, self.layout.names)
         if len(compared) < len(self.layout.names):
             ranked = self._balanced(ranked, compared, ranked.c[_RANK])
         return sa.select(*self.values(ranked)).where(ranked.c[_RANK] > 0)
 
     def _balanced(self, sides: sa.FromClause, names: Sequence[str], *order: Expr) -> sa.FromClause:
-        """Stored rows count down and incoming rows up, so the balance is positive from the first surplus row on."""
+        """Add a running balance: -1 for each stored row, then +1 for each incoming row.
+
+        It is positive on surplus rows.
+        """
         equal = [self._grouped(sides, name) for name in names]
         balance = sa.func.sum(sides.c[NEW] * 2 - 1).over(
             partition_by=equal, order_by=[sides.c[NEW], *order], rows=(None, 0)
@@ -326,7 +332,7 @@ class Comparer:
         return [RowIdentity(bool(row.pop(NEW)), row, self.parse(row.get(self.layout.cursor or ""))) for row in rows]
 
     def parse(self, value: Any) -> Any:
-        """A stored cursor as the source's. None where it has no place in the order."""
+        """Convert a stored cursor value to the source's type. None if it does not sort, as with NaN."""
         with suppress(ConfigError):
             parsed = Cursor(self.cursor.name, self.cursor.kind).parse(value, "") if self.cursor else None
             return None if isinstance(parsed, float | Decimal) and not math.isfinite(parsed) else parsed

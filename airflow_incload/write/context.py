@@ -51,13 +51,16 @@ class TargetTable:
             self.ledger.hold()
 
     def lock_too(self) -> None:
-        """In the transaction that another table's ``lock`` began."""
+        """Lock this table too, in the transaction that another table's ``lock`` began."""
         self.ledger.db.sql.lock(str(self.name))
         if not self.ledger.db.can.locks:
             self.ledger.hold()
 
     def admit(self, incoming: Sequence[Column]) -> None:
-        """What must come before the lock."""
+        """Check that the table can be loaded atomically, and create any enums that it needs.
+
+        Call it before ``lock``.
+        """
         catalog = self.ledger.db.catalog
         catalog.check_target(self.name)
         if enums := [column for column in incoming if column.type.labels]:
@@ -75,12 +78,12 @@ class Context:
     """The table as it is now."""
     layout: Layout
     states: dict[str, StreamState]
-    """Of all the table's streams, as the ledger has them."""
+    """The states of all the table's streams, as the ledger has them."""
     state: StreamState | None
-    """This stream's, without the sentinel rows that are gone."""
+    """This stream's state, without the sentinel rows that are gone."""
     loss: Loss | None
     others: tuple[StreamState, ...]
-    """The other streams', rewound where they have lost rows too."""
+    """The other streams' states, rewound if they have lost rows too."""
     ownership: Ownership
     conflict: Conflict
     table_state: TableState
@@ -100,7 +103,7 @@ class Context:
 
     @cached_property
     def table(self) -> Table:
-        """With every column that it has or may be given."""
+        """The table, with every column that it has or that this load may add."""
         mode = self.options.mode
         own = [DELETED_AT, LOAD_NUMBER, LOADED_AT, PARTITION, STREAM]
         own += [mode.valid_from, mode.valid_to] if isinstance(mode, History) else []
@@ -112,7 +115,10 @@ class Context:
         return Comparer(self.db, self.layout, self.table, self.existing, self.header.reading.cursor)
 
     def has(self, name: str) -> bool:
-        """Whether the table has such a column of ours, and not one from a source that is itself a target."""
+        """Whether the table has this bookkeeping column.
+
+        One of the same name that comes from the source does not count.
+        """
         return bool(self.existing and self.existing.find(name) and not self.header.schema.find(name))
 
     def own_column(self, name: str, type_: ColumnType) -> Column:
@@ -144,7 +150,7 @@ class Context:
 
     @property
     def moment(self) -> datetime:
-        """When versions begin and end. It never goes back, even for a batch that was read long ago."""
+        """The time at which this load begins and ends versions. For a stale batch, it is the latest loaded read's."""
         return max(
             [self.header.reading.read_at, *(state.read_at for state in self.states.values() if self.conflict.stale)]
         )
@@ -186,7 +192,10 @@ class Context:
 
     @cached_property
     def first_columns(self) -> tuple[str, ...]:
-        """Those that all of this source's rows were loaded with. Older rows hold NULL in a column added since."""
+        """The columns that all of this source's rows were loaded with.
+
+        Older rows are NULL in any column added since.
+        """
         if self.existing is None or self.options.mode.reads_everything:
             return tuple(self.header.schema.names)
         known = [state.first_columns for state in (self.state, *self.ownership.same_source) if state]
@@ -201,13 +210,13 @@ class Context:
 
     @property
     def is_shared(self) -> bool:
-        """Whether rows carry their owner, or are to from this load on."""
+        """Whether the table records each row's owner, or starts to with this load."""
         newcomer = bool(self.ownership.other_sources) and not isinstance(self.options.mode, Replace)
         return self.options.mode.stores_rows and (self.has(STREAM) or newcomer)
 
     @property
     def stored_owner(self) -> Expr:
-        """Of a row that the table had before this load."""
+        """The owner of a row that was in the table before this load."""
         if self.has(STREAM):
             return self.table.c[STREAM]
         return bind(self.ownership.first_owner) if self.ownership.first_owner else sa.null()
@@ -218,7 +227,7 @@ class Context:
 
     @property
     def may_be_ours(self) -> Expr:
-        """Also true of rows that no stream in the ledger claims."""
+        """Like ``is_ours``, but also true for rows that no stream in the ledger claims."""
         owners = {other.owner_name for other in self.ownership.other_sources}
         if not (owners and self.is_shared):
             return sa.true()
@@ -226,7 +235,7 @@ class Context:
 
     @property
     def matches(self) -> Expr:
-        """Which stored rows an incoming key can mean. Where the primary key is wider, two sources may each have it."""
+        """The stored rows that an incoming key may match. Under a wider primary key, other sources can have it too."""
         primary = set(self.existing.key) if self.existing else set()
         return self.may_be_ours if set(self.layout.keys) < primary else sa.true()
 
@@ -237,7 +246,8 @@ def read(target: TargetTable, header: Header, options: LoadOptions) -> Context:
     sentinels = SentinelCheck(db, target.name, existing)
     others = [state for name, state in states.items() if name != header.stream.name]
     state, loss = sentinels.check(states[header.stream.name]) if header.stream.name in states else (None, None)
-    if loss or (others and sentinels.is_empty()):  # once the table is refilled, our rows could pass for their sentinels
+    # Check the other streams now. After this load, its rows could be mistaken for their sentinels.
+    if loss or (others and sentinels.is_empty()):
         others = list(map(sentinels.rewound, others))
     header = _as_last_loaded(header, state) if header.reading.untried and state and state.transformed else header
     ownership = Ownership.of(header, db.run.caller, state, others)

@@ -22,17 +22,17 @@ from airflow_incload.write.stager import Stager
 
 
 def _key_names(ctx: Context) -> list[str]:
-    """As they were before any transform."""
+    """The keys' names before any transform."""
     return [ctx.header.reading.renamed.get(name, name) for name in ctx.layout.source_names(ctx.layout.keys)]
 
 
 def has_same_keys(ctx: Context, deleted: DeletedKeys) -> bool:
-    """Whether a log tells rows by the keys that the load does."""
+    """Whether the change log identifies rows by the same keys as the load."""
     return {*deleted.schema.names} == {*_key_names(ctx)}
 
 
 def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Table) -> Plan:
-    """It reads no other key, of the source or of the table."""
+    """Plan to delete the keys that the change log lists. No other key of the source or the table is read."""
     names = _key_names(ctx)
     chunks = Spool(chunk.select(names) for chunk in deleted.chunks)
     if not chunks.rows:
@@ -55,7 +55,10 @@ def _removing(ctx: Context, plan: Plan, deletes: Deletes) -> Plan:
 
 
 def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
-    """Under the lock, the source's keys are newer than any row in the table or the batch."""
+    """Plan to delete the rows whose keys the source no longer has.
+
+    The source's keys are read under the table's lock, so they are newer than any row in the table or the batch.
+    """
     ctx.db.run.doing("reading the source's keys")
     keys = source.read_keys(names := _key_names(ctx))
     if _masks(keys.reading, names) != _masks(ctx.header.reading, names):
@@ -87,7 +90,7 @@ def stage_keys(ctx: Context, keys: Extraction | DeletedKeys) -> Table:
 
 
 def in_scope(ctx: Context, ended_at: Column | None, source: Reader) -> list[Expr]:
-    """Picks the live rows from the stream's initial value on."""
+    """The conditions for the live rows at or above the stream's initial value."""
     conditions = ctx.live(ended_at)
     if (name := ctx.ordering_cursor) and ctx.cursor_kind and (floor := source.scope.floor) is not None:
         stored = ctx.compare.stored(name)
@@ -98,7 +101,7 @@ def in_scope(ctx: Context, ended_at: Column | None, source: Reader) -> list[Expr
 def without_keys_missing_from(
     ctx: Context, plan: Plan, present: Table, source: Reader, source_is_empty: bool, *within: Expr
 ) -> Plan:
-    """The plan, with the rows that the stream answers for and whose keys are not ``present`` to be deleted."""
+    """Plan to delete the stream's rows whose keys are not in ``present``."""
     db, ours = ctx.db, [ctx.is_ours, *in_scope(ctx, plan.ended_at, source)]
     filtered_by = _filtered_by(ctx, source)
     compare = ctx.compare.only(list(dict.fromkeys([*ctx.layout.keys, *filtered_by])))

@@ -10,7 +10,7 @@ from airflow_incload.write.context import Context
 
 
 def identifying_columns(ctx: Context) -> list[Column]:
-    """The batch's columns by which an append knows a row that is read again."""
+    """The batch's columns by which an append recognises a row that is read again."""
     columns = [source for source, _ in ctx.layout.pairs if source.name != FILE]
     stable = [column for column in columns if column.name not in ctx.derived] or columns
     if (cursor := ctx.header.reading.cursor) and (key := ctx.header.schema.key):
@@ -21,13 +21,13 @@ def identifying_columns(ctx: Context) -> list[Column]:
 
 def _keeps_record(ctx: Context) -> bool:
     mode, reading = ctx.options.mode, ctx.header.reading
-    # Without a key, only the table can show which of two rows that differ in a transformed column it has.
+    # Without a key, rows may differ only in a transformed column. Only the table shows which of them it has.
     is_in_table = mode.stores_rows and (reading.files is not None or (ctx.derived and not ctx.header.schema.key))
     return mode.appends and reading.rereads and not (mode.reads_everything or is_in_table or ctx.header.is_aside)
 
 
 def usable_record(ctx: Context) -> Delivered | None:
-    """What this stream has delivered, if the batch simply goes on from there. Otherwise the table decides."""
+    """The record of deliveries, if the batch continues directly from it. With None, rows are looked up in the table."""
     state, start = ctx.state, ctx.header.start
     if not (_keeps_record(ctx) and state and state.delivered) or start.note or start.position.rewound:
         return None
@@ -47,7 +47,7 @@ def _has_exact_bound(ctx: Context, record: Delivered) -> bool:
 
 
 def deliveries_for(ctx: Context, record: Delivered | None) -> Deliveries | None:
-    """A record can be started only from a batch that has all the rows which the next read sees again."""
+    """None if no record is kept. A new record needs a batch with all the rows that the next read sees again."""
     is_whole = not (ctx.header.reading.skips_boundary or ctx.conflict.fixed)
     if record or (_keeps_record(ctx) and is_whole):
         stored = identifying_columns(ctx) if ctx.options.mode.stores_rows else ctx.header.schema.columns

@@ -1,4 +1,4 @@
-"""Lays edited cells over the rows of a load, so that it keeps them."""
+"""Applies saved edits to a load's staged rows, so that the load keeps them."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Edits:
         return cls(ctx.db, ctx.table, ctx.layout.schema, ctx.layout.keys, ctx.edits, ctx.layout)
 
     def apply_to(self, rows: Table, is_current: Expr) -> list[SavedEdit]:
-        """Put edited values into staged rows. Returns the edits for which a current row has another value."""
+        """Put edited values into staged rows. Returns the edits whose source value has changed, with the new value."""
         outdated, omissions = [], self.omissions
         for name, saved in self.saved.items():
             if column := self.schema.find(name):
@@ -70,7 +70,10 @@ class Edits:
         return outdated
 
     def of_rows(self, *conditions: Expr) -> list[SavedEdit]:
-        """They must go with their rows, or they would be laid over another row with that key."""
+        """The edits of the rows that meet the conditions.
+
+        Delete them with their rows, or a reused key inherits them.
+        """
         cells = StagedCells(self, None, {key: None for saved in self.saved.values() for key in saved})
         found = {key for key, _ in cells.found_in(self.table, *conditions)}
         return [edit for saved in self.saved.values() for key, edit in saved.items() if key in found]
@@ -80,7 +83,7 @@ class Edits:
 
 
 def is_same(one: str | None, other: str | None, column: Column) -> bool:
-    """A decimal gains zeros when its column is widened, and values next to an ill-typed one are read as written."""
+    """Whether two texts are the same value. They may differ in form, as when a widened decimal gains zeros."""
     if one == other or one is None or other is None:
         return one == other
     try:
@@ -93,9 +96,9 @@ def is_same(one: str | None, other: str | None, column: Column) -> bool:
 
 
 class StagedCells:
-    """Keys in a scratch table, each with its value for ``column`` if there is one, checked as a load's are.
+    """Keys in a scratch table, each with a value for ``column`` if that is given. They are checked as in a load.
 
-    :param were_stored: The table has held these values, and so takes them unchecked.
+    :param were_stored: The table has held these values before, so they are not checked.
     """
 
     def __init__(
@@ -126,11 +129,11 @@ class StagedCells:
                 yield row[: len(self._layout.keys)], row[-1]
 
     def as_stored(self) -> list[tuple[Key, str | None]]:
-        """In their order, in the text that the database gives back."""
+        """The keys and values in their given order, as text in the database's own form."""
         return list(self._read(sa.select(*self._compare.values(self.table)).order_by(self.table.c[ROW])))
 
     def found_in(self, rows: Table, *conditions: Expr) -> Iterator[tuple[Key, str | None]]:
-        """What those rows have in the same cells."""
+        """The values that ``rows`` has in the same cells."""
         matches = self._compare.same_key(rows, self.table)
         return self._read(sa.select(*self._compare.values(rows)).where(matches, *conditions))
 

@@ -1,4 +1,4 @@
-"""Everything that makes a load refuse. It is all judged before the first write, so nothing relies on a rollback."""
+"""The checks that can refuse a load. They run before the first write, so none of them relies on a rollback."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from airflow_incload.write.plan import Plan
 
 
 def check_request(ctx: Context) -> None:
-    """Before any row is read."""
+    """The checks that can run before any row is read."""
     if ctx.layout.pairs or isinstance(ctx.options.mode, Replace):
         for guard in (_mode, _edits, _own_columns, _redacted_key, _sharing, _deletes):
             if refusal := guard(ctx):
@@ -174,7 +174,10 @@ def _check_fixed_columns(ctx: Context, plan: Plan) -> None:
 
 
 def _check_narrowed_key(ctx: Context, plan: Plan, existing: Schema) -> None:
-    """Under a primary key wider than the source's, rows that someone else loaded may be another source's."""
+    """Refuse to guess the keys of a filled table whose primary key is wider than the source's.
+
+    Its rows may come from another source, which the extra key columns tell apart.
+    """
     keys = ctx.layout.keys
     if ctx.state or ctx.others or ctx.target.keys or not (keys and set(keys) < set(existing.key)):
         return
@@ -189,7 +192,7 @@ def _check_narrowed_key(ctx: Context, plan: Plan, existing: Schema) -> None:
 
 
 def _check_time_keys(ctx: Context, plan: Plan) -> None:
-    """Where times are text, someone else's 10:00:00 would not match our 10:00:00.000000."""
+    """Where times are stored as text, an existing key such as 10:00:00 would not match our 10:00:00.000000."""
     for name in ctx.layout.keys if ctx.db.can.times_are_text and (ctx.state is None or ctx.loss) else ():
         type_, stored, incoming = ctx.layout.column(name).type, ctx.compare.stored(name), plan.rows.table.c[name]
         if type_.kind in MOMENTS and not isinstance(stored, sa.Null):

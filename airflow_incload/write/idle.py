@@ -9,13 +9,13 @@ from airflow_incload.write.context import TargetTable
 
 
 def is_settled(target: TargetTable, status: StreamStatus, options: LoadOptions) -> bool:
-    """False wherever there is any doubt, since the load itself then finds out."""
+    """False in any doubtful case, which is safe because the load then runs as usual."""
     state, mode, destination = status.state, options.mode, status.destination
     if state is None or status.loss or status.others or destination.rejects or destination.wants_boundary:
         return False
     if options.pre_sql or options.post_sql or mode.reads_everything or isinstance(mode, IntoPartition):
         return False
-    if options.deletes and not state.position.log:  # only a comparison of the keys shows them
+    if options.deletes and not state.position.log:  # only comparing all keys can find deletes
         return False
     asked = (mode.label, mode_fields(mode), options.deletes, target.exclusive, tuple(target.keys) or state.keys)
     own = [LOAD_NUMBER] * target.track_changes + [LOADED_AT] * target.loaded_at

@@ -1,4 +1,4 @@
-"""A key that ignores case in the source may change its case there, and is still the same row."""
+"""Handles a key whose letter case changes in a source that ignores case. It is still the same row."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from airflow_incload.write.plan import Plan
 
 
 def without_recased_keys(ctx: Context, plan: Plan) -> Plan:
-    """Where the target tells the two spellings apart, the row under the old one goes. It takes a scan of the keys."""
+    """If the target tells the two cases apart, plan to delete the row with the old one. This scans the table's keys."""
     layout = ctx.layout.only(ctx.layout.keys)
     folds = {stored.name: source.type.folds_case for source, stored in layout.pairs if not stored.type.folds_case}
     if not (ctx.existing and ctx.is_unique and plan.rows.inserts and any(folds.values())):
@@ -34,7 +34,7 @@ def without_recased_keys(ctx: Context, plan: Plan) -> Plan:
     stored = sa.select(*compare.values(ctx.table)).where(sa.exists().where(is_alike), ctx.is_ours, *live)
     if not (suspects := Spool(db.bulk.read(stored, layout.columns))).rows:
         return plan
-    # The target's lower() may know more letters than the source's does.
+    # The target's lower() may fold more letters than the source does, so confirm each match here.
     wanted = {folded(row) for chunk in suspects for row in chunk.to_pylist()}
     incoming = db.bulk.read(sa.select(*compare.values(rows)).where(plan.rows.is_insert), layout.columns)
     recased = {key for chunk in incoming for key in map(folded, chunk.to_pylist()) if key in wanted}

@@ -45,7 +45,7 @@ def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader
 
 
 def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader | None) -> tuple[Context, Plan]:
-    """Call it under the table's lock."""
+    """Stage the batch, plan its changes and check them. Call it under the table's lock."""
     if options.mode.name not in MODES:
         raise RefusedError(f"This target has no mode {options.mode.name}; nothing was loaded.")
     if (options.pre_sql or options.post_sql) and not target.ledger.db.can.runs_sql:
@@ -57,7 +57,7 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
     guards.check_request(ctx)
     plan = stage(ctx, batch)
     is_outdated = bool(batch.header.reading.by_log and options.deletes and ctx.conflict.stale)
-    if is_outdated:  # the later read had all of its changes
+    if is_outdated:  # the later read included all of this batch's changes
         plan = plan.keeping(ctx.compare.none_of(plan.rows), "older")
     ctx, staged = with_predecessors(ctx, plan.rows), plan.rows.table
     if ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
@@ -76,7 +76,7 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
 
 
 def _needs_one_more_replace(ctx: Context) -> bool:
-    """A table that was replaced for want of a key is replaced once more, since its rows have none to be found by."""
+    """Whether a table that was replaced for lack of a key now has one. Its old rows lack the key, so they must go."""
     was_replaced = ctx.state and ctx.state.mode == Replace.name and not ctx.others
     is_whole_upsert = isinstance(ctx.options.mode, Upsert) and ctx.header.reading.complete
     return bool(was_replaced and is_whole_upsert and ctx.new_keys and not ctx.header.reading.deduped)

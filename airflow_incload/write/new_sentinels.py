@@ -20,7 +20,7 @@ _MOST_SENTINELS = 30
 
 
 def with_sentinels(ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck) -> StreamState:
-    """Call this after the rows are written."""
+    """The state with sentinels for this load. Call it after the rows are written."""
     if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale:
         state = replace(state, sentinels=())
     if plan.counts.inserted or plan.counts.updated:
@@ -36,7 +36,7 @@ def with_sentinels(ctx: Context, plan: Plan, state: StreamState, check: Sentinel
 
 
 def _below_ceiling(ctx: Context, rows: Table, top: list[RowIdentity]) -> list[RowIdentity]:
-    """A time in the far future tells nothing of when its row came."""
+    """Prefer rows that are not dated in the future, since such a cursor does not show when a row was loaded."""
     reading, order = ctx.header.reading, ctx.compare.order
     ceiling = reading.cursor.ceiling(reading.read_at) if reading.cursor else None
     if ceiling is None or top[0].cursor < ceiling:
@@ -47,7 +47,7 @@ def _below_ceiling(ctx: Context, rows: Table, top: list[RowIdentity]) -> list[Ro
 def _sentinels(
     ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck, rows: Table, top: list[RowIdentity]
 ) -> list[Sentinel]:
-    """The two highest rows and the lowest. If only the first is erased, little is read again."""
+    """Pick the two highest rows and the lowest, so that little is read again if only the highest is deleted."""
     lowest = ctx.compare.extremes(rows, 1, highest=False) if top and state.sentinels else []
     picks = [pick for pick in (*top, *lowest) if _is_conclusive(ctx, pick)]
     if not picks:
@@ -77,7 +77,7 @@ def _resume(ctx: Context, state: StreamState, lowest: list[RowIdentity]) -> Any:
 
 
 def _is_conclusive(ctx: Context, pick: RowIdentity) -> bool:
-    """A row that is put back may be in a backup too, and so is one that was updated without a higher cursor."""
+    """Whether no backup can have this row. One may have a reloaded row, or one updated without a higher cursor."""
     cursor, start = ctx.header.reading.cursor, ctx.header.start.position
     if ctx.header.is_aside or start.rewound or ctx.conflict.stale:
         return False

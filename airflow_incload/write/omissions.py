@@ -1,4 +1,4 @@
-"""Which fields a staged record omits, as bits. A column for each would double the width of a sparse table."""
+"""Records as bits which fields a staged record omits. A column for each field would double the table's width."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ _BITS = 60
 
 
 class Omissions:
-    """By the target's column names. The cursor has the last bit."""
+    """Fields go by the target's column names. The cursor has the last bit."""
 
     def __init__(self, layout: Layout) -> None:
         self._flags = {target.name: absent(source.name) for source, target in layout.pairs if source.sparse}
         names = sorted(self._flags, key=lambda name: name == layout.cursor)
         self.words = {f"_incload_absent_{at}": names[at : at + _BITS] for at in range(0, len(names), _BITS)}
-        """The columns of bits, each with the columns that it is about."""
+        """The name of each column of bits, with the fields that it covers."""
         self._places = {name: (word, 2**bit) for word, some in self.words.items() for bit, name in enumerate(some)}
 
     def covers(self, rows: sa.FromClause, name: str) -> bool:
@@ -34,7 +34,7 @@ class Omissions:
         return Sql("(", rows.c[word], f" & {bit})")
 
     def given(self, rows: sa.FromClause, name: str) -> dict[Expr, Expr]:
-        """The assignment by which a record has the field."""
+        """The SET clause that marks the field as present."""
         word = rows.c[self._places[name][0]]
         return {word: word - self.of(rows, name)}
 
@@ -43,6 +43,6 @@ class Omissions:
         return pa.array(sum(bits))
 
     def unpacked(self, rows: pa.RecordBatch) -> Iterator[tuple[str, pa.Array]]:
-        """The companion columns that the source's chunks had."""
+        """Rebuild the ``absent`` columns that the source's chunks had."""
         for name, (word, bit) in self._places.items():
             yield self._flags[name], pa.array(np.array(rows[word]) & bit > 0)

@@ -18,7 +18,7 @@ from airflow_incload.write.rejects import RejectChanges
 
 @dataclass(frozen=True)
 class StageResult:
-    """What became known as the batch's rows went by."""
+    """What staging found out about the batch."""
 
     counts: Counts
     rejects: RejectChanges = field(default_factory=RejectChanges)
@@ -29,9 +29,9 @@ class StageResult:
 class Deletes:
     count: int
     condition: Sequence[Expr] = ()
-    """Picks the stored rows."""
+    """Selects the stored rows to delete."""
     among: int | None = None
-    """How many rows the stream had, where the source's keys were compared with them."""
+    """How many rows the stream has in the table, if they were counted for ``max_delete_share``."""
     source_is_empty: bool = False
 
 
@@ -39,21 +39,21 @@ class Deletes:
 class Plan:
     staging: StageResult
     rows: Rows
-    """To insert or, where they say so, to update."""
+    """The rows to write. Their ``NEW`` column, if they have one, tells inserts from updates."""
     direct: Callable[[Table], StageResult] | None = None
     """For a first load, streams the batch into the new table. ``rows`` is then empty."""
     left_out: Counts = field(default_factory=Counts)
-    """What became of the other staged rows."""
+    """The counts of the staged rows that will not be written."""
     set_aside: int = 0
     """How many of the rows a dedupe has counted as unchanged already."""
     among: Sequence[Expr] = ()
-    """Picks the stored rows that an update can mean."""
+    """Selects the stored rows that an update may match."""
     deletes: Deletes | None = None
 
     key: Sequence[str] = ()
     """A new table's primary key."""
     indexes: Sequence[Sequence[str]] = ()
-    """And its indexes."""
+    """A new table's indexes."""
     ended_at: Column | None = None
     """The column that marks a row as deleted, in place of removing it."""
     keeps_versions: bool = False
@@ -62,13 +62,13 @@ class Plan:
     """The mode's own columns, with their values in each inserted row."""
 
     edits: Sequence[SavedEdit] = ()
-    """Those for which the source has a new value."""
+    """The edits whose source value has changed."""
     dropped_edits: Sequence[SavedEdit] = ()
     partition: Partition | None = None
     lost_partitions: Sequence[Partition] = ()
-    """Those that have lost rows, with the counts that are left."""
+    """The partitions that have lost rows, with their remaining counts."""
     idempotency_key: str | None = None
-    """To file, where nothing else would tell that these rows were loaded."""
+    """A key to store in the ledger, if nothing else would show that these rows were loaded."""
     holds_position: bool = False
     notes: Sequence[str] = ()
 
@@ -79,7 +79,7 @@ class Plan:
         return counts.plus(**written, deleted=self.deletes.count if self.deletes else 0)
 
     def keeping(self, rows: Rows, rest: str) -> Plan:
-        """The plan with only those of its rows. The others go to the count named ``rest``."""
+        """The plan with only these rows. The rows left out are added to the count named ``rest``."""
         return replace(self, rows=rows, left_out=self.left_out.plus(**{rest: self.rows.count - rows.count}))
 
     def noting(self, note: str) -> Plan:

@@ -1,4 +1,4 @@
-"""Settles, by its rows, whether a new stream is an earlier one whose source has a new name."""
+"""Compares rows to decide whether a new stream is an earlier one whose source was renamed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from airflow_incload.write.compare import Rows, owned_or_unclaimed
 from airflow_incload.write.context import Context
 
 _SUSPICIOUS_OVERLAP = 100
-"""So many equal rows, from one task's two sources, are worth a question."""
+"""If a task's old and new source share this many rows, the author must say whether they are the same source."""
 
 
 class _Overlap(NamedTuple):
@@ -26,7 +26,7 @@ class _Overlap(NamedTuple):
 
 
 def with_predecessors(ctx: Context, rows: Rows) -> Context:
-    """A source whose table is gone was renamed to this one only if most of its rows are here."""
+    """Accept that a vanished source table was renamed to this one only if most of their rows match."""
     header = ctx.header
     if ctx.state or ctx.existing is None or not ctx.layout.pairs:
         return ctx
@@ -53,7 +53,7 @@ def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) 
 
 
 def _overlap(ctx: Context, rows: Rows, other: StreamState) -> _Overlap:
-    """How many of the rows that stream has, by key or else by value, and whether that is most of either side."""
+    """Count the rows that the other stream has already loaded, matching by key or else by value."""
     theirs = owned_or_unclaimed(ctx.table, other.owner_name) if ctx.has(STREAM) else sa.true()
     pairs = [(name, stored) for name, stored in ctx.layout.stored_as.items() if name in other.first_columns]
     names = [stored for name, stored in pairs if name not in (FILE, *ctx.derived) and stored not in ctx.computed]

@@ -1,4 +1,4 @@
-"""Keeps one entry in the reject list for each row that the source has broken now."""
+"""Keeps the ledger's list of rejected rows current, with one entry for each source row that is still broken."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ class RejectChanges:
 
 
 class RejectList:
-    """Goes through one batch. A row is the same as a listed one if it has its key or, without a key, its values."""
+    """Updates the list from one batch. A row matches an entry by its key or, if there is no key, by its values."""
 
     def __init__(self, ctx: Context) -> None:
         self.ctx, self.reading, mode = ctx, ctx.header.reading, ctx.options.mode
-        self.partition = ctx.partition  # now, since the connection is busy while the rows go by
+        self.partition = ctx.partition  # read now, since the connection is busy while rows stream
         self.listed = {entry.id: entry for entry in listed_rejects(ctx.ledger, ctx.header.stream.name)}
         # Where each run appends all rows anew, an equal row is another row.
         self._is_snapshot = mode.appends and (mode.reads_everything or not self.reading.rereads)
@@ -83,7 +83,10 @@ class RejectList:
         return fields.get(self.reading.cursor.name) if self.reading.cursor else None
 
     def _match_keys(self, entry: ListedReject) -> list[Hashable]:
-        """The digest outlives a correction by hand, and the values outlive a new column."""
+        """What an entry can be matched by.
+
+        The digest survives a manual correction, and the values survive a new column.
+        """
         values = tuple(entry.fields.get(name) for name in self.ctx.first_columns if name not in self.ctx.derived)
         return [entry.digest, *([values] if any(values) else [])]
 
@@ -101,7 +104,7 @@ class RejectList:
             raise self._refusal()
 
     def _entry(self, row: Rejected) -> ListedReject:
-        # Some engines cannot store a NUL byte, which is one reason to be here.
+        # A row may have been rejected for a NUL byte, which some engines cannot store in the ledger either.
         row = replace(row, **{name: text.replace("\0", r"\u0000") for name, text in vars(row).items() if text})
         row = shortened(row, self._largest_record)
         digest = record_digest(self.ctx.header.stream.name, row.record)
@@ -112,7 +115,7 @@ class RejectList:
 
     @property
     def _largest_record(self) -> int:
-        """On its way to a server, escapes may double it, and the entry has other columns."""
+        """The largest record that fits in one statement. Escapes may double it, and the entry has other columns."""
         sent = self.ctx.db.dialect.largest_row
         return min(chunks.LARGEST_VALUE_BYTES, sent // 2 - 10_000) if sent else chunks.LARGEST_VALUE_BYTES
 
@@ -126,7 +129,10 @@ class RejectList:
         return dict(zip(rows.to_pylist(), cells_to_text(chunk.select(list(names)).take(rows)).to_pylist(), strict=True))
 
     def _supersede(self, fields: Fields) -> list[str]:
-        """Drop the entries of earlier versions of a row, so that no replay puts one over it."""
+        """Drop the entries for earlier versions of this row, so that a replay cannot overwrite it.
+
+        Returns their ids.
+        """
         entries = self._by_key.get(self._key(fields), [])
         older = [id_ for id_, cursor in entries if not self._is_later(cursor, self._cursor(fields))]
         entries[:] = [entry for entry in entries if entry[0] not in older]
@@ -143,7 +149,7 @@ class RejectList:
             return False
 
     def _should_list(self, entry: ListedReject) -> bool:
-        """Whether to add it. An entry that has this very record stays as it is, with any correction."""
+        """Whether to add the entry. If the same record is listed already, that entry stays, with any correction."""
         if self._corrected[entry.original] > 0:  # its correction has been replayed
             self._corrected[entry.original] -= 1
             return False
@@ -164,7 +170,7 @@ class RejectList:
         return not stays
 
     def changes(self, read: int) -> RejectChanges:
-        """Once every chunk has been seen. Only rows that no earlier load had rejected count against the limit."""
+        """Call it after the last chunk. Only newly rejected rows count against ``max_rejects``."""
         if self.ctx.conflict.stale and not self.ctx.header.is_aside:
             return RejectChanges()  # the later read has found those that are still broken
         if 0 < (limit := self.ctx.options.max_rejects) < 1 and self._new > limit * read:

@@ -33,7 +33,7 @@ def lock_together(tables: Sequence[TargetTable], incoming: Sequence[Sequence[Col
 
 
 class RelatedLoads:
-    """The tables come parents first, and share one connection. Lock them together first."""
+    """Commits the loads of tables that share one connection, given parents first. Call ``lock_together`` before."""
 
     def __init__(self, tables: Sequence[TargetTable], keys: Sequence[ForeignKey]) -> None:
         self.tables, self.keys, self.db = tables, keys, tables[0].ledger.db
@@ -42,7 +42,7 @@ class RelatedLoads:
         """How many deletes must wait for another commit."""
 
     def add(self, ctx: Context, plan: Plan) -> None:
-        """For the next table."""
+        """Add the plan of the next table in order."""
         self.writers.append(TableWriter(ctx, plan))
 
     def commit(self, turn_of: Callable[[int], AbstractContextManager[None]]) -> list[LoadResult]:
@@ -57,7 +57,7 @@ class RelatedLoads:
         each(forward, self._park_deletes)
         each(forward, TableWriter.prepare)
         self.db.survey().defer_constraints()
-        # Early where nothing refers to a row, so that its unique values can pass to another.
+        # Delete unreferenced rows first, so that written rows can reuse their unique values.
         each(forward if self.db.can.eager_keys else forward[::-1], self._delete_unreferenced)
         each(forward, self._write)
         if self.db.can.eager_keys and any(writer.plan.counts.changed > writer.to_delete for writer in writers):
@@ -70,7 +70,7 @@ class RelatedLoads:
         return results
 
     def _park_deletes(self, writer: TableWriter) -> None:
-        """A row that must wait for its children to move may hold a unique value that a written row is to have."""
+        """Free the unique values of rows that cannot be deleted until their children have been updated."""
         keys, plan = self._keys_to(writer), writer.plan
         if keys and plan.deletes and writer.to_delete and plan.rows.count and writer.deletes_by_key:
             referred = {name for key in keys for name in key.parent_columns}
@@ -89,12 +89,12 @@ class RelatedLoads:
         can = self.db.can
         in_waves = not (can.checks_keys_late or can.eager_keys) and any(key.table == key.parent for key in keys)
         while writer.delete(*free) and in_waves:
-            pass  # that may have freed those rows' own parents
+            pass  # each round may leave more parents unreferenced
         return None
 
     def _delete_the_rest(self, writer: TableWriter) -> None:
         self._delete_unreferenced(writer)
-        # A cascade may take the rows of a table that does not follow deletes. In one that does, they are live.
+        # A cascade may delete rows of a table that does not follow deletes. If it does follow them, its rows must stay.
         live = {each.ctx.target.name for each in self.writers if each.plan.deletes and not each.to_delete}
         if key := self._in_use(writer, [key for key in self._keys_to(writer) if key.table in live]):
             raise RefusedError(
@@ -108,7 +108,7 @@ class RelatedLoads:
         return [key for key in self.keys if key.parent == writer.ctx.target.name and key.columns]
 
     def _in_use(self, writer: TableWriter, keys: Sequence[ForeignKey]) -> ForeignKey | None:
-        """One by which another table refers to a row that is yet to be deleted."""
+        """A foreign key through which another table refers to a row that is still to be deleted."""
         for key in keys if writer.to_delete else ():
             assert writer.plan.deletes
             is_used = _has_row(key, key.table, key.columns, writer.table, key.parent_columns)
@@ -140,7 +140,7 @@ def _has_parent(key: ForeignKey, writer: TableWriter) -> Expr:
 
 def _has_row(key: ForeignKey, name: TableName, columns: Sequence[str], other: Table, theirs: Sequence[str]) -> Expr:
     table: sa.FromClause = statements.table(name, columns)
-    if key.table == key.parent and other.name == name.name:  # MySQL deletes by a copy of the table, not by itself
+    if key.table == key.parent and other.name == name.name:  # a MySQL DELETE cannot query its own table, only a copy
         table = sa.select(table).distinct().subquery()
     table = table.alias("related")
     equal = (table.c[ours] == other.c[their] for ours, their in zip(columns, theirs, strict=True))

@@ -1,4 +1,4 @@
-"""Keeps out the rows that retention has removed. Those that update a stored row still do."""
+"""Stops a load from inserting rows that retention has removed. Updates of stored rows still apply."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ def without_aged(ctx: Context, plan: Plan) -> Plan:
 
 
 def older(db: Database, value: Expr, column: Column, cutoff: datetime) -> Expr:
-    """Rows from before the cutoff. Those with no usable time are not."""
+    """The condition for rows from before the cutoff. Rows with no usable time do not meet it."""
     kind = column.type.kind if column.type.kind in MOMENTS else Kind.TIMESTAMP
     before = db.dialect.below(value, kind, Cursor(column.name, kind).parse(cutoff, "The cutoff"))
     return sa.and_(before, sa.not_(db.dialect.null_cursor(value, column, kind)))
 
 
 def without_tombstoned(ctx: Context, plan: Plan) -> Plan:
-    """Leaves out rows that went with a dropped partition, or by a column that the source does not have."""
+    """Leaves out rows that were dropped with a partition, or that expired by a column that the source lacks."""
     for tombstones in ctx.table_state.tombstones:
         forms = {tombstones.columns}
         if not ctx.header.reading.by_file:  # the row may have been stored without its file

@@ -1,4 +1,4 @@
-"""Notices a table that was emptied or restored behind the ledger's back, by a few rows that each load wrote."""
+"""Detects a table that was emptied or restored without its ledger, by looking for a few rows of each load."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from airflow_incload.write.compare import owned_or_unclaimed
 
 
 def usable(columns: Sequence[Column]) -> list[Column]:
-    """Those whose values come back from Python as they went."""
+    """The columns whose values survive a round trip through Python unchanged."""
     finer = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
     return [
         c for c in columns if c.type.kind is not Kind.JSON and not (c.type.kind in finer and (c.type.scale or 0) > 6)
@@ -41,7 +41,7 @@ class SentinelCheck:
         return self.schema is None or not self.db.sql.exists(self.table)
 
     def check(self, state: StreamState) -> tuple[StreamState, Loss | None]:
-        """The state without the sentinels that are gone, and what that means. Usually it takes one lookup by key."""
+        """Return the state without its missing sentinels, and the loss if any. It usually takes one lookup by key."""
         if not state.stores_rows:
             return state, None
         if self.schema is None:
@@ -53,7 +53,7 @@ class SentinelCheck:
                 gone.append(sentinel)
             elif sentinel.conclusive:
                 break
-        else:  # nothing shows that the table is not older than them all
+        else:  # the table may have been restored to before all of them
             doubtful += state.sentinels[-1:]
         if not gone:
             return state, None
@@ -63,7 +63,7 @@ class SentinelCheck:
         )
 
     def rewound(self, state: StreamState) -> StreamState:
-        """The state of a stream that is not running, set to read again what it has lost."""
+        """Rewind another stream's state, if it has lost rows, so that its next run reads them again."""
         state, loss = self.check(state)
         return replace(state, position=state.position.after(loss), delivered=None) if loss else state
 
@@ -82,11 +82,15 @@ class SentinelCheck:
         return int(self.db.sql.scalar(statements.count(found.subquery("found"))))
 
     def _of(self, state: StreamState) -> list[Expr]:
-        """Another source may append equal rows. With keys, a row that it has taken over is still not lost."""
+        """The conditions for the rows that can be the stream's sentinels.
+
+        An append counts only its own rows, since another source may add equal ones. In a keyed mode, a row that another
+        source has taken over is not lost.
+        """
         return [owned_or_unclaimed(self.table, state.owner)] if state.appends and state.owner else []
 
     def renewed(self, state: StreamState) -> StreamState:
-        """After rows were removed on purpose: the highest row that is left stands in for the sentinels among them."""
+        """After a deliberate delete, replace the deleted sentinels with the highest row that is left."""
         state, loss = self.check(state)
         if (loss or not state.sentinels) and (top := self._top(state)):
             stand_in = replace(top, resume=loss.resume if loss and state.sentinels else None, conclusive=False)
@@ -109,7 +113,7 @@ class SentinelCheck:
         return None if row is None else self.sentinel(state, row)
 
     def sentinel(self, state: StreamState, row: dict[str, object]) -> Sentinel:
-        """For a stored row, given its keys and cursor."""
+        """Make a sentinel from a stored row's keys and cursor."""
         is_keyed = bool(state.keys) and not state.appends
         key = {name: value for name, value in row.items() if name in state.keys or not is_keyed}
         found = Sentinel(key, {name: value for name, value in row.items() if name not in key and value is not None})
@@ -117,9 +121,9 @@ class SentinelCheck:
 
 
 def at_a_glance(name: TableName, state: StreamState) -> Expr | None:
-    """1 if the table is there and has lost none of the stream's rows. Anything else is for ``check`` to judge.
+    """An expression that is 1 if the table exists and has lost none of the stream's rows. Otherwise call ``check``.
 
-    It needs no description of the table, so that one query can ask it of many.
+    It needs no description of the table, so one query can cover many tables.
     """
     enough = next((place for place, each in enumerate(state.sentinels, 1) if each.conclusive), None)
     found: list[Any] = ["CASE WHEN EXISTS (SELECT 1 FROM ", statements.table(name), ")"]

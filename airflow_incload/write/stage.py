@@ -1,4 +1,4 @@
-"""The first step of a load: the batch's good rows go into a scratch table, and make a plan to insert them all."""
+"""The first step of a load: puts the batch's good rows into a scratch table, and plans to insert them all."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def stage(ctx: Context, batch: Batch) -> Plan:
 
 
 def stage_rows(ctx: Context, stager: Stager, chunks: Chunks, also: Sequence[str] = ()) -> Rows:
-    """With the columns beside the table's own that comparing by key needs, and those named ``also``."""
+    """Stage the rows with the extra columns that comparing by key needs, and those named in ``also``."""
     is_ranked = bool(ctx.layout.keys) and not ctx.is_unique and not ctx.options.mode.appends
     sparse = list(stager.omissions.words)
     names = [ROW] * (is_ranked or ORIGIN in also) + sparse + [FOLD] * ctx.folds_case + list(also)

@@ -1,4 +1,4 @@
-"""Gets rows into a table of the target's database, each value checked on its way."""
+"""Writes rows to a table in the target's database, checking each value."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ ROW = "_incload_row"
 FOLD = "_incload_fold"
 """A digest of the text keys with their case folded."""
 UNSURE = "_incload_unsure"
-"""1 for a row that lies below the record of deliveries, so that only the table can tell whether it is new."""
+"""1 for a row that the record of deliveries does not cover, so that it must be looked for in the table."""
 _TYPES = {FOLD: ColumnType(Kind.TEXT, 32), ORIGIN: TEXT}
 
 OnRejected = Callable[[pa.RecordBatch, dict[int, Rejected]], None]
@@ -37,10 +37,10 @@ def extra_columns(db: Database, names: Sequence[str]) -> list[Column]:
 
 
 class Stager:
-    """Takes one batch. Rows that do not fit are left out, and so are those that ``deliveries`` knows.
+    """Writes one batch, leaving out the rows that do not fit and those that were already delivered.
 
-    :param on_rejected: Sees each chunk with its rejected rows.
-    :param sees_all: It needs even the chunks in which nothing can be rejected.
+    :param on_rejected: Called with each chunk and its rejected rows.
+    :param sees_all: Every chunk must pass through this process, even if none of its rows can be rejected.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Stager:
         return self.db.bulk.write(table, [*self.layout.columns, *extra], fitted)
 
     def _move(self, rows: QueryRows, table: Table, extra: Sequence[str]) -> int | None:
-        """Rows of equal types need no checks, and so need not pass through this process."""
+        """Copy rows directly between the databases if their types are equal and need no checks. None if it cannot."""
         pairs, query = self.layout.pairs, rows.query
         if self.sees_all or set(extra) - {ROW} or len(pairs) != len(rows.columns):
             return None
@@ -85,14 +85,14 @@ class Stager:
             return None
         if nulls and rows.db.sql.exists(query.where(sa.or_(*nulls)).subquery("nulls")):
             return None
-        rows.done()  # or this session could queue behind an ALTER TABLE that waits for the snapshot
+        rows.done()  # otherwise this session could queue behind an ALTER TABLE that waits for the snapshot
         query = query.add_columns(sa.func.row_number().over()) if extra else query
         return self.db.bulk.insert_from(table, [*self.layout.names, *extra], query)
 
     def _pipe(self, rows: QueryRows, table: Table) -> int | None:
         if (moved := self.db.bulk.pipe(rows.db.bulk, rows.query, table, self.layout.columns)) is None:
             return None
-        if self.deliveries:  # it has nothing to look up, and records only the rows that the next read sees again
+        if self.deliveries:  # nothing to look up, so fetch only the rows that the next read sees again
             for chunk in replace(rows.from_cursor(self.deliveries.cursor, self.deliveries.next_start), last=False):
                 self.deliveries.sort(chunk)
         rows.done()
@@ -131,12 +131,12 @@ class Stager:
                 yield ORIGIN, chunk[ORIGIN] if ORIGIN in chunk.schema.names else pa.nulls(len(chunk), pa.string())
             elif name in self.omissions.words:
                 yield name, self.omissions.packed(chunk, name)
-            elif name != UNSURE:  # which comes last
+            elif name != UNSURE:  # ``_fit`` adds that one last
                 yield name, chunk[name].cast(pa.int64())
 
 
 def fold(chunk: pa.RecordBatch, names: Sequence[str]) -> pa.Array:
-    """Each engine's own lower() knows other letters, so Python folds the case for all of them."""
+    """Digest the keys with their case folded. Python does it, because each engine's lower() folds different letters."""
     rows = zip(*(chunk[name].to_pylist() for name in names), strict=True)
     folded = (repr([text and text.casefold() for text in row]).encode() for row in rows)
     return pa.array([hashlib.blake2b(key, digest_size=16).hexdigest() for key in folded], pa.string())

@@ -26,7 +26,7 @@ _KEPT_WITHOUT_COLUMNS = (
     "renamed",
     "delivered",
 )
-"""What a batch without columns says nothing of."""
+"""The fields that keep their values when a batch has no columns."""
 MOST_CORRECTED = 10_000
 _INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
 _BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered")
@@ -79,7 +79,8 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         state = replace(state, **{name: getattr(before, name) for name in _KEPT_WITHOUT_COLUMNS})
     if fixed is None:
         return state
-    # The position is another load's, and so is all that gives it meaning. The record misses any row added here.
+    # This load does not move the position, so keep the fields that go with it. Drop the record of deliveries if it no
+    # longer matches the table.
     ours = ["changed_by", "corrected", "computed", "owner", "position"]
     ours += ["load_id"] * bool(ctx.loss) + ["derived"] * reading.transformed
     ours += [] if ctx.conflict.stale or header.replays else ["columns"]
@@ -89,7 +90,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
 
 
 def _has_other_rows(ctx: Context, plan: Plan) -> bool:
-    """Whether the table's first stream, now loaded, leaves rows in it that are not its own."""
+    """Whether the table, after its first load, has rows that did not come from that load."""
     if ctx.existing is None or ctx.others or not ctx.options.mode.stores_rows:
         return False
     counts, live = plan.counts, [ctx.table.c[plan.ended_at.name].is_(None)] if plan.ended_at else []
@@ -113,7 +114,7 @@ def has_changed(before: StreamState, after: StreamState, *, for_log: bool = Fals
 
 
 def other_states(ctx: Context, plan: Plan, load_id: str) -> list[StreamState]:
-    """Those that this load changes."""
+    """The other streams' states that this load changes."""
     counts, state, changed = plan.counts, ctx.state, []
     met_its_rows = counts.updated + counts.unchanged if state is None else state.retired and counts.updated
     shares_keys = state and state.shares_keys

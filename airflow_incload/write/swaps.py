@@ -1,4 +1,4 @@
-"""Lets rows pass a UNIQUE value among themselves. Most engines check each row as it is updated, not the result."""
+"""Lets rows swap UNIQUE values in one load. Most engines check each row as it is updated, not the final result."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from airflow_incload.write.context import Context
 
 @dataclass(frozen=True)
 class Parking:
-    """Values that some rows take before the update, so that others can have the ones that they held."""
+    """Temporary values that some rows take before the update, which frees their unique values for other rows."""
 
     columns: Sequence[str]
     rows: Table
@@ -39,7 +39,7 @@ def parkings(ctx: Context, rows: Rows) -> list[Parking]:
 
 
 def parked_deletes(ctx: Context, rows: Rows, doomed: Sequence[Expr], referred: Collection[str]) -> Iterator[Parking]:
-    """For rows that can be deleted only after the writes. The columns ``referred`` to must stay as they are."""
+    """Parkings for rows that can be deleted only after the writes. The ``referred`` columns must not change."""
     assert ctx.existing
     compare = ctx.compare.only(ctx.layout.keys)
     for index in ctx.db.catalog.unique_indexes(ctx.target.name, ctx.existing.names):
@@ -60,7 +60,7 @@ def _for_index(ctx: Context, rows: Rows, index: UniqueIndex, existing: Schema) -
     if index.where and set(names_in(index.where, existing.names)) <= set(layout.names):
         is_inside = flag(Sql("(", index.where, "\n)"))
         leaving, rows = (ctx.compare.subset(rows, ~rows.is_insert, is_inside == side) for side in (0, 1))
-        if _blockers(ctx, rows, leaving, index).count:  # these only need to go first
+        if _blockers(ctx, rows, leaving, index).count:  # these leave the partial index, so update them first
             yield Parking(
                 [each.name for each in layout.columns if each.name not in layout.keys and not each.fixed], leaving.table
             )
@@ -75,11 +75,11 @@ def _can_park(column: Column) -> bool:
 
 
 def _blockers(ctx: Context, rows: Rows, among: Rows, index: UniqueIndex) -> Rows:
-    """The keys of the rows ``among`` those whose stored values other updated ``rows`` are to get."""
+    """The keys of the rows in ``among`` that hold a unique value which another of ``rows`` is about to take."""
     compare, alike = ctx.compare.only(ctx.layout.keys), []
     for column in (ctx.layout.column(name) for name in index.columns if name in ctx.layout.names):
         stored, incoming = ctx.compare.stored(column.name), rows.table.c[column.name]
-        folds = not index.plain and column.type.kind is Kind.TEXT  # the usual expression
+        folds = not index.plain and column.type.kind is Kind.TEXT  # an expression index is usually on lower()
         alike.append(sa.func.lower(stored) == sa.func.lower(incoming) if folds else stored == incoming)
     query = sa.select(*compare.values(ctx.table)).select_from(rows.table.join(ctx.table, sa.and_(*alike))).distinct()
     holders = compare.derive(query.where(~rows.is_insert, ~compare.same_key(ctx.table, rows.table), ctx.matches))

@@ -19,9 +19,9 @@ from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
 
 _SAMPLE = 100
-"""Rows, where the catalog shows nothing that could interfere. Otherwise all are read back."""
+"""How many rows to read back if the catalog shows no trigger, rule or policy. Otherwise all are read back."""
 _AT_ONCE = 500
-"""Columns. The join has two of each, and PostgreSQL allows it 1,664."""
+"""How many columns one query compares. The join has two of each, and PostgreSQL allows 1,664."""
 
 
 def expect(ctx: Context, verb: str, planned: int, written: int) -> None:
@@ -34,7 +34,7 @@ def expect(ctx: Context, verb: str, planned: int, written: int) -> None:
 
 
 def computed_columns(ctx: Context, plan: Plan, schema: Schema) -> list[str]:
-    """The columns in which the table, now of that schema, does not have what was written to it."""
+    """The columns whose stored values differ from those just written. ``schema`` is the table's after the write."""
     if not (ctx.existing and plan.rows.count and ctx.db.can.triggers):
         return []
     causes, compare = ctx.db.catalog.interceptors(ctx.target.name), replace(ctx.compare, existing=schema)

@@ -23,13 +23,13 @@ from airflow_incload.write.swaps import Parking, parkings
 
 
 def next_load_number(db: Database, table: Table | None) -> int:
-    """Take it under the table's lock. Being a time in microseconds, it rises even if the table is made anew."""
+    """Call it under the table's lock. The number is a time in microseconds, so it rises even in a recreated table."""
     last = None if table is None else db.sql.scalar(sa.select(sa.func.max(table.c[LOAD_NUMBER])))
     return max(int(db.sql.now().timestamp() * 1e6), (last or 0) + 1)
 
 
 class TableWriter:
-    """Some engines commit on DDL, so all of it comes before the first row is written."""
+    """Runs all DDL before it writes the first row, because some engines commit on DDL."""
 
     def __init__(self, ctx: Context, plan: Plan) -> None:
         self.ctx, self.plan, self.db, self.table = ctx, plan, ctx.db, ctx.table
@@ -54,7 +54,10 @@ class TableWriter:
         self._to_insert = plan.rows.count if plan.keeps_versions else plan.rows.inserts
 
     def prepare(self) -> None:
-        """Then delete, so that a unique value can pass from a deleted row to another, and then write."""
+        """Create or alter the table.
+
+        The caller then deletes before it writes, so that written rows can reuse the unique values of deleted ones.
+        """
         ctx, plan = self.ctx, self.plan
         if not self.writes:
             return
@@ -67,7 +70,7 @@ class TableWriter:
             self._create(with_keys=not self._keys_after)
 
     def write(self, leaving: Collection[str] = ()) -> None:
-        """An update does not set the columns ``leaving``, in which no row changes."""
+        """Update and insert. Updates skip the columns in ``leaving``, which no row changes."""
         ctx = self.ctx
         if not self.writes:
             return
@@ -82,7 +85,10 @@ class TableWriter:
             self._index(self.plan.key)
 
     def verified(self) -> tuple[Plan, list[str]]:
-        """The plan with what became known in writing it, and the columns that the table computes."""
+        """Read the rows back.
+
+        Returns the plan with its final counts and notes, and the columns that the table computes.
+        """
         ctx, plan, catalog = self.ctx, self.plan, self.db.catalog
         if not self.writes:
             return plan, []
@@ -131,7 +137,7 @@ class TableWriter:
             self._set(self._bound({number: self.on_every_write[number]}))
 
     def _set(self, values: dict[Any, Any], *conditions: Expr) -> int:
-        """A column that loads write, such as a key, keeps its value even if it is declared ON UPDATE."""
+        """Run an UPDATE. Loaded columns that it does not set keep their values, even if they are declared ON UPDATE."""
         written = [*self.ctx.layout.names, *(column.name for column in self.plan.constants)]
         kept = [self.table.c[name] for name in self.db.catalog.self_updating(self.ctx.target.name) if name in written]
         return self.db.sql.execute(sa.update(self.table).where(*conditions).values({c: c for c in kept} | values))
@@ -146,13 +152,13 @@ class TableWriter:
 
     @property
     def deletes_by_key(self) -> bool:
-        """Whether it removes rows that no written row can be taken for, so that they may go after the writes too."""
+        """Whether the deleted rows and the written rows have different keys, so that the deletes can come last."""
         mode, existing = self.ctx.options.mode, self.ctx.existing
         is_merged = isinstance(mode, Replace) and existing and existing.unique_on(self.ctx.layout.keys)
         return bool(mode.needs_keys or is_merged) and not self.plan.ended_at
 
     def delete(self, *conditions: Expr) -> int:
-        """Those of the plan's rows that meet the conditions."""
+        """Delete those of the planned rows that meet the conditions. Returns how many."""
         if not (self.to_delete and self.plan.deletes):
             return 0
         conditions = (*self.plan.deletes.condition, *conditions)
@@ -167,13 +173,13 @@ class TableWriter:
         left, self.to_delete = self.to_delete, 0
         if deletes := self.plan.deletes:
             self.plan = replace(self.plan, deletes=replace(deletes, count=deletes.count - left))
-        if left and self.ctx.header.reading.by_log:  # or the next read would not see them again
+        if left and self.ctx.header.reading.by_log:  # otherwise the next read would miss these deletes
             self.plan = replace(self.plan, holds_position=True)
         return left
 
     def finish_deletes(self) -> None:
         self.delete()
-        # A row that a cascade took first is not counted by every engine.
+        # Some engines do not count a row that a cascade deleted first, so look for rows that are really left.
         if self.to_delete and (deletes := self.plan.deletes) and self.db.sql.exists(self.table, *deletes.condition):
             verify.expect(self.ctx, "deleted", deletes.count, deletes.count - self.to_delete)
         self.to_delete = 0
@@ -193,7 +199,7 @@ class TableWriter:
         verify.expect(ctx, "updated", rows.updates, self._set(values, *matches))
 
     def insert(self, *is_ready: Expr) -> None:
-        """With ``is_ready``, in waves of the rows that meet it, for as long as there are any."""
+        """Insert the new rows. With ``is_ready``, first insert those that meet it, repeatedly, until no more do."""
         if not (self.writes and (planned := self._to_insert)):
             return
         rows, own = self.plan.rows, self._bound({**self.plan.constants, **self.on_every_write})

@@ -1,1 +1,1 @@
-"""Each load mode makes a plan of staged rows. It is written once for all engines, and writes nothing."""
+"""Each mode turns staged rows into a plan. A mode serves every engine, and never writes to the table."""

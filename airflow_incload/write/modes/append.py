@@ -30,7 +30,7 @@ def append(ctx: Context, plan: Plan) -> Plan:
 
 
 def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
-    """Staging has dropped the rows on record as delivered. Where there is no record, the table decides."""
+    """Leave out rows that were appended before. Staging has dropped those on record; this checks the rest."""
     header, mode = ctx.header, ctx.options.mode
     is_retry = False
     if not (header.replays or (header.reading.rereads and mode.stores_rows)):
@@ -50,7 +50,7 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
 
 
 def _with_unsure_compared_columns(ctx: Context, plan: Plan) -> Plan:
-    """Only the rows of which the record cannot tell are looked for in the table."""
+    """Look in the table only for the rows that the record of deliveries does not cover."""
     staged = plan.rows.table
     values, is_unsure = sa.select(*ctx.compare.values(staged)), staged.c[UNSURE] == 1
     if not ctx.db.sql.exists(staged, is_unsure):
@@ -61,7 +61,7 @@ def _with_unsure_compared_columns(ctx: Context, plan: Plan) -> Plan:
 
 
 def _with_idempotency_key(ctx: Context, plan: Plan) -> tuple[Plan, bool]:
-    """File a key for a batch whose rows cannot be told from equal ones that are rightly there. True if it is filed."""
+    """Guard a batch whose rows cannot be told from equal stored rows. Also returns whether it was loaded already."""
     header = ctx.header
     # A source without a position gives all its rows again on a retry, in a new batch.
     key = header.idempotency_key if header.reading.position == Position() else header.id
@@ -98,7 +98,7 @@ def compared_columns(ctx: Context, every_value: bool = False) -> list[str]:
 
 
 def _may_be_delivered(ctx: Context) -> Expr:
-    """Of the rows that nobody claims, those above this stream's highest cursor are not its own."""
+    """The stored rows that this stream may have loaded. Unclaimed rows above its highest cursor are not among them."""
     name, highest = ctx.ordering_cursor, ctx.state and ctx.state.highest
     if not (ctx.is_shared and name and ctx.existing) or highest is None or ctx.ownership.same_source:
         return ctx.may_be_ours
@@ -107,7 +107,10 @@ def _may_be_delivered(ctx: Context) -> Expr:
 
 
 def _without_edited(ctx: Context, rows: Rows, fresh: Rows, names: list[str]) -> Rows:
-    """Without a key, an edited row looks new. One below the watermark is late only where the table has too few."""
+    """Drop rows below the watermark that only look new because they changed in the source.
+
+    Without a key, such a row counts as late only if the table has too few rows with its cursor value.
+    """
     declared = [column.name for name in ctx.target.keys if (column := ctx.layout.schema.find(name))]
     counted = [name for name in dict.fromkeys([*declared, ctx.ordering_cursor]) if name and name in names]
     if not (fresh.count and ctx.ordering_cursor in counted):

@@ -15,7 +15,7 @@ from airflow_incload.write.plan import Plan
 
 
 def history(ctx: Context, plan: Plan) -> Plan:
-    """Retention leaves current versions alone, so it keeps none out either."""
+    """Expired rows are not filtered out here, because retention never removes a current version."""
     return new_versions(ctx, latest_per_key(ctx, plan), cast("History", ctx.options.mode))
 
 
@@ -25,10 +25,12 @@ def new_versions(ctx: Context, plan: Plan, mode: History) -> Plan:
         plan, indexes=[ctx.layout.keys], ended_at=valid_to, keeps_versions=True, constants={valid_from: ctx.moment}
     )
     compare, rows, cursor = ctx.compare, plan.rows.table, ctx.layout.cursor
-    if ctx.conflict.stale:  # a touched row keeps its old cursor here, so that cannot tell which version is newer
+    # A change to the cursor alone adds no version, so stored cursors cannot show which version is newer.
+    if ctx.conflict.stale:
         return plan.keeping(compare.unseen(plan.rows, ctx.matches), "older")
     differs = compare.differs(rows, but=[cursor, *ctx.computed])
-    if ctx.computed and ctx.ordering_cursor and not ctx.header.repairs:  # only the cursor shows a change in those
+    # Only the cursor can show that the source changed a column that the target computes.
+    if ctx.computed and ctx.ordering_cursor and not ctx.header.repairs:
         others = [name for name in ctx.layout.names if name != cursor]
         differs = sa.or_(differs, sa.and_(compare.differs(rows, but=[cursor]), compare.differs(rows, but=others)))
     differs = sa.or_(differs, ~ctx.may_be_ours) if ctx.is_shared and not ctx.header.repairs else differs

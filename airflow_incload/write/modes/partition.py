@@ -32,7 +32,7 @@ def into_partition(ctx: Context, plan: Plan) -> Plan:
     plan = _with_partition_column(ctx, mode, plan)
     if mode.action != "overwrite":
         plan = not_yet_appended(ctx, plan)
-    elif existing and existing.read_at > ctx.header.reading.read_at:  # reads of other partitions overlap freely
+    elif existing and existing.read_at > ctx.header.reading.read_at:  # only this partition's reads matter
         return plan.keeping(ctx.compare.none_of(plan.rows), "older")
     elif ctx.existing and mode.stores_rows:
         plan = replace(plan, deletes=deleting(ctx, member(ctx.db, ctx.table, ctx.existing, partition)))

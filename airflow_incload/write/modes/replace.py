@@ -21,7 +21,7 @@ def replace_all(ctx: Context, plan: Plan) -> Plan:
     plan = replace(plan, dropped_edits=ctx.edits)
     if not (ctx.existing and ctx.existing.unique_on(keys)):
         return without_aged(ctx, replace(plan, deletes=deleting(ctx)))
-    plan = latest_per_key(ctx, plan)  # rows that stay are not deleted, so nothing cascades from them
+    plan = latest_per_key(ctx, plan)  # rows that stay are updated in place, so no delete cascades from them
     staged = plan.rows
     ctx.db.catalog.add_index(staged.table, keys)
     plan = plan.keeping(ctx.compare.changes(staged, differs(ctx, staged.table), sa.true()), "unchanged")

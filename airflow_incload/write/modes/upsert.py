@@ -33,7 +33,7 @@ def _key_notes(ctx: Context) -> Iterator[str]:
 
 
 def latest_per_key(ctx: Context, plan: Plan) -> Plan:
-    """One row for each key, written as the table writes that key."""
+    """Keep one row for each key, with the key in the letter case that the table has."""
     compare, keys = ctx.compare, ", ".join(ctx.layout.keys)
     latest = plan.rows if ctx.is_unique else compare.latest(plan.rows)
     plan = plan.keeping(compare.normalised(latest), "duplicates")
@@ -54,7 +54,7 @@ def _has_other_key(ctx: Context) -> bool:
 
 
 def _takeovers(ctx: Context, plan: Plan) -> int:
-    """How many rows meet another of the source's rows under their key."""
+    """How many rows would overwrite a different source row that has the same keys."""
     others = [target.name for source, target in ctx.layout.pairs if source.name not in ctx.header.schema.key]
     return ctx.compare.count_matches(plan.rows, ctx.compare.differs(plan.rows.table, but=others)) if ctx.existing else 0
 
@@ -91,14 +91,15 @@ def changes_only(ctx: Context, plan: Plan, differs: Expr, *among: Expr) -> Plan:
 def is_newer(ctx: Context, rows: Table) -> Expr:
     """Whether an incoming row may replace the stored one.
 
-    The later read of a source is the truth. Cursors decide only where the source hands over old versions too, or
-    where the stored row is from a read that cannot be put in order with this one.
+    Normally the later read wins. Cursors decide only if the source also returns old versions, or if it is not known
+    whether the stored row came from an earlier read or a later one.
     """
     header, reading, name, order = ctx.header, ctx.header.reading, ctx.ordering_cursor, ctx.compare.order
     if name is None or isinstance(ctx.compare.stored(name), sa.Null):
         return sa.false() if ctx.conflict.stale else sa.true()
     incoming, stored = order(rows.c[name]), order(ctx.table.c[name])
-    if ctx.conflict.stale:  # the later read saw each row that changed as it is, whatever its cursor says
+    # The later read saw the current state of every changed row, whatever its cursor.
+    if ctx.conflict.stale:
         return sa.false() if reading.current and not header.window else incoming > stored
     by_cursor = sa.or_(incoming >= stored, incoming.is_(None), stored.is_(None))
     if header.repairs:
