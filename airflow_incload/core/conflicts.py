@@ -9,7 +9,7 @@ from airflow_incload.core.batch import Header
 from airflow_incload.core.facts import Loss
 from airflow_incload.core.watermark import Position, StreamState
 
-_LATER = "a later read was loaded first"
+_LATER = "a batch that was read later has been loaded already"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def check_conflict(header: Header, state: StreamState | None, loss: Loss | None,
     if state is None and read_since:
         return Conflict(True, Position(), _LATER)
     if state is None:
-        note = None if header.is_aside else "the ledger has lost this stream, so the next run reads everything"
+        note = None if header.is_aside else "the ledger has no state for this stream, so the next run reads everything"
         return Conflict() if whole else Conflict(fixed=Position(), note=note)
     overtaken = state.revision != header.start.revision
     stale = read_since or (overtaken and state.read_at > header.reading.read_at)
@@ -44,7 +44,9 @@ def check_conflict(header: Header, state: StreamState | None, loss: Loss | None,
     if header.is_aside:
         return Conflict(fixed=state.position)
     if overtaken and not whole and not _leaves_no_gap(header, state):
-        return Conflict(fixed=state.position, note="the watermark was moved after this read, and stays there")
+        return Conflict(
+            fixed=state.position, note="the watermark was moved after this batch was read, so this load leaves it alone"
+        )
     return Conflict()
 
 

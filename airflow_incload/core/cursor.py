@@ -138,7 +138,10 @@ class Cursor:
             if not self.lookback:
                 return watermark
             if self.kind not in NUMBERS or isinstance(self.lookback, timedelta):
-                raise ConfigError(f"lookback={self.lookback} does not suit the {self.kind} {self.name}.")
+                raise ConfigError(
+                    f"lookback={self.lookback} does not suit the {self.kind} cursor {self.name}. "
+                    f"{'Give a number.' if self.kind in NUMBERS else 'Remove it.'}"
+                )
             return watermark - abs(self.parse(self.lookback, "lookback"))
         lookback = DEFAULT_LOOKBACK if self.lookback is None else parse_duration(self.lookback, "lookback")
         moment = watermark if isinstance(watermark, datetime) else datetime.combine(watermark, time())

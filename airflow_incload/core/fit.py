@@ -113,7 +113,10 @@ def _too_big(array: pa.Array, type_: ColumnType) -> Misfits:
         yield pc.or_(pc.less(array, low), pc.greater(array, high)), f"is out of range for {type_}"
     elif type_.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and (type_.scale or 0) < 6:
         step, ticks = 10 ** (6 - (type_.scale or 0)), array.view(pa.int64())
-        yield pc.not_equal(pc.multiply(pc.divide(ticks, step), step), ticks), f"is finer than {type_}"
+        yield (
+            pc.not_equal(pc.multiply(pc.divide(ticks, step), step), ticks),
+            f"has more fractional seconds than {type_} can hold",
+        )
 
 
 def _show(array: pa.Array, row: int) -> str:

@@ -22,7 +22,7 @@ _DONE = datetime.min
 
 
 def parse_horizon(recheck: object) -> timedelta | None:
-    """The time until a range's second check, or None if the recheck is turned off."""
+    """The time between a range's first and second check, or None if the recheck is turned off."""
     if str(recheck).strip().lower() in ("false", "off", "no"):
         return None
     is_default = recheck is None or str(recheck).strip().lower() in ("true", "on", "yes")
@@ -78,5 +78,7 @@ def _time_bucket(due: datetime, checks: int, horizon: timedelta) -> float:
 
 def likely_cause(kind: Kind | None) -> str:
     if kind in MOMENTS:
-        return "as from a slow clock, local time without cursor_timezone, a long statement or rows with old times"
-    return "as from a cached sequence, reused ids or one value far above the rest"
+        return (
+            "probably because of a slow clock, local time without cursor_timezone, a long statement or backdated rows"
+        )
+    return "probably because of a cached sequence, reused ids or one value far above the rest"

@@ -219,10 +219,10 @@ def parse_checkpoint(stream: Stream, text: str) -> Checkpoint:
         return stored.parse(Checkpoint if stream.target else StandaloneCheckpoint, text)
     except ValueError:
         example = Checkpoint(datetime.fromisoformat("2026-03-01T10:00:00Z"), "<leave as it was>", "updated_at")
-        way_out = "to restore it from the ledger" if stream.target else "to start from the beginning"
+        remedy = "to restore it from the ledger" if stream.target else "to start from the beginning"
         raise ConfigError(
             f"The Variable {stream.variable} is unreadable. Expected JSON such as {stored.dump(example)}. "
-            f"Fix it, or delete it {way_out}."
+            f"Fix it, or delete it {remedy}."
         ) from None
 
 
@@ -248,13 +248,15 @@ class Start:
 def choose_start(state: StreamState | None, checkpoint: Checkpoint | None, definition: str, loss: Loss | None) -> Start:
     """The ledger decides, unless a person edited the Variable or the saved position no longer applies."""
     if state is None:
-        return Start(note="the ledger does not know the Variable's load" if checkpoint else None)
+        return Start(note="the ledger has no record of the load that wrote the Variable" if checkpoint else None)
     start = Start(state.position, state.revision, state.load_id)
     if state.definition != definition:
         return replace(start, position=Position(), note="the cursor, the columns or the source database changed")
     if state.retired:
         return replace(
-            start, position=state.position.rewound_to(None), note="another stream has loaded these rows since"
+            start,
+            position=state.position.rewound_to(None),
+            note="another stream has loaded these rows since this one last ran",
         )
     if checkpoint and checkpoint.load_id == state.load_id:
         start = with_edit(start, checkpoint)

@@ -45,7 +45,7 @@ class Editor:
         self.ledger, self.db, self.name = target.ledger, target.ledger.db, target.name.name
         self.states = list(self.ledger.states().values())
         if not (keys := row_key(target, schema, self.states)):
-            raise ConfigError(f"{self.name} has no primary key to name a row by. Set keys on the target.")
+            raise ConfigError(f"{self.name} has no primary key to identify the edited row. Set keys on the target.")
         self.table = table = statements.table(target.name, schema.names)
         self.edits = Edits(self.db, table, schema, keys, saved_edits(self.ledger))
         self.extra_values: dict[Any, Any] = {}
@@ -153,6 +153,9 @@ class Editor:
         for edit in edits:
             column = self.edits.schema.get(edit.column, f"{self.name}: the edited column")
             if not is_editable(column, (*names, *fixed)):
-                raise RefusedError(f"{self.name}.{column.name} cannot be edited, since loads go by it.")
+                raise RefusedError(
+                    f"{self.name}.{column.name} cannot be edited, "
+                    "since it is a key, a cursor, a generated column or an _incload column."
+                )
             grouped[column][tuple(map(to_text, edit.key_values(names)))] = edit
         return grouped

@@ -78,7 +78,7 @@ class Expiry:
         if self.empties and not retention.allow_empty:
             raise RefusedError(
                 f"{name}: deleting {retention} would empty the table. "
-                "Set allow_empty=True if that is meant; nothing was deleted."
+                "Set allow_empty=True if you intend that; nothing was deleted."
             )
         if retention.dry_run:
             return self._result(db.sql.scalar(statements.count(self.table, self.is_expired)) if self.schema else 0)
@@ -126,7 +126,9 @@ class Expiry:
         for state in ledger.states().values():
             if (rewound := self.sentinels.rewound(state)) != state:
                 log.warning(
-                    "%s has lost rows of %s, which its next run reads again", self.table.name, state.stream.name
+                    "%s has lost rows of the stream %s. Its next run reads them again",
+                    self.table.name,
+                    state.stream.name,
                 )
                 ledger.save(replace(rewound, load_id=new_id()), state)
 

@@ -90,7 +90,9 @@ def _checked_as(table: str, stream: Stream, states: Mapping[str, StreamState]) -
     mode = replaced if state.mode == Replace.name else recall_mode(state.mode, state.mode_fields)
     if mode is None or state.transformed:
         how = "through a transform" if mode else f"with {state.mode}"
-        raise RefusedError(f"{table} is loaded {how}, so it is not meant to equal its source.")
+        raise RefusedError(
+            f"{table} is loaded {how}, so it is not expected to equal its source, and cannot be reconciled."
+        )
     return state, mode
 
 

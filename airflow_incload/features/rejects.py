@@ -60,7 +60,9 @@ def _locked(target: TargetTable, stream: Stream, reject_id: str) -> tuple[Stream
     target.lock()
     state, found = target.ledger.states().get(stream.name), listed_rejects(target.ledger, stream.name, reject_id)
     if not (state and found):
-        raise RefusedError("This row is no longer rejected, or a load has read it anew; nothing was changed.")
+        raise RefusedError(
+            "This row is no longer rejected, or a load has read a newer version of it; nothing was changed."
+        )
     return state, found[0]
 
 
@@ -102,7 +104,10 @@ def _mode(ledger: Ledger, state: StreamState, name: str | None) -> Mode:
     if state.mode in (Replace.name, AppendHigher.name):
         return Append()
     if (mode := recall_mode(state.mode, state.mode_fields)) is None:
-        raise RefusedError(f"These rows were rejected in another mode than {state.mode}, and cannot be replayed in it.")
+        raise RefusedError(
+            f"These rows cannot be replayed, because the stream's mode has changed to {state.mode} since they were "
+            "rejected. Dismiss them, or reset the stream to read them again."
+        )
     return mode
 
 

@@ -182,7 +182,8 @@ class Ledger:
         except DataError:
             pass
         raise TransientError(
-            f"Another run of the stream {name} committed first, or that name feeds another table; nothing was loaded."
+            f"Another run of the stream {name} committed first, or a stream of that name loads another table; "
+            "nothing was loaded."
         )
 
     def table_state(self) -> TableState:

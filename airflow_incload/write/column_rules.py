@@ -173,7 +173,7 @@ class RuleCheck:
             return _Finding(change.old_name, f"{change.column} is excluded now, and {place} still holds its values")
         is_free = self.existing is None or not self.existing.find(change.new_name)
         keeps = is_free and change.new.masks_like(old) and not self._mismatch(change, old, key)
-        reason = f"{change.column} is named {change.new_name} now, and its values so far are in {place}"
+        reason = f"{change.column} is named {change.new_name} now, but its earlier values are in {place}"
         return _Finding(change.old_name, reason, change.new_name if keeps else None)
 
     def _mismatch(self, change: _Change, old: Treatment, key: str) -> str | None:

@@ -72,7 +72,7 @@ def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
     if ctx.existing is None:
         return plan
     if ctx.is_shared and (unclaimed := ctx.db.sql.scalar(statements.count(ctx.table, ctx.stored_owner.is_(None)))):
-        plan = plan.noting(f"{unclaimed:,} rows do not say which source they are from, so none of those is deleted")
+        plan = plan.noting(f"{unclaimed:,} rows have no recorded source, so deletes leave them alone")
     return without_keys_missing_from(ctx, plan, present, source, not ctx.db.sql.exists(present))
 
 

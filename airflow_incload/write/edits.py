@@ -47,8 +47,8 @@ class Edits:
         for edit in saved:
             if list(edit.key) != list(keys):
                 raise RefusedError(
-                    f"{table.name} has edits by the key {', '.join(edit.key)}, not {', '.join(keys)}. "
-                    "Revert them first."
+                    f"{table.name} has edits that were saved with the key {', '.join(edit.key)}, "
+                    f"but its key is now {', '.join(keys)}. Revert them first."
                 )
             self.saved[edit.column][tuple(edit.key.values())] = edit
 

@@ -47,8 +47,8 @@ def _mode(ctx: Context) -> str | None:
         return f"{ctx.name} has a primary key on {primary_key}, so it cannot keep duplicates"
     if mode.appends and not mode.reads_everything and reading.by_row_version and not ctx.header.schema.key:
         return (
-            f"{ctx.name}: a row read again by its version looks like an equal, new one. "
-            "Append by a cursor column, or read the source's primary key too"
+            f"{ctx.name}: when the cursor is a row version, an append needs a key to tell a row that is read again "
+            "from a new one with the same values. Use a cursor column, or read the source's primary key too"
         )
     return None
 
@@ -66,7 +66,7 @@ def _own_columns(ctx: Context) -> str | None:
     mode, schema = ctx.options.mode, ctx.header.schema
     if isinstance(mode, History) and (taken := schema.find(mode.valid_from) or schema.find(mode.valid_to)):
         return (
-            f"{ctx.name}: the source has a column {taken.name} of its own. Name history's columns otherwise, "
+            f"{ctx.name}: the source has a column {taken.name} of its own. Give history's columns other names, "
             "with History(valid_from=..., valid_to=...)"
         )
     needed = {LOAD_NUMBER: ctx.target.track_changes, STREAM: ctx.is_shared, FILE: ctx.header.reading.carries_file}
@@ -81,7 +81,7 @@ def _redacted_key(ctx: Context) -> str | None:
     redacted = {each.name for each in rules.columns.values() if each.mask == "redact"} if rules else set()
     for name in ctx.layout.source_names(ctx.layout.keys):
         if renamed.get(name, name) in redacted:
-            return f"{ctx.name}: the key {name} is redacted, which would make all rows one. Mask it with hash instead"
+            return f"{ctx.name}: the key {name} is redacted, so all rows would have the same key. Mask it with hash"
     return None
 
 
@@ -91,7 +91,8 @@ def _sharing(ctx: Context) -> str | None:
     if other := next((other for other in others if other.exclusive or ctx.target.exclusive), None):
         return (
             f"{ctx.name} is loaded from {other.stream.source.label}, and this stream would merge "
-            f"{ctx.header.stream.source.label} into it. Load another table or, to merge them, name this one for both"
+            f"{ctx.header.stream.source.label} into it. Load another table or, to merge them, "
+            "set this table as the target of both"
         )
     moved = state and state.origin and origin and not state.origin.overlaps(origin)
     moved = moved and ctx.header.stream.name not in ctx.header.recognised
@@ -111,7 +112,10 @@ def _deletes(ctx: Context) -> str | None:
             "source. Change the key in the source's query instead"
         )
     if ctx.options.deletes and ctx.state and not (ctx.state.knows_derived or ctx.header.reading.complete):
-        return f"{ctx.name}: deletes must know whether the transform has changed any stored key. Reset the stream once"
+        return (
+            f"{ctx.name}: the ledger does not record whether the transform changed the stored keys, so deletes might "
+            "remove the wrong rows. Reset the stream once"
+        )
     return None
 
 
@@ -143,9 +147,8 @@ def _check_not_emptied(ctx: Context, plan: Plan) -> None:
     if isinstance(mode, Replace | IntoPartition) and counts.deleted and counts.read == counts.rejected:
         what = f"the partition {ctx.partition}" if ctx.partition else "the table"
         if not mode.allow_empty:
-            raise RefusedError(
-                f"{ctx.name}: the source has no rows. Set allow_empty to empty {what}; nothing was loaded."
-            )
+            found = "every row of the source was rejected" if counts.rejected else "the source has no rows"
+            raise RefusedError(f"{ctx.name}: {found}. Set allow_empty to empty {what}; nothing was loaded.")
 
 
 def _check_partition_bounds(ctx: Context, plan: Plan) -> None:
@@ -200,5 +203,5 @@ def _check_time_keys(ctx: Context, plan: Plan) -> None:
             if other := ctx.db.sql.scalar(sa.select(stored).where(alike, stored.not_in(sa.select(incoming))).limit(1)):
                 raise DataError(
                     f"{ctx.name}.{name} is a key, and spells its times as {other!r}, which the source's would not "
-                    "match. Write them as a load into a new table does; nothing was loaded."
+                    "match. Convert them to the form that a load writes into a new table; nothing was loaded."
                 )

@@ -81,7 +81,7 @@ class RelatedLoads:
         if not (keys and writer.deletes_by_key):
             if not writer.plan.ended_at and (key := self._in_use(writer, keys)):
                 raise RefusedError(
-                    f"{key.table.name} refers to rows that this load would delete and write anew. Set the keys of "
+                    f"{key.table.name} refers to rows that this load would delete and insert again. Set the keys of "
                     f"{key.parent.name} to {', '.join(key.parent_columns)}, and upsert it; nothing was loaded."
                 )
             return writer.finish_deletes()

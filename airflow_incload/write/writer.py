@@ -96,7 +96,9 @@ class TableWriter:
             catalog.analyse(self.table)
         if ctx.existing and plan.rows.inserts:
             for name in catalog.advance_sequences(self.table, ctx.layout.names):
-                plan = plan.noting(f"the sequence behind {name} may lag its values: the role needs UPDATE on it")
+                plan = plan.noting(
+                    f"the sequence of {name} may be behind the loaded values: the role needs UPDATE on it"
+                )
         computed = [*ctx.layout.generated, *verify.computed_columns(ctx, plan, self.schema)]
         if news := [name for name in computed if name not in ctx.computed]:
             plan = plan.noting(

@@ -29,7 +29,7 @@ def test_a_dedupe_knows_historys_current_versions(jobs, shop, warehouse, source,
     for status in ("a", "b", "b"):
         shop.sql(f"update orders set status = '{status}' where id = 3")
         jobs.in_steps(source, target, mode=History())
-    assert len(warehouse.rows("orders")) == 4
+    assert warehouse.rows("orders", "id, status") == [(1, "new"), (2, "new"), (3, "a"), (3, "b")]
 
 
 @pytest.mark.parametrize("edit", [{"query": "select * from orders"}, {"where": "id > 0"}], ids=["query", "where"])
@@ -57,7 +57,7 @@ def test_both_streams_of_a_table_get_their_rows_back(jobs, warehouse, source, mo
     assert warehouse.rows("orders", "id") == [(1,), (2,), (3,), (11,), (12,)]
 
 
-def test_a_mended_future_stamp_arrives_in_a_shared_table(jobs, shop, source, more, target):
+def test_a_corrected_future_cursor_arrives_in_a_shared_table(jobs, shop, source, more, target):
     shop.sql("update orders set updated_at = '2999-01-01 00:00:00' where id = 1")
     jobs.load(source, target)
     jobs.load(more, target)
@@ -107,7 +107,7 @@ def test_a_hard_delete_takes_the_rows_edits(jobs, shop, source, target):
 
 
 @pytest.mark.parametrize("mode", [Upsert(), History(), Replace()], ids=lambda mode: mode.name)
-def test_a_row_mended_in_the_source_is_no_longer_replayed(jobs, shop, warehouse, target, mode):
+def test_a_row_fixed_in_the_source_is_no_longer_replayed(jobs, shop, warehouse, target, mode):
     warehouse.sql("create table orders (id bigint, status text not null, updated_at <timestamp>)")
     for status in ("null", "'mended'"):
         shop.sql(f"update orders set status = {status} where id = 1")
@@ -123,7 +123,7 @@ def test_a_backfill_does_not_make_a_registered_stream_count_twice(jobs, source, 
     assert list_partitions(target)[0].rows == 3
 
 
-def test_a_check_knows_what_a_last_run_filter_is_yet_to_load(jobs, shop, target):
+def test_a_reconcile_knows_what_a_last_run_filter_is_yet_to_load(jobs, shop, target):
     source = shop.source(where="updated_at > $LastRunTime")
     jobs.load(source, target)
     shop.insert("orders", (4, "new", at(0).replace(year=2999)), (5, "missed", at(0)))
@@ -136,7 +136,7 @@ def test_a_stream_that_was_only_backfilled_is_checked(jobs, source, target):
     assert jobs.reconcile(source, target).missing.keys == ({"id": "1"},)
 
 
-def test_a_check_with_another_source_than_the_loads_is_refused(jobs, source, more, target):
+def test_a_reconcile_with_another_source_than_the_loads_is_refused(jobs, source, more, target):
     jobs.load(source, target, mode=Append())
     with pytest.raises(ConfigError, match="same source, target and stream"):
         jobs.reconcile(more, target, repair=True)

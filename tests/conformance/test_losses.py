@@ -64,7 +64,7 @@ def test_a_dropped_partition_stays_gone(jobs, shop, warehouse, daily, target):
     assert (ids(warehouse), [each.rows for each in list_partitions(target)]) == ([3, 4, 5], [3])
 
 
-@pytest.mark.parametrize("mode", [Upsert(), Append()], ids=lambda mode: mode.name)
+@MODES
 def test_rows_that_expired_by_the_targets_own_column_stay_gone(jobs, shop, warehouse, daily, mode):
     target = warehouse.target(keys=["id"])
     warehouse.sql("create table orders (id bigint, day date, loaded_at <timestamp>)")

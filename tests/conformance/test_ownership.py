@@ -78,7 +78,7 @@ def test_two_sources_each_append_an_equal_row_later(jobs, shop, warehouse, targe
     assert warehouse.rows("orders", "what") == [("east",), ("west",), ("x",), ("x",)]
 
 
-def test_a_check_does_not_take_another_sources_row_for_its_own(jobs, shop, warehouse, source, target):
+def test_a_reconcile_does_not_take_another_sources_row_for_its_own(jobs, shop, warehouse, source, target):
     shop.sql("create table more as select * from orders")
     jobs.load(source, target, mode=Append())
     stream = jobs.load(more := shop.source("more", cursor="updated_at"), target, mode=Append()).state.stream
@@ -111,7 +111,7 @@ def test_a_key_that_two_sources_deliver_is_counted(jobs, outlet, warehouse, sour
 def test_a_table_that_nobody_named_takes_one_source(jobs, outlet, warehouse, source):
     outlet.insert("orders", (1, "other", at(500)))
     jobs.load(source, target := warehouse.target(exclusive=True))
-    with pytest.raises(RefusedError, match="name this one for both"):
+    with pytest.raises(RefusedError, match="set this table as the target of both"):
         jobs.load(outlet.source(cursor="updated_at"), target, task="outlet")
     assert warehouse.rows("orders", "status") == [("new",)] * 3
 

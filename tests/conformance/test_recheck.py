@@ -24,7 +24,7 @@ def test_a_row_below_the_watermark_arrives_once(jobs, shop, warehouse, source, t
     assert warehouse.rows("orders", "id") == shop.rows("orders", "id")
 
 
-def test_an_update_stamped_below_the_watermark_arrives(jobs, shop, warehouse, source, target):
+def test_an_update_dated_below_the_watermark_arrives(jobs, shop, warehouse, source, target):
     jobs.load(source, target)
     shop.sql(f"update orders set status = 'paid', updated_at = '{at(70)}' where id = 1")
     assert jobs.load(source, target).counts.updated == 1

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from airflow_incload import Append, AppendNew, Replace, Upsert
-from airflow_incload.core.errors import DataError
+from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.jobs.repair import replay_rejects
 from tests.support.databases import at
 from tests.support.harness import counts
@@ -42,12 +42,20 @@ def test_too_many_rejects_leave_nothing_behind(jobs, shop, warehouse, source, ta
     assert "_incload_rejects" not in warehouse.tables() or warehouse.rows("_incload_rejects") == []
 
 
+def test_a_replace_whose_rows_are_all_rejected_says_so(jobs, shop, warehouse, source, target):
+    jobs.load(source, target, mode=Replace(), max_rejects=4)
+    shop.sql("update orders set status = null")
+    with pytest.raises(RefusedError, match="every row of the source was rejected"):
+        jobs.load(source, target, mode=Replace(), max_rejects=4)
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,)]
+
+
 def test_a_dedupe_leaves_them_for_the_load(jobs, source, target):
     assert jobs.in_steps(source, target, max_rejects=1).counts.rejected == 1
 
 
 @MODES
-def test_mended_rows_are_replayed(jobs, shop, warehouse, source, target, mode):
+def test_corrected_rows_are_replayed(jobs, shop, warehouse, source, target, mode):
     shop.insert("orders", (5, None, at(1)))
     before = jobs.load(source, target, mode=mode, max_rejects=2).state
     mended = json.dumps({"id": 5, "status": "mended", "updated_at": str(at(1))})
@@ -76,7 +84,7 @@ def test_a_source_row_has_one_entry_and_counts_once(jobs, shop, warehouse, sourc
 
 @MODES
 @pytest.mark.parametrize("change", ["delete from orders", "update orders set status = 'mended'"])
-def test_a_row_that_is_mended_or_deleted_leaves_the_list(jobs, shop, warehouse, source, target, mode, change):
+def test_a_row_that_is_fixed_or_deleted_leaves_the_list(jobs, shop, warehouse, source, target, mode, change):
     stream = jobs.load(source, target, mode=mode, max_rejects=1).state.stream
     shop.sql(f"{change} where id = 4")
     jobs.load(source, target, mode=mode)

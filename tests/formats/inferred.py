@@ -30,7 +30,7 @@ FROZEN = Path(__file__).parent / "inferred1"
 DROP = UPath("memory://inferred1-drop")
 STREAMS = ["csv", "jsonl", "xlsx", "parquet", "api", "api_append", "api_whole", "python"]
 ODD_NAMES = {"sqlite": {"xmin": 5, "n" * 70: 6}, "postgres": {"code": "a", "Code": "b"}}
-"""That commit could load these, and a new table would name them otherwise."""
+"""That commit could load these names, which a new table would now write differently."""
 
 
 def records(day, engine):

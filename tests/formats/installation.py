@@ -34,7 +34,7 @@ DROP = UPath("memory://format1-drop")
 
 @dataclass(frozen=True)
 class Feed:
-    """A stream. Its source's table has the name of its target's."""
+    """A stream. Its source table and its target table have the same name."""
 
     table: str
     options: dict = field(default_factory=dict)
@@ -81,7 +81,7 @@ class NamedServices(LocalServices):
 
 
 class Lake(DeltaTarget):
-    """On the local disk, under the name that it would have in a bucket."""
+    """A table on the local disk, with the name that it would have in a bucket."""
 
     def identity(self):
         return DeltaTarget(uri="s3://lake/shop", table=self.table).identity()
@@ -179,7 +179,7 @@ class Site:
 
     @cached_property
     def placeholders(self):
-        """What the frozen text has in place of what differs between machines."""
+        """The placeholders that the frozen files have for values that differ between machines."""
         found = {f"<{conn_id} file>": str(db.path.resolve()) for conn_id, db in self.sources.items() if not db.server}
         if bank := self.sources.get("bank"):  # by format 1's formula, since a later release must arrive at the same
             cluster = bank.one("select system_identifier from pg_control_system()")

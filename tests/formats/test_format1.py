@@ -1,4 +1,4 @@
-"""What commit d92d4a8 stored, in format 1, opens whole and goes on in this release.
+"""What commit d92d4a8 stored, in format 1, can be read in full by this release, and its streams resume.
 
 Every stream goes on, on every engine. Variations run on SQLite alone, unless INCLOAD_TEST_VARIATIONS is set.
 INCLOAD_TEST_DEATHS is the number of points at which a first write dies; 1000 tries them all.
@@ -157,7 +157,7 @@ def check_pages(site, names):
 
 @pytest.mark.parametrize("engine", VARIED)
 def test_streams_with_nothing_new_go_on_and_change_no_row(restore, engine):
-    """They share one ledger, in which each finds the others' rows in whichever format they are by then."""
+    """The streams share one ledger, so each one meets the others' states in both formats."""
     site = restore(*(name for name in PLAIN if name in feeds_of(engine)))
     before = {name: contents(site, name) for name in site.names}
     for name in site.names:

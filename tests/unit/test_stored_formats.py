@@ -1,4 +1,4 @@
-"""What format 1 looks like. Whatever a release stored must open in every later one."""
+"""The JSON form of stored values. Whatever a release stored must open in every later one."""
 
 import json
 from datetime import UTC, date, datetime, time

@@ -41,7 +41,7 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
         return plan.noting("these rows were already loaded")
     is_recount = header.start.position.rewound or (header.reading.rereads and header.reading.files is not None)
     if is_recount and ctx.state and plan.rows.count and not mode.stores_rows:
-        plan = plan.noting("this stream stores no rows, so those that were read before are registered anew")
+        plan = plan.noting("this stream stores no rows, so rows that it read before are counted again")
     # A table that Replace or someone else filled may have any of the rows.
     takes_over = not any(state.appends and not state.retired for state in ctx.states.values())
     if not (mode.stores_rows and plan.rows.count and (header.reading.rereads or takes_over or is_retry)):

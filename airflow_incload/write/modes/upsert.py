@@ -27,7 +27,10 @@ def upsert(ctx: Context, plan: Plan) -> Plan:
 def _key_notes(ctx: Context) -> Iterator[str]:
     keys, source_key = ctx.layout.keys, ctx.header.schema.key
     if not ctx.target.keys and ctx.is_unique and len(source_key) < len(keys):
-        yield f"a row whose primary key here changes is added again. To update it, set keys to {', '.join(source_key)}"
+        yield (
+            "the target's primary key is wider than the source's, so a change in its extra columns adds a row. "
+            f"To update the row instead, set keys to {', '.join(source_key)}"
+        )
     elif ctx.layout.cursor in keys and len(keys) > 1:
         yield f"the keys include the cursor {ctx.layout.cursor}, so each version of a row is a row of its own"
 
