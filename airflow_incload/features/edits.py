@@ -63,7 +63,10 @@ class Editor:
         if len(edits) + sum(map(len, self.edits.saved.values())) > MOST_EDITS:
             raise RefusedError(f"{self.name} would have over {MOST_EDITS:,} edits. Fix the source instead.")
         cursors = [state.cursor for state in streams if state.cursor]
-        plans = [self._plan(column, given) for column, given in self._by_column(edits, cursors).items()]
+        plans = []
+        for column, given in self._by_column(edits, cursors).items():
+            cells = self._staged(column, given, name_the_row=len(edits) > 1)
+            plans.append((cells, self._to_save(column, given, cells)))
         self.ledger.ensure()
         for cells, saved in (plan for plan in plans if plan[1]):
             cells.set_in(self.table, self.extra_values)
@@ -71,8 +74,7 @@ class Editor:
         self.db.sql.commit()
         return [edit for _, saved in plans for edit in saved]
 
-    def _plan(self, column: Column, given: dict[Key, Edit]) -> tuple[StagedCells, list[SavedEdit]]:
-        cells = self._staged(column, given)
+    def _to_save(self, column: Column, given: dict[Key, Edit], cells: StagedCells) -> list[SavedEdit]:
         found = list(cells.found_in(self.table))
         stored, saved = dict(found), []
         if len(stored) < len(found):
@@ -90,9 +92,9 @@ class Editor:
             saved.append(
                 SavedEdit(names, column.name, value, source, source, edit.by, in_utc(edit.at or now()), new_id())
             )
-        return cells, saved
+        return saved
 
-    def _staged(self, column: Column, given: dict[Key, Edit]) -> StagedCells:
+    def _staged(self, column: Column, given: dict[Key, Edit], name_the_row: bool) -> StagedCells:
         # Check the keys first, so that a later error is about a value.
         StagedCells(self.edits, None, dict.fromkeys(given))
         advice, values = f"Type {what_to_type(column.type)}.", [edit.value for edit in given.values()]
@@ -103,7 +105,7 @@ class Editor:
                 raise DataError(f"{self.name}.{column.name} cannot be edited to infinity or NaN.")
             return StagedCells(self.edits, column, {key: to_text(edit.value) for key, edit in given.items()})
         except DataError as error:
-            if len(values) > 1:
+            if name_the_row:
                 raise DataError(f"{error} {advice}") from None
             shown = "NULL" if values[0] is None else f"{values[0]!r:.80}"
             raise DataError(f"{column.name} is {column.type}, and cannot hold {shown}. {advice}") from None
