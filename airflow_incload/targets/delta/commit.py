@@ -43,12 +43,14 @@ def file_bytes(table: DeltaTable | None) -> int:
 
 
 def data_files(table: DeltaTable) -> list[DataFile]:
+    """The table's files. The ``entry`` of each is its path exactly as the Delta log has it."""
     actions = pa.RecordBatchReader.from_stream(table.get_add_actions()).read_all()
     wanted = [name for name in ("path", "size_bytes", "num_records", "partition") if name in actions.column_names]
     files = []
     for action in actions.select(wanted).to_pylist():
         size, partition = action["size_bytes"], action.get("partition") or {}
-        files.append(DataFile(unquote(action["path"]), size, action.get("num_records") or size // 10, partition))
+        rows = action.get("num_records") or size // 10
+        files.append(DataFile(unquote(action["path"]), size, rows, partition, entry=action["path"]))
     return files
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote
 
 from deltalake import DeltaTable
 
 from airflow_incload.core.errors import RefusedError
+from airflow_incload.targets.lake.table import DataFile
 
 # The protocol lists most of these for tables that do not use them, so their use is looked for apart.
 _HARMLESS = {"timestampNtz", "appendOnly", "invariants", "checkConstraints", "changeDataFeed", "generatedColumns"}
 _COLUMN_RULES = ("delta.invariants", "delta.generationExpression", "delta.identity")
+_UNESCAPED = "!$&'()+,/:;=@"
+"""The punctuation that deltalake does not percent-encode in a file's path, besides ``-._~``."""
 
 
 def check(name: str, table: DeltaTable) -> None:
@@ -21,8 +25,23 @@ def check(name: str, table: DeltaTable) -> None:
         )
 
 
+def check_paths(name: str, files: Iterable[DataFile]) -> None:
+    """Refuse to remove a file whose path another writer has encoded in another way than deltalake would.
+
+    Readers match a remove action to its file by the path's text, and deltalake always encodes that text itself. Such a
+    file would stay in the table beside the one that replaces it.
+    """
+    if odd := next((file for file in files if quote(file.path, _UNESCAPED) != file.entry), None):
+        raise RefusedError(
+            f"{name} has the file {odd.path}, whose path in the Delta log is not percent-encoded as deltalake would "
+            "encode it. deltalake cannot remove that file, so rewriting it would double its rows. Copy the rows to a "
+            "new table with deltalake, or load another table; nothing was changed."
+        )
+
+
 def _unsupported(table: DeltaTable) -> Iterator[str]:
     protocol, settings = table.protocol(), table.metadata().configuration
+    partitioned_by = table.metadata().partition_columns
     yield from sorted({*(protocol.reader_features or ()), *(protocol.writer_features or ())} - _HARMLESS)
     yield from (name for name in settings if name.startswith("delta.constraints."))
     if settings.get("delta.columnMapping.mode", "none") != "none":
@@ -31,6 +50,8 @@ def _unsupported(table: DeltaTable) -> Iterator[str]:
         yield "changeDataFeed"
     for field in table.schema().fields:
         yield from (f"{rule} on {field.name}" for rule in field.metadata if rule.startswith(_COLUMN_RULES))
+        if field.name in partitioned_by and field.type.type == "binary":  # deltalake reads back other bytes
+            yield f"partitioning by the binary column {field.name}"
 
 
 def is_on(table: DeltaTable, setting: str) -> bool:

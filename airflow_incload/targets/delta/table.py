@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ class DeltaVersion(Version):
     def __init__(self, storage: Storage) -> None:
         self.storage, self.table = storage, storage.latest()
         self.id = storage.id_of(self.table)
-        self.is_append_only = bool(self.table and features.is_on(self.table, "delta.appendOnly"))
 
     @property
     def schema(self) -> pa.Schema:
@@ -40,6 +39,13 @@ class DeltaVersion(Version):
 
     def ledgers(self) -> list[LedgerFile]:
         return ledgers.find(self.storage, self.table) if self.table else []
+
+    def check_removable(self, files: Collection[DataFile]) -> None:
+        name = self.storage.name
+        if files and self.table:
+            if features.is_on(self.table, "delta.appendOnly"):
+                raise RefusedError(f"{name} is appendOnly, so its rows cannot change; nothing was changed.")
+            features.check_paths(name, files)
 
     def change(self, columns: Sequence[Column], widened: Mapping[str, bool]) -> Change:
         return DeltaChange(self.storage, self.table, columns, widened)
@@ -78,6 +84,7 @@ class DeltaLake(LakeTable):
 
     def optimize(self, version: Version, rewrite: Callable[[Sequence[DataFile]], None]) -> str:
         assert isinstance(version, DeltaVersion) and version.table
+        features.check_paths(self.name, version.files())
         return maintenance.optimize(version.table)
 
     def vacuum(self) -> int:

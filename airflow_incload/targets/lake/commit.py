@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks
 from airflow_incload.core.chunks import joined, split
-from airflow_incload.core.errors import IncloadError, RefusedError
+from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.prefetch import mapped_behind
 from airflow_incload.engines.duckdb import sizes
 from airflow_incload.engines.duckdb.connection import DuckDBConnection
@@ -51,8 +51,7 @@ class Commit:
 
     def make(self, save_ledger: Callable[[str], None], keeps_rows: bool = False) -> None:
         copy = self.copy
-        if copy.replaced and copy.version.is_append_only:
-            raise RefusedError(f"{self.table.name} is appendOnly, so its rows cannot change; nothing was changed.")
+        copy.version.check_removable(copy.replaced)
         if copy.columns:
             self._write(self._filefuls(self._parts()))
         if self.table.has_moved(copy.version):  # not every library notices a table that was made anew

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,7 +62,6 @@ class Version(ABC):
 
     id: Hashable
     """Another after each commit, and after the table was made anew."""
-    is_append_only = False
 
     @property
     @abstractmethod
@@ -83,6 +82,9 @@ class Version(ABC):
     @abstractmethod
     def ledgers(self) -> list[LedgerFile]:
         """The best first."""
+
+    def check_removable(self, files: Collection[DataFile]) -> None:  # noqa: B027
+        """Raise RefusedError if a commit cannot take these files out of the table."""
 
     def partition_of(self, file: DataFile) -> str:
         """Equal for the files of one partition."""

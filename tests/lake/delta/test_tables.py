@@ -6,6 +6,7 @@ from deltalake import DeltaTable, Field, Schema, TableFeatures, write_deltalake
 
 from airflow_incload import Append, Replace
 from airflow_incload.core.errors import DataError, RefusedError
+from airflow_incload.jobs import maintain
 from tests.support.databases import at
 from tests.support.harness import counts
 from tests.support.lakes import read
@@ -39,6 +40,24 @@ def test_a_table_with_folders_for_partitions_keeps_them(jobs, shop, warehouse, s
 
     shop.sql("update orders set status = ''")
     with pytest.raises(DataError, match=r"orders\.status partitions the table"):
+        jobs.load(source, target)
+
+
+def test_a_file_that_deltalake_cannot_remove_is_not_rewritten(jobs, warehouse, source, target):
+    theirs(warehouse, {"id": [1], "status": ["é"]}, partition_by=["status"])
+    [folder], [log] = (warehouse.path.rglob(pattern) for pattern in ("status=*", "0*.json"))
+    folder.rename(folder.with_name("status=é"))
+    log.write_text(log.read_text().replace("%25C3%25A9", "é"))  # Java's URIs leave such letters as they are
+    with pytest.raises(RefusedError, match="would double its rows"):
+        jobs.load(source, target)
+    with pytest.raises(RefusedError, match="would double its rows"):
+        maintain.compact(jobs.run(), target)
+    assert warehouse.table().version() == 0
+
+
+def test_a_binary_partition_column_is_refused(jobs, warehouse, source, target):
+    theirs(warehouse, {"id": [1], "shard": [b"a"]}, partition_by=["shard"])
+    with pytest.raises(RefusedError, match="binary column shard"):
         jobs.load(source, target)
 
 
