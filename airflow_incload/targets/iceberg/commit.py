@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyiceberg.exceptions import CommitFailedException, TableAlreadyExistsError
+from pyiceberg.exceptions import BadRequestError, CommitFailedException, TableAlreadyExistsError
 from pyiceberg.io.pyarrow import _dataframe_to_data_files, schema_to_pyarrow
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table, TableProperties, Transaction, update
@@ -126,19 +126,34 @@ class IcebergChange(Change):
         writer = SnapshotWriter(self.entry.io, self.metadata, self.before)
         ledger = f"{self.metadata.location.rstrip('/')}/{LEDGER_FOLDER}/{writer.id}.parquet"
         added, removed = ([file.entry for file in files] for files in (edition.added, edition.removed))
-        snapshot = writer.write(added, removed, edition.keeps_rows, {LEDGER: ledger})
-        edition.save_ledger(ledger)
+
+        def delete_new_files() -> None:
+            for path in (*writer.written, ledger, *(file.path for file in edition.added)):
+                with suppress(OSError):
+                    self.entry.io.delete(path)
+
+        try:
+            snapshot = writer.write(added, removed, edition.keeps_rows, {LEDGER: ledger})
+            edition.save_ledger(ledger)
+        except Exception:
+            delete_new_files()
+            raise
         try:
             self._commit(snapshot, ledger)
         except Exception as error:
             if (table := self.entry.load()) and table.snapshot_by_id(writer.id):  # only the answer was lost
                 return
-            if not isinstance(error, CommitFailedException | TableAlreadyExistsError):
-                raise  # it may yet arrive, so its files stay
-            for path in (*writer.written, ledger, *(file.path for file in edition.added)):
-                with suppress(OSError):
-                    self.entry.io.delete(path)
+            if not self._is_conflict(error, table):
+                raise  # the commit may still reach the catalog, so its files must stay
+            delete_new_files()
             raise ConflictError(f"{self.entry.name}: another writer committed first; nothing was changed.") from None
+
+    def _is_conflict(self, error: Exception, latest: Table | None) -> bool:
+        if isinstance(error, ValueError | BadRequestError):
+            # A commit to another branch breaks none of our requirements, but it takes our sequence number.
+            ours = self.metadata.next_sequence_number()
+            return latest is not None and latest.metadata.next_sequence_number() > ours
+        return isinstance(error, CommitFailedException | TableAlreadyExistsError)
 
     def _commit(self, snapshot: Snapshot, ledger: str) -> None:
         """pyiceberg tries again only for snapshots that it has written itself."""

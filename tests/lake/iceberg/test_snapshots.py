@@ -10,6 +10,7 @@ from airflow_incload import Append
 from airflow_incload.core.cursor import now
 from airflow_incload.jobs import maintain
 from airflow_incload.targets.iceberg import maintenance
+from airflow_incload.targets.lake import ledger
 from airflow_incload.targets.lake.commit import Commit
 from tests.lake.test_commits import two_files
 from tests.support.databases import at
@@ -77,6 +78,24 @@ def test_a_column_that_another_engine_adds_meanwhile_keeps_its_id(
     just_before(change, "_commit", lambda: warehouse.table().update_schema().union_by_name(theirs).commit())
     jobs.load(source, target)
     assert set(warehouse.rows("orders", "note, theirs")) == {("ours", None)}
+
+
+def test_a_commit_to_another_branch_is_a_lost_race(jobs, change, shop, warehouse, source, target, just_before):
+    jobs.load(source, target)
+    warehouse.table().manage_snapshots().create_branch(
+        warehouse.table().current_snapshot().snapshot_id, "audit"
+    ).commit()
+    shop.insert("orders", (4, "new", at(200)))
+    just_before(change, "_commit", lambda: warehouse.table().append(warehouse.read(), branch="audit"))
+    assert jobs.load(source, target).counts.inserted == 1
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,), (4,)]
+
+
+def test_a_load_that_cannot_save_its_ledger_leaves_no_file(jobs, warehouse, source, target, monkeypatch):
+    monkeypatch.setattr(ledger, "write", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        jobs.load(source, target)
+    assert [file for file in warehouse.path.rglob("*") if file.suffix in (".parquet", ".avro")] == []
 
 
 def test_a_lost_race_leaves_no_file(jobs, change, shop, warehouse, source, target, just_before):
