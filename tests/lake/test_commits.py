@@ -17,7 +17,7 @@ from airflow_incload.jobs import extract, load, maintain
 from airflow_incload.targets.delta.table import DeltaLake
 from airflow_incload.targets.iceberg.table import IcebergLake
 from airflow_incload.targets.lake import ledger, session
-from airflow_incload.targets.lake.commit import Commit
+from airflow_incload.targets.lake.commit import PendingCommit
 from tests.support.databases import at
 from tests.support.harness import counts
 
@@ -179,7 +179,7 @@ def test_a_killed_worker_leaves_all_or_nothing(jobs, change, shop, warehouse, ta
 
 
 def test_a_load_that_fails_leaves_no_data_file(jobs, duck, warehouse, target, monkeypatch):
-    monkeypatch.setattr(Commit, "make", lambda *_: 1 / 0)
+    monkeypatch.setattr(PendingCommit, "make", lambda *_: 1 / 0)
     duck.sql("create table t as select range as id from range(10)")
     with pytest.raises(ZeroDivisionError):
         jobs.load(duck.source("t"), target, mode=Append())

@@ -29,12 +29,12 @@ from airflow_incload.core.run import log
 from airflow_incload.core.schema import Column, Kind
 from airflow_incload.targets.delta import durations, ledgers, types
 from airflow_incload.targets.delta.storage import Storage
-from airflow_incload.targets.lake.commit import group_rows, widest
-from airflow_incload.targets.lake.table import FILE_BYTES, Change, ConflictError, DataFile, Edition
+from airflow_incload.targets.lake.commit import peak_row_bytes, row_group_size
+from airflow_incload.targets.lake.table import FILE_BYTES, Change, CommitContents, ConflictError, DataFile
 
 
-def writer(row_bytes: float) -> WriterProperties:
-    return WriterProperties(compression="SNAPPY", max_row_group_size=group_rows(row_bytes))
+def writer_properties(row_bytes: float) -> WriterProperties:
+    return WriterProperties(compression="SNAPPY", max_row_group_size=row_group_size(row_bytes))
 
 
 def file_bytes(table: DeltaTable | None) -> int:
@@ -71,7 +71,10 @@ class DeltaChange(Change):
         rows, files = rows.cast(pa.schema(self.schema.to_arrow())), []
         with tempfile.TemporaryDirectory(prefix="incload-delta-") as folder:
             write_deltalake(
-                folder, rows, partition_by=list(self.partitioned_by), writer_properties=writer(widest(rows))
+                folder,
+                rows,
+                partition_by=list(self.partitioned_by),
+                writer_properties=writer_properties(peak_row_bytes(rows)),
             )
             [entry] = Path(folder).glob("_delta_log/*.json")
             for add in filter(None, (json.loads(line).get("add") for line in entry.read_bytes().splitlines())):
@@ -90,13 +93,13 @@ class DeltaChange(Change):
                     "Give those rows another value in the query; nothing was loaded."
                 )
 
-    def commit(self, edition: Edition) -> None:
+    def commit(self, contents: CommitContents) -> None:
         before, number = ledgers.number_in(self.table), None
         try:
             self._prepare_metadata()
             number = ledgers.new_number(self.table.version() + 1 if self.table else 0)
-            edition.save_ledger(ledgers.path_of(number))
-            self._commit(edition, _exclusive(app_transactions=[Transaction(ledgers.APP_ID, number, _now())]))
+            contents.save_ledger(ledgers.path_of(number))
+            self._commit(contents, _without_retries(app_transactions=[Transaction(ledgers.APP_ID, number, _now())]))
         except (DeltaError, OSError):
             # The answer can be lost, or the checkpoint that follows can fail, when the commit itself was made.
             if ledgers.number_in(latest := self.storage.latest()) != number or number is None:
@@ -104,7 +107,9 @@ class DeltaChange(Change):
                     raise
                 raise ConflictError(f"{self.storage.name}: another writer committed first.") from None
         try:
-            ledgers.sweep(self.storage, before or 0)  # the last one stays, for readers that have just opened the table
+            ledgers.delete_older(
+                self.storage, before or 0
+            )  # the last one stays, for readers that have just opened the table
         except (DeltaError, OSError):
             log.warning("%s: could not delete old ledger files.", self.storage.name)
 
@@ -112,15 +117,17 @@ class DeltaChange(Change):
         """These need commits of their own. They change no value, so a crash after them does no harm."""
         if self.table is None:
             return
-        durations.respell(self.table, _exclusive())
+        durations.normalise(self.table, _without_retries())
         if added := [field for field in self.schema.fields if field.name not in self.stored]:
-            self.table.alter.add_columns(added, commit_properties=_exclusive())
+            self.table.alter.add_columns(added, commit_properties=_without_retries())
         if any(each.name in self.widened and each.type.native == types.NAIVE_TIMESTAMP for each in self.columns):
             # An overwrite would not declare the feature, and would leave a table that nothing can open.
-            self.table.alter.add_feature(TableFeatures.TimestampWithoutTimezone, True, commit_properties=_exclusive())
+            self.table.alter.add_feature(
+                TableFeatures.TimestampWithoutTimezone, True, commit_properties=_without_retries()
+            )
 
-    def _commit(self, edition: Edition, properties: CommitProperties) -> None:
-        added = [file.entry for file in edition.added]
+    def _commit(self, contents: CommitContents, properties: CommitProperties) -> None:
+        added = [file.entry for file in contents.added]
         if self.table is None:
             uri, options = self.storage.uri, self.storage.options
             create_table_with_add_actions(
@@ -128,13 +135,13 @@ class DeltaChange(Change):
             )
             return
         mode = "overwrite" if self.widened else "append"  # deltalake changes a type only along with all the files
-        removed = [RemoveAction(file.path, True, _now(), file.size) for file in edition.removed if mode == "append"]
+        removed = [RemoveAction(file.path, True, _now(), file.size) for file in contents.removed if mode == "append"]
         self.table.create_write_transaction(
             [*removed, *added], mode, self.schema, list(self.partitioned_by), commit_properties=properties
         )
 
 
-def _exclusive(**properties: Any) -> CommitProperties:
+def _without_retries(**properties: Any) -> CommitProperties:
     """Left to itself, deltalake would lay the commit over later ones whose files it does not touch."""
     return CommitProperties(max_commit_retries=0, **properties)
 

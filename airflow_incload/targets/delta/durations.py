@@ -23,7 +23,7 @@ def parse(text: str) -> timedelta | None:
     return sum((timedelta(**{f"{unit}s": float(count)}) for count, unit in re.findall(_PART, parts)), timedelta())
 
 
-def respell(table: DeltaTable, properties: CommitProperties | None = None) -> None:
+def normalise(table: DeltaTable, properties: CommitProperties | None = None) -> None:
     """Commit the same lengths in the spelling that deltalake reads, before it makes a checkpoint or cleans up.
 
     For any other it quietly takes its default, and so forgets files and versions that the table wants kept.

@@ -52,7 +52,7 @@ def _may_be_restored(table: DeltaTable, since: int) -> bool:
     return len(commits) < missed or any(commit.get("operation") == "RESTORE" for commit in commits)
 
 
-def sweep(storage: Storage, before: int) -> None:
+def delete_older(storage: Storage, before: int) -> None:
     """A writer whose file this takes is behind the table already, and would not have committed."""
     for path in storage.list(LEDGER_FOLDER):
         if path < path_of(before):

@@ -10,23 +10,23 @@ from deltalake.exceptions import CommitFailedError
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.targets.delta import durations
-from airflow_incload.targets.delta.commit import data_files, file_bytes, writer
+from airflow_incload.targets.delta.commit import data_files, file_bytes, writer_properties
 from airflow_incload.targets.lake.table import ConflictError
 
-_SAFE = timedelta(weeks=1)
+_LEAST_RETENTION = timedelta(weeks=1)
 
 
 def optimize(table: DeltaTable) -> str:
     """Merge small files, and say what was done."""
     files = data_files(table)
-    before, properties = len(files), writer(2 * sum(f.size for f in files) / (sum(f.rows for f in files) + 1))
+    properties = writer_properties(2 * sum(f.size for f in files) / (sum(f.rows for f in files) + 1))
     try:
-        durations.respell(table)
+        durations.normalise(table)
         table.optimize.compact(target_size=file_bytes(table), max_concurrent_tasks=2, writer_properties=properties)
     except CommitFailedError:
         raise ConflictError("Another writer changed the files that were being compacted.") from None
     table.create_checkpoint()
-    return f"OPTIMIZE from {before:,} to {len(table.file_uris()):,} files"
+    return f"OPTIMIZE from {len(files):,} to {len(table.file_uris()):,} files"
 
 
 def vacuum(table: DeltaTable) -> int:
@@ -35,9 +35,9 @@ def vacuum(table: DeltaTable) -> int:
     Never sooner, whatever it asks: a reader may be on an old version, and a load's files are in no version yet.
     """
     asked = table.metadata().configuration.get(durations.FILE_RETENTION)
-    if (length := durations.parse(asked) if asked else _SAFE) is None:
+    if (length := durations.parse(asked) if asked else _LEAST_RETENTION) is None:
         raise ConfigError(f"The table's {durations.FILE_RETENTION} is {asked!r}. Set it like 'interval 30 days'.")
-    keep = max(_SAFE, length)
-    durations.respell(table)
+    keep = max(_LEAST_RETENTION, length)
+    durations.normalise(table)
     # Only a full vacuum finds the files of loads that died or lost a race.
     return len(table.vacuum(math.ceil(keep / timedelta(hours=1)), dry_run=False, full=True))

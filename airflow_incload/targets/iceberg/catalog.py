@@ -21,7 +21,7 @@ _NEW_TABLE = {"format-version": "2", "write.metadata.delete-after-commit.enabled
 
 
 @dataclass
-class Entry:
+class CatalogEntry:
     catalog: Catalog
     name: TableName
     partition_by: Sequence[PartitionField]

@@ -19,10 +19,17 @@ from airflow_incload.core import schema as schemas
 from airflow_incload.core.errors import ConfigError, DataError, SchemaError
 from airflow_incload.core.schema import Column
 from airflow_incload.targets.iceberg import types
-from airflow_incload.targets.iceberg.catalog import Entry
+from airflow_incload.targets.iceberg.catalog import CatalogEntry
 from airflow_incload.targets.iceberg.manifests import Listing, SnapshotWriter
-from airflow_incload.targets.lake.commit import group_rows, widest
-from airflow_incload.targets.lake.table import FILE_BYTES, LEDGER_FOLDER, Change, ConflictError, DataFile, Edition
+from airflow_incload.targets.lake.commit import peak_row_bytes, row_group_size
+from airflow_incload.targets.lake.table import (
+    FILE_BYTES,
+    LEDGER_FOLDER,
+    Change,
+    CommitContents,
+    ConflictError,
+    DataFile,
+)
 
 LEDGER = "incload.ledger"
 """In a snapshot's summary, and among the table's properties."""
@@ -40,7 +47,12 @@ def file_bytes(table: Table | None) -> int:
 
 class IcebergChange(Change):
     def __init__(
-        self, entry: Entry, table: Table | None, before: Listing, columns: Sequence[Column], widened: Mapping[str, bool]
+        self,
+        entry: CatalogEntry,
+        table: Table | None,
+        before: Listing,
+        columns: Sequence[Column],
+        widened: Mapping[str, bool],
     ) -> None:
         self.entry, self.table, self.before, self.file_bytes = entry, table, before, file_bytes(table)
         schema = self._schema(columns, widened)
@@ -61,14 +73,14 @@ class IcebergChange(Change):
             if field and widened.get(column.name):
                 field = field.model_copy(update={"field_type": types.of(column.type)})
             elif not field or column.name in widened:  # as another column of the same name, which no old file has
-                self._refuse_if_built_on(field, column)
+                self._refuse_if_in_use(field, column)
                 last_id, doc = last_id + 1, field.doc if field else None
                 is_required = field.required if field else not column.nullable and not stored
                 field = NestedField(last_id, column.name, types.of(column.type), required=is_required, doc=doc)
             fields.append(field)
         return Schema(*fields, identifier_field_ids=old.identifier_field_ids)
 
-    def _refuse_if_built_on(self, field: NestedField | None, column: Column) -> None:
+    def _refuse_if_in_use(self, field: NestedField | None, column: Column) -> None:
         if not (field and self.table):
             return
         uses = [*self.table.metadata.partition_specs, *self.table.metadata.sort_orders]
@@ -114,7 +126,7 @@ class IcebergChange(Change):
                     f"{self.entry.name}.{name} partitions the table, so it cannot be NaN; nothing was loaded."
                 )
         own = {
-            TableProperties.PARQUET_ROW_GROUP_LIMIT: str(group_rows(widest(rows))),
+            TableProperties.PARQUET_ROW_GROUP_LIMIT: str(row_group_size(peak_row_bytes(rows))),
             TableProperties.WRITE_TARGET_FILE_SIZE_BYTES: str(2 * rows.nbytes + 2**20),
         }
         metadata = self.metadata.model_copy(update={"properties": self.metadata.properties | own})
@@ -122,19 +134,19 @@ class IcebergChange(Change):
         assert sum(file.record_count for file in files) == rows.num_rows
         return [DataFile(each.file_path, each.file_size_in_bytes, each.record_count, entry=each) for each in files]
 
-    def commit(self, edition: Edition) -> None:
+    def commit(self, contents: CommitContents) -> None:
         writer = SnapshotWriter(self.entry.io, self.metadata, self.before)
         ledger = f"{self.metadata.location.rstrip('/')}/{LEDGER_FOLDER}/{writer.id}.parquet"
-        added, removed = ([file.entry for file in files] for files in (edition.added, edition.removed))
+        added, removed = ([file.entry for file in files] for files in (contents.added, contents.removed))
 
         def delete_new_files() -> None:
-            for path in (*writer.written, ledger, *(file.path for file in edition.added)):
+            for path in (*writer.written, ledger, *(file.path for file in contents.added)):
                 with suppress(OSError):
                     self.entry.io.delete(path)
 
         try:
-            snapshot = writer.write(added, removed, edition.keeps_rows, {LEDGER: ledger})
-            edition.save_ledger(ledger)
+            snapshot = writer.write(added, removed, contents.keeps_rows, {LEDGER: ledger})
+            contents.save_ledger(ledger)
         except Exception:
             delete_new_files()
             raise

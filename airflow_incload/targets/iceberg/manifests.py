@@ -25,7 +25,7 @@ from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import Operation, Snapshot, SnapshotSummaryCollector, Summary
 
-_SMALL = 100
+_SMALL_MANIFEST_FILES = 100
 """A manifest with fewer files is merged into the next, so that their number does not grow with the loads."""
 
 
@@ -49,7 +49,7 @@ class SnapshotWriter:
         metadata, gone = self.metadata, {file.file_path for file in removed}
         listed = [each.data_file for _, entries in self.before.manifests for each in entries]
         live = [*added, *(file for file in listed if not file.content and file.file_path not in gone)]
-        deletes, spent = self._deletes({file.file_path for file in live})
+        deletes, obsolete = self._deletes({file.file_path for file in live})
         sequence, parent = metadata.next_sequence_number(), metadata.current_snapshot_id
         path = self._new_path(f"snap-{self.id}-0-{uuid.uuid4()}.avro")
         with write_manifest_list(
@@ -57,7 +57,9 @@ class SnapshotWriter:
         ) as writer:
             writer.add_manifests([*self._data_manifests(added, gone), *deletes])
         operation = Operation.APPEND if not removed else Operation.OVERWRITE if added else Operation.DELETE
-        counts = self._counts(added, [*removed, *spent], [*live, *(f for f in listed if f.content and f not in spent)])
+        counts = self._counts(
+            added, [*removed, *obsolete], [*live, *(f for f in listed if f.content and f not in obsolete)]
+        )
         return Snapshot(
             snapshot_id=self.id,
             parent_snapshot_id=parent,
@@ -74,14 +76,14 @@ class SnapshotWriter:
 
     def _deletes(self, live: set[str]) -> tuple[list[ManifestFile], list[DataFile]]:
         """The manifests of deletes that still name a row, and the files of the others."""
-        kept, spent, targets = [], list[DataFile](), self.before.delete_targets
+        kept, obsolete, targets = [], list[DataFile](), self.before.delete_targets
         for manifest, entries in self.before.manifests:
             files = [each.data_file for each in entries if manifest.content == ManifestContent.DELETES]
             if any(live.intersection(targets[file.file_path]) for file in files):
                 kept.append(manifest)
             else:
-                spent += files
-        return kept, spent
+                obsolete += files
+        return kept, obsolete
 
     def _data_manifests(self, added: Sequence[DataFile], gone: set[str]) -> list[ManifestFile]:
         manifests, by_spec = [], defaultdict[int, list[ManifestEntry]](list)
@@ -91,7 +93,7 @@ class SnapshotWriter:
         for manifest, entries in self.before.manifests:
             if manifest.content != ManifestContent.DATA:
                 continue
-            if len(entries) >= _SMALL and gone.isdisjoint(each.data_file.file_path for each in entries):
+            if len(entries) >= _SMALL_MANIFEST_FILES and gone.isdisjoint(each.data_file.file_path for each in entries):
                 manifests.append(manifest)
             elif entries:
                 by_spec[manifest.partition_spec_id] += (self._carried(each, gone) for each in entries)

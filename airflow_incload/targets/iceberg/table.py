@@ -18,7 +18,7 @@ from airflow_incload.core.batch import CHUNK_BYTES
 from airflow_incload.core.schema import TableName
 from airflow_incload.engines.urls import database_file, parse_url
 from airflow_incload.targets.iceberg import maintenance, types
-from airflow_incload.targets.iceberg.catalog import Entry
+from airflow_incload.targets.iceberg.catalog import CatalogEntry
 from airflow_incload.targets.iceberg.partitioning import PartitionField
 from airflow_incload.targets.iceberg.properties import secrets_in
 from airflow_incload.targets.iceberg.version import IcebergVersion
@@ -50,7 +50,7 @@ class IcebergLake(LakeTable):
             catalog = self._catalog(writable)
         with closing(catalog):
             with self.errors():
-                self.entry = Entry(catalog, self._full_name, self._partition_by)
+                self.entry = CatalogEntry(catalog, self._full_name, self._partition_by)
             yield
 
     def _catalog(self, writable: bool) -> Catalog:

@@ -15,18 +15,18 @@ from pyiceberg.table import Table, TableProperties
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.schema import Column, ColumnType
 from airflow_incload.targets.iceberg import types
-from airflow_incload.targets.iceberg.catalog import Entry
+from airflow_incload.targets.iceberg.catalog import CatalogEntry
 from airflow_incload.targets.iceberg.commit import LEDGER, IcebergChange, ledger_of
 from airflow_incload.targets.iceberg.manifests import Listing
 from airflow_incload.targets.lake.table import Change, DataFile, LedgerFile, Version
 
 
 class IcebergVersion(Version):
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: CatalogEntry) -> None:
         self.entry, self.table = entry, entry.load()
         metadata = self.table and self.table.metadata
         self.id = metadata and (metadata.table_uuid, metadata.current_snapshot_id, metadata.current_schema_id)
-        self._targets = defaultdict[str, set[str]](set)
+        self._delete_targets = defaultdict[str, set[str]](set)
         """For each file of deletes, the data files that it names."""
 
     @cached_property
@@ -82,13 +82,13 @@ class IcebergVersion(Version):
         for path in (each.data_file.file_path for each in self._entries(DataFileContent.POSITION_DELETES)):
             assert self.table
             rows = pq.ParquetFile(self.table.io.new_input(path).open()).read(["file_path", "pos"])
-            self._targets[path].update(rows["file_path"].unique().to_pylist())
+            self._delete_targets[path].update(rows["file_path"].unique().to_pylist())
             yield rows
 
     @property
     def with_deletes(self) -> set[str]:
         """The paths of the data files that have deleted rows, once those have been read."""
-        return set().union(*self._targets.values())
+        return set().union(*self._delete_targets.values())
 
     def partition_of(self, file: DataFile) -> str:
         return repr((file.entry.spec_id, file.entry.partition))
@@ -111,4 +111,4 @@ class IcebergVersion(Version):
         return types.promotes(old, new)
 
     def change(self, columns: Sequence[Column], widened: Mapping[str, bool]) -> Change:
-        return IcebergChange(self.entry, self.table, Listing(self._manifests, self._targets), columns, widened)
+        return IcebergChange(self.entry, self.table, Listing(self._manifests, self._delete_targets), columns, widened)

@@ -16,23 +16,23 @@ from airflow_incload.engines.duckdb import sizes
 from airflow_incload.engines.duckdb.connection import DuckDBConnection
 from airflow_incload.engines.statements import Sql, quote
 from airflow_incload.targets.lake.scan import Field
-from airflow_incload.targets.lake.table import Change, ConflictError, DataFile, Edition
+from airflow_incload.targets.lake.table import Change, CommitContents, ConflictError, DataFile
 from airflow_incload.targets.lake.working_copy import WorkingCopy
 
 _GROUP_ROWS, _GROUP_BYTES = 2**17, 2 * CHUNK_BYTES
 
 
-def group_rows(row_bytes: float) -> int:
+def row_group_size(row_bytes: float) -> int:
     """A writer holds a few copies of a row group in memory, and a lookup by key reads one."""
     return min(_GROUP_ROWS, int(_GROUP_BYTES / (row_bytes + 1)) + 1)
 
 
-def widest(rows: pa.Table) -> float:
+def peak_row_bytes(rows: pa.Table) -> float:
     """The bytes of a row, where they are most."""
     return float(max(chunk.nbytes / chunk.num_rows for chunk in rows.to_batches() if chunk.num_rows))
 
 
-class Commit:
+class PendingCommit:
     def __init__(self, copy: WorkingCopy, sql: DuckDBConnection) -> None:
         self.copy, self.table, self.sql = copy, copy.table, sql
         self._written: list[DataFile] = []
@@ -44,7 +44,7 @@ class Commit:
 
     def write_directly(self, chunks: Chunks) -> int:
         """A new table's first rows go to its files without a stop in the draft."""
-        self._write(self._filefuls([chunks]))
+        self._write(self._rows_per_file([chunks]))
         fields = {each.name: Field(self.change.field_id(each.name), each.type.native) for each in self.copy.columns}
         self.copy.add_files(self._written, fields)
         return sum(file.rows for file in self._written)
@@ -53,11 +53,11 @@ class Commit:
         copy = self.copy
         copy.version.check_removable(copy.replaced)
         if copy.columns:
-            self._write(self._filefuls(self._parts()))
+            self._write(self._rows_per_file(self._parts()))
         if self.table.has_moved(copy.version):  # not every library notices a table that was made anew
             raise ConflictError(f"{self.table.name}: another writer committed first; nothing was changed.")
         added, self._written = self._written, []
-        self.change.commit(Edition(added, list(copy.replaced), save_ledger, keeps_rows))
+        self.change.commit(CommitContents(added, list(copy.replaced), save_ledger, keeps_rows))
 
     def discard(self) -> None:
         with suppress(IncloadError), self.table.errors():
@@ -73,7 +73,7 @@ class Commit:
         order = f" ORDER BY {quote(*self.change.partitioned_by)}" if self.change.partitioned_by else ""
         yield self.sql.batches(copy.new_rows() + order)
 
-    def _filefuls(self, parts: Iterable[Chunks]) -> Iterator[pa.Table]:
+    def _rows_per_file(self, parts: Iterable[Chunks]) -> Iterator[pa.Table]:
         """New rows tend to change again soon, so a part stays out of the last one's file unless that is small."""
         size, held = 2 * self.change.file_bytes, 0  # Parquet takes about half of Arrow's space
         chunks: list[pa.RecordBatch] = []
@@ -89,10 +89,10 @@ class Commit:
         if any(chunk.num_rows for chunk in chunks):
             yield pa.Table.from_batches(chunks)
 
-    def _write(self, filefuls: Iterable[pa.Table]) -> None:
+    def _write(self, tables: Iterable[pa.Table]) -> None:
         def write(rows: pa.Table) -> None:
             self._written += self.change.write(rows)
             pa.default_memory_pool().release_unused()
 
-        with closing(mapped_behind(write, filefuls)) as writes:
+        with closing(mapped_behind(write, tables)) as writes:
             list(writes)

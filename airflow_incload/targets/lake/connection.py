@@ -22,7 +22,7 @@ from airflow_incload.engines.duckdb import updates
 from airflow_incload.engines.duckdb.connection import DuckDBConnection
 from airflow_incload.engines.statements import Sql, quote
 from airflow_incload.targets.lake import ledger, types
-from airflow_incload.targets.lake.commit import Commit
+from airflow_incload.targets.lake.commit import PendingCommit
 from airflow_incload.targets.lake.scan import FILE, ROW, DataFiles
 from airflow_incload.targets.lake.table import DataFile, LakeTable
 from airflow_incload.targets.lake.working_copy import WorkingCopy
@@ -47,11 +47,11 @@ class LakeConnection(DuckDBConnection):
     def __init__(self, table: LakeTable, run: Run, scratch: Path) -> None:
         self.table, self.path, self.name = table, scratch, table.format
         self.table_name = TableName(table.name)
-        self._next: Commit | None = None
+        self._pending: PendingCommit | None = None
         self.ledger_tables: list[str] = []
         self.incoming: Sequence[Column] = ()
         """The columns of the batch that is being loaded."""
-        self._held = False
+        self._defers_commit = False
         super().__init__(Endpoint(sa.URL.create("lake")), run, writable=True)
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
@@ -76,15 +76,15 @@ class LakeConnection(DuckDBConnection):
             yield
 
     @property
-    def next(self) -> Commit:
-        while self._next is None:
+    def pending(self) -> PendingCommit:
+        while self._pending is None:
             with self._working("BEGIN"):
-                self._next = Commit(copy, self) if (copy := self._open_copy()) else None
-        return self._next
+                self._pending = PendingCommit(copy, self) if (copy := self._open_copy()) else None
+        return self._pending
 
     @property
     def copy(self) -> WorkingCopy:
-        return self.next.copy
+        return self.pending.copy
 
     def _open_copy(self) -> WorkingCopy | None:
         """None if other commits have swept away the ledger of the version that was opened."""
@@ -103,42 +103,42 @@ class LakeConnection(DuckDBConnection):
         return WorkingCopy(self.driver, self.table, version)
 
     def forget_copy(self) -> None:
-        if self._next:
-            self._next.discard()
-        self._next = None
+        if self._pending:
+            self._pending.discard()
+        self._pending = None
 
     def compile(self, statement: Statement) -> tuple[str, object]:
-        _ = self.copy  # any statement may name the table
+        _ = self.copy  # open it now, since any statement may name the table
         return super().compile(statement)
 
     def begin_read(self) -> None:
         self.rollback()
         with self.table.errors():
-            if self._next and self.table.has_moved(self.copy.version):
+            if self._pending and self.table.has_moved(self.copy.version):
                 self.forget_copy()
 
     def begin_scratch(self, table: TableName) -> None:
         self.begin_read()
 
     def begin_write(self, table: TableName) -> None:
-        if not self._held:
+        if not self._defers_commit:
             self.begin_read()
             self.in_transaction = True
 
     def rollback(self) -> None:
-        if self.in_transaction and not self._held:
+        if self.in_transaction and not self._defers_commit:
             self.forget_copy()
             self.in_transaction = False
 
     def commit(self, keeps_rows: bool = False) -> None:
-        if self._held:
+        if self._defers_commit:
             return
         with self._working("COMMIT"):
             if self.incoming and not self.copy.columns:  # partitions that store no rows still need a log
                 self.copy.create([Column(c.name, types.store(c.type, self.table.natives)) for c in self.incoming])
             save_ledger = partial(self._save_ledger, self.ledger_tables)
             if self.copy.columns or not self.table.note_empty_start(save_ledger):
-                self.next.make(save_ledger, keeps_rows)
+                self.pending.make(save_ledger, keeps_rows)
         self.rollback()
 
     def _save_ledger(self, tables: list[str], path: str) -> None:
@@ -153,23 +153,23 @@ class LakeConnection(DuckDBConnection):
 
     def write_directly(self, chunks: Chunks) -> int:
         with self._working("INSERT"):
-            return self.next.write_directly(chunks)
+            return self.pending.write_directly(chunks)
 
     @contextmanager
     def as_one_commit(self) -> Iterator[None]:
         """Join the transactions of this block, which the caller then commits or leaves."""
         self.begin_write(self.table_name)
-        self._held = True
+        self._defers_commit = True
         try:
             yield
         finally:
-            self._held = False
+            self._defers_commit = False
 
-    def is_ours(self, table: object) -> bool:
+    def is_target(self, table: object) -> bool:
         return isinstance(table, sa.TableClause) and table.name == self.table_name.name
 
     def execute(self, statement: Statement) -> int:
-        if not (isinstance(statement, sa.Update | sa.Delete) and self.is_ours(statement.table)):
+        if not (isinstance(statement, sa.Update | sa.Delete) and self.is_target(statement.table)):
             return super().execute(statement)
         copy, table, condition = self.copy, statement.table, statement.whereclause
         rows = sa.select(Sql(table, f".{FILE}"), Sql(table, f".{ROW}")).select_from(table)

@@ -47,7 +47,7 @@ class LakeCatalog(DuckDBCatalog):
         return exists if name == self.sql.table_name else name.name in self.sql.ledger_tables
 
     def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
-        if self.sql.is_ours(table):
+        if self.sql.is_target(table):
             with self.sql.errors("CREATE"):
                 self.sql.copy.create(columns)
         else:
@@ -93,12 +93,12 @@ class LakeBulk(DuckDBBulk):
     sql: LakeConnection
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
-        if not (self.sql.is_ours(table) and list(columns) == self.sql.copy.columns):
+        if not (self.sql.is_target(table) and list(columns) == self.sql.copy.columns):
             return super().write(table, columns, chunks)
         return self.sql.write_directly(chunks)
 
     def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
-        if not self.sql.is_ours(table):
+        if not self.sql.is_target(table):
             return super().insert_from(table, names, query)
         return self.sql.execute(Sql(f"INSERT INTO {self.sql.copy.draft} ({quote(*names)}) ", query))
 

@@ -47,12 +47,12 @@ def read(connection: DuckDBPyConnection, table: LakeTable, found: LedgerFile, sc
     for name, columns in contents.tables.items():
         rows = f"SELECT {quote(*columns)} FROM read_parquet(?) WHERE ledger_table = ?"
         connection.execute(f"CREATE TABLE {quote(name)} AS {rows}", [str(file), name])
-    if STREAMS.name in contents.tables and not found.is_sure:
-        _disown_rows(connection)
+    if STREAMS.name in contents.tables and not found.is_trusted:
+        _force_full_read(connection)
     return list(contents.tables)
 
 
-def _disown_rows(connection: DuckDBPyConnection) -> None:
+def _force_full_read(connection: DuckDBPyConnection) -> None:
     """Give each stream a sentinel that cannot be found, so that it reads everything again."""
     for stream, text in connection.execute(f"SELECT stream, state FROM {STREAMS.name}").fetchall():
         state = replace(stored.parse(StreamState, text), sentinels=(_NO_SUCH_ROW,))

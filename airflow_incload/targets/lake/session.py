@@ -45,7 +45,7 @@ class LakeSession(SqlSession):
         keyed = (state for state in self.ledger.states().values() if state.mode in (Upsert.name, AppendNew.name))
         return replace(declared, keys=next((state.keys for state in keyed), ()))
 
-    def _until_first(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def _retrying(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         for tried in range(TRIES):
             try:
                 return work(*args, **kwargs)
@@ -58,37 +58,37 @@ class LakeSession(SqlSession):
 
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
         self.db.sql.incoming = batch.header.schema.columns
-        return self._until_first(super().load, replace(batch, chunks=_Repeatable(batch.chunks)), options, source)
+        return self._retrying(super().load, replace(batch, chunks=_RepeatableChunks(batch.chunks)), options, source)
 
     def reconcile(
         self, stream: Stream, source: Reader, repair: bool, max_delete_share: float | None
     ) -> ReconcileResult:
-        return self._until_first(super().reconcile, stream, source, repair, max_delete_share)
+        return self._retrying(super().reconcile, stream, source, repair, max_delete_share)
 
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
-        return self._until_first(super().reset, stream, watermark, by)
+        return self._retrying(super().reset, stream, watermark, by)
 
     def undo_reset(self, stream: Stream, by: str | None) -> StreamState:
-        return self._until_first(super().undo_reset, stream, by)
+        return self._retrying(super().undo_reset, stream, by)
 
     def delete_log(self, before: datetime, by: str) -> int:
-        return self._until_first(super().delete_log, before, by)
+        return self._retrying(super().delete_log, before, by)
 
     def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
-        return self._until_first(super().save_edits, edits)
+        return self._retrying(super().save_edits, edits)
 
     def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
-        return self._until_first(super().revert_edits, edits)
+        return self._retrying(super().revert_edits, edits)
 
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
-        self._until_first(super().record, kind, stream, detail)
+        self._retrying(super().record, kind, stream, detail)
 
     def _has_no_table(self) -> bool:
         with self.db.sql.table.errors():
             return super()._has_no_table() or (not self.db.sql.copy.columns and self.db.sql.table.had_empty_start())
 
     def expire(self, retention: Retention) -> RetentionResult:
-        result = self._until_first(self._expire_at_once, retention)
+        result = self._retrying(self._expire_at_once, retention)
         if not retention.dry_run:
             self._vacuum()
         return result
@@ -101,17 +101,17 @@ class LakeSession(SqlSession):
         return result
 
     def compact(self, full: bool) -> CompactResult:
-        result = self._until_first(super().compact, full)
+        result = self._retrying(super().compact, full)
         self._vacuum()
         return result
 
     def _vacuum(self) -> None:
         self.db.run.doing(f"vacuuming {self.name}")
         with self.db.sql.table.errors():
-            log.info("%s: vacuumed %s files", self.name, f"{self._until_first(self.db.sql.table.vacuum):,}")
+            log.info("%s: vacuumed %s files", self.name, f"{self._retrying(self.db.sql.table.vacuum):,}")
 
 
-class _Repeatable:
+class _RepeatableChunks:
     """Chunks that a second try can go through again, since a source gives them only once."""
 
     def __init__(self, chunks: Chunks) -> None:

@@ -41,12 +41,12 @@ class DataFile:
 
 class LedgerFile(NamedTuple):
     path: str
-    is_sure: bool
+    is_trusted: bool
     """The table is known to have been taken back to no version before it."""
 
 
 @dataclass(frozen=True)
-class Edition:
+class CommitContents:
     """What a commit changes."""
 
     added: Sequence[DataFile]
@@ -113,7 +113,7 @@ class Change(ABC):
         """Put them into the table's storage, where nobody reads them yet. It runs on a thread of its own."""
 
     @abstractmethod
-    def commit(self, edition: Edition) -> None:
+    def commit(self, contents: CommitContents) -> None:
         """Raises ConflictError if another writer was first."""
 
 

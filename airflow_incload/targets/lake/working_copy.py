@@ -17,7 +17,7 @@ from airflow_incload.targets.lake.table import DataFile, LakeTable, Version
 _MARKS = "memory.main._incload_marks"
 _DRAFT = -1
 """Its number among the files."""
-_WAS = "_incload_was_file, _incload_was_row"
+_OLD_FILE, _OLD_ROW = "_incload_was_file", "_incload_was_row"
 """Where the row was, for one that an update has put into the draft."""
 
 
@@ -52,9 +52,13 @@ class WorkingCopy:
         self.columns = list(columns)
         declared = [f"{quote(c.name)} {c.type.native}{'' if c.nullable else ' NOT NULL'}" for c in columns]
         self.connection.execute(
-            f"CREATE TABLE {self.draft} ({_WAS.replace(',', ' BIGINT,')} BIGINT, {', '.join(declared)});"
+            f"CREATE TABLE {self.draft} ({_OLD_FILE} BIGINT, {_OLD_ROW} BIGINT, {', '.join(declared)});"
             f"CREATE TABLE {_MARKS} (file BIGINT, place BIGINT, is_ours BOOLEAN)"
         )
+        self._mark_position_deletes()
+        self._replace_view()
+
+    def _mark_position_deletes(self) -> None:
         for deleted in self.version.deleted_rows():
             self.connection.register("_incload_deleted", deleted)
             marks = "SELECT file, pos, false FROM _incload_deleted JOIN (SELECT unnest(?::TEXT[]), unnest(range(?)))"
@@ -64,27 +68,28 @@ class WorkingCopy:
             )
             self.connection.unregister("_incload_deleted")
             self._has_marks = True
-        self._show()
 
-    def _show(self) -> None:
+    def _replace_view(self) -> None:
         rows = self._drafted()
         rows += f" UNION ALL {scan.select(self.table, self.files, self.columns, self.fields)}" if self.files else ""
         unmarked = f" ANTI JOIN {_MARKS} marks ON {FILE} = marks.file AND {ROW} = marks.place" * self._has_marks
         self.connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW {quote(self.table.name)} AS FROM ({rows}){unmarked}")
 
     def _drafted(self) -> str:
-        return f"SELECT * EXCLUDE ({_WAS}), {_DRAFT}::BIGINT AS {FILE}, rowid AS {ROW} FROM {self.draft}"
+        return (
+            f"SELECT * EXCLUDE ({_OLD_FILE}, {_OLD_ROW}), {_DRAFT}::BIGINT AS {FILE}, rowid AS {ROW} FROM {self.draft}"
+        )
 
     @contextmanager
     def drafting(self) -> Iterator[None]:
         """In this block the table's name stands for the draft alone, and can be altered."""
         self.connection.execute(f"DROP VIEW temp.main.{quote(self.table.name)}")
         yield
-        self._show()
+        self._replace_view()
 
     def add_files(self, files: Sequence[DataFile], fields: dict[str, Field]) -> None:
         self.files, self.fields = [*self.files, *files], fields
-        self._show()
+        self._replace_view()
 
     def delete(self, places: str, parameters: object) -> int:
         """``places`` is a query for ``FILE`` and ``ROW``."""
@@ -95,14 +100,14 @@ class WorkingCopy:
             marked = self.connection.execute(f"SELECT DISTINCT file FROM {_MARKS} WHERE is_ours AND file != {_DRAFT}")
             self.replaced.update(self.files[place] for (place,) in marked.fetchall())
             self._has_marks = True
-            self._show()
+            self._replace_view()
         return int(count)
 
     def update(self, rows: str, parameters: object) -> int:
         """``rows`` is a query for ``FILE``, ``ROW`` and all the new values."""
         [(drafted,)] = self.connection.execute(f"SELECT count(*) FROM {self.draft}").fetchall()
         self.connection.execute(f"INSERT INTO {self.draft} {rows}", parameters)
-        return self.delete(f"SELECT {_WAS} FROM {self.draft} WHERE rowid >= ?", [drafted])
+        return self.delete(f"SELECT {_OLD_FILE}, {_OLD_ROW} FROM {self.draft} WHERE rowid >= ?", [drafted])
 
     def empty(self) -> None:
         """It reads no file."""
@@ -110,7 +115,7 @@ class WorkingCopy:
         self.replaced.update(self.files)
         self.files = []
         self.delete(f"SELECT {_DRAFT}, rowid FROM {self.draft}", [])
-        self._show()
+        self._replace_view()
 
     def widen(self, column: Column) -> None:
         [old] = (each for each in self.columns if each.name == column.name)

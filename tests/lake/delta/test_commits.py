@@ -10,7 +10,7 @@ from deltalake import DeltaTable
 from airflow_incload import Append
 from airflow_incload.jobs import extract, maintain
 from airflow_incload.targets.delta import commit
-from airflow_incload.targets.lake.commit import Commit
+from airflow_incload.targets.lake.commit import PendingCommit
 from tests.lake.test_commits import two_files
 from tests.support.databases import at
 from tests.support.harness import counts
@@ -65,7 +65,7 @@ def test_a_folder_restored_from_a_backup_goes_on_from_there(jobs, shop, warehous
 def test_a_table_deleted_under_a_load_is_made_again(jobs, shop, warehouse, source, target, just_before):
     jobs.load(source, target)
     shop.insert("orders", (4, "new", at(200)))
-    just_before(Commit, "make", warehouse.drop)
+    just_before(PendingCommit, "make", warehouse.drop)
     for _ in range(2):
         jobs.load(source, target)
     assert warehouse.rows("orders", "id") == [(1,), (2,), (3,), (4,)]

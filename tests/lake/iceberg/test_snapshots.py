@@ -11,7 +11,7 @@ from airflow_incload.core.cursor import now
 from airflow_incload.jobs import maintain
 from airflow_incload.targets.iceberg import maintenance
 from airflow_incload.targets.lake import ledger
-from airflow_incload.targets.lake.commit import Commit
+from airflow_incload.targets.lake.commit import PendingCommit
 from tests.lake.test_commits import two_files
 from tests.support.databases import at
 from tests.support.harness import counts
@@ -63,7 +63,7 @@ def test_a_table_that_is_rolled_back_goes_on_from_there(jobs, shop, warehouse, s
 def test_a_table_that_is_made_anew_under_a_load(jobs, shop, warehouse, source, target, just_before):
     jobs.load(source, target)
     shop.insert("orders", (4, "new", at(200)))
-    just_before(Commit, "make", lambda: warehouse.sql("drop table orders"))
+    just_before(PendingCommit, "make", lambda: warehouse.sql("drop table orders"))
     for _ in range(2):
         jobs.load(source, target)
     assert warehouse.rows("orders", "id") == [(1,), (2,), (3,), (4,)]
@@ -152,6 +152,6 @@ def test_an_old_snapshot_that_a_running_load_reads_is_kept(
         two_files(jobs, shop, source, target)
     assert warehouse.table().current_snapshot().timestamp_ms < (now() - timedelta(days=29)).timestamp() * 1000
     shop.sql(f"update orders set status = 'paid', updated_at = '{at(300)}' where id = 1")
-    just_before(Commit, "make", lambda: maintain.compact(jobs.run(), target))
+    just_before(PendingCommit, "make", lambda: maintain.compact(jobs.run(), target))
     assert jobs.load(source, target).counts.updated == 1
     assert warehouse.commits() == 4
