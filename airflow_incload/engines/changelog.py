@@ -21,7 +21,7 @@ from airflow_incload.engines.statements import Expr
 
 WAIT_SECONDS = 2
 """How long a read waits for transactions that would otherwise hold its position."""
-_RESHAPED = {
+_SHAPE_CHANGES = {
     "parts": "the table was made anew, or its partitions changed",
     "columns": "its columns or its key changed",
     "files": "the table was truncated or rewritten",
@@ -71,7 +71,7 @@ class ChangeLog(ABC):
         changes = Changes(table, None if table.why_not else since, KeySet(self._store), KeySet(self._store))
         if since and (why := self.why_foreign(since)):
             changes.lose(why)
-        for what, why in _RESHAPED.items() if changes.since else ():
+        for what, why in _SHAPE_CHANGES.items() if changes.since else ():
             if since and since.shape.get(what) != table.shape.get(what):
                 changes.distrust(why)
         return changes

@@ -112,7 +112,7 @@ class Connection(ABC):
                 message += f". It waited for {self.holder}." if self.holder else "."
             if sql == "connect":  # a driver may quote the settings that it could not use
                 for secret in secrets_in(self.endpoint.url.render_as_string(hide_password=False)):
-                    message = message.replace(secret, "***")
+                    message = message.replace(secret, MASK)
             raise type(ours)(message) from None
 
     def compile(self, statement: Statement) -> tuple[str, Any]:

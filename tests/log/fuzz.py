@@ -18,7 +18,7 @@ MORE_BYTES, SECONDS_EACH = 256 * 2**20, 5
 
 def decode(table, events):
     store = KeyStore()
-    changes = Changes(table.for_the_log(None), None, KeySet(store), KeySet(store))
+    changes = Changes(table.as_log_table(None), None, KeySet(store), KeySet(store))
     follower = Follower(changes, (0, -(2**32)), table, ())
     Decoder([follower], (2**32, 0), folds_case=False, is_durable=True).read(events)
     return changes

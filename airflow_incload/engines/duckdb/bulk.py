@@ -35,15 +35,15 @@ class DuckDBBulk(Bulk):
             if sizes.is_bulky(written + chunk.num_rows, size := size + chunk.nbytes):
                 self.sql.limit_memory(sizes.MEMORY_FOR_WIDE_ROWS * self.sql.run.memory_factor)
             arrays = [as_text(array) if pa.types.is_decimal256(array.type) else array for array in chunk.columns]
-            lent = _Lent(pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
-            self.sql.driver.register("_incload_chunk", lent)
+            releasable = _ReleasableRows(pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
+            self.sql.driver.register("_incload_chunk", releasable)
             written += self.insert_from(table, [each.name for each in columns], Sql("FROM _incload_chunk"))
             self.sql.driver.unregister("_incload_chunk")
-            del lent.rows
+            del releasable.rows
         return written
 
 
-class _Lent:
+class _ReleasableRows:
     """Rows that can be taken back. DuckDB keeps whatever was registered until the transaction ends."""
 
     def __init__(self, rows: pa.Table) -> None:

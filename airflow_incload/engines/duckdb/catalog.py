@@ -107,14 +107,14 @@ class DuckDBCatalog(Catalog):
             columns = (self.describe(name) or Schema(())).columns
             stored = self.dialect.quote(*(each.name for each in columns if not each.generated))
             self.sql.execute(Sql(f"CREATE TEMPORARY TABLE _incload_copy AS SELECT {stored} FROM ", table))
-            for statement in [sa.delete(table)] if _SINCE_2 else self._making_anew(name):
+            for statement in [sa.delete(table)] if _SINCE_2 else self._recreate_statements(name):
                 self.sql.execute(statement)
             self.sql.execute(Sql("INSERT INTO ", table, f" ({stored}) FROM _incload_copy"))
             self.sql.commit()
         self.sql.execute("CHECKPOINT")
         return "rewrite and CHECKPOINT" if full else "CHECKPOINT"
 
-    def _making_anew(self, name: TableName) -> list[Sql]:
+    def _recreate_statements(self, name: TableName) -> list[Sql]:
         """DuckDB 1 never frees the deleted rows of a table that has a key or an index."""
         table = statements.table(name)
         made = [*self._listed("sql", "duckdb_tables()", name), *self._listed("sql", "duckdb_indexes()", name)]

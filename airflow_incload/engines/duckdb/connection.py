@@ -57,7 +57,7 @@ class DuckDBConnection(Connection):
         self.path = database_file(self.endpoint.url, must_exist=not self.writable)
         settings = Settings.of(self.endpoint.url)
         self.read_only, self._sets_memory = settings.read_only or not self.writable, settings.sets_memory
-        connection = self._patiently(lambda: self._open(settings.file_format))
+        connection = self._retry_while_busy(lambda: self._open(settings.file_format))
         try:
             settings.apply(connection)
         except BaseException:
@@ -82,7 +82,7 @@ class DuckDBConnection(Connection):
             process = re.search(r"held in (.*?\(PID \d+\))", str(error))
             raise _BusyError(process[1] if process else "another process") from None
 
-    def _patiently(self, attempt: Callable[[], T]) -> T:
+    def _retry_while_busy(self, attempt: Callable[[], T]) -> T:
         deadline, self.holder = time.monotonic() + self.lock_wait, None
         while True:
             try:
@@ -160,7 +160,7 @@ class DuckDBConnection(Connection):
 
     def begin_write(self, table: TableName) -> None:
         self.rollback()
-        self._patiently(self._acquire)
+        self._retry_while_busy(self._acquire)
         self.begin("BEGIN")
 
     def _acquire(self) -> None:

@@ -12,8 +12,6 @@ from airflow_incload.engines.duckdb.survey import DuckDBSurvey
 
 
 class DuckDB(Database):
-    can = Capabilities(
-        eager_keys=True,
-    )
+    can = Capabilities(eager_keys=True)
     parts = (DuckDBConnection, DuckDBDialect, DuckDBCatalog, DuckDBBulk)
     surveyor = DuckDBSurvey

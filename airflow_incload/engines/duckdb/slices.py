@@ -26,7 +26,7 @@ def sliceable(sql: DuckDBConnection, query: Query) -> Table | None:
     Running out of memory ends a snapshot, which is harmless only while nobody can write to the file.
     """
     table = next(iter(query.get_final_froms()), None)
-    if not (sql.read_only and isinstance(table, sa.TableClause) and _only_picks(query, table)):
+    if not (sql.read_only and isinstance(table, sa.TableClause) and _only_filters(query, table)):
         return None
     name = bind(sql.compile(Sql(table))[0])
     where = ("schema_name = ", bind(table.schema or "main"), " AND table_name = ", bind(table.name))
@@ -37,7 +37,7 @@ def sliceable(sql: DuckDBConnection, query: Query) -> Table | None:
     return table if (found or 0) > _LONG_VALUE_BYTES else None
 
 
-def _only_picks(query: Query, table: Table) -> bool:
+def _only_filters(query: Query, table: Table) -> bool:
     if not all(isinstance(value, sa.ColumnClause) and value.table is table for value in query.selected_columns):
         return False
     plain = sa.select(*query.selected_columns)

@@ -120,14 +120,14 @@ class MySQLCatalog(Catalog):
 
     def _definitions(self, columns: Sequence[Column], key: Sequence[str] = ()) -> list[str]:
         parts = super()._definitions(columns, key)
-        if key or not self._wants_keys:
+        if key or not self._requires_primary_key:
             return parts
         # The server's own generated key would clash with a source's, which is also named my_row_id.
         hidden = "INVISIBLE" if self.sql.is_mariadb else "/*!80023 INVISIBLE */"
         return [*parts, f"{_ROW_ID} bigint unsigned NOT NULL AUTO_INCREMENT {hidden} PRIMARY KEY"]
 
     @cached_property
-    def _wants_keys(self) -> bool:
+    def _requires_primary_key(self) -> bool:
         """Turning these off for a session takes a privilege that managed services withhold."""
         settings = self.sql.rows(f"SHOW VARIABLES WHERE Variable_name IN {_KEY_SETTINGS}")
         return any(value == "ON" for _, value in settings)

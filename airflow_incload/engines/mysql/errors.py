@@ -34,6 +34,7 @@ def explain(error: pymysql.Error, sql: str) -> errors.IncloadError:
         return errors.PrivilegeError(f"{message}. The user needs {needs}.")
     if "CERTIFICATE_VERIFY_FAILED" in message:
         return errors.ConfigError(message)
-    return next((kind(message + advice) for codes, kind, advice in _MEANINGS if code in codes), None) or (
-        errors.PermanentError(message)
-    )
+    for codes, kind, advice in _MEANINGS:
+        if code in codes:
+            return kind(message + advice)
+    return errors.PermanentError(message)

@@ -14,12 +14,12 @@ _MODES = ("DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY")
 _TLS_FILES = ("ca", "capath", "cert", "key", "cipher", "password")
 _TEXTS = ("unix_socket", "init_command", "read_default_file", "read_default_group", "bind_address", "sql_mode")
 _NUMBERS = ("connect_timeout", "read_timeout", "write_timeout")
-_NOT_OURS = ("charset", "collation", "cursor", "client", "local_infile", "use_unicode", "autocommit")
+_IGNORED = ("charset", "collation", "cursor", "client", "local_infile", "use_unicode", "autocommit")
 """These choose how a client sees results. Rows always travel as utf8mb4 here."""
 
 
 def arguments(url: URL) -> dict[str, Any]:
-    given = {name: str(value) for name, value in url.query.items() if name not in _NOT_OURS}
+    given = {name: str(value) for name, value in url.query.items() if name not in _IGNORED}
     text = given.pop("ssl", "").strip()
     tls: dict[str, Any] = json.loads(text) if text.startswith("{") else {}
     if text.lower() in ("true", "1", "yes"):

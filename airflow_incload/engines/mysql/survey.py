@@ -8,7 +8,7 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.engines.statements import Sql, bind
 from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey, from_rows
 
-_NOT_THE_SYSTEMS = "table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema')"
+_USER_SCHEMAS = "table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema')"
 _TABLES = """SELECT table_schema, table_name, data_length FROM information_schema.tables
     WHERE table_type IN ('BASE TABLE', 'SYSTEM VERSIONED') AND """
 _FOREIGN_KEYS = """SELECT constraint_name, table_schema, table_name, referenced_table_schema, referenced_table_name,
@@ -20,7 +20,7 @@ class MySQLSurvey(DatabaseSurvey):
     def _rows(self, query: str, order: str = "") -> list[Any]:
         """MariaDB opens every table on the server unless it is asked for one schema."""
         schemas = [Sql("database()") if name is None else bind(name) for name in self.schemas]
-        filters = [Sql("table_schema = ", schema) for schema in schemas] or [Sql(_NOT_THE_SYSTEMS)]
+        filters = [Sql("table_schema = ", schema) for schema in schemas] or [Sql(_USER_SCHEMAS)]
         return [row for each in filters for row in self.sql.rows(Sql(query, each, order))]
 
     def tables(self) -> dict[TableName, int]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 import sqlalchemy as sa
-from sqlalchemy import exc
 
 from airflow_incload.core import errors
 from airflow_incload.core.run import new_id
@@ -33,8 +32,7 @@ class PortableCatalog(Catalog):
         return self.sql.driver.dialect.default_schema_name or "main"
 
     def describe(self, name: TableName) -> Schema | None:
-        with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
-            inspector = sa.inspect(self.sql.driver)
+        with self.sql.inspecting() as inspector:
             if not inspector.has_table(name.name, name.schema):
                 return None
             columns = tuple(
@@ -44,10 +42,9 @@ class PortableCatalog(Catalog):
             return Schema(columns, tuple(inspector.get_pk_constraint(name.name, name.schema)["constrained_columns"]))
 
     def indexed_columns(self, table: Table) -> set[str]:
-        with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
-            inspector = sa.inspect(self.sql.driver)
+        with self.sql.inspecting() as inspector:
             key = inspector.get_pk_constraint(table.name, table.schema)["constrained_columns"]
-            indexes = [index["column_names"] for index in inspector.get_indexes(table.name, table.schema)]
+            indexes: list[Any] = [index["column_names"] for index in inspector.get_indexes(table.name, table.schema)]
         return {names[0] for names in (key, *indexes) if names and names[0]}
 
     def describe_query(self, query: Sql) -> list[Column]:
@@ -65,16 +62,15 @@ class PortableCatalog(Catalog):
         return columns
 
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
-        with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
-            inspector = sa.inspect(self.sql.driver)
-            found = [index for index in inspector.get_indexes(name.name, name.schema) if index["unique"]]
+        with self.sql.inspecting() as inspector:
+            found: list[Any] = [index for index in inspector.get_indexes(name.name, name.schema) if index["unique"]]
             with suppress(NotImplementedError):
                 found += inspector.get_unique_constraints(name.name, name.schema)
         return [UniqueIndex(tuple(filter(None, each["column_names"]))) for each in found]
 
     def self_updating(self, name: TableName) -> list[str]:
-        with self.sql.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
-            columns = sa.inspect(self.sql.driver).get_columns(name.name, name.schema)
+        with self.sql.inspecting() as inspector:
+            columns = inspector.get_columns(name.name, name.schema)
         return [each["name"] for each in columns if " ON UPDATE " in (each["default"] or "").upper()]
 
     def check_target(self, name: TableName) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -43,6 +45,12 @@ class PortableConnection(Connection):
                 connection.exec_driver_sql(statement)
                 break
         return connection
+
+    @contextmanager
+    def inspecting(self) -> Iterator[sa.Inspector]:
+        """SQLAlchemy's reflection, without its warnings about column types that it does not know."""
+        with self.errors(""), warnings.catch_warnings(action="ignore", category=exc.SAWarning):
+            yield sa.inspect(self.driver)
 
     def drop_scratch(self) -> None:
         with self.errors("DROP"):

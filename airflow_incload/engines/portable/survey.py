@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import sqlalchemy as sa
 from sqlalchemy.schema import CreateSchema
 
 from airflow_incload.core.schema import TableName
+from airflow_incload.engines.portable.connection import PortableConnection
 from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
 
 
 class PortableSurvey(DatabaseSurvey):
     """Nothing portable tells the system's schemas from others, so only those that are asked for are looked at."""
 
+    sql: PortableConnection
+
     def tables(self) -> dict[TableName, int]:
-        with self.sql.errors(""):
-            inspector = sa.inspect(self.sql.driver)
+        with self.sql.inspecting() as inspector:
             return {
                 TableName(name, schema): 0
                 for schema in self.schemas or [None]
@@ -22,8 +23,7 @@ class PortableSurvey(DatabaseSurvey):
             }
 
     def foreign_keys(self) -> list[ForeignKey]:
-        with self.sql.errors(""):
-            inspector = sa.inspect(self.sql.driver)
+        with self.sql.inspecting() as inspector:
             return [
                 ForeignKey(
                     key["name"] or "",
@@ -38,8 +38,8 @@ class PortableSurvey(DatabaseSurvey):
             ]
 
     def has_schema(self, name: str) -> bool:
-        with self.sql.errors(""):
-            return bool(sa.inspect(self.sql.driver).has_schema(name))
+        with self.sql.inspecting() as inspector:
+            return bool(inspector.has_schema(name))
 
     def create_schema(self, name: str) -> None:
         self.sql.execute(CreateSchema(name))

@@ -13,7 +13,7 @@ from airflow_incload.core.batch import CHUNK_BYTES, Chunks
 from airflow_incload.core.prefetch import mapped_behind, prefetched
 from airflow_incload.core.schema import Column, Kind
 from airflow_incload.engines.bulk import Bulk, as_records
-from airflow_incload.engines.postgres import binary, copy, lines
+from airflow_incload.engines.postgres import binary, copy
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.statements import Query, Sql, Table
 
@@ -36,12 +36,12 @@ class PostgresBulk(Bulk):
 
     def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
         blocks = (block for block, _ in self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES // 2))
-        return mapped_behind(lambda block: lines.decode(block, columns), blocks)
+        return mapped_behind(lambda block: copy.decode(block, columns), blocks)
 
     def records(self, query: Query, columns: Sequence[Column]) -> list[dict[str, Any]]:
         """Without a thread, which would take longer to start than these rows take to decode."""
         blocks = self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES // 2)
-        return as_records((lines.decode(block, columns) for block, _ in blocks), columns)
+        return as_records((copy.decode(block, columns) for block, _ in blocks), columns)
 
     def _copy_in(self, table: Table, columns: Sequence[Column], form: str, blocks: Iterator[Any]) -> int:
         names = self.dialect.quote(*(each.name for each in columns))

@@ -114,12 +114,12 @@ class PostgresCatalog(Catalog):
         return [oid for (oid,) in self.sql.ask(f"{_PARTS} SELECT oid FROM parts ORDER BY 1", self._quoted(table))]
 
     def check_target(self, name: TableName) -> None:
-        self._name_rows(statements.table(name))
+        self._ensure_replica_identity(statements.table(name))
 
     def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
         super().create_table(table, columns, key)
         if not key:
-            self._name_rows(table)
+            self._ensure_replica_identity(table)
 
     def add_key(self, table: Table, key: Sequence[str]) -> None:
         super().add_key(table, key)
@@ -130,7 +130,7 @@ class PostgresCatalog(Catalog):
     def _has_publications(self) -> bool:
         return bool(self.sql.ask("SELECT FROM pg_publication LIMIT 1"))
 
-    def _name_rows(self, table: Table) -> None:
+    def _ensure_replica_identity(self, table: Table) -> None:
         name = self._quoted(table)
         if self._has_publications and (keyless := self.sql.ask(_KEYLESS, name)) and self.sql.ask(_IS_PUBLISHED, name):
             for (part,) in keyless:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import select
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import psycopg
 import pyarrow as pa
+import pyarrow.compute as pc
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn
 from pyarrow import csv
 
-from airflow_incload.core.values import as_text, each
+from airflow_incload.core.schema import Column, ColumnType, Kind
+from airflow_incload.core.values import as_text, chunk_of, each, natural
 
 OUT_FORMAT = r"(FORMAT csv, NULL '\N')"
 IN_FORMAT = "(FORMAT csv)"
@@ -87,3 +89,30 @@ def _writable(array: pa.Array) -> pa.Array:
     if pa.types.is_binary(array.type):
         return each(array, lambda value: rf"\x{value.hex()}", pa.string())
     return as_text(array) if pa.types.is_timestamp(array.type) else array
+
+
+def decode(block: bytes | bytearray, columns: Sequence[Column]) -> pa.RecordBatch:
+    r"""NULL is a bare ``\N``, and bytes are ``\x`` and hex."""
+    names = [str(number) for number in range(len(columns))]
+    data = b"\n" + block  # or Arrow would drop a byte-order mark that begins the first value
+    table = csv.read_csv(
+        pa.BufferReader(data),
+        csv.ReadOptions(column_names=names, skip_rows=1, use_threads=False, block_size=len(data) + 1),
+        csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+        csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[r"\N"],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    pairs = zip(table.columns, columns, strict=True)
+    return chunk_of(columns, [_typed(text.combine_chunks(), column.type) for text, column in pairs])
+
+
+def _typed(text: pa.Array, type_: ColumnType) -> pa.Array:
+    if type_.kind is Kind.BOOLEAN:
+        return pc.starts_with(text, "t")
+    if type_.kind is Kind.BINARY:
+        return each(text, lambda value: bytes.fromhex(value[2:]), pa.binary())
+    return natural(text, type_)

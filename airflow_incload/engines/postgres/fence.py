@@ -102,8 +102,8 @@ def fence(db: Database, scan: Scan, found: Writers) -> Fence:
     db.sql.begin_read()
     if found.open is None:
         held = "a replica hides open transactions, and this source has no xmin to go by; set primary_conn_id"
-        return Fence(scan.saved.watermark, held, _passing(_passed(scan), scan.saved.watermark))
-    behind = _behind(scan, found.open, found.replayed)
+        return Fence(scan.saved.watermark, held, _passed_state(_passed(scan), scan.saved.watermark))
+    behind = _fence_behind(scan, found.open, found.replayed)
     kept = {"xmin": xmin} if behind.held and also is not None else {}
     return replace(behind, source_state={**kept, **behind.source_state}, also=also)
 
@@ -129,7 +129,7 @@ def _is_recovered(id_: str) -> bool:
     return id_.startswith("-1/")
 
 
-def _behind(scan: Scan, still_open: dict[str, _Transaction], replayed: bool) -> Fence:
+def _fence_behind(scan: Scan, still_open: dict[str, _Transaction], replayed: bool) -> Fence:
     candidate, saved = scan.highest(), scan.saved
     moves, known = candidate != saved.watermark, {id_ for id_, _ in _passed(scan)}
     ends_show = replayed and not any(map(_is_recovered, still_open))
@@ -138,14 +138,14 @@ def _behind(scan: Scan, still_open: dict[str, _Transaction], replayed: bool) -> 
     if moves:
         passed += [[id_, tag(saved.watermark)] for id_ in still_open if id_ not in holders and id_ not in known]
     if not moves or (replayed and not holders):
-        return Fence(candidate, source_state=_passing(passed, candidate), overdue=overdue)
+        return Fence(candidate, source_state=_passed_state(passed, candidate), overdue=overdue)
     watermark, pending = saved.watermark, {"candidate": tag(candidate), "waits_for": sorted(holders)}
     if before := saved.source_state.get("pending"):
         if ends_show and still_open.keys().isdisjoint(before["waits_for"]):
             watermark = untag(before["candidate"])
         else:  # keep the older candidate, or a steady overlap of transactions would hold it for ever
             pending = before
-    return Fence(watermark, _reason(holders), {**_passing(passed, watermark), "pending": pending}, overdue=overdue)
+    return Fence(watermark, _reason(holders), {**_passed_state(passed, watermark), "pending": pending}, overdue=overdue)
 
 
 def _passed(scan: Scan) -> list[list[Any]]:
@@ -156,7 +156,7 @@ def _passed(scan: Scan) -> list[list[Any]]:
     return list(record["transactions"])
 
 
-def _passing(passed: list[list[Any]], watermark: Any) -> dict[str, Any]:
+def _passed_state(passed: list[list[Any]], watermark: Any) -> dict[str, Any]:
     return {PASSED: {"transactions": passed, "as_of": tag(watermark)}} if passed else {}
 
 

@@ -12,8 +12,7 @@ from airflow_incload.engines.sqlite.survey import SQLiteSurvey
 
 
 class SQLite(Database):
-    can = Capabilities(
-        reuses_ids=True, times_are_text=True, direct_load=False
-    )  # a large write locks out readers, such as the source
+    # No direct load: a large write locks out the file's readers, and the source may be one of them.
+    can = Capabilities(reuses_ids=True, times_are_text=True, direct_load=False)
     parts = (SQLiteConnection, SQLiteDialect, SQLiteCatalog, SQLiteBulk)
     surveyor = SQLiteSurvey

@@ -97,7 +97,7 @@ class Browser:
     def __init__(self, session: SqlSession, stream: str) -> None:
         self.session, self.ledger, self.db, self.stream = session, session.ledger, session.db, stream
 
-    def _ours(self, which: LedgerTable, **equal: str | None) -> tuple[Table, Query]:
+    def _select(self, which: LedgerTable, **equal: str | None) -> tuple[Table, Query]:
         table = self.ledger.table(which)
         equal["target_table"] = self.ledger.target_table
         return table, sa.select(table).where(*(table.c[name] == value for name, value in equal.items() if value))
@@ -112,25 +112,25 @@ class Browser:
     def dags(self) -> set[str]:
         """Those that have loaded the table, or tried to."""
         found = {state.dag_id for state in self.ledger.states().values()}
-        for table, query in (self._ours(which) for which in (LOADS, EVENTS) if self.ledger.has(which)):
+        for table, query in (self._select(which) for which in (LOADS, EVENTS) if self.ledger.has(which)):
             loading = query.where(table.c.stream.is_not(None)).with_only_columns(table.c.dag_id).distinct()
             found.update(dag_id for (dag_id,) in self.db.sql.rows(loading))
         return set(filter(None, found))
 
     def loads(self, limit: int, before: datetime | None = None, **equal: str | None) -> list[Record]:
         """The latest first, as in all that follow."""
-        return self._newest(LOADS, *self._ours(LOADS, stream=self.stream, **equal), limit, before)
+        return self._newest(LOADS, *self._select(LOADS, stream=self.stream, **equal), limit, before)
 
     def events(
         self, kinds: Sequence[str], limit: int, before: datetime | None = None, run_id: str | None = None
     ) -> list[Record]:
         """The stream's, and those of the table as a whole."""
-        table, query = self._ours(EVENTS, run_id=run_id)
+        table, query = self._select(EVENTS, run_id=run_id)
         query = query.where(table.c.kind.in_(kinds), sa.or_(table.c.stream == self.stream, table.c.stream.is_(None)))
         return self._newest(EVENTS, table, query, limit, before)
 
     def schema_changes(self, limit: int) -> list[Record]:
-        table, query = self._ours(LOADS, stream=self.stream)
+        table, query = self._select(LOADS, stream=self.stream)
         return self._newest(LOADS, table, query.where(table.c.detail.like(bind('%"schema_changes": ["%'))), limit, None)
 
     def counts(self) -> dict[str, int]:
@@ -142,13 +142,13 @@ class Browser:
         }
 
     def partitions(self, limit: int, offset: int = 0, name: str | None = None) -> list[Partition]:
-        table, query = self._ours(PARTITIONS, partition_name=name)
+        table, query = self._select(PARTITIONS, partition_name=name)
         query = query.order_by(table.c.created_at.desc(), table.c.partition_name).limit(limit).offset(offset)
         return [stored.parse(Partition, row["state"]) for row in records(self.ledger, PARTITIONS, query)]
 
     def loads_into(self, partitions: Sequence[str], limit: int) -> list[Record]:
         """Up to ``limit`` for each partition, by any stream."""
-        table, query = self._ours(LOADS)
+        table, query = self._select(LOADS)
         turn = sa.func.row_number().over(partition_by=table.c.partition_name, order_by=table.c.finished_at.desc())
         query = query.where(table.c.stream.in_(list(self.ledger.states())), table.c.partition_name.in_(partitions))
         ranked = query.add_columns(turn.label("turn")).subquery("ranked")
@@ -157,14 +157,14 @@ class Browser:
 
     def reject_counts(self) -> list[tuple[str, str | None, int]]:
         """By kind and column, the most first."""
-        table, query = self._ours(REJECTS, stream=self.stream)
+        table, query = self._select(REJECTS, stream=self.stream)
         by = (table.c.kind, table.c.column_name)
         query = query.with_only_columns(*by, sa.func.count()).group_by(*by).order_by(sa.func.count().desc())
         return self.db.sql.rows(query) if self.ledger.has(REJECTS) else []
 
     def rejects(self, limit: int | None = None, offset: int | None = None) -> Iterator[Record]:
         """As text."""
-        table, query = self._ours(REJECTS, stream=self.stream)
+        table, query = self._select(REJECTS, stream=self.stream)
         query = query.with_only_columns(*(table.c[name] for name in REJECT_FIELDS))
         query = query.order_by(table.c.rejected_at.desc(), table.c.reject_id).limit(limit).offset(offset)
         if self.ledger.has(REJECTS):
@@ -173,7 +173,7 @@ class Browser:
 
     def edits(self, limit: int, offset: int = 0) -> list[SavedEdit]:
         """Conflicts first."""
-        table, query = self._ours(EDITS)
+        table, query = self._select(EDITS)
         values = (table.c.original_value, table.c.edited_value)
         conflict = sa.and_(*(self.db.dialect.differs(table.c.source_value, value, TEXT) for value in values))
         query = query.order_by(statements.flag(conflict).desc(), table.c.edited_at.desc(), table.c.edit_id)
@@ -234,7 +234,7 @@ class Browser:
 
     def _mark_edits(self, rows: Sequence[Row]) -> None:
         by_key = {json.dumps(row.key): row for row in rows if row.key}
-        table, query = self._ours(EDITS)
+        table, query = self._select(EDITS)
         for found in records(self.ledger, EDITS, query.where(table.c.row_key.in_(list(by_key)))) if by_key else ():
             if row := by_key.get(found["row_key"]):  # the ledger's collation may ignore case
                 row.edits[found["column_name"]] = saved_edit(found)

@@ -138,7 +138,7 @@ class SqlSession(TargetSession):
         rejects.dismiss(self.table, stream, reject_id, by)
 
     def reset(self, stream: Stream, watermark: Any, by: str | None) -> StreamState:
-        return self._move(stream, lambda was: replace(was.rewound_to(watermark), undo=was.undo or was), by)
+        return self._set_position(stream, lambda was: replace(was.rewound_to(watermark), undo=was.undo or was), by)
 
     def undo_reset(self, stream: Stream, by: str | None) -> StreamState:
         def undone(position: Position) -> Position:
@@ -146,9 +146,9 @@ class SqlSession(TargetSession):
                 raise RefusedError("A run has gone on from the rewind, so it can no longer be undone.")
             return position.undo
 
-        return self._move(stream, undone, by, "reset_undone")
+        return self._set_position(stream, undone, by, "reset_undone")
 
-    def _move(
+    def _set_position(
         self, stream: Stream, to: Callable[[Position], Position], by: str | None, event: str = "reset"
     ) -> StreamState:
         self.table.lock()

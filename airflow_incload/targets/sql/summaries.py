@@ -58,17 +58,17 @@ def summaries(run: Run, targets: Mapping[str, Target]) -> dict[str, Summary]:
             names = [each for each in targets if each not in found]
             for start in range(0, len(names), _NAMES_PER_QUERY):
                 some = {each: targets[each] for each in names[start : start + _NAMES_PER_QUERY]}
-                found |= _Reading(ledger, some, session_of).summaries()
+                found |= _LedgerReader(ledger, some, session_of).summaries()
     return found
 
 
 def summaries_in(session: TargetSession, targets: Mapping[str, Target]) -> dict[str, Summary]:
     """Of streams into that one table."""
     opened = cast("SqlSession", session)
-    return _Reading(opened.ledger, targets, lambda _: opened).summaries()
+    return _LedgerReader(opened.ledger, targets, lambda _: opened).summaries()
 
 
-class _Reading:
+class _LedgerReader:
     """Of one ledger. Only ``session_of`` costs a query for each table."""
 
     def __init__(
@@ -95,8 +95,8 @@ class _Reading:
         for name, count in ledger.db.sql.rows(counts.group_by(rejects.c.stream)) if ledger.has(REJECTS) else ():
             found[name].rejects = count
         self._add_events()
-        self.found = {name: summary for name, summary in found.items() if self._is_of(self.targets[name], summary)}
-        self._look_at_tables()
+        self.found = {name: summary for name, summary in found.items() if self._belongs_to(self.targets[name], summary)}
+        self._check_tables()
         return self.found
 
     def _add_events(self) -> None:
@@ -115,14 +115,14 @@ class _Reading:
         for name, table in self.tables.items():
             self.found[name].events |= by_table[table]
 
-    def _is_of(self, target: Target, summary: Summary) -> bool:
+    def _belongs_to(self, target: Target, summary: Summary) -> bool:
         """Another table's stream may have the same name."""
         if summary.state:
             return bool(summary.state.stream.target and summary.state.stream.target.place == target.identity().place)
         failure = summary.events.get("failure")
         return bool(failure and failure["target_table"] == self.session_of(target).ledger.target_table)
 
-    def _look_at_tables(self) -> None:
+    def _check_tables(self) -> None:
         states = {name: state for name, each in self.found.items() if (state := each.state) and state.stores_rows}
         streams, glances = Counter(self.tables.values()), []
         for name, state in states.items():

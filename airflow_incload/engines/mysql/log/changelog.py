@@ -19,7 +19,7 @@ from airflow_incload.engines.mysql.log.server import Server
 from airflow_incload.engines.mysql.log.tables import PLAIN_DEFINITIONS, Cascade, MySQLTable, described
 from airflow_incload.engines.statements import Expr, Sql, bind
 
-_HIDING_KEYS = ("TRADITIONAL", "NO_ZERO_DATE", "NO_ZERO_IN_DATE", "PAD_CHAR_TO_FULL_LENGTH")
+_KEY_HIDING_MODES = ("TRADITIONAL", "NO_ZERO_DATE", "NO_ZERO_IN_DATE", "PAD_CHAR_TO_FULL_LENGTH")
 """In these SQL modes, some stored keys equal no value that a query can give."""
 Offset = tuple[str, int]
 """A file's name, and an offset in it."""
@@ -43,12 +43,12 @@ class MySQLLog(ChangeLog):
         sql.execute(PLAIN_DEFINITIONS)
         self._found = {name: described(self.db, name) for name in names}
         self._cascades = {name: list(self._cascades_to(name)) for name in names}
-        kept = [each for each in mode.split(",") if each and each not in _HIDING_KEYS]
+        kept = [each for each in mode.split(",") if each and each not in _KEY_HIDING_MODES]
         sql.execute(Sql("SET sql_mode = ", bind(",".join([*kept, "ALLOW_INVALID_DATES"]))))
         for name in names:
             hidden = next((parent.name for _, parent in self._cascades[name] if parent.is_hidden), None)
             unseen = f"changes cascade to it from {hidden}, on which the user needs SELECT or REFERENCES"
-            self.tables[name] = self._found[name].for_the_log(unseen if hidden else None)
+            self.tables[name] = self._found[name].as_log_table(unseen if hidden else None)
 
     def _cascades_to(self, name: TableName) -> Iterator[tuple[Cascade, MySQLTable]]:
         """From its parents, and from theirs."""
@@ -87,7 +87,7 @@ class MySQLLog(ChangeLog):
             found = moved(since.facts["server"], since.facts["gtids"], since.facts["seen"])
             return found or "the source is another server, whose binlog is not known to go on from the last load"
         file, offset = _offset(since)
-        is_there = files.get(file, 0) >= offset and self.server.stamp(file) == since.facts["stamp"]
+        is_there = files.get(file, 0) >= offset and self.server.created_at(file) == since.facts["stamp"]
         return (file, offset) if is_there else f"the binlog {file} is purged, or the server's logs were reset"
 
     def _executed(self) -> str | None:
@@ -123,14 +123,14 @@ class MySQLLog(ChangeLog):
             return
         self.db.run.doing("reading the binlog")
         server, now = self.server, self.db.sql.now()
-        end = server.end() if self._shown else self._snapshot_place()
+        end = server.end() if self._shown else self._snapshot_offset()
         shown, files = self._shown or end, server.files()
         self._decode({each: start for each, start in self._starts.items() if start != end}, end)
         seen = self._executed()
         if server.sql.is_mariadb:  # these are the snapshot's only if nothing has been logged since
             is_exact = server.end() == end
             self._gtids = seen = seen if is_exact else self.db.sql.scalar(sa.select(sa.func.binlog_gtid_pos(*end)))
-        facts = {"server": server.id, "stamp": server.stamp(shown[0]), "gtids": self._gtids, "seen": seen}
+        facts = {"server": server.id, "stamp": server.created_at(shown[0]), "gtids": self._gtids, "seen": seen}
         for each in changes:
             if each.since:
                 each.lag = Lag.of(each.since, _bytes_between(files, self._starts[each], end), now)
@@ -138,7 +138,7 @@ class MySQLLog(ChangeLog):
             if self._is_held:
                 each.position, each.held = each.since, "a commit is waiting for a replica's acknowledgement"
 
-    def _snapshot_place(self) -> Offset:
+    def _snapshot_offset(self) -> Offset:
         found = dict(self.db.sql.rows("SHOW STATUS LIKE 'binlog_snapshot_%'"))
         return found["Binlog_snapshot_file"], int(found["Binlog_snapshot_position"])
 

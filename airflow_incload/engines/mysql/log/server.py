@@ -28,7 +28,7 @@ class Server:
     def __init__(self, db: Database) -> None:
         self.db, self.sql = db, cast("MySQLConnection", db.sql)
         self.variables = dict(self.sql.rows(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN {_VARIABLES}"))
-        self._stamps: dict[str, int | None] = {}
+        self._created_at: dict[str, int | None] = {}
 
     @property
     def id(self) -> str:
@@ -44,11 +44,11 @@ class Server:
         return self.variables["sync_binlog"] == "1" and self.variables["innodb_flush_log_at_trx_commit"] in ("1", "3")
 
     @cached_property
-    def _has_new_words(self) -> bool:
+    def _has_new_syntax(self) -> bool:
         return not self.sql.is_mariadb and list(map(int, self.variables["version"].split(".")[:2])) >= [8, 2]
 
     def _status(self) -> Any:
-        rows = self.sql.rows("SHOW BINARY LOG STATUS" if self._has_new_words else "SHOW MASTER STATUS")
+        rows = self.sql.rows("SHOW BINARY LOG STATUS" if self._has_new_syntax else "SHOW MASTER STATUS")
         return rows[0] if rows else None
 
     def end(self) -> tuple[str, int]:
@@ -58,15 +58,17 @@ class Server:
     def files(self) -> dict[str, int]:
         return {name: int(size) for name, size, *_ in self.sql.rows("SHOW BINARY LOGS")}
 
-    def stamp(self, file: str) -> int | None:
+    def created_at(self, file: str) -> int | None:
         """When the file was begun, which tells it from a later one of its name."""
-        if file not in self._stamps:
+        if file not in self._created_at:
             try:
                 with dump(self.db, file, FIRST_OFFSET) as stream:
-                    self._stamps[file] = next(events.header_of(each)[0] for each in stream if each[4] == events.FORMAT)
+                    self._created_at[file] = next(
+                        events.header_of(each)[0] for each in stream if each[4] == events.FORMAT
+                    )
             except (GoneError, StopIteration):
-                self._stamps[file] = None
-        return self._stamps[file]
+                self._created_at[file] = None
+        return self._created_at[file]
 
     def missing(self, schemas: set[str]) -> Iterator[tuple[str, str]]:
         """Each problem, with the statement that mends it."""
@@ -81,7 +83,7 @@ class Server:
         except PrivilegeError:
             rights.append("REPLICATION CLIENT")
         try:
-            self.stamp(status[0] if status else "")
+            self.created_at(status[0] if status else "")
         except PrivilegeError:
             rights.append("REPLICATION SLAVE")
         if not (self.has_gtids or self._may("SELECT count(*) FROM information_schema.innodb_trx")):
@@ -105,7 +107,7 @@ class Server:
 
     def _is_replica(self) -> bool:
         if not self.sql.is_mariadb:
-            return bool(self.sql.rows("SHOW REPLICA STATUS" if self._has_new_words else "SHOW SLAVE STATUS"))
+            return bool(self.sql.rows("SHOW REPLICA STATUS" if self._has_new_syntax else "SHOW SLAVE STATUS"))
         running = self.sql.rows("SHOW GLOBAL STATUS LIKE 'Slaves_running'")
         return self.variables.get("wsrep_on") == "ON" or any(int(count) for _, count in running)
 

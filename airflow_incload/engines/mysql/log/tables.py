@@ -90,7 +90,7 @@ class MySQLTable:
             return f"its key {odd.name} is of type {odd.type}, which is not read from the log"
         return None
 
-    def for_the_log(self, why_not: str | None) -> LogTable:
+    def as_log_table(self, why_not: str | None) -> LogTable:
         key = tuple(column.name for column in self.key)
         return LogTable(
             self.name, key, {"columns": digest(_COLUMN.findall(self.definition), key)}, self.why_not or why_not

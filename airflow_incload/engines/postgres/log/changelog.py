@@ -32,7 +32,7 @@ _WRITERS = """WITH locks AS (SELECT * FROM pg_locks WHERE granted)
     SELECT t.relation::int8, x.transactionid::text FROM locks t JOIN locks x USING (virtualtransaction)
     WHERE t.mode = 'RowExclusiveLock' AND t.database = (SELECT oid FROM pg_database WHERE datname = current_database())
         AND x.locktype = 'transactionid' AND x.mode = 'ExclusiveLock'"""
-_EARLY = "a transaction that wrote to it before it was published"
+_EARLY_WRITER = "a transaction that wrote to it before it was published"
 
 
 class PostgresLog(ChangeLog):
@@ -60,18 +60,18 @@ class PostgresLog(ChangeLog):
         return self.slot.exists
 
     def look(self, names: Sequence[TableName]) -> None:
-        self._reach = self.slot.reach
+        self._slot_range = self.slot.range
         """As it was before the ledger was read. Another run may advance both meanwhile."""
         self._found = tables_of(self.sql, names)
-        self._note(self._publication())
+        self._use_publication(self._publication())
 
-    def _note(self, publication: Publication) -> None:
+    def _use_publication(self, publication: Publication) -> None:
         self.publication = publication
         for name, table in self._found.items():
             statement = None if publication.covers(table) else publication.adding([table])
             unpublished = f"it is not published, or only with a row filter{statement and f': run {statement}'}"
-            self.tables[name] = table.for_the_log(
-                publication.place_of(table), None if statement is None else unpublished
+            self.tables[name] = table.as_log_table(
+                publication.membership(table), None if statement is None else unpublished
             )
 
     def prepare(self, is_first: bool, is_whole: bool, also_read: Sequence[TableName]) -> None:
@@ -96,7 +96,7 @@ class PostgresLog(ChangeLog):
             everything = f"ALTER PUBLICATION {publication.quoted} SET (publish = 'insert, update, delete, truncate');"
             yield f"The publication {publication.name} leaves out some kinds of change.", everything
         unpublished = [table for table in tables if not publication.covers(table)]
-        if not (is_first or not publication.oid):
+        if publication.oid and not is_first:
             return
         [(role, may_create)] = self.sql.ask(
             "SELECT quote_ident(current_user), has_database_privilege(current_database(), 'CREATE')"
@@ -107,11 +107,8 @@ class PostgresLog(ChangeLog):
             problem = f"The publication {publication.name} lacks {names}, or filters their rows."
             if not publication.oid:
                 problem = f"There is no publication {publication.name}."
-                problem += (
-                    ""
-                    if self.settings.publication
-                    else " Making it takes CREATE on the database, and owning the tables."
-                )
+                if not self.settings.publication:
+                    problem += " To create it, the role needs CREATE on the database and must own the tables."
             yield problem, (statement := publication.adding(unpublished)) and f"{statement};"
         read = {**self._found, **tables_of(self.sql, also_read)} if is_first else {}
         asked = [table.parts[0] for table in read.values() if table.parts]
@@ -124,20 +121,20 @@ class PostgresLog(ChangeLog):
         add = [table for table in tables if not self.publication.covers(table) and _is_owned(table)]
         if add and not self.publication.oid:  # a slot cannot be read from before its publication was made
             self.slot.drop()
-            self._reach = self.slot.reach
+            self._slot_range = self.slot.range
         keep = {part.oid for table in tables for part in table.publishable}
         harmful = {part.oid for table in self._found.values() if table.why_not for part in table.parts}
-        if self.publication.keep_in_step(add, keep if is_whole else None, harmful - keep):
-            self._note(self._publication())
+        if self.publication.sync_tables(add, keep if is_whole else None, harmful - keep):
+            self._use_publication(self._publication())
 
     def get_ready(self, changes: Sequence[Changes]) -> None:
         for each in changes:
-            if each.since and (why := self._reach.gap(lsn_of(each.since.at))):
+            if each.since and (why := self._slot_range.gap(lsn_of(each.since.at))):
                 each.lose(why)
         self._awaited = self._early_writers([each for each in changes if not each.table.why_not])
         for each in changes:
             if each.since and each.since.facts["awaits"]:
-                each.distrust(f"the last run could not wait for {_EARLY}")
+                each.distrust(f"the last run could not wait for {_EARLY_WRITER}")
 
     def _early_writers(self, changes: Sequence[Changes]) -> dict[Changes, set[str]]:
         """The log lacks what they wrote so far, so only a read after their end is sure to have it."""
@@ -178,21 +175,21 @@ class PostgresLog(ChangeLog):
                 failure: Exception | None = error
             else:
                 failure = None
-        self._check_unmoved(confirmed, failure)
+        self._check_slot_unchanged(confirmed, failure)
         unseen_at = _EPOCH + timedelta(microseconds=decoder.unseen_since or 0)
         is_stuck = decoder.unseen_since is not None and (now - unseen_at).total_seconds() > WAIT_SECONDS
         for follower in decoder.followers:
             each, awaits = follower.changes, sorted(self._awaited[follower.changes])
             last = follower.last or (each.since and each.since.facts["last"])
-            if each.is_whole and _has_other_past(follower, confirmed):
+            if each.is_whole and _has_diverged(follower, confirmed):
                 each.lose("the source was restored")
             each.lag = Lag.of(each.since, end - lsn_of(each.since.at), now) if each.since else None
             facts = {"timeline": stream.timeline, "awaits": awaits, "last": last}
             each.position = self._position(lsn_text(decoder.position), now, each.table, facts)
-            each.held = f"{_EARLY} is still open" if awaits else None
+            each.held = f"{_EARLY_WRITER} is still open" if awaits else None
             each.held = "a commit is waiting for a synchronous standby" if is_stuck else each.held
 
-    def _check_unmoved(self, confirmed: int, failure: Exception | None) -> None:
+    def _check_slot_unchanged(self, confirmed: int, failure: Exception | None) -> None:
         self.slot.look()
         if self.slot.confirmed != confirmed:
             raise LockTimeoutError(f"PostgreSQL: the slot {self.slot.name} was advanced or lost during this read.")
@@ -220,7 +217,7 @@ class PostgresLog(ChangeLog):
         return list(statements.subquery(query, "_incload_keys", names).c)
 
     def lag(self, position: LogPosition) -> Lag:
-        if gap := self.slot.reach.gap(lsn_of(position.at)):
+        if gap := self.slot.range.gap(lsn_of(position.at)):
             return Lag(0, 0, gap)
         end = lsn_of(self.sql.scalar("SELECT pg_current_wal_insert_lsn()::text"))
         return Lag.of(position, end - lsn_of(position.at), self.sql.now())
@@ -244,7 +241,7 @@ def _is_owned(table: PostgresTable) -> bool:
     return all(part.is_owned for part in table.publishable)
 
 
-def _has_other_past(follower: Follower, confirmed: int) -> bool:
+def _has_diverged(follower: Follower, confirmed: int) -> bool:
     """A copy of the server's files has the slot and the timeline, and its log goes on otherwise than ours did."""
     last = follower.changes.since and follower.changes.since.facts["last"]
     return follower.last_read != (last if last and last[0] >= confirmed else None)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines.postgres.connection import PostgresConnection
-from airflow_incload.engines.postgres.log.slot import racing
+from airflow_incload.engines.postgres.log.slot import retryable_races
 from airflow_incload.engines.postgres.log.tables import Part, PostgresTable
 from airflow_incload.engines.statements import literal, quote
 
@@ -46,7 +46,7 @@ class Publication:
         has_leaves = all(self._covered.intersection(leaf.line) for leaf in table.leaves)
         return bool(self.oid) and has_leaves
 
-    def place_of(self, table: PostgresTable) -> str:
+    def membership(self, table: PostgresTable) -> str:
         """It changes if the table was left out for any time."""
         through = [*((part.oid, part.namespace) for part in table.parts), *table.ancestors]
         entries = [(oid, self._entries.get(oid, [0])[0], self._schemas.get(schema)) for oid, schema, *_ in through]
@@ -58,7 +58,7 @@ class Publication:
             return parts and f"ALTER PUBLICATION {self.quoted} ADD TABLE {parts}"
         return f"CREATE PUBLICATION {self.quoted}" + (parts and f" FOR TABLE {parts}")
 
-    def keep_in_step(
+    def sync_tables(
         self, add: Collection[PostgresTable], keep: Collection[int] | None, harmful: Collection[int]
     ) -> bool:
         """Returns whether it changed.
@@ -82,7 +82,7 @@ class Publication:
     def _run(self, statements: list[str]) -> bool:
         if statements := list(filter(None, statements)):
             self.sql.begin("BEGIN READ WRITE")
-            with racing():
+            with retryable_races():
                 self.sql.execute("; ".join(statements))
             self.sql.commit()
         return bool(statements)

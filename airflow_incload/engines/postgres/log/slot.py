@@ -37,7 +37,7 @@ def lsn_of(text: str) -> int:
 
 
 @contextmanager
-def racing() -> Iterator[None]:
+def retryable_races() -> Iterator[None]:
     """Where another run has just made, taken or dropped the same thing, the job starts over."""
     try:
         yield
@@ -47,7 +47,7 @@ def racing() -> Iterator[None]:
         raise
 
 
-class Reach(NamedTuple):
+class SlotRange(NamedTuple):
     """How far back a slot goes."""
 
     slot: str
@@ -82,8 +82,8 @@ class Slot:
         """Nothing before this can be read. None if nothing at all can."""
 
     @property
-    def reach(self) -> Reach:
-        return Reach(self.name, self.confirmed, self.is_lost)
+    def range(self) -> SlotRange:
+        return SlotRange(self.name, self.confirmed, self.is_lost)
 
     def missing(self, allow_unlimited_wal: bool) -> Iterator[tuple[str, str]]:
         """Each problem, with the statement that mends it."""
@@ -113,7 +113,7 @@ class Slot:
         self.sql.run.doing(f"making the slot {self.name}")
         if self.is_lost:
             self.drop()
-        with racing():
+        with retryable_races():
             self.sql.execute(sa.select(sa.func.pg_create_logical_replication_slot(self.name, "pgoutput")))
         self.look()
         log.info("Made the slot %s. It keeps the source's WAL until it is read or dropped.", self.name)
@@ -138,7 +138,7 @@ class Slot:
         self.wait_for_turn()
         if not self.exists:
             return False
-        with racing():
+        with retryable_races():
             self.sql.execute(sa.select(sa.func.pg_drop_replication_slot(self.name)))
         self.look()
         return True

@@ -116,7 +116,7 @@ class PostgresTable:
                 return "its replica identity has a generated column"
         return None
 
-    def for_the_log(self, published: str, why_not: str | None) -> LogTable:
+    def as_log_table(self, published: str, why_not: str | None) -> LogTable:
         shape = {
             "parts": digest([(part.oid, part.attached) for part in self.parts], self.ancestors),
             "columns": digest([part.columns for part in self.parts[:1]], self.key),
