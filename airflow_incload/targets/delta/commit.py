@@ -66,7 +66,7 @@ class DeltaChange(Change):
         self.schema = Schema([unchanged.get(column.name) or types.field(column) for column in columns])
 
     def write(self, rows: pa.Table) -> list[DataFile]:
-        """deltalake cannot write files without committing them, so it writes a table of their own in scratch."""
+        """deltalake cannot write files without a commit, so it writes a temporary table whose files are uploaded."""
         self._refuse_empty_partition_values(rows)
         rows, files = rows.cast(pa.schema(self.schema.to_arrow())), []
         with tempfile.TemporaryDirectory(prefix="incload-delta-") as folder:
@@ -101,20 +101,18 @@ class DeltaChange(Change):
             contents.save_ledger(ledgers.path_of(number))
             self._commit(contents, _without_retries(app_transactions=[Transaction(ledgers.APP_ID, number, _now())]))
         except (DeltaError, OSError):
-            # The answer can be lost, or the checkpoint that follows can fail, when the commit itself was made.
+            # The commit may have succeeded even so: the response can be lost, or the checkpoint after it can fail.
             if ledgers.number_in(latest := self.storage.latest()) != number or number is None:
                 if self.storage.id_of(latest) == self.storage.id_of(self.table):
                     raise
                 raise ConflictError(f"{self.storage.name}: another writer committed first.") from None
         try:
-            ledgers.delete_older(
-                self.storage, before or 0
-            )  # the last one stays, for readers that have just opened the table
+            ledgers.delete_older(self.storage, before or 0)  # a reader may still need the previous ledger
         except (DeltaError, OSError):
             log.warning("%s: could not delete old ledger files.", self.storage.name)
 
     def _prepare_metadata(self) -> None:
-        """These need commits of their own. They change no value, so a crash after them does no harm."""
+        """Metadata changes need commits of their own. They change no value, so a crash after them does no harm."""
         if self.table is None:
             return
         durations.normalise(self.table, _without_retries())
@@ -134,7 +132,7 @@ class DeltaChange(Change):
                 uri, self.schema, added, storage_options=options, commit_properties=properties
             )
             return
-        mode = "overwrite" if self.widened else "append"  # deltalake changes a type only along with all the files
+        mode = "overwrite" if self.widened else "append"  # only an overwrite can change a column's type
         removed = [RemoveAction(file.path, True, _now(), file.size) for file in contents.removed if mode == "append"]
         self.table.create_write_transaction(
             [*removed, *added], mode, self.schema, list(self.partitioned_by), commit_properties=properties
@@ -142,7 +140,7 @@ class DeltaChange(Change):
 
 
 def _without_retries(**properties: Any) -> CommitProperties:
-    """Left to itself, deltalake would lay the commit over later ones whose files it does not touch."""
+    """With retries, deltalake would commit on top of newer commits that touch other files."""
     return CommitProperties(max_commit_retries=0, **properties)
 
 

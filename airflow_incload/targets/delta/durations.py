@@ -1,4 +1,4 @@
-"""The table properties that are lengths of time, which Spark takes in many spellings and deltalake in one."""
+"""Table properties that are durations. Spark accepts many forms of them, and deltalake only one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PART = rf"\s*'?\+?(\d+(?:\.\d+)?)'?\s*{_UNIT}\s*"
 
 
 def parse(text: str) -> timedelta | None:
-    """Such as ``INTERVAL 30 DAYS`` or ``1 week 12 hours``. Delta allows no months or years."""
+    """Parse text such as ``INTERVAL 30 DAYS`` or ``1 week 12 hours``. Delta allows no months or years."""
     parts = text.strip().lower().removeprefix("interval")
     if not re.fullmatch(f"(?:{_PART})+", parts):
         return None
@@ -24,9 +24,9 @@ def parse(text: str) -> timedelta | None:
 
 
 def normalise(table: DeltaTable, properties: CommitProperties | None = None) -> None:
-    """Commit the same lengths in the spelling that deltalake reads, before it makes a checkpoint or cleans up.
+    """Commit the same durations in the form that deltalake reads, before it writes a checkpoint or cleans up.
 
-    For any other it quietly takes its default, and so forgets files and versions that the table wants kept.
+    For any other form it silently uses its default, and so drops files and versions that the table should keep.
     """
     settings, changes = table.metadata().configuration, {}
     for name in _ALL:

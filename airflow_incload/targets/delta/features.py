@@ -1,4 +1,4 @@
-"""Refuses a table that uses a Delta feature which whole-file reads and writes would not honour."""
+"""Refuses a Delta table that could not be loaded correctly by reading and rewriting whole files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from deltalake import DeltaTable
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.targets.lake.table import DataFile
 
-# The protocol lists most of these for tables that do not use them, so their use is looked for apart.
+# A table's protocol often lists these features when they are not in use, so actual use is checked separately.
 _HARMLESS = {"timestampNtz", "appendOnly", "invariants", "checkConstraints", "changeDataFeed", "generatedColumns"}
 _COLUMN_RULES = ("delta.invariants", "delta.generationExpression", "delta.identity")
 _UNESCAPED = "!$&'()+,/:;=@"
@@ -20,7 +20,7 @@ _UNESCAPED = "!$&'()+,/:;=@"
 def check(name: str, table: DeltaTable) -> None:
     if found := ", ".join(dict.fromkeys(_unsupported(table))):
         raise RefusedError(
-            f"{name} uses Delta features that this target cannot honour: {found}. "
+            f"{name} uses Delta features that this target does not support: {found}. "
             "Drop them or load another table; nothing was changed."
         )
 

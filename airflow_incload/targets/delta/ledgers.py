@@ -1,6 +1,6 @@
-"""Which file is a Delta table's ledger.
+"""Finds the ledger file of a Delta table.
 
-A commit names it by a transaction id, the one thing of a writer's own that outlives log clean-up.
+Each commit records its ledger's number as a transaction id, because that survives log clean-up.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def number_in(table: DeltaTable | None) -> int | None:
 
 
 def new_number(version: int) -> int:
-    """It tells the version that commits it, and differs between writers that race for that version."""
+    """The high bits are the table version. The random low bits tell apart writers that race for that version."""
     return version << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
 
 
@@ -38,7 +38,7 @@ def find(storage: Storage, table: DeltaTable) -> list[LedgerFile]:
 
 
 def _expired_number(storage: Storage, table: DeltaTable) -> int | None:
-    """The newest file, on a table that lets transaction ids expire. Its load may not have committed."""
+    """The newest ledger file's number, if the table lets transaction ids expire. Its load may not have committed."""
     if TRANSACTION_RETENTION not in table.metadata().configuration:
         return None
     numbers = (int(stem) for path in storage.list(LEDGER_FOLDER) if (stem := Path(path).stem).isdigit())
@@ -46,14 +46,14 @@ def _expired_number(storage: Storage, table: DeltaTable) -> int | None:
 
 
 def _may_be_restored(table: DeltaTable, since: int) -> bool:
-    """RESTORE takes back rows but not transaction ids. Commits that are no longer in the log may hide one."""
+    """RESTORE rolls back rows but not transaction ids. A commit that has left the log may have been a RESTORE."""
     missed = table.version() - since
     commits = list(table.history(missed)) if missed > 0 else []
     return len(commits) < missed or any(commit.get("operation") == "RESTORE" for commit in commits)
 
 
 def delete_older(storage: Storage, before: int) -> None:
-    """A writer whose file this takes is behind the table already, and would not have committed."""
+    """Delete the ledger files below that number. A writer that is still using one has already lost its race."""
     for path in storage.list(LEDGER_FOLDER):
         if path < path_of(before):
             storage.delete(path)

@@ -1,4 +1,4 @@
-"""Delta's own housekeeping."""
+"""Compaction and vacuum of a Delta table."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ def optimize(table: DeltaTable) -> str:
 
 
 def vacuum(table: DeltaTable) -> int:
-    """Delete the files that the table has not used for a week, or for longer if it asks for that.
+    """Delete the files that have been unused for a week, or for the table's own retention if that is longer.
 
-    Never sooner, whatever it asks: a reader may be on an old version, and a load's files are in no version yet.
+    A shorter retention is ignored: a reader may be on an old version, and a running load's files are in no version yet.
     """
     asked = table.metadata().configuration.get(durations.FILE_RETENTION)
     if (length := durations.parse(asked) if asked else _LEAST_RETENTION) is None:

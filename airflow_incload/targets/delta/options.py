@@ -32,7 +32,7 @@ _OPTIONS = {
         "sas_token": "azure_storage_sas_token",
     },
 }
-# To pass over one of these would be to write as someone else.
+# Ignoring one of these would mean writing under another identity than the connection's.
 _OTHER_LOGINS = ("role_arn", "profile_name", "impersonation_chain", "key_secret_name", "tenant_id", "connection_string")
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Storage:
-    """Paths are relative to the table. All go through deltalake's client, so one set of options serves."""
+    """Paths are relative to the table. All I/O uses deltalake's client, so it needs only one set of options."""
 
     def __init__(self, folder: Path | str, name: str, options: dict[str, str]) -> None:
         self.name, self.options = name, options
@@ -40,7 +40,7 @@ class Storage:
 
     @cached_property
     def _files(self) -> DeltaFileSystemHandler:
-        """The public wrapper of this cannot write: pyarrow hands it buffers, and it takes only bytes."""
+        """deltalake's public wrapper cannot write: pyarrow passes it buffers, and it accepts only bytes."""
         return DeltaFileSystemHandler(self.uri, self.options)
 
     def open(self, path: str) -> ObjectInputFile:
@@ -52,7 +52,7 @@ class Storage:
         copy: Any = self._files.open_output_stream(path)
         with file.open("rb") as source:
             shutil.copyfileobj(source, copy, CHUNK_BYTES)
-        copy.close()  # only now does the file appear, so there is no closing it after an error
+        copy.close()  # closing publishes the file, so it must not be closed after an error
 
     def list(self, folder: str) -> list[str]:
         if self.local and not self.local.exists():

@@ -19,7 +19,7 @@ from airflow_incload.targets.delta.storage import Storage
 from airflow_incload.targets.lake.table import LEDGER_FOLDER, Change, DataFile, LakeTable, LedgerFile, Version
 
 _EMPTY_START = ledgers.path_of(0)
-"""No commit names this file. It tells a table that awaits its first row from a wrong name."""
+"""The ledger of a table that awaits its first row. It tells such a table from a misspelt name."""
 
 
 class DeltaVersion(Version):

@@ -25,13 +25,13 @@ class CatalogEntry:
     catalog: Catalog
     name: TableName
     partition_by: Sequence[PartitionField]
-    """For a new table."""
+    """Used only when the table is created."""
 
     def __post_init__(self) -> None:
         schema = self.name.schema or ""
         self._namespace = (schema,) if isinstance(self.catalog, MetastoreCatalog) else tuple(schema.split("."))
         self.io: FileIO = load_file_io(self.catalog.properties)
-        """That of the table as it was last seen, with any credentials that the catalog has handed out for it."""
+        """The FileIO of the table as last loaded, with any credentials that the catalog issued for it."""
 
     def load(self) -> Table | None:
         try:
@@ -42,7 +42,7 @@ class CatalogEntry:
         return table
 
     def stage(self, schema: Schema) -> Transaction:
-        """The table appears only with its first commit."""
+        """Begin to create the table. It appears in the catalog only when the transaction commits."""
         if not self.catalog.namespace_exists(self._namespace):
             with suppress(NamespaceAlreadyExistsError, IntegrityError):  # another task has just made it
                 self.catalog.create_namespace(self._namespace)
@@ -52,11 +52,11 @@ class CatalogEntry:
         except ValueError as error:
             if "No default path" not in str(error):
                 raise
-            raise ConfigError(f"{self.name} has no place for its files. Give the catalog a warehouse.") from None
+            raise ConfigError(f"{self.name} has no location for its files. Give the catalog a warehouse.") from None
         self._adopt(transaction._table)
         return transaction
 
     def _adopt(self, table: Table) -> None:
-        if {*"?#"} & {*table.location()}:  # pyiceberg would cut every file's path there, and write them all to one
+        if {*"?#"} & {*table.location()}:  # pyiceberg would cut each file's path there, so all would collide
             raise ConfigError(f"The location of {self.name} has a '?' or a '#', which pyiceberg cannot write to.")
         self.io = table.io

@@ -32,11 +32,11 @@ from airflow_incload.targets.lake.table import (
 )
 
 LEDGER = "incload.ledger"
-"""In a snapshot's summary, and among the table's properties."""
+"""The key of the ledger's path, in a snapshot's summary and in the table's properties."""
 
 
 def ledger_of(snapshot: Snapshot) -> str | None:
-    """None for another writer's."""
+    """The path of the snapshot's ledger, or None if another engine wrote the snapshot."""
     return snapshot.summary[LEDGER] if snapshot.summary else None
 
 
@@ -72,7 +72,7 @@ class IcebergChange(Change):
             field = stored.get(column.name)
             if field and widened.get(column.name):
                 field = field.model_copy(update={"field_type": types.of(column.type)})
-            elif not field or column.name in widened:  # as another column of the same name, which no old file has
+            elif not field or column.name in widened:  # a widened column gets a new field id, which no old file has
                 self._refuse_if_in_use(field, column)
                 last_id, doc = last_id + 1, field.doc if field else None
                 is_required = field.required if field else not column.nullable and not stored
@@ -112,7 +112,9 @@ class IcebergChange(Change):
                 try:
                     spec.add_field(name, transform)
                 except ValueError as error:
-                    raise ConfigError(f"{self.entry.name} cannot be partitioned so: {error}.") from None
+                    raise ConfigError(
+                        f"{self.entry.name} cannot be partitioned as partition_by says: {error}."
+                    ) from None
 
     def field_id(self, name: str) -> int:
         return self._ids[name]
@@ -153,7 +155,7 @@ class IcebergChange(Change):
         try:
             self._commit(snapshot, ledger)
         except Exception as error:
-            if (table := self.entry.load()) and table.snapshot_by_id(writer.id):  # only the answer was lost
+            if (table := self.entry.load()) and table.snapshot_by_id(writer.id):  # only the response was lost
                 return
             if not self._is_conflict(error, table):
                 raise  # the commit may still reach the catalog, so its files must stay
@@ -168,7 +170,7 @@ class IcebergChange(Change):
         return isinstance(error, CommitFailedException | TableAlreadyExistsError)
 
     def _commit(self, snapshot: Snapshot, ledger: str) -> None:
-        """pyiceberg tries again only for snapshots that it has written itself."""
+        """pyiceberg does not retry this commit, because it did not write the snapshot itself."""
         main = self.metadata.refs.get(MAIN_BRANCH)
         kept = main.model_dump(include={"min_snapshots_to_keep", "max_snapshot_age_ms"}) if main else {}
         updates = (

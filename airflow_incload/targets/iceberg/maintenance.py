@@ -1,4 +1,4 @@
-"""Iceberg's housekeeping. pyiceberg has no compaction, and deletes no file when it expires a snapshot."""
+"""Compaction and snapshot expiry. pyiceberg has no compaction, and deletes no file when it expires a snapshot."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def worth_rewriting(version: IcebergVersion) -> list[DataFile]:
     small, least, columns = defaultdict[str, list[DataFile]](list), file_bytes(version.table) // 4, len(version.schema)
     marked = [file for file in version.files() if file.path in version.with_deletes]
     for file in version.files():
-        if max(file.size, file.rows * columns * _CELL_BYTES) < least:  # a full file may have packed very well
+        if max(file.size, file.rows * columns * _CELL_BYTES) < least:  # a full file can be small if it compressed well
             small[version.partition_of(file)].append(file)
     return [*marked, *(file for files in small.values() if len(files) > 1 for file in files)]
 
@@ -53,9 +53,10 @@ def expire(table: Table) -> int:
 
 
 def _expired(table: Table) -> list[Snapshot]:
-    """A snapshot's age counts from when it last was current, since a running load or query may have begun until then.
+    """The snapshots to expire. Branches other than main keep their whole history.
 
-    Other branches keep their whole history.
+    A snapshot's age counts from when it stopped being current, since a load or a query may have started on it until
+    then.
     """
     metadata, main = table.metadata, table.refs().get(MAIN_BRANCH)
     age = (main and main.max_snapshot_age_ms) or property_as_int(table.properties, "history.expire.max-snapshot-age-ms")

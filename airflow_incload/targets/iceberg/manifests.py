@@ -1,7 +1,7 @@
-"""The manifests of a new snapshot.
+"""Writes the manifests of a new snapshot.
 
-pyiceberg's own writers cannot tell a compaction from a change, add a manifest with every commit, and lay a commit over
-other writers' that it has never seen.
+pyiceberg's own writers cannot mark a snapshot as a compaction, add a manifest with every commit, and retry a commit on
+top of other writers' changes that the load has not seen.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import Operation, Snapshot, SnapshotSummaryCollector, Summary
 
 _SMALL_MANIFEST_FILES = 100
-"""A manifest with fewer files is merged into the next, so that their number does not grow with the loads."""
+"""A manifest with fewer files is merged into the new one, so that manifests do not pile up with each load."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Listing:
 
     manifests: Sequence[tuple[ManifestFile, Sequence[ManifestEntry]]]
     delete_targets: Mapping[str, Collection[str]]
-    """For each file of deletes, the data files that it names."""
+    """For each position delete file, the data files that it refers to."""
 
 
 class SnapshotWriter:
@@ -75,7 +75,7 @@ class SnapshotWriter:
         return self.written[-1]
 
     def _deletes(self, live: set[str]) -> tuple[list[ManifestFile], list[DataFile]]:
-        """The manifests of deletes that still name a row, and the files of the others."""
+        """The delete manifests that still refer to a live data file, and the delete files of the other manifests."""
         kept, obsolete, targets = [], list[DataFile](), self.before.delete_targets
         for manifest, entries in self.before.manifests:
             files = [each.data_file for each in entries if manifest.content == ManifestContent.DELETES]

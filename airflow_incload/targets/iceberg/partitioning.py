@@ -14,7 +14,7 @@ _BY_NUMBER = re.compile(r"(bucket|truncate)\s*\(\s*([1-9]\d*)\s*,(.+)\)", re.I)
 class PartitionField(NamedTuple):
     column: str
     transform: str
-    """As Iceberg's specification writes it."""
+    """In the form of Iceberg's specification, such as ``bucket[16]``."""
 
 
 def parse(text: str) -> PartitionField:

@@ -20,7 +20,7 @@ _HARMLESS = ("name", "type", "uri", "warehouse")
 def gather(connection: Connection | None, own: Mapping[str, Any]) -> dict[str, Any]:
     given = {**(_of(connection) if connection else {}), **own}
     properties = {name: value if isinstance(value, str | dict) else str(value) for name, value in given.items()}
-    # A REST catalog's warehouse is a name. A SQL catalog's is a folder, which goes into every table's records.
+    # A REST catalog's warehouse is a name. A SQL catalog's is a folder, which tables record, so it must be absolute.
     is_sql = str(properties.get("uri")).startswith(("sqlite", "postgres")) or properties.get("type") == "sql"
     if is_sql and "://" not in (folder := str(properties.get("warehouse", "://"))):
         properties["warehouse"] = f"file://{Path(folder.removeprefix('file:')).expanduser().resolve()}"
@@ -28,7 +28,7 @@ def gather(connection: Connection | None, own: Mapping[str, Any]) -> dict[str, A
 
 
 def _of(connection: Connection) -> dict[str, Any]:
-    """As Airflow's own Iceberg hook reads it."""
+    """Read the connection as Airflow's own Iceberg hook does."""
     if connection.conn_type not in ("iceberg", "generic"):
         raise ConfigError(
             f"The connection {connection.conn_id} is of type {connection.conn_type}. Give one of type iceberg, with "
@@ -54,7 +54,7 @@ def secrets_in(properties: Mapping[str, Any]) -> list[str]:
 
 
 def shown(properties: Mapping[str, Any], mask: str) -> dict[str, Any]:
-    """Only what is sure to be no credential."""
+    """The properties, with every value masked that could hold a credential."""
 
     def is_plain(name: str, value: Any) -> bool:
         return name in _HARMLESS and not {*"@?"} & {*str(value)}

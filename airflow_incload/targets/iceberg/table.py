@@ -27,7 +27,7 @@ from airflow_incload.targets.lake.table import DataFile, LakeTable, Version
 _REFUSALS = (exceptions.OAuthError, exceptions.UnauthorizedError, exceptions.ForbiddenError)
 _MISTAKES = (ValueError, exceptions.BadRequestError, exceptions.NoSuchPropertyException, exceptions.NotInstalledError)
 _RACES = re.compile("database is locked|already exists|pg_type_typname_nsp_index")
-"""Two tasks are making a SQL catalog's own tables, or are committing to one in a file."""
+"""Errors from two tasks that create a SQL catalog's own tables, or commit to a SQLite catalog, at the same time."""
 
 
 class IcebergLake(LakeTable):

@@ -29,13 +29,13 @@ def of(type_: ColumnType) -> types.PrimitiveType:
 
 
 def promotes(old: ColumnType, new: ColumnType) -> bool:
-    """Whether readers take the values of the old files for the new type."""
+    """Whether Iceberg can promote the type, so that readers convert the values in existing files."""
     is_wider_decimal = old.kind is new.kind is Kind.DECIMAL and old.scale == new.scale
     return is_wider_decimal or (old.native, new.native) in (("INTEGER", "BIGINT"), ("FLOAT", "DOUBLE"))
 
 
 def as_stored(values: pa.ChunkedArray, type_: pa.DataType) -> pa.ChunkedArray:
-    """From what DuckDB gives."""
+    """Convert a column from DuckDB to the Arrow type that pyiceberg writes."""
     if type_ == pa.uuid():
         return pa.chunked_array([pa.array([text and uuid.UUID(text).bytes for text in values.to_pylist()], type_)])
     return values if type_ in (pa.large_string(), pa.large_binary()) else values.cast(type_)

@@ -27,7 +27,7 @@ class IcebergVersion(Version):
         metadata = self.table and self.table.metadata
         self.id = metadata and (metadata.table_uuid, metadata.current_snapshot_id, metadata.current_schema_id)
         self._delete_targets = defaultdict[str, set[str]](set)
-        """For each file of deletes, the data files that it names."""
+        """For each position delete file, the data files that it refers to. ``deleted_rows`` fills it."""
 
     @cached_property
     def _manifests(self) -> list[tuple[ManifestFile, list[ManifestEntry]]]:
@@ -44,7 +44,7 @@ class IcebergVersion(Version):
             return pa.schema([])
         if found := ", ".join(dict.fromkeys(self._unsupported(self.table))):
             raise RefusedError(
-                f"{self.entry.name} has what this target cannot honour: {found}. "
+                f"{self.entry.name} uses Iceberg features that this target does not support: {found}. "
                 "Rewrite its data files with another engine, or load another table; nothing was changed."
             )
         return schema_to_pyarrow(self.table.schema(), include_field_ids=False)
@@ -64,7 +64,7 @@ class IcebergVersion(Version):
                 yield f"a nested column whose fields have changed ({field.name})"
 
     def _has_files_without_ids(self, table: Table) -> bool:
-        """Only a table with a name mapping can have them."""
+        """Only a table with a name mapping can have such files, so no other table's footers are read."""
         if TableProperties.DEFAULT_NAME_MAPPING not in table.properties:
             return False
         first = (pq.read_schema(table.io.new_input(file.path).open()).field(0) for file in self.files())
@@ -87,16 +87,16 @@ class IcebergVersion(Version):
 
     @property
     def with_deletes(self) -> set[str]:
-        """The paths of the data files that have deleted rows, once those have been read."""
+        """The paths of the data files that have position deletes, once ``deleted_rows`` has been read."""
         return set().union(*self._delete_targets.values())
 
     def partition_of(self, file: DataFile) -> str:
         return repr((file.entry.spec_id, file.entry.partition))
 
     def ledgers(self) -> list[LedgerFile]:
-        """That of our last snapshot in the table's line, so that a rollback takes the ledger back too.
+        """First the ledger of our latest snapshot among the current one's ancestors, so that a rollback restores it.
 
-        A property names the latest one, for when other engines have expired all of ours.
+        Then the ledger that the table's property names, in case other engines have expired all our snapshots.
         """
         if self.table is None:
             return []

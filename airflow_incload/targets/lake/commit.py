@@ -1,4 +1,4 @@
-"""Turns a working copy into files, a bounded part at a time, and has the table's format commit them."""
+"""Writes a working copy's changes to data files of a bounded size, and has the table's format commit them."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _GROUP_ROWS, _GROUP_BYTES = 2**17, 2 * CHUNK_BYTES
 
 
 def row_group_size(row_bytes: float) -> int:
-    """A writer holds a few copies of a row group in memory, and a lookup by key reads one."""
+    """The rows per row group. It is bounded because a writer holds a few in memory, and a lookup reads a whole one."""
     return min(_GROUP_ROWS, int(_GROUP_BYTES / (row_bytes + 1)) + 1)
 
 
 def peak_row_bytes(rows: pa.Table) -> float:
-    """The bytes of a row, where they are most."""
+    """The average size of a row in the chunk that has the largest rows."""
     return float(max(chunk.nbytes / chunk.num_rows for chunk in rows.to_batches() if chunk.num_rows))
 
 
@@ -36,14 +36,14 @@ class PendingCommit:
     def __init__(self, copy: WorkingCopy, sql: DuckDBConnection) -> None:
         self.copy, self.table, self.sql = copy, copy.table, sql
         self._written: list[DataFile] = []
-        """Those that no version can name."""
+        """The files that no commit can have referred to yet, and that ``discard`` may therefore delete."""
 
     @cached_property
     def change(self) -> Change:
         return self.copy.version.change(self.copy.columns, self.copy.widened)
 
     def write_directly(self, chunks: Chunks) -> int:
-        """A new table's first rows go to its files without a stop in the draft."""
+        """Stream a new table's first rows straight into data files, without storing them in the draft."""
         self._write(self._rows_per_file([chunks]))
         fields = {each.name: Field(self.change.field_id(each.name), each.type.native) for each in self.copy.columns}
         self.copy.add_files(self._written, fields)
@@ -54,7 +54,7 @@ class PendingCommit:
         copy.version.check_removable(copy.replaced)
         if copy.columns:
             self._write(self._rows_per_file(self._parts()))
-        if self.table.has_moved(copy.version):  # not every library notices a table that was made anew
+        if self.table.has_moved(copy.version):  # a library's own check may miss that the table was recreated
             raise ConflictError(f"{self.table.name}: another writer committed first; nothing was changed.")
         added, self._written = self._written, []
         self.change.commit(CommitContents(added, list(copy.replaced), save_ledger, keeps_rows))
@@ -67,14 +67,17 @@ class PendingCommit:
     def _parts(self) -> Iterator[Chunks]:
         copy = self.copy
         if sizes.holds_bulky_rows(self.sql, Sql(copy.draft)):
-            # DuckDB has only to scan now, and the writer needs the room.
+            # From here on DuckDB only scans, and the Parquet writer needs the memory.
             self.sql.limit_memory(sizes.MEMORY_FOR_WIDE_ROWS * self.sql.run.memory_factor // 2)
         yield (chunk for query in copy.survivors() for chunk in self.sql.batches(query))
         order = f" ORDER BY {quote(*self.change.partitioned_by)}" if self.change.partitioned_by else ""
         yield self.sql.batches(copy.new_rows() + order)
 
     def _rows_per_file(self, parts: Iterable[Chunks]) -> Iterator[pa.Table]:
-        """New rows tend to change again soon, so a part stays out of the last one's file unless that is small."""
+        """Group the chunks into one table per file.
+
+        New rows tend to change again soon, so each part starts a new file unless the current file is still small.
+        """
         size, held = 2 * self.change.file_bytes, 0  # Parquet takes about half of Arrow's space
         chunks: list[pa.RecordBatch] = []
         for part in parts:

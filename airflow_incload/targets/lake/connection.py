@@ -28,7 +28,7 @@ from airflow_incload.targets.lake.table import DataFile, LakeTable
 from airflow_incload.targets.lake.working_copy import WorkingCopy
 
 _SETTINGS = {
-    "threads": min(os.cpu_count() or 1, 4),  # each needs its share of the memory
+    "threads": min(os.cpu_count() or 1, 4),  # more threads would need more memory
     "parquet_metadata_cache": True,
     "allocator_flush_threshold": "8MB",
     "allocator_bulk_deallocation_flush_threshold": "8MB",
@@ -66,7 +66,7 @@ class LakeConnection(DuckDBConnection):
         super().close()
 
     def _explain(self, error: duckdb.Error, sql: str) -> errors.IncloadError:
-        if type(error) is duckdb.Error:  # raised in Python, while a file was being read
+        if type(error) is duckdb.Error:  # it came from our file system, while DuckDB was reading a data file
             return self.table.explain(OSError(str(error).partition("\n\nAt:")[0]))
         return super()._explain(error, sql)
 
@@ -87,7 +87,7 @@ class LakeConnection(DuckDBConnection):
         return self.pending.copy
 
     def _open_copy(self) -> WorkingCopy | None:
-        """None if other commits have swept away the ledger of the version that was opened."""
+        """Returns None if later commits deleted the version's ledger before it was read. The caller tries again."""
         objects = "SELECT table_type = 'VIEW', table_catalog, table_name FROM information_schema.tables ORDER BY 1 DESC"
         for is_view, catalog, name in self.driver.execute(objects).fetchall():
             self.driver.execute(f"DROP {'VIEW' if is_view else 'TABLE'} {catalog}.main.{quote(name)}")
@@ -99,7 +99,7 @@ class LakeConnection(DuckDBConnection):
             if self.table.has_moved(version):
                 return None
         if ledgers:
-            log.warning("%s: its ledger has been deleted, so its streams start anew.", self.table_name)
+            log.warning("%s: its ledger file is missing, so its streams read everything again.", self.table_name)
         return WorkingCopy(self.driver, self.table, version)
 
     def forget_copy(self) -> None:
@@ -146,7 +146,7 @@ class LakeConnection(DuckDBConnection):
         self.run.check()
 
     def rewrite(self, files: Sequence[DataFile]) -> None:
-        """Commit the rows of these files of the working copy anew."""
+        """Rewrite these data files, as one commit that changes no row."""
         self.in_transaction = True
         self.copy.replaced.update(files)
         self.commit(keeps_rows=True)
@@ -157,7 +157,7 @@ class LakeConnection(DuckDBConnection):
 
     @contextmanager
     def as_one_commit(self) -> Iterator[None]:
-        """Join the transactions of this block, which the caller then commits or leaves."""
+        """Make the block's transactions one. Its commits do nothing, and the caller commits after it."""
         self.begin_write(self.table_name)
         self._defers_commit = True
         try:

@@ -67,7 +67,7 @@ class LakeCatalog(DuckDBCatalog):
         with self.sql.copy.drafting():
             super().add_column(table, column)
             self.sql.copy.columns.append(column)
-        if default is not None:  # there are no defaults for rows that are already written
+        if default is not None:  # a lake table has no column defaults, so the existing rows are updated
             self.sql.execute(sa.update(table).values({table.c[column.name]: statements.bind(default)}))
 
     def widen_column(self, table: Table, column: Column) -> None:
@@ -76,7 +76,7 @@ class LakeCatalog(DuckDBCatalog):
             self.sql.copy.widen(column)
 
     def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
-        """All at once: there is no lock to give up between chunks, and each would rewrite the same files."""
+        """Ignores ``limit``: there is no lock to release between chunks, and each would rewrite the same files."""
         return self.sql.execute(sa.delete(table).where(condition))
 
     def size(self, table: Table) -> int:

@@ -1,6 +1,6 @@
-"""The ledger of a lake table: one Parquet file beside its data, written anew for each commit.
+"""The ledger of a lake table: one Parquet file beside its data. Each commit writes a new one.
 
-A file that no commit names is never trusted, so a crash between the two leaves the ledger as it was.
+A ledger file counts only once a commit refers to it, so a crash before the commit leaves the ledger as it was.
 """
 
 from __future__ import annotations
@@ -30,13 +30,13 @@ class _Contents:
 
 class LakeLedger(Ledger):
     def has(self, which: LedgerTable) -> bool:
-        """Asked anew each time, since a lost race takes back the tables that a first load has made."""
+        """Not cached, since a first load that loses a race also loses the ledger tables that it created."""
         self._present.clear()
         return super().has(which)
 
 
 def read(connection: DuckDBPyConnection, table: LakeTable, found: LedgerFile, scratch: Path) -> list[str]:
-    """Make the ledger's tables in DuckDB, and list them. Raises FileNotFoundError if its file is gone."""
+    """Load the ledger's tables into DuckDB, and return their names. Raises FileNotFoundError if the file is gone."""
     source = table.open(found.path)
     with (file := scratch / "ledger.parquet").open("wb") as copy:
         size = source.seek(0, 2)

@@ -16,7 +16,7 @@ from airflow_incload.targets.lake.table import DataFile, LakeTable
 
 PROTOCOL = "incload"
 FILE, ROW = "_incload_data_file", "_incload_data_row"
-"""A row's file, by its place in a list, and its own place in that file."""
+"""The columns that locate a row: its file's index in the list of files, and its index in that file."""
 
 
 class Field(NamedTuple):
@@ -27,13 +27,13 @@ class Field(NamedTuple):
 
 
 def _url(table: LakeTable, file: DataFile) -> str:
-    """DuckDB reads a path as a pattern, so all but the plain ones on a disk go through ``DataFiles``, in hex."""
+    """DuckDB takes a path as a glob. A remote path or one with wildcards is hex-encoded for ``DataFiles``."""
     path = str(table.local_path(file.path) or "*")
     return f"{PROTOCOL}://{file.size}-{file.path.encode().hex()}" if {*"*?[\\"} & {*path} else path
 
 
 class DataFiles(AbstractFileSystem):  # type: ignore[misc]
-    """Serves the files through the format's own client, so that one set of credentials does."""
+    """Reads the files through the format's own client, so that DuckDB needs no credentials."""
 
     protocol = PROTOCOL
     cachable = False
@@ -96,8 +96,8 @@ def select(table: LakeTable, files: Sequence[DataFile], columns: Sequence[Column
     settings = [
         f"schema = MAP {{{', '.join(stored)}}}",
         "hive_partitioning = false",
-        "can_have_nan = true",  # a file's maximum leaves NaN out
-        f"explicit_cardinality = {sum(file.rows for file in files)}",  # or a join would hash the table, not the batch
+        "can_have_nan = true",  # Parquet's statistics ignore NaN
+        f"explicit_cardinality = {sum(file.rows for file in files)}",  # so that a join hashes the batch, not the table
     ]
     places = f"stored.file_index::BIGINT AS {FILE}, stored.file_row_number AS {ROW}"
     return f"SELECT {', '.join(values)}, {places} FROM read_parquet([{urls}], {', '.join(settings)}) stored"

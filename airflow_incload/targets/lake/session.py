@@ -1,4 +1,4 @@
-"""An open lake target: the SQL target's work, done again whenever another writer commits first."""
+"""An open lake target. It works as a SQL target does, and repeats a step if another writer commits first."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class LakeSession(SqlSession):
 
     @property
     def table(self) -> TargetTable:
-        """It has no primary key to tell the keys that it was filled by, so its ledger does."""
+        """A lake table has no primary key, so the default keys are those that earlier loads recorded in the ledger."""
         if (declared := super().table).keys:
             return declared
         keyed = (state for state in self.ledger.states().values() if state.mode in (Upsert.name, AppendNew.name))
@@ -50,7 +50,7 @@ class LakeSession(SqlSession):
             try:
                 return work(*args, **kwargs)
             except ConflictError:
-                log.info("%s: another writer committed first; going on from its version", self.name)
+                log.info("%s: another writer committed first; trying again on the new version", self.name)
                 self.db.sql.rollback()
                 self.db.sql.forget_copy()
                 self.db.run.sleep(random.uniform(0, 0.1 * tried))
@@ -112,7 +112,7 @@ class LakeSession(SqlSession):
 
 
 class _RepeatableChunks:
-    """Chunks that a second try can go through again, since a source gives them only once."""
+    """Spools the chunks so that a retry can read them again, since a source gives them only once."""
 
     def __init__(self, chunks: Chunks) -> None:
         self._taken, self._rest = Spool(), iter(chunks)

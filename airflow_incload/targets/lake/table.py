@@ -17,14 +17,14 @@ from airflow_incload.core.registry import MASK
 from airflow_incload.core.schema import Column, ColumnType
 
 FILE_BYTES = 16 * 2**20
-"""Smaller than either format's default: a file is written from memory, and a change to one row rewrites it."""
+"""The size of a new data file. It is small because it is built in memory, and one changed row rewrites it."""
 LEDGER_FOLDER = "_incload"
-"""Readers and clean-up jobs pass over a folder that starts with an underscore."""
+"""Readers and clean-up jobs skip a folder whose name starts with an underscore."""
 _DENIED = re.compile("permission ?denied|access.?denied|forbidden|unauthorized|read-only file system", re.I)
 
 
 class ConflictError(TransientError):
-    """Another writer committed first, so the work must be done again on what it left."""
+    """Another writer committed first, so the work must be repeated on the new version."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class DataFile:
     path: str
     size: int
     rows: int
-    """A guess, where the table does not say."""
+    """An estimate, if the table's metadata has no row count."""
     partition: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """The values of the columns that the file itself lacks."""
+    """The values of partition columns that are not stored in the file itself."""
     entry: Any = field(default=None, compare=False)
     """The format's own record of it."""
 
@@ -42,7 +42,7 @@ class DataFile:
 class LedgerFile(NamedTuple):
     path: str
     is_trusted: bool
-    """The table is known to have been taken back to no version before it."""
+    """False if the table may have been rolled back to before this ledger was written."""
 
 
 @dataclass(frozen=True)
@@ -54,53 +54,53 @@ class CommitContents:
     save_ledger: Callable[[str], None]
     """Writes the ledger to a path, which the commit must then name."""
     keeps_rows: bool = False
-    """The same rows move to other files."""
+    """True for a compaction, which only moves rows to other files."""
 
 
 class Version(ABC):
-    """A table as it was at one moment, at which it may not have existed."""
+    """A table as it was at one moment. If it did not exist then, the schema is empty."""
 
     id: Hashable
-    """Another after each commit, and after the table was made anew."""
+    """It changes with each commit, and when the table is recreated."""
 
     @property
     @abstractmethod
     def schema(self) -> pa.Schema:
-        """Raises RefusedError if the table uses a feature that cannot be honoured."""
+        """Raises RefusedError if the table uses a feature that this target does not support."""
 
     @abstractmethod
     def files(self) -> list[DataFile]: ...
 
     def field_id(self, name: str) -> int | str:
-        """By which the files know a column."""
+        """The field id or name under which the data files store a column."""
         return name
 
     def deleted_rows(self) -> Iterator[pa.Table]:
-        """Those that other engines have marked as deleted, by ``file_path`` and ``pos``."""
+        """The rows that other engines have marked as deleted, as the columns ``file_path`` and ``pos``."""
         return iter(())
 
     @abstractmethod
     def ledgers(self) -> list[LedgerFile]:
-        """The best first."""
+        """The ledger files that may belong to this version, in the order in which to try them."""
 
     def check_removable(self, files: Collection[DataFile]) -> None:  # noqa: B027
         """Raise RefusedError if a commit cannot take these files out of the table."""
 
     def partition_of(self, file: DataFile) -> str:
-        """Equal for the files of one partition."""
+        """A value that is equal for all the files of one partition."""
         return repr(file.partition)
 
     def keeps_files(self, old: ColumnType, new: ColumnType) -> bool:
-        """Whether a column's type can change so without a rewrite."""
+        """Whether a column can change from ``old`` to ``new`` without rewriting the data files."""
         return False
 
     @abstractmethod
     def change(self, columns: Sequence[Column], widened: Mapping[str, bool]) -> Change:
-        """``widened`` has the answers of ``keeps_files``, by column."""
+        """Begin the next version. ``widened`` maps each widened column to the result of ``keeps_files``."""
 
 
 class Change(ABC):
-    """The next version. It is committed on the very one that it was made from, or not at all."""
+    """The next version. Its commit succeeds only if the table is still at the version that it was made from."""
 
     file_bytes = FILE_BYTES
     partitioned_by: Sequence[str] = ()
@@ -110,15 +110,15 @@ class Change(ABC):
 
     @abstractmethod
     def write(self, rows: pa.Table) -> list[DataFile]:
-        """Put them into the table's storage, where nobody reads them yet. It runs on a thread of its own."""
+        """Write the rows to data files, which no reader sees until the commit. It runs on a separate thread."""
 
     @abstractmethod
     def commit(self, contents: CommitContents) -> None:
-        """Raises ConflictError if another writer was first."""
+        """Raises ConflictError if another writer committed first."""
 
 
 class LakeTable(ABC):
-    """A table's place. Paths are as the format's own records give them."""
+    """A table and its storage. Every path is in the form that the format's metadata uses."""
 
     format: ClassVar[str]
     natives: ClassVar[Sequence[str]]
@@ -136,11 +136,11 @@ class LakeTable(ABC):
 
     @abstractmethod
     def open(self, path: str) -> Any:
-        """A file that can seek and read."""
+        """Open a file for reading, with ``seek`` and ``read``."""
 
     @abstractmethod
     def local_path(self, path: str) -> Path | None:
-        """None unless it is on a disk."""
+        """None for a file in an object store."""
 
     @abstractmethod
     def upload(self, file: Path, path: str) -> None: ...
@@ -149,7 +149,10 @@ class LakeTable(ABC):
     def delete(self, path: str) -> None: ...
 
     def note_empty_start(self, save_ledger: Callable[[str], None]) -> bool:
-        """For a source that has had no record, and so no column. Returns False if a commit can do without columns."""
+        """Save the ledger of a source that has given no record yet, and so has no columns.
+
+        Returns False, and saves nothing, if the format can commit a table without columns.
+        """
         return False
 
     def had_empty_start(self) -> bool:
@@ -157,11 +160,11 @@ class LakeTable(ABC):
 
     @abstractmethod
     def optimize(self, version: Version, rewrite: Callable[[Sequence[DataFile]], None]) -> str:
-        """Merge small files, and say what was done. ``rewrite`` commits those files' rows anew."""
+        """Merge small files, and describe what was done. ``rewrite`` commits the given files' rows as new files."""
 
     @abstractmethod
     def vacuum(self) -> int:
-        """Delete the files that no version which is to be kept needs, and count them."""
+        """Delete the files that no retained version needs, and return how many they were."""
 
     @contextmanager
     def errors(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""What a DAG author declares of any lake table."""
+"""The options that Delta and Iceberg targets share."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from airflow_incload.engines.duckdb import types as duckdb_types
 
 
 def parse(native: str) -> ColumnType:
-    """Not DuckDB's own type, or its infinite dates would pass unchecked."""
+    """The type is marked as the lake's, so that values from DuckDB, such as infinite dates, are still checked."""
     return replace(duckdb_types.parse(native), engine="lake")
 
 

@@ -16,16 +16,16 @@ from airflow_incload.targets.lake.table import DataFile, LakeTable, Version
 
 _MARKS = "memory.main._incload_marks"
 _DRAFT = -1
-"""Its number among the files."""
+"""The file number of the rows in the draft."""
 _OLD_FILE, _OLD_ROW = "_incload_was_file", "_incload_was_row"
-"""Where the row was, for one that an update has put into the draft."""
+"""The draft's columns for the file and row that an updated row came from."""
 
 
 class WorkingCopy:
-    """No row changes where it is. A deleted one is marked, and an updated one is marked and goes into the draft anew.
+    """Rows never change in place. A deleted row is marked, and an updated row is marked and inserted again.
 
-    Two things have the table's name. A DuckDB table holds the draft. In front of it, a temporary view adds the rows of
-    the files, and leaves out those that are marked.
+    New and updated rows go to the draft, a DuckDB table with the table's name. A temporary view of the same name hides
+    it, and shows the rows of the draft and of the data files, without those that are marked.
     """
 
     def __init__(self, connection: DuckDBPyConnection, table: LakeTable, version: Version) -> None:
@@ -34,10 +34,10 @@ class WorkingCopy:
         self.columns: list[Column] = []
         """Empty while there is no table."""
         self.widened: dict[str, bool] = {}
-        """By name, whether the old files can stay."""
+        """For each widened column, whether the existing data files can stay."""
         self.files: list[DataFile] = []
         self.replaced: set[DataFile] = set()
-        """Those that the commit takes out. What is left of their rows is written anew."""
+        """The files that the commit removes. Their remaining rows are written to new files."""
         self.fields: dict[str, Field] = {}
         self._has_marks = False
         if schema := version.schema:
@@ -82,7 +82,7 @@ class WorkingCopy:
 
     @contextmanager
     def drafting(self) -> Iterator[None]:
-        """In this block the table's name stands for the draft alone, and can be altered."""
+        """Within this block the table's name refers to the draft and not the view, so that ALTER TABLE works."""
         self.connection.execute(f"DROP VIEW temp.main.{quote(self.table.name)}")
         yield
         self._replace_view()
@@ -92,7 +92,7 @@ class WorkingCopy:
         self._replace_view()
 
     def delete(self, places: str, parameters: object) -> int:
-        """``places`` is a query for ``FILE`` and ``ROW``."""
+        """Mark rows as deleted, and count them. ``places`` is a query for their ``FILE`` and ``ROW``."""
         [(count,)] = self.connection.execute(
             f"INSERT INTO {_MARKS} SELECT *, true FROM ({places})", parameters
         ).fetchall()
@@ -104,13 +104,13 @@ class WorkingCopy:
         return int(count)
 
     def update(self, rows: str, parameters: object) -> int:
-        """``rows`` is a query for ``FILE``, ``ROW`` and all the new values."""
+        """Update rows, and count them. ``rows`` is a query for their ``FILE``, ``ROW`` and every column's new value."""
         [(drafted,)] = self.connection.execute(f"SELECT count(*) FROM {self.draft}").fetchall()
         self.connection.execute(f"INSERT INTO {self.draft} {rows}", parameters)
         return self.delete(f"SELECT {_OLD_FILE}, {_OLD_ROW} FROM {self.draft} WHERE rowid >= ?", [drafted])
 
     def empty(self) -> None:
-        """It reads no file."""
+        """Delete every row, without reading any data file."""
         self.connection.execute(f"DELETE FROM {_MARKS} WHERE file != {_DRAFT}")
         self.replaced.update(self.files)
         self.files = []
@@ -124,7 +124,7 @@ class WorkingCopy:
         self.replaced.update([] if self.widened[column.name] else self.files)
 
     def survivors(self) -> Iterator[str]:
-        """Queries for the rows that are left of the replaced files. One at a time, they keep their order."""
+        """A query for the remaining rows of each replaced file. Reading one file at a time keeps the rows' order."""
         replaced = [(place, file) for place, file in enumerate(self.files) if file in self.replaced]
         for place, file in sorted(replaced, key=lambda pair: self.version.partition_of(pair[1])):
             yield self._unmarked(scan.select(self.table, [file], self.columns, self.fields), place)

@@ -52,7 +52,7 @@ class View:
 
     search: str = ""
     column: str = ""
-    """Where to search. By default in the text columns, and for an equal value in the numeric ones."""
+    """The column to search. By default, text columns are searched for the text and numeric ones for an equal value."""
     sort: str = ""
     descending: bool = False
 
@@ -84,7 +84,10 @@ def records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
 
 
 def _spellings(text: str) -> set[str]:
-    """Some databases ignore the case of ASCII letters only. A long text is tried in the usual cases."""
+    """The letter cases to search for, since some databases ignore the case of ASCII letters only.
+
+    A text with many other letters is tried only in the usual cases.
+    """
     cases = [{letter} if letter.isascii() else {letter, letter.lower(), letter.upper()} for letter in text]
     if sum(len(each) > 1 for each in cases) <= _MOST_ACCENTS:
         return set(map("".join, product(*cases)))
@@ -110,7 +113,7 @@ class Browser:
         return records(self.ledger, which, query.order_by(table.c.finished_at.desc()).limit(limit))
 
     def dags(self) -> set[str]:
-        """Those that have loaded the table, or tried to."""
+        """The DAGs that have loaded the table, or tried to."""
         found = {state.dag_id for state in self.ledger.states().values()}
         for table, query in (self._select(which) for which in (LOADS, EVENTS) if self.ledger.has(which)):
             loading = query.where(table.c.stream.is_not(None)).with_only_columns(table.c.dag_id).distinct()
@@ -118,13 +121,13 @@ class Browser:
         return set(filter(None, found))
 
     def loads(self, limit: int, before: datetime | None = None, **equal: str | None) -> list[Record]:
-        """The latest first, as in all that follow."""
+        """The stream's loads, newest first. The other listings use the same order."""
         return self._newest(LOADS, *self._select(LOADS, stream=self.stream, **equal), limit, before)
 
     def events(
         self, kinds: Sequence[str], limit: int, before: datetime | None = None, run_id: str | None = None
     ) -> list[Record]:
-        """The stream's, and those of the table as a whole."""
+        """The stream's events, and those of the table as a whole."""
         table, query = self._select(EVENTS, run_id=run_id)
         query = query.where(table.c.kind.in_(kinds), sa.or_(table.c.stream == self.stream, table.c.stream.is_(None)))
         return self._newest(EVENTS, table, query, limit, before)
@@ -147,7 +150,7 @@ class Browser:
         return [stored.parse(Partition, row["state"]) for row in records(self.ledger, PARTITIONS, query)]
 
     def loads_into(self, partitions: Sequence[str], limit: int) -> list[Record]:
-        """Up to ``limit`` for each partition, by any stream."""
+        """The latest ``limit`` loads into each partition, by any stream."""
         table, query = self._select(LOADS)
         turn = sa.func.row_number().over(partition_by=table.c.partition_name, order_by=table.c.finished_at.desc())
         query = query.where(table.c.stream.in_(list(self.ledger.states())), table.c.partition_name.in_(partitions))
@@ -156,14 +159,14 @@ class Browser:
         return records(self.ledger, LOADS, latest) if partitions else []
 
     def reject_counts(self) -> list[tuple[str, str | None, int]]:
-        """By kind and column, the most first."""
+        """The number of rejected rows by kind and column, largest first."""
         table, query = self._select(REJECTS, stream=self.stream)
         by = (table.c.kind, table.c.column_name)
         query = query.with_only_columns(*by, sa.func.count()).group_by(*by).order_by(sa.func.count().desc())
         return self.db.sql.rows(query) if self.ledger.has(REJECTS) else []
 
     def rejects(self, limit: int | None = None, offset: int | None = None) -> Iterator[Record]:
-        """As text."""
+        """The rejected rows, with every field as text."""
         table, query = self._select(REJECTS, stream=self.stream)
         query = query.with_only_columns(*(table.c[name] for name in REJECT_FIELDS))
         query = query.order_by(table.c.rejected_at.desc(), table.c.reject_id).limit(limit).offset(offset)
@@ -172,7 +175,7 @@ class Browser:
             yield from self._as_text(query, [columns[name] for name in REJECT_FIELDS])
 
     def edits(self, limit: int, offset: int = 0) -> list[SavedEdit]:
-        """Conflicts first."""
+        """The table's edits, with those that conflict with the source first."""
         table, query = self._select(EDITS)
         values = (table.c.original_value, table.c.edited_value)
         conflict = sa.and_(*(self.db.dialect.differs(table.c.source_value, value, TEXT) for value in values))
@@ -180,7 +183,7 @@ class Browser:
         return [saved_edit(row) for row in records(self.ledger, EDITS, query.limit(limit).offset(offset))]
 
     def grid(self, view: View, limit: int, offset: int = 0) -> Grid | None:
-        """None unless the stream has loaded this table."""
+        """A page of the table's rows, or None if the stream has not loaded this table."""
         states, schema = self.ledger.states(), self.db.catalog.describe(self.session.name)
         if self.stream not in states or schema is None:
             return None

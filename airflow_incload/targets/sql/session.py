@@ -69,7 +69,7 @@ class SqlSession(TargetSession):
         return StreamStatus(state, loss, list(others.values()), destination)
 
     def _text_columns(self, schema: Schema, loaded: Mapping[str, Any]) -> frozenset[str]:
-        """Without those in which an engine keeps what it has no type for, such as a very long decimal."""
+        """The target's text columns, except those that stand in for a type it lacks, such as a very long decimal."""
         texts = {c.name.lower() for c in schema.columns if c.type.kind is Kind.TEXT and not c.type.inferred}
         store, loaded = self.db.dialect.store_type, {name: t for name, t in loaded.items() if name.lower() in texts}
         stand_ins = {
@@ -78,7 +78,7 @@ class SqlSession(TargetSession):
         return frozenset(texts - stand_ins)
 
     def _rejected_rows(self, state: StreamState) -> dict[str, dict[str, str | None]]:
-        """A record that someone has corrected no longer says what the source has."""
+        """The key or fields of each rejected row. Corrected rows are left out: they no longer match the source."""
         rows: dict[str, dict[str, Any]] = {}
         for entry in listed_rejects(self.ledger, state.stream.name):
             fields = {name: value for name, value in entry.fields.items() if name not in state.derived}
@@ -172,7 +172,7 @@ class SqlSession(TargetSession):
         return schema
 
     def _has_no_table(self) -> bool:
-        """Rightly so: its streams have found nothing yet, or store no rows."""
+        """Whether the table is missing for a good reason: its streams have found no rows yet, or store none."""
         return not self.db.catalog.has_table(self.name) and bool(self.ledger.states())
 
     def expire(self, retention: Retention) -> RetentionResult:

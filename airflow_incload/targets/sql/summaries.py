@@ -1,4 +1,4 @@
-"""The latest news of many streams, in a few queries for each ledger. Nothing here writes."""
+"""The status of many streams, read with a few queries per ledger. Nothing here writes."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class Summary:
     state: StreamState | None = None
     load: Record | None = None
     events: dict[str, Record] = field(default_factory=dict)
-    """The latest of each kind, of the stream or of its table."""
+    """The latest event of each kind, of the stream or of its table."""
     rejects: int = 0
     has_table: bool = True
     has_lost_rows: bool = False
 
 
 def summaries(run: Run, targets: Mapping[str, Target]) -> dict[str, Summary]:
-    """By name, of streams whose targets share a database, or are one lake table."""
+    """Summaries by stream name. The targets must share one database, or be the same lake table."""
     if not isinstance(first := next(iter(targets.values())), SqlTarget):
         with first.open(run, writable=False) as session:
             return summaries_in(session, targets)
@@ -63,13 +63,13 @@ def summaries(run: Run, targets: Mapping[str, Target]) -> dict[str, Summary]:
 
 
 def summaries_in(session: TargetSession, targets: Mapping[str, Target]) -> dict[str, Summary]:
-    """Of streams into that one table."""
+    """Summaries by stream name, for streams that load the session's table."""
     opened = cast("SqlSession", session)
     return _LedgerReader(opened.ledger, targets, lambda _: opened).summaries()
 
 
 class _LedgerReader:
-    """Of one ledger. Only ``session_of`` costs a query for each table."""
+    """Reads summaries from one ledger. ``session_of`` costs a query per table, so it is called only when needed."""
 
     def __init__(
         self, ledger: Ledger, targets: Mapping[str, Target], session_of: Callable[[Target], SqlSession]
@@ -77,7 +77,7 @@ class _LedgerReader:
         self.ledger, self.targets, self.session_of = ledger, targets, session_of
         self.found = {name: Summary() for name in targets}
         self.tables: dict[str, str] = {}
-        """By stream, as the ledger names them."""
+        """Each stream's table, as the ledger names it."""
 
     def summaries(self) -> dict[str, Summary]:
         ledger, found, names = self.ledger, self.found, list(self.targets)
@@ -107,7 +107,8 @@ class _LedgerReader:
             return records(self.ledger, EVENTS, _matching(events, query.where(*conditions).group_by(by, events.c.kind)))
 
         for row in latest(events.c.stream, events.c.stream.in_(list(self.targets))):
-            if self.tables.get(row["stream"], row["target_table"]) == row["target_table"]:  # and not a namesake's
+            # Another table may have a stream of this name.
+            if self.tables.get(row["stream"], row["target_table"]) == row["target_table"]:
                 self.found[row["stream"]].events[row["kind"]] = row
         by_table: dict[str, dict[str, Record]] = {table: {} for table in self.tables.values()}
         for row in latest(events.c.target_table, events.c.stream.is_(None), events.c.target_table.in_(list(by_table))):

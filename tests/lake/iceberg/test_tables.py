@@ -163,7 +163,7 @@ def test_rows_go_to_their_partitions_through_changes_of_the_spec(jobs, shop, war
 
 
 @pytest.mark.parametrize(
-    ("spec", "problem"), [("day(status)", "cannot be partitioned so"), ("typo", "typo"), ("week(updated_at)", "one of")]
+    ("spec", "problem"), [("day(status)", "cannot be partitioned as"), ("typo", "typo"), ("week(updated_at)", "one of")]
 )
 def test_a_spec_that_cannot_be_is_named(jobs, warehouse, source, spec, problem):
     with pytest.raises((ConfigError, SchemaError), match=problem):
