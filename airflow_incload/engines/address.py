@@ -57,16 +57,16 @@ class SqlConnector(Connector):
 
     @property
     def address(self) -> Hashable:
-        """Equal for those that can share a connection."""
+        """Equal for sources and targets that can share a connection."""
         return self.conn_id, self.url, self.portable
 
     def connect(self, run: Run, *, writable: bool) -> AbstractContextManager[Database]:
         from airflow_incload.engines.registry import connect
 
-        def anew() -> AbstractContextManager[Database]:
+        def open_new() -> AbstractContextManager[Database]:
             return connect(self._endpoint(run.services), run, writable=writable, portable=self.portable)
 
-        return lent(run, (self.address, isinstance(self, Target), writable), anew)
+        return lent(run, (self.address, isinstance(self, Target), writable), open_new)
 
     def _endpoint(self, services: Services) -> Endpoint:
         return services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))

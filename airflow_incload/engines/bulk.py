@@ -54,15 +54,15 @@ class Bulk(ABC):
         return chunk_of(columns, arrays)
 
     def records(self, query: Query, columns: Sequence[Column]) -> list[dict[str, Any]]:
-        """A small result, with values that are typed alike on every engine."""
+        """Read a small result. Its values have the same Python types on every engine."""
         return as_records(self.read(query, columns), columns)
 
     @abstractmethod
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
-        """Add rows that ``core.fit`` has passed. Returns how many the database took."""
+        """Insert rows that ``core.fit`` has checked. Returns how many the database inserted."""
 
     def pipe(self, source: Bulk, query: Query, table: Table, columns: Sequence[Column]) -> int | None:
-        """Move rows between equal types without decoding them, or return None if there is no such way."""
+        """Copy rows between columns of equal types without decoding them. Returns None if the engines cannot."""
         return None
 
     def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:

@@ -10,7 +10,7 @@ class Capabilities:
     transactional_ddl: bool = True
     """Creating or altering a table does not commit the open transaction."""
     temporary_tables: bool = True
-    """Making a scratch table does not commit it either."""
+    """Creating a scratch table does not commit the open transaction."""
     keys_after_load: bool = False
     """A key can be added to a filled table in the same transaction, which is faster."""
     direct_load: bool = True
@@ -21,11 +21,14 @@ class Capabilities:
     triggers: bool = True
     """A table may change or drop the rows that are written to it."""
     checks_keys_late: bool = False
-    """Foreign keys are checked after each statement, so it may add a row along with its parent."""
+    """Foreign keys are checked at the end of a statement, so one statement may insert a row and its parent."""
     eager_keys: bool = False
-    """A parent cannot go until its children's going has committed, and setting its foreign key counts as going."""
+    """A parent row cannot be deleted until the deletion of its children has committed.
+
+    An update of the parent's own foreign key counts as a deletion.
+    """
     runs_sql: bool = True
-    """An author's own statements can be run on it."""
+    """It can run an author's ``pre_sql`` and ``post_sql``."""
     times_are_text: bool = False
     reuses_ids: bool = False
     """A new row may get the id of a deleted one."""

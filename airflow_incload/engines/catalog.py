@@ -22,7 +22,7 @@ TRIGGER, POLICY = "a trigger", "a row-level security policy"
 class UniqueIndex(NamedTuple):
     columns: tuple[str, ...]
     plain: bool = True
-    """False for one on an expression of those columns."""
+    """False for an index on an expression of those columns."""
     where: str | None = None
     """The condition of a partial index."""
 
@@ -30,7 +30,7 @@ class UniqueIndex(NamedTuple):
 class Check(NamedTuple):
     name: str
     condition: str
-    """In brackets."""
+    """The SQL condition, with its parentheses."""
     columns: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -46,12 +46,12 @@ class Catalog(ABC):
         self._scratch: list[Table] = []
 
     def remembering(self, names: Sequence[TableName]) -> AbstractContextManager[None]:
-        """Within it, what is said of these tables may all have been read at its start."""
+        """Within the block, these tables may be described from a cache that is filled at its start."""
         return nullcontext()
 
     @property
     def default_schema(self) -> str:
-        """Where ``resolve`` leaves a name without one."""
+        """The schema of a name that ``resolve`` returns without one."""
         return "main"
 
     def resolve(self, name: TableName) -> TableName:
@@ -71,27 +71,27 @@ class Catalog(ABC):
         return self.describe(name)
 
     def table_id(self, name: TableName) -> str:
-        """The server's own, if it has one that outlives a rename."""
+        """The server's id for the table, if it has one that survives a rename."""
         return ""
 
     def interceptors(self, name: TableName) -> list[str]:
-        """What may change, drop or hide the rows that are written to the table, as far as can be seen."""
+        """The triggers, rules and policies that may change, drop or hide written rows, as far as the user can see."""
         return [TRIGGER]
 
     @abstractmethod
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
-        """``columns`` are all the table's."""
+        """``columns`` must list all of the table's columns."""
 
     def checks(self, name: TableName, columns: Sequence[str]) -> list[Check]:
-        """Its CHECK constraints, where the database would not name the row that breaks one."""
+        """The table's CHECK constraints, on engines whose error does not name the row that breaks one."""
         return []
 
     def self_updating(self, name: TableName) -> list[str]:
-        """The columns that take the present time in any UPDATE that does not set them."""
+        """The columns that are set to the current time by any UPDATE that does not assign them."""
         return []
 
     def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
-        """Move the sequences behind these columns past their values. Returns the columns where that is not allowed."""
+        """Advance these columns' sequences past their highest values. Returns the columns where the user may not."""
         return []
 
     def check_target(self, name: TableName) -> None:  # noqa: B027
@@ -115,7 +115,7 @@ class Catalog(ABC):
         return table
 
     def drop_scratch(self) -> None:
-        """For a connection that stays open."""
+        """Drop the scratch tables, so that they do not pile up on a shared connection."""
         while self._scratch:
             self.sql.execute(Sql(f"DROP {self.scratch_kind} IF EXISTS ", self._scratch.pop()))
 
@@ -130,17 +130,17 @@ class Catalog(ABC):
         return self.dialect.quote(*names)
 
     def indexed_columns(self, table: Table) -> set[str]:
-        """Those with which an index begins, where that is known."""
+        """The columns that come first in an index, as far as the engine can tell."""
         return set()
 
     def expect_joins(self, table: Table, keys: Sequence[str]) -> None:  # noqa: B027
-        """Rows are about to be matched with the table's by these columns, which may have no index."""
+        """Prepare to join rows to the table on these columns, which may have no index."""
 
     def analyse(self, table: Table) -> None:  # noqa: B027
-        """The table has a new column that loads filter by, and the planner may need to know its values."""
+        """Update the planner's statistics, because the table has a new column that loads filter by."""
 
     def add_column(self, table: Table, column: Column, default: str | None = None) -> None:
-        """``default`` fills the rows that are there without rewriting them."""
+        """``default`` gives the existing rows a value without rewriting them."""
         filled = "" if default is None else f" DEFAULT {statements.literal(default)}"
         self.sql.execute(Sql("ALTER TABLE ", table, f" ADD {self.dialect.declare(column)}{filled}"))
 
@@ -157,5 +157,5 @@ class Catalog(ABC):
         return None
 
     def compact(self, table: Table, full: bool) -> str:
-        """Reclaim space, and name the method. Only ``full`` may block readers."""
+        """Reclaim space, and return the name of the method. It may block readers only if ``full`` is set."""
         raise RefusedError(f"There is no portable way to compact a table of {self.sql.compiler.name}.")

@@ -22,20 +22,20 @@ from airflow_incload.engines.statements import Expr
 WAIT_SECONDS = 2
 """How long a read waits for transactions that would otherwise hold its position."""
 _SHAPE_CHANGES = {
-    "parts": "the table was made anew, or its partitions changed",
+    "parts": "the table was recreated, or its partitions changed",
     "columns": "its columns or its key changed",
     "files": "the table was truncated or rewritten",
-    "published": "its place in the publication changed",
+    "published": "its entry in the publication changed",
 }
 
 
 class ChangeLog(ABC):
-    """For one read. Call ``look``, then ``get_ready``, start a snapshot, and ``read``."""
+    """One read of the log. Call ``look``, then ``get_ready``, start a snapshot, and call ``read``."""
 
     batch_bytes: ClassVar[int]
-    """Of the keys in one query."""
+    """The most bytes of keys to put in one query."""
     is_new = False
-    """``prepare`` has found nothing to read through, and has begun to make it."""
+    """True if ``prepare`` found no usable slot, and began to create one."""
 
     def __init__(self, db: Database, settings: LogSettings) -> None:
         self.db, self.settings = db, settings
@@ -54,19 +54,19 @@ class ChangeLog(ABC):
 
     @abstractmethod
     def look(self, names: Sequence[TableName]) -> None:
-        """Fill ``tables``. It must come before the ledger is read, and before the tables are described."""
+        """Fill ``tables``. Call it before the ledger is read, and before the tables are described."""
 
     @abstractmethod
     def prepare(self, is_first: bool, is_whole: bool, also_read: Sequence[TableName]) -> None:
-        """Check the server's settings and our rights, and then make what the read needs. Only a load calls it.
+        """Check the server's settings and the user's privileges, and create what the read needs. Only loads call it.
 
         :param is_first: None of the tables has a position.
-        :param is_whole: No other table is read under this name.
+        :param is_whole: These are all the tables that are read through this slot.
         :param also_read: The tables that the load replaces, which need no log.
         """
 
     def changes(self, name: TableName, since: LogPosition | None) -> Changes:
-        """Empty until ``read``."""
+        """The object in which ``read`` will collect the table's changed keys."""
         table = self.tables.get(name, LogTable(name))
         changes = Changes(table, None if table.why_not else since, KeySet(self._store), KeySet(self._store))
         if since and (why := self.why_foreign(since)):
@@ -77,50 +77,51 @@ class ChangeLog(ABC):
         return changes
 
     def why_foreign(self, position: LogPosition) -> str | None:
-        """None if it is a place in this log."""
+        """Why the position does not belong to this log, or None if it does."""
         if position.engine != self.db.sql.name:
             return f"the source was {position.engine}"
-        is_other = position.slot != self.settings.slot
-        return f"its log was read as {position.slot}, whose slot is kept until it is dropped" if is_other else None
+        if position.slot != self.settings.slot:
+            return f"the last load used the slot {position.slot}, which is kept until it is dropped"
+        return None
 
     def _position(self, at: str, time: datetime, table: LogTable, facts: dict[str, Any]) -> LogPosition:
         return LogPosition(self.settings.slot, self.db.sql.name, at, time, table.shape, facts)
 
     @abstractmethod
     def get_ready(self, changes: Sequence[Changes]) -> None:
-        """What must come before the snapshot."""
+        """Do the work that must come before the snapshot."""
 
     @abstractmethod
     def read(self, changes: Sequence[Changes]) -> None:
-        """Within the snapshot."""
+        """Collect each table's changed keys and next position. Call it within the snapshot."""
 
     def pin(self, name: TableName) -> None:  # noqa: B027
         """Before a table's rows are read, make sure that the snapshot can still show them."""
 
     @abstractmethod
     def listed(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
-        """The keys as the columns of a relation, typed as ``columns`` are."""
+        """The keys as a subquery's columns, which have the types of ``columns``."""
 
     @abstractmethod
     def lag(self, position: LogPosition) -> Lag: ...
 
     def slot_name(self) -> str | None:
-        """None on a server that keeps nothing for its readers."""
+        """None on a server that has no slots."""
         return None
 
     def has_slot(self) -> bool:
         return False
 
     def acknowledge(self, positions: Sequence[LogPosition]) -> None:  # noqa: B027
-        """Let the server forget what lies before all of these, which have committed."""
+        """Let the server discard its log before the earliest of these positions. All of them must be committed."""
 
     def drop(self) -> list[str]:
-        """Remove what ``prepare`` has made, and name it."""
+        """Drop what ``prepare`` created, and return a description of each thing dropped."""
         return []
 
 
 def refusal(server: str, missing: Sequence[tuple[str, str]]) -> ConfigError:
-    """Each problem comes with the statement that mends it."""
+    """The error for a server that is not set up. ``missing`` pairs each problem with the statement that fixes it."""
     lines = [f"{server} is not ready for LOG_BASED; nothing was changed."]
     lines += [f"- {problem}" for problem, _ in missing]
     statements = list(dict.fromkeys(f"    {statement}" for _, statement in missing if statement))

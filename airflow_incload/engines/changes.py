@@ -20,7 +20,7 @@ _BYTES_PER_VALUE = 180
 
 
 class KeyStore:
-    """Holds the keys of one read. Those that outgrow its memory go to a temporary file."""
+    """Holds the keys of one read. When they outgrow ``MOST_BYTES_IN_MEMORY``, they go to a temporary file."""
 
     def __init__(self) -> None:
         self.sets: list[KeySet] = []
@@ -36,7 +36,7 @@ class KeyStore:
             for keys in self.sets:
                 keys.spill(self.file)
         except sqlite3.OperationalError as error:
-            raise TransientError(f"The worker has no room for the log's keys in a temporary file: {error}.") from None
+            raise TransientError(f"Cannot write the log's keys to a temporary file: {error}. Check TMPDIR.") from None
         self.size = 0
 
 
@@ -45,7 +45,7 @@ class KeySet:
         self._store, self._name = store, f"keys_{len(store.sets)}"
         self._keys: dict[Key, None] = {}
         self._columns = ""
-        """Set once some are in the file."""
+        """The column list of its table in the file. Empty until some keys have been spilled."""
         store.sets.append(self)
 
     def add(self, key: Key) -> None:
@@ -68,7 +68,7 @@ class KeySet:
         return bool(self._keys or self._columns)
 
     def batches(self, most_bytes: int) -> Iterator[list[Key]]:
-        """Each key comes once."""
+        """The distinct keys, in lists of about ``most_bytes``."""
         keys: Iterable[Key] = self._keys
         if self._columns and (file := self._store.file):
             self._store.spill()
@@ -89,10 +89,10 @@ class KeySet:
 class LogTable:
     name: TableName
     key: tuple[str, ...] = ()
-    """The columns by which the log names a row."""
+    """The columns by which the log identifies a row."""
     shape: dict[str, str] = field(default_factory=dict)
     why_not: str | None = None
-    """Why the log cannot serve it."""
+    """Why the table cannot be loaded from the log, or None if it can."""
 
 
 @dataclass(eq=False)
@@ -101,35 +101,35 @@ class Changes:
 
     table: LogTable
     since: LogPosition | None
-    """None where there is no position, or the log no longer goes on from it."""
+    """The saved position. None if there is none, or if the log can no longer be read from it."""
     touched: KeySet
-    """The rows that were inserted or updated."""
+    """The keys of the rows that were inserted or updated."""
     removed: KeySet
-    """Those that were deleted, or got another key. They may have come back since."""
+    """The keys that were deleted, or updated to another key. They may have been inserted again since."""
     doubt: str | None = None
-    """Why the keys are not all that changed."""
+    """Why the keys may not cover every change."""
     position: LogPosition | None = None
     """Where the next read starts."""
     held: str | None = None
     lag: Lag | None = None
     together: set[Changes] = field(default_factory=set, repr=False)
-    """Those that one transaction has changed along with it, directly or through others."""
+    """The streams that share a source transaction with this one, directly or through others."""
 
     @property
     def is_whole(self) -> bool:
-        """Whether the keys tell every row that changed."""
+        """Whether the keys cover every row that changed."""
         return self.since is not None and self.doubt is None
 
     def distrust(self, why: str) -> None:
         self.doubt = self.doubt or why
 
     def lose(self, why: str) -> None:
-        """The log has a gap."""
+        """Record that the log has a gap after the saved position."""
         self.since, self.doubt = None, why
 
 
 def join(changed: Iterable[Changes]) -> None:
-    """These were changed by one transaction."""
+    """Record that one transaction changed all of these."""
     first, *others = changed
     if not first.together.issuperset(others):
         together = {first, *others}.union(first.together, *(each.together for each in others))

@@ -1,6 +1,6 @@
-"""Checksums of rows, computed in the database, that come out alike on every engine for all ordinary values.
+"""Checksums of rows, computed in the database. They are equal on every engine for all ordinary values.
 
-Where two engines spell a value differently, its range only looks different. Its rows are then fetched and
+If two engines print a value differently, the checksums of its range differ. Its rows are then fetched and
 compared exactly, so the cost is time and never a wrong answer.
 """
 
@@ -31,13 +31,13 @@ def _as_text(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
     text = db.dialect.as_text(value, type_)
     if kind in _FREE_FORM:  # it could hold the separator
         return db.dialect.as_text(db.dialect.hash(text), ColumnType(Kind.INTEGER))
-    if kind is Kind.FLOAT:  # the zeros of an exponent count, and engines write it in their own ways
+    if kind is Kind.FLOAT:  # an exponent's trailing zeros matter, so only a final .0 is removed
         return case(Sql(text, " LIKE '%.0'"), db.dialect.without_trailing_zeros(text), text)
     return db.dialect.without_trailing_zeros(text) if kind in _FRACTIONS else text
 
 
 def key_range(db: Database, key: Sequence[Cell]) -> Expr:
-    """Ranges are of the key's hash, because engines disagree on the order of text."""
+    """A row's range. It comes from the key's hash, because engines disagree on the order of text."""
     return Sql("(", checksum(db, key), f" % {RANGES})")
 
 

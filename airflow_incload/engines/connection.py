@@ -31,7 +31,7 @@ SCRATCH_PREFIX = f"{OWN_PREFIX}tmp_"
 
 
 class Connection(ABC):
-    """Outside ``begin_read`` and ``begin_write``, each statement stands alone."""
+    """Outside ``begin_read`` and ``begin_write``, each statement commits by itself."""
 
     name: str
     driver_error: ClassVar[type[Exception]]
@@ -44,9 +44,9 @@ class Connection(ABC):
         self.keeps_snapshot: datetime | None = None
         """Within ``snapshot``, the time at which it began."""
         self.holder: str | None = None
-        """Whom the running statement waits for, as far as is known."""
+        """The session whose lock the running statement waits for, if known."""
         self.reading = threading.Lock()
-        """Held while a thread reads ahead. The connection must not be closed under it."""
+        """Held while a thread reads ahead, so that the connection is not closed in the middle of a read."""
         with self.errors("connect"):
             self.driver = self._connect()
 
@@ -59,7 +59,7 @@ class Connection(ABC):
 
     @abstractmethod
     def _explain(self, error: Any, sql: str) -> IncloadError:
-        """A driver's error as one of ours, of the class that says whether a retry may help."""
+        """Convert a driver's error to one of ours, whose class says whether a retry may help."""
 
     def close(self) -> None:
         self.in_transaction = False
@@ -77,8 +77,8 @@ class Connection(ABC):
     def lock_wait(self) -> float:
         """How many seconds the next statement may wait for a lock.
 
-        While another connection of the job is in a transaction, this one gives way almost at once. That transaction
-        may hold up an ALTER TABLE, and the application behind it, and no server sees the two as one client's.
+        The wait is short while another connection of the job is in a transaction. That transaction may be blocking an
+        ALTER TABLE, and the application behind it, and no server can tell that both connections are one client's.
         """
         return min(GIVE_WAY_SECONDS, self.run.lock_wait) if self.run.transactions - {self} else self.run.lock_wait
 
@@ -88,14 +88,14 @@ class Connection(ABC):
 
     @contextmanager
     def statement(self, sql: str) -> Iterator[None]:
-        """Around the start of a statement, which is when it may wait for locks."""
+        """Wraps the start of a statement, which is when it may wait for locks."""
         self.holder = None
         with self.errors(sql):
             self._limit_lock_wait()
             yield
 
     def _limit_lock_wait(self) -> None:  # noqa: B027
-        """Tell the database of ``lock_wait``."""
+        """Set the database's lock timeout to ``lock_wait``."""
 
     @contextmanager
     def errors(self, sql: str) -> Iterator[None]:
@@ -169,7 +169,7 @@ class Connection(ABC):
         self.rollback()
 
     def begin_write(self, table: TableName) -> None:
-        """Start a transaction, once no other of ours is writing to the table."""
+        """Start a transaction, after waiting for any other load that is writing to the table."""
         self.begin_scratch(table)
         self.lock(str(table))
 
@@ -178,7 +178,7 @@ class Connection(ABC):
         self.begin("BEGIN")
 
     def lock(self, name: str) -> None:  # noqa: B027
-        """Wait for a lock that lasts as long as the transaction, where transactions can overlap."""
+        """Take a lock until the transaction ends. An engine that allows only one writer needs none."""
 
     def begin(self, sql: str) -> None:
         self.rollback()
@@ -203,20 +203,20 @@ class Connection(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells this database from another of the same name, whatever host name leads to it."""
+        """Identifies this database among others of the same name, whatever host name was used to reach it."""
         return ""
 
     def database_id(self) -> str:
-        """Equal for all connections that reach the same tables by the same full names. It shows no host."""
+        """Equal for all connections that reach the same tables by the same full names. It reveals no host name."""
         url = self.endpoint.url
         return digest(self.fingerprint or (url.host, url.port, url.database))
 
     def instance_id(self) -> str:
-        """Like ``database_id``, but a copy of the database has another."""
+        """Like ``database_id``, but it differs for a copy of the database."""
         return self.database_id()
 
     def now(self) -> datetime:
-        """By the database's clock, which stands still within ``snapshot``."""
+        """The database's current time. Within ``snapshot``, the time at which that began."""
         return self.keeps_snapshot or self._clock()
 
     def _clock(self) -> datetime:

@@ -30,7 +30,7 @@ class Database:
 
     can: ClassVar[Capabilities]
     asks_primary: ClassVar[bool] = False
-    """Its fence can ask a replica's primary."""
+    """On a replica, its fence can use ``primary_conn_id``."""
     parts: ClassVar[tuple[type[Connection], type[Dialect], type[Catalog], type[Bulk]]]
     surveyor: ClassVar[type[DatabaseSurvey]]
     change_log: ClassVar[str | None] = None
@@ -41,7 +41,7 @@ class Database:
         self.sql, self.run, self.dialect = sql, sql.run, dialect(sql)
         self.catalog, self.bulk = catalog(sql, self.dialect), bulk(sql, self.dialect)
         self.known_tables = defaultdict[str | None, set[str]](set)
-        """By schema, tables of our own that have been seen on this connection."""
+        """By schema, the ledger tables that this connection has already found."""
 
     @classmethod
     @contextmanager
@@ -66,14 +66,14 @@ class Database:
         return self.surveyor(self.sql, self.dialect, schemas)
 
     def look_ahead(self, scan: Scan) -> Scan:
-        """Do now what must come before the wait for open transactions, so that many scans can share one wait."""
+        """Do the work that comes before the wait for open transactions, so that many scans can share one wait."""
         return scan
 
     def wait_for_writers(self, scan: Scan) -> None:
-        """Do now what must come between ``look_ahead`` and the snapshot."""
+        """Wait for open transactions. Call it after ``look_ahead`` and before the snapshot."""
 
     def fence(self, scan: Scan) -> Fence:
-        """Start the snapshot, and say how far the watermark may move. With one writer, that is all the way."""
+        """Start the snapshot, and say how far the watermark may move. An engine with one writer never holds it back."""
         self.sql.begin_read()
         return Fence(scan.highest())
 
@@ -87,7 +87,7 @@ class Database:
 
 @dataclass(frozen=True)
 class QueryRows:
-    """Chunks that are still a query, so that a target of the same engine may take them undecoded."""
+    """Chunks from a query that has not run yet, so that a target of the same engine can copy them undecoded."""
 
     db: Database
     query: Query
@@ -104,7 +104,7 @@ class QueryRows:
             yield chunk
 
     def from_cursor(self, cursor: Cursor | None, start: Any) -> QueryRows:
-        """Those of the rows that a read from ``start`` would give."""
+        """Only the rows that a read from ``start`` would return."""
         if cursor is None or start is None:
             return self
         place = [column.name for column in self.columns].index(cursor.name)

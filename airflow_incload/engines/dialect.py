@@ -21,7 +21,7 @@ from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind, ca
 class Dialect(ABC):
     longest_name: ClassVar[int | None] = None
     largest_row: int | None = None
-    """In bytes as it is sent, where the server has a limit."""
+    """The largest row that the server accepts, in bytes as sent. None if there is no limit."""
 
     def __init__(self, sql: Connection) -> None:
         self.sql = sql
@@ -31,7 +31,7 @@ class Dialect(ABC):
         """The type that holds values of ``type_`` here."""
 
     def within_row_limit(self, columns: Sequence[Column], indexed: Collection[str | None]) -> Sequence[Column]:
-        """A new table's columns, with roomier types if the engine would refuse a row of these."""
+        """A new table's columns, with some types replaced if a row of them would exceed the engine's size limit."""
         return columns
 
     def literals(self, type_: ColumnType) -> Sequence[str]:
@@ -70,7 +70,7 @@ class Dialect(ABC):
         return self.exact(left, type_).is_distinct_from(self.exact(right, type_))
 
     def constant(self, value: Any, type_: ColumnType) -> Expr:
-        """A value as one of a column of that type, for a statement that has no such column to tell by."""
+        """A bound value with the given type, for a statement in which no column implies the type."""
         return bind(value)
 
     def among(self, value: Expr, others: Expr, type_: ColumnType) -> Expr:
@@ -78,7 +78,7 @@ class Dialect(ABC):
         return value.in_(sa.select(others))
 
     def finding(self, stored: Sequence[Expr], listed: Sequence[Expr]) -> Expr:
-        """True at least where the stored key is a listed one. With it, a planner starts from the short list."""
+        """A condition that lets the planner start from the short list of keys. It may also match other rows."""
         return sa.true()
 
     def delete(self, table: Table, *conditions: Expr) -> sa.Delete:
@@ -100,7 +100,7 @@ class Dialect(ABC):
         return value < bind(bound)
 
     def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
-        """Rows whose cursor says nothing: NULL, a zero date, minus infinity."""
+        """The condition for rows without a usable cursor: NULL, a zero date or minus infinity."""
         zero = [self.below(value, kind, datetime.min.date())] if column.type.kind in MOMENTS else []
         return sa.or_(sa.false(), *([value.is_(None)] if column.nullable else []), *zero)
 
@@ -120,7 +120,7 @@ class Dialect(ABC):
         return case(Sql(text, " LIKE '%.%'"), Sql("rtrim(rtrim(", text, ", '0'), '.')"), text)
 
     def joined(self, texts: Sequence[Expr]) -> Expr:
-        """With a bar between them."""
+        """Concatenate the texts, with ``|`` between them."""
         return Sql(texts[0], *(part for text in texts[1:] for part in (" || '|' || ", text)))
 
     def hash(self, text: Expr) -> Expr:

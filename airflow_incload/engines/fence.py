@@ -1,4 +1,4 @@
-"""What an engine is asked, and answers, to keep the watermark behind rows that are yet to commit."""
+"""The input and result of a fence, which keeps the watermark behind rows that have not committed yet."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Scan:
     """None when the watermark is the time of the run, and no column's value."""
     primary: Endpoint | None
     can_go_back: bool = False
-    """A later read could add ``Fence.overdue``."""
+    """Whether a later read can load the range in ``Fence.overdue``."""
     since: float | None = None
     """When ``highest`` was read ahead, by the monotonic clock."""
 
@@ -54,14 +54,14 @@ class Fence:
     also: Expr | None = None
     """Rows to read although they lie below the start."""
     overdue: Span | None = None
-    """Cursors below the watermark that may have gained rows."""
+    """A range of cursors below the watermark that may have gained rows."""
 
 
 class RowVersions(ABC):
     """A cursor that the engine keeps by itself, outside a table's columns."""
 
     basis: dict[str, Any]
-    """What its values rely on, to be saved with them."""
+    """The server state that its values depend on. It is saved with the watermark."""
 
     @abstractmethod
     def begin(self) -> int:
@@ -72,4 +72,4 @@ class RowVersions(ABC):
 
     @abstractmethod
     def doubt(self, version: int, basis: dict[str, Any]) -> str | None:
-        """Why a saved version may hide rows that were never read."""
+        """Why reading from a saved version could skip rows, or None if it is safe."""

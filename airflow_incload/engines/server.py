@@ -16,9 +16,9 @@ from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.connection import Connection
 
 KEEPALIVE = {"idle": 60, "interval": 10, "count": 6}
-"""Two minutes of silence end a connection."""
+"""TCP keepalives, which close a connection after two minutes without a reply."""
 UNANSWERED_SECONDS = 300
-"""So does data that the other end leaves unacknowledged for this long."""
+"""A connection also closes when sent data stays unacknowledged for this long."""
 STOP_SECONDS = 2
 """How long the server has to honour a cancel."""
 _FIRST_LOOK_SECONDS, _NEXT_LOOK_SECONDS = 1, 15
@@ -31,7 +31,7 @@ _TCP_OPTIONS = {
 
 
 class ServerConnection(Connection):
-    """The server bounds each wait for a lock. A thread only asks it, on a second connection, who holds that lock."""
+    """The server times out each lock wait. A watcher thread asks, on a second connection, who holds the lock."""
 
     def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
         self._next_look: float | None = None
@@ -68,7 +68,7 @@ class ServerConnection(Connection):
 
     def _watch(self) -> None:
         while not self._closed.wait(0.25):
-            with suppress(Exception):  # a server that is full or gone has nothing to say, and the statement will
+            with suppress(Exception):  # if the server is full or gone, the statement itself reports that
                 if (due := self._next_look) is None:
                     self._while_idle()
                 elif due <= time.monotonic():
@@ -102,7 +102,7 @@ class ServerConnection(Connection):
 
 
 def _with_keepalives(fileno: int) -> socket.socket:
-    """A handle of our own on the driver's socket. Stricter settings that it came with stay."""
+    """Duplicate the driver's socket, and set its keepalive timers. Stricter existing settings are kept."""
     blocking = os.get_blocking(fileno)
     handle = socket.socket(fileno=os.dup(fileno))
     os.set_blocking(fileno, blocking)  # a default timeout in this process would have changed it for both

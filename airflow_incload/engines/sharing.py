@@ -16,7 +16,7 @@ class SharedConnections:
         self._stack = ExitStack()
         self._open: dict[Hashable, Any] = {}
         self.closings = 0
-        """When this changes, whatever was opened on them before is of no more use."""
+        """Counts the calls to ``close``. Anything that was opened before the last one can no longer be used."""
 
     @contextmanager
     def lend(self, key: Hashable, connect: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
@@ -27,7 +27,7 @@ class SharedConnections:
 
     @contextmanager
     def closed_on_error(self) -> Iterator[None]:
-        """One of them may be in the middle of a statement."""
+        """Close every connection after an error, since one of them may be in the middle of a statement."""
         try:
             yield
         except Exception:
@@ -61,5 +61,5 @@ def shared_connections(run: Run) -> Iterator[SharedConnections]:
 
 
 def lent(run: Run, key: Hashable, connect: Callable[[], AbstractContextManager[T]]) -> AbstractContextManager[T]:
-    """The run's shared connection for that key or, where it shares none, one of its own."""
+    """The run's shared connection for that key, or a new connection if the run shares none."""
     return run.connections.lend(key, connect) if run.connections else connect()

@@ -23,12 +23,12 @@ _PARAMETER = re.compile(r"%%|%\(([^)]+)\)s")
 
 
 class Sql(Executable, ColumnElement[Any]):
-    """Text and expressions in a row. The text goes through as written, with no ``:name`` or ``%`` read in it."""
+    """SQL text and expressions, concatenated. The text is sent as written: ``:name`` and ``%`` are not parameters."""
 
     inherit_cache = False
 
     def __init__(self, *parts: str | ClauseElement) -> None:
-        # Flat, since each level of nesting takes far longer to compile than its text does.
+        # Nested parts are flattened, because each level of nesting is slow to compile.
         self.parts: list[str | ClauseElement] = [
             each for part in parts for each in (part.parts if isinstance(part, Sql) else [part])
         ]
@@ -53,7 +53,7 @@ def _compile(element: Sql, compiler: SQLCompiler, **options: Any) -> str:
 def compiled(statement: ClauseElement, dialect: sa.Dialect, **options: Any) -> tuple[str, list[Any]]:
     """The text and values for a driver that takes ``?`` or ``%s``.
 
-    SQLAlchemy 2.0 takes ``%(x)s`` in a name or a query for a parameter when it numbers them, so that is done here.
+    SQLAlchemy 2.0 would mistake ``%(x)s`` in a name or a query for a parameter, so positions are assigned here.
     """
     named: Any = statement.compile(dialect=_by_name(dialect), compile_kwargs=options)
     state = named.construct_expanded_state()
@@ -110,7 +110,7 @@ def count(relation: sa.FromClause, *conditions: Expr) -> Query:
 
 
 def nested(parts: Sequence[Expr], join: Callable[[Sequence[Expr]], Expr]) -> Expr:
-    """Join the parts in bracketed groups. A flat chain over a wide table is deeper than some parsers go."""
+    """Join the parts in groups of 50. One flat chain over a wide table would exceed some parsers' depth limit."""
     if len(parts) <= 50:
         return join(parts)
     return nested([Sql("(", join(parts[at : at + 50]), ")") for at in range(0, len(parts), 50)], join)

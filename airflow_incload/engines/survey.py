@@ -1,4 +1,4 @@
-"""A whole database at a glance: its tables, and the foreign keys between them."""
+"""Lists a database's tables, and the foreign keys between them."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ class ForeignKey:
 
 class DatabaseSurvey(ABC):
     def __init__(self, sql: Connection, dialect: Dialect, schemas: Collection[str | None]) -> None:
-        """It covers at least ``schemas``, where None is the default one. If there are none, it covers all it can."""
+        """Covers at least ``schemas``, in which None is the default schema. With no schemas, it covers all it can."""
         self.sql, self.dialect, self.schemas = sql, dialect, schemas
 
     @abstractmethod
     def tables(self) -> dict[TableName, int]:
-        """With a rough size in bytes. Views, partitions and the system's own tables are left out."""
+        """Each table, with its rough size in bytes. Views, partitions and system tables are left out."""
 
     @abstractmethod
     def foreign_keys(self) -> list[ForeignKey]:
-        """Those that this connection would be held to."""
+        """The foreign keys that apply to this connection's writes."""
 
     @abstractmethod
     def has_schema(self, name: str) -> bool: ...
@@ -45,11 +45,11 @@ class DatabaseSurvey(ABC):
         self.sql.execute(f"CREATE SCHEMA IF NOT EXISTS {self.dialect.quote(name)}")
 
     def defer_constraints(self) -> None:  # noqa: B027
-        """Until this transaction commits, for those that allow it."""
+        """Defer the deferrable constraints until this transaction commits."""
 
 
 def from_rows(rows: Iterable[Sequence[Any]]) -> list[ForeignKey]:
-    """A row for each column, in order: name, schema, table, the parent's schema and name, and the two columns."""
+    """Build keys from one row per column: the key's name, schema, table, parent schema, parent, and both columns."""
     keys = []
     for (name, schema, table, parent_schema, parent), parts in groupby(rows, lambda row: tuple(row[:5])):
         columns, parent_columns = zip(*(part[5:7] for part in parts), strict=True)

@@ -42,7 +42,7 @@ def secrets_in(url: str) -> list[str]:
 
 
 def database_file(url: URL, must_exist: bool) -> Path:
-    """The file of an embedded database. Its driver would quietly open an empty one in memory."""
+    """The file of an embedded database. It is checked here because the driver would silently open an empty one."""
     if not url.database or url.database.startswith(":memory:"):
         raise ConfigError(f"The {url.get_backend_name()} connection names no file, so its rows would be lost.")
     path = Path(url.database.removeprefix("file:")).expanduser().absolute()

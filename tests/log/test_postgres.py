@@ -257,7 +257,7 @@ def test_making_the_slot_waits_for_writers_within_a_bound(shop, load, monkeypatc
         ("select pg_drop_replication_slot('{0}')", "is gone"),
         ("select pg_replication_slot_advance('{0}', pg_current_wal_lsn())", "is ahead of the ledger"),
         ("drop publication {0}; update orders set status = 'unpublished'", "is gone"),
-        ("alter publication {0} drop table orders; update orders set status = 'unseen'; alter publication {0} add table orders", "place in the publication"),
+        ("alter publication {0} drop table orders; update orders set status = 'unseen'; alter publication {0} add table orders", "entry in the publication"),
     ],
 )  # fmt: skip
 def test_no_run_goes_on_from_a_gap(shop, load, statement, why):

@@ -44,7 +44,7 @@ class DuckDBBulk(Bulk):
 
 
 class _ReleasableRows:
-    """Rows that can be taken back. DuckDB keeps whatever was registered until the transaction ends."""
+    """Holds rows that can be freed early. DuckDB keeps every registered object until the transaction ends."""
 
     def __init__(self, rows: pa.Table) -> None:
         self.rows = rows

@@ -70,7 +70,8 @@ class DuckDBCatalog(Catalog):
             sequence = re.fullmatch(r"nextval\(('.*')\)", default or "")
             if sequence and name in columns and types.parse(type_).kind is Kind.INTEGER:
                 top = self.sql.scalar(sa.select(sa.func.max(table.c[name])))
-                following = self.sql.scalar(f"SELECT nextval({sequence[1]})")  # there is no way to ask without taking
+                # DuckDB cannot read a sequence without advancing it.
+                following = self.sql.scalar(f"SELECT nextval({sequence[1]})")
                 if top is not None and top > following:
                     self._advance(sequence[1], following, top)
         return []
@@ -82,14 +83,14 @@ class DuckDBCatalog(Catalog):
             if (steps := (top - value) // step) <= _MOST_STEPS:
                 self.sql.rows(f"SELECT max(nextval({sequence})) FROM range({max(steps - 1, 0):d})")
             else:
-                log.warning("The sequence %s stays below the loaded %s: DuckDB 1 cannot jump.", sequence, top)
+                log.warning("DuckDB 1 cannot advance the sequence %s as far as the loaded id %s.", sequence, top)
 
     def indexed_columns(self, table: Table) -> set[str]:
         """DuckDB keeps the lowest and highest value of every column in each row group, and reads ranges by those."""
         return set(self._listed("column_name", "duckdb_columns()", TableName(table.name, table.schema)))
 
     def add_index(self, table: Table, names: Sequence[str]) -> None:
-        """Joins and ranges do not use DuckDB's indexes, which would only stand in the way of ALTER."""
+        """Do nothing: DuckDB's joins and range scans use no index, and an index would block ALTER TABLE."""
 
     def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
         some = sa.select(Sql("rowid")).select_from(table).where(condition).limit(limit).correlate(None)

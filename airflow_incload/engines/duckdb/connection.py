@@ -29,13 +29,13 @@ T = TypeVar("T")
 _FEW_ROWS = 64
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded|failed to offload data block")
 _OUT_OF_MEMORY = re.compile("Out of Memory Error|failed to (pin block|allocate data)|could not allocate block")
-# The file's lock keeps other processes out. These keep this process's threads in line.
+# DuckDB's file lock keeps other processes out. These locks make this process's threads take turns.
 _WRITERS: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 _OPENING = threading.Lock()
 
 
 class _BusyError(Exception):
-    """Its text is who holds the lock."""
+    """The database is locked. The message names the holder."""
 
 
 class DuckDBConnection(Connection):
@@ -43,7 +43,7 @@ class DuckDBConnection(Connection):
     driver_error = duckdb.Error
     compiler = PGDialect(paramstyle="qmark")
     default_memory = 10**9
-    """In bytes. Beyond it DuckDB works on disk. Its own default is most of the machine."""
+    """The memory limit in bytes, beyond which DuckDB spills to disk. Its own default is most of the machine."""
     memory_advice = "Raise memory_limit in the URL or the connection's extras."
     read_only = False
     _writing = _sets_memory = False
@@ -91,7 +91,7 @@ class DuckDBConnection(Connection):
                 if time.monotonic() > deadline:
                     raise errors.LockTimeoutError(f"{self.name}: {holder} keeps {self.path} locked.") from None
                 if self.holder is None:
-                    self.waits_for(f"{holder} to let go of {self.path}")
+                    self.waits_for(f"{holder} to unlock {self.path}")
             self.run.sleep(0.1)
 
     @property
@@ -99,10 +99,10 @@ class DuckDBConnection(Connection):
         return self.default_memory * self.run.memory_factor
 
     def limit_memory(self, size: int) -> None:
-        """A limit in the connection's own settings stands."""
+        """Set DuckDB's memory limit, unless the connection's settings have one."""
         if not self._sets_memory and size != self._memory:
             with self.errors("SET"):
-                if size < self.usual_memory:  # or its allocator keeps as much again of what has been freed
+                if size < self.usual_memory:  # otherwise the allocator holds on to as much freed memory again
                     for name in ("allocator_flush_threshold", "allocator_bulk_deallocation_flush_threshold"):
                         self.driver.execute(f"SET {name} = '{size // 16:d}B'")
                 self.driver.execute(f"SET memory_limit = '{size:d}B'")
@@ -119,7 +119,7 @@ class DuckDBConnection(Connection):
         message = str(error).partition("\n")[0]
         if "read-only" in message or "Permission denied" in message:
             return errors.PrivilegeError(f"{message}. It needs write access to {self.path}.")
-        # A commit reports these two under other classes, and DuckDB 1 on a later line.
+        # A failed commit reports these two errors under other classes, and DuckDB 1 puts them on a later line.
         if _FULL_DISK.search(str(error)):
             return errors.TransientError(f"the disk is full. Free some space for {self.path}. {message}")
         if _OUT_OF_MEMORY.search(str(error)):
@@ -137,7 +137,7 @@ class DuckDBConnection(Connection):
             return self.driver.execute(sql, parameters)
 
     def batches(self, sql: str, parameters: Any = None) -> Iterator[pa.RecordBatch]:
-        """A query's rows as it gives them, or a few at a time once they have proved wide."""
+        """Stream a query's result. Batches are small once wide rows have changed the memory limit."""
         rows = sizes.VECTOR_ROWS if self._memory in (None, self.default_memory) else _FEW_ROWS
         with self.errors(sql):
             reader = self.driver.sql(sql, params=parameters).to_arrow_reader(rows)

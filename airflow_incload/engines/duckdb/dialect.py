@@ -23,7 +23,7 @@ class DuckDBDialect(Dialect):
         return ("infinity", "-infinity") * (type_.kind in MOMENTS)
 
     def readable(self, value: Expr, type_: ColumnType) -> Expr:
-        """Arrow would get an infinite date as an ordinary, far one."""
+        """Most types are read as text. In Arrow, an infinite date would become an ordinary distant one."""
         native = type_.kind in _NATIVE_IN_ARROW or (type_.native.startswith("DECIMAL(") and type_.kind is Kind.DECIMAL)
         return value if native else sa.cast(value, sa.Text)
 
@@ -35,7 +35,7 @@ class DuckDBDialect(Dialect):
         return Sql("encode(", sa.cast(value, sa.Text), ")") if loose else value
 
     def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
-        """The year 1 is beyond a timestamp in nanoseconds."""
+        """It does not compare with the year 1, which is out of range for a nanosecond timestamp."""
         return sa.or_(value.is_(None), value == Sql("'-infinity'")) if column.type.kind in MOMENTS else value.is_(None)
 
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:

@@ -26,7 +26,7 @@ _IN_DUCKDB = {
 class Settings:
     read_only: bool
     file_format: str
-    """Of a new file. By default DuckDB 2 writes one that DuckDB 1 cannot open."""
+    """The storage version of a new file. By default DuckDB 2 writes one that DuckDB 1 cannot open."""
     extensions: list[str]
     options: dict[str, str]
 
@@ -37,7 +37,7 @@ class Settings:
             raise ConfigError("DuckDB: the connection is for MotherDuck. Only a database file can be used.")
         given.pop("dialect", None)  # for Airflow's own SQL operators
         if _is_true(given.get("allow_community_extensions")):
-            del given["allow_community_extensions"]  # it is on at first, and DuckDB refuses to be told so
+            del given["allow_community_extensions"]  # it is on by default, and DuckDB refuses to set it to true
         return cls(
             read_only=_is_true(given.pop("read_only", None)),
             file_format=given.pop("storage_compatibility_version", _OLDEST_FORMAT),
@@ -50,7 +50,7 @@ class Settings:
         return not self.options.keys().isdisjoint(("memory_limit", "max_memory"))
 
     def apply(self, connection: duckdb.DuckDBPyConnection) -> None:
-        """After opening, since DuckDB refuses a file that this process has opened with other settings."""
+        """Set the options after opening, since DuckDB refuses a file that this process has open with other settings."""
         for name, value in self.options.items():
             connection.execute(f"SET {quote(name)} = ?", [value])
         for extension in self.extensions:

@@ -1,4 +1,4 @@
-"""How large DuckDB's rows are. It counts its work in rows, so wide ones need care."""
+"""Measures rows. DuckDB sizes its work by row count, so wide rows need a memory limit of their own."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from airflow_incload.engines.duckdb import types
 from airflow_incload.engines.statements import Expr, Sql, Table, column, nested
 
 VECTOR_ROWS = 2048
-"""DuckDB holds so many rows at once in each step of a query."""
+"""The number of rows that DuckDB holds at once in each step of a query."""
 MEMORY_FOR_WIDE_ROWS = 320 * 10**6
-"""They spill to disk well, unlike the index of very many narrow ones."""
+"""A low limit is enough, because wide rows spill to disk well. The index of very many narrow rows does not."""
 _NARROW_ROW_BYTES = 256
 _BULKY_BYTES = 32 * 2**20
 
 
 def row_bytes(values: Iterable[tuple[Expr, ColumnType]]) -> Expr:
-    """Of the values that can be of any length."""
+    """The total size of a row's variable-length values."""
     lengths = [
         sa.func.octet_length(value) if type_.kind is Kind.BINARY else sa.func.strlen(sa.cast(value, sa.Text))
         for value, type_ in values

@@ -1,4 +1,4 @@
-"""Reads a table that holds long values a few rows at a time. Left to itself, DuckDB hands over 2,048 at once."""
+"""Reads a table that has long values a few rows at a time. DuckDB would otherwise return 2,048 at once."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _ROWID = Sql("rowid")
 
 
 def sliceable(sql: DuckDBConnection, query: Query) -> Table | None:
-    """The table, if the query only picks some of its rows and their values may be long.
+    """The query's table, if the query only filters that table and its values may be long.
 
-    Running out of memory ends a snapshot, which is harmless only while nobody can write to the file.
+    The connection must be read-only. Running out of memory ends the snapshot, which is safe only if nobody can write.
     """
     table = next(iter(query.get_final_froms()), None)
     if not (sql.read_only and isinstance(table, sa.TableClause) and _only_filters(query, table)):
@@ -47,7 +47,7 @@ def _only_filters(query: Query, table: Table) -> bool:
 class Slices:
     """Measures the rows of a window, then reads it in ranges of about equal bytes.
 
-    DuckDB fills whatever memory it is allowed with what it has read, so it is allowed little.
+    DuckDB caches what it reads up to its memory limit, so the limit is kept low.
     """
 
     def __init__(self, sql: DuckDBConnection, table: Table, query: Query, size: Expr) -> None:
@@ -71,7 +71,7 @@ class Slices:
         self.sql.limit_memory(self.sql.usual_memory)
 
     def _make_room(self) -> None:
-        """A value that was stored with ZSTD comes only with its 2,047 neighbours, however few are asked for."""
+        """Shrink the window, and at last raise the limit: DuckDB unpacks ZSTD values 2,048 at a time in any case."""
         if self.sql.in_transaction:
             self.sql.begin_read()
         self.window //= 8
@@ -80,7 +80,7 @@ class Slices:
             self.sql.limit_memory(self.memory)
 
     def _ends(self, start: int, end: int) -> list[int]:
-        """Where to cut: before each row that takes the running total past another slice."""
+        """The rowid at which each slice of the window ends."""
         rows = self._fetch(self.query.with_only_columns(_ROWID, self.size, maintain_column_froms=True), start, end)
         places, lengths = (column.to_numpy() for column in rows.sort_by(rows.column_names[0]).columns)
         totals = (lengths + _CELL_BYTES * len(self.query.selected_columns)).cumsum()

@@ -18,13 +18,13 @@ _UPDATED, _PLACE = f"{SCRATCH_PREFIX}updated", "_incload_rowid"
 
 
 def new_values(update: Any, names: Sequence[str]) -> list[Expr]:
-    """What those columns of a row are after the update."""
+    """The value of each named column after the update."""
     values = {getattr(key, "name", key): value for key, value in update._values.items()}
     return [values.get(each, Sql(update.table, f".{quote(each)}")).label(f"c{n}") for n, each in enumerate(names)]
 
 
 def by_replacing(sql: Connection, update: Any) -> int | None:
-    """Returns how many rows changed, or None if this is to be a plain UPDATE after all."""
+    """Returns how many rows changed, or None if the caller should run a plain UPDATE."""
     table = update.table
     source = next((value.table for value in update._values.values() if isinstance(value, sa.ColumnClause)), None)
     if not (isinstance(source, sa.TableClause) and sizes.holds_bulky_rows(sql, source)):
@@ -32,7 +32,7 @@ def by_replacing(sql: Connection, update: Any) -> int | None:
     catalog, name = DuckDBCatalog(sql, DuckDBDialect(sql)), TableName(table.name, table.schema)
     schema = catalog.describe(name)
     if schema is None or schema.find("rowid") or catalog.interceptors(name) or catalog.is_referenced(name):
-        return None  # or a trigger or a foreign key would see a row go
+        return None  # a trigger or a foreign key would react to the DELETE
     stored = [column.name for column in schema.columns if not column.generated]
     new = new_values(update, stored)
     rows = sa.select(Sql(table, ".rowid").label(_PLACE), *new).select_from(table).where(update.whereclause)

@@ -20,7 +20,7 @@ class MySQLBulk(Bulk):
         return mapped_behind(lambda block: results.decode(block, columns), blocks)
 
     def _blocks(self, query: Query) -> Iterator[results.Block]:
-        _cursor = self.sql.stream(query)  # once it is let go, the driver skips the rest of the rows
+        _cursor = self.sql.stream(query)  # keep a reference, or the driver discards the remaining rows
         with self.sql.errors("SELECT"):
             for block in results.blocks(self.sql.driver, CHUNK_BYTES // 2):
                 yield block

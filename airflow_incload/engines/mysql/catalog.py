@@ -20,7 +20,7 @@ from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
 _NO_SUCH_TABLE = 1146
 _ROW_ID = "_incload_id"
-"""The hidden primary key of a table that would have none, on a server that wants one."""
+"""The invisible primary key that a keyless table gets on a server that requires one."""
 _KEY_SETTINGS = ("sql_require_primary_key", "sql_generate_invisible_primary_key", "innodb_force_primary_key")
 _HASH_JOINS = {"join_cache_level": 4, "join_buffer_size": 2**26, "join_buffer_space_limit": 2**27}
 # MariaDB leaves a column's own constraint on its line. One that is not enforced ends in a comment.
@@ -98,7 +98,7 @@ class MySQLCatalog(Catalog):
             )
 
     def expect_joins(self, table: Table, keys: Sequence[str]) -> None:
-        """MariaDB hashes a join only when told to, and then prefers that to any index."""
+        """MariaDB uses a hash join only when that is enabled, and then prefers it to any index."""
         if self.sql.is_mariadb:
             is_hashed = self.indexed_columns(table).isdisjoint(keys)
             values = (f"{name} = {value if is_hashed else 'DEFAULT'}" for name, value in _HASH_JOINS.items())

@@ -66,7 +66,7 @@ class MySQLConnection(ServerConnection):
 
     def _connect(self) -> pymysql.Connection[Any]:
         connection = self._open()
-        if "read_timeout" not in self.endpoint.url.query:  # a statement may rightly take hours
+        if "read_timeout" not in self.endpoint.url.query:  # a statement may take hours
             connection._read_timeout = None  # type: ignore[attr-defined]
         self.is_mariadb = "MariaDB" in connection.get_server_info()
         # The default collations take abc, ABC and "abc " for one key.
@@ -87,7 +87,7 @@ class MySQLConnection(ServerConnection):
             super().close()
 
     def compile(self, statement: Statement) -> tuple[str, Any]:
-        """The process list shows no program's name, but it does show comments."""
+        """Prefix a comment with our name, since the process list shows comments but no program name."""
         sql, parameters = super().compile(statement)
         return f"/* {self.application} */ {sql}", parameters
 
@@ -109,7 +109,7 @@ class MySQLConnection(ServerConnection):
             self._calls, self._last_call = self._calls - 1, time.monotonic()
 
     def _while_idle(self) -> None:
-        """The server has no keepalives for one session, so a worker that lives says so."""
+        """Ping the server while idle, so that it does not end the session after ``IDLE_SECONDS``."""
         with self._pinging:
             is_streaming = self.driver._result and self.driver._result.unbuffered_active
             if not (self._calls or is_streaming) and time.monotonic() - self._last_call > IDLE_SECONDS / 10:
@@ -158,7 +158,7 @@ class MySQLConnection(ServerConnection):
         self.begin("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
 
     def begin_scratch(self, table: TableName) -> None:
-        """DDL commits, so a load does all of it before its first write. Its lock outlives that."""
+        """DDL commits in MySQL, so a load runs all its DDL before its first write. Its lock survives those commits."""
         self.rollback()
         self.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         self.begin("SET autocommit = 0")
@@ -167,7 +167,9 @@ class MySQLConnection(ServerConnection):
         self._lock_name = f"incload_{digest(name)}"
         if not self.scalar(sa.select(sa.func.get_lock(self._lock_name, math.ceil(self.lock_wait)))):
             self.run.check()
-            raise LockTimeoutError(f"MySQL: gave up waiting for {self.holder or 'another load'}, which has {name}.")
+            raise LockTimeoutError(
+                f"MySQL: gave up waiting for {self.holder or 'another load'}, which has locked {name}."
+            )
 
     def _end(self, sql: str) -> None:
         if self.in_transaction:
@@ -181,7 +183,7 @@ class MySQLConnection(ServerConnection):
         return f"{server[0][1] if server else ''}/{self.scalar('SELECT database()')}"
 
     def database_id(self) -> str:
-        """Of the server, since a table's full name has its database."""
+        """Identifies the server alone, since a table's full name includes its database."""
         return digest(self.fingerprint.partition("/")[0] or self.rows("SELECT @@hostname, @@port"))
 
     def _clock(self) -> datetime:

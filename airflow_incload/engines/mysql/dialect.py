@@ -51,7 +51,7 @@ class MySQLDialect(Dialect):
         collation = f" COLLATE {column.type.collation}" if column.type.collation else ""
         rules = "NULL" if column.nullable else "NOT NULL"
         if column.type.kind is Kind.TIMESTAMPTZ and not column.nullable:
-            # Given no default, it gains ON UPDATE where explicit_defaults_for_timestamp is off.
+            # Without a default, MySQL adds ON UPDATE to the column if explicit_defaults_for_timestamp is off.
             rules += f" DEFAULT CURRENT_TIMESTAMP({column.type.scale or 0})"
         return f"{self.quote(column.name)} {column.type.native}{collation} {rules}"
 
@@ -66,7 +66,7 @@ class MySQLDialect(Dialect):
         return Sql("CAST(", value, " AS BINARY)") if type_.kind in STRINGS else value
 
     def delete(self, table: Table, *conditions: Expr) -> sa.Delete:
-        """Only in this form does MariaDB join a subquery, rather than ask it about every row."""
+        """Use the multi-table form of DELETE. In the plain form, MariaDB runs a subquery once for every row."""
         name = ".".join(map(self.quote, filter(None, [table.schema, table.name])))
         return super().delete(table, *conditions).prefix_with(name.replace(":", r"\:"))
 

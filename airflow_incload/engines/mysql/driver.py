@@ -1,4 +1,4 @@
-"""PyMySQL's connection, made to choose TLS in version 1.1 as it does in 1.2."""
+"""PyMySQL's connection, with the TLS behaviour of version 1.2 on version 1.1 too."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pymysql.constants import CLIENT, CR
 
 
 class Driver(pymysql.Connection):
-    """By itself, 1.1 uses TLS only when told to, and even then logs in without it where the server offers none."""
+    """Version 1.1 uses TLS only on request, and even then logs in without it if the server offers none."""
 
     def __init__(self, **arguments: Any) -> None:
         self._prefers_tls = not arguments.get("ssl_disabled")

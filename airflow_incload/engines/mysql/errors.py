@@ -10,7 +10,7 @@ from airflow_incload.core import errors
 
 _DENIED = (1044, 1142, 1143, 1227, 1370)
 _MEANINGS: list[tuple[Collection[int], type[errors.IncloadError], str]] = [
-    # The last two: another session changed a table's definition just then.
+    # 1412 and 1684 mean that another session has just changed the table's definition.
     ((1205, 1213, 3058, 1412, 1684), errors.LockTimeoutError, ""),
     ((1045, 1049, 1130, 1698, 1820, 1862, 2026, 3118, 3159, 4151), errors.ConfigError, ""),
     ((1665, 3748), errors.ConfigError, ". A load cannot be logged by statement: set binlog_format to ROW or MIXED."),

@@ -32,7 +32,7 @@ def value_lists(chunk: pa.RecordBatch) -> Iterator[bytes]:
 
 
 def too_large(chunk: pa.RecordBatch, limit: int) -> Iterator[tuple[str, pa.BooleanArray]]:
-    """The rows that would take more bytes than that, each under the name of its longest value."""
+    """Masks of the rows whose SQL is over ``limit`` bytes. A row is reported under the column of its longest value."""
     strings = [array for array in chunk.columns if pa.types.is_string(array.type) or pa.types.is_binary(array.type)]
     longest = sum(pc.max(pc.binary_length(array)).as_py() or 0 for array in strings)
     if 2 * longest + _WIDEST_SCALAR * chunk.num_columns <= limit:  # escapes and hex at most double a value

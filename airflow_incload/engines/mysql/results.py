@@ -1,4 +1,4 @@
-"""A query's rows as the server sends them, taken apart a column at a time. PyMySQL takes a microsecond a field."""
+"""Decodes a result's packets into Arrow, a column at a time. PyMySQL's own decoding takes a microsecond a field."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from airflow_incload.core.schema import Column, Kind
 from airflow_incload.core.values import chunk_of, natural
 
 FULL_PACKET = 0xFFFFFF
-"""One of this size goes on in the next."""
+"""A packet of this size is continued in the next one."""
 _HEAD = struct.Struct("<I").unpack_from
 _NULL, _END, _ERROR = 0xFB, 0xFE, 0xFF
 _LENGTH_BYTES = {0xFC: 2, 0xFD: 3, 0xFE: 8}
@@ -26,11 +26,11 @@ _LENGTH_BYTES = {0xFC: 2, 0xFD: 3, 0xFE: 8}
 class Block(NamedTuple):
     data: bytearray
     starts: list[int]
-    """Of each row's packet."""
+    """The offset in ``data`` of each row's packet."""
 
 
 def blocks(driver: Any, size: int) -> Iterator[Block]:
-    """The rest of an unbuffered result. Between blocks, the driver could go on from where this is."""
+    """Read an unbuffered result in blocks of about ``size`` bytes. The driver's state is valid between blocks."""
     result = driver._result
     while result.unbuffered_active:
         data, starts = block = Block(bytearray(), [])
@@ -47,14 +47,14 @@ def blocks(driver: Any, size: int) -> Iterator[Block]:
 
 
 def _read_packets(driver: Any, block: Block, size: int) -> None:
-    """Add those that have arrived, and at least one."""
+    """Append the packets that have arrived, waiting for at least one, and complete the last of them."""
     data, add, at = block.data, block.starts.append, len(block.data)
     data += _read(driver, size, exactly=False)
     last = len(data) - 4
     while at <= last:
         add(at)
         at += (_HEAD(data, at)[0] & FULL_PACKET) + 4
-    if at < len(data):  # a head was cut
+    if at < len(data):  # the read ended inside a packet's header
         data += _read(driver, at + 4 - len(data))
         add(at)
         at += (_HEAD(data, at)[0] & FULL_PACKET) + 4
@@ -84,7 +84,7 @@ def decode(block: Block, columns: Sequence[Column]) -> pa.RecordBatch:
     places = pa.py_buffer(np.arange(0, 2 * len(at), 2, dtype="i4"))
     for column in columns:
         spans, is_null = _spans(data, at)
-        # Every other one of these is what lies between two of the values.
+        # View the buffer as values that alternate with the gaps between them, and take only the values.
         pieces = pa.Array.from_buffers(pa.binary(), spans.size - 1, [None, pa.py_buffer(spans), buffer])
         valid = pa.py_buffer(np.packbits(~is_null, bitorder="little")) if is_null.any() else None
         arrays.append(_typed(pieces.take(pa.Array.from_buffers(pa.int32(), len(at), [valid, places])), column))
@@ -93,7 +93,10 @@ def decode(block: Block, columns: Sequence[Column]) -> pa.RecordBatch:
 
 
 def _spans(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each value starts and ends, and whether it is NULL. Its first byte is its length, or how long that is."""
+    """Where each value starts and ends, and whether it is NULL.
+
+    A value's first byte is its length, the NULL marker, or a marker that says how many bytes hold the length.
+    """
     first = data[at]
     starts, lengths = at + 1, np.where(first < _NULL, first, 0).astype("i4")
     for mark, count in _LENGTH_BYTES.items() if first.max() > _NULL else ():

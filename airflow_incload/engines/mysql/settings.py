@@ -15,7 +15,7 @@ _TLS_FILES = ("ca", "capath", "cert", "key", "cipher", "password")
 _TEXTS = ("unix_socket", "init_command", "read_default_file", "read_default_group", "bind_address", "sql_mode")
 _NUMBERS = ("connect_timeout", "read_timeout", "write_timeout")
 _IGNORED = ("charset", "collation", "cursor", "client", "local_infile", "use_unicode", "autocommit")
-"""These choose how a client sees results. Rows always travel as utf8mb4 here."""
+"""These settings only change how a client sees results. A load always uses its own, such as utf8mb4."""
 
 
 def arguments(url: URL) -> dict[str, Any]:
@@ -73,6 +73,6 @@ def _context(files: dict[str, str], mode: str) -> ssl.SSLContext:
 def _refuse_unknown(names: list[str]) -> None:
     if names:
         raise ConfigError(
-            f"MySQL: the connection sets {', '.join(names)}, which cannot be honoured. The settings are "
+            f"MySQL: the connection sets {', '.join(names)}, which cannot be honoured. The supported settings are "
             f"ssl, ssl_mode ({', '.join(_MODES)}), ssl_ca, ssl_cert, ssl_key, {', '.join(_TEXTS + _NUMBERS)}."
         )

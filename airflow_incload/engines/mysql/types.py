@@ -75,7 +75,7 @@ def labels_of(native: str) -> list[str]:
 
 
 def _has_type(server: str, native: str) -> bool:
-    """Whether a server, by its version text, has a type from another server."""
+    """Whether a server with this version string supports the type."""
     product = "MariaDB" if "MariaDB" in server else "MySQL"
     version = tuple(map(int, re.findall(r"\d+", server.removeprefix("5.5.5-"))[:2]))
     since = _SINCE.get(re.split(r"\W", native)[0])
@@ -143,7 +143,10 @@ def of_field(field: Any) -> ColumnType:
 
 
 def within_row_limit(columns: Sequence[Column], indexed: Collection[str | None]) -> list[Column]:
-    """A row's varchars may take 65,535 bytes together, at four to a character. Text is kept outside the row."""
+    """Change the longest varchars to longtext until the row fits.
+
+    A row's varchars may take 65,535 bytes together, at four per character. A text column is stored outside the row.
+    """
     sizes = {c.name: 4 * (c.type.size or 0) for c in columns if c.type.native.startswith(("varchar", "char"))}
     roomier = set()
     for name in sorted(sizes.keys() - indexed, key=lambda name: (-sizes[name], name)):
@@ -195,8 +198,8 @@ def _is_shape(value: bytes, wanted: int | None) -> bool:
 
 
 def unwritable(array: pa.Array, type_: ColumnType) -> Misfits:
-    """Values that a column of this type can hold, and that an INSERT would still alter or refuse."""
-    if type_.labels and "" not in type_.labels:  # which a lax sql_mode stores for an unknown label
+    """Values that can be read from a column of this type, but that an INSERT would alter or refuse."""
+    if type_.labels and "" not in type_.labels:  # a lax sql_mode stores '' for an unknown label
         yield pc.equal(array, ""), f"is not a label of {type_}"
     elif type_.kind is Kind.JSON:
         altered = each(array, lambda text: not documents.is_kept(text), pa.bool_())

@@ -59,7 +59,7 @@ class PortableBulk(Bulk):
         return sa.types.NullType() if is_loose else types.declared(type_, self.sql.compiler)
 
     def _read_back(self, table: Table, columns: Sequence[Column], sent: Counter[str]) -> None:
-        """A declared type does not tell all that an unknown database does to a value."""
+        """Read the rows back and compare checksums, since an unknown database may alter values despite their type."""
         kept = Counter[str]()
         for chunk in self.read(sa.select(*(table.c[each.name] for each in columns)), columns) if columns else ():
             kept.update({each.name: _checksum(to_python(chunk[each.name])) for each in columns})
@@ -81,11 +81,11 @@ def _time_of_day(value: Any) -> Any:
 
 
 def _has_one_form(type_: ColumnType) -> bool:
-    """A database may rightly pad a CHAR, or respell a document or a number without a scale."""
+    """False for types whose text a database may change harmlessly: CHAR, documents and numbers without a scale."""
     is_free_number = type_.kind is Kind.DECIMAL and type_.size is None
     return not (type_.kind in (Kind.UUID, *AS_TEXT) or is_free_number or types.is_padded(type_))
 
 
 def _checksum(values: Sequence[Any]) -> int:
-    """Of values in any order, within one process. It leaves out NaN, whose hash is that of its object."""
+    """An order-independent checksum, valid only within one process. It skips NaN, whose hash varies by object."""
     return sum(hash((value,)) for value in values if value == value)

@@ -48,7 +48,7 @@ class PortableCatalog(Catalog):
         return {names[0] for names in (key, *indexes) if names and names[0]}
 
     def describe_query(self, query: Sql) -> list[Column]:
-        """DB-API has no portable names for types, so the first rows tell them."""
+        """DB-API has no portable type names, so the types are inferred from the first rows."""
         result = self.sql.cursor(sa.select(sa.text("*")).select_from(statements.subquery(query, "q", [])).limit(1000))
         names, rows = list(result.keys()), result.fetchall()
         columns = []
@@ -103,6 +103,6 @@ class PortableCatalog(Catalog):
         )
 
     def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
-        """Rows that tie with the last one go too."""
+        """Rows that tie with the last one are deleted too."""
         last = self.sql.scalar(sa.select(column).where(condition).order_by(column).offset(limit - 1).limit(1))
         return self.sql.execute(sa.delete(table).where(condition, sa.true() if last is None else column <= last))

@@ -41,7 +41,7 @@ class PortableDialect(Dialect):
 
     @cached_property
     def _exact_text(self) -> Callable[[Expr], Expr] | None:
-        """The form in which this database tells any two texts apart, if it has one."""
+        """A conversion under which this database compares text exactly, or None if there is none."""
         forms: list[Callable[[Expr], Expr]] = [
             lambda text: text,
             lambda text: sa.cast(sa.cast(text, sa.UnicodeText), sa.LargeBinary),

@@ -10,7 +10,7 @@ from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
 
 
 class PortableSurvey(DatabaseSurvey):
-    """Nothing portable tells the system's schemas from others, so only those that are asked for are looked at."""
+    """It covers only the requested schemas, since there is no portable way to recognise system schemas."""
 
     sql: PortableConnection
 

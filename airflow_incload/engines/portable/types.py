@@ -44,7 +44,7 @@ _GENERIC: dict[Kind, Declared] = {
     Kind.TIMESTAMP: sa.DateTime(),
     Kind.TIMESTAMPTZ: sa.DateTime(timezone=True),
 }
-# There, the generic types keep whole seconds, hundredths of one, or 64 KB.
+# In these databases, the generic types keep only whole seconds, hundredths of a second, or 64 KB.
 _ROOMIER: dict[str, dict[Kind, Declared]] = {
     "mysql": {
         Kind.TEXT: mysql.LONGTEXT(),

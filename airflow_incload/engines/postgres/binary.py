@@ -40,7 +40,7 @@ def _fields(array: pa.Array, type_: ColumnType) -> list[pa.Array]:
     """Each value is its length and its bytes. NULL is a length of -1 alone."""
     if type_.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON):
         data = array.cast(pa.binary())
-        data = pc.binary_replace_slice(data, 0, 0, b"\1") if type_.native == "jsonb" else data  # its version
+        data = pc.binary_replace_slice(data, 0, 0, b"\1") if type_.native == "jsonb" else data  # jsonb's format version
         lengths = _cells(_numbers(pc.binary_length(data), "i4").astype(">i4"))
         return [_or_null(lengths, array, _NULL), data]
     values = _fixed(array, type_)
@@ -95,7 +95,7 @@ def _decimals(array: pa.Array) -> np.ndarray:
 
 
 def _numbers(array: pa.Array, code: str) -> np.ndarray:
-    """Whatever lies in the array's memory, under its NULLs too."""
+    """The array's raw values, including the arbitrary ones at its NULLs."""
     return np.frombuffer(array.buffers()[1], code)[array.offset :][: len(array)]
 
 
@@ -105,7 +105,7 @@ def _cells(values: np.ndarray) -> pa.Array:
 
 
 def _constant(value: bytes) -> pa.Scalar:
-    """Not by ``pa.scalar``, which imports pandas."""
+    """Avoids ``pa.scalar``, which imports pandas."""
     offsets = pa.py_buffer(np.array([0, len(value)], "i4").tobytes())
     return pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(value)])[0]
 

@@ -39,7 +39,7 @@ class PostgresBulk(Bulk):
         return mapped_behind(lambda block: copy.decode(block, columns), blocks)
 
     def records(self, query: Query, columns: Sequence[Column]) -> list[dict[str, Any]]:
-        """Without a thread, which would take longer to start than these rows take to decode."""
+        """Decodes on this thread, since starting another would take longer than these few rows do."""
         blocks = self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES // 2)
         return as_records((copy.decode(block, columns) for block, _ in blocks), columns)
 

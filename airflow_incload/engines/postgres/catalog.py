@@ -21,7 +21,7 @@ from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
 _PARTS = """WITH RECURSIVE parts(oid) AS (
     SELECT to_regclass(%s)::oid UNION SELECT inhrelid FROM pg_inherits JOIN parts ON inhparent = oid)"""
-# UPDATE and DELETE fail on a published table that has no way to name its rows.
+# UPDATE and DELETE fail on a published table that has no replica identity.
 _KEYLESS = f"""{_PARTS} SELECT oid::regclass::text FROM parts JOIN pg_class c USING (oid)
     WHERE relkind = 'r' AND relreplident = 'd' AND pg_has_role(relowner, 'USAGE')
         AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)"""
@@ -73,7 +73,7 @@ class PostgresCatalog(Catalog):
         return self._remembered[name] if name in self._remembered else self._reader.of([name]).get(name)
 
     def _in_schema(self, name: TableName) -> TableName:
-        """Where it would be created."""
+        """The name, qualified with the schema in which it would be created."""
         return name if name.schema else TableName(name.name, self._current_schema)
 
     @cached_property
@@ -143,7 +143,7 @@ class PostgresCatalog(Catalog):
         return [Column(field.name, type_) for field, type_ in zip(cursor.description, kinds, strict=True)]
 
     def drop_scratch(self) -> None:
-        self._scratch.clear()  # they went with their transaction
+        self._scratch.clear()  # ON COMMIT DROP has already dropped them
 
     def analyse(self, table: Table) -> None:
         self.sql.execute(Sql("ANALYZE ", table))
@@ -207,7 +207,7 @@ class PostgresCatalog(Catalog):
 
     def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
         some = sa.select(Sql("ctid")).select_from(table).where(condition).limit(limit).correlate(None)
-        # Partitions repeat each other's ctids, so the condition is asked again.
+        # A ctid is unique only within a partition, so the condition is checked again.
         return self.sql.execute(sa.delete(table).where(Sql("ctid = ANY(ARRAY(", some, "))"), condition))
 
     def size(self, table: Table) -> int:

@@ -46,7 +46,7 @@ class PostgresConnection(ServerConnection):
     driver_error = psycopg.Error
     compiler = PGDialect(paramstyle="format")
     _lock_timeout = ""
-    """The statement that set it for the open transaction."""
+    """The statement that last set lock_timeout in the open transaction."""
 
     def _open(self) -> psycopg.Connection[Any]:
         url = self.endpoint.url
@@ -56,9 +56,9 @@ class PostgresConnection(ServerConnection):
             settings: dict[str, Any] = url.translate_connect_args(username="user", database="dbname")
             connection = psycopg.connect(**{**settings, **url.query})
         connection.autocommit, connection.row_factory, connection.prepare_threshold = True, tuple_row, None
-        # COPY takes no parameters, so psycopg binds values on the client. All statements go that one way.
+        # COPY takes no parameters, so values must be bound on the client. All other statements do the same.
         connection.cursor_factory = psycopg.ClientCursor
-        # Poolers carry these two from session to session.
+        # Poolers track these two settings, so they can be set for the session.
         name = connection.info.get_parameters().get("application_name") or self.application
         connection.execute("SET client_encoding = 'UTF8'; SET application_name = %s", [name])
         return connection
@@ -118,7 +118,8 @@ class PostgresConnection(ServerConnection):
     def begin(self, sql: str) -> None:
         self.rollback()
         self._lock_timeout = self._timeout()
-        is_renamed = self.application != self._named and not self._is_named_by_user  # it is another table's turn
+        # A shared connection has moved on to another table.
+        is_renamed = self.application != self._named and not self._is_named_by_user
         name = f"SET LOCAL application_name = '{self.application}';" * is_renamed
         cursor = super().cursor(f"{sql}; {_SETTINGS} {name} {self._lock_timeout}; SELECT pg_backend_pid()")
         self.in_transaction = True
@@ -138,7 +139,7 @@ class PostgresConnection(ServerConnection):
         self.execute(f"SELECT pg_advisory_xact_lock({int(digest('incload', name, length=15), 16)})")
 
     def ask(self, sql: str, *values: Any) -> list[Any]:
-        """A question to the catalog, which waits for no lock."""
+        """Run a query on the system catalogs. It needs no lock timeout."""
         with self.errors("SELECT"):
             return self.driver.execute(sql, values).fetchall()  # type: ignore[no-any-return]
 

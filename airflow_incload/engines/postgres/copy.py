@@ -66,7 +66,7 @@ def send(connection: psycopg.Connection[Any], blocks: Iterable[Any]) -> None:
 
 
 def _waiter(raw: PGconn, events: int) -> Callable[[], None]:
-    """libpq's own waits hold Python's global lock, so that no signal handler and no other thread could run."""
+    """Wait for the socket in Python. libpq's own waits hold the GIL, which blocks signal handlers and threads."""
     poller = select.poll()
     poller.register(raw.socket, events)
 

@@ -42,7 +42,7 @@ def explain(error: psycopg.Error, sql: str) -> errors.IncloadError:
     if sql == "connect" and state is None:
         is_refused = not isinstance(error, psycopg.OperationalError) or any(map(message.__contains__, _REFUSALS))
         return errors.ConfigError(message) if is_refused else errors.TransientError(message)
-    if state is None:  # the client's own
+    if state is None:  # raised by the client, not the server
         if isinstance(error, psycopg.DataError | psycopg.ProgrammingError):
             return errors.ConfigError(message)
         return errors.TransientError(f"the connection was lost: {message}")

@@ -3,8 +3,8 @@
 A transaction can stamp a row, stay open while later rows are loaded, and commit below the watermark. So the
 highest cursor is only a candidate until every transaction that was open when it was seen has ended.
 
-One that has written nothing may idle for days, and probably never will. The watermark passes it, and the run after
-its end reads once more from where the watermark stood when it began.
+A transaction that has not written may idle for days, and probably never writes. The watermark passes it, and the run
+after it ends reads once more from where the watermark stood when it began.
 """
 
 from __future__ import annotations
@@ -45,13 +45,13 @@ _SUBSCRIBES = """SELECT EXISTS (SELECT subdbid FROM pg_subscription s JOIN pg_da
 
 class _Transaction(NamedTuple):
     pid: int | None
-    """None for a prepared one."""
+    """None for a prepared transaction."""
     writes: bool
 
 
 @dataclass(frozen=True)
 class Writers:
-    """The transactions that were open after a moment. It serves every candidate that was read before then."""
+    """The transactions that were open at ``at``. They can fence any candidate that was read before then."""
 
     at: float
     primary: sa.URL | None
@@ -67,7 +67,7 @@ def look_ahead(scan: Scan) -> Scan:
 
 
 def writers(db: Database, scan: Scan, last: Writers | None) -> Writers:
-    """``scan`` has looked ahead."""
+    """Wait briefly for open transactions, unless ``last`` is recent enough. Call ``look_ahead`` first."""
     url, moves = scan.primary.url if scan.primary else None, scan.highest() != scan.saved.watermark
     if last and scan.since and last.at > scan.since and last.primary == url and last.waited >= moves:
         return last
@@ -90,7 +90,7 @@ def _waited_for(primary: Database, scan: Scan, seconds: float) -> dict[str, _Tra
 
 
 def fence(db: Database, scan: Scan, found: Writers) -> Fence:
-    # An earlier read of a replica left rows that only their xmin gives away.
+    # An earlier read of a replica may have missed rows, which only their xmin can reveal.
     also, xmin = None, scan.saved.source_state.get("xmin")
     if xmin is not None and scan.table is not None and scan.cursors:
         name = scan.cursors.column.name
@@ -101,7 +101,7 @@ def fence(db: Database, scan: Scan, found: Writers) -> Fence:
         return Fence(scan.highest(), source_state=state, also=also, overdue=_ended(scan, {})[1])
     db.sql.begin_read()
     if found.open is None:
-        held = "a replica hides open transactions, and this source has no xmin to go by; set primary_conn_id"
+        held = "a replica hides open transactions, and this source has no xmin; set primary_conn_id"
         return Fence(scan.saved.watermark, held, _passed_state(_passed(scan), scan.saved.watermark))
     behind = _fence_behind(scan, found.open, found.replayed)
     kept = {"xmin": xmin} if behind.held and also is not None else {}
@@ -115,7 +115,7 @@ def _check_primary(db: Database, primary: Database, is_standby: bool) -> None:
         raise ConfigError("primary_conn_id does not lead to the primary of this replica's database.")
     if not is_standby and (not is_same or db.sql.scalar(_SUBSCRIBES) > primary.sql.scalar(_SUBSCRIBES)):
         raise ConfigError(
-            "primary_conn_id serves only a physical replica, and this source is not one of that server. Remove it: "
+            "primary_conn_id serves only a physical replica, and this source is not that server's replica. Remove it: "
             "on a logical replica, the recheck loads the rows that arrive late."
         )
 
@@ -125,7 +125,7 @@ def _open(primary: Database) -> dict[str, _Transaction]:
 
 
 def _is_recovered(id_: str) -> bool:
-    """A restart names a prepared transaction by its xid, so it may be any of those that were seen before."""
+    """After a restart a prepared transaction has a new id, so it may be any transaction that was seen before."""
     return id_.startswith("-1/")
 
 
@@ -152,7 +152,7 @@ def _passed(scan: Scan) -> list[list[Any]]:
     """The transactions that the watermark has passed, the oldest first, each with the watermark before it."""
     record, saved = scan.saved.source_state.get(PASSED), scan.saved.watermark
     if not record or (scan.saved.rewound and earlier(saved, untag(record["as_of"])) != saved):
-        return []  # a person has skipped ahead
+        return []  # someone has moved the watermark forward by hand
     return list(record["transactions"])
 
 
@@ -161,7 +161,7 @@ def _passed_state(passed: list[list[Any]], watermark: Any) -> dict[str, Any]:
 
 
 def _ended(scan: Scan, still_open: dict[str, _Transaction]) -> tuple[list[list[Any]], Span | None]:
-    """Those that are still open, and the cursors that the others may have written."""
+    """The passed transactions that are still open, and the cursor range that the ended ones may have written."""
     passed = _passed(scan)
     floors = [untag(floor) for id_, floor in passed if id_ not in still_open]
     overdue = Span(reduce(earlier, floors), scan.saved.watermark) if floors else None
@@ -180,7 +180,8 @@ def _replayed(replica: Database, primary: Database) -> bool:
     try:
         position = primary.sql.scalar("SELECT pg_current_wal_lsn()::text")
         replica.sql.scalar(has_all := Sql("SELECT pg_last_wal_replay_lsn() >= ", bind(position), "::pg_lsn"))
-    except PermanentError:  # Aurora has no such functions. Going by xids, any long write on the server delays it.
+    # Aurora lacks these functions, so compare xids, although any long write on the server then delays it.
+    except PermanentError:
         next_xid = primary.sql.scalar("SELECT txid_snapshot_xmax(txid_current_snapshot())")
         has_all = Sql("SELECT txid_snapshot_xmin(txid_current_snapshot()) >= ", bind(next_xid))
     deadline = time.monotonic() + WAIT_SECONDS

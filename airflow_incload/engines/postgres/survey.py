@@ -6,7 +6,8 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.engines.statements import Sql, bind
 from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
 
-# A parent's rows include its children's, but for any columns that they add. An extension fills its own tables.
+# Reading a parent includes its children, so a child is listed only if it adds columns. An extension's tables are left
+# out.
 _TABLES = """SELECT nspname, relname, (relpages + coalesce((SELECT sum(relpages) FROM pg_class
         WHERE oid = c.reltoastrelid OR oid = ANY (array(SELECT inhrelid FROM pg_inherits WHERE inhparent = c.oid))), 0)
     )::bigint * 8192 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -17,7 +18,7 @@ _TABLES = """SELECT nspname, relname, (relpages + coalesce((SELECT sum(relpages)
         AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))"""
 _NAMES = """array(SELECT attname::text FROM unnest({0}key) WITH ORDINALITY k(attnum, place)
     JOIN pg_attribute USING (attnum) WHERE attrelid = {0}relid ORDER BY place)"""
-# A key that is declared on a partition binds the table that we write to.
+# A foreign key on a partition counts for its root table, which is the one that a load writes to.
 _FOREIGN_KEYS = f"""SELECT conname, cn.nspname, c.relname, {_NAMES.format("con")},
         pn.nspname, p.relname, {_NAMES.format("conf")}, condeferrable
     FROM pg_constraint JOIN pg_class c ON c.oid = coalesce(pg_partition_root(conrelid), conrelid)

@@ -12,7 +12,7 @@ from airflow_incload.engines.postgres import types
 from airflow_incload.engines.postgres.connection import PostgresConnection
 
 _FIRST_USER_OID = 16_384
-# Nothing holds a table's children, or a foreign table, to the key and the NOT NULL that are declared.
+# A declared key or NOT NULL is not enforced on a foreign table, or across a table's inheritance children.
 _TABLES = """SELECT place, nspname, c.oid, relkind <> 'f' AND NOT (relkind = 'r' AND relhassubclass
         AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)),
     attname, NOT attnotnull {unproven}, attgenerated <> '', attidentity = 'a',
@@ -50,7 +50,7 @@ class Definitions:
         self._built_in: dict[tuple[int, int], ColumnType] = {}
 
     def of(self, names: Sequence[TableName]) -> dict[TableName, Definition]:
-        """Those that exist."""
+        """The definitions of those tables that exist."""
         query = _TABLES.format(unproven=_UNPROVEN * (self.sql.version >= 18))
         rows = self.sql.ask(query, [name.schema for name in names], [name.name for name in names])
         typed = zip(rows, self.types([row[-2:] for row in rows]), strict=True)
@@ -61,7 +61,7 @@ class Definitions:
         return found
 
     def types(self, asked: Sequence[tuple[int, int]]) -> list[ColumnType]:
-        """For each oid and modifier."""
+        """The column type for each pair of type oid and modifier."""
         known = dict(self._built_in)
         if new := list(set(asked) - known.keys()):
             rows = self.sql.ask(_TYPES, *map(list, zip(*new, strict=True)))

@@ -55,12 +55,12 @@ def parse(native: str, labels: Sequence[str] = (), money_scale: int = 2, letters
 
 
 def as_on(version: int, type_: ColumnType) -> ColumnType:
-    """Before version 14, numeric holds no infinity. Under its other name, values are checked on their way into it."""
+    """Before version 14, numeric cannot hold infinity. Calling it decimal makes a load check the values for that."""
     return replace(type_, native="decimal") if version < 14 and type_.native == "numeric" else type_
 
 
 def store(type_: ColumnType) -> ColumnType:
-    """For a type of another engine."""
+    """The PostgreSQL type that stores a type of another engine."""
     match type_.kind:
         case Kind.INTEGER | Kind.FLOAT:
             names = ("smallint", "integer", "bigint", "numeric(20,0)")

@@ -47,7 +47,7 @@ class SQLiteCatalog(Catalog):
         return replace(column, type=types.observed(column.type, classes))
 
     def describe_query(self, query: Sql) -> list[Column]:
-        """Only a view tells the declared types, and a view takes no parameters."""
+        """Only a view reports a query's declared types. A view takes no parameters, so the values are inlined."""
         view = f"{SCRATCH_PREFIX}query"
         text, _ = statements.compiled(query, self.sql.compiler, literal_binds=True)
         self.sql.execute(f"CREATE TEMPORARY VIEW {view} AS {text}")
@@ -94,7 +94,7 @@ class SQLiteCatalog(Catalog):
         if required and default is None:
             raise errors.SchemaError(
                 f"{table.name}.{column.name} must be widened to {column.type}, and SQLite cannot keep its NOT NULL "
-                "while doing so. Make the table anew with that type; nothing was loaded."
+                "while doing so. Recreate the table with that type; nothing was loaded."
             )
         rules = f"{' NOT NULL' * required}{'' if default is None else f' DEFAULT {default}'}"
         self.sql.execute(Sql("ALTER TABLE ", table, f" ADD {new} {column.type.native}{rules}"))
@@ -110,7 +110,7 @@ class SQLiteCatalog(Catalog):
         return self.sql.execute(sa.delete(table).where(Sql(f"({key}) IN (", some, ")")))
 
     def size(self, table: Table) -> int:
-        """Of the whole file, since its tables share their free pages."""
+        """The size of the whole file, since its tables share their free pages."""
         return int(self.sql.scalar("PRAGMA page_count") * self.sql.scalar("PRAGMA page_size"))
 
     def compact(self, table: Table, full: bool) -> str:

@@ -37,7 +37,7 @@ class SQLiteConnection(Connection):
         connection = sqlite3.connect(uri, timeout=0.25, uri=True, isolation_level=None, check_same_thread=False)
         for name, function in types.FUNCTIONS.items():
             connection.create_function(name, 1, function, deterministic=True)
-        if is_new:  # only an empty file can be told to give space back without a rewrite
+        if is_new:  # auto_vacuum can be turned on without a rewrite only in an empty file
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         return connection
 

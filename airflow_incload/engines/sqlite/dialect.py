@@ -17,7 +17,7 @@ from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.sqlite import types
 from airflow_incload.engines.statements import Expr, Query, Sql, bind
 
-# Text from the first of these up to the second starts with a year.
+# Text that sorts between these two bounds starts with a year.
 _YEARS = ("0001-", ":")
 
 
@@ -76,7 +76,7 @@ class SQLiteDialect(Dialect):
     def at_least(self, value: Expr, kind: Kind, bound: Any) -> Expr:
         if kind not in MOMENTS:
             return _rare(self._comparable(value, bound) >= bind(bound))
-        # The day lets an index serve. The instant decides.
+        # The comparison by day can use an index, and the comparison by instant is the exact one.
         return sa.and_(_rare(value >= _day(bound, -1)), sa.func.incload_instant(value) >= types.instant(str(bound)))
 
     def below(self, value: Expr, kind: Kind, bound: Any) -> Expr:
@@ -110,7 +110,7 @@ class SQLiteDialect(Dialect):
 
 
 def _rare(condition: Expr) -> Expr:
-    """The planner takes an open range for a quarter of the table, and would scan it for an OR of several."""
+    """Tell the planner that few rows match. It assumes a quarter do, and would scan the table for an OR of ranges."""
     return Sql("likelihood(", condition, ", 0.001)")
 
 

@@ -14,7 +14,7 @@ class SQLiteSurvey(DatabaseSurvey):
         return {TableName(name): 0 for (name,) in self.sql.rows(_TABLES)}
 
     def foreign_keys(self) -> list[ForeignKey]:
-        """SQLite does not hold our connections to them, but its readers expect parents and children to agree."""
+        """SQLite does not enforce them on our connections, but readers expect parents and children to agree."""
         listed = f"SELECT t.name, p.name FROM ({_TABLES}) t, pragma_foreign_key_list(t.name) k JOIN ({_TABLES}) p"
         pairs = self.sql.rows(f'{listed} ON p.name = k."table" COLLATE NOCASE WHERE k.seq = 0')
         return [ForeignKey("", TableName(table), (), TableName(parent), (), deferrable=True) for table, parent in pairs]

@@ -129,7 +129,7 @@ def _number(text: str) -> int | float | str:
 
 
 def instant(value: object) -> str | None:
-    """An ISO time in one spelling, in UTC, so that ``T``, offsets and fractions sort rightly."""
+    """Normalise an ISO time to UTC and one format, so that ``T``, offsets and fractions sort correctly."""
     if not isinstance(value, str) or value[4:5] != "-":
         return None
     try:

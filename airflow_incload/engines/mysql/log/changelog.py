@@ -32,7 +32,7 @@ def _offset(position: LogPosition) -> Offset:
 
 class MySQLLog(ChangeLog):
     batch_bytes = 2**18
-    """A server may take no larger a statement than 1 MB."""
+    """Some servers accept statements of only 1 MB."""
 
     @cached_property
     def server(self) -> Server:
@@ -51,7 +51,7 @@ class MySQLLog(ChangeLog):
             self.tables[name] = self._found[name].as_log_table(unseen if hidden else None)
 
     def _cascades_to(self, name: TableName) -> Iterator[tuple[Cascade, MySQLTable]]:
-        """From its parents, and from theirs."""
+        """The cascades that can reach the table, from its parents and their ancestors."""
         reached = [name]
         for child in reached:
             for cascade in self._found[child].cascades:
@@ -76,16 +76,17 @@ class MySQLLog(ChangeLog):
                 each.lose(start)
             elif start:
                 self._starts[each] = start
-        # MariaDB tells where a snapshot lies. For MySQL, this is a place whose commits the snapshot will show.
+        # MariaDB reports a snapshot's binlog position. MySQL does not, so take the log's end before the snapshot
+        # starts, and wait until the commits up to there are visible.
         self._shown = None if server.sql.is_mariadb else server.end()
         self._is_held = bool(self._shown) and not server.wait_for_commits()
         self._gtids = self._executed()
 
     def _start(self, since: LogPosition, files: dict[str, int], moved: Callable[..., Offset | None]) -> Offset | str:
-        """Where this server's binlog goes on from there, or why it does not."""
+        """The offset in this server's binlog at which to resume, or the reason why there is none."""
         if since.facts["server"] != self.server.id:
             found = moved(since.facts["server"], since.facts["gtids"], since.facts["seen"])
-            return found or "the source is another server, whose binlog is not known to go on from the last load"
+            return found or "the source is another server, whose binlog may not continue from the last load"
         file, offset = _offset(since)
         is_there = files.get(file, 0) >= offset and self.server.created_at(file) == since.facts["stamp"]
         return (file, offset) if is_there else f"the binlog {file} is purged, or the server's logs were reset"
@@ -95,7 +96,7 @@ class MySQLLog(ChangeLog):
         return self.db.sql.scalar(f"SELECT @@global.{name}") if self.server.has_gtids else None
 
     def _after_failover(self, server_id: str, gtids: str | None, seen: str | None) -> Offset | None:
-        """Where this server's binlog goes on from another's. It must have all that the last snapshot showed."""
+        """Find by GTID where to resume on another server. That server must have all that the last snapshot showed."""
         server = self.server
         is_peer = server_id.partition("/")[0] != server.variables["server_id"] or not server.sql.is_mariadb
         if not (gtids and server.has_gtids and is_peer and (":" in gtids) != server.sql.is_mariadb):
@@ -127,7 +128,7 @@ class MySQLLog(ChangeLog):
         shown, files = self._shown or end, server.files()
         self._decode({each: start for each, start in self._starts.items() if start != end}, end)
         seen = self._executed()
-        if server.sql.is_mariadb:  # these are the snapshot's only if nothing has been logged since
+        if server.sql.is_mariadb:  # the current GTIDs match the snapshot only if nothing was logged since
             is_exact = server.end() == end
             self._gtids = seen = seen if is_exact else self.db.sql.scalar(sa.select(sa.func.binlog_gtid_pos(*end)))
         facts = {"server": server.id, "stamp": server.created_at(shown[0]), "gtids": self._gtids, "seen": seen}

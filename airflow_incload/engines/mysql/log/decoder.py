@@ -1,4 +1,4 @@
-"""Goes through a binlog's events, and tells each table of its keys or of why they are not enough."""
+"""Reads a binlog's events, and records each table's changed keys or the reason why they may be incomplete."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Follower(NamedTuple):
     start: Place
     table: MySQLTable
     cascades: Sequence[tuple[Cascade, MySQLTable]]
-    """All that may reach it, each with its parent."""
+    """Every cascade that can reach the table, each with its parent table."""
 
 
 class Decoder:
@@ -60,7 +60,7 @@ class Decoder:
         self._mapped: dict[bytes, list[tuple[Changes, Handler]]] = {}
         self._changed: set[Changes] = set()
         self._prepared: dict[str, int] = {}
-        """For each XA transaction, how many of the tables have read its rows."""
+        """For each prepared XA transaction, how many tables were being read when its rows went by."""
         self._file, self._was_closed = 0, True
 
     def read(self, stream: Iterable[bytes]) -> None:
@@ -104,9 +104,11 @@ class Decoder:
             self._reach((self._file, 0))
             has_started = any(event[HEADER + 52 : HEADER + 56])
             if has_started and not (self._was_closed or self._is_durable):
-                self._distrust("the server crashed, and its settings let the binlog lose commits then", self._reading)
+                self._distrust(
+                    "the server crashed, and with its settings the binlog may have lost commits", self._reading
+                )
             self._was_closed = False
-        elif not event[17] & _IGNORABLE:  # LOAD DATA as a statement, or the server's own word of a gap
+        elif not event[17] & _IGNORABLE:  # such as LOAD DATA logged as a statement, or an incident event
             self._reach((self._file, events.header_of(event)[4] - 1))
             self._distrust(f"the log has an event of type {kind}, which may stand for any change", self._reading)
 
@@ -225,5 +227,5 @@ def _key_maker(decoders: Sequence[Callable[[bytes], str]]) -> Callable[[list[Any
 
 
 def _why(error: Exception) -> str:
-    """Any other message may quote a value."""
+    """Only our own messages are passed on, since any other may quote a value."""
     return str(error) if isinstance(error, UnreadableError) else "an event is damaged"

@@ -22,12 +22,12 @@ FIRST_OFFSET = 4
 _SETTINGS = "SET @master_binlog_checksum = 'NONE', @source_binlog_checksum = 'NONE', @mariadb_slave_capability = 4"
 _DO_NOT_WAIT, _BY_GTID = 1, 4
 _NO_REPLICA = 0
-"""As a server's id, it displaces no real replica."""
+"""A client with this server id disconnects no real replica."""
 _NOT_IN_THE_LOG = 1236
 
 
 class GoneError(UnreadableError):
-    """The server's binlogs do not have that place."""
+    """The server's binlogs do not contain the requested position."""
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def dump(db: Database, file: str, offset: int) -> Iterator[Iterator[bytes]]:
 
 @contextmanager
 def dump_after(db: Database, gtids: str) -> Iterator[Iterator[bytes]]:
-    """From the first transaction that is not among those."""
+    """The events from the first transaction that is not in ``gtids``."""
     with _connection(db) as sql:
         if sql.is_mariadb:
             sql.execute(Sql("SET @slave_gtid_strict_mode = 1, @slave_connect_state = ", bind(gtids)))

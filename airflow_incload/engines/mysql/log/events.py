@@ -20,7 +20,7 @@ _KIND, _PIECE = 4, 2**20
 
 
 class UnreadableError(ValueError):
-    """An event that is damaged, or of a form that is not known here."""
+    """An event is damaged, or has a format that this decoder does not know."""
 
 
 MALFORMED = (ValueError, LookupError, ArithmeticError, struct.error, zlib.error)
@@ -36,7 +36,7 @@ def packed(data: bytes, at: int) -> tuple[int, int]:
 
 
 def checked(events: Iterable[bytes]) -> Iterator[bytes]:
-    """Without their checksums. Each file says whether it has any."""
+    """Verify and strip the events' checksums. Each file's format event says whether it has any."""
     has_checksums = False
     for event in events:
         if len(event) < HEADER:
@@ -44,14 +44,14 @@ def checked(events: Iterable[bytes]) -> Iterator[bytes]:
         if event[_KIND] == FORMAT:
             has_checksums = event[-5] == 1
         elif has_checksums:
-            if zlib.crc32(event) != 0x2144DF1C:  # that of any bytes followed by their own
+            if zlib.crc32(event) != 0x2144DF1C:  # the CRC-32 of any data followed by its own CRC-32
                 raise UnreadableError("an event has a wrong checksum")
             event = event[:-4]
         yield event
 
 
 def inflated(data: bytes) -> bytes:
-    """MariaDB's compressed rows or statement: a byte that tells how long the length is, the length, and zlib."""
+    """Decompress MariaDB's rows or statement. The data is the size of the length field, the length, and zlib data."""
     start = 1 + (data[0] & 7)
     size = int.from_bytes(data[1:start])
     if not 0 < size <= LARGEST_EVENT or len(plain := zlib.decompressobj().decompress(data[start:], size)) != size:
@@ -72,7 +72,8 @@ def unpacked(payload: bytes) -> Iterator[bytes]:
             if not HEADER <= (size := header_of(head)[3]) <= LARGEST_EVENT or head[_KIND] == PAYLOAD:
                 raise UnreadableError("a compressed transaction has a wrong event")
             parts = [head]
-            for start in range(HEADER, size, _PIECE):  # Arrow would set aside whatever size a damaged event states
+            # In pieces, or Arrow would allocate any size that a damaged event states.
+            for start in range(HEADER, size, _PIECE):
                 parts.append(stream.read(wanted := min(size - start, _PIECE)))
                 if len(parts[-1]) < wanted:
                     raise UnreadableError("a compressed transaction is cut short")

@@ -1,4 +1,4 @@
-"""A key's values: from the binlog's bytes to text, and from that text to the server's own values."""
+"""Converts key values from the binlog's bytes to text, and from that text back to SQL values."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _EPOCH = datetime(1970, 1, 1)
 
 class KeyType(NamedTuple):
     codes: Collection[int]
-    """What the binlog may call it."""
+    """The binlog type codes that such a column can have."""
     decode: Callable[[bytes], str]
     declared: str
     """The type that the server reads the text as."""
     value: str = "{}"
-    """What it then makes of that."""
+    """The SQL expression that converts it to the column's type."""
 
 
 def key_type(type_: ColumnType) -> KeyType | None:
@@ -39,7 +39,7 @@ def key_type(type_: ColumnType) -> KeyType | None:
     converted = f"CONVERT({{}} USING {type_.collation.partition('_')[0]}){collate}"
     if base in ("enum", "set"):
         labels = types.labels_of(type_.native)
-        if any("?" in label for label in labels):  # which is how the catalog shows a character beyond its own set
+        if any("?" in label for label in labels):  # the catalog shows ? for a character that it cannot encode
             return None
         choose = partial(_label if base == "enum" else _members, labels)
         return KeyType([247 if base == "enum" else 248], choose, "text CHARACTER SET utf8mb4", converted)
@@ -114,7 +114,7 @@ def _date(raw: bytes) -> str:
 
 
 def _with_fraction(number: int, scale: int) -> tuple[int, str]:
-    """Splits off the last bytes, of which each holds two digits."""
+    """Split a number into its whole part and its fraction of a second, which takes a byte for every two digits."""
     size = (scale + 1) // 2
     whole, fraction = divmod(number, 256**size)
     return whole, f".{fraction:0{2 * size}}"[: scale + 1] if scale else ""

@@ -1,4 +1,4 @@
-"""Row events. It steps over the values that it does not need, and gives the others as they are stored."""
+"""Decodes row events. It returns the wanted columns as raw bytes, and skips the others."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ ROW_EVENTS = {
     )
     for operation in (INSERT, UPDATE, DELETE)
 }
-"""By kind of event."""
+"""By event type: the operation, whether the event has extra data, and whether it is compressed."""
 NULL = object()
 Image: TypeAlias = list[object]
 """The wanted values of one version of a row: bytes, ``NULL``, or None where the event leaves one out."""
@@ -68,8 +68,8 @@ def _field(code: int, details: Iterator[int]) -> Field:
         return Field(code, _CLOCKS[code] + (next(details) + 1) // 2)
     if code in _BLOBS:
         return Field(code, prefix=next(details))
-    if code not in (*_VARCHARS, _BIT, _DECIMAL, _STRING):  # such as the times of MySQL 5.5, whose size is not told
-        raise UnreadableError(f"a column has type {code}, whose values cannot be stepped over")
+    if code not in (*_VARCHARS, _BIT, _DECIMAL, _STRING):  # such as MySQL 5.5's times, whose size is not logged
+        raise UnreadableError(f"a column has type {code}, whose size in the log is unknown")
     first, second = next(details), next(details)
     if code == _BIT:
         return Field(code, second + (first > 0))
@@ -82,7 +82,7 @@ def _field(code: int, details: Iterator[int]) -> Field:
 
 
 class _Layout:
-    """For the images that have these columns."""
+    """Reads the row images that contain one particular set of columns."""
 
     def __init__(self, fields: Sequence[Field], wanted: Sequence[int], present: int) -> None:
         self.columns = [
@@ -94,7 +94,7 @@ class _Layout:
         self.steps = lru_cache(maxsize=1024)(self._steps)
 
     def _steps(self, nulls: bytes) -> tuple[Image, list[tuple[int, int, int, int]], int]:
-        """Neighbouring values of fixed size are one step, which is what makes this quick."""
+        """Plan how to read a row with these NULLs. For speed, adjacent unwanted values of fixed size are one skip."""
         is_null, steps, skip = int.from_bytes(nulls, "little"), [], 0
         blank: Image = [None] * self.count
         for number, (field, slot) in enumerate(self.columns):
@@ -127,19 +127,19 @@ class _Layout:
 
 
 class RowDecoder:
-    """For one description of one table. ``wanted`` are the places of some of its columns."""
+    """Decodes the row events of one table map. ``wanted`` has the indexes of the columns to return."""
 
     def __init__(self, fields: Sequence[Field], wanted: Sequence[int]) -> None:
         self.width = len(fields)
         self._layout = lru_cache(maxsize=64)(lambda present: _Layout(fields, wanted, int.from_bytes(present, "little")))
 
     def rows(self, event: bytes) -> Iterator[tuple[Image, Image | None]]:
-        """An update has the row before and after it."""
+        """Each row's image, with its new image for an update and None otherwise."""
         operation, has_extras, is_compressed = ROW_EVENTS[event[4]]
         at = HEADER + 8
         width, at = packed(event, at + (event[at] | event[at + 1] << 8 if has_extras else 0))
         if width != self.width:
-            raise UnreadableError("a row has other columns than its table")
+            raise UnreadableError("a row's column count differs from its table's")
         size = (width + 7) // 8
         first, at = self._layout(event[at : at + size]), at + size
         second, at = (self._layout(event[at : at + size]), at + size) if operation == UPDATE else (None, at)

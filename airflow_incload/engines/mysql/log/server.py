@@ -1,4 +1,4 @@
-"""What a server says of its binlog: its settings, our rights, its end, and which commits are yet to show."""
+"""Asks a server about its binlog: the settings, our privileges, the log's end, and commits that are not yet visible."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Server:
 
     @property
     def id(self) -> str:
-        """No two servers of a cluster share it."""
+        """Unique among the servers of a cluster."""
         return f"{self.variables['server_id']}/{self.sql.fingerprint.partition('/')[0]}"
 
     @property
@@ -59,7 +59,7 @@ class Server:
         return {name: int(size) for name, size, *_ in self.sql.rows("SHOW BINARY LOGS")}
 
     def created_at(self, file: str) -> int | None:
-        """When the file was begun, which tells it from a later one of its name."""
+        """When the file was created, which tells it from a later file of the same name."""
         if file not in self._created_at:
             try:
                 with dump(self.db, file, FIRST_OFFSET) as stream:
@@ -71,7 +71,7 @@ class Server:
         return self._created_at[file]
 
     def missing(self, schemas: set[str]) -> Iterator[tuple[str, str]]:
-        """Each problem, with the statement that mends it."""
+        """Each problem in the server's setup, with the statement that fixes it."""
         variables, rights, status = self.variables, [], None
         if variables["log_bin"] != "ON":
             yield "log_bin is off. Set it in the server's configuration, and restart the server.", ""
@@ -112,7 +112,10 @@ class Server:
         return self.variables.get("wsrep_on") == "ON" or any(int(count) for _, count in running)
 
     def wait_for_commits(self) -> bool:
-        """MySQL logs a commit before it shows, and may wait for a replica in between. Returns whether all now show."""
+        """Wait for logged commits to become visible, and return whether they all did.
+
+        MySQL logs a commit first, and may wait for a replica before it makes the commit visible.
+        """
         pending, deadline = self._committing(), time.monotonic() + WAIT_SECONDS
         while pending and time.monotonic() < deadline:
             self.db.run.sleep(0.005)

@@ -1,4 +1,4 @@
-"""What a statement in the binlog may have done to rows. It comes with none of them."""
+"""Works out which tables a statement in the binlog may have changed. A statement is logged without its rows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from airflow_incload.core.schema import TableName
 from airflow_incload.engines.mysql.log.events import COMPRESSED_QUERY, HEADER, inflated
 
-# A comment with a version in it is code.
+# Skips leading comments. A versioned comment, such as /*!50001 ... */, holds code, so only its markers go.
 _LEAD = re.compile(r"(?:\s|/\*M?!\d*|\*/|/\*.*?\*/|(?:--\s|#)[^\n]*|SET\s+STATEMENT\s.*?\sFOR\s)*+", re.I | re.S)
 _WRITE = r"(?:(?:INSERT|REPLACE)\s+INTO|DELETE\s+FROM|UPDATE)\s+"
 _WRITE_TO_A_TABLE = re.compile(rf"{_WRITE}[`\w.]{{1,140}}", re.I)
@@ -27,7 +27,7 @@ _XA = re.compile(r"XA (END|COMMIT) (X'\w*',X'\w*',\d+)", re.I)
 @dataclass(frozen=True)
 class Statement:
     schema: str
-    """The session's default one."""
+    """The session's default schema."""
     text: str
 
     @classmethod
@@ -45,7 +45,7 @@ class Statement:
 
     @property
     def opening(self) -> str:
-        """As much as is sure to hold no value."""
+        """The start of the statement, short enough that it cannot contain a value."""
         found = _WRITE_TO_A_TABLE.match(self.text)
         return " ".join(found[0].split()) if found else self.verb
 
@@ -61,7 +61,7 @@ class Statement:
 
     @property
     def writes_rows(self) -> bool:
-        """Through triggers, views and functions, those may be any table's."""
+        """Whether it may write rows. Through triggers, views and functions, it could write to any table."""
         if _NEW_TABLE.match(self.text[:1000]):
             return _mentions(self.text, "SELECT")
         return not (self.is_harmless or _DEFINITION.match(self.text))
@@ -69,13 +69,13 @@ class Statement:
     def may_alter(self, table: TableName) -> bool:
         if _OF_A_SCHEMA.match(self.text):
             return _mentions(self.text, table.schema or "")
-        new = _NEW_TABLE.match(self.text[:1000])  # its foreign keys name other tables, and leave them alone
+        new = _NEW_TABLE.match(self.text[:1000])  # CREATE TABLE does not alter the tables that it references
         text = new[0] if new else self.text
         in_schema = self.schema.lower() == (table.schema or "").lower() or _mentions(text, table.schema or "")
         return in_schema and _mentions(text, table.name)
 
 
 def _mentions(text: str, name: str) -> bool:
-    """A name with other letters may be in any of the client's character sets, so it counts as there."""
+    """A name with quotes or non-ASCII letters always counts as mentioned, since the client's encoding is unknown."""
     is_plain = name.isascii() and not {*'`"'} & {*name}
     return not is_plain or bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE))

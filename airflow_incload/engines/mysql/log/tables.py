@@ -23,7 +23,7 @@ _NAME = "`(?:[^`]|``)+`"
 _NAMES = rf"\(((?:{_NAME}(?:\(\d+\))?(?: DESC)?,? ?)+)\)"
 _COLUMN = re.compile(rf"^  ({_NAME}) (.*)", re.MULTILINE)
 _UNIQUE = re.compile(rf"^  (?:PRIMARY KEY|UNIQUE KEY {_NAME}) {_NAMES}(?! USING HASH)", re.MULTILINE)
-# Unlike information_schema, a table's definition shows these to a user who may only read it.
+# SHOW CREATE TABLE lists foreign keys to a user who has only SELECT, and information_schema does not.
 _FOREIGN = re.compile(
     rf"^  CONSTRAINT {_NAME} FOREIGN KEY {_NAMES} REFERENCES ((?:{_NAME}\.)?{_NAME}) {_NAMES}(.*)", re.MULTILINE
 )
@@ -35,7 +35,7 @@ def _names(text: str) -> list[str]:
 
 
 class Cascade(NamedTuple):
-    """A change of the parent that InnoDB carries on to other rows, and does not log."""
+    """A foreign key action. InnoDB applies it to the child rows without logging their changes."""
 
     parent: TableName
     on_delete: bool
@@ -77,15 +77,15 @@ class MySQLTable:
     def why_not(self) -> str | None:
         engine = re.search(r"^\) ENGINE=(\w+)", self.definition, re.MULTILINE)
         if self.is_hidden:
-            return "the user has no right to the table as a whole, and so cannot see its definition"
+            return "the user has no table-level privilege on it, and so cannot see its definition"
         if not engine:
-            return "it is not a table of this server's own"
+            return "it is missing, or is not a base table"
         if engine[1].lower() not in _LOGGED_ENGINES:
-            return f"the rows of a {engine[1]} table can change without a word in the log"
+            return f"the rows of a {engine[1]} table can change without being logged"
         if self.is_versioned:
             return "it is system-versioned"
         if not self.key:
-            return "it has no primary key that the log can name its rows by"
+            return "it has no primary key to identify its rows in the log"
         if odd := next((column for column in self.key if not key_type(column.type)), None):
             return f"its key {odd.name} is of type {odd.type}, which is not read from the log"
         return None

@@ -61,7 +61,7 @@ class PostgresLog(ChangeLog):
 
     def look(self, names: Sequence[TableName]) -> None:
         self._slot_range = self.slot.range
-        """As it was before the ledger was read. Another run may advance both meanwhile."""
+        """Noted before the ledger is read, since another run may advance both the slot and the ledger in between."""
         self._found = tables_of(self.sql, names)
         self._use_publication(self._publication())
 
@@ -89,7 +89,10 @@ class PostgresLog(ChangeLog):
     def _missing(
         self, tables: Sequence[PostgresTable], is_first: bool, also_read: Sequence[TableName]
     ) -> Iterator[tuple[str, str]]:
-        """Later on, a table that cannot be published is read in full, and does not stop the others."""
+        """Each problem in the setup, with the statement that fixes it.
+
+        After the first load, a table that cannot be published is no error. It is read in full, and the others go on.
+        """
         publication = self.publication
         yield from self.slot.missing(self.settings.allow_unlimited_wal)
         if not publication.has_all_changes:
@@ -137,7 +140,10 @@ class PostgresLog(ChangeLog):
                 each.distrust(f"the last run could not wait for {_EARLY_WRITER}")
 
     def _early_writers(self, changes: Sequence[Changes]) -> dict[Changes, set[str]]:
-        """The log lacks what they wrote so far, so only a read after their end is sure to have it."""
+        """Wait for transactions that wrote to a table before it was published, and return those still open.
+
+        The log lacks those writes, so only a full read after such a transaction has ended is sure to include them.
+        """
         awaited = {each: set(each.since.facts["awaits"]) if each.since else set() for each in changes}
         new = [
             each for each in changes if not each.since or each.since.shape["published"] != each.table.shape["published"]
@@ -194,7 +200,7 @@ class PostgresLog(ChangeLog):
         if self.slot.confirmed != confirmed:
             raise LockTimeoutError(f"PostgreSQL: the slot {self.slot.name} was advanced or lost during this read.")
         if isinstance(failure, StuckSlotError):
-            log.warning("%s The slot %s cannot get past that, and is made anew.", failure, self.slot.name)
+            log.warning("%s The slot %s cannot get past that, so it will be recreated.", failure, self.slot.name)
             self.slot.drop()
         if failure:
             raise failure
@@ -242,6 +248,9 @@ def _is_owned(table: PostgresTable) -> bool:
 
 
 def _has_diverged(follower: Follower, confirmed: int) -> bool:
-    """A copy of the server's files has the slot and the timeline, and its log goes on otherwise than ours did."""
+    """Whether the log's history differs from what the last run read.
+
+    A server restored from a copy of its files keeps the slot and the timeline, so only the history reveals it.
+    """
     last = follower.changes.since and follower.changes.since.facts["last"]
     return follower.last_read != (last if last and last[0] >= confirmed else None)

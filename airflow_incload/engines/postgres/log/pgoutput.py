@@ -15,7 +15,7 @@ _BEGIN, _RELATION, _INSERT, _UPDATE, _DELETE, _TRUNCATE, _NEW, _TEXT = b"BRIUDTN
 _BEGINNING = struct.Struct(">qqI").unpack_from
 _LENGTH = struct.Struct(">I").unpack_from
 _BODY = HEADER + 5
-"""After a message's kind and its table's oid."""
+"""The offset just past a message's type and its table's oid."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Follower:
     changes: Changes
     start: int | None
     last_read: list[int] | None = None
-    """The place and id of the last transaction before ``start`` that changed the table."""
+    """The LSN and xid of the last transaction before ``start`` that changed the table."""
     last: list[int] | None = None
-    """Likewise, before the next read's start."""
+    """The LSN and xid of the last such transaction before the next read's start."""
 
 
 class Decoder:
@@ -99,7 +99,7 @@ class Decoder:
             self._places[oid, changes] = [names.index(name) for name in changes.table.key if name in names]
 
     def _readers(self, oid: bytes, lsn: int, time: int, xid: int) -> list[Changes]:
-        """Those to which this transaction's changes of that table are news."""
+        """The streams that have not yet loaded this transaction's changes to that table."""
         followers = self._by_oid.get(oid, ())
         if followers and not self.snapshot.sees(xid):
             if lsn < self.position:
@@ -127,7 +127,7 @@ class Decoder:
 
 
 def _collect(changes: Changes, message: bytes, kind: int, places: list[int], count: int) -> None:
-    """A row that keeps its key is sent once. Otherwise the old key comes first."""
+    """Record a change's keys. A message has the old row first if the key changed or the whole row is logged."""
     if message[_BODY] == _NEW:
         old, new = None, _key(message, _values(message, _BODY + 3, count)[0], places)
     else:

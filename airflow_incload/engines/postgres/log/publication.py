@@ -1,4 +1,4 @@
-"""The publication that a slot is read through: one that we keep in step with the tables, or an administrator's."""
+"""The publication that a slot is read through. Either a load maintains its tables, or an administrator does."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ _COVERED = """SELECT c.oid::int8 FROM pg_publication_tables JOIN pg_namespace n 
 
 
 def listing(parts: Iterable[Part]) -> str:
-    """With no row filter and no column list, either of which can make the application's UPDATEs fail."""
+    """The tables as SQL. It has no row filter or column list, since either can make the application's UPDATEs fail."""
     return ", ".join(dict.fromkeys(f"ONLY {part.quoted}" for part in parts))
 
 
 class Publication:
-    """As it was when this was made."""
+    """A publication's state at the time when this object was created."""
 
     def __init__(self, sql: PostgresConnection, name: str, own_name: str) -> None:
-        """Under any name but ``own_name``, even one that a load has made is somebody else's."""
+        """Only the publication named ``own_name`` can be ours. One that another pipeline's load created is not."""
         self.sql, self.name, self.quoted = sql, name, quote(name)
         found = sql.ask(_PUBLICATION, MARK, name) or [(None, "", True, False)]
         self.oid, self._version, self.has_all_changes, is_marked = found[0]
@@ -47,7 +47,7 @@ class Publication:
         return bool(self.oid) and has_leaves
 
     def membership(self, table: PostgresTable) -> str:
-        """It changes if the table was left out for any time."""
+        """A digest of the catalog rows that publish the table. It changes if the table was ever taken out."""
         through = [*((part.oid, part.namespace) for part in table.parts), *table.ancestors]
         entries = [(oid, self._entries.get(oid, [0])[0], self._schemas.get(schema)) for oid, schema, *_ in through]
         return digest(self.oid, self._version, entries)
@@ -61,10 +61,10 @@ class Publication:
     def sync_tables(
         self, add: Collection[PostgresTable], keep: Collection[int] | None, harmful: Collection[int]
     ) -> bool:
-        """Returns whether it changed.
+        """Add and drop tables. Returns whether the publication changed.
 
         :param keep: The oids of all the tables that are read through it, if they are known.
-        :param harmful: Of those that must go in any case.
+        :param harmful: The oids of tables to drop even if ``keep`` is not known.
         """
         unwanted = [
             f"ONLY {quoted}"

@@ -1,4 +1,4 @@
-"""The replication slot that keeps a pipeline's place, and what the server must allow before one is made."""
+"""The replication slot that keeps a pipeline's position, and the server settings that it needs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def lsn_of(text: str) -> int:
 
 @contextmanager
 def retryable_races() -> Iterator[None]:
-    """Where another run has just made, taken or dropped the same thing, the job starts over."""
+    """Make the job start over if another run has just created, acquired or dropped the same object."""
     try:
         yield
     except IncloadError as error:
@@ -55,7 +55,7 @@ class SlotRange(NamedTuple):
     is_lost: bool
 
     def gap(self, start: int) -> str | None:
-        """The server would start from its own position, and say nothing of what lies between."""
+        """Why the slot cannot be read from ``start``. The server itself would silently skip to the slot's position."""
         if self.is_lost:
             return f"the slot {self.slot} is lost, as it fell further behind than max_slot_wal_keep_size allows"
         if self.confirmed is None:
@@ -66,7 +66,7 @@ class SlotRange(NamedTuple):
 
 class Slot:
     def __init__(self, sql: PostgresConnection, label: str) -> None:
-        """Slots are named across a server's databases, in few characters."""
+        """Slot names are short and shared by all of a server's databases, so the name ends in a digest."""
         readable = re.sub(r"[^a-z0-9]+", "_", label.lower())[:46].strip("_")
         self.sql, self.name = sql, f"incload_{readable}_{digest(label, sql.driver.info.dbname, length=8)}"
         self.look()
@@ -75,18 +75,18 @@ class Slot:
         found = self.sql.ask(_SLOT, self.name)
         [(confirmed, reader, is_lost, is_ours)] = found or [(None, None, False, True)]
         if not is_ours:
-            raise ConfigError(f"The slot {self.name} is of another database or plugin. Set slot to another name.")
+            raise ConfigError(f"The slot {self.name} belongs to another database or plugin. Set slot to another name.")
         self.exists, self.is_lost = bool(found), bool(is_lost)
         self.reader: int | None = reader
         self.confirmed: int | None = None if self.is_lost else confirmed
-        """Nothing before this can be read. None if nothing at all can."""
+        """The earliest LSN that can be read, or None if the slot is missing or lost."""
 
     @property
     def range(self) -> SlotRange:
         return SlotRange(self.name, self.confirmed, self.is_lost)
 
     def missing(self, allow_unlimited_wal: bool) -> Iterator[tuple[str, str]]:
-        """Each problem, with the statement that mends it."""
+        """Each problem in the server's setup, with the statement that fixes it."""
         [(role, is_replica, level, may, may_on_rds, senders, most, used, limit)] = self.sql.ask(_SERVER)
         if is_replica:
             yield "This server is a replica. Connect to its primary.", ""
@@ -109,7 +109,7 @@ class Slot:
             )
 
     def make(self) -> None:
-        """It waits for the transactions that have written anything on the server."""
+        """Create the slot. The server first waits for every open transaction that has written anything."""
         self.sql.run.doing(f"making the slot {self.name}")
         if self.is_lost:
             self.drop()
@@ -130,7 +130,7 @@ class Slot:
 
     def advance(self, lsn: int) -> None:
         self.wait_for_turn()
-        # The first call confirms. The server frees WAL only once it has passed that stretch as a confirmed one.
+        # The first call confirms the position. The server frees the WAL only when a second call passes over it again.
         for _ in range(2) if self.confirmed is not None and self.confirmed <= lsn else ():
             self.sql.execute(sa.select(sa.func.pg_replication_slot_advance(self.name, lsn_text(lsn))))
 

@@ -1,4 +1,4 @@
-"""A replication connection. It streams, so the server stores no result and ``temp_file_limit`` is no bound."""
+"""A replication connection. It streams, so the server stores no result and ``temp_file_limit`` does not apply."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SETTINGS = """SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET IntervalStyle = 
     SET bytea_output = 'hex'; SET synchronous_commit = local; SET statement_timeout = 0"""
 _KEEPALIVE = struct.Struct(">xq8x?")
 _ANSWER = b"r" + bytes(32)
-"""It confirms no position. One more byte says whether the server is to answer in turn."""
+"""A status update that confirms no position. One more byte says whether the server should reply."""
 
 
 class StuckSlotError(LockTimeoutError):
@@ -39,7 +39,11 @@ class Stream:
         [(_, self.timeline, *_)] = sql.driver.execute("IDENTIFY_SYSTEM")
 
     def end(self) -> int:
-        """A place after every commit so far. With synchronous_commit off, one is visible before it can be read."""
+        """An LSN after every commit so far.
+
+        With synchronous_commit off, a commit is visible before its WAL can be read, so a message is written to flush
+        it.
+        """
         [(inserted, flushed)] = self.sql.ask(
             "SELECT pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text"
         )
@@ -69,7 +73,7 @@ class Stream:
         while True:
             length, view = next_message(1)
             if length > 0:
-                if (message := bytes(view))[0] != 107:  # k
+                if (message := bytes(view))[0] != 107:  # k, a keepalive
                     yield message
                     continue
                 passed, wants_answer = _KEEPALIVE.unpack(message)
@@ -94,7 +98,7 @@ class Stream:
 
 @contextmanager
 def streaming(db: Database) -> Iterator[Stream]:
-    """With the settings of the database's own connection, however that was opened."""
+    """Open a replication connection with the same settings as the database's own connection."""
     info = db.sql.driver.info
     settings: dict[str, Any] = {**info.get_parameters(), "password": info.password or None, "replication": "database"}
     endpoint = Endpoint(db.sql.endpoint.url, lambda: psycopg.connect(**settings))
@@ -111,5 +115,7 @@ def _explained() -> Iterator[None]:
         yield
     except (ConfigError, TransientError) as error:
         if "unsupported startup parameter" in str(error):
-            raise ConfigError("LOG_BASED needs a replication connection. Connect past the pooler.") from None
+            raise ConfigError(
+                "LOG_BASED needs a replication connection. Connect directly, not through the pooler."
+            ) from None
         raise

@@ -1,4 +1,4 @@
-"""Which tables can be published without harm, and what can change their rows without a word in the log."""
+"""Finds which tables are safe to publish, and what can change their rows without being logged."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from airflow_incload.core.watermark import digest
 from airflow_incload.engines.changes import LogTable
 from airflow_incload.engines.postgres.connection import PostgresConnection
 
-# pg_relation_filenode tells of the present, whatever the snapshot.
+# pg_relation_filenode returns the current file, whatever the snapshot.
 _PARTS = """WITH RECURSIVE parts(place, line, oid, attached) AS (
         SELECT place, ARRAY[c.oid], c.oid, '' FROM unnest(%s::name[], %s::name[]) WITH ORDINALITY asked(s, name, place)
         JOIN pg_class c ON relname = name JOIN pg_namespace n ON n.oid = relnamespace AND nspname = s
@@ -57,7 +57,7 @@ class Part(NamedTuple):
     is_owned: bool
     is_readable: bool
     closed_schemas: list[str]
-    """Its own and those of its key's types, where the role lacks USAGE."""
+    """The schemas of the table and of its key's types on which the role lacks USAGE."""
     ancestors: list[list[int]]
     """For a table that is itself a partition: the oid and schema of each table above it, and when it was attached."""
     key: list[str]
@@ -82,7 +82,10 @@ class PostgresTable:
 
     @property
     def publishable(self) -> Sequence[Part]:
-        """From version 13 on, a partitioned table stands for later partitions too, so they must inherit its key."""
+        """The parts to publish: the table itself where that is safe, and otherwise its leaves.
+
+        From version 13, publishing a partitioned table publishes later partitions too, so they must inherit its key.
+        """
         hands_on_key = all(root.identity in "df" and root.key == self.key for root in self.parts[:1])
         return self.parts[:1] if self.version >= 13 and hands_on_key else self.leaves
 
@@ -100,9 +103,9 @@ class PostgresTable:
 
     @property
     def why_not(self) -> str | None:
-        """UPDATE and DELETE fail on a published table that has no way to name its rows."""
+        """Why the table cannot be published. UPDATE and DELETE fail on a published table without a replica identity."""
         if not self.parts or any(part.kind not in "rp" for part in self.parts):
-            return "it is not a table of this server's own"
+            return "it is missing, or is not a base table"
         if self.parts[0].kind == "r" and len(self.parts) > 1:
             return "other tables inherit from it"
         if not all(part.is_logged for part in self.leaves):
@@ -110,7 +113,7 @@ class PostgresTable:
         if any(part.identity == "n" for part in self.leaves):
             return "its REPLICA IDENTITY is NOTHING"
         if not self.key or any(part.key != self.key for part in self.leaves):
-            return "it has no primary key that the log can name its rows by, or only a deferrable one"
+            return "it has no primary key to identify its rows in the log, or only a deferrable one"
         for part in self.leaves:
             if {*part.generated} & {*part.key} or (part.generated and part.identity == "f" and self.version >= 18):
                 return "its replica identity has a generated column"
