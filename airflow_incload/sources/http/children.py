@@ -16,19 +16,21 @@ _PLACEHOLDER = re.compile(r"(?<!\{)\{([\w@$.-]+)\}(?!\})")
 
 
 def placeholders(url: str, params: Mapping[str, Any], body: Mapping[str, Any] | None) -> list[str]:
-    """The parent's fields that a request names.
+    """The names of the parent's fields that a request uses.
 
-    In a parameter or the body, one must be the whole value. Inside longer text, such as a filter, a key could change
-    what the text means.
+    In a parameter or the body, a placeholder must be the whole value. Inside longer text, such as a filter, the
+    parent's value could change what the text means.
     """
     for name, value in params.items():
         if isinstance(value, str) and _PLACEHOLDER.search(value) and not _PLACEHOLDER.fullmatch(value):
-            raise ConfigError(f"The parameter {name} has a parent's field inside other text. Make it the whole value.")
+            raise ConfigError(
+                f"The parameter {name} has a placeholder inside other text. Make the placeholder the whole value."
+            )
     return list(dict.fromkeys([*_PLACEHOLDER.findall(url), *_named_in([params, body])]))
 
 
 def is_key(value: Any) -> bool:
-    """No escaping keeps a server from reading '.' or '..' as a step in the path."""
+    """Whether a parent's value can go into a request. Servers read '.' and '..' as path steps, even if escaped."""
     if isinstance(value, str):
         return value not in ("", ".", "..") and not re.search("[\ud800-\udfff]", value)
     return isinstance(value, int | Decimal) and not isinstance(value, bool)
@@ -36,7 +38,7 @@ def is_key(value: Any) -> bool:
 
 def child_request(template: Request, params: dict[str, Any], key: Mapping[str, Any]) -> Request:
     url = _PLACEHOLDER.sub(lambda match: quote(str(key[match[1]]), safe=""), template.url)
-    return replace(template, url=url, body=_filled(template.body, key)).asking(_filled(params, key))
+    return replace(template, url=url, body=_filled(template.body, key)).with_query(_filled(params, key))
 
 
 def _named_by(value: Any) -> str | None:

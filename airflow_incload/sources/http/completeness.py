@@ -1,4 +1,4 @@
-"""Whether the pages that were read are all of them. Paging that does not match the API looks like an early end."""
+"""Checks that all pages were read. Paging options that do not match the API would look like an early end."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from airflow_incload.core.errors import ConfigError, IncloadError, TransientError
-from airflow_incload.sources.http.envelope import PAGE_SIZE, Field, as_count, plain
+from airflow_incload.sources.http.envelope import PAGE_SIZE, Field, as_count, folded
 from airflow_incload.sources.http.paging import Page, Paging
 from airflow_incload.sources.http.paths import MISSING
 from airflow_incload.sources.http.request import Request
@@ -18,7 +18,7 @@ _NUMBERED = "{'type': 'page', 'param': ...} or {'type': 'offset', 'param': ...}"
 
 def asked_size(request: Request) -> Field | None:
     """The parameter that sets the page size."""
-    sizes = (Field(name, plain(name.rpartition(".")[2]), as_count(value)) for name, value in request.params)
+    sizes = (Field(name, folded(name.rpartition(".")[2]), as_count(value)) for name, value in request.params)
     return next((size for size in sizes if size.value and PAGE_SIZE.fullmatch(size.name)), None)
 
 
@@ -29,9 +29,9 @@ class Progress:
         self.paging, self.label = paging, label
         self.pages = self.records = 0
         self.empty_pages = 0
-        """In a row, up to the latest."""
+        """The number of consecutive empty pages, up to the latest page."""
         self._total: Field | None = None
-        """The lowest that was stated, since records may come and go during the read."""
+        """The lowest total that any page stated, because records may be added or removed during the read."""
         self._hashes = array("q")
 
     def add(self, page: Page) -> None:
@@ -47,7 +47,7 @@ class Progress:
         if self.paging.skipped:
             return None
         if path:
-            # Some state it on the first page alone.
+            # Some APIs state the total only on the first page.
             is_stated = envelope.at(path) is not MISSING or (self.pages == 1 and page.records)
             return Field(path, "total", self.paging.count(page, path)) if is_stated else None
         if envelope.total or not (count := envelope.count):
@@ -60,12 +60,12 @@ class Progress:
         return total is not None and self.records >= total.value
 
     def is_known_last(self, page: Page) -> bool:
-        """Whether the page itself says so."""
+        """Whether the page's own fields say that it is the last."""
         envelope, pages = page.envelope, page.envelope.pages
         if self.firm_sign(page):
             return False
         reached = self._has_total(page) or (pages is not None and self.pages >= pages.value)
-        return envelope.says_last or (not envelope.pointer and (reached or envelope.points_nowhere))
+        return envelope.says_last or (not envelope.pointer and (reached or envelope.has_empty_pointer))
 
     def firm_sign(self, page: Page) -> Field | None:
         """A flag or a page count that says that more follows."""
@@ -83,20 +83,20 @@ class Progress:
         return envelope.more
 
     def sign(self, page: Page) -> Field | None:
-        """That, or a pointer to the next page."""
+        """Any sign that more follows: a ``firm_sign``, or a link or token for the next page."""
         return self.firm_sign(page) or (None if page.envelope.says_last else page.envelope.pointer)
 
-    def is_untried(self, page: Page) -> bool:
-        """Whether nothing has shown that the paging matches the API, nor that the first page is all."""
+    def is_unproven(self, page: Page) -> bool:
+        """Whether this is the first page, and nothing shows that it is the last or that the paging fits the API."""
         paging = self.paging
         is_absent = paging.type == "header" or (paging.type == "token" and page.envelope.at(paging.path) is MISSING)
         return self.pages == 1 and is_absent and not self.is_known_last(page)
 
     def check_last(self, page: Page) -> None:
-        """Fail if the page, from which the paging leads nowhere, shows that there is more."""
-        # Some APIs point on from every page, so after numbered pages a pointer alone proves nothing.
+        """Fail if the paging ends at this page although the page shows that more follow."""
+        # Some APIs link to a next page from every page, so with numbered pages a link alone proves nothing.
         sign = self.firm_sign(page) if self.paging.is_numbered else self.sign(page)
-        if not sign and self.is_untried(page):
+        if not sign and self.is_unproven(page):
             size = page.envelope.page_size
             is_full = size and size.value == len(page.records) > 0 and self.paging.type == "header"
             sign = page.envelope.token or (size if is_full and not page.envelope.total else None)
@@ -105,7 +105,10 @@ class Progress:
             raise self._incomplete(found, sign, page.envelope.pointer or page.envelope.token)
 
     def check_total(self, shifted: bool) -> None:
-        """A record that came on two pages took the place of another, unless the pages shifted."""
+        """Fail if fewer records came than the API stated.
+
+        Unless the pages drifted, a record that came twice took the place of another, so it counts once.
+        """
         if self._total is None:
             return
         repeats = 0 if shifted else len(self._hashes) - len(np.unique(self._hashes))
@@ -123,7 +126,7 @@ class Progress:
                 f"query may return.{from_zero} {ignore}; nothing was loaded."
             )
         return ConfigError(
-            f"{self.label}: {found}, and paging={self.paging.options} leads no further. Set paging to match the API, "
+            f"{self.label}: {found}, and paging={self.paging.options} finds no next page. Set paging to match the API, "
             f"as in {_suggestion(pointer)}.{from_zero} {ignore}; nothing was loaded."
         )
 

@@ -10,7 +10,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote
 from airflow_incload.core.errors import ConfigError, RefusedError, require
 from airflow_incload.core.run import Run
 from airflow_incload.sources.http.client import Client
-from airflow_incload.sources.http.limits import Pace
+from airflow_incload.sources.http.limits import RateLimiter
 from airflow_incload.sources.http.masking import Secrets
 from airflow_incload.sources.http.options import ClientOptions
 from airflow_incload.sources.http.request import split
@@ -21,12 +21,12 @@ _SETTINGS = (
     *("stream", "cert", "proxies", "proxy", "timeout", "verify", "verify_ssl"),
     *("allow_redirects", "max_redirects", "trust_env", "check_response", "srv_lookup", "oauth2"),
 )
-"""The extras that Airflow's HttpHook takes as settings, and ours. All others are sent as headers."""
+"""The extras that Airflow's HttpHook takes as settings, and ``oauth2``. All other extras are sent as headers."""
 
 
 @contextmanager
 def connect(source: ClientOptions, run: Run) -> Iterator[Client]:
-    base, login, extras = _place(source, run)
+    base, login, extras = _address_of(source, run)
     headers = _headers(extras, source.conn_id)
     secrets = Secrets()
     secrets.add(*source.secrets)
@@ -44,7 +44,7 @@ def connect(source: ClientOptions, run: Run) -> Iterator[Client]:
         session.headers.update(headers)
         redirects = extras.get("max_redirects", session.max_redirects) if extras.get("allow_redirects", True) else 0
         client = Client(
-            transport, session, base, Pace(run, source.rate_limit, source.max_wait), secrets, int(redirects)
+            transport, session, base, RateLimiter(run, source.rate_limit, source.max_wait), secrets, int(redirects)
         )
         if "oauth2" in extras:
             require("authlib", "http")
@@ -56,7 +56,7 @@ def connect(source: ClientOptions, run: Run) -> Iterator[Client]:
         yield client
 
 
-def _place(source: ClientOptions, run: Run) -> tuple[SplitResult, tuple[str, str] | None, dict[str, Any]]:
+def _address_of(source: ClientOptions, run: Run) -> tuple[SplitResult, tuple[str, str] | None, dict[str, Any]]:
     """The address, the login and password, and the extras."""
     what, base, login, extras = "url", source.address, None, {}
     if source.conn_id:
@@ -69,7 +69,9 @@ def _place(source: ClientOptions, run: Run) -> tuple[SplitResult, tuple[str, str
     if base.scheme not in ("http", "https") or not base.hostname:
         raise ConfigError(f"{what} is not an address such as https://api.example.com/v1.")
     if str(extras.get("srv_lookup", False)).lower() == "true":
-        raise RefusedError(f"The connection {source.conn_id} sets srv_lookup, which HttpSource cannot do.")
+        raise RefusedError(
+            f"The connection {source.conn_id} sets srv_lookup, which HttpSource does not support. Remove it."
+        )
     login = login or ((unquote(base.username), unquote(base.password or "")) if base.username else None)
     return base, login, extras
 
@@ -88,5 +90,5 @@ def _headers(extras: dict[str, Any], conn_id: str | None) -> dict[str, str]:
 def _seconds(timeout: Any) -> float:
     try:
         return max(map(float, timeout)) if isinstance(timeout, list) else float(timeout)
-    except ValueError:
+    except (TypeError, ValueError):
         raise ConfigError(f"The connection's timeout is {timeout!r}. Give a number of seconds.") from None

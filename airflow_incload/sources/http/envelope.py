@@ -1,7 +1,7 @@
-"""What a response says beside its records: whether more follow, how many there are, and whether it failed.
+"""What a response says besides its records: whether more follow, how many there are, and whether it failed.
 
-No standard names these fields, so they are known by the names that APIs commonly give them. A name is compared in
-lower case and without punctuation. What is found here can fail a read, but never supplies a request's values.
+No standard defines these fields, so they are recognised by the names that APIs commonly use, in lower case and without
+punctuation. These fields can fail a read, but they never supply the values of a request.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from airflow_incload.sources.http.paths import MISSING, dig, leaves
+from airflow_incload.sources.http.paths import MISSING, leaves, value_at
 
 _THINGS = "count|size|results?|records?|items?|entries|elements|rows|hits|docs|objects|matches|data|found|available"
 _TOTAL = re.compile(
@@ -59,14 +59,14 @@ _LINK_PARAMETER = re.compile(rf";\s*([\w*-]+)\s*=\s*({_QUOTED}|[^;]*)")
 @dataclass(frozen=True, repr=False)
 class Field:
     path: str
-    """As ``paging`` takes it."""
+    """Written as in the ``paging`` option."""
     name: str
     value: Any
     is_near: bool = True
-    """Beside the records or in an object such as ``meta``. Elsewhere, a ``total`` is of something else."""
+    """Whether the field is beside the records or in an object such as ``meta``. Only there does a total count."""
 
 
-def plain(name: str) -> str:
+def folded(name: str) -> str:
     return re.sub(r"^hydra:|[^a-z0-9]", "", name.lower())
 
 
@@ -78,8 +78,8 @@ def as_count(value: Any) -> int | None:
     return int(match[1]) if (match := re.fullmatch(r"([0-9]{1,18})(\.0)?", str(value))) else None
 
 
-def is_nothing(pointer: Any) -> bool:
-    """Whether that is how an API says that there is no next page."""
+def means_no_next_page(pointer: Any) -> bool:
+    """Whether this value of a link or token means that there is no next page."""
     return pointer is MISSING or not pointer or str(pointer).lower() in ("0", "-1", "null", "none", "false")
 
 
@@ -87,7 +87,8 @@ def next_link(header: str) -> str | None:
     """The target of a Link header's ``next`` relation, by RFC 8288."""
     for bracketed, bare, rest in _LINK.findall(header):
         given = {name.lower(): value.strip("\"' \t").lower() for name, value in _LINK_PARAMETER.findall(rest)[::-1]}
-        if "next" in given.get("rel", "").split() and given.get("results") != "false":  # Sentry always links on
+        # Sentry links to a next page even from the last one, but marks that link with results=false.
+        if "next" in given.get("rel", "").split() and given.get("results") != "false":
             return str(bracketed or bare).strip()
     return None
 
@@ -104,9 +105,9 @@ class Envelope:
         self._ignored = tuple(f"{path}.".lower() for path in ignore)
         self._steps = records.split(".")
         in_body = _fields(body, "", self._steps) if isinstance(body, dict) else ()
-        self._fields = [f for f in chain(in_body, self._header_fields()) if self._counts(f.path)]
+        self._fields = [f for f in chain(in_body, self._header_fields()) if self._is_considered(f.path)]
 
-    def _counts(self, path: str) -> bool:
+    def _is_considered(self, path: str) -> bool:
         return not f"{path}.".lower().startswith(self._ignored)
 
     def _header_fields(self) -> Iterator[Field]:
@@ -114,18 +115,18 @@ class Envelope:
             yield Field("header.Link", "next", self.link)
         for name, text in self.headers.items():
             value = _header_value(name, text)
-            if isinstance(value, dict) and _ABOUT_PAGING.fullmatch(plain(name)):
-                yield from (Field(f"header.{name}.{path}", plain(path), item) for path, item in leaves(value))
+            if isinstance(value, dict) and _ABOUT_PAGING.fullmatch(folded(name)):
+                yield from (Field(f"header.{name}.{path}", folded(path), item) for path, item in leaves(value))
             elif not _OTHER_HEADER.search(name):
-                yield Field(f"header.{name}", plain(_HEADER_PREFIX.sub("", name)), value)
+                yield Field(f"header.{name}", folded(_HEADER_PREFIX.sub("", name)), value)
 
     def at(self, path: str) -> Any:
         """The value at a path of the body, or at ``header.<name>``."""
-        if (value := dig(self.body, path)) is not MISSING or not path.startswith("header."):
+        if (value := value_at(self.body, path)) is not MISSING or not path.startswith("header."):
             return value
         name, _, rest = path.removeprefix("header.").partition(".")
         value = _header_value(name, self.headers[name]) if name in self.headers else MISSING
-        return dig(value, rest) if rest else value
+        return value_at(value, rest) if rest else value
 
     def _named(self, pattern: re.Pattern[str], *, near: bool = True) -> list[Field]:
         return [f for f in self._fields if pattern.fullmatch(f.name) and (f.is_near or not near)]
@@ -151,18 +152,18 @@ class Envelope:
 
     @property
     def pointer(self) -> Field | None:
-        """A link or a token that is named as the next page's."""
-        return next((f for f in self._named(_NEXT, near=False) if not is_nothing(f.value)), None)
+        """A link or token whose name says that it leads to the next page."""
+        return next((f for f in self._named(_NEXT, near=False) if not means_no_next_page(f.value)), None)
 
     @property
-    def points_nowhere(self) -> bool:
-        """It has a place for a pointer, which is empty."""
+    def has_empty_pointer(self) -> bool:
+        """Whether the response has a field for the next page's link or token, and that field is empty."""
         return bool(self._named(_NEXT)) and not self.pointer
 
     @property
     def token(self) -> Field | None:
-        """What looks like a paging token. Unlike a pointer, it may be on the last page too."""
-        found = [f for f in self._fields if f.is_near and not (is_nothing(f.value) or f.value is True)]
+        """A field that looks like a paging token. Unlike a ``pointer``, it may also be set on the last page."""
+        found = [f for f in self._fields if f.is_near and not (means_no_next_page(f.value) or f.value is True)]
         return next(filter(_is_token, found), None)
 
     def _highest(self, pattern: re.Pattern[str]) -> Field | None:
@@ -174,12 +175,12 @@ class Envelope:
     @property
     def total(self) -> Field | None:
         """How many records there are on all pages."""
-        things = plain(self._steps[-1]) or "records"  # as in total_orders beside orders
+        things = folded(self._steps[-1]) or "records"  # as in total_orders beside orders
         return self._highest(_TOTAL) or self._highest(re.compile(f"total{things}(count)?|{things}(total)?count"))
 
     @property
     def count(self) -> Field | None:
-        """The total in some APIs, and the page's length or the page size in others."""
+        """A field such as ``count``. Depending on the API it is the total, the page's length or the page size."""
         is_size = any(f.name == "start" for f in self._fields) and not self.page_size  # as in start=0&count=10
         return None if is_size else self._highest(_COUNT)
 
@@ -194,35 +195,38 @@ class Envelope:
 
     @property
     def is_about_paging(self) -> bool:
-        return any((self.more, self.says_last, self.pointer, self.points_nowhere, self.total, self.pages))
+        return any((self.more, self.says_last, self.pointer, self.has_empty_pointer, self.total, self.pages))
 
     @property
     def has_message(self) -> bool:
         said = self.body.items() if isinstance(self.body, dict) else ()
-        return any(plain(name) in ("message", "msg", "detail") and _is_failure("error", text) for name, text in said)
+        return any(folded(name) in ("message", "msg", "detail") and _is_failure("error", text) for name, text in said)
 
     @property
     def error(self) -> Field | None:
-        """A failure that the body reports, whatever the status.
+        """A failure that the body reports, whatever the HTTP status.
 
-        Further in, ``status`` or ``error`` may describe what the records belong to, so they count only without any.
+        A nested ``status`` or ``error`` may describe the object that the records belong to, so nested fields count only
+        if the response has no records.
         """
         places = [""]
-        if dig(self.body, ".".join(self._steps)) in (None, MISSING, []):
+        if value_at(self.body, ".".join(self._steps)) in (None, MISSING, []):
             places += ["meta", *(".".join(self._steps[:depth]) for depth in range(1, len(self._steps)))]
-        said = [Field("_shards.failed", "error", dig(self.body, "_shards.failed"))]
+        said = [Field("_shards.failed", "error", value_at(self.body, "_shards.failed"))]
         for place in places:
-            if isinstance(within := dig(self.body, place) if place else self.body, dict):
+            if isinstance(within := value_at(self.body, place) if place else self.body, dict):
                 names = (name for name in within if name not in self._steps)
-                said += (Field(f"{place}.{name}".lstrip("."), plain(name), within[name]) for name in names)
-        found = [f for f in said if f.value is not MISSING and self._counts(f.path) and _is_failure(f.name, f.value)]
+                said += (Field(f"{place}.{name}".lstrip("."), folded(name), within[name]) for name in names)
+        found = [
+            f for f in said if f.value is not MISSING and self._is_considered(f.path) and _is_failure(f.name, f.value)
+        ]
         return max(found, key=lambda f: f.name.startswith("err"), default=None)
 
 
 def _fields(value: dict[str, Any], above: str, to_records: list[str], is_near: bool = True) -> Iterator[Field]:
-    """Leaves out the records, and any object that has a list of its own, whose paging is not theirs."""
+    """The fields of a body, without the records and without objects that hold another list with its own paging."""
     for key, item in value.items():
-        path, name = f"{above}{key}", plain(key)
+        path, name = f"{above}{key}", folded(key)
         if [key] == to_records[:1]:
             if isinstance(item, dict) and to_records[1:]:
                 yield from _fields(item, f"{path}.", to_records[1:])
@@ -248,7 +252,7 @@ def _is_token(field: Field) -> bool:
 
 def _listed_links(items: list[Any], path: str) -> Iterator[Field]:
     for place in ("rel=next.href", "rel=Next.href", "rel=next.url", "rel=next.uri", "relation=next.url"):
-        if (link := dig(items, place)) is not MISSING:
+        if (link := value_at(items, place)) is not MISSING:
             yield Field(f"{path}.{place}", "next", link)
 
 
@@ -265,10 +269,10 @@ def _is_failure(name: str, value: Any) -> bool:
     if name in ("ok", "success", "issuccess", "succeeded", "successful"):
         return as_flag(value) is False
     if name == "status" and isinstance(value, dict):
-        return any(_is_failure(plain(inner), item) for inner, item in value.items())
+        return any(_is_failure(folded(inner), item) for inner, item in value.items())
     if name in ("status", "stat", "statuscode", "code", "result"):
         return bool(_FAILED.fullmatch(str(value))) or 400 <= (as_count(value) or 0) < 600
-    if not _ERROR.fullmatch(name) or (name == "errors" and type(value) is int):  # a number of them is a statistic
+    if not _ERROR.fullmatch(name) or (name == "errors" and type(value) is int):  # a count of errors is a statistic
         return False
     if isinstance(value, dict):
         return _is_failure(name, value["code"]) if value.get("code") is not None else any(value.values())

@@ -1,4 +1,4 @@
-"""How fast requests may be sent: by the author's limit, and by what the server says of its own."""
+"""Rate limits: the source's ``rate_limit``, and the limits that the server states in its headers."""
 
 from __future__ import annotations
 
@@ -16,26 +16,26 @@ from airflow_incload.core.stored import in_utc
 _NUMBER = r"\d{1,18}(?:\.\d+)?"
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600}
 _EPOCH = 10**9
-"""A number of seconds from here up is a moment, and not a wait."""
+"""A number this large is a Unix time, and not a number of seconds to wait."""
 
 
-class Pace:
+class RateLimiter:
     def __init__(self, run: Run, per_second: float | None, max_wait: float) -> None:
         self.run, self.max_wait = run, max_wait
         self._interval = 1 / per_second if per_second else 0
-        self._turn = self._reset = 0.0
+        self._next_at = self._reset = 0.0
 
     def wait(self, what: str) -> None:
-        """Until the next request may go."""
+        """Sleep until the next request may be sent."""
         if (pause := self._reset - time.monotonic()) > 0:
             log.info("%s: the API's rate limit is used up. Waiting %.0f s for its reset.", what, pause)
             self.run.sleep(pause)
-        if (pause := self._turn - time.monotonic()) > 0:
+        if (pause := self._next_at - time.monotonic()) > 0:
             self.run.sleep(pause)
-        self._turn, self._reset = time.monotonic() + self._interval, 0
+        self._next_at, self._reset = time.monotonic() + self._interval, 0
 
     def note(self, headers: Mapping[str, str]) -> None:
-        """Of a request that succeeded, and may have been the last that the server allows for now."""
+        """If a successful response says that no requests remain, make the next request wait for the reset."""
         if is_used_up(headers) and 0 < (pause := until_reset(headers) or 0) <= self.max_wait:
             self._reset = time.monotonic() + pause
 
@@ -59,7 +59,7 @@ def until_reset(headers: Mapping[str, str]) -> float | None:
 
 
 def _windows(headers: Mapping[str, str]) -> Iterator[tuple[float | None, str]]:
-    """For each limit, the requests that remain and its reset. A server may have several, as by minute and by day."""
+    """The remaining requests and the reset of each limit. A server may have several, such as per minute and per day."""
     found: dict[str, dict[str, str]] = {}
     for name, value in headers.items():
         if match := re.fullmatch(r"(.*rate-?limit.*)-(remaining|reset)(?:-after|-at)?(.*)", name.lower()):
@@ -74,7 +74,10 @@ def _windows(headers: Mapping[str, str]) -> Iterator[tuple[float | None, str]]:
 
 
 def _wait(text: str, headers: Mapping[str, str]) -> float | None:
-    """From seconds, a duration such as 1m30s, or a moment. That is by the server's clock, which ours may not match."""
+    """The seconds to wait, from a number of seconds, a duration such as 1m30s, or a point in time.
+
+    A point in time is compared with the server's clock, because the worker's clock may differ.
+    """
     text, present = text.strip(), (server_time(headers) or now()).timestamp()
     if re.fullmatch(_NUMBER, text):
         number = float(text)

@@ -1,4 +1,4 @@
-"""Keeps credentials out of what is quoted from a server, which may repeat the request in its error."""
+"""Keeps credentials and masked values out of text quoted from a server, whose errors may repeat the request."""
 
 from __future__ import annotations
 
@@ -18,35 +18,35 @@ class Secrets:
     def __init__(self) -> None:
         self._known: set[str] = set()
         self.hides_field: Callable[[str], bool] = lambda name: False
-        """An answer that fails may hold records all the same."""
+        """Whether a column rule masks or excludes a field. Even an error response may contain records."""
 
     def add(self, *secrets: Any) -> None:
         for text in (str(secret) for secret in secrets if secret):
             self._known |= {text, quote(text, safe=""), quote_plus(text)}
 
     @contextmanager
-    def also(self, *values: Any) -> Iterator[None]:
-        """For the values of one request, which are too many to keep."""
+    def temporarily(self, *values: Any) -> Iterator[None]:
+        """Mask these values only inside the block. Keeping those of every child request would take too much memory."""
         before = set(self._known)
         self.add(*values)
-        passing = self._known - before
+        added = self._known - before
         try:
             yield
         finally:
-            self._known -= passing
+            self._known -= added
 
     def add_login(self, login: str, password: str) -> None:
-        """A login without a password is a key."""
+        """Mask the password and the Basic header. A login without a password is an API key, so it is masked too."""
         for pair in (f"{login}:{password}", f"{quote(login, safe='')}:{quote(password, safe='')}"):
             self.add(password or login, b64encode(pair.encode("latin1", "replace")).decode())
 
     def add_doubtful(self, *values: Any) -> None:
-        """A credential may be under any name, and after a word such as Bearer."""
+        """Mask every long word in the values, because a credential may have any name and may follow 'Bearer'."""
         self.add(*(word for value in values for word in str(value).split() if len(word) >= _SHORTEST_UNNAMED))
 
-    def quoted(self, said: Any) -> str:
-        """A JSON value as one short line."""
-        text = "; ".join(_words(said, self.hides_field))
+    def quoted(self, value: Any) -> str:
+        """A JSON value as one short line, with its secrets masked."""
+        text = "; ".join(_words(value, self.hides_field))
         for secret in sorted(self._known, key=len, reverse=True):
             text = text.replace(secret, MASK)
         text = " ".join(text.split())
@@ -54,7 +54,7 @@ class Secrets:
 
 
 def _words(value: Any, hides: Callable[[str], bool], name: str = "", depth: int = 5) -> Iterator[str]:
-    """Text stays unescaped, so that a credential in it is found."""
+    """The value as ``name: value`` pairs. Text is not escaped, so that a credential in it can be found."""
     if not isinstance(value, dict | list):
         yield f"{name}: {value}" if name else str(value)
     elif depth:

@@ -19,12 +19,12 @@ from airflow_incload.sources.http.envelope import as_count
 from airflow_incload.sources.http.masking import Secrets
 from airflow_incload.sources.http.request import split, url_of
 from airflow_incload.sources.http.token_store import Token, TokenStore
-from airflow_incload.sources.http.transport import Answer, FailedTryError, Transport
+from airflow_incload.sources.http.transport import FailedTryError, Response, Transport
 
 ClientAuth = Literal["basic", "post"]
 _TYPES: dict[str, Any] = {"token_params": dict, "scope": str | list}
 _EARLY = 60
-"""Seconds before its expiry at which a token is renewed, or a tenth of its life if that is less."""
+"""A token is renewed this many seconds before it expires, or a tenth of its lifetime if that is less."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,19 +66,19 @@ class Grant:
 
 
 class _RefusalError(Exception):
-    def __init__(self, answer: Answer) -> None:
-        self.answer = answer
-        self.body = answer.body if isinstance(answer.body, dict) else {}
+    def __init__(self, response: Response) -> None:
+        self.response = response
+        self.body = response.body if isinstance(response.body, dict) else {}
 
 
 class Tokens:
-    """Has a valid access token at hand, for as long as a read takes."""
+    """Provides a valid access token, and renews it as often as a read needs."""
 
     def __init__(self, grant: Grant, transport: Transport, secrets: Secrets) -> None:
         self.grant, self.transport, self.secrets = grant, transport, secrets
         self.what = f"The token request of the connection {grant.conn_id}"
         self._token = Token(refresh=grant.refresh_token)
-        # Servers differ in where they want the client's secret, and do not say.
+        # Servers expect the client's secret either in a header or in the body, and do not say which.
         ways = [grant.client_auth] if grant.client_auth else ["basic", "post"]
         self._methods = [f"client_secret_{way}" for way in ways] if grant.client_secret else ["none"]
         self._store = None
@@ -107,7 +107,8 @@ class Tokens:
             self._token = self._store.read() or ours
             self.secrets.add(self._token.access, self._token.refresh)
             if self._token.access == ours.access or not self._token.is_fresh:  # no other task has renewed it
-                self._store.write(self._token)  # a store that cannot be written must show before the token is spent
+                # Write first, so that an unwritable store fails before the refresh token is used up.
+                self._store.write(self._token)
                 self._token = self._fetch()
                 self._store.write(self._token)
 
@@ -115,18 +116,18 @@ class Tokens:
         refusals = []
         for method in self._methods:
             try:
-                given = self._ask(method)
+                given = self._request_token(method)
             except _RefusalError as refusal:
                 refusals.append(refusal)
-                if refusal.body.get("error") == "invalid_grant" or 300 <= refusal.answer.status_code < 400:
+                if refusal.body.get("error") == "invalid_grant" or 300 <= refusal.response.status_code < 400:
                     break
             else:
                 self._methods = [method]
-                return self._taken(given)
-        # The most telling refusal is one that got past the client's authentication.
+                return self._accept(given)
+        # Report the last refusal that got past client authentication, because it tells the most.
         raise self._refused(min(refusals[::-1], key=lambda each: each.body.get("error") == "invalid_client"))
 
-    def _ask(self, method: str) -> dict[str, Any]:
+    def _request_token(self, method: str) -> dict[str, Any]:
         grant = self.grant
         client = OAuth2Client(_TokenServer(self), grant.client_id, scope=grant.scope)
         auth = OAuth2ClientAuth(grant.client_id, grant.client_secret, method)
@@ -135,7 +136,7 @@ class Tokens:
         params = {"grant_type": "client_credentials", **grant.token_params}
         return dict(client.fetch_token(grant.token_url, auth=auth, **params))
 
-    def _taken(self, given: dict[str, Any]) -> Token:
+    def _accept(self, given: dict[str, Any]) -> Token:
         access, refresh = given["access_token"], given.get("refresh_token") if self._token.refresh else None
         self.secrets.add(access, refresh)
         if refresh and refresh != self._token.refresh == self.grant.refresh_token and self._store is None:
@@ -150,7 +151,7 @@ class Tokens:
 
     def _refused(self, refusal: _RefusalError) -> Exception:
         said = {name: refusal.body[name] for name in ("error", "error_description", "message") if name in refusal.body}
-        found = f"{self.what}: the server answered {refusal.answer.status}"
+        found = f"{self.what}: the server answered {refusal.response.status}"
         found += f" ({self.secrets.quoted(said)})" if said else " and gave no access token"
         if not (self._token.refresh and said.get("error") == "invalid_grant"):
             return ConfigError(f"{found}. Check the login, the password and oauth2's settings; nothing was loaded.")
@@ -161,25 +162,25 @@ class Tokens:
 
 
 class _TokenServer:
-    """What Authlib posts through, so that a token request has the limits and retries of any other."""
+    """Stands in for Authlib's session, so that token requests have the same limits and retries as other requests."""
 
     def __init__(self, tokens: Tokens) -> None:
         self.transport, self.what = tokens.transport, tokens.what
 
     def post(self, url: str, **request: Any) -> _TokenResponse:
-        with self.transport.session() as session:  # its own, without the API's headers
+        with self.transport.session() as session:  # a separate session, so the API's headers are not sent
 
-            def attempt() -> Answer:
-                answer = self.transport.exchange(session, self.what, method="POST", url=url, **request)
-                if isinstance(answer.body, dict) and answer.body.get("error") == "temporarily_unavailable":
-                    raise FailedTryError("the server is temporarily unavailable", answer)
-                return answer
+            def attempt() -> Response:
+                response = self.transport.exchange(session, self.what, method="POST", url=url, **request)
+                if isinstance(response.body, dict) and response.body.get("error") == "temporarily_unavailable":
+                    raise FailedTryError("the server is temporarily unavailable", response)
+                return response
 
-            answer = self.transport.with_retries(self.what, attempt)
-        body = answer.body if answer.is_ok and isinstance(answer.body, dict) else {}
+            response = self.transport.with_retries(self.what, attempt)
+        body = response.body if response.is_ok and isinstance(response.body, dict) else {}
         if not (isinstance(access := body.get("access_token"), str) and access.isprintable() and access):
-            raise _RefusalError(answer)
-        life = as_count(str(body.get("expires_in")).partition(".")[0])  # some give it as text or with a fraction
+            raise _RefusalError(response)
+        life = as_count(str(body.get("expires_in")).partition(".")[0])  # some servers send text or a fraction
         token = {"access_token": access, "refresh_token": body.get("refresh_token"), "expires_in": life}
         return _TokenResponse({name: value for name, value in token.items() if value})
 

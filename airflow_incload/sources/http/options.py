@@ -12,7 +12,7 @@ from airflow_incload.sources.http.paging import Paging
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ClientOptions:
-    """How to reach the API. It has no repr, since the address may hold credentials."""
+    """How to reach the API. This class has no repr, because the address may hold credentials."""
 
     conn_id: str | None
     address: SplitResult
@@ -25,11 +25,11 @@ class ClientOptions:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Query:
-    """What to ask the API for, and where its answers have the records."""
+    """What to request from the API, and where the records are in its responses."""
 
     label: str
     address: SplitResult | None
-    """None for the connection's."""
+    """None if the address comes from the connection."""
     endpoint: str
     params: dict[str, Any]
     headers: dict[str, Any]
@@ -52,7 +52,7 @@ class Query:
 
     @property
     def cursor_column(self) -> str | None:
-        """A child's rows carry their parent's cursor."""
+        """The column that holds the cursor. A child's rows carry their parent's cursor, under the prefix."""
         if self.parent and (name := self.parent.cursor_column):
             return self.column_for(name)
         return self.cursor

@@ -1,4 +1,4 @@
-"""Walks the pages of one list to its end, so that each record comes once even while the list changes."""
+"""Reads the pages of one list to its end, so that each record comes once even while the list changes."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from airflow_incload.sources.http.drift import PageDrift
 from airflow_incload.sources.http.envelope import Envelope
 from airflow_incload.sources.http.options import Query
 from airflow_incload.sources.http.paging import Page
-from airflow_incload.sources.http.paths import MISSING, dig, leaves
+from airflow_incload.sources.http.paths import MISSING, leaves, value_at
 from airflow_incload.sources.http.request import Request, url_of
-from airflow_incload.sources.http.transport import Answer
+from airflow_incload.sources.http.transport import Response
 
 _GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
 _OUT_OF_RANGE = (400, 416, 422)
@@ -25,7 +25,7 @@ _EMPTY_PAGES_AFTER_A_POINTER = 3
 
 
 class Pages:
-    """Iterate once, for the records of each page. It ends only if they were all."""
+    """Yields the records of each page, and raises if the read was incomplete. It can be iterated only once."""
 
     def __init__(self, client: Client, query: Query, request: Request, label: str) -> None:
         self.client, self.query, self.paging, self.label = client, query, query.paging, label
@@ -33,22 +33,22 @@ class Pages:
         self.drift = PageDrift(query.cursor)
         self.progress = Progress(self.paging, label)
         self.is_missing = False
-        """The list itself was not found, which ``skip_missing`` allows."""
+        """Whether the endpoint was not found, which ``skip_missing`` allows."""
         self._asked: set[str] = set()
 
     def __iter__(self) -> Iterator[list[Any]]:
-        page = self._first()
+        page = self._first_page()
         self.progress.add(page)
         yield page.records
-        while following := self._following(page):
+        while following := self._next_request(page):
             number = self.progress.pages
-            before, page = page, self._next(following, page)
+            before, page = page, self._next_page(following, page)
             rechecks = self.paging.recheck and self.paging.type != "scroll"
-            may_shift = rechecks and before.records and following.counts_on_from(before.request)
+            may_shift = rechecks and before.records and following.differs_by_a_number(before.request)
             again = self._get(before.request, number) if may_shift else before
-            marks = self.drift.marks
-            if page.records and marks(page.records) == marks(before.records) == marks(again.records):
-                if self.progress.is_known_last(again):  # some APIs answer with the last page for any beyond it
+            hashes = self.drift.hashes
+            if page.records and hashes(page.records) == hashes(before.records) == hashes(again.records):
+                if self.progress.is_known_last(again):  # some APIs repeat the last page for any number beyond it
                     break
                 raise self._loop(f"page {number + 1} has the same records as the one before")
             self._check_blank(page, again)
@@ -57,28 +57,31 @@ class Pages:
             yield self.drift.realigned(before.records, again.records, page.records, what) if may_shift else page.records
         self.progress.check_total(self.drift.seen)
 
-    def _first(self) -> Page:
-        self._asked.add(_mark(self.request))
-        answer = self._send(self.request, 1)
-        if answer.status_code in _GONE and self.query.parent:
+    def _first_page(self) -> Page:
+        self._asked.add(_digest_of(self.request))
+        response = self._send(self.request, 1)
+        if response.status_code in _GONE and self.query.parent:
             if not self.query.skip_missing:
                 raise TransientError(
-                    f"{self.label}: {self.client.trouble(answer)}. The parent may just have been deleted. Otherwise "
-                    "check endpoint, or set skip_missing=True if that is how the API says 'none'; nothing was loaded."
+                    f"{self.label}: {self.client.describe(response)}. The parent may just have been deleted. Otherwise "
+                    "check endpoint, or set skip_missing=True if this is how the API says that a parent has no "
+                    "children; nothing was loaded."
                 )
             self.is_missing = True
-            return self._nothing(self.request, answer)
-        page = self._page(self.request, answer, 1)
+            return self._empty_page(self.request, response)
+        page = self._parse(self.request, response, 1)
         if self.paging.type == "page" and self.paging.start is None and page.envelope.says_not_first:
             raise ConfigError(f"{self.label}: the API says that page 1 is not its first. Set paging's start to 0.")
         return page
 
-    def _following(self, page: Page) -> Request | None:
+    def _next_request(self, page: Page) -> Request | None:
+        """The request for the page after this one, or None if this one is the last."""
         paging, progress = self.paging, self.progress
         if paging.type == "none" or self.query.one_record or paging.is_over(page, progress.pages, progress.records):
             return None
         if paging.is_numbered:
-            goes_on = page.records or (paging.type == "page" and progress.empty_pages <= self._patience(page))
+            may_be_gap = not page.records and paging.type == "page"
+            goes_on = page.records or (may_be_gap and progress.empty_pages <= self._empty_pages_allowed(page))
             following = paging.numbered(page.request, progress.pages, progress.records) if goes_on else None
         else:
             following = paging.pointed_to(page, url_of(self.client.base, paging.endpoint))
@@ -90,35 +93,38 @@ class Pages:
             self._check_full(page)
             return None
         if not page.records and not progress.firm_sign(page) and (stays or page.envelope.says_last):
-            return None  # an API's way to say that it has no more for now
-        if _mark(following) in self._asked and not (stays and page.records and paging.type in ("token", "scroll")):
+            return None  # the API has no more records for now
+        if _digest_of(following) in self._asked and not (stays and page.records and paging.type in ("token", "scroll")):
             if progress.is_known_last(page):
                 return None
             raise self._loop(f"page {progress.pages} leads back to a page that was read")
         if progress.pages >= self.query.max_pages:
             raise DataError(
-                f"{self.label}: there are more than {progress.pages:,} pages. Raise max_pages if that is right."
+                f"{self.label}: there are more than {progress.pages:,} pages. Raise max_pages if that is expected."
             )
         return following
 
-    def _patience(self, page: Page) -> int:
-        """An API that filters after it pages has empty pages before the end."""
+    def _empty_pages_allowed(self, page: Page) -> int:
+        """How many empty pages in a row to read past. An API that filters after paging has them before the end."""
         if self.progress.firm_sign(page):
             return _EMPTY_PAGES_AFTER_A_FLAG
         return _EMPTY_PAGES_AFTER_A_POINTER if self.progress.sign(page) else 0
 
-    def _next(self, request: Request, before: Page) -> Page:
-        self._asked.add(_mark(request))
-        answer = self._send(request, number := self.progress.pages + 1)
-        if answer.was_repeated and request == before.request:
+    def _next_page(self, request: Request, before: Page) -> Page:
+        self._asked.add(_digest_of(request))
+        response = self._send(request, number := self.progress.pages + 1)
+        if response.was_repeated and request == before.request:
             raise self._lost_page()
-        is_beyond = answer.status_code in _OUT_OF_RANGE and self.progress.is_known_last(before)
-        if self.paging.is_numbered and (answer.status_code == HTTPStatus.NOT_FOUND or is_beyond):
-            return self._nothing(request, answer)
-        return self._page(request, answer, number)
+        is_beyond = response.status_code in _OUT_OF_RANGE and self.progress.is_known_last(before)
+        if self.paging.is_numbered and (response.status_code == HTTPStatus.NOT_FOUND or is_beyond):
+            return self._empty_page(request, response)
+        return self._parse(request, response, number)
 
     def _check_blank(self, page: Page, before: Page) -> None:
-        """A blank page is the end only if the one before promised no more. A pointer may lead to an empty page."""
+        """Fail if a page is blank although the page before promised more.
+
+        A link or token alone is no such promise, because it may lead to an empty last page.
+        """
         if not self.paging.is_blank(page):
             return
         progress, what = self.progress, f"{self.label}, page {self.progress.pages + 1}"
@@ -127,21 +133,24 @@ class Pages:
         if sign := progress.sign(before) if is_doubtful else progress.firm_sign(before):
             raise TransientError(
                 f"{what} is {'not found' if is_gone else 'blank'}, although the page before has {sign.path}. If "
-                "that is so at every end, list it in paging's ignore; nothing was loaded."
+                "the last page always has that field, list it in paging's ignore; nothing was loaded."
             )
         if is_gone and self.paging.type == "page" and not progress.is_known_last(before):
             beyond, number = self.paging.numbered(page.request, progress.pages + 1, 0), progress.pages + 2
-            if (answer := self._send(beyond, number)).is_ok and self._page(beyond, answer, number).records:
+            if (response := self._send(beyond, number)).is_ok and self._parse(beyond, response, number).records:
                 raise TransientError(f"{what} is not found, but the page after it has records; nothing was loaded.")
 
     def _check_full(self, page: Page) -> None:
-        """A full first page may be all, or be cut off in silence. A smaller one shows whether the API would tell."""
+        """Fail if a full first page may have been cut off silently.
+
+        A request for a smaller page shows whether this API says when more records follow.
+        """
         size = asked_size(page.request)
-        if not (size and size.value == len(page.records) > 1 and self.progress.is_untried(page)):
+        if not (size and size.value == len(page.records) > 1 and self.progress.is_unproven(page)):
             return
-        smaller = page.request.having(size.path, size.value - 1)
-        if (answer := self._send(smaller, 1)).is_ok:
-            probe = self._page(smaller, answer, 1)
+        smaller = page.request.with_param(size.path, size.value - 1)
+        if (response := self._send(smaller, 1)).is_ok:
+            probe = self._parse(smaller, response, 1)
             count = probe.envelope.count
             points_on = self.paging.pointed_to(probe, "") or self.progress.sign(probe)
             if len(probe.records) < size.value and not (points_on or (count and count.value == size.value)):
@@ -156,53 +165,53 @@ class Pages:
             "must begin again; nothing was loaded."
         )
 
-    def _send(self, request: Request, number: int) -> Answer:
-        def reported(answer: Answer) -> str | None:
-            error = self._envelope(answer).error
-            return self.client.quoted({error.path: error.value}) if error else None
+    def _send(self, request: Request, number: int) -> Response:
+        def reported(response: Response) -> str | None:
+            error = self._envelope(response).error
+            return self.client.secrets.quoted({error.path: error.value}) if error else None
 
         return self.client.get(request, f"{self.label}, page {number}", reported)
 
     def _get(self, request: Request, number: int) -> Page:
-        return self._page(request, self._send(request, number), number)
+        return self._parse(request, self._send(request, number), number)
 
-    def _envelope(self, answer: Answer) -> Envelope:
-        """A response that is itself the record has none, unless it is too short to be more than an error."""
-        is_error = isinstance(body := answer.body, dict) and len(body) <= 3 and body.keys() & {"error", "errors"}
+    def _envelope(self, response: Response) -> Envelope:
+        """A response that is itself the record has no envelope, unless it holds little more than an error."""
+        is_error = isinstance(body := response.body, dict) and len(body) <= 3 and body.keys() & {"error", "errors"}
         is_record = self.query.one_record and not self.query.records and not (is_error and "id" not in body)
         return Envelope(
-            None if is_record else answer.body, answer.headers, self.query.records or "", self.paging.ignore
+            None if is_record else response.body, response.headers, self.query.records or "", self.paging.ignore
         )
 
-    def _nothing(self, request: Request, answer: Answer) -> Page:
-        return Page(request, answer.url, Envelope(None, {}, ""), [], status=answer.status_code)
+    def _empty_page(self, request: Request, response: Response) -> Page:
+        return Page(request, response.url, Envelope(None, {}, ""), [], status=response.status_code)
 
-    def _page(self, request: Request, answer: Answer, number: int) -> Page:
-        """Once the first page has come, the options are right and a bad answer may pass."""
+    def _parse(self, request: Request, response: Response, number: int) -> Page:
+        """Parse a response. After a good first page the options are known to be right, so errors are retryable."""
         what, path, is_later = f"{self.label}, page {number}", self.query.records, self.progress.pages > 0
-        if not answer.is_ok:
-            advice = "the credentials" if answer.status_code in (401, 403) else "the endpoint and the parameters"
-            raise (TransientError if is_later and answer.status_code in _GONE else ConfigError)(
-                f"{what}: {self.client.trouble(answer)}. Check {advice}; nothing was loaded."
+        if not response.is_ok:
+            advice = "the credentials" if response.status_code in (401, 403) else "the endpoint and the parameters"
+            raise (TransientError if is_later and response.status_code in _GONE else ConfigError)(
+                f"{what}: {self.client.describe(response)}. Check {advice}; nothing was loaded."
             )
-        if answer.body is MISSING:
-            kind = answer.headers.get("Content-Type", "no Content-Type")
+        if response.body is MISSING:
+            kind = response.headers.get("Content-Type", "no Content-Type")
             raise (TransientError if is_later else DataError)(f"{what} is not JSON ({kind}); nothing was loaded.")
-        envelope = self._envelope(answer)
-        found = dig(answer.body, path) if path else answer.body
+        envelope = self._envelope(response)
+        found = value_at(response.body, path) if path else response.body
         # Some APIs leave out a list that would be empty.
         is_left_out = envelope.is_about_paging if is_later else bool(envelope.total and not envelope.total.value)
-        if found is None or answer.body in ({}, None) or (found is MISSING and is_left_out):
-            return Page(request, answer.url, envelope, [], was_repeated=answer.was_repeated)
+        if found is None or response.body in ({}, None) or (found is MISSING and is_left_out):
+            return Page(request, response.url, envelope, [], was_repeated=response.was_repeated)
         found = [found] if self.query.one_record and isinstance(found, dict) else found
         if not isinstance(found, list):
-            lists = ", ".join(where or "the top" for where, value in leaves(answer.body) if isinstance(value, list))
+            lists = ", ".join(where or "the top" for where, value in leaves(response.body) if isinstance(value, list))
             raise (TransientError if is_later else ConfigError)(
                 f"{what} has no list at {path or 'the top'}. Set records to the path of the records (lists in the "
                 f"response: {lists or 'none'}), or one_record=True for a single object; nothing was loaded."
             )
-        return Page(request, answer.url, envelope, found, was_repeated=answer.was_repeated)
+        return Page(request, response.url, envelope, found, was_repeated=response.was_repeated)
 
 
-def _mark(request: Request) -> str:
+def _digest_of(request: Request) -> str:
     return digest(request.url, request.body, request.headers)

@@ -1,4 +1,4 @@
-"""The ways in which an API tells the next page."""
+"""The ``paging`` option: how to request the next page, and how to recognise the last."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice
-from airflow_incload.sources.http.envelope import Envelope, as_count, as_flag, is_nothing
+from airflow_incload.sources.http.envelope import Envelope, as_count, as_flag, means_no_next_page
 from airflow_incload.sources.http.paths import MISSING
 from airflow_incload.sources.http.request import Request
 
@@ -28,12 +28,12 @@ _TYPES = {"start": int, "recheck": bool, "ignore": list}
 class Page:
     request: Request
     url: str
-    """After any redirect."""
+    """The URL that answered, after any redirects."""
     envelope: Envelope
     records: list[Any]
     status: int = 200
     was_repeated: bool = False
-    """The server may have answered the request before, and that answer was lost."""
+    """The request was retried, and the server may have processed an earlier try whose response was lost."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Paging:
 
     @property
     def options(self) -> dict[str, Any]:
-        """As ``of`` takes them."""
+        """The options that differ from the defaults, in the form that ``of`` takes."""
         given = {name: value for name, value in vars(self).items() if value != getattr(Paging, name) or name == "type"}
         return given | ({"ignore": list(self.ignore)} if self.ignore else {})
 
@@ -79,22 +79,22 @@ class Paging:
 
     @property
     def skipped(self) -> int:
-        """How many pages or records ``start`` leaves out for certain."""
+        """The least number of pages or records that ``start`` skips, whether the API counts from 0 or from 1."""
         return max((self.start or 0) - 1, 0)
 
     def numbered(self, request: Request, pages: int, records: int) -> Request:
-        """The request that follows that many pages and records."""
+        """The request for the next page, after this many pages and records were read."""
         first = int(self.type == "page") if self.start is None else self.start
-        return request.having(self.param, first + (pages if self.type == "page" else records))
+        return request.with_param(self.param, first + (pages if self.type == "page" else records))
 
     def is_blank(self, page: Page) -> bool:
-        """Whether it has no records, and says nothing of the paging either."""
+        """Whether the page has neither records nor any field about paging."""
         named = filter(None, (self.path, self.has_more, self.is_last, self.total, self.total_pages))
         is_silent = all(page.envelope.at(path) in (None, MISSING) for path in named)
         return not page.records and is_silent and not page.envelope.is_about_paging
 
     def is_over(self, page: Page, pages: int, records: int) -> bool:
-        """Whether a field that the options name says that this page is the last."""
+        """Whether one of the fields named in the options says that this page is the last."""
         if self.is_blank(page):
             return False
         if self.has_more and not self.flag(page, self.has_more):
@@ -108,20 +108,21 @@ class Paging:
 
     def pointed_to(self, page: Page, scroll_url: str) -> Request | None:
         """The request that the page's link or token leads to."""
-        mark = page.envelope.link if self.type == "header" else page.envelope.at(self.path)
-        is_id = self.has_more or ".-1." in f".{self.path}"  # which may rightly be 0
-        is_end = mark is MISSING or mark is False or mark in (None, "") if is_id else is_nothing(mark)
+        pointer = page.envelope.link if self.type == "header" else page.envelope.at(self.path)
+        is_id = self.has_more or ".-1." in f".{self.path}"  # the token is a record's id, so 0 does not mean the end
+        is_empty = pointer is MISSING or pointer is False or pointer in (None, "")
+        is_end = is_empty if is_id else means_no_next_page(pointer)
         if is_end or (self.type == "scroll" and not page.records):
             return None
-        if isinstance(mark, dict | list) and not self.param.startswith("body."):
+        if isinstance(pointer, dict | list) and not self.param.startswith("body."):
             raise ConfigError(f"paging's path {self.path} leads to more than one value. Name the one inside it.")
         if self.type in ("header", "link"):
-            return page.request.following(str(mark), page.url)
+            return page.request.for_link(str(pointer), page.url)
         request = page.request
         if self.endpoint:
             url = urlsplit(scroll_url)._replace(query=urlsplit(request.url).query).geturl()
             request = replace(request, url=url, body=None)
-        return request.having(self.param, mark)
+        return request.with_param(self.param, pointer)
 
     def flag(self, page: Page, path: str) -> bool:
         value = self._needed(page, path)
@@ -129,11 +130,11 @@ class Paging:
 
     def count(self, page: Page, path: str) -> int:
         if (count := as_count(self._needed(page, path))) is None:
-            raise ConfigError(f"paging names {path}, which is not a whole number in the response.")
+            raise ConfigError(f"paging names {path}, which is not a whole number in the response. Check that path.")
         return count
 
     @staticmethod
     def _needed(page: Page, path: str) -> Any:
         if (value := page.envelope.at(path)) is MISSING:
-            raise ConfigError(f"paging names {path}, which the response lacks.")
+            raise ConfigError(f"paging names {path}, which the response lacks. Check that path.")
         return value

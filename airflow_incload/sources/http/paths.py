@@ -9,16 +9,16 @@ from typing import Any
 MISSING: Any = object()
 
 
-def dig(value: Any, path: str) -> Any:
-    """A name may have dots of its own, as ``@odata.nextLink`` has."""
+def value_at(value: Any, path: str) -> Any:
+    """The value at a path, or ``MISSING``. A field's name may itself contain dots, as ``@odata.nextLink`` does."""
     if isinstance(value, dict) and path in value:
         return value[path]
     step, _, rest = path.partition(".")
     if isinstance(value, list) and step == "*":
-        found = [dig(item, rest) if rest and item is not None else item for item in value]
+        found = [value_at(item, rest) if rest and item is not None else item for item in value]
         return MISSING if any(item is MISSING for item in found) else found
     value = _item(value, step) if isinstance(value, list) else _field(value, step)
-    return dig(value, rest) if rest and value is not None else value
+    return value_at(value, rest) if rest and value is not None else value
 
 
 def _field(value: Any, name: str) -> Any:
@@ -32,15 +32,15 @@ def _item(items: list[Any], step: str) -> Any:
     return next((item for item in items if _field(item, name) == wanted), MISSING)
 
 
-def planted(into: Any, path: str, value: Any) -> dict[str, Any]:
-    """A copy of an object, with the value at that path."""
+def with_value_at(into: Any, path: str, value: Any) -> dict[str, Any]:
+    """A copy of the object in which the path leads to the value."""
     into = into if isinstance(into, dict) else {}
     step, _, rest = path.partition(".")
-    return {**into, step: planted(into.get(step), rest, value) if rest else value}
+    return {**into, step: with_value_at(into.get(step), rest, value) if rest else value}
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every path that leads through objects alone, and what is at its end."""
+    """The path and value of each field that is not itself an object. Lists are not entered."""
     if not isinstance(value, dict):
         yield path, value
         return

@@ -18,9 +18,9 @@ from airflow_incload.sources.http.children import child_request, is_key, placeho
 from airflow_incload.sources.http.client import Client
 from airflow_incload.sources.http.options import Query
 from airflow_incload.sources.http.pages import Pages
-from airflow_incload.sources.http.paths import MISSING, dig
+from airflow_incload.sources.http.paths import MISSING, value_at
 from airflow_incload.sources.http.request import Request, url_of
-from airflow_incload.sources.record_source.cursor_values import kind_of, read_text
+from airflow_incload.sources.record_source.cursor_values import kind_of, parse_text
 from airflow_incload.sources.record_source.reader import Fetched, RecordReader
 from airflow_incload.sources.record_source.source import RecordSource
 from airflow_incload.sources.records import Broken, Records
@@ -30,15 +30,15 @@ from airflow_incload.sources.records import Broken, Records
 class _Row:
     fields: dict[str, Any] | Broken
     page: int
-    """Of the outermost list, whose first page shows one instant."""
+    """The page number in the outermost parent's list. Only the first page is a consistent snapshot."""
 
 
 class HttpReader(RecordReader):
     def __init__(self, source: RecordSource, query: Query, client: Client, run: Run) -> None:
         super().__init__(source, run)
         self.query, self.client = query, client
-        self.is_told = bool(query.root.cursor_param)
-        # A connection names an API wherever it moves. Another host in a URL may as well be another API.
+        self.filters_by_cursor = bool(query.root.cursor_param)
+        # A connection identifies the same API even if its host changes. A different host in url may be a different API.
         self.server = query.address.netloc.rpartition("@")[2] if query.address else ""
         self._url = self._url_of(query)
         self._shifted = False
@@ -51,23 +51,23 @@ class HttpReader(RecordReader):
         return url_of(query.address or self.client.base, query.endpoint)
 
     def fetch(self, records: Records, since: Any, until: Any) -> Fetched:
-        self._shifted, at_once = False, 0
+        self._shifted, snapshot_rows = False, 0
         known = [*records.known, *self.destination.loaded]
         flatten = Flattener(self.query.flatten, known) if self.query.flatten else None
         for row in self._rows(self.query, since, until, flatten):
             records.add(row.fields, f"page {row.page}" if isinstance(row.fields, Broken) else None)
-            at_once = records.rows if row.page == 1 else at_once
+            snapshot_rows = records.rows if row.page == 1 else snapshot_rows
             self.run.advance(1)
-        return Fetched(self.client.clock, at_once, self._shifted)
+        return Fetched(self.client.clock, snapshot_rows, self._shifted)
 
     def _rows(self, query: Query, since: Any, until: Any, flatten: Flattener | None = None) -> Iterator[_Row]:
         if query.parent:
             yield from self._children(query, query.parent, since, until, flatten)
             return
-        request = Request(self._url_of(query), query.body, query.headers).asking(query.params)
+        request = Request(self._url_of(query), query.body, query.headers).with_query(query.params)
         for param, bound in ((query.cursor_param, since), (query.end_param, until)):
             if param and bound is not None:
-                request = request.having(param, self._as_text(bound))
+                request = request.with_param(param, self._as_text(bound))
         pages = Pages(self.client, query, request, query.label)
         for number, found in enumerate(pages, 1):
             yield from (_Row(_fields(record, flatten, query.cursor), number) for record in found)
@@ -76,18 +76,18 @@ class HttpReader(RecordReader):
     def _as_text(self, bound: Any) -> Any:
         if not isinstance(bound, date):
             return bound
-        form = self.options.cursor_format
+        form = self.source.cursor_format
         return bound.strftime(form) if form else bound.isoformat().replace("+00:00", "Z")
 
     def _children(
         self, query: Query, parent: Query, since: Any, until: Any, flatten: Flattener | None
     ) -> Iterator[_Row]:
-        """All parents are listed first, so that their pages have no time to shift or expire."""
+        """Read each parent's children. All parents are listed first, before their pages can drift or expire."""
         names = placeholders(self._url_of(query), query.params, query.body)
         parents, missing = list(self._parents(parent, names, since, until)), 0
-        hidden = [name for name in names if self.options.column_rules().hides(query.column_for(name))]
+        hidden = [name for name in names if self.source.column_rules().hides(query.column_for(name))]
         template = Request(self._url_of(query), query.body, query.headers)
-        root = Request(self._url_of(query.root)).asking(query.root.params)
+        root = Request(self._url_of(query.root)).with_query(query.root.params)
         log.info("%s: reading the children of %s parents.", query.label, f"{len(parents):,}")
         for row in parents:
             if isinstance(row.fields, Broken):
@@ -95,17 +95,19 @@ class HttpReader(RecordReader):
                 continue
             shown = (f"{name} {MASK if name in hidden else row.fields[name]!s:.80}" for name in names)
             label = f"{query.label} for {', '.join(shown)}"
-            request = child_request(template, query.params, row.fields).with_key_of(root)
+            request = child_request(template, query.params, row.fields).with_credentials_of(root)
             inherited = {query.column_for(name): value for name, value in row.fields.items()}
-            with self.client.secrets.also(*(row.fields[name] for name in hidden)):
+            with self.client.secrets.temporarily(*(row.fields[name] for name in hidden)):
                 for found in (pages := Pages(self.client, query, request, label)):
-                    yield from (replace(row, fields=_joined(inherited, _fields(r, flatten), label)) for r in found)
+                    yield from (
+                        replace(row, fields=_with_parent_fields(inherited, _fields(r, flatten), label)) for r in found
+                    )
             self._shifted, missing = self._shifted or pages.drift.seen, missing + pages.is_missing
         if missing:
             log.warning("%s: not found for %s of %s parents.", query.label, f"{missing:,}", f"{len(parents):,}")
 
     def _parents(self, parent: Query, names: list[str], since: Any, until: Any) -> Iterable[_Row]:
-        """The key and the cursor of each parent in range, once."""
+        """One row for each parent in range, with its cursor and the fields that the child request names."""
         cursor, found = parent.cursor_column, dict[object, _Row]()
         unseen, sample = set(names), dict[str, Any]()
         flatten = parent.flatten and Flattener(parent.flatten)
@@ -114,18 +116,18 @@ class HttpReader(RecordReader):
                 found[number] = row
                 continue
             record = row.fields | flatten(row.fields) if flatten else row.fields
-            fields = {name: dig(record, name) for name in names}
+            fields = {name: value_at(record, name) for name in names}
             unseen, sample = {name for name in unseen if fields[name] is MISSING}, record
-            stamp = record.get(cursor) if cursor else None
-            if not self._may_be_in_range(stamp, None if self.is_told else since, until):
+            cursor_value = record.get(cursor) if cursor else None
+            if not self._may_be_in_range(cursor_value, None if self.filters_by_cursor else since, until):
                 continue
             if bad := next((name for name, value in fields.items() if not is_key(value)), None):
                 reason = f"its parent has no {bad} that can go into a request"
                 found[number] = replace(row, fields=Broken(reason, to_json(row.fields)))
             else:
                 key = tuple(map(str, fields.values()))
-                found.pop(key, None)  # in the order of their latest versions
-                found[key] = replace(row, fields=fields | ({cursor: stamp} if cursor else {}))
+                found.pop(key, None)  # a repeated parent takes the place of its latest version
+                found[key] = replace(row, fields=fields | ({cursor: cursor_value} if cursor else {}))
         if unseen and sample:
             raise ConfigError(
                 f"{parent.label} has no field {min(unseen)}, which its child endpoint names. Its fields: "
@@ -133,33 +135,35 @@ class HttpReader(RecordReader):
             )
         return found.values()
 
-    def _may_be_in_range(self, stamp: Any, since: Any, until: Any) -> bool:
-        """Spares the requests for children that would be dropped. Where in doubt, they are read."""
+    def _may_be_in_range(self, cursor_value: Any, since: Any, until: Any) -> bool:
+        """False only if a parent is certainly out of range, which saves the requests for its children."""
         for bound, is_lower in ((since, True), (until, False)):
-            if bound is not None and kind_of(read_text(stamp, self.options.cursor_format)) is kind_of(bound):
-                value = None if stamp is None else self._cursors_like(bound).of(stamp)
+            if bound is not None and kind_of(parse_text(cursor_value, self.source.cursor_format)) is kind_of(bound):
+                value = None if cursor_value is None else self._cursors_like(bound).of(cursor_value)
                 if value is not None and (value < bound) is is_lower:
                     return False
         return True
 
 
 def _fields(record: Any, flatten: Flattener | None, cursor: str | None = None) -> dict[str, Any] | Broken:
-    """A cursor inside a nested object gets a column of its own."""
+    """The record as a row. A cursor inside a nested object gets a column of its own."""
     if not isinstance(record, dict):
         return Broken("it is not a JSON object", to_json(record))
     row = flatten(record) if flatten else record
-    if cursor and cursor not in record and (value := dig(record, cursor)) is not MISSING:
+    if cursor and cursor not in record and (value := value_at(record, cursor)) is not MISSING:
         return {**row, cursor: value}
     return row
 
 
-def _joined(inherited: dict[str, Any], child: dict[str, Any] | Broken, label: str) -> dict[str, Any] | Broken:
+def _with_parent_fields(
+    inherited: dict[str, Any], child: dict[str, Any] | Broken, label: str
+) -> dict[str, Any] | Broken:
     if isinstance(child, Broken):
         return child
     for name, value in inherited.items():
         if name in child and str(child[name]) != str(value):
             raise ConfigError(
-                f"{label}: a record has a field {name} of its own, where its parent's value would go. Set "
-                "parent_prefix to another; nothing was loaded."
+                f"{label}: a record has its own field {name}, which would be overwritten by its parent's value. Set "
+                "parent_prefix to another prefix; nothing was loaded."
             )
     return inherited | child | inherited

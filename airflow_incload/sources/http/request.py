@@ -1,4 +1,4 @@
-"""A request, and how the next one is made from it."""
+"""An HTTP request, and the ways to derive the next page's request from it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any
 from urllib.parse import SplitResult, parse_qsl, urlencode, urljoin, urlsplit
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.sources.http.paths import leaves, planted
+from airflow_incload.sources.http.paths import leaves, with_value_at
 from airflow_incload.sources.record_source.source import may_be_credential
 
 
 @dataclass(frozen=True, repr=False)
 class Request:
-    """It has no repr, since any part may hold a credential."""
+    """This class has no repr, because the URL, the body and the headers may all hold credentials."""
 
     url: str
     body: dict[str, Any] | None = None
@@ -25,26 +25,29 @@ class Request:
 
     @property
     def params(self) -> list[tuple[str, Any]]:
-        """Those of the query and the body, by the names that ``having`` takes."""
+        """The parameters of the query and the body, named as ``with_param`` takes them."""
         return [*self.query, *leaves(self.body or {}, "body")]
 
-    def having(self, param: str, value: Any) -> Request:
+    def with_param(self, param: str, value: Any) -> Request:
         if param.startswith("body."):
-            return replace(self, body=planted(self.body, param.removeprefix("body."), value))
+            return replace(self, body=with_value_at(self.body, param.removeprefix("body."), value))
         if param.startswith("header."):
             return replace(self, headers={**self.headers, param.removeprefix("header."): value})
-        return self.asking({param: value})
+        return self.with_query({param: value})
 
-    def asking(self, params: dict[str, Any]) -> Request:
-        """The rest of the query stays as it was spelt, since a link may be signed."""
+    def with_query(self, params: dict[str, Any]) -> Request:
+        """Set query parameters. The others keep their exact encoding, because a link may be signed."""
         parts = urlsplit(self.url)
         kept = [pair for pair in parts.query.split("&") if pair and not dict(parse_qsl(pair)).keys() & params.keys()]
         values = [(name, one) for name, v in params.items() for one in (v if isinstance(v, list | tuple) else [v])]
         added = [urlencode({n: str(v).lower() if isinstance(v, bool) else v}) for n, v in values if v is not None]
         return replace(self, url=parts._replace(query="&".join([*kept, *added])).geturl())
 
-    def following(self, link: str, found_at: str) -> Request:
-        """A server behind a proxy tends to link to itself by ``http``, which is taken to mean ``https``."""
+    def for_link(self, link: str, found_at: str) -> Request:
+        """The request for a link that was found in the response from ``found_at``.
+
+        A server behind a proxy often links to itself by ``http``. Such a link is requested by ``https``.
+        """
         here = urlsplit(found_at)
         try:
             there = urlsplit(urljoin(found_at, link))
@@ -52,14 +55,14 @@ class Request:
             raise ConfigError("The link to the next page is not a valid URL. Check paging.") from None
         if (here.scheme, there.scheme, here.netloc) == ("https", "http", there.netloc):
             there = there._replace(scheme="https")
-        return replace(self, url=there.geturl()).with_key_of(self)
+        return replace(self, url=there.geturl()).with_credentials_of(self)
 
-    def with_key_of(self, other: Request) -> Request:
-        """A link tends to leave out the key that the query had."""
-        return self.asking({n: v for n, v in other.query if may_be_credential(n) and n not in dict(self.query)})
+    def with_credentials_of(self, other: Request) -> Request:
+        """Add the credentials from the other request's query, which a server's links often leave out."""
+        return self.with_query({n: v for n, v in other.query if may_be_credential(n) and n not in dict(self.query)})
 
-    def counts_on_from(self, other: Request) -> bool:
-        """Whether a number tells the two apart, which is likely a place in a list that can shift."""
+    def differs_by_a_number(self, other: Request) -> bool:
+        """Whether the requests differ in a number. That is probably a page or an offset, so the pages can drift."""
         return any(value.isdigit() for _, value in self._parts - other._parts)
 
     @property
@@ -71,14 +74,14 @@ class Request:
 def split(url: str, what: str) -> SplitResult:
     try:
         parts = urlsplit(url)
-        parts.port  # noqa: B018  it raises where a password was cut at a slash
-    except ValueError:  # the text is not shown, since a password may be anywhere in it
+        parts.port  # noqa: B018  this raises if a slash in the password has cut the host short
+    except ValueError:  # the URL is not quoted, because a password may be anywhere in it
         raise ConfigError(f"{what} is not a valid URL. Percent-encode any '[', '/' or '@' in a password.") from None
     return parts
 
 
 def url_of(base: SplitResult, endpoint: str) -> str:
-    """The endpoint under the base, without the base's login."""
+    """The URL of an endpoint under a base URL, without the base's login and password."""
     if (under := split(endpoint, "endpoint")).scheme or under.netloc:
         raise ConfigError("endpoint must be a path, such as /orders. The host belongs in the connection or in url.")
     path = f"{base.path.rstrip('/')}/{under.path.lstrip('/')}" if under.path else base.path

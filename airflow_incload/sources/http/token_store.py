@@ -1,7 +1,7 @@
-"""Keeps the latest token of a server that replaces its refresh token at each use. A task cannot change a connection.
+"""Stores the latest token of a server that rotates refresh tokens, because a task cannot update its connection.
 
-The file is encrypted, and both its key and its name come from the connection's own refresh token. So it is of no use
-to anyone without the connection, and a new token in the connection starts afresh.
+The file is encrypted, and both its key and its name are derived from the connection's own refresh token. So the file is
+useless without the connection, and a new token in the connection starts a new file.
 """
 
 from __future__ import annotations
@@ -46,7 +46,10 @@ class TokenStore:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Tasks take turns, since a server may revoke all tokens if one is used twice. Object stores have no lock."""
+        """Let one task renew at a time, because a server may revoke all tokens if a refresh token is used twice.
+
+        An object store has no locks, so there this does nothing.
+        """
         if self._local is None:
             yield
             return

@@ -1,6 +1,6 @@
-"""Sends one request, within limits of time and size, and tries again where that may help.
+"""Sends one request, within limits of time and size, and retries it where that may help.
 
-The messages of ``requests`` quote URLs and headers, which may hold credentials, so none is passed on.
+The error messages of ``requests`` quote URLs and headers, which may hold credentials, so none is passed on.
 """
 
 from __future__ import annotations
@@ -28,19 +28,19 @@ from airflow_incload.version import __version__
 
 MOST_BYTES = 256 * 2**20
 _TIMEOUTS_PER_PAGE = 10
-"""A server that sends a byte now and then is never silent for long enough to time out."""
+"""The limit on a whole response. A server that sends a byte now and then would never reach the read timeout."""
 _RETRIED = {202, 408, 425, *range(500, 600)} - {501, 505}
 _LIMITED = re.compile(rb"(?i)rate.?limit|request.limit|too many requests|throttl")
 
 
 @dataclass(repr=False)
-class Answer:
+class Response:
     url: str
     status_code: int
     headers: Mapping[str, str]
     content: bytes
     was_repeated: bool = False
-    """The server may have answered the request before, and that answer was lost."""
+    """The request was retried, and the server may have processed an earlier try whose response was lost."""
 
     @property
     def is_ok(self) -> bool:
@@ -53,7 +53,7 @@ class Answer:
 
     @cached_property
     def body(self) -> Any:
-        """``MISSING`` if it is not JSON."""
+        """The parsed JSON, or ``MISSING`` if the content is not JSON."""
         if self.status_code == HTTPStatus.NO_CONTENT:
             return {}
         try:
@@ -63,11 +63,11 @@ class Answer:
 
     @property
     def is_limited(self) -> bool:
-        """Whether a rate limit turned the request away. Some servers say so with 403."""
+        """Whether the request was refused by a rate limit. Some servers report that as 403 instead of 429."""
         if self.status_code != HTTPStatus.FORBIDDEN:
             return self.status_code == HTTPStatus.TOO_MANY_REQUESTS
-        is_told = "Retry-After" in self.headers or limits.is_used_up(self.headers)
-        return is_told or bool(_LIMITED.search(self.content[:2_000]))
+        has_header = "Retry-After" in self.headers or limits.is_used_up(self.headers)
+        return has_header or bool(_LIMITED.search(self.content[:2_000]))
 
     @property
     def asked_wait(self) -> float | None:
@@ -78,15 +78,15 @@ class Answer:
 
 
 class FailedTryError(Exception):
-    """One try failed, and another may not. It never leaves ``Transport.with_retries``."""
+    """A try failed in a way that a retry may fix. ``Transport.with_retries`` always catches this."""
 
-    def __init__(self, trouble: str, answer: Answer | None = None, advice: str = "") -> None:
-        self.trouble, self.answer, self.advice = trouble, answer, advice
+    def __init__(self, trouble: str, response: Response | None = None, advice: str = "") -> None:
+        self.trouble, self.response, self.advice = trouble, response, advice
 
 
 class _Session(requests.Session):
     def get_redirect_target(self, resp: requests.Response) -> None:
-        """Or ``requests`` would read a redirect's whole body, even when told not to follow it."""
+        """Report no redirect. Otherwise ``requests`` reads a redirect's whole body, even if it does not follow it."""
 
 
 @dataclass(repr=False)
@@ -104,18 +104,18 @@ class Transport:
         session.headers.update({"Accept": "application/json", "User-Agent": f"airflow-incload/{__version__}"})
         return session
 
-    def with_retries(self, what: str, attempt: Callable[[], Answer]) -> Answer:
+    def with_retries(self, what: str, attempt: Callable[[], Response]) -> Response:
         was_repeated = False
         for tries in range(1, self.retries + 2):
             try:
-                answer = attempt()
+                response = attempt()
             except FailedTryError as error:
                 failure = error
             else:
-                answer.was_repeated = was_repeated
-                return answer
-            was_repeated = was_repeated or not (failure.answer and failure.answer.is_limited)
-            asked = failure.answer.asked_wait if failure.answer else None
+                response.was_repeated = was_repeated
+                return response
+            was_repeated = was_repeated or not (failure.response and failure.response.is_limited)
+            asked = failure.response.asked_wait if failure.response else None
             if asked and asked > self.max_wait:
                 raise TransientError(
                     f"{what}: {failure.trouble} and asks for a wait of {asked:,.0f} s, which is over max_wait; "
@@ -129,10 +129,10 @@ class Transport:
             f"{what}: {failure.trouble} on try {tries} of {tries}{failure.advice}; nothing was loaded."
         )
 
-    def exchange(self, session: requests.Session, what: str, **request: Any) -> Answer:
-        """One try, which follows no redirect."""
+    def exchange(self, session: requests.Session, what: str, **request: Any) -> Response:
+        """Send the request once, without following redirects."""
         try:
-            answer = self._interruptibly(lambda left: self._download(session, what, request, left))
+            response = self._interruptibly(lambda abandoned: self._download(session, what, request, abandoned))
         except requests.exceptions.SSLError as error:
             if "CERTIFICATE_VERIFY_FAILED" not in str(error):
                 raise FailedTryError("TLS failed") from None
@@ -145,21 +145,24 @@ class Transport:
         except (requests.RequestException, TimeoutError) as error:
             raise FailedTryError(f"the request failed ({type(error).__name__})") from None
         except OSError:
-            raise ConfigError(f"{what}: a file that the connection's cert or verify names is missing.") from None
-        if answer.is_limited:
-            raise FailedTryError(f"the server answered {answer.status}", answer, ", for its rate limit. Set rate_limit")
-        if answer.status_code in _RETRIED and not (answer.is_ok and answer.body not in ({}, MISSING)):
-            raise FailedTryError(f"the server answered {answer.status}", answer)
-        return answer
+            raise ConfigError(
+                f"{what}: a certificate file is missing. Check the paths in the connection's cert and verify."
+            ) from None
+        if response.is_limited:
+            advice = ", because of its rate limit. Set rate_limit to send fewer requests"
+            raise FailedTryError(f"the server answered {response.status}", response, advice)
+        if response.status_code in _RETRIED and not (response.is_ok and response.body not in ({}, MISSING)):
+            raise FailedTryError(f"the server answered {response.status}", response)
+        return response
 
-    def _interruptibly(self, download: Callable[[Event], Answer]) -> Answer:
-        """On a thread that can be left behind, since nothing interrupts a request that waits for its answer."""
-        outcome: Future[Answer] = Future()
-        left = Event()
+    def _interruptibly(self, download: Callable[[Event], Response]) -> Response:
+        """Download on a thread that can be abandoned, because a request that is waiting cannot be interrupted."""
+        outcome: Future[Response] = Future()
+        abandoned = Event()
 
         def work() -> None:
             try:
-                outcome.set_result(download(left))
+                outcome.set_result(download(abandoned))
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -172,16 +175,16 @@ class Transport:
                 if time.monotonic() > deadline:
                     raise TimeoutError
         finally:
-            left.set()
+            abandoned.set()
         return outcome.result()
 
-    def _download(self, session: requests.Session, what: str, request: dict[str, Any], left: Event) -> Answer:
-        with session.request(**request, stream=True, allow_redirects=False, **self.options) as response:
+    def _download(self, session: requests.Session, what: str, request: dict[str, Any], abandoned: Event) -> Response:
+        with session.request(**request, stream=True, allow_redirects=False, **self.options) as download:
             content = bytearray()
-            for piece in response.iter_content(2**16):
+            for piece in download.iter_content(2**16):
                 content += piece
-                if left.is_set():
+                if abandoned.is_set():
                     raise TimeoutError
                 if len(content) > MOST_BYTES:
-                    raise DataError(f"{what} is over {MOST_BYTES // 2**20} MiB. Ask for smaller pages, in params.")
-        return Answer(request["url"], response.status_code, response.headers, bytes(content))
+                    raise DataError(f"{what} is over {MOST_BYTES // 2**20} MiB. Set a smaller page size in params.")
+        return Response(request["url"], download.status_code, download.headers, bytes(content))

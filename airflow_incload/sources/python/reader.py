@@ -29,7 +29,7 @@ class PythonReader(RecordReader):
             items = [items]
         if not isinstance(items, Iterable):
             raise DataError(
-                f"{self.options.identity().label}: the function returned {type(items).__name__}. "
+                f"{self.source.identity().label}: the function returned {type(items).__name__}. "
                 "It must yield or return dicts, DataFrames or Arrow batches."
             )
         with closing(items) if isinstance(items, Generator) else nullcontext():

@@ -1,1 +1,1 @@
-"""What HTTP and Python sources share: records that are asked for from a cursor value on."""
+"""What HTTP and Python sources share: they fetch the records whose cursor is at or above a given value."""

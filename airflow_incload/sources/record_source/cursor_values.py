@@ -1,4 +1,4 @@
-"""Works out what a cursor's values are, times, numbers or text, from the values themselves."""
+"""Infers whether a cursor holds times, numbers or text, and parses its values."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _NUMERAL = re.compile(r"-?(0|[1-9]\d{0,75})(?P<fraction>\.\d+)?")
 _OTHER_TIME = re.compile(r"^\d{1,4}[/.-](\d\d?|[A-Za-z]{3})[/.-]\d{1,4}\b|\b\d\d?:\d\d\b|^[A-Za-z]+ \d\d?, \d{4}")
 _TICKS = {"s": 1, "ms": 10**3, "us": 10**6}
 _EARLIEST = 10**9
-"""September 2001, in seconds. A smaller number is not taken for a time unless ``cursor_unit`` says so."""
+"""September 2001, in Unix seconds. A smaller number is not taken for a time unless ``cursor_unit`` says so."""
 _KINDS = {int: Kind.INTEGER, Decimal: Kind.DECIMAL, float: Kind.FLOAT, date: Kind.DATE}
 
 
-def read_text(value: Any, form: str | None) -> Any:
-    """The time or number that text spells, if it does."""
+def parse_text(value: Any, form: str | None) -> Any:
+    """Parse text as a time or a number. Any other value is returned unchanged."""
     if not isinstance(value, str):
         return value
     if form:
@@ -47,10 +47,13 @@ def kind_of(value: Any) -> Kind:
 
 
 def kind_of_texts(source: RecordSource, texts: Iterable[str], before: Kind | None) -> Kind:
-    """The widest kind among them. ``before`` is the watermark's, which a stray value does not overturn."""
+    """The widest kind that the texts parse as.
+
+    :param before: The kind of the saved watermark. A stray value of an unrelated kind does not change it.
+    """
     kinds = {before} if before else set()
     for text in texts:
-        kinds.add(kind := kind_of(read_text(text, source.cursor_format)))
+        kinds.add(kind := kind_of(parse_text(text, source.cursor_format)))
         if kind is Kind.TEXT and _OTHER_TIME.search(text) and not text.startswith("0000-"):
             raise ConfigError(
                 f"The cursor {source.cursor} holds {text[:60]!r}, a time that would sort wrongly as text. "
@@ -62,7 +65,7 @@ def kind_of_texts(source: RecordSource, texts: Iterable[str], before: Kind | Non
 
 
 class CursorValues:
-    """A cursor, and whether its numbers are times, which get a lookback and a ceiling as other times do."""
+    """Parses a cursor's values. Numbers that are Unix times get the lookback and the ceiling of other times."""
 
     def __init__(self, source: RecordSource, name: str, kind: Kind, samples: Iterable[Any]) -> None:
         self.form, self.ticks = source.cursor_format, None
@@ -75,28 +78,28 @@ class CursorValues:
 
     @staticmethod
     def _in_ticks(lookback: Any, ticks: int) -> Any:
-        if not isinstance(read_text(lookback, None), str | timedelta | None):
+        if not isinstance(parse_text(lookback, None), str | timedelta | None):
             return lookback
         duration = DEFAULT_LOOKBACK if lookback is None else parse_duration(lookback, "lookback")
         return math.ceil(duration.total_seconds() * ticks)
 
     def ceiling(self, moment: datetime) -> Any:
-        return self._at(moment) + 1 if self.ticks else self.cursor.ceiling(moment)
+        return self._to_ticks(moment) + 1 if self.ticks else self.cursor.ceiling(moment)
 
-    def _at(self, moment: datetime) -> int:
+    def _to_ticks(self, moment: datetime) -> int:
         return math.floor(moment.timestamp() * (self.ticks or 1))
 
     def parse(self, value: Any, what: str) -> Any:
-        """A value that a person gave. A time will do for a cursor that counts from 1970."""
+        """Parse a value as the cursor's kind, or raise. A cursor of Unix times also accepts a date or a timestamp."""
         if self.cursor.kind is Kind.TEXT:
             return self.cursor.parse(value, what)
-        value = read_text(value, self.form)
+        value = parse_text(value, self.form)
         if self.ticks and isinstance(value, date):
-            value = self._at(Cursor(self.cursor.name, Kind.TIMESTAMPTZ).parse(value, what))
+            value = self._to_ticks(Cursor(self.cursor.name, Kind.TIMESTAMPTZ).parse(value, what))
         return self.cursor.parse(value, what)
 
     def of(self, value: Any) -> Any:
-        """A record's value, or None if it says nothing: NULL, NaN, or text such as a zero date."""
+        """A record's cursor value, or None if it is unusable: NULL, NaN, or text such as a zero date."""
         try:
             cursor_value = self.parse(value, "")
         except ConfigError:

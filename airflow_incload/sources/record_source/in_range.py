@@ -1,4 +1,4 @@
-"""Records together with their cursor: which of them are in range, and how far they reach."""
+"""Filters records by their cursor, and finds the range of cursor values that they cover."""
 
 from __future__ import annotations
 
@@ -19,25 +19,29 @@ from airflow_incload.sources.record_source.cursor_values import CursorValues, ki
 from airflow_incload.sources.record_source.source import RecordSource
 from airflow_incload.sources.records import Records
 
-_FINER = re.compile(r":\d\d\.\d{6}0*[1-9]")
+_NANOSECONDS = re.compile(r":\d\d\.\d{6}0*[1-9]")
 
 
 @dataclass
 class CursorRange:
     lowest: Any = None
     highest: Any = None
-    """Below the ceiling."""
-    sure: Any = None
-    """The highest that no change made during the read can be below.
+    """The highest value that is not in the future."""
+    safe: Any = None
+    """The highest value that is safe as the watermark.
 
-    A record that changed after its page was read may have a lower cursor than one on a later page. With times the
-    ceiling rules that out, and in the cursor's order such a record moves to the end.
+    A record that changed after its page was read may have a lower cursor than a record on a later page, and the next
+    read would miss it. That cannot happen with times, which are capped at the start of the read, or with records in
+    ascending order, where a changed record moves to the end.
     """
-    null_cursor: int = 0
+    null_cursors: int = 0
 
 
 class RecordsInRange:
-    """A cursor that spells times as text becomes a column of times, so that every target orders it rightly."""
+    """The records within the bounds that ``keep`` sets.
+
+    A cursor that holds times as text becomes a column of times, so that every target sorts it correctly.
+    """
 
     def __init__(self, source: RecordSource, records: Records, saved: Position, since: Any) -> None:
         self.records = records
@@ -59,17 +63,17 @@ class RecordsInRange:
             self.schema = replace(records.schema, columns=tuple(columns))
 
     def _values(self) -> Iterator[Any]:
-        for chunk in self.records:
+        for chunk in self.records.chunks([self.column]):
             yield from chunk[self.column.name].drop_null().to_pylist()
 
     def _scale(self, kind: Kind) -> int | None:
         if kind is Kind.DATE:
             return None
         known = self.records.known.get(self.column.name)
-        return 9 if (known and known.scale == 9) or any(map(_FINER.search, self._values())) else 6
+        return 9 if (known and known.scale == 9) or any(map(_NANOSECONDS.search, self._values())) else 6
 
-    def keep(self, start: Any, end: Any = None, *, null_cursor: bool = True) -> None:
-        self._start, self._end, self._keeps_null_cursors = start, end, null_cursor
+    def keep(self, start: Any, end: Any = None, *, null_cursors: bool = True) -> None:
+        self._start, self._end, self._keeps_null_cursors = start, end, null_cursors
 
     def _is_kept(self, cursor_value: Any) -> bool:
         if cursor_value is None:
@@ -79,18 +83,19 @@ class RecordsInRange:
     def _cursors(self, chunk: pa.RecordBatch) -> list[Any]:
         return list(map(self.cursors.of, chunk[self.column.name].to_pylist()))
 
-    def cursor_range(self, ceiling: Any, at_once: int | None) -> CursorRange:
+    def cursor_range(self, ceiling: Any, snapshot_rows: int | None) -> CursorRange:
         found, ascending = CursorRange(), True
-        for row, cursor_value in enumerate(chain.from_iterable(map(self._cursors, self.records))):
+        cursors = chain.from_iterable(map(self._cursors, self.records.chunks([self.column])))
+        for row, cursor_value in enumerate(cursors):
             if cursor_value is None:
-                found.null_cursor += 1
+                found.null_cursors += 1
             elif self._is_kept(cursor_value) and (ceiling is None or cursor_value < ceiling):
                 found.lowest = cursor_value if found.lowest is None else min(found.lowest, cursor_value)
                 found.highest = cursor_value if found.highest is None else max(found.highest, cursor_value)
                 ascending = ascending and cursor_value == found.highest
-                found.sure = found.highest if at_once is None or row < at_once else found.sure
-        found.null_cursor -= self.records.broken
-        return replace(found, sure=found.highest) if ascending or ceiling is not None else found
+                found.safe = found.highest if snapshot_rows is None or row < snapshot_rows else found.safe
+        found.null_cursors -= self.records.broken
+        return replace(found, safe=found.highest) if ascending or ceiling is not None else found
 
     def boundary(self, watermark: Any) -> str:
         """The count and checksum of the records that a read from the watermark sees again."""
@@ -113,11 +118,16 @@ class RecordsInRange:
                 yield chunk
 
     def _with_times(self, chunk: pa.RecordBatch, cursors: list[Any]) -> pa.RecordBatch:
-        """Text that is no time stays, for the target to reject. So does text that is finer than Python's times."""
+        """Convert the cursor column to times.
+
+        Text that is not a time is left for the target to reject. Text with nanoseconds does not go through Python's
+        times, which would drop them.
+        """
         name = self.column.name
         pairs = zip(chunk[name].to_pylist(), cursors, strict=True)
         texts = [
-            text if cursor_value is None or _FINER.search(text) else str(cursor_value) for text, cursor_value in pairs
+            text if cursor_value is None or _NANOSECONDS.search(text) else str(cursor_value)
+            for text, cursor_value in pairs
         ]
         times = natural(pa.array(texts, pa.string()), self.schema.get(name, "The cursor").type)
         return chunk.set_column(chunk.schema.get_field_index(name), name, times)

@@ -1,4 +1,4 @@
-"""The arguments of a source whose cursor is known only from its values."""
+"""The arguments of a source of records, whose cursor's type is known only from its values."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class RecordSource(RuledSource):
     :param cursor_timezone: The zone of a cursor that holds local time.
     :param cursor_format: A ``strftime`` format, for times that are not in ISO 8601.
     :param cursor_unit: What a numeric cursor counts: ``"s"``, ``"ms"`` or ``"us"`` since 1970, or ``"count"`` if
-        it is no time. By default its size tells.
+        it is not a time. By default the unit is inferred from the size of the values.
     """
 
     def __init__(
@@ -59,10 +59,10 @@ class RecordSource(RuledSource):
         return replace(super().column_rules(), of_records=True)
 
     def shown(self) -> dict[str, Any]:
-        """Of a mapping only the names, since a credential may be under any."""
+        """Show only the names in a mapping such as ``params``, because any of its values may be a credential."""
         given = super().shown()
-        doubtful = [name for name, value in given.items() if isinstance(value, Mapping) and name not in RULE_MAPPINGS]
-        return given | {name: dict.fromkeys(given[name], MASK) for name in doubtful}
+        mappings = [name for name, value in given.items() if isinstance(value, Mapping) and name not in RULE_MAPPINGS]
+        return given | {name: dict.fromkeys(given[name], MASK) for name in mappings}
 
 
 def mapping(value: Any, what: str) -> dict[str, Any]:
@@ -84,6 +84,9 @@ def credentials(options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def without_credentials(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """What selects the rows. A doubtful name stays, or two different selections might share a watermark."""
+    """The options that select the rows, which identify the stream.
+
+    A name that only might be a credential is kept. Otherwise two different selections could share a watermark.
+    """
     kept = sorted((name for name in options if not _CREDENTIAL.fullmatch(str(name))), key=str)
     return [(n, without_credentials(options[n]) if isinstance(options[n], Mapping) else options[n]) for n in kept]

@@ -71,7 +71,7 @@ def test_pages_that_shift_skip_and_double_nothing(jobs, api, style, warehouse, s
     "change", [lambda orders: orders.pop(0), lambda orders: orders.insert(0, {**orders[0], "id": 0})]
 )
 @pytest.mark.parametrize("style", ["page", "link"], indirect=True)
-def test_one_shift_is_mended_in_the_same_read(jobs, api, style, warehouse, change):
+def test_one_shift_is_repaired_in_the_same_read(jobs, api, style, warehouse, change):
     api.hook = lambda request: change(api.orders) and None if len(api.seen) == 2 else None
     jobs.load(api.source(), warehouse.target(), mode=Append())
     assert warehouse.rows("orders", "id")[-5:] == ALL

@@ -17,7 +17,7 @@ def stored(jobs, source, warehouse, target):
     jobs.load(source({"id": 1, "seq": 1, "name": "first", "size": 1}), target)
 
 
-def mend_and_replay(jobs, warehouse, target, stream):
+def correct_and_replay(jobs, warehouse, target, stream):
     if "_incload_rejects" in warehouse.tables():
         warehouse.sql("update _incload_rejects set record = replace(record, 'huge', '7')")
     replay_rejects(jobs.run(), target, stream)
@@ -33,10 +33,10 @@ def test_a_stored_row_keeps_a_required_value_that_a_record_omits(jobs, source, w
 
 def test_a_replay_leaves_the_fields_that_its_record_omitted(jobs, source, warehouse, target):
     result = jobs.load(source({"id": 1, "seq": 2, "size": "huge"}), target, max_rejects=1)
-    assert mend_and_replay(jobs, warehouse, target, result.state.stream) == [(1, "first", 7)]
+    assert correct_and_replay(jobs, warehouse, target, result.state.stream) == [(1, "first", 7)]
 
 
 def test_a_replay_puts_no_record_over_a_later_one_of_its_batch(jobs, source, warehouse, target):
     records = [{"id": 1, "seq": 2, "name": name, "size": size} for name, size in (("old", "huge"), ("new", 3))]
     result = jobs.load(source(*records), target, max_rejects=1)
-    assert mend_and_replay(jobs, warehouse, target, result.state.stream) == [(1, "new", 3)]
+    assert correct_and_replay(jobs, warehouse, target, result.state.stream) == [(1, "new", 3)]
