@@ -1,4 +1,4 @@
-"""One column of some records, of a DataFrame or of an Arrow batch, with the type that it states. No value changes."""
+"""Turns a column of records, of a DataFrame or of an Arrow batch into an Arrow array, without changing any value."""
 
 from __future__ import annotations
 
@@ -29,19 +29,19 @@ class Json(str):
 
 
 class Digits(str):
-    """A number as its file has it, so that it is not rounded."""
+    """A number kept as the text in its file, so that it is not rounded."""
 
 
 class Written(Enum):
-    """What a source tells of some values, beyond their text."""
+    """How the source wrote some values, which decides what their text may be read as."""
 
     TYPED = auto()
     STRING = auto()
-    """In JSON or a dict, which have other types too."""
+    """A string in JSON or in a dict, where a number or a boolean would have had its own type."""
     CELL = auto()
-    """A sheet's text."""
+    """A text cell in a spreadsheet."""
     FIELD = auto()
-    """In a file without types, as are the next two."""
+    """A field in a delimited file. The next two are for the delimiters that hint at the decimal mark."""
     AMID_COMMAS = auto()
     AMID_SEMICOLONS = auto()
 
@@ -56,16 +56,16 @@ _AS_TEXT = {Json: Kind.JSON, UUID: Kind.UUID, Decimal: Kind.DECIMAL, Digits: Kin
 class Cells:
     array: pa.Array
     type: ColumnType | None
-    """None when nothing tells, since every value is NULL."""
+    """None if every value is NULL and the source states no type."""
     absent: pa.Array | None = None
     """True where a record omits the field."""
     written: Written = Written.TYPED
     parts: Sequence[Cells] = ()
-    """Where the values are of several types, those of each, with NULL for the others. ``array`` is then their text."""
+    """If the values have several types, one part for each type. ``array`` then holds all the values as text."""
 
 
 def json_constant(name: str) -> float | None:
-    """For ``json.loads``. Writers put NaN for a missing number, and it should not make its column one of floats."""
+    """For ``json.loads``. NaN usually stands for a missing number, so it must not make its column a float."""
     return None if name == "NaN" else float(name)
 
 
@@ -90,7 +90,7 @@ def to_json(value: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A value as one of the few classes that ``of_values`` knows."""
+    """Convert a value to one of the classes that ``of_values`` handles."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Mapping | list | tuple | np.ndarray):
@@ -131,7 +131,7 @@ def of_values(values: Sequence[Any], strings: Written = Written.TYPED) -> Cells:
 
 
 def _sort(value: Any) -> object:
-    """Arrow would put times with and without a zone into one array, as if all were in UTC."""
+    """Groups values by class, and times also by whether they have a zone. Arrow would take them all for UTC."""
     if isinstance(value, datetime | time):
         return type(value), value.tzinfo is None
     return None if value is None else type(value)
@@ -151,7 +151,8 @@ def _of_one_sort(values: Sequence[Any], strings: Written) -> Cells:
         cells = of_array(pa.array(values, wanted), inferred=True)
     except OverflowError:
         return Cells(texts(values), guessed(Kind.DECIMAL))
-    is_shown = strings is Written.CELL and isinstance(sample, datetime | time)  # as text, it has no padding
+    # As text, so that a text column gets no trailing zeros.
+    is_shown = strings is Written.CELL and isinstance(sample, datetime | time)
     return replace(cells, array=texts(values)) if is_shown else cells
 
 
@@ -170,7 +171,7 @@ def of_array(array: pa.Array | pa.ChunkedArray, *, inferred: bool) -> Cells:
 
 
 def _nested(value: pa.Scalar) -> Any:
-    """As ``as_py``, but a time beyond Python's years becomes text."""
+    """Like ``as_py``, but a time outside Python's range of years becomes text."""
     try:
         return value.as_py()
     except (OverflowError, ValueError):
@@ -198,7 +199,7 @@ def of_frame(frame: pd.DataFrame) -> dict[str, Cells]:
 
 
 def split_frame(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Halve it until each part is of a chunk's size. Categories count even for no rows."""
+    """Halve the frame until each part is about one chunk. Categories do not count, as halving keeps them all."""
     size, categories = (part.memory_usage(deep=True).sum() for part in (frame, frame.iloc[:0]))
     if len(frame) <= 1 or size - categories <= 2 * CHUNK_BYTES:
         yield frame
@@ -207,9 +208,9 @@ def split_frame(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 
 def in_chunks(schema: pa.Schema, batches: Chunks) -> Iterator[pa.RecordBatch]:
-    """Of a chunk's size and without dictionaries. At least one, since even no rows have columns."""
+    """The batches, resized to chunks and with dictionaries decoded. There is always one, to carry the columns."""
     decoded = pa.schema(f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in schema)
-    if decoded != schema:  # a few rows at a time, since codes do not tell how large their values are
+    if decoded != schema:  # decode a few rows at a time, because the decoded size is not known
         batches = (b[at : at + 64].cast(decoded) for b in batches for at in range(0, len(b), 64))
     return split(joined(chain([pa.record_batch([pa.nulls(0, f.type) for f in decoded], schema=decoded)], batches)))
 

@@ -42,8 +42,8 @@ class Flatten:
 class Flattener:
     """Flattens the records of one read.
 
-    A field stands for all the columns under it. Those that it no longer has are set to NULL, since an upsert keeps
-    what a record omits.
+    When a record has an object, the columns of any fields that the object lacks are set to NULL. Otherwise an upsert
+    would keep their old values, as it does for omitted fields.
 
     :param known: The names of the columns that earlier reads gave.
     """
@@ -53,7 +53,7 @@ class Flattener:
         self._known = dict.fromkeys(known)
         self._paths: dict[str, _Path] = {}
         self._nulls: dict[str, dict[str, None]] = {}
-        """By top-level field, its columns."""
+        """For each top-level field, a row in which all of its columns are NULL."""
 
     def __call__(self, record: Mapping[str, Any]) -> dict[str, Any]:
         found = {self._name(path): value for path, value in _leaves(record, (), self.options.depth)}
@@ -66,7 +66,7 @@ class Flattener:
         name = self.options.separator.join(path)
         if name not in self._paths:
             self._paths[name] = path
-            for columns in self._nulls.values():  # its name alone may have put it under another field
+            for columns in self._nulls.values():  # a known column may have been put under another field by its name
                 columns.pop(name, None)
             self._columns_of(path[0])[name] = None
         elif self._paths[name] != path:
@@ -88,7 +88,7 @@ class Flattener:
 
 
 def _begins(column: str, prefix: str) -> bool:
-    """Of a name that was too long, a column has only the start, without leading underscores, and a digest."""
+    """Whether the column's name begins with the prefix, allowing for a long name that ``column_names`` shortened."""
     if len(column.encode()) >= _SHORTENED_BYTES and (shortened := re.fullmatch(r"(?s)(.*)_[0-9a-f]{6}", column)):
         start = shortened[1]
         return start.startswith(prefix.lstrip("_")[: len(start)])

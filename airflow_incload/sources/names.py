@@ -1,4 +1,4 @@
-"""Column names that every engine takes. Each depends on its own spelling, and not on the order of the records."""
+"""Gives fields column names that every engine accepts. A name never depends on the order of the records."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from airflow_incload.core.run import log
 from airflow_incload.core.watermark import digest
 
 _LONGEST = 63
-"""In bytes, which is PostgreSQL's limit and the lowest."""
-_OURS = "_incload_"
+"""In bytes. This is PostgreSQL's limit, the lowest of any engine."""
+_RESERVED_PREFIX = "_incload_"
 _SYSTEM = re.compile(r"tableoid|[xc](min|max)|ctid|db_(row_id|trx_id|roll_ptr)|fts_doc_id", re.IGNORECASE)
 _REFUSED = re.compile(r"[\0\U00010000-\U0010ffff]|\s+$")  # by MySQL
 
 
 def header_names(file: str, cells: Sequence[str], places: Collection[int]) -> dict[int, str]:
-    """The names of the columns in these places. A blank one is named by its place, and a repeat by its turn."""
+    """Names for the columns at these indexes: ``column_3`` for a blank third one, ``amount_2`` for a repeat."""
     names, taken = dict[int, str](), set(cells)
     for at in sorted(places):
         cell = cells[at]
@@ -31,49 +31,60 @@ def header_names(file: str, cells: Sequence[str], places: Collection[int]) -> di
 
 
 def column_names(
-    fields: Iterable[str], apart: Collection[str], filled: Collection[str], known: Iterable[str], table: Collection[str]
+    fields: Iterable[str],
+    case_clashes: Collection[str],
+    filled: Collection[str],
+    known: Iterable[str],
+    table: Collection[str],
 ) -> dict[str, str]:
-    """The column of each field. A name that the stream or its table has already stays, whatever is wrong with it.
+    """The column name for each field. A name that the stream or its table already has is never replaced.
 
-    :param apart: Names, in lower case, that some record has in two spellings. Otherwise case makes no difference.
+    :param case_clashes: The names, in lower case, that one record has twice in different letter case. Only those get
+        separate columns.
     :param filled: The fields that have a value.
+    :param known: The columns of the stream's earlier reads.
+    :param table: The columns of the target table.
     """
-    spelt = {name.lower(): name for name in known}
-    kept = {*known, *(name for name in table if name.lower() not in spelt)}
-    in_use = {name.lower() for name in kept if not name.startswith(_OURS)}
+    known_names = {name.lower(): name for name in known}
+    kept = {*known, *(name for name in table if name.lower() not in known_names)}
+    in_use = {name.lower() for name in kept if not name.startswith(_RESERVED_PREFIX)}
     names, groups = dict.fromkeys(fields, ""), defaultdict(list)
     for field in names:
-        names[field] = own if (own := _tagged(field, "case")) in kept else _fitting(field, in_use)
+        names[field] = own if (own := _with_digest(field, "case")) in kept else _valid_name(field, in_use)
         groups[names[field].lower()].append(field)
     for folded, group in groups.items():
         first = max(group, key=lambda field: (field in kept, field))
-        name = names[first] if names[first] in kept else spelt.get(folded, names[first])
+        name = names[first] if names[first] in kept else known_names.get(folded, names[first])
         for field in group:
-            collides = field.lower() in apart if field.lower() == first.lower() else field in filled and first in filled
-            own = field if field in kept else _tagged(field, "case")
+            collides = (
+                field.lower() in case_clashes if field.lower() == first.lower() else field in filled and first in filled
+            )
+            own = field if field in kept else _with_digest(field, "case")
             names[field] = own if field != first and (collides or field in kept) else name
     if renamed := [f"{field!r} is {name}" for field, name in names.items() if name.lower() != field.lower()]:
-        log.info("Some names cannot be a column's: %s", ", ".join(renamed))
+        log.info("Some fields were renamed, because not every database accepts their names: %s", ", ".join(renamed))
     return names
 
 
 def is_made_from(column: str, field: str) -> bool:
     """Whether ``column_names`` may give that column to the field, in any of its spellings."""
-    if column.lower() in (field.lower(), _fitting(field, ()).lower()):
+    if column.lower() in (field.lower(), _valid_name(field, ()).lower()):
         return True
-    return column[:-7].lower() == field.lower() and column == _tagged(column[:-7], "case")
+    return column[:-7].lower() == field.lower() and column == _with_digest(column[:-7], "case")
 
 
-def _fitting(name: str, in_use: Collection[str]) -> str:
+def _valid_name(name: str, in_use: Collection[str]) -> str:
     if name.lower() in in_use:
         return name
     if _SYSTEM.fullmatch(name):
         return f"{name}_"
-    is_unfit = not name or len(name.encode()) > _LONGEST or _REFUSED.search(name) or name.lower().startswith(_OURS)
-    return _tagged(name, None) if is_unfit else name
+    is_unfit = (
+        not name or len(name.encode()) > _LONGEST or _REFUSED.search(name) or name.lower().startswith(_RESERVED_PREFIX)
+    )
+    return _with_digest(name, None) if is_unfit else name
 
 
-def _tagged(name: str, case: str | None) -> str:
-    """Its start, and a digest of all of it."""
+def _with_digest(name: str, case: str | None) -> str:
+    """The start of the name, followed by a digest of the whole name."""
     start = _REFUSED.sub("", name).lstrip("_").encode()[: _LONGEST - 7].decode(errors="ignore")
     return f"{start or 'column'}_{digest(name if case else name.lower(), case, length=6)}"

@@ -1,6 +1,6 @@
-"""Records, DataFrames and Arrow batches, from a function, an API or files, as a schema and chunks.
+"""Turns records, DataFrames and Arrow batches from any source into a schema and chunks.
 
-The last record may bring a new field or a wider type, so the rows wait in a temporary file until all have come.
+The last record may bring a new field or a wider type, so the rows wait in a temporary file until all are read.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _MOST_CELLS = 200_000
 
 @dataclass(frozen=True)
 class Broken:
-    """What stood where a record should."""
+    """Input that could not be parsed as a record."""
 
     reason: str
     raw: str
@@ -45,17 +45,17 @@ class Broken:
 
 @dataclass
 class _Field:
-    """One spelling of a name, and where the spool has its values."""
+    """A field under one spelling of its name. ``sorts`` gives the spool's column for each type of its values."""
 
     sorts: dict[Sort, str] = field(default_factory=dict)
     hint: ColumnType | None = None
     rows: int = 0
-    """How many records have it."""
+    """How many records have the field, even if it is NULL."""
     values: int = 0
 
 
 class Records:
-    """Add all the rows, then take ``schema`` and iterate for the chunks, as often as needed."""
+    """Add all the rows first. Then read ``schema``, and iterate over the chunks as often as needed."""
 
     def __init__(self, rules: Rules | None = None) -> None:
         self.rules = rules or Rules()
@@ -63,29 +63,29 @@ class Records:
         self.rows = self.broken = 0
         self.first_broken: str | None = None
         self._fields: dict[str, _Field] = {}
-        self._apart: set[str] = set()
-        """Names, in lower case, that some record has in two spellings."""
+        self._case_clashes: set[str] = set()
+        """The names, in lower case, that one record has twice in different letter case."""
         self._spool, self._files = Spool(), list[int]()
-        """The number of each parked chunk's file."""
+        """For each chunk in the spool, the number of the file that it came from."""
         self._file, self._file_ids, self._constants = 0, dict[int, str](), dict[str, str]()
         self._pending: list[tuple[Mapping[str, Any] | Broken, str | None]] = []
         self._pending_names, self._pending_bytes = set[str](), 0
 
     def begin_file(self, id_: str, constants: dict[str, str]) -> None:
-        """The rows from here on have their own conventions, and these further columns."""
+        """Start a new file. Its number and date formats are inferred separately, and each row gets ``constants``."""
         self.flush()
         self._file += 1
         self._file_ids[self._file], self._constants = id_, constants
 
     def add(self, item: object, origin: str | None = None) -> None:
-        """Take a dict, a ``Broken`` record, a DataFrame, an Arrow batch or table, or a list of those."""
+        """Add a dict, a ``Broken`` record, a DataFrame, an Arrow batch or table, or a list of those."""
         if isinstance(item, Mapping):
             record = {str(name): cells.plain(value) for name, value in item.items()}
             texts = "".join([*record, *(value for value in record.values() if isinstance(value, str))])
             size = len(texts) + sum(len(value) for value in record.values() if isinstance(value, bytes))
             self.add_parsed(record, origin, size, may_be_malformed=not texts.isascii())
         elif isinstance(item, Broken):
-            self._hold(replace(item, raw=item.raw.encode(errors="backslashreplace").decode()), origin, len(item.raw))
+            self._buffer(replace(item, raw=item.raw.encode(errors="backslashreplace").decode()), origin, len(item.raw))
         elif isinstance(item, pd.DataFrame):
             for frame in cells.split_frame(item):
                 self.add_columns(cells.of_frame(frame))
@@ -100,16 +100,16 @@ class Records:
             raise DataError(f"Expected a dict, a DataFrame or an Arrow batch, but got {type(item).__name__}.")
 
     def add_parsed(self, record: dict[str, Any], origin: str | None, size: int, *, may_be_malformed: bool) -> None:
-        """Take a record of about that many bytes, which nothing will change."""
+        """Add a record of about ``size`` bytes. It is not copied, so the caller must not change it afterwards."""
         try:
             if may_be_malformed:
                 "".join([*record, *(t for v in record.values() if isinstance(t := cells.plain(v), str))]).encode()
         except UnicodeEncodeError:
             return self.add(Broken("has half of a surrogate pair", cells.to_json(record)), origin)
         self._pending_names.update(record)
-        return self._hold(record, origin, size + _CELL_BYTES * len(record))
+        return self._buffer(record, origin, size + _CELL_BYTES * len(record))
 
-    def _hold(self, record: Mapping[str, Any] | Broken, origin: str | None, size: int) -> None:
+    def _buffer(self, record: Mapping[str, Any] | Broken, origin: str | None, size: int) -> None:
         self.rows += 1
         if isinstance(record, Broken):
             self.broken, origin = self.broken + 1, origin or f"row {self.rows:,}"
@@ -122,7 +122,7 @@ class Records:
     def flush(self) -> None:
         pending, self._pending, self._pending_bytes, self._pending_names = self._pending, [], 0, set()
         if broken := [(origin, each.reason, each.raw) for each, origin in pending if isinstance(each, Broken)]:
-            self._park({}, dict(zip((ORIGIN, BROKEN, RAW), map(pa.array, zip(*broken, strict=True)), strict=True)))
+            self._write({}, dict(zip((ORIGIN, BROKEN, RAW), map(pa.array, zip(*broken, strict=True)), strict=True)))
         if not (records := [each for each, _ in pending if not isinstance(each, Broken)]):
             return
         names, columns = dict.fromkeys(chain.from_iterable(records)), {}
@@ -133,20 +133,21 @@ class Records:
             if ragged and any(omitted := [name not in record for record in records]):
                 columns[name] = replace(columns[name], absent=pa.array(omitted))
         origins = [origin for each, origin in pending if not isinstance(each, Broken)]
-        self._park(columns, {ORIGIN: pa.array(origins, pa.string())})
+        self._write(columns, {ORIGIN: pa.array(origins, pa.string())})
 
     def add_columns(self, columns: Mapping[str, Cells], notes: Mapping[str, pa.Array] | None = None) -> None:
-        """Take one chunk's worth of rows. With the note ``BROKEN``, all of them are."""
+        """Add up to one chunk of rows. If ``notes`` has the column ``BROKEN``, all of these rows are broken."""
         self.flush()
-        rows = self._park(columns, notes or {})
+        rows = self._write(columns, notes or {})
         self.rows, self.broken = self.rows + rows, self.broken + rows * (BROKEN in (notes or {}))
 
-    def _park(self, columns: Mapping[str, Cells], notes: Mapping[str, pa.Array]) -> int:
+    def _write(self, columns: Mapping[str, Cells], notes: Mapping[str, pa.Array]) -> int:
+        """Write the rows to the spool, with one column for each type of each field. Returns the row count."""
         rows = max(map(len, [*notes.values(), *(column.array for column in columns.values())]), default=0)
         arrays = {name: array for name, array in notes.items() if array.null_count < rows}
         for name, value in self._constants.items() if columns else ():
             if name.lower() in map(str.lower, columns):
-                raise DataError(f"{value} has a column {name} of its own. Set file_column to another name.")
+                raise DataError(f"{value} already has a column {name}. Set file_column to another name.")
             columns = {**columns, name: Cells(pa.repeat(value, rows), cells.guessed(Kind.TEXT))}
         for name, column in columns.items():
             found = self._fields.setdefault(name, _Field())
@@ -154,26 +155,26 @@ class Records:
             found.rows, found.hint = found.rows + rows - omitted, found.hint or column.type
             arrays |= {f"absent {name}": column.absent} if omitted else {f"present {name}": pa.nulls(rows)}
             for part in column.parts or [column]:
-                if part.type and (array := self._without_nulls(part.array)).null_count < rows:
+                if part.type and (array := self._apply_null_values(part.array)).null_count < rows:
                     arrays[found.sorts.setdefault((part.type, part.written), f"{len(found.sorts)} {name}")] = array
                     found.values += rows - array.null_count
         check_width(len(self._fields))
-        self._note_collisions(columns, rows)
+        self._note_case_clashes(columns, rows)
         if rows:
             self._spool.add(pa.record_batch(arrays or {"": pa.nulls(rows)}))
             self._files.append(self._file)
         return rows
 
-    def _without_nulls(self, array: pa.Array) -> pa.Array:
+    def _apply_null_values(self, array: pa.Array) -> pa.Array:
         words = self.rules.conventions.null_values if self.rules.conventions else ()
         return pc.if_else(pc.is_in(array, pa.array(words)), None, array) if words and array.type == "string" else array
 
-    def _note_collisions(self, columns: Mapping[str, Cells], rows: int) -> None:
+    def _note_case_clashes(self, columns: Mapping[str, Cells], rows: int) -> None:
         if len({name.lower() for name in columns}) < len(columns):
             counts: dict[str, Any] = defaultdict(int)
             for name, column in columns.items():
                 counts[name.lower()] += np.ones(rows + 1) if column.absent is None else ~np.append(column.absent, True)
-            self._apart.update(name for name, count in counts.items() if count.max() > 1)
+            self._case_clashes.update(name for name, count in counts.items() if count.max() > 1)
 
     @cached_property
     def fields(self) -> dict[str, list[str]]:
@@ -183,7 +184,7 @@ class Records:
         names = {name: name for name in self._fields}
         if rules.existing is not None:
             filled = {name for name, found in self._fields.items() if found.values}
-            names = column_names(names, self._apart, filled, self.known, rules.existing)
+            names = column_names(names, self._case_clashes, filled, self.known, rules.existing)
         for spelling, name in names.items():
             columns.setdefault(name, []).append(spelling)
         return columns
@@ -192,8 +193,8 @@ class Records:
         found = next((name for name, spellings in self.fields.items() if spelling in spellings), None)
         return found or self.rules.columns.source_name(spelling, self.fields)
 
-    def values(self, column: str) -> int:
-        """How many records have one."""
+    def count_values(self, column: str) -> int:
+        """How many records have a value in this column."""
         return sum(self._fields[spelling].values for spelling in self.fields[column])
 
     @cached_property
@@ -206,27 +207,27 @@ class Records:
             hint = next((each.hint for each in fields if each.hint), None)
             guesses[name] = Guess(name, sorts, hint, rules, treatments[name])
         with ThreadPoolExecutor(2, "incload-infer") as pool:
-            for file, parked in groupby(self._parked(), lambda pair: pair[0]):
-                for _, arrays in parked:
-                    list(pool.map(partial(self._show, file, arrays), guesses.values()))
+            for file, chunks in groupby(self._spooled(), lambda pair: pair[0]):
+                for _, arrays in chunks:
+                    list(pool.map(partial(self._observe, file, arrays), guesses.values()))
                 scans = [guess.scans.get(file) for guess in guesses.values()]
                 for guess in guesses.values():
                     guess.settle(file, scans)
-        pa.default_memory_pool().release_unused()  # which the threads that have ended had taken
+        pa.default_memory_pool().release_unused()  # return the memory that the finished threads allocated
         return guesses
 
-    def _show(self, file: int, arrays: Mapping[str, pa.Array], guess: Guess) -> None:
+    def _observe(self, file: int, arrays: Mapping[str, pa.Array], guess: Guess) -> None:
         for part in self._parts(guess.name, arrays):
             guess.see(part, file, arrays.get(ORIGIN))
 
     @cached_property
     def types(self) -> dict[str, ColumnType | None]:
-        """For a later read's ``known``."""
+        """The type of each column, for a later read to pass as ``Rules.known``."""
         return {name: guess.settled() for name, guess in self.guesses.items()}
 
     @cached_property
     def schema(self) -> Schema:
-        """A blank column is text if it must be made, since that takes whatever comes later."""
+        """A column without values is marked blank. If a table must have it, it is text, which fits any later value."""
         columns = []
         for name, type_ in self.types.items():
             sparse = sum(self._fields[spelling].rows for spelling in self.fields[name]) < self.rows - self.broken
@@ -234,7 +235,7 @@ class Records:
             columns.append(Column(name, type_ or stand_in, sparse=sparse, blank=type_ is None))
         return Schema(tuple(columns) if self.rows or not all(column.blank for column in columns) else ())
 
-    def _parked(self) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+    def _spooled(self) -> Iterator[tuple[int, dict[str, pa.Array]]]:
         for file, piece in zip(self._files, self._spool, strict=True):
             yield file, dict(zip(piece.schema.names, piece.columns, strict=True))
 
@@ -246,8 +247,9 @@ class Records:
         return self.chunks(self.schema.columns)
 
     def chunks(self, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
-        step = max(1, CHUNK_BYTES // (8 * len(columns) + 1))  # rows that were narrow when they came may be wide now
-        for file, arrays in self._parked():
+        # Sparse records become wider once they have every column, so a spooled chunk may have to be split.
+        step = max(1, CHUNK_BYTES // (8 * len(columns) + 1))
+        for file, arrays in self._spooled():
             rows = len(next(iter(arrays.values())))
             for start in range(0, rows, step):
                 some = {key: array[start : start + step] for key, array in arrays.items()} if rows > step else arrays

@@ -1,4 +1,4 @@
-"""The rows of several files, which wait until the last value has had its say about the types."""
+"""Collects the rows of several files, because the column types depend on all of their values."""
 
 from __future__ import annotations
 
@@ -16,50 +16,54 @@ from airflow_incload.core.values import arrow_type, as_text
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.formats import delimited, excel, json, parquet
 from airflow_incload.sources.files.options import Options
-from airflow_incload.sources.files.state import Known
+from airflow_incload.sources.files.state import KnownColumn
 from airflow_incload.sources.flatten import Flattener
 from airflow_incload.sources.inference.rules import Rules
 from airflow_incload.sources.records import Records
 
-_TABLES: dict[str, Callable[[Content, Records], None]] = {
+_TABULAR_PARSERS: dict[str, Callable[[Content, Records], None]] = {
     "csv": delimited.read,
     "tsv": delimited.read,
     "parquet": parquet.read,
     "excel": excel.read,
 }
-_ONE_SPELLING = (Kind.INTEGER, Kind.TEXT, Kind.DATE, Kind.BOOLEAN)
+_HASHABLE_KINDS = (Kind.INTEGER, Kind.TEXT, Kind.DATE, Kind.BOOLEAN)
 _MOST_KEYS = 4_000_000
-"""Each takes eight bytes of memory."""
+"""Uniqueness is checked only up to this many rows. Each row takes eight bytes of memory."""
 
 
 class FileBuffer:
-    def __init__(self, known: Sequence[Known], options: Options, destination: Destination, cursor: str | None) -> None:
+    def __init__(
+        self, known: Sequence[KnownColumn], options: Options, destination: Destination, cursor: str | None
+    ) -> None:
         types = {column.name: column.type for column in known}
         rules = Rules(known=types, existing=destination.columns, texts=destination.text_columns, cursor=cursor)
         self.options, self.records = options, Records(replace(rules, conventions=options, columns=options.columns))
         self._gone = {column.name for column in known if column.gone}
         self._flatten = Flattener(options.flatten, types) if options.flatten else None
         self._all_listed = True
-        """Every file declares its columns, so one that none of them has is gone."""
+        """Whether every file lists its columns, which JSON does not. Only then does a missing column count as gone."""
 
     def add(self, content: Content, id_: str) -> None:
         if not content.peek(1):
             return
         column = self.options.file_column
         self.records.begin_file(id_, {column: content.file.name} if column else {})
-        if content.format in _TABLES:
-            _TABLES[content.format](content, self.records)
+        if content.format in _TABULAR_PARSERS:
+            _TABULAR_PARSERS[content.format](content, self.records)
         else:
             self._all_listed = False
             json.read(content, self.records, self._flatten)
 
     @property
-    def known(self) -> tuple[Known, ...]:
-        """The columns, for the next run to know."""
+    def known(self) -> tuple[KnownColumn, ...]:
+        """The columns to remember for the next run."""
         records = self.records
         decides = records.rows > records.broken and self._all_listed
         return tuple(
-            Known(name, t and replace(t, inferred=False), not records.fields[name] and (decides or name in self._gone))
+            KnownColumn(
+                name, t and replace(t, inferred=False), not records.fields[name] and (decides or name in self._gone)
+            )
             for name, t in records.types.items()
         )
 
@@ -72,8 +76,8 @@ class FileBuffer:
         return Schema(tuple(replace(column, sparse=column.name in sparse) for column in columns))
 
     def with_key(self, schema: Schema, keys: Sequence[str]) -> Schema:
-        """Says so if no two rows share a key. They can then go straight into a new table, as they need no ranking."""
-        columns = [column for column in map(schema.find, keys) if column and column.type.kind in _ONE_SPELLING]
+        """The schema, with ``keys`` as its key if no two rows share one. A first load then needs no dedupe."""
+        columns = [column for column in map(schema.find, keys) if column and column.type.kind in _HASHABLE_KINDS]
         if not keys or len(columns) < len(keys) or self.records.rows > _MOST_KEYS:
             return schema
         hashes, count = np.zeros(self.records.rows, "u8"), 0

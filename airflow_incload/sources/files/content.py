@@ -1,4 +1,4 @@
-"""One pass over a file's content, which keeps count of how much was taken."""
+"""One pass over a file's content, which tracks the length and digest of the part that was consumed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from airflow_incload.core.errors import DataError, TransientError
 from airflow_incload.core.run import Run
 from airflow_incload.sources.files.listing import File
 from airflow_incload.sources.files.options import Options
-from airflow_incload.sources.files.state import Mark
+from airflow_incload.sources.files.state import Prefix
 
 LONGEST_RECORD = 64 * 2**20
 _BY_LINE = ("csv", "tsv", "jsonl")
@@ -38,22 +38,31 @@ def numbered(first: int, count: int) -> pa.Array:
 
 
 class Content:
-    """Text is seen as UTF-8 without a byte-order mark, so zipping a file does not change its content."""
+    """The content is unzipped, and text is UTF-8 without a byte-order mark, so gzipping a file keeps its digest.
 
-    def __init__(self, run: Run, file: File, options: Options, *, patient: bool, replaceable: bool) -> None:
-        """A ``patient`` pass leaves a last line that may be half written for a later run.
+    :param start: The part that was loaded before, which ``lines`` skips.
+    :param waits: Whether a last line that may be half written is left for a later run.
+    :param replaceable: Whether a row that is loaded half written would later be replaced by the whole row.
+    """
 
-        :param replaceable: A row that is loaded cut short would be replaced by the whole one.
-        """
-        self.run, self.file, self.options, self.patient, self.replaceable = run, file, options, patient, replaceable
+    def __init__(
+        self,
+        run: Run,
+        file: File,
+        options: Options,
+        *,
+        start: Prefix | None = None,
+        waits: bool = False,
+        replaceable: bool = False,
+    ) -> None:
+        self.run, self.file, self.options, self.start = run, file, options, start
+        self.waits, self.replaceable = waits, replaceable
         self.format = options.format_of(file.name)
-        self.start: Mark | None = None
-        """``lines`` begins here."""
         self.line = 1
         """The number of the first line not yet taken."""
         self.at_end = False
         self.is_tail = False
-        """The file has grown since a load that ended with a whole line."""
+        """Whether the file has grown since a load that ended with a whole line."""
         self._blocks = self._read()
         self._buffer = b""
         self._hash = hashlib.sha256()
@@ -62,16 +71,16 @@ class Content:
         self._mid_character = False
 
     @property
-    def mark(self) -> Mark:
-        return Mark(self._hash.hexdigest()[:16], self._length)
+    def prefix(self) -> Prefix:
+        return Prefix(self._hash.hexdigest()[:16], self._length)
 
     @property
-    def left_over(self) -> bool:
+    def has_unread_tail(self) -> bool:
         return bool(self._buffer) or self._mid_character
 
     @cached_property
     def may_grow(self) -> bool:
-        return self.patient and self.file.is_recent()
+        return self.waits and self.file.is_recent()
 
     def origins(self, unit: str, numbers: pa.Array) -> pa.Array:
         return pc.binary_replace_slice(numbers.cast(pa.string()), 0, 0, f"{self.file.name} {unit} ")
@@ -82,7 +91,7 @@ class Content:
             yield from blocks
             return
         first = next(blocks, b"")
-        # It knows UTF-8, 16 and 32 apart, with or without a byte-order mark.
+        # detect_encoding tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte-order mark.
         encoding = json.detect_encoding(first) if self.options.encoding == "utf-8" else self.options.encoding
         decoder = codecs.getincrementaldecoder(encoding)()
         try:
@@ -110,7 +119,7 @@ class Content:
         return self._buffer[:size]
 
     def take(self, size: int, lines: int | None = None) -> bytes:
-        """``lines`` is how many end in it, if the caller knows."""
+        """Consume ``size`` bytes. ``lines`` is the number of line ends in them, if the caller has counted them."""
         taken, self._buffer = self._buffer[:size], self._buffer[size:]
         self._hash.update(taken)
         self._length += len(taken)
@@ -122,22 +131,22 @@ class Content:
         while self._length < length and self.peek(1):
             self.take(length - self._length)
 
-    def longest_match(self, marks: Iterable[Mark]) -> tuple[Mark | None, bool]:
-        """The longest of the marks that this file goes on from, and whether it has more than that."""
-        found: tuple[Mark | None, bool] = None, True
-        for mark in sorted(marks, key=lambda mark: mark.length):
-            self._skip_to(mark.length)
+    def longest_match(self, prefixes: Iterable[Prefix]) -> tuple[Prefix | None, bool]:
+        """The longest of the prefixes that this file begins with, and whether the file has more after it."""
+        found: tuple[Prefix | None, bool] = None, True
+        for prefix in sorted(prefixes, key=lambda prefix: prefix.length):
+            self._skip_to(prefix.length)
             following = self.peek(1)
             between_lines = self.format in _BY_LINE and (self._last in _LINE_ENDS or following in _LINE_ENDS)
-            if self.mark == mark and (between_lines or not following):
-                found = mark, bool(following)
+            if self.prefix == prefix and (between_lines or not following):
+                found = prefix, bool(following)
         return found
 
     def lines(self) -> Iterator[bytes]:
-        """Blocks of whole lines. What the caller does not ``take`` of one begins the next."""
+        """Blocks of whole lines. Whatever the caller does not ``take`` from a block begins the next one."""
         if self.start:
             self._skip_to(self.start.length)
-            if self.mark != self.start:
+            if self.prefix != self.start:
                 raise TransientError(f"{self.file.name} was rewritten while it was being read; nothing was loaded.")
             self.is_tail = self._last in _LINE_ENDS
         self._fill()
@@ -151,14 +160,14 @@ class Content:
                 yield self._buffer[:end]
 
     def _ends_in_mid_line(self) -> bool:
-        """Whether a last line without a line end is to wait. Its fields may tell the caller more."""
+        """Whether to leave a last line that has no line end for a later run. The parser may also decide so."""
         if self._buffer[-1:] in (b"", *_LINE_ENDS):
             return False
         last = self._buffer[_end_of_lines(self._buffer, len(self._buffer)) :]
         full_buffers = (self._length + len(self._buffer)) % _WRITE_BUFFER == 0
         # A JSON object shows where it ends. A CSV line that is cut in its last field looks whole.
         only_line = len(last) == len(self._buffer) + self._length and not self.options.column_names
-        suspect = self.is_tail or full_buffers or only_line or (self.file.shows_parts and not self.replaceable)
+        suspect = self.is_tail or full_buffers or only_line or (self.file.may_look_whole and not self.replaceable)
         return (self._mid_character or (self.format != "jsonl" and suspect)) and self.may_grow
 
     def too_long(self) -> DataError:
@@ -168,7 +177,7 @@ class Content:
         )
 
     def texts(self) -> Iterator[str]:
-        """All of it, cut anywhere."""
+        """The whole content as pieces of text, which may end in the middle of a line."""
         return codecs.iterdecode(self._rest(), "utf-8")
 
     def _rest(self) -> Iterator[bytes]:
@@ -177,7 +186,7 @@ class Content:
 
     @contextmanager
     def copy(self) -> Iterator[IO[bytes]]:
-        """All of it in a temporary file, for formats that are read from their end."""
+        """The whole content in a temporary file, for formats that need to seek."""
         with tempfile.TemporaryFile() as copy:
             copy.writelines(self._rest())
             copy.seek(0)

@@ -1,4 +1,4 @@
-"""Follows the cursor through the rows of files, which come in no order."""
+"""Filters the rows of files by their cursor and raises the watermark. The rows may come in any order."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from airflow_incload.core.schema import Column
 from airflow_incload.core.values import as_text, convert_or_null, is_text
 
 
-def followed(chunks: Chunks, reading: Reading, column: Column, floor: Any) -> Iterator[pa.RecordBatch]:
-    """The rows that are not below ``floor``. The reading's watermark rises with them."""
+def track_cursor(chunks: Chunks, reading: Reading, column: Column, floor: Any) -> Iterator[pa.RecordBatch]:
+    """Yield the rows that are not below ``floor``, and raise the reading's watermark to their highest cursor."""
     cursor = reading.cursor
     assert cursor
     for chunk in chunks:
@@ -34,7 +34,7 @@ def followed(chunks: Chunks, reading: Reading, column: Column, floor: Any) -> It
 
 
 def _at_least(values: pa.Array, bound: Any, cursor: Cursor) -> pa.Array:
-    """True too for rows without a usable cursor."""
+    """Whether each value is at or above the bound. Rows without a usable cursor count as True."""
     if is_text(values) and not isinstance(bound, str):  # numbers too long for Arrow
         return pa.array([text is None or cursor.parse(text, "The cursor") >= bound for text in values.to_pylist()])
     return pc.greater_equal(values, bound).fill_null(True)

@@ -22,13 +22,13 @@ QUIET_MINUTES = 10
 """A file that has not changed for this long is taken to be finished."""
 
 _BLOCK_BYTES = 2**21
-"""Parsing makes several copies of a block, on two threads, and Arrow's allocator keeps what they once took."""
+"""Kept small, because parsing copies a block several times on two threads and Arrow does not return that memory."""
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(
     r"(^|/)(\.|~\$|(_temporary|_spark_metadata|__MACOSX)/|_(committed|started)_|_SUCCESS|_(common_)?metadata$"
     r"|Thumbs\.db$|desktop\.ini$)|_\$folder\$$"
 )
-"""What editors, desktops, Spark and Hadoop leave beside the data."""
+"""Files that editors, desktops, Spark and Hadoop leave beside the data."""
 _OBJECT_STORES = frozenset({"s3", "gs", "abfs", "memory"})
 # Every store has its own names for these.
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime", "modify")
@@ -40,20 +40,20 @@ class File:
     fs: Any
     path: str
     name: str
-    """Below the folder in which the wildcards begin."""
+    """The path relative to the folder in which the wildcards begin."""
     size: int | None
-    stamp: str
-    """A digest of its size and time, which a rename keeps."""
+    signature: str
+    """A digest of the size and the modification time. Renaming the file does not change it."""
     version: str
-    """A digest of all that the store changes when it is written. Empty if the store tells nothing of the kind."""
+    """A digest of all metadata that changes when the file is written. Empty if the store reports none."""
 
     @property
     def is_zipped(self) -> bool:
         return self.name.lower().endswith(".gz")
 
     @property
-    def shows_parts(self) -> bool:
-        """Whether it can be read while it is half written. Half a gzip fails, and an object appears whole."""
+    def may_look_whole(self) -> bool:
+        """Whether a half-written file can look whole. Half a gzip fails, and object stores show only whole objects."""
         protocols = [self.fs.protocol] if isinstance(self.fs.protocol, str) else self.fs.protocol
         return not self.is_zipped and _OBJECT_STORES.isdisjoint(protocols)
 
@@ -82,7 +82,7 @@ class File:
 
 
 def list_files(run: Run, location: str, conn_id: str | None) -> list[File]:
-    """In the order of their names, with ``part-9`` before ``part-10``."""
+    """The matching files in the order of their names, with ``part-9`` before ``part-10``."""
     # The wildcards stay out of the URI, where a question mark would begin a query.
     wildcard = _WILDCARD.search(location)
     folder = location[: wildcard.start()].rpartition("/")[0] + "/" if wildcard else location
@@ -93,7 +93,7 @@ def list_files(run: Run, location: str, conn_id: str | None) -> list[File]:
         except (ImportError, ValueError) as error:
             raise ConfigError(f"Cannot open {location}: {error}") from None
         fs.invalidate_cache()
-        if fs.isfile(literal := f"{root}/{pattern}".rstrip("/")):  # as is "report [1].csv"
+        if fs.isfile(literal := f"{root}/{pattern}".rstrip("/")):  # a name such as "report [1].csv" is not a glob
             return [_file(fs, literal, literal.rpartition("/")[2], fs.info(literal))]
         matches = fs.glob(f"{glob.escape(root)}/{pattern or '*'}", detail=True)
         files = []
@@ -101,7 +101,7 @@ def list_files(run: Run, location: str, conn_id: str | None) -> list[File]:
             name = path.removeprefix(root).lstrip("/")
             if _HIDDEN.search(name) and not _HIDDEN.search(pattern):
                 continue
-            details = fs.info(path) if info.get("islink") else info  # a listing has the link's own time
+            details = fs.info(path) if info.get("islink") else info  # a listing gives the link's time, not the file's
             if details["type"] == "file":
                 files.append(_file(fs, path, name, details))
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
@@ -109,9 +109,9 @@ def list_files(run: Run, location: str, conn_id: str | None) -> list[File]:
 
 def _file(fs: Any, path: str, name: str, info: dict[str, Any]) -> File:
     times, versions = [info.get(key) for key in _TIMES], [info.get(key) for key in _VERSIONS]
-    stamp = digest(info.get("size"), times, length=8)
-    version = digest(stamp, versions, length=10) if any((*times, *versions)) else ""
-    return File(fs, path, name, info.get("size"), stamp, version)
+    signature = digest(info.get("size"), times, length=8)
+    version = digest(signature, versions, length=10) if any((*times, *versions)) else ""
+    return File(fs, path, name, info.get("size"), signature, version)
 
 
 @contextmanager
@@ -120,5 +120,5 @@ def _store_errors(what: str) -> Iterator[None]:
         yield
     except PermissionError as error:
         raise PrivilegeError(f"Not allowed to read {what}: {error}") from None
-    except OSError as error:  # among them a file that went after it was listed
+    except OSError as error:  # such as a file that was deleted after it was listed
         raise TransientError(f"Cannot read {what}: {error}") from None

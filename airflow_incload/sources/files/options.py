@@ -44,9 +44,9 @@ class Options(Conventions):
     columns: ColumnRules
 
     def format_of(self, name: str) -> str:
-        """The last suffix that tells one counts, as in ``orders.jsonl.1.gz``."""
-        told = (_FORMATS.get(suffix) for suffix in reversed(name.lower().rpartition("/")[2].split(".")[1:]))
-        if found := self.format or next(filter(None, told), None):
+        """The ``format`` option, or else the file's last known suffix, as in ``orders.jsonl.1.gz``."""
+        by_suffix = (_FORMATS.get(suffix) for suffix in reversed(name.lower().rpartition("/")[2].split(".")[1:]))
+        if found := self.format or next(filter(None, by_suffix), None):
             return found
         raise ConfigError(
             f"{name}: its suffix is none of .csv, .tsv, .jsonl, .json, .parquet and .xlsx. "
@@ -65,7 +65,9 @@ def parse_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
-        raise ConfigError(f"encoding is {name!r}, which is none such as 'utf-8', 'cp1252' or 'utf-16'.") from None
+        raise ConfigError(
+            f"encoding is {name!r}, which is unknown. Give one such as 'utf-8', 'cp1252' or 'utf-16'."
+        ) from None
     return codecs.lookup(name).name.removesuffix("-sig")
 
 

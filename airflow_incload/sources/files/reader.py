@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from airflow_incload.core.batch import Chunks, Extraction, Reading
@@ -18,12 +19,12 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Kind, Schema
 from airflow_incload.core.watermark import Position, digest
 from airflow_incload.sources.files.buffer import FileBuffer
+from airflow_incload.sources.files.changes import FileChange, FileChanges, find_changes
 from airflow_incload.sources.files.content import Content
-from airflow_incload.sources.files.cursors import followed
-from airflow_incload.sources.files.listing import QUIET_MINUTES, File, list_files
+from airflow_incload.sources.files.cursors import track_cursor
+from airflow_incload.sources.files.listing import QUIET_MINUTES, list_files
 from airflow_incload.sources.files.options import Options, Selection
 from airflow_incload.sources.files.state import FileEntry, FilesState
-from airflow_incload.sources.files.survey import Survey, Unread, survey
 
 
 class FileReader(Reader):
@@ -32,7 +33,7 @@ class FileReader(Reader):
 
     @property
     def definition(self) -> str:
-        """Without the path, so that a named stream keeps what it knows when its glob changes."""
+        """The path is left out, so that a named stream still knows its files when its glob changes."""
         return digest("files", self.source.cursor, self.options.sheet, self.options.records)
 
     @property
@@ -40,37 +41,39 @@ class FileReader(Reader):
         return Origin(f"files:{self.source.conn_id or ''}", whole_rows=True)
 
     def read(self, position: Position) -> Extraction:
-        return self._read(position, self.source.initial_value, patient=True)
+        return self._read(position, self.source.initial_value, incremental=True)
 
     def read_all(self) -> Extraction:
-        extraction = self._read(Position(), None, patient=False)
+        extraction = self._read(Position(), None, incremental=False)
         if not extraction.schema.columns:
             raise RefusedError(f"No file that matches {self.source.location} has a column; nothing was loaded.")
         return extraction
 
-    def _read(self, position: Position, floor: Any, patient: bool) -> Extraction:
-        before = FilesState.parse(position.source_state)
-        found = self._survey(before, patient, position.rewound)
+    def _read(self, position: Position, floor: Any, incremental: bool) -> Extraction:
+        before, cursor = FilesState.parse(position.source_state), self.source.cursor
+        changes = self._find_changes(before, incremental, position.rewound)
+        from_scratch = position.rewound or not before.files
         traced = bool(self.options.file_column) and (before.traced or not before.files)
-        reading = Reading(now(), Position(position.watermark, source_state=position.source_state))
-        is_replay = not before.files or (position.rewound and not found.unread)
-        if self.source.cursor and is_replay and position.watermark is not None:
+        starts_at_watermark = not before.files or (position.rewound and not changes.unread)
+        if cursor and starts_at_watermark and position.watermark is not None:
             floor = position.watermark
-        reading.start = floor
-        reads = self._choose(reading, found, position.rewound or not before.files, traced)
+        reading = Reading(now(), Position(position.watermark, source_state=position.source_state), start=floor)
+        reads = self._choose(reading, changes, from_scratch, traced)
 
-        buffer = FileBuffer(before.columns, self.options, self.destination, self.source.cursor)
-        finished = [self._gather(buffer, found, unread, patient) for unread in reads]
-        schema, after = self._checked(buffer), FilesState(found.entries, buffer.known, traced)
-        reading.complete = all(finished) and floor is None and (position.rewound or not before.files)
-        if patient and not (before.files or buffer.records.rows):
+        buffer = FileBuffer(before.columns, self.options, self.destination, cursor)
+        finished = [self._read_file(buffer, changes, each, incremental) for each in reads]
+        schema, after = self._checked_schema(buffer), FilesState(changes.entries, buffer.known, traced)
+        reading.complete = from_scratch and floor is None and all(finished)
+        if incremental and not (before.files or buffer.records.rows):
             log.warning("No file that matches %s has a row yet", self.source.location)
             return Extraction(Schema(()), (), reading)  # a header alone would make a table whose columns are all text
         if after != before or position.rewound:
-            # Without a cursor, the watermark tells when files were last read.
-            moved = not self.source.cursor and (reads or position.watermark is None)
+            # Without a cursor, the watermark is the time at which files were last read.
+            moved = not cursor and (reads or position.watermark is None)
             reading.position = Position(reading.read_at if moved else position.watermark, source_state=after.dump())
+        return self._extraction(buffer, schema, reading)
 
+    def _extraction(self, buffer: FileBuffer, schema: Schema, reading: Reading) -> Extraction:
         mode, records = self.destination.mode, buffer.records
         if self.destination.is_empty and mode and mode.needs_keys:
             schema = buffer.with_key(schema, self.destination.keys)
@@ -78,78 +81,79 @@ class FileReader(Reader):
         if self.source.cursor and schema.columns:
             column = schema.get(records.column_of(self.source.cursor), "The cursor")
             reading.cursor = Cursor(column.name, column.type.kind)
-            reading.null_cursors = records.rows - records.broken - records.values(column.name)
-            chunks = followed(chunks, reading, column, reading.cursor.parse(floor, "The start"))
+            reading.null_cursors = records.rows - records.broken - records.count_values(column.name)
+            chunks = track_cursor(chunks, reading, column, reading.cursor.parse(reading.start, "The start"))
         return Extraction(schema, chunks, reading)
 
-    def _survey(self, before: FilesState, incremental: bool, rewound: bool) -> Survey:
+    def _find_changes(self, before: FilesState, incremental: bool, rewound: bool) -> FileChanges:
         destination, known = self.destination, before.files or self._known_to_others()
         may_append = incremental and (destination.mode is None or destination.mode.appends)
         stores_ids = may_append and not destination.unrecorded_rows
         if destination.is_empty or not stores_ids:
-            known = {key: entry._replace(stored_id=stores_ids) for key, entry in known.items()}
+            known = {key: entry._replace(rows_have_id=stores_ids) for key, entry in known.items()}
         files = list_files(self.run, self.source.location, self.source.conn_id)
-        found = survey(files, known, self._content, stores_ids=stores_ids, rewound=rewound and bool(before.files))
-        return found if before.files else found.anew()
+        content = partial(Content, self.run, options=self.options)
+        changes = find_changes(files, known, content, stores_ids=stores_ids, rewound=rewound and bool(before.files))
+        return changes if before.files else changes.as_all_new()
 
     def _known_to_others(self) -> dict[str, FileEntry]:
-        """A new stream may be an old one under another name or glob, and its files must keep their ids."""
+        """The files that other streams have appended. A new stream may be one of them renamed, so ids are reused."""
         states = [other.position.source_state for other in self.destination.appenders]
         known = [FilesState.parse(state).files for state in states if "files" in state]
         return {key: entry for files in known for key, entry in files.items()}
 
-    def _choose(self, reading: Reading, found: Survey, anew: bool, traced: bool) -> list[Unread]:
-        """The files to read. ``reading`` is told what a load may take for granted about their rows."""
-        mode, reads = self.destination.mode, found.unread
-        reading.range, reading.rereads = _in_words([*reads, *found.loaded * anew]), anew or found.repeats or not reads
-        # Rows without an id may be any file's, so each file must answer for its own copies of them.
-        is_blind = found.repeats and not (all(each.stored_id for each in reads) or traced or (mode and mode.needs_keys))
+    def _choose(self, reading: Reading, changes: FileChanges, from_scratch: bool, traced: bool) -> list[FileChange]:
+        """The files to read. Also records in ``reading`` what the load may assume about their rows."""
+        mode, reads = self.destination.mode, changes.unread
+        reading.range = _in_words([*reads, *changes.loaded] if from_scratch else reads)
+        reading.rereads = from_scratch or changes.repeats or not reads
+        # A stored row without a file id may be from any file, so all files are read to account for their own rows.
+        can_match_rows = all(each.rows_have_id for each in reads) or traced or (mode and mode.needs_keys)
+        if from_scratch:
+            reads = [*changes.loaded, *reads]
+        elif changes.repeats and not can_match_rows:
+            reads, reading.doubt = [*changes.loaded, *reads], _doubt(changes)
         if reading.rereads:
-            reads = [replace(each, start=None) for each in (*found.loaded * (anew or is_blind), *reads)]
-            reading.doubt = _doubt(found) if is_blind and not anew else None
+            reads = [replace(each, start=None) for each in reads]
         reading.files = {each.file.name: each.id for each in reads if each.start is None}
-        reading.carries_file = any(each.stored_id for each in reads)
-        reading.by_file = reading.carries_file and all(each.stored_id for each in reads)
+        reading.carries_file = any(each.rows_have_id for each in reads)
+        reading.by_file = reading.carries_file and all(each.rows_have_id for each in reads)
         return reads
 
-    def _content(self, file: File, patient: bool = False) -> Content:
-        replaceable = isinstance(self.destination.mode, Upsert)
-        return Content(self.run, file, self.options, patient=patient, replaceable=replaceable)
-
-    def _gather(self, buffer: FileBuffer, found: Survey, unread: Unread, patient: bool) -> bool:
-        """Returns whether the file was read to its end."""
-        file = unread.file
+    def _read_file(self, buffer: FileBuffer, changes: FileChanges, change: FileChange, incremental: bool) -> bool:
+        """Add the file's rows to the buffer. Returns whether it was read to its end."""
+        file, is_upsert = change.file, isinstance(self.destination.mode, Upsert)
         self.run.doing(f"reading {file.name}")
-        content = self._content(file, patient)
-        content.start = unread.start
-        buffer.add(content, unread.id)
-        found.note(unread, content.mark, unfinished=content.left_over)
-        if content.left_over:
+        content = Content(self.run, file, self.options, start=change.start, waits=incremental, replaceable=is_upsert)
+        buffer.add(content, change.id)
+        changes.note_read(change, content.prefix, unfinished=content.has_unread_tail)
+        if content.has_unread_tail:
             log.warning(
-                "%s line %s may be half written. It is loaded once it ends, or the file has been still for %s minutes.",
+                "%s line %s may be half written. It will be loaded when it has a line end, or when the file has not "
+                "changed for %s minutes.",
                 *(file.name, content.line, QUIET_MINUTES),
             )
-        return not content.left_over
+        return not content.has_unread_tail
 
-    def _checked(self, buffer: FileBuffer) -> Schema:
+    def _checked_schema(self, buffer: FileBuffer) -> Schema:
         schema, records = buffer.schema, buffer.records
         if records.first_broken and not schema.columns:
             raise DataError(f"No record could be read: {records.first_broken}. Check format; nothing was loaded.")
         cursor = schema.find(records.column_of(self.source.cursor or ""))
-        is_respelt = cursor and cursor.type.kind is not Kind.TEXT and records.guesses[cursor.name].scans
-        if cursor and is_respelt and cursor.name.lower() in self.destination.text_columns:
+        is_normalised = cursor and cursor.type.kind is not Kind.TEXT and records.guesses[cursor.name].scans
+        if cursor and is_normalised and cursor.name.lower() in self.destination.text_columns:
             raise SchemaError(
-                f"The target has the cursor {cursor.name} as text, and its values cannot be put in order as the files "
-                f"spell them. Make it a {cursor.type.kind} column, or leave cursor out; nothing was loaded."
+                f"The target has the cursor {cursor.name} as text, and its values would sort wrongly as they are "
+                f"written in the files. Make it a {cursor.type.kind} column, or leave cursor out; nothing was loaded."
             )
         return schema
 
 
-def _doubt(found: Survey) -> str | None:
-    """The rows of a file that is gone cannot be looked at, as those of the others are."""
-    if not found.gone:
+def _doubt(changes: FileChanges) -> str | None:
+    """Why an append cannot tell old rows from new. A file that is gone cannot be read to account for its rows."""
+    if not changes.gone:
         return None
-    name = next(unread.file.name for unread in found.unread if unread.repeats)
+    name = next(each.file.name for each in changes.unread if each.repeats)
     return (
         f"They may be the old rows of {name}, which was rewritten, or equal rows of files that are gone. If no two "
         "files share a row, reset the stream. A new table records each row's file, and keeps such rows apart; "
@@ -157,7 +161,7 @@ def _doubt(found: Survey) -> str | None:
     )
 
 
-def _in_words(reads: Iterable[Unread]) -> str:
-    counts = Counter(unread.state.replace("resumed", "rewritten") for unread in reads)
+def _in_words(reads: Iterable[FileChange]) -> str:
+    counts = Counter(each.state.replace("resumed", "rewritten") for each in reads)
     parts = [f"{count:,} {word} file{'s' * (count > 1)}" for word, count in sorted(counts.items())]
     return ", ".join(parts) or "no new files"

@@ -17,44 +17,44 @@ _PACKED = struct.Struct("<8s4s5sB8sQ")
 _REWRITTEN, _STORED_ID = 1, 2
 
 
-class Mark(NamedTuple):
-    """How much of a file's content has been loaded."""
+class Prefix(NamedTuple):
+    """The part of a file's content that has been loaded: its first ``length`` bytes, and their digest."""
 
     digest: str
     length: int
 
 
 class FileEntry(NamedTuple):
-    stamp: str
+    signature: str
     version: str
-    """Empty where the file must be looked at again, even if the store shows no change."""
-    mark: Mark
+    """Empty if the file must be opened again even when the store shows no change."""
+    prefix: Prefix
     rewritten: bool
-    """Its last change was a rewrite, which may have been under way. What follows may then be its old rows again."""
+    """The last change was a rewrite. If that was unfinished, the lines added later may be the file's old rows."""
     id: str
-    """It outlives a rename."""
-    stored_id: bool
-    """All of its rows in the table carry that id."""
+    """Identifies the file, and stays the same when it is renamed."""
+    rows_have_id: bool
+    """Whether all of the file's rows in the table have that id in ``_incload_file``."""
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownColumn:
     """A column of earlier loads."""
 
     name: str
     type: ColumnType | None
-    """None while it has had no value."""
+    """None if the column has had no value yet."""
     gone: bool = False
-    """The latest files lack it."""
+    """Whether the latest files lack the column."""
 
 
 @dataclass(frozen=True)
 class _Stored:
     files: str
-    columns: tuple[Known, ...]
+    columns: tuple[KnownColumn, ...]
     traced: bool = False
     ids: dict[str, str] = field(default_factory=dict)
-    """Of the files whose ids are not their keys."""
+    """The ids that differ from their file's key."""
 
 
 def key_of(path: str) -> str:
@@ -64,21 +64,21 @@ def key_of(path: str) -> str:
 @dataclass(frozen=True)
 class FilesState:
     files: dict[str, FileEntry] = field(default_factory=dict)
-    """By ``key_of`` their paths. Files that are gone stay, so that one that comes back is not loaded again."""
-    columns: tuple[Known, ...] = ()
+    """By ``key_of`` each path. Deleted files stay listed, so that one that comes back is not loaded again."""
+    columns: tuple[KnownColumn, ...] = ()
     traced: bool = False
-    """Every row has named its file in ``file_column``, from the first load on."""
+    """Whether ``file_column`` has been set since the first load, so that every row names its file."""
 
     @classmethod
     def parse(cls, source_state: dict[str, Any]) -> FilesState:
         if not source_state:
             return cls()
         record, files = stored.parse(_Stored, json.dumps(source_state)), {}
-        for key, stamp, version, flags, content, length in _PACKED.iter_unpack(base64.b64decode(record.files)):
+        for key, signature, version, flags, content, length in _PACKED.iter_unpack(base64.b64decode(record.files)):
             id_ = record.ids.get(key.hex(), key.hex())
-            mark, version = Mark(content.hex(), length), version.hex() if any(version) else ""
+            prefix, version = Prefix(content.hex(), length), version.hex() if any(version) else ""
             files[key.hex()] = FileEntry(
-                stamp.hex(), version, mark, bool(flags & _REWRITTEN), id_, bool(flags & _STORED_ID)
+                signature.hex(), version, prefix, bool(flags & _REWRITTEN), id_, bool(flags & _STORED_ID)
             )
         return cls(files, record.columns, record.traced)
 
@@ -89,6 +89,6 @@ class FilesState:
 
 
 def _pack(key: str, entry: FileEntry) -> bytes:
-    flags, mark = _REWRITTEN * entry.rewritten | _STORED_ID * entry.stored_id, entry.mark
-    names = map(bytes.fromhex, (key, entry.stamp, entry.version))
-    return _PACKED.pack(*names, flags, bytes.fromhex(mark.digest), mark.length)
+    flags, prefix = _REWRITTEN * entry.rewritten | _STORED_ID * entry.rows_have_id, entry.prefix
+    names = map(bytes.fromhex, (key, entry.signature, entry.version))
+    return _PACKED.pack(*names, flags, bytes.fromhex(prefix.digest), prefix.length)

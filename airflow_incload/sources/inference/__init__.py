@@ -1,1 +1,1 @@
-"""The one type inference: for files, APIs and Python records."""
+"""Type inference, shared by files, APIs and Python records."""

@@ -1,6 +1,6 @@
-"""Settles a column's type from all of its values, in any order, and turns them into that type.
+"""Infers a column's type from all of its values, in any order, and converts them to that type.
 
-A type that the source states is kept. Text becomes another type only if every value is one of that type.
+A type that the source states is kept. Text becomes another type only if every value is of that type.
 """
 
 from __future__ import annotations
@@ -20,20 +20,20 @@ from airflow_incload.core.values import MISFIT, arrow_type, as_text, convert, ea
 from airflow_incload.sources.cells import Cells, Sort, Written, to_json
 from airflow_incload.sources.inference import moments, numbers
 from airflow_incload.sources.inference.rules import Conventions, Rules
-from airflow_incload.sources.inference.text import IsoScan, TextScan, present
+from airflow_incload.sources.inference.text import IsoScan, TextScan, cleaned
 
 _FLOAT_SCALE = 15
-"""A number with this many digits after the point was most likely printed from a float, and the next has more."""
+"""A number with this many decimals was probably printed from a float, so later values may have even more."""
 _PARSED_HERE = (Kind.INTEGER, Kind.FLOAT, Kind.BOOLEAN, Kind.DATE)
-"""Other kinds go on as text, so that a text column of the target gets ``1.5`` and not ``1.50``."""
+"""Other kinds are passed on as text, so that a text column in the target gets ``1.5`` and not ``1.50``."""
 _LOOKS_TYPED = r"^([-+(]?(0|[1-9]\d*)([.,]\d+)*\)?|\d+[-/.]\d+[-/.]\d+([ T][\d:.Z+-]+)?|(?i:true|false))$"
 _MOST_STRAYS = 1000
 _QUOTED = (Written.TYPED, Written.STRING)
-"""Text that is a string in a column of JSON. Other text is JSON already."""
+"""Text from these sources must be quoted to go into a JSON column. Other text is taken to be JSON already."""
 
 
 def wider(one: ColumnType, other: ColumnType) -> ColumnType | None:
-    """A type for the values of both, if they are alike enough to have one."""
+    """A type that holds the values of both types, or None if there is none."""
     if one.holds(other) or other.holds(one):
         return one if one.holds(other) else other
     kinds, scale = {one.kind, other.kind}, max(one.scale or 0, other.scale or 0)
@@ -45,14 +45,14 @@ def wider(one: ColumnType, other: ColumnType) -> ColumnType | None:
 
 
 class Guess:
-    """Shown every value of a column, file by file, it gives the column's type.
+    """Infers one column's type. Call ``see`` for its values and ``settle`` after each file, then ``settled``.
 
-    :param sorts: Those of its values.
-    :param hint: The type that the source states for it where it has no values.
+    :param sorts: The types that the source gives its values, each with how those values are written.
+    :param hint: The type that the source states for the column even if it has no values.
     """
 
     def __init__(self, name: str, sorts: set[Sort], hint: ColumnType | None, rules: Rules, treatment: Treatment):
-        if treatment.hides:  # the table's column says nothing of these values
+        if treatment.hides:  # the table holds masked values, whose type says nothing of these
             rules = replace(rules, loaded={}, texts=())
         self.name, self.sorts, self.hint, self.rules = name, sorts, hint, rules
         self.options = rules.conventions or Conventions()
@@ -63,23 +63,23 @@ class Guess:
         self._has_text = len(self.stated) < len(sorts)
         known = rules.known.get(name) or rules.loaded.get(name)
         self.known = known and replace(known, inferred=False)
-        """The target has a column for it, so it may grow but not change its kind."""
-        if rules.conventions is None:  # a record source works out for itself what its cursor's text means
+        """The type from earlier loads. The target has that column, so the type may widen but not change its kind."""
+        if rules.conventions is None:  # a record source parses its cursor's text itself
             is_verbatim = self.is_cursor or is_text_in_table
             self.known = TEXT if is_verbatim and self._has_text else self.known
-        elif is_text_in_table and not self.is_cursor:  # as text, 10 would come before 9
+        elif is_text_in_table and not self.is_cursor:  # a text cursor would sort 10 before 9
             self.declared = self.declared or TEXT
         if self.is_hidden and self._has_text:  # a hash must not depend on what the other values look like
             self.declared = self.declared or TEXT
         self.expected = self.declared or self.known
         self.scans: dict[int, IsoScan | TextScan] = {}
-        """Of its text, by file. Once a file is settled, only one that respells stays."""
+        """The scan of the column's text in each file. A settled scan is kept only if it has text to normalise."""
         self._found = {replace(type_, inferred=False) for type_ in self.stated}
         self._measures = not self.declared and self._needs_digits()
         self._found -= {type_ for type_ in self._found if self._measures and _is_measured(type_)}
-        self._floats = True
-        """Every stated number is written with the same digits as the nearest float."""
-        self._like, self._unlike, self._stray = 0, 0, ""
+        self._fits_floats = True
+        """Whether every typed number so far survives a round trip through a float."""
+        self._typed_count, self._stray_count, self._first_stray = 0, 0, ""
 
     def _needs_digits(self) -> bool:
         types = {type_ for type_ in (*self._found, self.known) if type_ and type_.kind in NUMBERS}
@@ -93,23 +93,23 @@ class Guess:
             if file not in self.scans:
                 self.scans[file] = self._scan(cells.written)
             (scan := self.scans[file]).see(array, origins)
-            if isinstance(scan, TextScan) and not self.expected and self._unlike <= _MOST_STRAYS:
+            if isinstance(scan, TextScan) and not self.expected and self._stray_count <= _MOST_STRAYS:
                 self._count_strays(array, scan, origins)
         elif self._measures and _is_measured(cells.type):
-            types, self._floats = numbers.measure_stated(as_text(array), self._floats)
+            types, self._fits_floats = numbers.measure_stated(as_text(array), self._fits_floats)
             self._found |= types
 
     def _scan(self, written: Written) -> IsoScan | TextScan:
-        is_told = self.expected or self.is_cursor or self.options.day_first is not None
-        if written is Written.STRING and not (self.rules.conventions and is_told):
+        has_hint = self.expected or self.is_cursor or self.options.day_first is not None
+        if written is Written.STRING and not (self.rules.conventions and has_hint):
             return IsoScan(self.expected)
         return TextScan(self.name, written, self.expected, {type_.kind for type_ in self.stated}, self.options)
 
-    def settle(self, file: int, neighbours: Collection[object]) -> None:
-        """Once all of a file was seen. ``neighbours`` are the scans of its columns."""
+    def settle(self, file: int, other_columns: Collection[object]) -> None:
+        """Finish a file. ``other_columns`` are the scans of all of its columns."""
         if scan := self.scans.get(file):
             try:
-                self._found |= scan.settle(neighbours)
+                self._found |= scan.settle(other_columns)
             except DataError:
                 if not self.is_hidden:
                     raise
@@ -117,14 +117,14 @@ class Guess:
                     f"The masked column {self.name} can be read as {self.declared} in more than one way. Set "
                     "day_first, decimal or earliest_year; nothing was loaded."
                 ) from None
-            if not scan.respells:  # there may be many thousands of files
+            if not scan.normalises:  # there may be many thousands of files
                 del self.scans[file]
 
     def settled(self) -> ColumnType | None:
-        """None if it has had no value, and nothing else tells."""
+        """The column's type, or None if it has no values and no type is known for it."""
         if len(self.sorts) == len(self.stated) == 1 and not (self.rules.conventions or self.declared):
             [stated] = self.stated
-            if not stated.inferred:  # it stands whatever came before, and the target rules on the change
+            if not stated.inferred:  # a stated type overrides earlier ones, and the target checks the change
                 return stated
         if not (self.sorts or self.declared):
             hint = self.hint if self.hint and not self.hint.inferred else None
@@ -137,19 +137,20 @@ class Guess:
             type_ = replace(type_, kind=Kind.TIMESTAMPTZ)
         if BIGINT.holds(type_) and (self._measures or self._has_text):
             type_ = BIGINT
-        if type_ == TEXT and self._like and self._unlike <= min(self._like, _MOST_STRAYS):
-            why = f"the value in {self._stray} is unlike others" if self._stray else "it has text cells or mixed forms"
+        if type_ == TEXT and self._typed_count and self._stray_count <= min(self._typed_count, _MOST_STRAYS):
+            stray = self._first_stray
+            why = f"the value in {stray} is unlike others" if stray else "it has text cells or mixed forms"
             log.warning("The column %s is text, since %s. Set types to choose another type.", self.name, why)
         return replace(type_, inferred=True)
 
     def _common(self) -> ColumnType:
         types = [*filter(None, [self.known]), *sorted(self._found, key=repr)]
         kinds = {type_.kind for type_ in types}
-        if not types:  # the values are all such as NaN, or all such as NA
+        if not types:  # every value is a placeholder, such as NaN or NA
             return DOUBLE if self.stated else TEXT
         if self.known:
             return reduce(lambda one, other: wider(one, other) or one, types)
-        if kinds <= NUMBERS and self._measures and self._floats and not self._has_text:
+        if kinds <= NUMBERS and self._measures and self._fits_floats and not self._has_text:
             has_floats = any(type_.kind is Kind.FLOAT for type_ in self.stated)
             is_long = any((t.scale or 0) >= _FLOAT_SCALE or (not t.size and t.kind is Kind.DECIMAL) for t in types)
             if (has_floats or is_long) and all(map(_is_measured, self.stated)):
@@ -157,19 +158,20 @@ class Guess:
         if Kind.JSON in kinds and all(written in _QUOTED for _, written in self.sorts):
             return ColumnType(Kind.JSON)
         if Kind.TIMESTAMPTZ in kinds and len(kinds) > 1 and not self.options.timezone:
-            return TEXT  # a time without a zone is no instant
+            return TEXT  # times without a zone cannot be compared with times that have one
         return reduce(lambda one, other: wider(one, other) or TEXT, types)
 
     def _count_strays(self, text: pa.Array, scan: TextScan, origins: pa.Array) -> None:
         """Count the values that do and do not look like numbers, dates or booleans, for a warning."""
-        values = text if scan.is_plain and not scan.is_text else present(text)
+        values = text if scan.is_plain and not scan.is_text else cleaned(text)
         like = pc.match_substring_regex(values, _LOOKS_TYPED) if scan.is_text else None
         strays = 0 if like is None else like.false_count
-        self._like, self._unlike = self._like + len(values) - values.null_count - strays, self._unlike + strays
-        self._stray = self._stray or (origins[pc.index(like, False).as_py()].as_py() if strays else "")
+        self._typed_count += len(values) - values.null_count - strays
+        self._stray_count += strays
+        self._first_stray = self._first_stray or (origins[pc.index(like, False).as_py()].as_py() if strays else "")
 
     def typed(self, cells: Cells, file: int, type_: ColumnType) -> pa.Array:
-        """Values that are not of the type become text, for the target to rule on."""
+        """Convert the values to the type. If some do not fit, they are returned as text for the target to check."""
         array, stated = cells.array, cells.type
         if stated is None or array.null_count == len(array):
             return pa.nulls(len(array), arrow_type(type_))
@@ -177,7 +179,7 @@ class Guess:
             is_json = is_text(array) and (stated.kind in NUMBERS or cells.written not in _QUOTED)
             return array if is_json else each(array, to_json, pa.string())
         if cells.written is not Written.TYPED:
-            array = self.scans[file].plain(array) if type_.kind is not Kind.TEXT and file in self.scans else array
+            array = self.scans[file].normalised(array) if type_.kind is not Kind.TEXT and file in self.scans else array
         elif stated == type_:
             return array
         elif stated.kind is not type_.kind and not ({stated.kind, type_.kind} <= NUMBERS - {Kind.DECIMAL}):
@@ -186,7 +188,7 @@ class Guess:
 
 
 def _is_measured(type_: ColumnType) -> bool:
-    """Whether its values tell how many digits it needs. A decimal with limits tells that itself."""
+    """Whether the digits that a number type needs must be counted from its values. A sized decimal states them."""
     return type_.kind in NUMBERS and not (type_.kind is Kind.DECIMAL and type_.size)
 
 

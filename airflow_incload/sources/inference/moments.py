@@ -1,4 +1,4 @@
-"""Dates and times as people write them."""
+"""Parses dates and times in the formats that files use, such as ``25.03.2024`` and ``3/25/24 3:30 PM``."""
 
 from __future__ import annotations
 
@@ -40,13 +40,13 @@ _CLOCK = re.compile(
 
 DAY_FIRST, MONTH_FIRST = "day first", "month first"
 PLAIN = {DAY_FIRST: ISO, MONTH_FIRST: ISO}
-_EARLIEST_YEAR = 1969  # as strptime has it
+_EARLIEST_YEAR = 1969  # the same default as strptime
 
 
-def respell(values: pa.Array, order: str, options: Conventions) -> pa.Array:
-    """ISO text, and NULL for what is no date.
+def normalise(values: pa.Array, order: str, options: Conventions) -> pa.Array:
+    """ISO 8601 text, and NULL for text that is not a date.
 
-    The 30th of February passes, for the load to reject: it should not turn its column into text.
+    The 30th of February is let through for the load to reject, so that it does not turn its column into text.
     """
     distinct, earliest = values.dictionary_encode(), options.earliest_year or _EARLIEST_YEAR
     plain = each(distinct.dictionary, lambda text: _moment(text.lower(), order, earliest), pa.string())
@@ -54,15 +54,15 @@ def respell(values: pa.Array, order: str, options: Conventions) -> pa.Array:
 
 
 def doubtful_year(values: pa.Array, plain: pa.Array) -> int:
-    """The place of the first year of two digits that was read as one beyond the next, or -1."""
+    """The index of the first two-digit year that was read as later than next year, or -1."""
     years = pc.utf8_slice_codeunits(plain, 0, 4)
     late = pc.indices_nonzero(pc.greater(years, str(now().year + 1)))
     rows = zip(late.to_pylist(), years.take(late).to_pylist(), values.take(late).to_pylist(), strict=True)
     return next((row for row, year, value in rows if year not in value), -1)
 
 
-def hidden(values: pa.Array, shapes: pa.Array) -> pa.Array:
-    """All, if some may have a 13th month or a 25th hour."""
+def beyond_shapes(values: pa.Array, shapes: pa.Array) -> pa.Array:
+    """All of the values if any is out of range, such as a 13th month, which a shape cannot show. Otherwise none."""
     try:
         values.cast(pa.timestamp("us", "UTC" if pc.match_substring_regex(shapes, _ZONED).true_count else None))
     except MISFIT:
@@ -110,7 +110,7 @@ def _date(text: str, order: str, earliest: int) -> str | None:
 
 
 def measure(moments: pa.Array) -> set[ColumnType]:
-    """Two types where only some have a zone."""
+    """The types of these ISO times. There are two if only some of the times have a zone."""
     if (longest := pc.max(pc.binary_length(moments)).as_py()) is None:
         return set()
     if longest <= len("2024-03-01 10:00:00"):
@@ -122,12 +122,12 @@ def measure(moments: pa.Array) -> set[ColumnType]:
 
 
 def without_padding(moments: pa.Array) -> pa.Array:
-    """Nanoseconds that are all zeros would not fit a column of microseconds."""
+    """Drop nanosecond digits that are all zero, which a column of microseconds would refuse."""
     return pc.replace_substring_regex(moments, r"(:\d\d\.\d{6})000\b", r"\1")
 
 
 def in_zone(moments: pa.Array, name: str) -> pa.Array:
-    """Give an offset to those that have none. An hour that the clocks repeat is taken as its first."""
+    """Add the zone's offset to times without one. In the hour that repeats in autumn, the earlier time is taken."""
     local = pc.and_(
         pc.match_substring_regex(moments, f"^{_ISO_DATE}"), pc.invert(pc.match_substring_regex(moments, _ZONED))
     )

@@ -1,4 +1,4 @@
-"""Numbers as people write them."""
+"""Parses numbers in the formats that files use, such as ``1.234,50`` and ``(2.50)``."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _LEAST_WHOLE_DIGITS = 10
 # A zero or a plus sign in front marks a code or a telephone number, which is text.
 PLAIN = {".": r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d+)$", ",": r"^(0|-?[1-9]\d*)$"}
 AS_TYPED = r"^-?\d+\.(\d?|\d{3,})0$|[eE]"
-"""A sheet would have made 1.1 of 1.10, and 100000 of 1e5, had they been meant as numbers."""
+"""Text that a spreadsheet would have shown differently if it were a number: 1.10 as 1.1, or 1e5 as 100000."""
 NO_LIST = r"\d[^\d,]\d{3},\d|,\d{3}\.\d|,0\d$|^[-(].*,\d\d?\)?$"
-"""Numbers with a comma that cannot be a list, as 2,2 can."""
+"""Numbers with a comma that cannot be mistaken for a list, unlike 2,2."""
 _VERSION = r"^\d{1,3}\.(0|[1-9]\d?)$"
 _MINUS = "\N{MINUS SIGN}"
 
@@ -30,32 +30,32 @@ def _pattern(point: str, thousands: str) -> str:
     # Without a fraction, 555 123 456 may be a telephone number and 192.168.100.200 an address.
     groups = rf"([{gaps}{thousands}]\d{{3}}){{1,{2 if thousands == '.' else 9}}}"
     whole = rf"0|[1-9]\d*|[1-9]\d{{0,2}}{groups}"
-    broken = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}([ {gaps}{thousands}]\d{{3}})+)?{fraction}"
+    fractional = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}([ {gaps}{thousands}]\d{{3}})+)?{fraction}"
     # 12E345 is more often a product's code.
     scientific = rf"\d({fraction})?[eE][+-]\d{{1,3}}|\d{fraction}[eE]\d{{1,3}}|\de\d{{1,2}}"
-    return rf"^([-{_MINUS}]?({whole}|{broken}|{scientific})|\({broken}\)|{broken}-)$"
+    return rf"^([-{_MINUS}]?({whole}|{fractional}|{scientific})|\({fractional}\)|{fractional}-)$"
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
-def respell(values: pa.Array, point: str, _: Conventions) -> pa.Array:
-    """Plain digits with a decimal point, and NULL for what is no number."""
+def normalise(values: pa.Array, point: str, _: Conventions) -> pa.Array:
+    """Plain digits with a decimal point, and NULL for text that is not a number."""
     numbers = pc.if_else(pc.match_substring_regex(values, _PATTERNS[point]), values, None)
     numbers = pc.replace_substring_regex(numbers, rf"^[({_MINUS}](.*)|^(.*)-$", r"-\1\2")
     numbers = pc.replace_substring(pc.replace_substring_regex(numbers, rf"[^\deE+{point}-]", ""), point, ".")
     return _replaced(numbers, pc.match_substring_regex(numbers, r"[eE]|^-?\.|^-0$"))
 
 
-def hidden(values: pa.Array, shapes: pa.Array) -> pa.Array:
-    """A zero in front may mark a code, and 19 digits may be too many for 64 bits."""
+def beyond_shapes(values: pa.Array, shapes: pa.Array) -> pa.Array:
+    """The values that a shape cannot judge: a leading zero may mark a code, and 19 digits may overflow 64 bits."""
     if pc.match_substring_regex(shapes, r"^-?1{19}$").true_count:
         return values
     return values.filter(pc.or_(pc.starts_with(values, "0"), pc.starts_with(values, "-0")))
 
 
 class Versions:
-    """Finds 1.1 beside 1.10, which are one number but two versions, while all values with a point may be versions."""
+    """Detects a column of version numbers, in which 1.1 and 1.10 are different values."""
 
     def __init__(self) -> None:
         self._seen: set[str] | None = set()
@@ -80,13 +80,14 @@ def measure(numbers: pa.Array) -> set[ColumnType]:
     lengths, points = pc.binary_length(numbers), pc.find_substring(numbers, ".")
     whole = pc.less(points, 0)
     if not whole.false_count and ((longest := pc.max(lengths).as_py()) < 19 or _fit_64_bits(numbers)):
-        return {ColumnType(Kind.INTEGER, 32) if longest < 10 else BIGINT}  # the first fits any column of decimals
+        # A short integer is reported as 32 bits, so that it widens no column of decimals.
+        return {ColumnType(Kind.INTEGER, 32) if longest < 10 else BIGINT}
     scale = pc.max(pc.if_else(whole, 0, pc.subtract(lengths, pc.add(points, 1)))).as_py()
     return {decimal(max(pc.max(pc.if_else(whole, lengths, points)).as_py(), _LEAST_WHOLE_DIGITS), scale)}
 
 
 def measure_stated(text: pa.Array, floats: bool) -> tuple[set[ColumnType], bool]:
-    """For numbers as programs print them. Also tells whether these, like those before, all have a float's digits."""
+    """``measure`` for typed numbers. Also returns whether ``floats`` holds and these numbers all fit a float."""
     text = text.filter(pc.match_substring_regex(text, r"^-?[\d.]+([eE][+-]?\d+)?$"))
     if pc.match_substring_regex(text, r"[eE][+-]?\d{4}").true_count:
         return {ColumnType(Kind.DECIMAL)}, False
@@ -98,13 +99,13 @@ def measure_stated(text: pa.Array, floats: bool) -> tuple[set[ColumnType], bool]
 
 
 def whole(text: pa.Array) -> pa.Array:
-    """Whole numbers such as 7.0 and 1e3 as integers are written."""
+    """Rewrite whole numbers such as 7.0 and 1e3 as integers."""
     text = _replaced(text, pc.match_substring_regex(text, r"^(-0|-?\d+(\.\d+)?[eE][+-]?\d\d?)$"))
     return pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
 
 
 def _replaced(numbers: pa.Array, odd: pa.Array) -> pa.Array:
-    """With plain digits where ``odd`` is true."""
+    """Write out the numbers in plain digits where ``odd`` is true."""
     if not (odd := odd.fill_null(False)).true_count:
         return numbers
     plain = each(numbers.filter(odd), lambda text: format(Decimal(text) or abs(Decimal(text)), "f"), pa.string())

@@ -11,7 +11,7 @@ from airflow_incload.sources.column_rules.rules import ColumnRules
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """How a source's author says that its values are written. These are ``FileSource``'s options."""
+    """The ``FileSource`` options that say how numbers, dates and NULLs are written."""
 
     decimal: str | None = None
     day_first: bool | None = None
@@ -23,14 +23,14 @@ class Conventions:
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     known: Mapping[str, ColumnType | None] = field(default_factory=dict)
-    """The columns of earlier reads, with None for one that never had a value. A type only widens from there."""
+    """The columns of earlier reads, with None for one that never had a value. These types can only widen."""
     loaded: Mapping[str, ColumnType] = field(default_factory=dict)
-    """Like ``known``, but only for the columns that this read has too."""
+    """The types of the last load. Unlike ``known``, they add no column that this read lacks."""
     existing: Collection[str] | None = None
     """The names of the table's columns. None leaves every name as it is."""
     texts: Collection[str] = ()
-    """The names, in lower case, of the columns whose text is not to be read as anything else."""
+    """The names, in lower case, of the table's text columns. Their text is not parsed as any other type."""
     cursor: str | None = None
     columns: ColumnRules = field(default_factory=ColumnRules)
     conventions: Conventions | None = None
-    """None for a source without such options. Its text is never respelt, since no option could settle a doubt."""
+    """None for a source without these options. Its text is never normalised, as no option could resolve a doubt."""

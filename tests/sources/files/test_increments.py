@@ -10,7 +10,7 @@ import pytest
 from airflow_incload import Append, AppendHigher, AppendNew, History, Replace, Upsert
 from airflow_incload.core.errors import RefusedError, SchemaError, TransientError
 from airflow_incload.core.watermark import Position
-from airflow_incload.sources.files.state import FileEntry, FilesState, Mark, key_of
+from airflow_incload.sources.files.state import FileEntry, FilesState, Prefix, key_of
 from tests.support.databases import ENGINES
 from tests.support.harness import counts
 
@@ -331,6 +331,6 @@ def test_the_first_run_may_find_no_file(jobs, folder, warehouse):
 
 def test_the_state_of_many_files_is_compact():
     keys = [key_of(f"/data/{'deep/' * 20}{n}.csv") for n in range(10_000)]
-    state = FilesState({key: FileEntry("0a" * 4, "0b" * 5, Mark("0c" * 8, 2**40), False, key, True) for key in keys})
+    state = FilesState({key: FileEntry("0a" * 4, "0b" * 5, Prefix("0c" * 8, 2**40), False, key, True) for key in keys})
     assert FilesState.parse(state.dump()) == state
     assert len(json.dumps(state.dump())) < 46 * 10_000

@@ -192,7 +192,7 @@ def test_a_record_gets_the_same_columns_from_any_source(read, jobs, same_records
     assert found.rows[1][8] == datetime(2024, 3, 1, 8, tzinfo=UTC)
 
 
-def test_json_strings_are_respelt_where_an_option_says_so(read):
+def test_json_strings_are_normalised_where_an_option_says_so(read):
     assert values(read('{"v": "01/02/2024"}\n', "a.jsonl")) == ["01/02/2024"]
     assert values(read(day_first=True)) == [date(2024, 2, 1)]
 

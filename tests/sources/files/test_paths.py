@@ -30,19 +30,19 @@ def test_a_change_behind_a_link_is_seen(jobs, folder, warehouse, target, tmp_pat
 
 @pytest.mark.parametrize("conn_id", [None, "drop"])
 def test_an_object_store(jobs, warehouse, target, conn_id):
-    session, bucket = fsspec.filesystem("memory"), uuid.uuid4().hex
+    store, bucket = fsspec.filesystem("memory"), uuid.uuid4().hex
     if conn_id:
         from airflow.sdk.io import attach
 
-        attach("memory", conn_id, fs=session)
+        attach("memory", conn_id, fs=store)
     source = FileSource(path=f"memory://{bucket}/in/?.csv", conn_id=conn_id)
-    session.pipe({f"/{bucket}/in/a.csv": b"id\n1\n", f"/{bucket}/in/other.csv": b"id\n9\n"})
+    store.pipe({f"/{bucket}/in/a.csv": b"id\n1\n", f"/{bucket}/in/other.csv": b"id\n9\n"})
     jobs.load(source, target, mode=Append())
-    session.pipe({f"/{bucket}/in/a.csv": b"id\n1\n2\n", f"/{bucket}/in/b.csv": b"id\n1"})
+    store.pipe({f"/{bucket}/in/a.csv": b"id\n1\n2\n", f"/{bucket}/in/b.csv": b"id\n1"})
     assert jobs.load(source, target, mode=Append()).range == "1 grown file, 1 new file"
     assert jobs.load(source, target, mode=Append()).load_id is None
     assert warehouse.rows("orders") == [(1,), (1,), (2,)]
-    session.rm(f"/{bucket}", recursive=True)
+    store.rm(f"/{bucket}", recursive=True)
 
 
 def test_a_named_stream_outlives_a_change_of_its_glob(jobs, folder, warehouse, target):

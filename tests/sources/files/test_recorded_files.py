@@ -69,14 +69,14 @@ def test_a_rewind_or_a_new_stream_name_doubles_no_row(jobs, load, folder, wareho
 
 
 @pytest.mark.parametrize("mode", [Append(), Upsert()], ids=lambda mode: mode.name)
-@pytest.mark.parametrize("mended", ["2,7", ""])
-def test_a_line_that_is_fixed_or_removed_leaves_the_list(jobs, load, warehouse, target, mode, mended):
+@pytest.mark.parametrize("corrected", ["2,7", ""])
+def test_a_line_that_is_fixed_or_removed_leaves_the_list(jobs, load, warehouse, target, mode, corrected):
     target.keys = ["id"]
     load(mode, a="1,5")
     stream = load(mode, b="2,heavy 3,5").state.stream
-    load(mode, b=f"{mended} 3,5")
+    load(mode, b=f"{corrected} 3,5")
     assert (warehouse.rows("_incload_rejects"), replay_rejects(jobs.run(), target, stream)) == ([], [])
-    assert ids(warehouse) == [1, *[2] * bool(mended), 3]
+    assert ids(warehouse) == [1, *[2] * bool(corrected), 3]
 
 
 def test_a_line_that_was_replayed_and_is_then_fixed_in_its_file_is_there_once(replayed, load, warehouse):

@@ -130,7 +130,7 @@ def test_whole_numbers_leave_a_column_of_decimals_alone(jobs, folder, target):
     assert str(result.state.columns["amount"]) == "decimal(12,2)"
 
 
-def test_a_code_in_a_column_of_numbers_is_an_ugly_row(jobs, folder, warehouse, target):
+def test_a_code_in_a_column_of_numbers_is_a_rejected_row(jobs, folder, warehouse, target):
     folder.write("a.csv", "id,n,code\n1,5,007\n")
     jobs.load(folder.source(), target, mode=Append())
     folder.write("b.csv", "id,n,code\n2,007,1\n3,NA,1.50\n4,8,NA\n")

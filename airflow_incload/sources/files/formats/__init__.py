@@ -1,1 +1,1 @@
-"""One module for each format. Each splits a file into pieces, and leaves the guessing of types to others."""
+"""One parser for each file format. They add rows to ``Records``, which infers the types."""

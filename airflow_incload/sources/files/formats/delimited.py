@@ -1,6 +1,6 @@
-"""CSV and TSV. Arrow reads the values, once the records are known to be well formed.
+"""CSV and TSV. Records are checked here first, and Arrow then parses the well-formed ones.
 
-Left to itself, Arrow would let a stray quote swallow the lines after it, and it counts no lines.
+On its own, Arrow would let a stray quote swallow the lines after it, and it reports no line numbers.
 """
 
 from __future__ import annotations
@@ -34,20 +34,20 @@ _WRITTEN = {",": Written.AMID_COMMAS, ";": Written.AMID_SEMICOLONS}
 
 
 def read(content: Content, records: Records) -> None:
-    if (table := _sniff(content)) is None:
-        _take_blank(content)
+    if (parser := _sniff(content)) is None:
+        _skip_blank_file(content)
         return
-    blocks, header = table.blocks(content), table.header
-    text, written = guessed(Kind.TEXT), _WRITTEN.get(table.delimiter, Written.FIELD)
+    blocks, header = parser.blocks(content), parser.header
+    text, written = guessed(Kind.TEXT), _WRITTEN.get(parser.delimiter, Written.FIELD)
     for numbers, arrays, broken in prefetched(blocks) if (content.file.size or 0) > 2**20 else blocks:
         for number, record in broken.items():
             records.add(record, f"{content.file.name} line {number}")
-        origins, *arrays = header.data(records, content.origins("line", numbers), arrays)
+        origins, *arrays = header.data_rows(records, content.origins("line", numbers), arrays)
         named = header.named(arrays).items()
         records.add_columns({name: Cells(arrays[at], text, written=written) for at, name in named}, {ORIGIN: origins})
 
 
-def _take_blank(content: Content) -> None:
+def _skip_blank_file(content: Content) -> None:
     for block in content.lines():
         if re.search(rf'[^\s"{_DELIMITERS}]', block.decode()):
             raise DataError(f"{content.file.name} has no header where one should be. Check header; nothing was loaded.")
@@ -60,11 +60,12 @@ def _line_at(block: bytes, at: int) -> re.Match[bytes]:
     return match
 
 
-def _sniff(content: Content) -> _Table | None:
+def _sniff(content: Content) -> _Parser | None:
     options, head = content.options, content.peek(_SAMPLE_BYTES)
     sample, delimiter = head.decode(errors="replace"), options.delimiter
-    if told := re.match(r"sep=(.)\r?\n", sample):  # Excel's own note
-        sample, delimiter = "\n" + sample[told.end() :], delimiter or told[1]
+    # Excel states the delimiter in a first line such as sep=;
+    if stated := re.match(r"sep=(.)\r?\n", sample):
+        sample, delimiter = "\n" + sample[stated.end() :], delimiter or stated[1]
     usual = "\t" if content.format == "tsv" else ","
     delimiter = delimiter or _delimiter(_below_titles(sample, options.header_line)) or usual
     rows = _rows(sample, delimiter, SAMPLE_ROWS + (options.header_line or 0))
@@ -75,15 +76,15 @@ def _sniff(content: Content) -> _Table | None:
     is_short = all(len(row.cells) == len(header.cells) + 1 and row.cells[-1] for row in below)
     if is_short and re.match(r'".*"\r?\n"', sample):
         header.cells.insert(0, "")
-    return _Table(delimiter, header, first, sample)
+    return _Parser(delimiter, header, first, sample)
 
 
 def _below_titles(sample: str, header_line: int | None) -> list[str]:
-    """The first lines from the header on, without what they quote."""
+    """The first lines from the header on, with quoted text replaced so that its delimiters do not count."""
     lines = re.sub(r'"[^"]*"', "text", sample).splitlines()[(header_line or 1) - 1 :][:SAMPLE_ROWS]
     lines = [line for line in lines if line.strip()]
     split = [(at, found) for at, line in enumerate(lines) if (found := set(line) & set(_DELIMITERS))]
-    if header_line or len(split) < 2 or len(split) * 2 <= len(lines) - split[0][0]:  # or it has one column
+    if header_line or len(split) < 2 or len(split) * 2 <= len(lines) - split[0][0]:  # few delimiters mean one column
         return lines
     # A title has no delimiter, or none that the next line has.
     breaks = (at for (_, above), (at, found) in pairwise(split[: len(split) // 2 + 1]) if not above & found)
@@ -91,7 +92,7 @@ def _below_titles(sample: str, header_line: int | None) -> list[str]:
 
 
 def _delimiter(lines: Sequence[str]) -> str:
-    """Of those in the header, the one that splits the most lines alike. Empty for a single column."""
+    """The delimiter that splits the most lines as it splits the header. Empty if the header has none."""
 
     def fit(delimiter: str) -> tuple[int, int]:
         count = lines[0].count(delimiter)
@@ -111,8 +112,8 @@ def _rows(sample: str, delimiter: str, count: int) -> list[SheetRow]:
 
 
 @dataclass
-class _Sorted:
-    """A block's records."""
+class _BlockRecords:
+    """The records of one block, sorted into good and broken. ``end`` is how many bytes they cover."""
 
     good: list[bytes] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
@@ -120,12 +121,12 @@ class _Sorted:
     end: int = 0
 
 
-class _Table:
+class _Parser:
     def __init__(self, delimiter: str, header: HeaderRow, first: SheetRow, sample: str) -> None:
         self.delimiter, self.header, self.width = delimiter, header, len(header.cells)
         self.header_end = header.number and header.number + count_lines(" ".join(first.cells).encode())
         self.padded = bool(header.number) and self.width > 1 and all(cell[:1] == " " for cell in first.cells[1:])
-        """Each delimiter has a space after it."""
+        """Whether every delimiter is track_cursor by a space."""
         sep = rb"\x%02x" % ord(delimiter)
         self._gap = gap = sep + b" *" * self.padded
         bare = rb'[^"\r\n%s][^\r\n%s]*' % (sep, sep)
@@ -139,13 +140,13 @@ class _Table:
         self.quotes_all = self._quotes_all(sample)
 
     def _quotes_all(self, sample: str) -> bool:
-        """A writer that quotes even numbers, and leaves no field bare, has no other way than "" to write NULL."""
+        """Whether every field is quoted, even numbers. Such a file can write NULL only as an empty quoted field."""
         gap = self._gap.decode()
         bare = rf"(?m)^{gap}|{gap}{gap}|{gap}\r?$|{gap}\d|^\d"
         return bool(re.search(r'"-?[\d.,]*\d"', sample)) and not re.search(bare, re.sub(r'"[^"]*"', "q", sample))
 
     def blocks(self, content: Content) -> Iterator[tuple[pa.Array, list[pa.Array], dict[int, Broken]]]:
-        """The line numbers and columns of the good records, and the broken ones, as far as records are whole."""
+        """For each block: the line numbers and the columns of its good records, and its broken records by line."""
         for block in content.lines():
             above = 0
             for _ in range(self.header_end - content.line + 1):
@@ -156,13 +157,13 @@ class _Table:
                 content.take(len(block), len(arrays[0]))
                 yield numbered(first, len(arrays[0])), arrays, {}
             else:
-                records = self._sort(content, block)
+                records = self._split_records(content, block)
                 content.take(records.end)
                 arrays = self._parse(b"\n".join([*records.good, b""]))
                 yield pa.array(records.numbers, pa.int64()), arrays, records.broken
 
     def _parse_regular(self, block: bytes) -> list[pa.Array] | None:
-        """The short way, for a block with one good record on each line."""
+        """The fast path, for a block with one good record on each line. Returns None for any other block."""
         if self.padded or not block.endswith(b"\n"):
             return None
         if b'"' in block and not pc.match_substring_regex(pa.array([block]), self._one_to_a_line).true_count:
@@ -176,9 +177,10 @@ class _Table:
         names = [str(at) for at in range(self.width)]
         if not records:
             return [pa.array([], pa.string())] * self.width
-        quote = b'"' in records and '"'  # without one, Arrow has a faster parser
+        # Arrow parses faster with quoting turned off.
+        quote = b'"' in records and '"'
         table = arrow_csv.read_csv(
-            pa.BufferReader(b"\n" + records),  # or Arrow would drop a byte-order mark that begins the first value
+            pa.BufferReader(b"\n" + records),  # the blank line keeps Arrow from dropping a leading byte-order mark
             arrow_csv.ReadOptions(column_names=names, skip_rows=1, use_threads=False, block_size=len(records) + 2),
             arrow_csv.ParseOptions(delimiter=self.delimiter, quote_char=quote, ignore_empty_lines=False),
             arrow_csv.ConvertOptions(
@@ -191,21 +193,21 @@ class _Table:
         )
         return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
-    def _sort(self, content: Content, block: bytes) -> _Sorted:
-        records, at, line = _Sorted(), 0, content.line
+    def _split_records(self, content: Content, block: bytes) -> _BlockRecords:
+        records, at, line = _BlockRecords(), 0, content.line
         while at < len(block):
             if match := self._record.match(block, at):
                 records.good.append(self._joined(self._cells(match[1])) if self.padded else match[1])
                 records.numbers.append(line)
-            elif self._goes_on(content, block, at):
+            elif self._is_unfinished(content, block, at):
                 break
             else:
-                match = self._sort_odd(block, at, line, records)
+                match = self._add_irregular(block, at, line, records)
             at, line = match.end(), line + count_lines(match[0])
         records.end = at
         return records
 
-    def _goes_on(self, content: Content, block: bytes, at: int) -> bool:
+    def _is_unfinished(self, content: Content, block: bytes, at: int) -> bool:
         """Whether the rest of a record is in the next block, or is yet to be written."""
         if not content.at_end:
             return len(block) - at < LONGEST_RECORD // 4 and bool(self._open_quote.match(block, at))
@@ -214,7 +216,7 @@ class _Table:
             return content.may_grow
         return (mid_line or content.is_tail) and bool(self._open_quote.match(block, at)) and content.may_grow
 
-    def _sort_odd(self, block: bytes, at: int, line: int, records: _Sorted) -> re.Match[bytes]:
+    def _add_irregular(self, block: bytes, at: int, line: int, records: _BlockRecords) -> re.Match[bytes]:
         if match := self._any_record.match(block, at):
             cells = self._cells(match[1])
             if not any(cell.strip(b'" \t\x1a') for cell in cells):

@@ -22,13 +22,14 @@ from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.formats.header import SAMPLE_ROWS, HeaderRow, SheetRow, find_header
 from airflow_incload.sources.records import Broken, Records
 
-_DAMAGE = (BadZipFile, zlib.error, OSError, EOFError, LookupError, ValueError, SyntaxError)  # the last is for bad XML
+# What reading a damaged workbook may raise. SyntaxError is for bad XML.
+_DAMAGE = (BadZipFile, zlib.error, OSError, EOFError, LookupError, ValueError, SyntaxError)
 _ESCAPE = re.compile("_x(00[01][0-9A-Fa-f]|005F)_")
-"""Of a control character, or of an underscore that would begin one."""
+"""Excel's escape for a control character, or for an underscore that would look like the start of an escape."""
 
 
 class _Formula(str):
-    """One whose result was not saved."""
+    """A formula whose result was not saved in the workbook."""
 
 
 def read(content: Content, records: Records) -> None:
@@ -59,12 +60,15 @@ def _sheet(content: Content, workbook: Any) -> Any:
 
 
 def _has_table(sheet: Any) -> bool:
-    """A cover sheet has a few lines of text, and no two rows of several cells."""
+    """Whether at least two rows have several cells. A cover sheet has only a few lines of text."""
     return sum(len(row.filled) > 1 for row in islice(_rows(sheet), SAMPLE_ROWS)) > 1
 
 
 def _rows(sheet: Any) -> Iterator[SheetRow]:
-    """By openpyxl's parser, since its sheets give a formula without a result as an empty cell."""
+    """The rows that are not empty.
+
+    This uses openpyxl's internal parser, because its public API shows a formula without a result as an empty cell.
+    """
     from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
@@ -131,7 +135,7 @@ def _add(content: Content, header: HeaderRow, rows: Sequence[SheetRow], records:
     places = range(len(header.cells))
     texts = [pa.array([row.cells[at] if at < len(row.cells) else "" for row in rows], pa.string()) for at in places]
     origins = content.origins("row", pa.array([row.number for row in rows], pa.int64()))
-    origins, kept, *texts = header.data(records, origins, texts, pa.array(range(len(rows)), pa.int64()))
+    origins, kept, *texts = header.data_rows(records, origins, texts, pa.array(range(len(rows)), pa.int64()))
     values = [rows[at].values for at in kept.to_pylist()]
     columns = {
         name: of_values([row[at] if at < len(row) else None for row in values], Written.CELL)

@@ -1,4 +1,4 @@
-"""Finds the header among the first rows of a CSV file or a sheet. A row is left out only if it shows to be a title."""
+"""Finds the header among the first rows of a CSV file or a sheet. A row is skipped only if it is clearly a title."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_TITLE_ROWS = 20
 _VALUE = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
 _DATUM = re.compile(rf"{_VALUE.pattern}|true|false|na|n/a|nan|null|none|#n/a|#\S+[!?]|-", re.IGNORECASE)
 _PERIOD = re.compile(r"(19|20)\d\d\b.*")
-_SORTS = (
+_VALUE_PATTERNS = (
     re.compile(r"(19|20)\d\d"),
     re.compile(r"[-+$€£]?[\d,]*\.?\d+(e[-+]?\d+)?%?"),
     re.compile(r"\d\d?[ -][a-z]{3,9}[ -]\d+|[a-z]{3,9} \d\d?, \d{4}"),
@@ -29,16 +29,16 @@ _SORTS = (
     re.compile(r"true|false"),
     re.compile(r"\S+@\S+\.\w+|https?://\S+|[\da-f]{8}(-[\da-f]{4}){4}[\da-f]{8}"),
 )
-"""Of values, in lower case. A year is told from other numbers, since it may well name a column of those."""
+"""Patterns for kinds of values, in lower case. Years are separate, because a year often heads a column of numbers."""
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
 class SheetRow(NamedTuple):
     number: int
     cells: Sequence[str]
-    """For a sheet, up to the last one that is filled."""
+    """The text of the cells. In a sheet they end at the last one that is filled."""
     values: Sequence[Any] = ()
-    """A sheet's, with their types."""
+    """The typed values of a sheet's cells. Empty for a CSV file."""
 
     @property
     def filled(self) -> dict[int, str]:
@@ -46,7 +46,7 @@ class SheetRow(NamedTuple):
 
 
 def find_header(file: str, rows: Sequence[SheetRow], options: Options) -> SheetRow | None:
-    """The header, or for files without one the first row."""
+    """The header row. For a file without a header, this is its first row."""
     rows = [row for row in rows if row.filled and row.number >= (options.header_line or 0)]
     if not rows or options.header_line or options.column_names:
         return next(iter(rows), None)
@@ -62,7 +62,7 @@ def find_header(file: str, rows: Sequence[SheetRow], options: Options) -> SheetR
         return indexed[-1]
     is_apart = row.number - above[-1].number > (below[0].number - row.number if below else 1)
     is_line = not row.values and len(above[-1].cells) == 1 and len(row.cells) > 1 + bool(data)
-    is_line &= len(above) > 1 or is_apart or bool(data)  # or it may head a single column, of lists such as a;b
+    is_line &= len(above) > 1 or is_apart or bool(data)  # otherwise it may head one column of lists such as a;b
     has_periods = all(map(_PERIOD.fullmatch, data))
     if not indexed and (is_names or is_line or (is_apart and has_periods)):
         return row
@@ -75,7 +75,7 @@ def find_header(file: str, rows: Sequence[SheetRow], options: Options) -> SheetR
 
 
 def _first_full(rows: Sequence[SheetRow]) -> int:
-    """The place of the first row that fills the table's width, if those above it are as sparse as titles are."""
+    """The index of the first row that fills the table's width, if the rows above it are sparse like titles. Else 0."""
     widest_above = 0
     for at, row in enumerate(rows[:_MOST_TITLE_ROWS]):
         width, filled, below = len(row.cells), list(row.filled.values()), rows[at + 1 :]
@@ -102,24 +102,24 @@ def _column(rows: Sequence[SheetRow], at: int) -> list[str]:
     return [text for row in rows if at < len(row.cells) and (text := row.cells[at].strip())]
 
 
-def _sort(text: str) -> re.Pattern[str] | None:
-    return next((sort for sort in _SORTS if sort.fullmatch(text.lower())), None)
+def _pattern_of(text: str) -> re.Pattern[str] | None:
+    return next((pattern for pattern in _VALUE_PATTERNS if pattern.fullmatch(text.lower())), None)
 
 
 def _value_in(row: SheetRow, below: Sequence[SheetRow]) -> str | None:
-    """A cell that shows the row to be data: a value in the first place, or one like those below it."""
+    """A cell that suggests the row is data: a number or date in the first column, or a value like those below it."""
     names = list(row.filled.values())
     is_counted = all(map(_PERIOD.fullmatch, names)) or names == list(map(str, range(len(names))))
     if is_counted and 0 not in row.filled and all(_column([other], 0) for other in below):  # a pivot, with its index
         return None
     if _VALUE.fullmatch(names[0]):
         return names[0]
-    sorts = {at: sort for at, name in row.filled.items() if (sort := _sort(name))}
-    found = {at: [*map(_sort, _column(below, at))] for at in sorts}
+    patterns = {at: pattern for at, name in row.filled.items() if (pattern := _pattern_of(name))}
+    found = {at: [*map(_pattern_of, _column(below, at))] for at in patterns}
     # Among amounts a few may look like years.
-    least = {at: len(found[at]) / 2 if sort is _SORTS[0] else 0 for at, sort in sorts.items()}
-    alike = [row.filled[at] for at, sort in sorts.items() if found[at].count(sort) > least[at]]
-    words = SheetRow(row.number, ["" if at in sorts else cell for at, cell in enumerate(row.cells)])
+    least = {at: len(found[at]) / 2 if pattern is _VALUE_PATTERNS[0] else 0 for at, pattern in patterns.items()}
+    alike = [row.filled[at] for at, pattern in patterns.items() if found[at].count(pattern) > least[at]]
+    words = SheetRow(row.number, ["" if at in patterns else cell for at, cell in enumerate(row.cells)])
     return alike[0] if alike and not _heads_values(words, below) else None
 
 
@@ -127,7 +127,7 @@ class HeaderRow:
     def __init__(self, file: str, row: SheetRow, sample: Sequence[SheetRow], options: Options) -> None:
         self.file, self.cells = file, [cell.strip() for cell in options.column_names or row.cells]
         self.number = 0 if options.column_names else row.number
-        """Of its line. 0 if the file has none."""
+        """The header's line number, or 0 if the file has no header."""
         self._names: dict[int, str] = {}
         self.widen(0)
         if options.column_names or options.header_line:
@@ -145,12 +145,17 @@ class HeaderRow:
         self.cells += [""] * (width - len(self.cells))
         check_width(len(self.cells))
 
-    def data(self, records: Records, origins: pa.Array, texts: Sequence[pa.Array], *more: pa.Array) -> list[pa.Array]:
-        """``origins``, ``more`` and ``texts`` without blank rows, repeats of the header and a closing row of totals."""
+    def data_rows(
+        self, records: Records, origins: pa.Array, texts: Sequence[pa.Array], *more: pa.Array
+    ) -> list[pa.Array]:
+        """Drop blank rows, repeats of the header and a closing row of totals.
+
+        Returns what is left of ``origins``, ``more`` and ``texts``, in that order.
+        """
         arrays, skip = [origins, *more, *texts], 1 + len(more)
         for expected in ([""] * len(texts), self.cells):
-            if (idle := _rows_equal_to(expected, arrays[skip:])) is not None:
-                arrays = [array.filter(pc.invert(idle)) for array in arrays]
+            if (unwanted := _rows_equal_to(expected, arrays[skip:])) is not None:
+                arrays = [array.filter(pc.invert(unwanted)) for array in arrays]
         if len(arrays[0]) > 1:  # totals would turn the first column, of ids or dates, into text
             above, label = (cell or "" for cell in arrays[skip][-2:].to_pylist())
             if _TOTAL.fullmatch(label.strip()) and _VALUE.fullmatch(above.strip()):
@@ -160,7 +165,7 @@ class HeaderRow:
         return arrays
 
     def named(self, texts: Sequence[pa.Array]) -> dict[int, str]:
-        """By place, without the columns that have had neither a name nor a value."""
+        """The column names by index, without columns that have had neither a name nor a value so far."""
         places = {at for at, cell in enumerate(self.cells) if cell or _rows_with("", texts[at]).false_count}
         if not places <= self._names.keys():
             self._names = header_names(self.file, self.cells, places | self._names.keys())

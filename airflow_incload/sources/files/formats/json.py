@@ -48,7 +48,7 @@ def _lines(content: Content) -> Iterator[tuple[int, tuple[Any, str]]]:
 
 
 class _Document:
-    """Walks a document of any size down to its records, and decodes those one at a time."""
+    """Streams a JSON document of any size, and decodes its records one at a time."""
 
     def __init__(self, content: Content) -> None:
         self.content, self._texts = content, content.texts()
@@ -78,7 +78,7 @@ class _Document:
             )
 
     def _members(self, brackets: str) -> Iterator[None]:
-        """Stops at the start of each, for the caller to read it."""
+        """Yield at the start of each member of an array or object. The caller must read the member."""
         self._expect(brackets[0])
         while self._peek() != brackets[1]:
             yield

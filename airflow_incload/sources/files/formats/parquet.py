@@ -31,7 +31,7 @@ def _open(copy: IO[bytes], unit: str) -> pq.ParquetFile:
 
 
 def _batches(parquet: pq.ParquetFile, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
-    """Far smaller than chunks, since a file tells only the mean size of its rows, and large ones may be together."""
+    """Batches far smaller than a chunk, because a file states only its mean row size and large rows may cluster."""
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
         rows = min(512, 1 + CHUNK_BYTES // 32 * group.num_rows // (group.total_byte_size + 1))
@@ -39,7 +39,7 @@ def _batches(parquet: pq.ParquetFile, columns: list[str] | None) -> Iterator[pa.
 
 
 def _read(content: Content, copy: IO[bytes], records: Records) -> None:
-    """Spark's and Hive's INT96 times have more years than 64 bits of nanoseconds, so they are read twice."""
+    """INT96 times from Spark and Hive are read twice: as microseconds for their range, then for their nanoseconds."""
     parquet, first = _open(copy, "us"), 1
     schema = parquet.schema_arrow
     names = list(header_names(content.file.name, schema.names, range(len(schema))).values())
@@ -57,7 +57,7 @@ def _read(content: Content, copy: IO[bytes], records: Records) -> None:
 
 
 def _cells(array: pa.Array, nanoseconds: pa.Array | None) -> Cells:
-    if nanoseconds is not None:  # both sides wrap around alike
+    if nanoseconds is not None:  # both operands overflow alike, so their difference is exact
         rest = pc.subtract(nanoseconds.view(pa.int64()), pc.multiply(array.view(pa.int64()), 1000))
         if pc.max(rest).as_py():
             text = pc.binary_join_element_wise(as_text(array), pc.utf8_lpad(as_text(rest), 3, "0"), "")

@@ -1,0 +1,142 @@
+"""Compares the listed files with those that were loaded, to find the new, grown, rewritten and renamed ones."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
+from typing import Literal
+
+from airflow_incload.sources.files.content import Content
+from airflow_incload.sources.files.listing import File
+from airflow_incload.sources.files.state import FileEntry, Prefix, key_of
+
+_MOST_ROTATED = 1000
+"""If more files than this are rewritten at once, they are not checked for log rotation."""
+
+
+@dataclass(frozen=True)
+class FileChange:
+    """A listed file, and how it differs from what was loaded."""
+
+    file: File
+    state: Literal["new", "grown", "rewritten", "resumed", "loaded"]
+    """``resumed`` means that it grew after a rewrite, so the writer may only have been finishing that rewrite."""
+    id: str
+    rows_have_id: bool
+    start: Prefix | None = None
+
+    @property
+    def repeats(self) -> bool:
+        """Whether the file may contain rows that were loaded from it before."""
+        return self.state in ("rewritten", "resumed")
+
+
+@dataclass
+class FileChanges:
+    entries: dict[str, FileEntry]
+    """The entries to save. Those of ``unread`` files are up to date only after ``note_read``."""
+    gone: bool
+    """Whether a file that was loaded is no longer there under any name."""
+    unread: list[FileChange] = field(default_factory=list)
+    loaded: list[FileChange] = field(default_factory=list)
+    """The files that have nothing new."""
+
+    @property
+    def repeats(self) -> bool:
+        return any(each.repeats for each in self.unread)
+
+    def as_all_new(self) -> FileChanges:
+        """Treat every file as new, and keep only the ids from earlier loads."""
+        return FileChanges({}, False, [replace(each, state="new", start=None) for each in (*self.loaded, *self.unread)])
+
+    def note_read(self, read: FileChange, prefix: Prefix, unfinished: bool) -> None:
+        file, key = read.file, key_of(read.file.path)
+        rewritten = read.state == "rewritten" or (read.state == "loaded" and self.entries[key].rewritten)
+        version = "" if unfinished else file.version
+        self.entries[key] = FileEntry(file.signature, version, prefix, rewritten, read.id, read.rows_have_id)
+
+
+def find_changes(
+    files: Sequence[File],
+    before: dict[str, FileEntry],
+    content: Callable[[File], Content],
+    *,
+    stores_ids: bool,
+    rewound: bool,
+) -> FileChanges:
+    """A file is opened only if its store shows a change. Its content then decides what has to be read."""
+    listed = {key: file for file in files if (key := key_of(file.path)) in before or file.size != 0}
+    matches: dict[str, tuple[Prefix | None, bool]] = {}
+    for key, file in listed.items():
+        if entry := before.get(key):
+            unchanged = file.version and file.version == entry.version
+            matches[key] = (entry.prefix, False) if unchanged else content(file).longest_match([entry.prefix])
+    renames = _Renames(before, listed, {key for key, (prefix, _) in matches.items() if prefix is None}, rewound)
+    for key, file in listed.items():
+        if matches.get(key, (None, True))[0] is None:
+            matches[key] = renames.claim(key, content(file))
+
+    entries = {key: entry for key, entry in before.items() if key not in renames.claimed}
+    result = FileChanges(entries, gone=bool(renames.gone - renames.claimed.keys()))
+    renamed = {new: before[old] for old, new in renames.claimed.items()}
+    taken = {entry.id for entry in before.values()}
+    for key, file in listed.items():
+        (prefix, more), own = matches[key], result.entries.get(key)
+        earlier = renamed.get(key, own)
+        ids = (earlier.id, earlier.rows_have_id) if earlier else (_unused_id(key, taken), stores_ids)
+        if prefix is None:
+            result.unread.append(FileChange(file, "rewritten" if own else "new", *ids))
+        elif more and own and own.rewritten:
+            result.unread.append(FileChange(file, "resumed", *ids))
+        else:
+            result.entries[key] = FileEntry(file.signature, file.version, prefix, bool(own and own.rewritten), *ids)
+            if more:
+                result.unread.append(FileChange(file, "grown", *ids, prefix))
+            else:
+                result.loaded.append(FileChange(file, "loaded", *ids))
+    return result
+
+
+def _unused_id(key: str, taken: Collection[str]) -> str:
+    """An id for a new file. That is its key, unless a file that was rotated away from this name still has that id."""
+    candidates = chain([key], (key_of(f"{key} {turn}") for turn in count(len(taken))))
+    return next(id_ for id_ in candidates if id_ not in taken)
+
+
+class _Renames:
+    """Finds loaded files that are now under another name, because they were renamed, gzipped or rotated.
+
+    Equal content alone is not enough, because tomorrow's file may have the same rows as today's. It is enough after a
+    reset, which must not double any row even if the files were copied to another place.
+    """
+
+    def __init__(
+        self, before: dict[str, FileEntry], listed: dict[str, File], displaced: set[str], rewound: bool
+    ) -> None:
+        self.before = before
+        self.displaced = displaced if len(displaced) <= _MOST_ROTATED else set()
+        self.gone = before.keys() - listed.keys()
+        self.claimed: dict[str, str] = {}
+        """The new key of each renamed file, by its old key."""
+        self._alike: dict[str | int | None, list[str]] = defaultdict(list)
+        """The keys of the files that are gone, by signature. After a reset they are also listed by size."""
+        for key in self.gone:
+            self._alike[before[key].signature].append(key)
+            if rewound:
+                self._alike[before[key].prefix.length].append(key)
+
+    def claim(self, key: str, content: Content) -> tuple[Prefix | None, bool]:
+        file = content.file
+        unzipped = self.gone & {key_of(file.path.removesuffix(".gz"))}
+        candidates = (
+            {*self._alike[file.signature], *self._alike[file.size], *unzipped, *self.displaced}
+            - self.claimed.keys()
+            - {key}
+        )
+        owners = {self.before[other].prefix: other for other in candidates}
+        prefix, more = content.longest_match(owners)
+        if prefix:
+            self.claimed[owners[prefix]] = key
+        return prefix, more
