@@ -1,4 +1,4 @@
-"""A SQL source as a reconciliation sees it: in one snapshot, range by range."""
+"""A SQL source as reconcile reads it: in one snapshot, one range of keys at a time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from airflow_incload.sources.sql.relation import Relation
 
 
 class SqlAudit:
-    """Implements ``core.ports.Audit``, in a snapshot that has begun."""
+    """Implements ``core.ports.Audit``. The caller has already begun the snapshot."""
 
     def __init__(self, relation: Relation, column: CursorColumn | None, is_pending: Expr) -> None:
         self.relation, self.db, self.schema, self._is_pending = relation, relation.db, relation.schema, is_pending

@@ -1,4 +1,4 @@
-"""The questions that are asked of a source's cursor column."""
+"""The conditions and queries on a SQL source's cursor column."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ class CursorColumn:
 
     @property
     def is_null(self) -> Expr:
-        """Also true of a zero date, and of whatever else has no place in the order."""
+        """True for NULL, and for values that cannot be ordered, such as a zero date."""
         return self.db.dialect.null_cursor(self.value, self.column, self.kind)
 
     def start(self, watermark: Any, floor: Any = None) -> Any:
         if self.column.name == LOAD_NUMBER and watermark not in (None, floor):
-            return watermark + 1  # a load's rows commit together, so none can follow with its number
+            return watermark + 1  # a load commits all of its rows at once, so none comes late
         return self.cursor.reread_from(watermark, floor)
 
     def at_least(self, bound: Any) -> Expr:
@@ -61,8 +61,8 @@ class CursorColumn:
     def read_from(self, start: Any) -> Expr:
         return sa.or_(self.at_least(start), self.is_null)
 
-    def present(self, start: Any, now: datetime) -> Query:
-        """The cursors that may become the watermark."""
+    def candidates(self, start: Any, now: datetime) -> Query:
+        """A query for the cursor values that may become the watermark: from ``start`` on, and not in the future."""
         within = self.within(Span(start, self.cursor.ceiling(now)))
         return self.relation.select([self.column.name], within, sa.not_(self.is_null))
 
@@ -84,8 +84,8 @@ class CursorColumn:
     def _counting_nulls(self) -> Query:
         return statements.count(self.relation.rows, *self.relation.filters, self.is_null)
 
-    def stands_at(self, watermark: Any) -> tuple[bool, int]:
-        """Whether it is the highest cursor of all, and ``null_count``."""
+    def is_highest(self, watermark: Any) -> tuple[bool, int]:
+        """Whether the watermark is still the highest cursor value, and the count of NULL cursors, in one query."""
         reached, passed = (
             self.relation.select([self.column.name], test) for test in (self.at_least(watermark), self.above(watermark))
         )
@@ -94,7 +94,7 @@ class CursorColumn:
         return bool(is_reached and not is_passed), int(nulls)
 
     def boundary(self, watermark: Any) -> str:
-        """The rows that a read from the watermark sees again, in brief: those up to it, and those with no cursor."""
+        """A summary of the rows that the next read sees again: those in the lookback and those with NULL cursors."""
         span, schema = Span(self.start(watermark, self.floor), watermark, inclusive=True), self.relation.schema
         summary = self.relation.summary(schema.names, sa.or_(self.within(span), self.is_null))
         return f"{summary}/{digest(span, [(column.name, str(column.type)) for column in schema.columns], length=8)}"

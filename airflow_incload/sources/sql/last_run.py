@@ -11,7 +11,7 @@ from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Sql, bind
 
 BEGINNING = datetime(1000, 1, 2, tzinfo=UTC)
-"""What they stand for until a load has succeeded: about the earliest time that every engine knows."""
+"""Their value until a load has succeeded. It is about the earliest time that every engine supports."""
 
 NAME = r"""(?:[A-Za-z_]\w*|"(?:[^"]|"")+"|`[^`]+`|\[[^\]]+\])"""
 _TOKENS = re.compile(
@@ -28,10 +28,10 @@ def mentioned(text: str | None) -> bool:
 
 
 def bound(db: Database, text: str, moment: datetime, timezone: str | None) -> Sql:
-    """The text with its parameters bound.
+    """The SQL text, with each ``$LastRun...`` bound as a parameter.
 
-    Comparisons with them are made inclusive, or ``modified > $LastRunDate`` would lose what changed later
-    on that day. A plain ``column > $LastRun...`` also lets NULL through, as a cursor does.
+    Comparisons with them are made inclusive. Otherwise ``modified > $LastRunDate`` would lose the rows that changed
+    later on that day. A plain ``column > $LastRun...`` also matches NULL, as a cursor does.
     """
     text = text.strip().rstrip(";")
     parts: list[str | Expr] = []

@@ -1,4 +1,4 @@
-"""Reads the rows whose keys a change log has named, from the table itself."""
+"""Reads the rows whose keys appear in the change log. Their values come from the table itself."""
 
 from __future__ import annotations
 
@@ -24,11 +24,14 @@ from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.statements import Expr, Query, Sql
 from airflow_incload.sources.sql.audit import SqlAudit
 from airflow_incload.sources.sql.reader import SqlReader
-from airflow_incload.sources.sql.relation import SqlRequest
+from airflow_incload.sources.sql.relation import Relation, SqlRequest
 
 
 class LogReader(SqlReader):
-    """A load reads the log for all of its tables, and hands each reader its part. Anyone else only peeks."""
+    """A load reads the change log once for all of its tables, and gives each reader its changes through ``follow``.
+
+    Other callers, such as a sensor or a check, read the log here without acknowledging it.
+    """
 
     def __init__(self, request: SqlRequest, db: Database, settings: LogSettings) -> None:
         super().__init__(request, db)
@@ -41,11 +44,11 @@ class LogReader(SqlReader):
         return self.relation.name
 
     def follow(self, change_log: ChangeLog, changes: Changes) -> None:
-        """Within the snapshot that the log was read up to."""
+        """Use the changes that a load has read. Call this inside the snapshot that the log was read up to."""
         self._log, self._changes = change_log, changes
 
-    def _peek(self, position: Position | None) -> Changes:
-        """It makes no slot, and confirms nothing."""
+    def _changes_since(self, position: Position | None) -> Changes:
+        """The changes from ``follow``, or else from a read of the log that creates no slot and acknowledges nothing."""
         if self._changes:
             return self._changes
         if not (position and (since := position.log)):
@@ -59,15 +62,15 @@ class LogReader(SqlReader):
         return changes
 
     def _definition(self, identity: Identity) -> str:
-        """The position tells for itself whether it applies to this server."""
+        """The server is left out, because a position in the change log records which server it belongs to."""
         return digest("log", sorted(self.request.columns), identity.place, identity.scope, self.table)
 
-    def _why_not(self, changes: Changes) -> str | None:
+    def _why_log_is_unusable(self, changes: Changes) -> str | None:
         is_excluded = any(map(self.relation.is_excluded, changes.table.key))
         return changes.table.why_not or ("its key is excluded" if is_excluded else None)
 
-    def _is_enough(self, changes: Changes) -> bool:
-        return changes.is_whole and not self._why_not(changes)
+    def _has_all_changes(self, changes: Changes) -> bool:
+        return changes.is_whole and not self._why_log_is_unusable(changes)
 
     def _log_reading(self, changes: Changes, saved: Position, range_: str) -> Reading:
         now = self.db.sql.now()
@@ -80,27 +83,25 @@ class LogReader(SqlReader):
         return f"changes up to {changes.position.at}" if changes.position else "changes"
 
     def unchanged_since(self, state: StreamState) -> Reading | None:
-        changes, columns = self._changes, {each.name: each.type for each in self.schema.columns}
-        if not (changes and self._is_enough(changes)) or changes.touched or changes.removed or state.transformed:
+        changes = self._changes
+        if not (changes and self._has_all_changes(changes)) or changes.touched or changes.removed or state.transformed:
             return None
-        is_same = (state.columns, state.origin, state.position.held) == (columns, self.origin, changes.held)
+        is_same = self._is_same_source(state) and state.position.held == changes.held
         return self._log_reading(changes, state.position, self._range(changes)) if is_same else None
 
     def has_new_rows(self, position: Position) -> bool:
-        changes = self._peek(position)
-        return not self._is_enough(changes) or bool(changes.touched or changes.removed)
+        changes = self._changes_since(position)
+        return not self._has_all_changes(changes) or bool(changes.touched or changes.removed)
 
     def read(self, position: Position) -> Extraction:
-        changes = self._peek(position)
+        changes = self._changes_since(position)
         self._log.pin(self.table)
-        if not (position.log and self._is_enough(changes)):
-            why = self._why_not(changes)
-            reading = self._log_reading(
-                changes, position, f"all rows, without the log, as {why}" if why else "all rows"
-            )
-            return self._extraction(replace(reading, complete=True))
+        if not (position.log and self._has_all_changes(changes)):
+            why = self._why_log_is_unusable(changes)
+            range_ = f"all rows, without the log, as {why}" if why else "all rows"
+            return self._extraction(replace(self._log_reading(changes, position, range_), complete=True))
         key = self._key(changes)
-        deleted = DeletedKeys(Schema(tuple(key)), Spool(self._missing(key, changes.removed)))
+        deleted = self._deleted(key, changes.removed)
         queries = (self._rows_query(key, keys) for keys in changes.touched.batches(self._log.batch_bytes))
         whole = self._extraction(self._log_reading(changes, position, self._range(changes)))
         first = list(islice(queries, 2))
@@ -113,13 +114,13 @@ class LogReader(SqlReader):
     def read_all(self) -> Extraction:
         self.db.sql.begin_read()
         self._log.pin(self.table)
-        return self._extraction(Reading(self.db.sql.now(), complete=True, current=True, rereads=False))
+        return self._all_rows()
 
     def _key(self, changes: Changes) -> list[Column]:
         return [self.relation.available.get(name, "The key") for name in changes.table.key]
 
     def _has_key(self, key: Sequence[Column], values: Sequence[Expr]) -> Iterator[Expr]:
-        """Exactly, since a key that only changes its case or its scale is another one in the target."""
+        """Conditions that match keys exactly. A key whose letter case or scale changes is another key in the target."""
         for column, value in zip(key, values, strict=True):
             stored = self.relation.rows.c[column.name]
             yield stored == value
@@ -129,15 +130,16 @@ class LogReader(SqlReader):
     def _rows_query(self, key: Sequence[Column], keys: list[Key]) -> Query:
         return self.relation.select(self.schema.names, *self._has_key(key, self._log.listed(key, keys)))
 
-    def _missing(self, key: Sequence[Column], removed: KeySet) -> Iterator[pa.RecordBatch]:
-        """Those of the keys that the table does not have, whatever the stream's filter."""
+    def _deleted(self, key: Sequence[Column], removed: KeySet) -> DeletedKeys:
+        """The removed keys that are not in the table now, ignoring the stream's filter."""
 
         def query(keys: list[Key]) -> Query:
             values, rows = self._log.listed(key, keys), self.relation.rows
             found = sa.select(Sql("1")).select_from(rows).where(*self._has_key(key, values)).correlate_except(rows)
             return sa.select(*values).where(~sa.exists(found))
 
-        return self._chunks(map(query, removed.batches(self._log.batch_bytes)), key)
+        queries = map(query, removed.batches(self._log.batch_bytes))
+        return DeletedKeys(Schema(tuple(key)), Spool(self._chunks(queries, key)))
 
     def _chunks(self, queries: Iterator[Query], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
         for query in queries:
@@ -150,25 +152,25 @@ class LogReader(SqlReader):
         raise RefusedError("LOG_BASED reads one snapshot, so it cannot be split into shards.")
 
     def audit(self, saved: Position | None) -> Audit:
-        changes = self._peek(saved)
+        changes = self._changes_since(saved)
         batches = list(islice(changes.touched.batches(self._log.batch_bytes), 2))
-        if not self._is_enough(changes) or len(batches) > 1:
-            if saved and not self._why_not(changes):
+        if not self._has_all_changes(changes) or len(batches) > 1:
+            if saved and not self._why_log_is_unusable(changes):
                 why = changes.doubt or "they are too many to list"
                 log.warning("%s: changes that are yet to be loaded count as differences, since %s.", self.table, why)
             return SqlAudit(self.relation, None, sa.false())
         key = self._key(changes)
         stored = sa.tuple_(*(self.relation.rows.c[column.name] for column in key))
         is_pending = stored.in_(sa.select(*self._log.listed(key, batches[0]))) if batches else sa.false()
-        audit = _LogAudit(self.relation, None, is_pending)
-        audit.deleted = DeletedKeys(Schema(tuple(key)), Spool(self._missing(key, changes.removed)))
-        return audit
+        return _LogAudit(self.relation, is_pending, self._deleted(key, changes.removed))
 
 
 class _LogAudit(SqlAudit):
-    """A row whose delete is yet to be loaded is no extra one."""
+    """Counts keys whose deletes are not loaded yet as present, so that their rows are not reported as extra."""
 
-    deleted: DeletedKeys
+    def __init__(self, relation: Relation, is_pending: Expr, deleted: DeletedKeys) -> None:
+        super().__init__(relation, None, is_pending)
+        self.deleted = deleted
 
     def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
         present = super().keys(by, ranges)

@@ -1,4 +1,4 @@
-"""Questions about single rows, which only the source can answer by its own rules."""
+"""Asks the source about single rows, because only it can compare values by its own types and collations."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
 def missing_rows(
     relation: Relation, cursor: CursorColumn | None, rows: Mapping[str, Mapping[str, str | None]]
 ) -> tuple[str, ...]:
-    """The ids of those rows, each given by some of its values as text, that the source no longer has."""
+    """The ids of the rows that the source no longer has. ``rows`` gives some values of each row, as text."""
     missing: list[str] = []
     for ids in _batches(list(rows)):
         tests = [sa.and_(sa.true(), *_equalities(relation, cursor, rows[id_])) for id_ in ids]
@@ -44,7 +44,11 @@ def missing_rows(
 
 
 def _equalities(relation: Relation, cursor: CursorColumn | None, values: Mapping[str, str | None]) -> Iterator[Expr]:
-    """Only for the types whose text compares alike everywhere. The rest can only make a row look present."""
+    """Conditions that match a row by its values.
+
+    Only types whose text compares the same on every engine are used. Leaving a column out is safe, because it can only
+    make a missing row look present.
+    """
     for name, text in values.items():
         if (column := relation.available.find(name)) is None:
             continue
@@ -62,37 +66,37 @@ def _equalities(relation: Relation, cursor: CursorColumn | None, values: Mapping
 
 
 def filter_columns(relation: Relation) -> tuple[str, ...]:
-    """Those that decide whether a row passes the filter, if nothing else does."""
+    """The columns that ``where`` uses. Empty if it also depends on a subquery or on the last run."""
     where = re.sub(r"'(?:[^']|'')*'|--[^\n]*", "", relation.request.where or "")
     depends_on_more = relation.uses_last_run or statements.names_in(where, ["select"])
     return () if depends_on_more else statements.names_in(where, relation.available.names)
 
 
 def passing(relation: Relation, rows: pa.RecordBatch, stored: Sequence[Column]) -> list[bool]:
-    """Whether the filter lets each of the rows through. They need not be in the table."""
+    """Whether each of the rows satisfies ``where``. The rows need not be in the source table."""
     columns = [replace(relation.available.get(name, ""), nullable=True) for name in filter_columns(relation)]
     fitted, misfits = fit(rows, list(zip(stored, columns, strict=True)), relation.db.dialect)
     values = list(zip(*map(to_python, fitted.columns), strict=True))
-    foreign = {misfit.row for misfit in misfits}
-    distinct = list(dict.fromkeys(row for place, row in enumerate(values) if place not in foreign))
+    unfit = {misfit.row for misfit in misfits}
+    distinct = list(dict.fromkeys(row for index, row in enumerate(values) if index not in unfit))
     relation.db.sql.begin_read()
     try:
-        passed = {some[place] for some in _batches(distinct) for place in _passing(relation, columns, some)}
-    except PermanentError:  # it names the table in a way that no alias can stand for
+        passed = {some[index] for some in _batches(distinct) for index in _passing(relation, columns, some)}
+    except PermanentError:  # the filter qualifies the table's name in a way that an alias cannot match
         passed = set(distinct)
     relation.db.sql.rollback()
-    return [place not in foreign and row in passed for place, row in enumerate(values)]
+    return [index not in unfit and row in passed for index, row in enumerate(values)]
 
 
 def _passing(relation: Relation, columns: Sequence[Column], rows: Sequence[tuple[Any, ...]]) -> list[int]:
-    """In a union with none of the table's rows, the values take on its columns' collations."""
+    """The indexes of the rows that pass. A union with an empty select gives the values the columns' collations."""
     typed = sa.select(Sql("0").label(_ROW), *(relation.rows.c[column.name] for column in columns)).where(Sql("1 = 0"))
     constant = relation.db.dialect.constant
     given = (
         sa.select(
-            Sql(f"{place:d}"), *(constant(value, column.type) for value, column in zip(row, columns, strict=True))
+            Sql(f"{index:d}"), *(constant(value, column.type) for value, column in zip(row, columns, strict=True))
         )
-        for place, row in enumerate(rows)
+        for index, row in enumerate(rows)
     )
     both = sa.union_all(typed, *given).subquery(sa.quoted_name(relation.name.name if relation.name else "query", True))
-    return [int(place) for (place,) in relation.db.sql.rows(sa.select(both.c[_ROW]).where(relation.filters[0]))]
+    return [int(index) for (index,) in relation.db.sql.rows(sa.select(both.c[_ROW]).where(relation.filters[0]))]

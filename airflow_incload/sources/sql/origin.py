@@ -1,4 +1,4 @@
-"""Asks the server what a SQL source is, whatever its connection, its table or its task is called."""
+"""Identifies a SQL source by asking its server, so that renaming a connection, a table or a task does not hide it."""
 
 from __future__ import annotations
 
@@ -23,42 +23,49 @@ def origin_of(relation: Relation) -> Origin:
     if relation.name is None:
         return Origin(db.sql.database_id(), _tables_in(db, request.query or ""))
     whole_rows = bool(relation.schema.key or not request.columns)
-    return Origin(db.sql.database_id(), (_full(db, relation.name),), db.catalog.table_id(relation.name), whole_rows)
+    return Origin(
+        db.sql.database_id(), (_qualified(db, relation.name),), db.catalog.table_id(relation.name), whole_rows
+    )
 
 
 def _tables_in(db: Database, query: str) -> tuple[str, ...]:
     named = {TableName(table.strip('"`[]'), schema.strip('"`[]') or None) for schema, table in _FROM.findall(query)}
     folded = {TableName(name.name.lower(), name.schema and name.schema.lower()) for name in named}
-    return tuple(sorted(filter(None, {_found(db, name) for name in named | folded})))
+    return tuple(sorted(filter(None, {_existing_table(db, name) for name in named | folded})))
 
 
-def _found(db: Database, name: TableName) -> str | None:
-    with suppress(PermanentError):  # a word that only looks like a table
+def _existing_table(db: Database, name: TableName) -> str | None:
+    with suppress(PermanentError):  # the word after FROM need not be a table
         if db.catalog.has_table(resolved := db.catalog.resolve(name)):
-            return _full(db, resolved)
+            return _qualified(db, resolved)
     return None
 
 
-def _full(db: Database, name: TableName) -> str:
+def _qualified(db: Database, name: TableName) -> str:
     return f"{name.schema or db.catalog.default_schema}.{name.name}"
 
 
 def is_renamed(relation: Relation, ours: Origin, other: StreamState) -> bool:
-    """Whether the other stream's table or file is no longer there, and this source has just its columns."""
+    """Whether this source is the other stream's table or file, renamed: that one is gone, and this has its columns."""
     if other.origin is None or not other.origin.tables or not set(other.first_columns) <= {*relation.available.names}:
         return False
     if other.origin.database == ours.database:
-        return not any(_found(relation.db, TableName.parse(table)) for table in other.origin.tables)
+        return not any(_existing_table(relation.db, TableName.parse(table)) for table in other.origin.tables)
     scheme, _, path = other.origin.database.partition("://")
     return scheme == "file" and other.origin.tables == ours.tables and not Path(unquote(path)).exists()
 
 
 def was_read_in_format_1(relation: Relation, ours: Origin, other: StreamState, same_server: bool) -> bool:
-    """That format recorded only names. ``same_server`` says that the other's definition shows this database."""
+    """Whether a stream stored in format 1, which recorded names but no origin, read this source.
+
+    :param same_server: Whether the other stream's definition matches this database.
+    """
     theirs, db = other.stream.source, relation.db
     same_database = theirs.database == relation.request.identity.database
     if not (theirs.database and (same_database or same_server or other.was_loaded_by(db.run.caller))):
         return False
     table = TableName.parse(theirs.place.removeprefix(f"{theirs.database}/"))
-    tables = _tables_in(db, theirs.scope) if theirs.is_query else (_found(db, table) or "".join(ours.tables[:1]),)
+    tables = (
+        _tables_in(db, theirs.scope) if theirs.is_query else (_existing_table(db, table) or "".join(ours.tables[:1]),)
+    )
     return ours.overlaps(Origin(ours.database, tables))

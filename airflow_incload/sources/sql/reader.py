@@ -31,21 +31,21 @@ from airflow_incload.sources.sql.cursor_column import CursorColumn
 from airflow_incload.sources.sql.recheck import Recheck, summary_of
 from airflow_incload.sources.sql.relation import Relation, SqlRequest
 
-_BASIS = "row_versions"
+_ROW_VERSIONS = "row_versions"
 
 
 @dataclass(frozen=True)
-class _Outset:
-    """What a read knows before its fence."""
+class _Prepared:
+    """What a read has worked out before the fence, which waits for open transactions."""
 
     scan: Scan
     began: datetime
     since: datetime | None
-    """What ``$LastRunTime`` stands for."""
+    """The value of ``$LastRunTime``, or None before the first load."""
 
 
 class SqlReader(Reader):
-    _ready: _Outset | None = None
+    _prepared: _Prepared | None = None
 
     def __init__(self, request: SqlRequest, db: Database) -> None:
         self.request, self.db, self.horizon = request, db, parse_horizon(request.recheck)
@@ -54,7 +54,9 @@ class SqlReader(Reader):
         self.cursor, self.schema = self.column.cursor if self.column else None, self.relation.schema
         self.dataset = dataset_of(db.sql.endpoint.url, self.relation.name) if self.relation.name else None
         if request.primary_conn_id and not db.asks_primary:
-            raise ConfigError(f"primary_conn_id serves only PostgreSQL's replicas, not {db.sql.name}. Remove it.")
+            raise ConfigError(
+                f"primary_conn_id serves only PostgreSQL replicas, but the source is {db.sql.name}. Remove it."
+            )
 
     @cached_property
     def _versions(self) -> RowVersions:
@@ -62,7 +64,7 @@ class SqlReader(Reader):
         return self.db.row_versions(self.relation.table)
 
     def doubt(self, position: Position) -> str | None:
-        basis, version = position.source_state.get(_BASIS), position.watermark
+        basis, version = position.source_state.get(_ROW_VERSIONS), position.watermark
         return self._versions.doubt(version, basis) if basis and isinstance(version, int) else None
 
     def _definition(self, identity: Identity) -> str:
@@ -100,21 +102,23 @@ class SqlReader(Reader):
 
     def unchanged_since(self, state: StreamState) -> Reading | None:
         column, position, relation = self.column, state.position, self.relation
-        is_plain = not (position.held or position.rewound or relation.uses_last_run or state.transformed)
-        if not (column and is_plain and self.db.can.checksums and position.source_state.keys() == {"boundary"}):
+        is_ordinary = not (position.held or position.rewound or relation.uses_last_run or state.transformed)
+        if not (column and is_ordinary and self.db.can.checksums and position.source_state.keys() == {"boundary"}):
             return None
-        columns = {each.name: each.type for each in self.schema.columns}
-        if (state.columns, state.origin, bool(position.watched)) != (columns, self.origin, bool(self.horizon)):
+        if not self._is_same_source(state) or bool(position.watched) != bool(self.horizon):
             return None
         watermark = column.cursor.parse(position.watermark, "The watermark")
         with self.snapshot():
             reading = Reading(self.db.sql.now(), position, self.cursor, start=column.start(watermark, column.floor))
             if any(each.due and each.due <= reading.read_at for each in position.watched):
                 return None
-            is_highest, reading.null_cursors = column.stands_at(watermark)
+            is_highest, reading.null_cursors = column.is_highest(watermark)
             if not is_highest or self._has_changed_below(column, position):
                 return None
         return replace(reading, range=f"{column.cursor.name} >= {reading.start}")
+
+    def _is_same_source(self, state: StreamState) -> bool:
+        return state.origin == self.origin and state.columns == {each.name: each.type for each in self.schema.columns}
 
     def _has_changed_below(self, column: CursorColumn, position: Position) -> bool:
         return not self._has_same_boundary(column, position) or any(
@@ -122,12 +126,12 @@ class SqlReader(Reader):
         )
 
     def get_ready(self, position: Position | None) -> None:
-        if outset := self._outset(position or Position(), self.scope.floor if position else None):
-            self._ready = replace(outset, scan=self.db.look_ahead(outset.scan))
+        if prepared := self._prepare(position or Position(), self.scope.floor if position else None):
+            self._prepared = replace(prepared, scan=self.db.look_ahead(prepared.scan))
 
     def wait_for_writers(self) -> None:
-        if self._ready:
-            self.db.wait_for_writers(self._ready.scan)
+        if self._prepared:
+            self.db.wait_for_writers(self._prepared.scan)
 
     def snapshot(self) -> AbstractContextManager[None]:
         return self.db.sql.snapshot()
@@ -137,19 +141,22 @@ class SqlReader(Reader):
         return self.schema.columns
 
     def _read(self, saved: Position, floor: Any) -> Extraction:
-        outset, self._ready = self._ready or self._outset(saved, floor), None
-        if outset and self.column:
-            return self._by_cursor(self.column, outset, floor)
-        if outset:  # the watermark is the time at which the last load began to read
-            fence = self.db.fence(outset.scan)
-            return self._extraction(self._reading(outset.scan.saved, fence, "$LastRunTime", outset.since))
+        prepared, self._prepared = self._prepared or self._prepare(saved, floor), None
+        if prepared and self.column:
+            return self._by_cursor(self.column, prepared, floor)
+        if prepared:  # the watermark is the time at which the last load began to read
+            fence = self.db.fence(prepared.scan)
+            return self._extraction(self._reading(prepared.scan.saved, fence, "$LastRunTime", prepared.since))
         if self.request.cursor:
             return self._by_row_version(self.request.cursor, saved)
         self.db.sql.begin_read()
+        return self._all_rows()
+
+    def _all_rows(self) -> Extraction:
         return self._extraction(Reading(self.db.sql.now(), complete=True, current=True, rereads=False))
 
-    def _outset(self, saved: Position, floor: Any) -> _Outset | None:
-        """None for a read that needs no fence."""
+    def _prepare(self, saved: Position, floor: Any) -> _Prepared | None:
+        """Prepare the fence. Returns None for a read that needs none."""
         column, relation = self.column, self.relation
         if not column and (self.request.cursor or not relation.uses_last_run):
             return None
@@ -157,36 +164,38 @@ class SqlReader(Reader):
         began, cursor = self.db.sql.now(), self.cursor or Cursor("$LastRunTime", Kind.TIMESTAMPTZ)
         saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"), source_state=kept)
         if column is None:
-            return _Outset(self._scan(saved, lambda: began), began, self._go_back(saved.watermark))
-        since = self._go_back(untag(saved.source_state.get("last_run")))
-        present = column.present(column.start(saved.watermark, floor), began)
+            return _Prepared(self._scan(saved, lambda: began), began, self._bind_last_run(saved.watermark))
+        since = self._bind_last_run(untag(saved.source_state.get("last_run")))
+        candidates = column.candidates(column.start(saved.watermark, floor), began)
 
         def highest() -> Any:
-            """A watermark above all of the source's rows comes down to them."""
-            top = column.highest(present)
+            """The candidate for the watermark. A saved watermark above all of the source's rows is lowered to them."""
+            top = column.highest(candidates)
             if top is None and saved.watermark is not None and not relation.uses_last_run:
-                top = column.highest(column.present(floor, began))
+                top = column.highest(column.candidates(floor, began))
             return next((each for each in (top, saved.watermark) if each is not None), floor)
 
         key = [relation.rows.c[name] for name in relation.available.key]
-        return _Outset(self._scan(saved, highest, CursorScan(cursor, column.column, present, key)), began, since)
+        return _Prepared(self._scan(saved, highest, CursorScan(cursor, column.column, candidates, key)), began, since)
 
-    def _by_cursor(self, column: CursorColumn, outset: _Outset, floor: Any) -> Extraction:
-        saved, cursor, relation = outset.scan.saved, column.cursor, self.relation
+    def _by_cursor(self, column: CursorColumn, prepared: _Prepared, floor: Any) -> Extraction:
+        saved, cursor, relation = prepared.scan.saved, column.cursor, self.relation
         start, lowest = column.start(saved.watermark, floor), floor if saved.watermark is None else saved.watermark
-        fence = self.db.fence(outset.scan)
+        fence = self.db.fence(prepared.scan)
         watermark = lowest if fence.watermark is None else fence.watermark
-        came_down = saved.watermark not in (None, watermark) and not self._is_above(column, watermark, saved.watermark)
-        if came_down and not saved.rewound:  # a person may rightly skip past the last row
+        was_lowered = saved.watermark not in (None, watermark) and not self._is_above(
+            column, watermark, saved.watermark
+        )
+        if was_lowered and not saved.rewound:  # a watermark that was set by hand may be above the last row
             start = column.start(watermark, floor)
         reading = self._reading(saved, replace(fence, watermark=watermark), cursor.name, start)
         reading.start, reading.null_cursors = start, column.null_count()
-        reading.complete &= outset.since is None
-        if relation.uses_last_run:  # the filter changes from run to run, and so does what lies in any range
-            last = saved.source_state.get("last_run") if fence.held else tag(outset.began)
+        reading.complete &= prepared.since is None
+        if relation.uses_last_run:  # the filter changes with every run, so ranges cannot be rechecked
+            last = saved.source_state.get("last_run") if fence.held else tag(prepared.began)
             reading.position = replace(reading.position, source_state={**fence.source_state, "last_run": last})
         elif watermark is not None:
-            self._look_back(column, saved, reading, came_down)
+            self._look_back(column, saved, reading, was_lowered)
             if fence.overdue and start is not None and not self.destination.planned:
                 reading.late += (Span(column.start(fence.overdue.start, floor), start),)
         new = column.above(saved.watermark) if reading.skips_boundary else column.read_from(start)
@@ -198,8 +207,8 @@ class SqlReader(Reader):
             return self.relation.exists(column.within(Span(one, one, inclusive=True)), column.above(other))
         return bool(one > other)
 
-    def _look_back(self, column: CursorColumn, saved: Position, reading: Reading, came_down: bool) -> None:
-        """Settle which of the rows up to the last watermark to read again, and record them for the next run."""
+    def _look_back(self, column: CursorColumn, saved: Position, reading: Reading, was_lowered: bool) -> None:
+        """Decide which rows at or below the saved watermark to read again, and record summaries for the next run."""
         watermark, known, destination = reading.position.watermark, saved.source_state.get("boundary"), self.destination
         if planned := destination.planned:
             reading.skips_boundary, reading.late = planned.skips_boundary, planned.late
@@ -208,25 +217,24 @@ class SqlReader(Reader):
         is_same = known is not None and known == (
             boundary if watermark == saved.watermark else column.boundary(saved.watermark)
         )
-        reading.skips_boundary = is_same and self.db.can.checksums and not (came_down or destination.wants_boundary)
-        reading.skips_boundary |= came_down and saved.rewound
+        reading.skips_boundary = is_same and self.db.can.checksums and not (was_lowered or destination.wants_boundary)
+        reading.skips_boundary |= was_lowered and saved.rewound
         position = replace(reading.position, source_state={**reading.position.source_state, "boundary": boundary})
         if self.horizon and destination.rechecks:
             watched = saved.watched if saved.watermark is not None else ()
             if watched and saved.rewound and (isinstance(watermark, str) or reading.start > watched[-1].span.end):
-                watched = ()  # a person may have skipped the rows in between
+                watched = ()  # a watermark that was set by hand may skip rows on purpose
             recheck = Recheck(column, destination, self.horizon, reading.read_at)
-            next_start = column.start(watermark, column.floor)
-            position = replace(
-                position, watched=recheck.look_back(watched, reading.start, next_start, watermark != saved.watermark)
-            )
-            is_id = self.db.can.reuses_ids and self.schema.key == (column.column.name,)
-            reused = [watched[-1].span] if watched and is_id and known and not is_same else []
+            next_start, moved = column.start(watermark, column.floor), watermark != saved.watermark
+            position = replace(position, watched=recheck.look_back(watched, reading.start, next_start, moved))
+            # A new row that reuses a deleted row's id has the same key and cursor, so the recheck cannot see it.
+            may_reuse_ids = self.db.can.reuses_ids and self.schema.key == (column.column.name,)
+            reused = [watched[-1].span] if watched and may_reuse_ids and known and not is_same else []
             reading.late = tuple(dict.fromkeys([*recheck.late, *reused]))
         reading.position = position
 
     def _is_pending(self, saved: Position) -> Expr:
-        """Rows that the next load reads."""
+        """A condition that is true for the rows that the next load will read."""
         if not self.request.cursor:
             return self._since_last_run(saved) if self.relation.uses_last_run else sa.false()
         if saved.watermark is None:
@@ -245,9 +253,10 @@ class SqlReader(Reader):
     def _since_last_run(self, saved: Position) -> Expr:
         if last_run.mentioned(self.request.query):
             raise RefusedError(
-                "A check cannot tell what a query with $LastRun is yet to load. Put that filter in where."
+                "A check cannot tell which rows a query with $LastRun has yet to load. Move that condition from "
+                "query to where."
             )
-        self._go_back(saved.watermark)
+        self._bind_last_run(saved.watermark)
         since = sa.and_(*self.relation.filters)
         self.relation.bind(last_run.BEGINNING)
         return since
@@ -255,23 +264,21 @@ class SqlReader(Reader):
     def has_new_rows(self, position: Position) -> bool:
         column, relation = self.column, self.relation
         if relation.uses_last_run:
-            self._go_back(untag(position.source_state.get("last_run")) if self.request.cursor else position.watermark)
+            self._bind_last_run(
+                untag(position.source_state.get("last_run")) if self.request.cursor else position.watermark
+            )
         self.db.sql.begin_read()
         if column is None:
             return relation.exists(self._is_pending(position) if self.request.cursor else sa.true())
         watermark = column.cursor.parse(position.watermark, "The watermark")
-        if (
-            position.held
-            or position.rewound
-            or PASSED in position.source_state
-            or "boundary" not in position.source_state
-        ):
+        state = position.source_state
+        if position.held or position.rewound or PASSED in state or "boundary" not in state:
             return relation.exists(column.read_from(column.start(watermark, column.floor)))
-        later = column.present(watermark, self.db.sql.now()).where(column.above(watermark))
+        later = column.candidates(watermark, self.db.sql.now()).where(column.above(watermark))
         return self.db.sql.exists(later.subquery("later")) or self._has_changed_below(column, position)
 
     def split(self, chunks: Chunks, shards: int) -> list[Shard]:
-        """By the key if there is one, since a row that changes then stays in its shard."""
+        """Split by the key if there is one, because a row whose cursor changes then stays in its shard."""
         if not (names := [*self.schema.key, *([self.cursor.name] if self.cursor else [])]):
             raise RefusedError("A source needs a primary key or a cursor column to be split into shards.")
         return sharding.split(cast("QueryRows", chunks), names[0], shards)
@@ -285,12 +292,12 @@ class SqlReader(Reader):
 
     def _by_row_version(self, name: str, saved: Position) -> Extraction:
         versions, start = self._versions, Cursor(name, Kind.INTEGER).parse(saved.watermark, "The watermark")
-        fence = Fence(versions.begin(), source_state={_BASIS: versions.basis})
+        fence = Fence(versions.begin(), source_state={_ROW_VERSIONS: versions.basis})
         reading = replace(self._reading(saved, fence, name, start), by_row_version=True)
         return self._extraction(reading, sa.true() if start is None else versions.since(start))
 
-    def _go_back(self, last: datetime | None) -> datetime | None:
-        """Bind the last run's time, less the lookback."""
+    def _bind_last_run(self, last: datetime | None) -> datetime | None:
+        """Bind ``$LastRunTime`` to the last run's time less the lookback, and return that value."""
         since = None
         if last is not None:
             lookback = None if self.cursor and self.cursor.kind in NUMBERS else self.request.lookback

@@ -52,13 +52,13 @@ class Relation:
         self.request = request = self._in_source_names(request)
         rules, names = request.column_rules, self.available.names
         self._excluded = {column for name in rules.exclude_columns for column in rules.find(name, names)}
-        if self._excluded.intersection(self.available.key):  # or the fence would read it
+        if self._excluded.intersection(self.available.key):  # otherwise the fence would select the excluded column
             self.available = replace(self.available, key=())
         self.table = statements.table(self.name, self.available.names) if self.name else None
         self.uses_last_run = last_run.mentioned(request.query) or last_run.mentioned(request.where)
         self.bind(last_run.BEGINNING)
         self.by_row_version = bool(request.cursor and db.is_row_version(self.table, request.cursor))
-        self.schema = self._chosen()
+        self.schema = self._selected_schema()
         if request.partition is not None and not db.sql.exists(self.rows, self.filters[-1]):
             raise ConfigError(f"{self.name} has no rows in a partition named {request.partition}.")
 
@@ -84,7 +84,7 @@ class Relation:
         return last_run.bound(self.db, text or "", since, self.request.cursor_timezone)
 
     def bind(self, since: datetime) -> None:
-        """Set ``rows`` and ``filters`` for a given last run."""
+        """Set ``rows`` and ``filters``, with ``since`` as the value of ``$LastRunDate`` and ``$LastRunTime``."""
         self.rows: sa.FromClause
         if self.table is not None:
             self.rows = self.table
@@ -94,8 +94,8 @@ class Relation:
         if self.request.partition is not None:
             self.filters.append(self.rows.c[self.available.get(PARTITION, "The column").name] == self.request.partition)
 
-    def _chosen(self) -> Schema:
-        """Where a row of another load's target came from, and when, is not one of its values."""
+    def _selected_schema(self) -> Schema:
+        """The columns to read. If the source is another load's target, its bookkeeping columns are left out."""
         request = self.request
         bookkeeping = (STREAM, FILE, LOADED_AT, *([PARTITION] if request.partition is not None else []))
         wanted = list(request.columns) or [name for name in self.available.names if name not in bookkeeping]
@@ -117,14 +117,14 @@ class Relation:
         return [(self.rows.c[column.name], column.type, column.type.kind) for column in columns]
 
     def summary(self, names: Sequence[str], *conditions: Expr) -> str:
-        """The count of some rows and, where the database can compute one, a checksum of those columns."""
+        """The count of the matching rows and, if the database can compute one, a checksum of the named columns."""
         query = statements.count(self.rows, *self.filters, *conditions)
         if names and self.db.can.checksums:
             query = query.add_columns(sa.func.sum(checksums.checksum(self.db, self.cells(names))))
         return "/".join(str(int(number or 0)) for number in self.db.sql.rows(query)[0])
 
     def keys(self, names: Sequence[str], *conditions: Expr, last: bool = True) -> tuple[Schema, QueryRows]:
-        """Those columns of all rows, whether or not the filter lets them through."""
+        """The named columns of the matching rows, ignoring the source's own filter."""
         schema = Schema(tuple(self.available.get(name, "The key") for name in names))
         query = sa.select(*(self.rows.c[name] for name in schema.names)).where(*conditions)
         return schema, QueryRows(self.db, query, schema.columns, last)

@@ -22,7 +22,7 @@ def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
         .where(value.is_not(None))
         .subquery("tiles")
     )
-    # Not min(), which some types lack.
+    # row_number() finds the lowest value of each tile, because some types have no min().
     rank = sa.func.row_number().over(partition_by=tiles.c.tile, order_by=tiles.c.edge)
     ranked = sa.select(tiles, rank.label("place")).subquery("ranked")
     firsts = sa.select(ranked.c.edge).where(ranked.c.place == 1, ranked.c.tile > 1).order_by(ranked.c.tile)
@@ -31,7 +31,7 @@ def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
     def compare(low: Any, high: Any) -> int:
         return -rows.db.sql.exists(rows.query.where(value >= untyped(low), value < untyped(high)).subquery("between"))
 
-    # An enum sorts as it was declared but compares as text, and ranges in the wrong order would overlap.
+    # An enum sorts in its declared order but compares as text, and ranges in the wrong order would overlap.
     edges.sort(key=cmp_to_key(compare))
     return [Shard(name, low, high) for low, high in zip([None, *edges], [*edges, None], strict=True)]
 
