@@ -1,1 +1,1 @@
-"""Column rules: what any source leaves out, renames, converts and masks before its rows go anywhere."""
+"""Column rules, which exclude, rename, convert and mask the columns of any source as it is read."""

@@ -1,4 +1,4 @@
-"""A source as its column rules show it. Nothing that a rule hides gets past here."""
+"""Wraps a source's reader and applies the column rules, so that no masked or excluded value gets past it."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ from airflow_incload.sources.column_rules.rules import ColumnRules
 
 
 class RuledReader(Reader):
-    """Speaks to ``inner`` in the source's names, and to everyone else in the new ones.
+    """Uses the source's column names towards ``inner``, and the new names towards its callers.
 
-    :param known: All of the source's columns. None where only a read shows them; such a source also applies
-        ``types`` itself, as it parses its values.
+    :param source_columns: All of the source's columns, or None if only a read shows them. Such a source applies
+        ``types`` itself while it parses its values.
     """
 
     _latest: Extraction
-    """The last read, as the source gave it."""
+    """The last read, before the rules were applied."""
 
     def __init__(
         self,
@@ -43,35 +43,35 @@ class RuledReader(Reader):
         key: bytes,
         label: str,
         cursor: str | None,
-        known: Collection[str] | None,
+        source_columns: Collection[str] | None,
     ) -> None:
-        self.inner, self.rules, self._key, self.label, self._known = inner, rules, key, label, known
+        self.inner, self.rules, self._key, self.label, self._source_columns = inner, rules, key, label, source_columns
         self.dataset, self._destination = inner.dataset, Destination()
         self._fingerprint = hmac.digest(key, b"\0fingerprint", "sha256").hex()[:16] if key else ""
-        self._cursor = cursor and rules.source_name(cursor, known or ())
-        self.fixed = Treatments()
-        """For the columns that are known before a read."""
-        if known is not None:
-            self._check_named(known, ())
-            self.fixed = self._treatments(Schema(tuple(inner.columns)), known)
+        self._cursor = cursor and rules.source_name(cursor, source_columns or ())
+        self.treatments = Treatments()
+        """The treatments of the columns that are known before a read."""
+        if source_columns is not None:
+            self._check_named(source_columns, ())
+            self.treatments = self._resolve(Schema(tuple(inner.columns)), source_columns)
         elif cursor and cursor.lower() in map(str.lower, rules.hidden):
-            raise self._hidden_cursor(cursor)
+            raise self._hidden_cursor_error(cursor)
 
     def _check_named(self, columns: Collection[str], earlier: Collection[str]) -> None:
         for rule, name in self.rules.unmatched(columns, earlier):
             close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, columns, 1))
             raise ConfigError(
-                f"{self.label}: {rule} names {name}, which is not among its columns.{close} If it is there only at "
-                "times, list it in optional_columns; nothing was loaded."
+                f"{self.label}: {rule} names {name}, which is not among its columns.{close} If the source has it "
+                "only sometimes, list it in optional_columns; nothing was loaded."
             )
 
-    def _treatments(self, schema: Schema, columns: Collection[str]) -> Treatments:
+    def _resolve(self, schema: Schema, columns: Collection[str]) -> Treatments:
         every, taken = self.rules.treatments(columns), dict[str, str]()
         if (cursor := self._cursor) and cursor in every:
             if every[cursor].hides:
-                raise self._hidden_cursor(cursor)
+                raise self._hidden_cursor_error(cursor)
             if not any(cursor in self.rules.find(name, columns) for name in self.rules.types):
-                every[cursor] = replace(every[cursor], type=None)  # one type for all columns spares it
+                every[cursor] = replace(every[cursor], type=None)  # a type for all columns skips the cursor
         for column in schema.names:
             if (name := every[column].name) is None:
                 continue
@@ -87,23 +87,25 @@ class RuledReader(Reader):
         ruled = {c: each for c, each in every.items() if each != Treatment(c) and (c in read or each.name is None)}
         return Treatments(ruled, self._fingerprint if any(each.mask == "hash" for each in ruled.values()) else "")
 
-    def _hidden_cursor(self, name: str) -> ConfigError:
+    def _hidden_cursor_error(self, name: str) -> ConfigError:
         return ConfigError(
             f"{self.label}: the cursor {name} cannot be masked or excluded, since the watermark is one of its values. "
             "Choose another cursor, or none; nothing was loaded."
         )
 
     def row_rules(self, schema: Schema, treatments: Treatments | None = None) -> RowRules:
-        return RowRules(schema, treatments or self.fixed, self._known is not None, bool(self.rules.hidden), self._key)
+        return RowRules(
+            schema, treatments or self.treatments, self._source_columns is not None, bool(self.rules.hidden), self._key
+        )
 
-    def mark(self, reading: Reading, treatments: Treatments) -> Reading:
-        """In place, since a source may go on updating it."""
+    def record_rules(self, reading: Reading, treatments: Treatments) -> Reading:
+        """Record the rules in the reading. It is changed in place, because the source may still be updating it."""
         reading.rules = treatments if treatments.columns else None
         if cursor := reading.cursor:
             treatment = treatments.of(cursor.name)
             if treatment.hides:
-                raise self._hidden_cursor(cursor.name)
-            if self._known is not None and treatment.type and treatment.type.kind is not cursor.kind:
+                raise self._hidden_cursor_error(cursor.name)
+            if self._source_columns is not None and treatment.type and treatment.type.kind is not cursor.kind:
                 raise ConfigError(
                     f"{self.label}: the source orders the cursor {cursor.name} as {cursor.kind}, so types cannot make "
                     f"it {treatment.type}. Cast it in a query; nothing was loaded."
@@ -112,23 +114,23 @@ class RuledReader(Reader):
         return reading
 
     def _ruled(self, extraction: Extraction, is_part: bool = False) -> Extraction:
-        """``is_part`` is for a read that may rightly lack a field that the source has."""
-        treatments, names = self.fixed, extraction.schema.names
-        if self._known is None:
+        """Apply the rules to a read. ``is_part`` marks a backfill, whose records may lack some fields."""
+        treatments, names = self.treatments, extraction.schema.names
+        if self._source_columns is None:
             if names:
                 earlier = self.destination.rules.columns
                 self._check_named([*names, *earlier] if is_part else names, earlier)
-            treatments = self._treatments(extraction.schema, names)
+            treatments = self._resolve(extraction.schema, names)
         rows = self.row_rules(extraction.schema, treatments)
         if deleted := extraction.deleted:
             keys = self.row_rules(deleted.schema, treatments)
             deleted = DeletedKeys(keys.schema, keys.chunks(deleted.chunks))
         return Extraction(
-            rows.schema, rows.chunks(extraction.chunks), self.mark(extraction.reading, treatments), deleted
+            rows.schema, rows.chunks(extraction.chunks), self.record_rules(extraction.reading, treatments), deleted
         )
 
     def source_names(self, names: Sequence[str]) -> list[str]:
-        theirs = self.fixed.source_names
+        theirs = self.treatments.source_names
         return [theirs.get(name, name) for name in names]
 
     @property
@@ -137,7 +139,7 @@ class RuledReader(Reader):
 
     @destination.setter
     def destination(self, given: Destination) -> None:
-        theirs, of = given.rules.source_names | self.fixed.source_names, self.fixed.of
+        theirs, of = given.rules.source_names | self.treatments.source_names, self.treatments.of
         rejects = {
             id_: {column: value for name, value in row.items() if of(column := theirs.get(name, name)).keeps_values}
             for id_, row in given.rejects.items()
@@ -154,16 +156,19 @@ class RuledReader(Reader):
 
     @property
     def definition(self) -> str:
-        """``types`` counts only where a hash depends on it, and a column that the source gains does not."""
+        """Changes when a rule does, so that the source is read again in full.
+
+        ``types`` counts only if a hash depends on it. A new column in the source does not count.
+        """
         rules = self.rules
-        if self._known is None:
+        if self._source_columns is None:
             parts = [sorted(rules.exclude_columns), sorted(rules.mask.items()), sorted(rules.rename.items())]
             shape = [*parts, rules.naming, self._fingerprint]
             shape += [sorted(rules.types.items()), rules.default_type] if self._key else []
         else:
-            ruled, chosen = sorted(self.fixed.columns.items()), set(rules.rename.values())
+            ruled, chosen = sorted(self.treatments.columns.items()), set(rules.rename.values())
             named = [(column, each.name, each.mask) for column, each in ruled if each.hides or each.name in chosen]
-            shape = [named, any(each.name != column for column, each in ruled) and rules.naming, self.fixed.key]
+            shape = [named, any(each.name != column for column, each in ruled) and rules.naming, self.treatments.key]
             shape += [(column, each.type) for column, each in ruled if each.mask == "hash"]
         return digest(self.inner.definition, shape) if any(shape) else self.inner.definition
 
@@ -185,11 +190,11 @@ class RuledReader(Reader):
 
     def unchanged_since(self, state: StreamState) -> Reading | None:
         recorded = state.rules or Treatments()
-        has_same_rules = all(recorded.of(c.name) == self.fixed.of(c.name) for c in self.inner.columns)
+        has_same_rules = all(recorded.of(c.name) == self.treatments.of(c.name) for c in self.inner.columns)
         if not has_same_rules or state.columns != {column.name: column.type for column in self.columns}:
             return None
         reading = self.inner.unchanged_since(replace(state, columns={c.name: c.type for c in self.inner.columns}))
-        return reading and self.mark(reading, self.fixed)
+        return reading and self.record_rules(reading, self.treatments)
 
     def get_ready(self, position: Position | None) -> None:
         self.inner.get_ready(position)
@@ -224,9 +229,9 @@ class RuledReader(Reader):
 
     @property
     def scope(self) -> Scope:
-        """A filter can be asked about a stored row only if that has the source's values."""
+        """The filter can be tested on a stored row only if the rules left the values of its columns unchanged."""
         scope, read = self.inner.scope, {column.name for column in self.inner.columns}
-        treatments = [self.fixed.of(name) for name in scope.filtered_by]
+        treatments = [self.treatments.of(name) for name in scope.filtered_by]
         can_ask = read.issuperset(scope.filtered_by) and all(each.keeps_values for each in treatments)
         return replace(scope, filtered_by=tuple(each.name or "" for each in treatments) if can_ask else ())
 
@@ -237,15 +242,15 @@ class RuledReader(Reader):
         return RuledAudit(self, self.inner.audit(saved))
 
     def split(self, chunks: Chunks, shards: int) -> list[Shard]:
-        return [self._sealed(shard, _seal) for shard in self.inner.split(self._latest.chunks, shards)]
+        return [self._with_bounds(shard, _encrypt) for shard in self.inner.split(self._latest.chunks, shards)]
 
     def narrow(self, chunks: Chunks, shard: Shard) -> Chunks:
-        part = self.inner.narrow(self._latest.chunks, self._sealed(shard, _unseal))
+        part = self.inner.narrow(self._latest.chunks, self._with_bounds(shard, _decrypt))
         return self.row_rules(self._latest.schema).chunks(part)
 
-    def _sealed(self, shard: Shard, convert: Callable[[Any, Any], Any]) -> Shard:
-        """The bounds of shards are staged. Those that are values of a masked column are encrypted for that."""
-        if not self.fixed.of(shard.column).mask:
+    def _with_bounds(self, shard: Shard, convert: Callable[[Any, Any], Any]) -> Shard:
+        """Encrypt or decrypt a shard's bounds if its column is masked, because they are written to staging."""
+        if not self.treatments.of(shard.column).mask:
             return shard
         if not self._key:
             raise RefusedError(f"{self.label}: shards are ranges of {shard.column}, which is redacted. Use one shard.")
@@ -256,11 +261,11 @@ class RuledReader(Reader):
         return Shard(shard.column, low, high)
 
 
-def _seal(cipher: Any, value: Any) -> Any:
+def _encrypt(cipher: Any, value: Any) -> Any:
     return cipher.encrypt(json.dumps(tag(value)).encode()).decode()
 
 
-def _unseal(cipher: Any, token: Any) -> Any:
+def _decrypt(cipher: Any, token: Any) -> Any:
     return untag(json.loads(cipher.decrypt(token)))
 
 
@@ -269,12 +274,15 @@ class RuledAudit:
 
     def __init__(self, reader: RuledReader, inner: Audit) -> None:
         self.reader, self.inner = reader, inner
-        self.schema, self.reading = reader.row_rules(inner.schema).schema, reader.mark(inner.reading, reader.fixed)
+        self.schema, self.reading = (
+            reader.row_rules(inner.schema).schema,
+            reader.record_rules(inner.reading, reader.treatments),
+        )
 
     def summary(self, by: Sequence[str], names: Sequence[str]) -> dict[int, tuple[int, int]] | None:
-        """The source cannot sum values that are made only after it has given them."""
+        """None if a column is masked or converted, because the source cannot compute a checksum of the new values."""
         by, names = self.reader.source_names(by), self.reader.source_names(names)
-        can_sum = all(self.reader.fixed.of(name).keeps_values for name in (*by, *names))
+        can_sum = all(self.reader.treatments.of(name).keeps_values for name in (*by, *names))
         return self.inner.summary(by, names) if can_sum else None
 
     def rows(self, by: Sequence[str], ranges: Ranges) -> Extraction:

@@ -1,4 +1,4 @@
-"""Applies column rules to the rows that a source hands over."""
+"""Applies column rules to chunks of rows."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ class RowRules:
 
     @property
     def schema(self) -> Schema:
-        """A key that is redacted tells no rows apart, and one that is read from text may come to repeat."""
+        """The schema after the rules.
+
+        A redacted key no longer identifies rows. A text key that is converted may no longer be unique.
+        """
         given, of = self.given, self.treatments.of
         columns = (treated_column(each, of(each.name), self.converts) for each in given.columns if of(each.name).name)
         key = [name for each in given.key if (name := of(each).name) and of(each).mask != "redact"]
@@ -39,7 +42,7 @@ class RowRules:
         return Schema(tuple(columns), tuple(key) if len(key) == len(given.key) else (), unique)
 
     def chunks(self, chunks: Chunks) -> Chunks:
-        """A query whose columns only change their names stays a query, which a target may take undecoded."""
+        """Apply the rules. If they only rename columns, a query stays a query, which a target may copy undecoded."""
         of = self.treatments.of
         if isinstance(chunks, QueryRows) and all(of(name).keeps_values for name in self.given.names):
             return replace(chunks, columns=[replace(each, name=of(each.name).name or "") for each in chunks.columns])
@@ -57,6 +60,6 @@ class RowRules:
             if treatment.name is not None:
                 yield treatment.name, treated(array, column.type, treatment, self.converts, self.key)
                 companions |= {} if omitted is None else {absent(treatment.name): omitted}
-        if self.hides and RAW in arrays:  # nothing tells which part of a broken record is which field
+        if self.hides and RAW in arrays:  # a broken record cannot be split into fields, so all of it is withheld
             arrays[RAW] = pc.if_else(arrays[RAW].is_valid(), _WITHHELD, arrays[RAW])
         yield from (companions | arrays).items()

@@ -1,4 +1,4 @@
-"""A source's column rules, checked, and which columns each of them means."""
+"""A source's column rules, and how the names in them are matched to columns."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ def parse_type(text: str) -> ColumnType:
     if digits and int(digits[2]) <= int(digits[1]) and 0 < int(digits[1]) <= 38:
         return ColumnType(Kind.DECIMAL, int(digits[1]), int(digits[2]))
     if text.lower() not in _TYPES:
-        raise ConfigError(f"types names {text!r}. Choose among: {', '.join(_TYPES)} and such as decimal(12,2).")
+        raise ConfigError(
+            f"types names {text!r}. Choose among: {', '.join(_TYPES)}, or a decimal with a size, such as decimal(12,2)."
+        )
     return _TYPES[text.lower()]
 
 
@@ -44,9 +46,9 @@ class ColumnRules:
     naming: Naming | None = None
     optional: Collection[str] = ()
     of_records: bool = False
-    """A field may come in several spellings, and to hide it is to hide them all."""
+    """Whether the source has records. There a rule that hides a field covers every spelling of its name."""
     separator: str | None = None
-    """Between the names of a flattened field's parts, which are hidden with it."""
+    """The separator of ``flatten``. A rule that hides a field also hides the columns flattened from it."""
 
     def __bool__(self) -> bool:
         return bool(self.hidden or self.rename or self.types or self.default_type or self.naming)
@@ -56,11 +58,11 @@ class ColumnRules:
         return [*self.exclude_columns, *self.mask]
 
     def find(self, name: str, columns: Collection[str]) -> list[str]:
-        """The columns that go by a name: in the source or, failing that, after ``naming`` or ``rename``."""
+        """The columns that have this name in the source or, failing that, after ``naming`` or ``rename``."""
         renamed = (old for old, new in self.rename.items() if new.lower() == name.lower())
-        return self._called(name, columns) or [each for old in renamed for each in self._called(old, columns)]
+        return self._matching(name, columns) or [each for old in renamed for each in self._matching(old, columns)]
 
-    def _called(self, name: str, columns: Collection[str]) -> list[str]:
+    def _matching(self, name: str, columns: Collection[str]) -> list[str]:
         if name in columns:
             return [name]
         own = [column for column in columns if is_made_from(column, name)]
@@ -87,14 +89,14 @@ class ColumnRules:
         return self.treatments([column])[column].hides
 
     def may_hide(self, field: str) -> bool:
-        """For a field at any depth of a record."""
+        """Whether a rule may hide a field of this name, at any depth of a record."""
         ending = f"{self.separator}{field}".lower()
         return self.hides(field) or bool(self.separator and any(name.lower().endswith(ending) for name in self.hidden))
 
     def treatments(self, columns: Collection[str]) -> dict[str, Treatment]:
-        """For each of a source's columns."""
+        """What the rules do to each of these source columns."""
         names: dict[str, str | None] = {column: snake_case(column) if self.naming else column for column in columns}
-        names |= {column: new for old, new in self.rename.items() for column in self._called(old, columns)}
+        names |= {column: new for old, new in self.rename.items() for column in self._matching(old, columns)}
         types = {column: type_ for name, type_ in self.types.items() for column in self.find(name, columns)}
         masks = {column: mask for name, mask in self.mask.items() for column in self.find_hidden(name, columns)}
         excluded = {column for name in self.exclude_columns for column in self.find_hidden(name, columns)}
@@ -106,16 +108,16 @@ class ColumnRules:
         }
 
     def unmatched(self, columns: Collection[str], earlier: Collection[str]) -> list[tuple[str, str]]:
-        """Each rule that names no column, with that name.
+        """The rules that match no column, as pairs of the option and the name in it.
 
-        :param earlier: Columns that the source once had. They do not excuse a rule that hides, as the values may
-            now be coming under another name.
+        :param earlier: Columns that the source once had. They satisfy ``rename`` and ``types``, but not ``mask`` or
+            ``exclude_columns``, because the values may now be arriving under another name.
         """
         ever = {*columns, *earlier}
         found = [
             *(("exclude_columns", name) for name in self.exclude_columns if not self.find_hidden(name, columns)),
             *(("mask", name) for name in self.mask if not self.find_hidden(name, columns)),
-            *(("rename", name) for name in self.rename if not self._called(name, ever)),
+            *(("rename", name) for name in self.rename if not self._matching(name, ever)),
             *(("types", name) for name in self.types if not self.find(name, ever)),
         ]
         return [(rule, name) for rule, name in found if name not in self.optional]

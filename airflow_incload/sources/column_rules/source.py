@@ -1,4 +1,4 @@
-"""The column rules among a source's arguments."""
+"""The arguments for column rules, which every source takes."""
 
 from __future__ import annotations
 
@@ -22,21 +22,21 @@ _NEW_KEY = f"Use at least {SHORTEST_KEY} random characters, such as those of `op
 
 
 class RuledSource(Source):
-    """A rule names a column as the source does, or as ``rename`` or ``naming`` does.
+    """A rule may name a column by its name in the source, or by the name that ``rename`` or ``naming`` gives it.
 
     :param exclude_columns: Columns to leave out.
     :param rename: New names, as ``{"e_mail": "email"}``.
     :param types: Types for columns, as ``{"zip": "text"}``, or one type for all.
     :param mask: For each column to mask, ``"hash"`` or ``"redact"``.
-    :param naming: ``"snake_case"`` gives such names to the columns that ``rename`` leaves alone.
+    :param naming: ``"snake_case"`` converts the names of the columns that ``rename`` does not list.
     :param mask_key: The secret behind ``hash``. It is not templated.
-    :param mask_conn_id: In its place, an Airflow connection whose password is that secret.
-    :param optional_columns: Columns that rules name and that the source need not have.
+    :param mask_conn_id: An Airflow connection whose password is that secret, instead of ``mask_key``.
+    :param optional_columns: Columns that are named in a rule but may be missing from the source.
     """
 
     cursor: str | None
 
-    # An author's own source need not take any rules.
+    # These defaults serve a custom source that takes no rules.
     exclude_columns: Sequence[str] = ()
     rename: Mapping[str, str] = _NONE
     types: Mapping[str, str] | str = _NONE
@@ -96,7 +96,7 @@ class RuledSource(Source):
         )
 
     def _ruled(self, reader: Reader, run: Run, columns: Collection[str] | None = None) -> Reader:
-        """``columns`` are all that the source has, if that is known before a read."""
+        """Wrap the reader so that it applies the rules. ``columns`` are all of the source's, if known before a read."""
         if not (rules := self.column_rules()):
             return reader
         from airflow_incload.sources.column_rules.reader import RuledReader

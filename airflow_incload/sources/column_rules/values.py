@@ -24,7 +24,7 @@ _PADDED = re.compile(r"(n?char|character|bpchar)(\(|$)", re.IGNORECASE)
 
 
 def treated_column(column: Column, treatment: Treatment, converts: bool) -> Column:
-    """``converts`` is false where the source has read the column as the declared type already."""
+    """The column after the rules. ``converts`` is False if the source already read it as the declared type."""
     type_ = treatment.type if converts and treatment.type else column.type
     return replace(column, name=treatment.name or "", type=_MASKED[treatment.mask] if treatment.mask else type_)
 
@@ -38,7 +38,7 @@ def treated(array: pa.Array, type_: ColumnType, treatment: Treatment, converts: 
 
 
 def _converted(array: pa.Array, source: ColumnType, wanted: ColumnType) -> pa.Array:
-    """A value that would change stays as text, for the target to reject."""
+    """Convert to the declared type. A value that the conversion would change stays text, for the target to reject."""
     if wanted.kind is Kind.TEXT:
         return array_to_text(array)
     array = money.as_number(array, source.scale or 0) if source.amount else array
@@ -48,7 +48,7 @@ def _converted(array: pa.Array, source: ColumnType, wanted: ColumnType) -> pa.Ar
 
 
 def _hashed(array: pa.Array, type_: ColumnType, key: bytes) -> pa.Array:
-    """Stored hashes depend on these spellings, so none of them may ever change."""
+    """Hash the normalised text of each value. Stored hashes depend on that text, so its form must never change."""
     keyed = hmac.new(key, digestmod="sha256")
 
     def digest(value: bytes) -> str:
@@ -56,8 +56,8 @@ def _hashed(array: pa.Array, type_: ColumnType, key: bytes) -> pa.Array:
         return one.hexdigest()
 
     if not pa.types.is_binary(array.type):
-        spell = str.rstrip if _PADDED.match(type_.native) else _SPELLINGS.get(type_.kind)
-        array = (each(as_text(array), spell, pa.string()) if spell else as_text(array)).cast(pa.binary())
+        normalise = str.rstrip if _PADDED.match(type_.native) else _NORMALISERS.get(type_.kind)
+        array = (each(as_text(array), normalise, pa.string()) if normalise else as_text(array)).cast(pa.binary())
     return each(array, digest, pa.string())
 
 
@@ -65,7 +65,8 @@ def _number(text: str) -> str:
     with suppress(ArithmeticError):
         if not (number := Decimal(text)):
             return "0"
-        if abs(number.adjusted()) < 1000:  # 1e999999999 has that many digits
+        # 1e999999999 would be written out as a billion digits
+        if abs(number.adjusted()) < 1000:
             text = format(number, "f")
             return text.rstrip("0").rstrip(".") if "." in text else text
     return text
@@ -82,7 +83,7 @@ def _document(text: str) -> str:
     return text
 
 
-_SPELLINGS: dict[Kind, Callable[[str], str]] = {
+_NORMALISERS: dict[Kind, Callable[[str], str]] = {
     Kind.BOOLEAN: lambda text: {"true": "1", "false": "0"}.get(text, text),
     Kind.FLOAT: _number,
     Kind.DECIMAL: _number,
