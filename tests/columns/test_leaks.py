@@ -101,6 +101,20 @@ def test_an_api_and_its_children(jobs, api, warehouse, leaks):  # noqa: F811
     assert leaks(said, child, child.serialize()) == []
 
 
+def test_a_rejected_parent_keeps_its_hidden_fields_from_its_children(jobs, api, warehouse, leaks):  # noqa: F811
+    api.orders.clear()
+    api.add(1, 10)
+    api.add(None, 20, email="a@secret.example", buyer={"phoneNumbers": ["secret-1"], "city": "Oslo"})
+    api.hook = lambda request: (200, {}, [{"line": 1}]) if "items" in request.path else None
+    parent = api.source(
+        flatten=1, mask={"email": "redact"}, exclude_columns="phones", rename={"buyer__phoneNumbers": "phones"}
+    )
+    child = HttpSource(url=f"{api.url}/orders/{{id}}/items", parent=parent)
+    jobs.in_steps(child, warehouse.target(keys=["parent_id", "line"]), max_rejects=1)
+    assert "Oslo" in str(warehouse.rows("_incload_rejects"))
+    assert leaks() == []
+
+
 def test_no_source_shows_its_key():
     rules = {"mask": {"email": "hash"}, "mask_key": KEY}
     for source in (

@@ -13,7 +13,7 @@ from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import digest
 from airflow_incload.sources.cells import to_json
-from airflow_incload.sources.flatten import Flattener
+from airflow_incload.sources.flatten import Flatten, Flattener
 from airflow_incload.sources.http.children import child_request, is_key, placeholders
 from airflow_incload.sources.http.client import Client
 from airflow_incload.sources.http.options import Query
@@ -123,7 +123,7 @@ class HttpReader(RecordReader):
                 continue
             if bad := next((name for name, value in fields.items() if not is_key(value)), None):
                 reason = f"its parent has no {bad} that can go into a request"
-                found[number] = replace(row, fields=Broken(reason, to_json(row.fields)))
+                found[number] = replace(row, fields=Broken(reason, to_json(self._masked(row.fields, parent.flatten))))
             else:
                 key = tuple(map(str, fields.values()))
                 found.pop(key, None)  # a repeated parent takes the place of its latest version
@@ -134,6 +134,16 @@ class HttpReader(RecordReader):
                 f"{', '.join(list(sample)[:50])}; nothing was loaded."
             )
         return found.values()
+
+    def _masked(self, record: dict[str, Any], flatten: Flatten | None, prefix: str = "") -> dict[str, Any]:
+        """A parent's record without the values that its column rules hide. The child's rules do not cover those."""
+        masked = dict(record)
+        for name, value in record.items():
+            if self.client.secrets.hides_field(prefix + name):
+                masked[name] = MASK
+            elif flatten and isinstance(value, dict):
+                masked[name] = self._masked(value, flatten, prefix + name + flatten.separator)
+        return masked
 
     def _may_be_in_range(self, cursor_value: Any, since: Any, until: Any) -> bool:
         """False only if a parent is certainly out of range, which saves the requests for its children."""
