@@ -63,7 +63,7 @@ def _rate(bench, shop, write):
 
     def read(since):
         with change_log(Harness(bench.folder).run(), shop.logged(), LogSettings("reading")) as log:
-            log.look([name])
+            log.describe_tables([name])
             log.prepare(since is None, True)
             log.get_ready([found := log.changes(name, since)])
             with log.db.sql.snapshot():
@@ -77,7 +77,7 @@ def _rate(bench, shop, write):
     write(shop)
     began = time.perf_counter()
     found, seconds = read(start.position)
-    assert (found.doubt, sum(map(len, found.touched.batches(2**20)))) == (None, CHANGES)
+    assert (found.incomplete_reason, sum(map(len, found.touched.batches(2**20)))) == (None, CHANGES)
     return CHANGES / seconds
 
 

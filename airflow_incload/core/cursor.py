@@ -53,7 +53,7 @@ def parse_zone(name: str | None, what: str = "cursor_timezone") -> ZoneInfo:
     try:
         return ZoneInfo(name or "UTC")
     except (ZoneInfoNotFoundError, ValueError, IsADirectoryError):
-        raise ConfigError(f"{what} is {name!r}, which is no zone such as 'Europe/Paris'.") from None
+        raise ConfigError(f"{what} is {name!r}, which is not a time zone such as 'Europe/Paris'.") from None
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,12 @@ class Window:
     def __post_init__(self) -> None:
         if self.start is None and self.end is None:
             raise ConfigError("A backfill needs a start, an end or both.")
+
+
+def backfill_label(cursor: str, start: object, end: object) -> str:
+    """A backfill's range as the log shows it."""
+    sides = (f"{cursor} {sign} {bound}" for sign, bound in ((">=", start), ("<", end)) if bound is not None)
+    return f"backfill of {' and '.join(sides)}"
 
 
 @dataclass(frozen=True)

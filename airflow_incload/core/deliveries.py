@@ -51,7 +51,7 @@ class Deliveries:
         self._unordered: list[np.ndarray] = []
         self._highest = -math.inf
 
-    def sort(self, chunk: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+    def classify(self, chunk: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
         """Return two masks: the rows already delivered, and the rows that the record does not cover."""
         places = self._places(chunk)
         below, is_reread = places < _bound(self.before.since), ~(places < _bound(self.since))

@@ -95,7 +95,7 @@ def _fit_array(
     converted = converted.cast(arrow_type(target))
     misfits = [*_too_big(converted, target), *limits.misfits(converted, target)]
     if converted.null_count > ordinary.null_count:
-        misfits.append((pc.and_(converted.is_null(), ordinary.is_valid()), f"is not exactly a {target}"))
+        misfits.append((pc.and_(converted.is_null(), ordinary.is_valid()), f"cannot be stored exactly as {target}"))
     if literal is not None and literal.true_count:
         converted = pc.if_else(literal, array, as_text(converted))
     return converted, misfits

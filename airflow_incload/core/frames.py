@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from airflow_incload.core.batch import BROKEN, Chunks
 from airflow_incload.core.schema import Column, Kind, Schema
-from airflow_incload.core.values import MISFIT, arrow_type, as_text, is_text, natural
+from airflow_incload.core.values import MISFIT, arrow_type, as_text, from_engine, is_text
 
 _ROOMY_DIGITS = 18
 """Arrow can multiply a decimal with more digits by an integer only as a decimal256."""
@@ -27,7 +27,7 @@ def to_table(schema: Schema, chunks: Chunks) -> pa.Table:
 
 
 def _values(column: Column, pieces: list[pa.RecordBatch]) -> pa.ChunkedArray:
-    arrays = [natural(chunk[column.name], column.type) for chunk in pieces]
+    arrays = [from_engine(chunk[column.name], column.type) for chunk in pieces]
     if any(map(is_text, arrays)):
         values = pa.chunked_array(map(as_text, arrays), pa.string())
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Literal, get_args
 
@@ -147,6 +147,13 @@ def recall_mode(name: str, fields: dict[str, Any]) -> Mode | None:
 def names(given: str | Sequence[str] | None) -> list[str]:
     """An argument that is one name or several, as a list."""
     return [given] if isinstance(given, str) else list(given or ())
+
+
+def mapping(given: Any, what: str) -> dict[str, Any]:
+    """An optional argument that maps names to values, as a dict."""
+    if not isinstance(given, Mapping | None):
+        raise ConfigError(f"{what} must be a mapping of names to values, not {type(given).__name__}.")
+    return {str(name): value for name, value in (given or {}).items()}
 
 
 def check_choice(what: str, value: object, choices: object) -> None:

@@ -260,7 +260,7 @@ class Target(Connector):
     @abstractmethod
     def open(self, run: Run, *, writable: bool = True) -> AbstractContextManager[TargetSession]: ...
 
-    def turn(self, services: Services) -> str:
+    def lock_key(self, services: Services) -> str:
         """A value that is equal for targets that cannot be loaded at the same time."""
         return self.identity().place
 

@@ -121,7 +121,7 @@ def from_text(values: Sequence[str | None], type_: ColumnType) -> pa.Array:
         raise DataError("Bytes must be written in hex, such as 00ff.") from None
 
 
-def natural(array: pa.Array, type_: ColumnType) -> pa.Array:
+def from_engine(array: pa.Array, type_: ColumnType) -> pa.Array:
     """Convert values as an engine returned them to the Arrow type of ``type_``. If any does not fit, return text."""
     wanted = arrow_type(type_)
     if array.type == wanted:
@@ -143,7 +143,7 @@ def from_python(values: Sequence[Any], type_: ColumnType) -> pa.Array:
             return pa.nulls(len(array), arrow_type(type_))
         if pa.types.is_binary(array.type):
             raise TypeError("bytes among other values")
-        return natural(array, type_) if is_text(array) else convert(array, type_)
+        return from_engine(array, type_) if is_text(array) else convert(array, type_)
     except MISFIT:
         if any(isinstance(value, bytes) for value in values):
             raise TypeError(f"it is of type {type_} but holds bytes") from None

@@ -15,7 +15,7 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint, Services
 from airflow_incload.core.watermark import Dataset, Identity
-from airflow_incload.engines.sharing import lent
+from airflow_incload.engines.sharing import shared_or_new
 from airflow_incload.engines.urls import parse_url, secrets_in
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class SqlConnector(Connector):
         def open_new() -> AbstractContextManager[Database]:
             return connect(self._endpoint(run.services), run, writable=writable, portable=self.portable)
 
-        return lent(run, (self.address, isinstance(self, Target), writable), open_new)
+        return shared_or_new(run, (self.address, isinstance(self, Target), writable), open_new)
 
     def _endpoint(self, services: Services) -> Endpoint:
         return services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))

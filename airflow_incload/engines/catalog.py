@@ -45,7 +45,7 @@ class Catalog(ABC):
         self.sql, self.dialect = sql, dialect
         self._scratch: list[Table] = []
 
-    def remembering(self, names: Sequence[TableName]) -> AbstractContextManager[None]:
+    def cached(self, names: Sequence[TableName]) -> AbstractContextManager[None]:
         """Within the block, these tables may be described from a cache that is filled at its start."""
         return nullcontext()
 
@@ -97,7 +97,7 @@ class Catalog(ABC):
     def check_target(self, name: TableName) -> None:  # noqa: B027
         """Refuse an existing table that cannot be loaded atomically."""
 
-    def admit(self, columns: Sequence[Column]) -> None:  # noqa: B027
+    def create_enums(self, columns: Sequence[Column]) -> None:  # noqa: B027
         """Before the transaction, create the enums that these source columns use, or add their labels."""
 
     def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:

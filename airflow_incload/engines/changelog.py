@@ -30,7 +30,7 @@ _SHAPE_CHANGES = {
 
 
 class ChangeLog(ABC):
-    """One read of the log. Call ``look``, then ``get_ready``, start a snapshot, and call ``read``."""
+    """One read of the log. Call ``describe_tables``, then ``get_ready``, start a snapshot, and call ``read``."""
 
     batch_bytes: ClassVar[int]
     """The most bytes of keys to put in one query."""
@@ -53,30 +53,30 @@ class ChangeLog(ABC):
         return found
 
     @abstractmethod
-    def look(self, names: Sequence[TableName]) -> None:
+    def describe_tables(self, names: Sequence[TableName]) -> None:
         """Fill ``tables``. Call it before the ledger is read, and before the tables are described."""
 
     @abstractmethod
-    def prepare(self, is_first: bool, is_whole: bool, also_read: Sequence[TableName]) -> None:
+    def prepare(self, is_first: bool, has_all_tables: bool, also_read: Sequence[TableName]) -> None:
         """Check the server's settings and the user's privileges, and create what the read needs. Only loads call it.
 
         :param is_first: None of the tables has a position.
-        :param is_whole: These are all the tables that are read through this slot.
+        :param has_all_tables: These are all the tables that are read through this slot.
         :param also_read: The tables that the load replaces, which need no log.
         """
 
     def changes(self, name: TableName, since: LogPosition | None) -> Changes:
         """The object in which ``read`` will collect the table's changed keys."""
         table = self.tables.get(name, LogTable(name))
-        changes = Changes(table, None if table.why_not else since, KeySet(self._store), KeySet(self._store))
-        if since and (why := self.why_foreign(since)):
-            changes.lose(why)
+        changes = Changes(table, None if table.unsupported_reason else since, KeySet(self._store), KeySet(self._store))
+        if since and (why := self.position_mismatch(since)):
+            changes.mark_gap(why)
         for what, why in _SHAPE_CHANGES.items() if changes.since else ():
             if since and since.shape.get(what) != table.shape.get(what):
-                changes.distrust(why)
+                changes.mark_incomplete(why)
         return changes
 
-    def why_foreign(self, position: LogPosition) -> str | None:
+    def position_mismatch(self, position: LogPosition) -> str | None:
         """Why the position does not belong to this log, or None if it does."""
         if position.engine != self.db.sql.name:
             return f"the source was {position.engine}"
@@ -99,7 +99,7 @@ class ChangeLog(ABC):
         """Before a table's rows are read, make sure that the snapshot can still show them."""
 
     @abstractmethod
-    def listed(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
+    def keys_as_relation(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
         """The keys as a subquery's columns, which have the types of ``columns``."""
 
     @abstractmethod

@@ -91,7 +91,7 @@ class LogTable:
     key: tuple[str, ...] = ()
     """The columns by which the log identifies a row."""
     shape: dict[str, str] = field(default_factory=dict)
-    why_not: str | None = None
+    unsupported_reason: str | None = None
     """Why the table cannot be loaded from the log, or None if it can."""
 
 
@@ -106,7 +106,7 @@ class Changes:
     """The keys of the rows that were inserted or updated."""
     removed: KeySet
     """The keys that were deleted, or updated to another key. They may have been inserted again since."""
-    doubt: str | None = None
+    incomplete_reason: str | None = None
     """Why the keys may not cover every change."""
     position: LogPosition | None = None
     """Where the next read starts."""
@@ -116,16 +116,16 @@ class Changes:
     """The streams that share a source transaction with this one, directly or through others."""
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether the keys cover every row that changed."""
-        return self.since is not None and self.doubt is None
+        return self.since is not None and self.incomplete_reason is None
 
-    def distrust(self, why: str) -> None:
-        self.doubt = self.doubt or why
+    def mark_incomplete(self, why: str) -> None:
+        self.incomplete_reason = self.incomplete_reason or why
 
-    def lose(self, why: str) -> None:
+    def mark_gap(self, why: str) -> None:
         """Record that the log has a gap after the saved position."""
-        self.since, self.doubt = None, why
+        self.since, self.incomplete_reason = None, why
 
 
 def join(changed: Iterable[Changes]) -> None:

@@ -20,7 +20,7 @@ from airflow_incload.engines.catalog import Catalog
 from airflow_incload.engines.connection import Connection
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.fence import Fence, RowVersions, Scan
-from airflow_incload.engines.sharing import lent
+from airflow_incload.engines.sharing import shared_or_new
 from airflow_incload.engines.statements import Query, Table
 from airflow_incload.engines.survey import DatabaseSurvey
 
@@ -58,9 +58,9 @@ class Database:
             with sql.reading:
                 sql.close()
 
-    def beside(self, endpoint: Endpoint) -> AbstractContextManager[Self]:
+    def second_connection(self, endpoint: Endpoint) -> AbstractContextManager[Self]:
         """A second connection, for a fence."""
-        return lent(self.run, ("fence", endpoint.url), lambda: self.open(endpoint, self.run, writable=False))
+        return shared_or_new(self.run, ("fence", endpoint.url), lambda: self.open(endpoint, self.run, writable=False))
 
     def survey(self, schemas: Collection[str | None] = ()) -> DatabaseSurvey:
         return self.surveyor(self.sql, self.dialect, schemas)

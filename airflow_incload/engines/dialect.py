@@ -77,7 +77,7 @@ class Dialect(ABC):
         """Whether the value is one of those in another table's column."""
         return value.in_(sa.select(others))
 
-    def finding(self, stored: Sequence[Expr], listed: Sequence[Expr]) -> Expr:
+    def key_prefilter(self, stored: Sequence[Expr], listed: Sequence[Expr]) -> Expr:
         """A condition that lets the planner start from the short list of keys. It may also match other rows."""
         return sa.true()
 

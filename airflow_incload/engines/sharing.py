@@ -60,6 +60,8 @@ def shared_connections(run: Run) -> Iterator[SharedConnections]:
         shared.close()
 
 
-def lent(run: Run, key: Hashable, connect: Callable[[], AbstractContextManager[T]]) -> AbstractContextManager[T]:
+def shared_or_new(
+    run: Run, key: Hashable, connect: Callable[[], AbstractContextManager[T]]
+) -> AbstractContextManager[T]:
     """The run's shared connection for that key, or a new connection if the run shares none."""
     return run.connections.lend(key, connect) if run.connections else connect()

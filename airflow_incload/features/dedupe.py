@@ -27,7 +27,7 @@ from airflow_incload.write.stager import ROW, Stager
 
 def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -> DedupeResult:
     header, schema = batch.header, batch.header.schema
-    target.admit(header.schema.columns)
+    target.create_enums(header.schema.columns)
     target.lock()
     ctx = read(target, header, LoadOptions(mode=Upsert(ignore_case=ignore_case)))
     if not schema.columns or (ctx.existing is None and ctx.is_unique):

@@ -56,7 +56,7 @@ def reconcile(
     target: TargetTable, stream: Stream, source: Reader, repair: bool, max_share: float | None
 ) -> ReconcileResult:
     target.lock()  # before the source's snapshot, so that the table has no rows newer than it
-    check = compared_with(target, stream, source, max_share)
+    check = plan_reconcile(target, stream, source, max_share)
     if not repair or check.result.agrees:
         check.db.sql.rollback()
         return check.result
@@ -65,7 +65,7 @@ def reconcile(
     return check.repaired
 
 
-def compared_with(target: TargetTable, stream: Stream, source: Reader, max_share: float | None) -> Reconciliation:
+def plan_reconcile(target: TargetTable, stream: Stream, source: Reader, max_share: float | None) -> Reconciliation:
     """Compare the table with its source, and plan the repair. Call it under the table's lock."""
     origin, (state, mode) = source.origin, _checked_as(target.name.name, stream, target.ledger.states())
     audit = source.audit(_loaded_up_to(state) if state else None)

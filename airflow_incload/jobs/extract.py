@@ -215,7 +215,7 @@ def _extract(run: Run, config: StreamConfig, everything: bool) -> Staged:
         if not (config.target or everything):
             deliveries = without_target.deliveries(run, batch.header, stream_in.checkpoint)
         if deliveries:
-            chunks = (chunk.filter(~deliveries.sort(chunk)[0]) for chunk in chunks)
+            chunks = (chunk.filter(~deliveries.classify(chunk)[0]) for chunk in chunks)
         parts = staging.write(folder, chunks)
     header = replace(batch.header, source=config.source.declaration())
     manifest = Manifest(header, parts, delivered=deliveries.record() if deliveries else None)

@@ -60,10 +60,10 @@ class Feed:
     def opened(self) -> Iterator[None]:
         """Connect to the change log and inspect the tables. Enter this before opening the streams."""
         with change_log(self.run, self.source, self.settings) as self.log:
-            with (catalog := self.log.db.catalog).remembering([*self.tables.values(), *self._replaced]):
+            with (catalog := self.log.db.catalog).cached([*self.tables.values(), *self._replaced]):
                 self._names = {stream: catalog.resolve(name) for stream, name in self.tables.items()}
                 self._replaced = list(map(catalog.resolve, self._replaced))
-            self.log.look(list(dict.fromkeys(self._names.values())))
+            self.log.describe_tables(list(dict.fromkeys(self._names.values())))
             yield
 
     def read_position(self, target: Target, stream: Stream) -> None:
@@ -74,7 +74,9 @@ class Feed:
 
     def is_new(self, stream: str) -> bool:
         """Whether the stream still needs its first full read, after which it follows the change log."""
-        return stream in self.tables and not (self.positions[stream] or self.log.tables[self._names[stream]].why_not)
+        return stream in self.tables and not (
+            self.positions[stream] or self.log.tables[self._names[stream]].unsupported_reason
+        )
 
     def get_ready(self) -> None:
         try:
@@ -97,9 +99,13 @@ class Feed:
         if (changes := self.changes.get(stream)) is None:
             return start
         cast("LogReader", reader.innermost).follow(self.log, changes)
-        if changes.table.why_not and (start.position.log or not start.revision):
-            log.warning("%s is read in full on every run, as %s.", changes.table.name, changes.table.why_not)
-        return start if changes.is_whole else replace(start, position=Position(), note=start.note or changes.doubt)
+        if changes.table.unsupported_reason and (start.position.log or not start.revision):
+            log.warning("%s is read in full on every run, as %s.", changes.table.name, changes.table.unsupported_reason)
+        return (
+            start
+            if changes.is_complete
+            else replace(start, position=Position(), note=start.note or changes.incomplete_reason)
+        )
 
     def changed_with(self, stream: str) -> set[str]:
         """The streams that the source changed in one transaction with this one, directly or through other tables."""
@@ -115,7 +121,9 @@ class Feed:
         holds: dict[str, str] = {}
         try:
             with self._cleanup_run() as run, change_log(run, self.source, self.settings) as changes:
-                positions = {name: at for name, at in self.positions.items() if at and not changes.why_foreign(at)}
+                positions = {
+                    name: at for name, at in self.positions.items() if at and not changes.position_mismatch(at)
+                }
                 unknown = self.tables.keys() - self.positions.keys()
                 if not positions and (self._is_new or (self.has_all_tables and not unknown)):
                     changes.drop()

@@ -69,7 +69,7 @@ def _joined(run: Run, targets: dict[int, SqlTarget]) -> list[Group]:
         if not (keys := db.survey({name.schema for name in asked.values()}).foreign_keys()):
             return []
         indexes = defaultdict[TableName, list[int]](list)
-        with db.catalog.remembering(list(asked.values())):
+        with db.catalog.cached(list(asked.values())):
             for index, name in asked.items():
                 indexes[db.catalog.resolve(name)].append(index)
     return [

@@ -15,7 +15,7 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Start
 from airflow_incload.engines.survey import ForeignKey
-from airflow_incload.features.reconcile import compared_with
+from airflow_incload.features.reconcile import plan_reconcile
 from airflow_incload.jobs.extract import OpenStream
 from airflow_incload.jobs.failures import failure_recorded
 from airflow_incload.jobs.retries import with_retries
@@ -64,7 +64,7 @@ def cache_catalogs(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> No
             key = (end.address, isinstance(end, SqlTarget))
             names.setdefault(key, (end, []))[1].append(TableName.parse(end.table, end.schema))
     for (_, writable), (end, tables) in names.items():
-        stack.enter_context(stack.enter_context(end.connect(run, writable=writable)).catalog.remembering(tables))
+        stack.enter_context(stack.enter_context(end.connect(run, writable=writable)).catalog.cached(tables))
 
 
 def open_together(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> list[OpenStream]:
@@ -133,7 +133,7 @@ def _repair(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey]) ->
                 snapshots.enter_context(reader.snapshot())
             for load, table, reader in zip(loads, tables, readers, strict=True):
                 with turn_of(run, load, loads):
-                    check = compared_with(table, load.config.stream, reader, load.options.max_delete_share)
+                    check = plan_reconcile(table, load.config.stream, reader, load.options.max_delete_share)
                     guards.check_plan(check.ctx, check.plan)
                 related.add(check.ctx, check.plan)
                 results.append(check.repaired)

@@ -20,7 +20,7 @@ def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
     with suppress(IncloadError):
         if isinstance(source, SqlSource):
             with change_log(run, source, LogSettings(position.slot)) as changes:
-                return Lag(0, 0, gap) if (gap := changes.why_foreign(position)) else changes.lag(position)
+                return Lag(0, 0, gap) if (gap := changes.position_mismatch(position)) else changes.lag(position)
     return None
 
 

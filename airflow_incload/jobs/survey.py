@@ -84,7 +84,7 @@ def _about_each(
     found: dict[int, T | None] = {}
     for group in by_database.values():
         names = [TableName.parse(source.table or "", source.schema) for source in group]
-        with suppress(IncloadError), group[0].connect(run, writable=False) as db, db.catalog.remembering(names):
+        with suppress(IncloadError), group[0].connect(run, writable=False) as db, db.catalog.cached(names):
             ask = asker(db, names)
             for source, name in zip(group, names, strict=True):
                 with suppress(IncloadError):

@@ -116,7 +116,7 @@ def assign_to_tasks(run: Run, plans: Sequence[TablePlan], most: int) -> list[lis
     slots = [steps.stream_config(plan).slot_key for plan in plans]
     for joined in units_of(groups_of(run, [plan.target for plan in plans]), slots):
         members = [plans[index] for group in joined.groups for index in group.members]
-        units.setdefault(members[0].target.turn(run.services), []).extend(members)
+        units.setdefault(members[0].target.lock_key(run.services), []).extend(members)
     sizes = survey.sizes(run, [plan.source for plan in plans])
 
     def weight(unit: Sequence[TablePlan]) -> int:

@@ -73,7 +73,7 @@ def look_at(run: Run, source: SqlSource, schemas: Sequence[str], views: Sequence
                 raise ConfigError(f"The source has no table in the schema {schema}. Name another with --schema.")
             named |= {f"{each.schema or default}.{each.name}" if schemas else each.name: each for each in tables}
         others = {name: db.catalog.resolve(TableName.parse(name)) for name in views if name not in named}
-        with db.catalog.remembering([*named.values(), *others.values()]):
+        with db.catalog.cached([*named.values(), *others.values()]):
             return [_draft(db, name, table, name in others) for name, table in (named | others).items()]
 
 

@@ -184,7 +184,7 @@ class RuleCheck:
         stored = self.existing.find(change.new_name) if self.existing else None
         if isinstance(self.mode, Replace) and stored and stored.type.kind is Kind.TEXT:
             return None  # every row is rewritten
-        held = f"values that were masked {'otherwise' if new.mask else 'before'}" if old.mask else "unmasked values"
+        held = f"values that were masked {'differently' if new.mask else 'before'}" if old.mask else "unmasked values"
         return f"{change.column} is {'masked' if new.mask else 'not masked'} now, and {place} holds {held}"
 
     def _has_values(self, name: str) -> bool:

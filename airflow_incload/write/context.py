@@ -56,7 +56,7 @@ class TargetTable:
         if not self.ledger.db.can.locks:
             self.ledger.hold()
 
-    def admit(self, incoming: Sequence[Column]) -> None:
+    def create_enums(self, incoming: Sequence[Column]) -> None:
         """Check that the table can be loaded atomically, and create any enums that it needs.
 
         Call it before ``lock``.
@@ -66,7 +66,7 @@ class TargetTable:
         if enums := [column for column in incoming if column.type.labels]:
             existing = catalog.describe(self.name) or Schema(())
             ours = [each for each in enums if (existing.find(each.name) or each).type.native == each.type.native]
-            catalog.admit(ours)
+            catalog.create_enums(ours)
 
 
 @dataclass(frozen=True)

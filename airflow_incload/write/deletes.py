@@ -43,7 +43,7 @@ def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Ta
         gone = keys.derive(sa.select(*keys.values(gone)).where(~keys.has_key(staged, gone))).table
     ours = [ctx.is_ours, *ctx.live(plan.ended_at)]
     stored, listed = ([table.c[name] for name in ctx.layout.keys] for table in (ctx.table, gone))
-    deletes = deleting(ctx, *ours, ctx.db.dialect.finding(stored, listed), ctx.compare.has_key(gone, ctx.table))
+    deletes = deleting(ctx, *ours, ctx.db.dialect.key_prefilter(stored, listed), ctx.compare.has_key(gone, ctx.table))
     if deletes.count and ctx.max_delete_share < 1:
         deletes = replace(deletes, among=ctx.db.sql.scalar(statements.count(ctx.table, *ours)))
     return _removing(ctx, plan, deletes)
@@ -63,7 +63,7 @@ def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
     keys = source.read_keys(names := _key_names(ctx))
     if _masks(keys.reading, names) != _masks(ctx.header.reading, names):
         raise ConfigError(
-            f"{ctx.name}: the source masks the keys otherwise than when this batch was read, so deletes would not find "
+            f"{ctx.name}: the source masks the keys differently than when this batch was read, so deletes would not find "
             "them. Give the load the extract's source, or extract again; nothing was loaded."
         )
     present = stage_keys(ctx, keys)

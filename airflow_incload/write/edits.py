@@ -17,7 +17,7 @@ from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.layout import Layout
 from airflow_incload.core.rejects import Rejected, describe_rejected
 from airflow_incload.core.schema import Column, Kind, Schema
-from airflow_incload.core.values import MISFIT, cells_to_text, chunk_of, convert, from_text, natural
+from airflow_incload.core.values import MISFIT, cells_to_text, chunk_of, convert, from_engine, from_text
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Query, Table
 from airflow_incload.write.compare import Comparer
@@ -112,7 +112,7 @@ class StagedCells:
         pairs = [(replace(each, type=replace(each.type, engine="")), each) for each in self.columns]
         if column and were_stored and column.type.kind is not Kind.BINARY:
             pairs[-1] = (column, column)
-            chunk = chunk.set_column(len(pairs) - 1, column.name, natural(arrays[-1], column.type))
+            chunk = chunk.set_column(len(pairs) - 1, column.name, from_engine(arrays[-1], column.type))
         self._layout = Layout([key.name for key in edits.keys], pairs=pairs)
 
         def refuse(_: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:

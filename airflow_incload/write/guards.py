@@ -202,6 +202,6 @@ def _check_time_keys(ctx: Context, plan: Plan) -> None:
             alike = ctx.db.dialect.among(stored, incoming, type_)
             if other := ctx.db.sql.scalar(sa.select(stored).where(alike, stored.not_in(sa.select(incoming))).limit(1)):
                 raise DataError(
-                    f"{ctx.name}.{name} is a key, and spells its times as {other!r}, which the source's would not "
+                    f"{ctx.name}.{name} is a key, and stores its times as {other!r}, which the source's would not "
                     "match. Convert them to the form that a load writes into a new table; nothing was loaded."
                 )

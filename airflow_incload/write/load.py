@@ -39,7 +39,7 @@ MODES: dict[str, Callable[[Context, Plan], Plan]] = {
 
 def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
     """``source`` is asked for its keys if the load follows deletes."""
-    target.admit(batch.header.schema.columns)
+    target.create_enums(batch.header.schema.columns)
     target.lock()
     return commit(*plan_load(target, batch, options, source))
 

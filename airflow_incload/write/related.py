@@ -25,7 +25,7 @@ def lock_together(tables: Sequence[TargetTable], incoming: Sequence[Sequence[Col
     """``incoming`` has the source's columns for each table, or None where only its ledger is written."""
     for table, columns in zip(tables, incoming, strict=True):
         if columns is not None:
-            table.admit(columns)
+            table.create_enums(columns)
     first, *others = sorted(tables, key=lambda table: str(table.name))
     first.lock()
     for table in others:

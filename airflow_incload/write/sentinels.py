@@ -120,7 +120,7 @@ class SentinelCheck:
         return found if state.keys or not key else replace(found, copies=self.count(state, found))
 
 
-def at_a_glance(name: TableName, state: StreamState) -> Expr | None:
+def is_intact_expr(name: TableName, state: StreamState) -> Expr | None:
     """An expression that is 1 if the table exists and has lost none of the stream's rows. Otherwise call ``check``.
 
     It needs no description of the table, so one query can cover many tables.

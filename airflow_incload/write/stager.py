@@ -94,7 +94,7 @@ class Stager:
             return None
         if self.deliveries:  # nothing to look up, so fetch only the rows that the next read sees again
             for chunk in replace(rows.from_cursor(self.deliveries.cursor, self.deliveries.next_start), last=False):
-                self.deliveries.sort(chunk)
+                self.deliveries.classify(chunk)
         rows.done()
         return moved
 
@@ -113,7 +113,7 @@ class Stager:
             good = pc.invert(pc.is_in(pa.array(range(len(chunk))), pa.array(list(rejected))))
             chunk, fitted = chunk.filter(good), fitted.filter(good)
         if self.deliveries:
-            delivered, unsure = self.deliveries.sort(chunk)
+            delivered, unsure = self.deliveries.classify(chunk)
             self.delivered += int(delivered.sum())
             fitted = fitted.append_column(UNSURE, pa.array(unsure.astype("i8"))) if UNSURE in extra else fitted
             fitted = fitted.filter(~delivered)

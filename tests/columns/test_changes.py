@@ -69,7 +69,7 @@ def test_a_new_type_under_a_hash_fills_the_column_anew(load, follow, warehouse):
     rules = {"mask": {"zip": "hash"}, "mask_key": KEY}
     load(**rules)
     _, said = follow(types={"zip": "float"}, **rules)
-    assert ("masked otherwise" in said, warehouse.rows("people", "id, zip")[0]) == (True, (770001, hashed(10115)))
+    assert ("masked differently" in said, warehouse.rows("people", "id, zip")[0]) == (True, (770001, hashed(10115)))
 
 
 def test_replace_masks_the_stored_rows_itself(load, warehouse):
@@ -117,7 +117,7 @@ def test_another_source_and_an_older_batch_cannot_bring_unmasked_values(jobs, lo
 def test_deletes_refuse_a_source_that_masks_the_keys_otherwise(jobs, people, warehouse):
     jobs.load(source := people.source("people", **RULES), target := warehouse.target())
     other = people.source("people", **RULES | {"mask_key": KEY.upper()})
-    with pytest.raises(ConfigError, match="masks the keys otherwise"):
+    with pytest.raises(ConfigError, match="masks the keys differently"):
         load_staged(jobs.run(), jobs.extract(source, target), target, LoadOptions(deletes="hard"), other)
 
 

@@ -205,6 +205,12 @@ def test_a_child_endpoint_must_hide_what_its_parent_hides():
     parent = {"endpoint": "people", "mask": {"id": "redact"}}
     with pytest.raises(ConfigError, match="its children get as parent_id"):
         HttpSource(conn_id="api", endpoint="people/{id}/visits", parent=parent)
+    with pytest.raises(ConfigError, match=r"parent_born|cursor"):
+        HttpSource(
+            conn_id="api",
+            endpoint="people/{id}/visits",
+            parent={"endpoint": "people", "cursor": "born", "mask": {"born": "redact"}},
+        )
 
 
 def test_no_question_to_a_reader_bypasses_the_rules():

@@ -93,7 +93,7 @@ def test_sqlite_times_that_someone_else_spelt(jobs, new_db):
         new_db("sqlite"),
     )
     warehouse.sql("create table t (t timestamp)", "insert into t values ('2024-03-01T10:00:00')")
-    with pytest.raises(DataError, match="spells its times as"):
+    with pytest.raises(DataError, match="stores its times as"):
         jobs.load(source, warehouse.target("t", keys=["t"]))
     assert jobs.load(source, warehouse.target("t"), mode=Append()).counts.inserted == 0
 

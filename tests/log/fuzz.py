@@ -43,7 +43,7 @@ def main(sample, rounds):
         dice, copy = random.Random(seed), list(events)
         for place in dice.choices(range(len(copy)), k=dice.randint(1, 3)):
             copy[place] = damaged(dice, copy[place])
-        distrusted += bool(decode(table, copy).doubt)
+        distrusted += bool(decode(table, copy).incomplete_reason)
     print(distrusted)
 
 

@@ -30,8 +30,11 @@ def test_random_damage(jobs, shop, source, tmp_path):
         with dump(db, *start) as stream:
             raw, table = list(stream), described(db, TableName("t", shop.name))
     whole = decode(table, raw)
-    assert (whole.doubt, [len(*keys.batches(2**20)) for keys in (whole.touched, whole.removed)]) == (None, [4, 2])
-    assert "wrong checksum" in decode(table, [*raw[:-1], raw[-1].replace(b"orders", b"ordert")]).doubt
+    assert (whole.incomplete_reason, [len(*keys.batches(2**20)) for keys in (whole.touched, whole.removed)]) == (
+        None,
+        [4, 2],
+    )
+    assert "wrong checksum" in decode(table, [*raw[:-1], raw[-1].replace(b"orders", b"ordert")]).incomplete_reason
 
     unchecked = [each[:-5] + bytes(5) if each[4] == events.FORMAT else each for each in events.checked(raw)]
     (sample := tmp_path / "sample").write_bytes(pickle.dumps((table, unchecked)))

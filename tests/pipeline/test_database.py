@@ -147,9 +147,9 @@ def test_all_tables_wait_once_for_an_open_transaction_and_lose_none_of_its_rows(
 ):
     from airflow_incload.engines.postgres import fence
 
-    waits, waited_for = [], fence._waited_for
+    waits, waited_for = [], fence._wait_for_open
     monkeypatch.setattr(fence, "WAIT_SECONDS", 0.1)
-    monkeypatch.setattr(fence, "_waited_for", lambda *arguments: waits.append(1) or waited_for(*arguments))
+    monkeypatch.setattr(fence, "_wait_for_open", lambda *arguments: waits.append(1) or waited_for(*arguments))
     names = [f"t{n}" for n in range(4)]
     shop.sql(*(f"create table {name} (like orders including all); insert into {name} table orders" for name in names))
     file = pipeline('- "t*"\ndefaults: {cursor: updated_at, recheck: false}')

@@ -78,7 +78,7 @@ def test_validate_needs_no_connection_and_no_secret(incload, pipeline, monkeypat
     ("more", "message"),
     [
         ("schedule: 61 * * * *", "line 6, schedule: '61 * * * *' is not a cron expression"),
-        ("timezone: Paris", "line 6, timezone: it is 'Paris', which is no zone"),
+        ("timezone: Paris", "line 6, timezone: it is 'Paris', which is not a time zone"),
         ("timeout: 90", "line 6, timeout: it is '90', which is not a duration"),
         ("on_failure_callback: page", "line 6, on_failure_callback: expected a path"),
         ("- {name: b, where: 'day = {{ ds }'}", "line 6, tables[1]: a template is malformed"),

@@ -9,7 +9,7 @@ import pyarrow as pa
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.chunks import joined, split
 from airflow_incload.core.schema import Column
-from airflow_incload.core.values import as_text, chunk_of, natural
+from airflow_incload.core.values import as_text, chunk_of, from_engine
 from airflow_incload.engines.bulk import Bulk
 from airflow_incload.engines.duckdb import sizes, slices
 from airflow_incload.engines.duckdb.connection import DuckDBConnection
@@ -27,7 +27,7 @@ class DuckDBBulk(Bulk):
         else:
             pieces = self.sql.batches(*self.sql.compile(readable))
         for chunk in split(joined(pieces)):
-            yield chunk_of(columns, [natural(a, c.type) for a, c in zip(chunk.columns, columns, strict=True)])
+            yield chunk_of(columns, [from_engine(a, c.type) for a, c in zip(chunk.columns, columns, strict=True)])
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
         written = size = 0

@@ -28,7 +28,7 @@ def fence(db: Database, scan: Scan) -> Fence:
     row = sa.func.concat_ws("|", *(sa.func.hex(sa.func.concat(part)) for part in cursors.key), cursor)
     mark = sa.func.concat(sa.func.count(), "/", sa.func.sum(sa.func.crc32(row)))
     passed = cursors.query.where(cursor <= bind(candidate))
-    with db.beside(db.sql.endpoint) as dirty:
+    with db.second_connection(db.sql.endpoint) as dirty:
         dirty.sql.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
         overall = passed.with_only_columns(mark)
         by_cursor = passed.with_only_columns(cursor, mark).group_by(cursor).order_by(cursor)

@@ -14,7 +14,7 @@ from pymysql.err import raise_mysql_exception
 
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import Column, Kind
-from airflow_incload.core.values import chunk_of, natural
+from airflow_incload.core.values import chunk_of, from_engine
 
 FULL_PACKET = 0xFFFFFF
 """A packet of this size is continued in the next one."""
@@ -108,6 +108,6 @@ def _spans(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _typed(values: pa.Array, column: Column) -> pa.Array:
     try:
-        return values if column.type.kind is Kind.BINARY else natural(values.cast(pa.string()), column.type)
+        return values if column.type.kind is Kind.BINARY else from_engine(values.cast(pa.string()), column.type)
     except pa.ArrowInvalid:
         raise DataError(f"Cannot read {column.name}: it has bytes that are not UTF-8. Cast it in the query.") from None

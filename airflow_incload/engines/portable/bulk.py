@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import Column, ColumnType, Kind
-from airflow_incload.core.values import from_python, natural, to_python
+from airflow_incload.core.values import from_engine, from_python, to_python
 from airflow_incload.engines.bulk import Bulk
 from airflow_incload.engines.connection import SCRATCH_PREFIX
 from airflow_incload.engines.portable import types
@@ -33,7 +33,7 @@ class PortableBulk(Bulk):
         elif type_.kind is Kind.TIME:
             values = list(map(_time_of_day, values))
         elif type_.kind is Kind.TIMESTAMPTZ and any(isinstance(value, str) for value in values):
-            return natural(from_python(values, replace(type_, kind=Kind.TIMESTAMP)), type_)  # it may name no zone
+            return from_engine(from_python(values, replace(type_, kind=Kind.TIMESTAMP)), type_)  # it may name no zone
         return from_python(values, type_)
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
@@ -43,7 +43,9 @@ class PortableBulk(Bulk):
         }
         written, sent = 0, Counter[str]()
         for chunk in chunks:
-            cells = [to_python(natural(array, each.type)) for array, each in zip(chunk.columns, columns, strict=True)]
+            cells = [
+                to_python(from_engine(array, each.type)) for array, each in zip(chunk.columns, columns, strict=True)
+            ]
             names = [f"v{number}" for number in range(len(columns))]
             if rows := [dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True)]:
                 with self.sql.errors(""):

@@ -60,7 +60,7 @@ class PostgresCatalog(Catalog):
         self._remembered: dict[TableName, Definition | None] = {}
 
     @contextmanager
-    def remembering(self, names: Sequence[TableName]) -> Iterator[None]:
+    def cached(self, names: Sequence[TableName]) -> Iterator[None]:
         before, found = self._remembered, self._reader.of(names)
         missing = (each for name in names if name not in found for each in (name, self._in_schema(name)))
         self._remembered = dict.fromkeys(missing) | found | {each.name: each for each in found.values()}
@@ -181,7 +181,7 @@ class PostgresCatalog(Catalog):
                 denied.append(name)
         return denied
 
-    def admit(self, columns: Sequence[Column]) -> None:
+    def create_enums(self, columns: Sequence[Column]) -> None:
         """A new enum label cannot be used in the transaction that adds it."""
         enums = {
             each.type.native.removesuffix("[]"): each.type.labels

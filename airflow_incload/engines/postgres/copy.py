@@ -14,7 +14,7 @@ from psycopg.pq.abc import PGconn
 from pyarrow import csv
 
 from airflow_incload.core.schema import Column, ColumnType, Kind
-from airflow_incload.core.values import as_text, chunk_of, each, natural
+from airflow_incload.core.values import as_text, chunk_of, each, from_engine
 
 OUT_FORMAT = r"(FORMAT csv, NULL '\N')"
 IN_FORMAT = "(FORMAT csv)"
@@ -115,4 +115,4 @@ def _typed(text: pa.Array, type_: ColumnType) -> pa.Array:
         return pc.starts_with(text, "t")
     if type_.kind is Kind.BINARY:
         return each(text, lambda value: bytes.fromhex(value[2:]), pa.binary())
-    return natural(text, type_)
+    return from_engine(text, type_)

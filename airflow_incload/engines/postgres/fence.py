@@ -72,16 +72,16 @@ def writers(db: Database, scan: Scan, last: Writers | None) -> Writers:
     if last and scan.since and last.at > scan.since and last.primary == url and last.waited >= moves:
         return last
     began, is_standby = time.monotonic(), db.sql.scalar("SELECT pg_is_in_recovery()")
-    with db.beside(scan.primary) if scan.primary else nullcontext(db) as primary:
+    with db.second_connection(scan.primary) if scan.primary else nullcontext(db) as primary:
         if scan.primary:
             _check_primary(db, primary, is_standby)
         elif is_standby:
             return Writers(began, url, True, None)
-        still_open = _waited_for(primary if is_standby else db, scan, WAIT_SECONDS * moves)
+        still_open = _wait_for_open(primary if is_standby else db, scan, WAIT_SECONDS * moves)
         return Writers(began, url, moves, still_open, not is_standby or _replayed(db, primary))
 
 
-def _waited_for(primary: Database, scan: Scan, seconds: float) -> dict[str, _Transaction]:
+def _wait_for_open(primary: Database, scan: Scan, seconds: float) -> dict[str, _Transaction]:
     still_open, deadline, known = _open(primary), time.monotonic() + seconds, {id_ for id_, _ in _passed(scan)}
     while time.monotonic() < deadline and any(each.writes or id_ not in known for id_, each in still_open.items()):
         primary.run.sleep(0.02)

@@ -40,7 +40,7 @@ class SQLiteDialect(Dialect):
         is_time = type_.kind in MOMENTS and (type_.scale or 0) <= 6
         return sa.func.coalesce(sa.func.incload_instant(value), value) if is_time else self.exact(value, type_)
 
-    def finding(self, stored: Sequence[Expr], listed: Sequence[Expr]) -> Expr:
+    def key_prefilter(self, stored: Sequence[Expr], listed: Sequence[Expr]) -> Expr:
         return sa.tuple_(*stored).in_(sa.select(*listed).correlate(None))
 
     def among(self, value: Expr, others: Expr, type_: ColumnType) -> Expr:

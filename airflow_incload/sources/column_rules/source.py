@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.modes import check_choice, names
+from airflow_incload.core.modes import check_choice, mapping, names
 from airflow_incload.core.naming import Naming
 from airflow_incload.core.ports import Reader, Source
 from airflow_incload.core.registry import MASK
@@ -22,16 +22,20 @@ _NEW_KEY = f"Use at least {SHORTEST_KEY} random characters, such as those of `op
 
 
 class RuledSource(Source):
-    """A rule may name a column by its name in the source, or by the name that ``rename`` or ``naming`` gives it.
+    """A source that takes column rules. A rule names a column as the source does, or as ``rename`` or ``naming`` does.
 
     :param exclude_columns: Columns to leave out.
-    :param rename: New names, as ``{"e_mail": "email"}``.
-    :param types: Types for columns, as ``{"zip": "text"}``, or one type for all.
-    :param mask: For each column to mask, ``"hash"`` or ``"redact"``.
-    :param naming: ``"snake_case"`` converts the names of the columns that ``rename`` does not list.
-    :param mask_key: The secret behind ``hash``. It is not templated.
-    :param mask_conn_id: An Airflow connection whose password is that secret, instead of ``mask_key``.
-    :param optional_columns: Columns that are named in a rule but may be missing from the source.
+    :param rename: New names, such as ``{"e_mail": "email"}``.
+    :param types: Types for columns, such as ``{"zip": "text"}``, or one type for all: ``text``, ``integer``,
+        ``decimal``, ``decimal(12,2)``, ``float``, ``boolean``, ``date``, ``time``, ``timestamp``, ``timestamptz``,
+        ``uuid`` or ``json``.
+    :param mask: For each column to mask, ``"hash"`` or ``"redact"``. The first stores a keyed hash, on which tables can
+        still be joined, and the second stores ``***``.
+    :param naming: ``"snake_case"`` turns ``InvoiceLineID`` and ``Invoice line-ID`` into ``invoice_line_id``. ``rename``
+        takes precedence.
+    :param mask_key: The secret key of ``hash`` masks. It is not templated.
+    :param mask_conn_id: An Airflow connection whose password is that key, in place of ``mask_key``.
+    :param optional_columns: Columns that a rule names but that the source may lack.
     """
 
     cursor: str | None
@@ -58,9 +62,9 @@ class RuledSource(Source):
         optional_columns: Sequence[str] | None,
     ) -> None:
         self.exclude_columns = list(map(str, names(exclude_columns)))
-        self.rename = _by_column(rename, "rename", "{'e_mail': 'email'}")
-        self.types = types if isinstance(types, str) else _by_column(types, "types", "{'zip': 'text'}")
-        self.mask = _by_column(mask, "mask", "{'email': 'hash'}")
+        self.rename = mapping(rename, "rename")
+        self.types = types if isinstance(types, str) else mapping(types, "types")
+        self.mask = mapping(mask, "mask")
         self.naming = naming
         self.mask_key = mask_key
         self.mask_conn_id = mask_conn_id
@@ -95,7 +99,7 @@ class RuledSource(Source):
             optional=self.optional_columns,
         )
 
-    def _ruled(self, reader: Reader, run: Run, columns: Collection[str] | None = None) -> Reader:
+    def _with_rules(self, reader: Reader, run: Run, columns: Collection[str] | None = None) -> Reader:
         """Wrap the reader so that it applies the rules. ``columns`` are all of the source's, if known before a read."""
         if not (rules := self.column_rules()):
             return reader
@@ -116,12 +120,6 @@ class RuledSource(Source):
 
     def shown(self) -> dict[str, Any]:
         return super().shown() | ({"mask_key": MASK} if self.mask_key else {})
-
-
-def _by_column(given: Mapping[str, Any] | None, what: str, example: str) -> dict[str, Any]:
-    if not isinstance(given, Mapping | None):
-        raise ConfigError(f"{what} must be a mapping such as {example}, not {type(given).__name__}.")
-    return {str(name): value for name, value in (given or {}).items()}
 
 
 def _checked_key(key: object, what: str) -> bytes:

@@ -152,14 +152,16 @@ class FileSource(RuledSource):
         from airflow_incload.sources.files.reader import FileReader
 
         selection = Selection(self.location, self.conn_id, self.cursor, self.initial_value)
-        yield self._ruled(FileReader(selection, self._options(), run), run)
+        yield self._with_rules(FileReader(selection, self._options(), run), run)
 
     def _options(self) -> Options:
         """Checked here and not on construction, since a template may yet become anything."""
         check_choice("decimal", self.decimal, Literal[".", ",", None])
         check_choice("day_first", self.day_first, Literal[True, False, None])
         if self.timezone and self.timezone not in available_timezones():
-            raise ConfigError(f"timezone is {self.timezone!r}, which is no zone such as 'UTC' or 'Europe/Paris'.")
+            raise ConfigError(
+                f"timezone is {self.timezone!r}, which is not a time zone such as 'UTC' or 'Europe/Paris'."
+            )
         if self.earliest_year not in (None, *range(1000, 9900)):
             raise ConfigError(f"earliest_year is {self.earliest_year!r}. Give a year of four digits, such as 1930.")
         header = self.header

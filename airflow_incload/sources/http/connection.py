@@ -30,7 +30,7 @@ def connect(source: ClientOptions, run: Run) -> Iterator[Client]:
     headers = _headers(extras, source.conn_id)
     secrets = Secrets()
     secrets.add(*source.secrets)
-    secrets.add_doubtful(*headers.values(), *(value for _, value in parse_qsl(base.query)))
+    secrets.add_possible(*headers.values(), *(value for _, value in parse_qsl(base.query)))
     if login:
         secrets.add_login(*login)
     options = {

@@ -40,7 +40,7 @@ class Secrets:
         for pair in (f"{login}:{password}", f"{quote(login, safe='')}:{quote(password, safe='')}"):
             self.add(password or login, b64encode(pair.encode("latin1", "replace")).decode())
 
-    def add_doubtful(self, *values: Any) -> None:
+    def add_possible(self, *values: Any) -> None:
         """Mask every long word in the values, because a credential may have any name and may follow 'Bearer'."""
         self.add(*(word for value in values for word in str(value).split() if len(word) >= _SHORTEST_UNNAMED))
 

@@ -85,7 +85,7 @@ class Tokens:
         if grant.token_store and grant.refresh_token:
             self._store = TokenStore(transport.run, grant.token_store, grant.refresh_token)
         secrets.add(grant.refresh_token)
-        secrets.add_doubtful(*grant.token_params.values())
+        secrets.add_possible(*grant.token_params.values())
 
     def auth(self) -> Callable[[PreparedRequest], PreparedRequest]:
         if not self._token.is_fresh:

@@ -14,6 +14,7 @@ from urllib.parse import SplitResult, parse_qs, parse_qsl, unquote
 
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError, require
+from airflow_incload.core.modes import mapping
 from airflow_incload.core.naming import Naming
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.registry import MASK, arguments_of
@@ -31,7 +32,6 @@ from airflow_incload.sources.record_source.source import (
     CursorUnit,
     RecordSource,
     credentials,
-    mapping,
     without_credentials,
 )
 
@@ -163,11 +163,11 @@ class HttpSource(RecordSource):
                 f"A child endpoint has no {own} of its own, since a new parent may bring old children. Set it on the "
                 "parent, or leave it out to read all children on every run."
             )
-        if not placeholders(f"{self.url or ''} {self.endpoint}", self.params, self.body):
+        if not (fields := placeholders(f"{self.url or ''} {self.endpoint}", self.params, self.body)):
             raise ConfigError("A child endpoint must name a field of its parent, as in /orders/{id}/items.")
         if not (isinstance(self.parent_prefix, str) and self.parent_prefix):
             raise ConfigError(f"parent_prefix is {self.parent_prefix!r}. Give text, such as 'order_'.")
-        for name in placeholders(f"{self.url or ''} {self.endpoint}", self.params, self.body):
+        for name in filter(None, [*fields, parent._query().cursor_column]):
             column = self._query().column_for(name)
             if parent.column_rules().hides(name) and not self.column_rules().hides(column):
                 raise ConfigError(f"The parent hides {name}, which its children get as {column}. Mask that one too.")
@@ -241,8 +241,8 @@ class HttpSource(RecordSource):
             client.secrets.hides_field = lambda name: any(each.may_hide(name) for each in rules)
             for each in self._lineage:
                 in_url = (value for _, value in parse_qsl(each._query_string))
-                client.secrets.add_doubtful(*each.headers.values(), *each.params.values(), *in_url)
-            yield source._ruled(HttpReader(source, query, client, run), run)
+                client.secrets.add_possible(*each.headers.values(), *each.params.values(), *in_url)
+            yield source._with_rules(HttpReader(source, query, client, run), run)
 
     def _query(self) -> Query:
         parent = self.parent._query() if self.parent else None

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_incload.core.cursor import Lookback
 from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import mapping
 from airflow_incload.core.naming import Naming
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
@@ -18,7 +19,6 @@ from airflow_incload.sources.record_source.source import (
     CursorUnit,
     RecordSource,
     credentials,
-    mapping,
     without_credentials,
 )
 
@@ -81,4 +81,4 @@ class PythonSource(RecordSource):
     def open(self, run: Run) -> Iterator[Reader]:
         from airflow_incload.sources.python.reader import PythonReader
 
-        yield self._ruled(PythonReader(self, self.function, self.kwargs, run), run)
+        yield self._with_rules(PythonReader(self, self.function, self.kwargs, run), run)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from airflow_incload.core.batch import BROKEN
 from airflow_incload.core.fingerprints import fingerprints
 from airflow_incload.core.schema import MOMENTS, ColumnType, Kind
-from airflow_incload.core.values import natural
+from airflow_incload.core.values import from_engine
 from airflow_incload.core.watermark import Position
 from airflow_incload.sources.record_source.cursor_values import CursorValues, kind_of, kind_of_texts
 from airflow_incload.sources.record_source.source import RecordSource
@@ -129,5 +129,5 @@ class RecordsInRange:
             text if cursor_value is None or _NANOSECONDS.search(text) else str(cursor_value)
             for text, cursor_value in pairs
         ]
-        times = natural(pa.array(texts, pa.string()), self.schema.get(name, "The cursor").type)
+        times = from_engine(pa.array(texts, pa.string()), self.schema.get(name, "The cursor").type)
         return chunk.set_column(chunk.schema.get_field_index(name), name, times)

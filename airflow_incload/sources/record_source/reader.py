@@ -9,7 +9,7 @@ from datetime import date, datetime
 from typing import Any
 
 from airflow_incload.core.batch import Extraction, Reading
-from airflow_incload.core.cursor import Window, now
+from airflow_incload.core.cursor import Window, backfill_label, now
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
@@ -150,8 +150,7 @@ class RecordReader(Reader):
             self._parse_option(window.end, "The backfill's end"),
         )
         self._fetch_checked(records, since, until)
-        sides = [f"{name} {sign} {bound}" for sign, bound in ((">=", since), ("<", until)) if bound is not None]
-        reading = Reading(began, range=f"backfill of {' and '.join(sides)}")
+        reading = Reading(began, range=backfill_label(name, since, until))
         if not records.rows:
             return Extraction(records.schema, records, reading)
         rows = RecordsInRange(self.source, records, Position(), None)

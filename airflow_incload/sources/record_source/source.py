@@ -25,14 +25,17 @@ _MAYBE_CREDENTIAL = re.compile(rf"{_CREDENTIAL.pattern}|key|sig|code|app_?id", r
 
 
 class RecordSource(RuledSource):
-    """
-    :param cursor: The field that tells new records from old. Without one, every run reads every record.
-    :param initial_value: The cursor value at which the first run starts, inclusive.
-    :param lookback: How far before the watermark each run starts: one minute for times, else nothing.
-    :param cursor_timezone: The zone of a cursor that holds local time.
+    """A source that gives its rows as Python records.
+
+    :param cursor: The field that grows with each change. Without one, every run reads every record.
+    :param initial_value: The cursor value at which the first run starts, inclusive. Write it as the records do, with or
+        without a zone.
+    :param lookback: How far before the watermark each run starts. The default is one minute for times, and otherwise
+        nothing.
+    :param cursor_timezone: The zone of times that have none. The default is UTC.
     :param cursor_format: A ``strftime`` format, for times that are not in ISO 8601.
-    :param cursor_unit: What a numeric cursor counts: ``"s"``, ``"ms"`` or ``"us"`` since 1970, or ``"count"`` if
-        it is not a time. By default the unit is inferred from the size of the values.
+    :param cursor_unit: What a numeric cursor counts: ``"s"``, ``"ms"`` or ``"us"`` since 1970, or ``"count"`` if it is
+        not a time. By default the unit is inferred from the size of the values.
     """
 
     def __init__(
@@ -63,12 +66,6 @@ class RecordSource(RuledSource):
         given = super().shown()
         mappings = [name for name, value in given.items() if isinstance(value, Mapping) and name not in RULE_MAPPINGS]
         return given | {name: dict.fromkeys(given[name], MASK) for name in mappings}
-
-
-def mapping(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise ConfigError(f"{what} must be a mapping of names to values, not {type(value).__name__}.")
-    return {str(name): item for name, item in (value or {}).items()}
 
 
 def may_be_credential(name: str) -> bool:

@@ -55,7 +55,7 @@ class LogReader(SqlReader):
             self.db.sql.begin_read()
             return self._log.changes(self.table, None)
         self._log = ChangeLog.of(self.db, replace(self._log.settings, slot=since.slot))
-        self._log.look([self.table])
+        self._log.describe_tables([self.table])
         self._log.get_ready([changes := self._log.changes(self.table, since)])
         self.db.sql.begin_read()
         self._log.read([changes])
@@ -67,10 +67,10 @@ class LogReader(SqlReader):
 
     def _why_log_is_unusable(self, changes: Changes) -> str | None:
         is_excluded = any(map(self.relation.is_excluded, changes.table.key))
-        return changes.table.why_not or ("its key is excluded" if is_excluded else None)
+        return changes.table.unsupported_reason or ("its key is excluded" if is_excluded else None)
 
     def _has_all_changes(self, changes: Changes) -> bool:
-        return changes.is_whole and not self._why_log_is_unusable(changes)
+        return changes.is_complete and not self._why_log_is_unusable(changes)
 
     def _log_reading(self, changes: Changes, saved: Position, range_: str) -> Reading:
         now = self.db.sql.now()
@@ -128,13 +128,13 @@ class LogReader(SqlReader):
                 yield exact == self.db.dialect.exact(value, column.type)
 
     def _rows_query(self, key: Sequence[Column], keys: list[Key]) -> Query:
-        return self.relation.select(self.schema.names, *self._has_key(key, self._log.listed(key, keys)))
+        return self.relation.select(self.schema.names, *self._has_key(key, self._log.keys_as_relation(key, keys)))
 
     def _deleted(self, key: Sequence[Column], removed: KeySet) -> DeletedKeys:
         """The removed keys that are not in the table now, ignoring the stream's filter."""
 
         def query(keys: list[Key]) -> Query:
-            values, rows = self._log.listed(key, keys), self.relation.rows
+            values, rows = self._log.keys_as_relation(key, keys), self.relation.rows
             found = sa.select(Sql("1")).select_from(rows).where(*self._has_key(key, values)).correlate_except(rows)
             return sa.select(*values).where(~sa.exists(found))
 
@@ -156,12 +156,12 @@ class LogReader(SqlReader):
         batches = list(islice(changes.touched.batches(self._log.batch_bytes), 2))
         if not self._has_all_changes(changes) or len(batches) > 1:
             if saved and not self._why_log_is_unusable(changes):
-                why = changes.doubt or "they are too many to list"
+                why = changes.incomplete_reason or "they are too many to list"
                 log.warning("%s: changes that are yet to be loaded count as differences, since %s.", self.table, why)
             return SqlAudit(self.relation, None, sa.false())
         key = self._key(changes)
         stored = sa.tuple_(*(self.relation.rows.c[column.name] for column in key))
-        is_pending = stored.in_(sa.select(*self._log.listed(key, batches[0]))) if batches else sa.false()
+        is_pending = stored.in_(sa.select(*self._log.keys_as_relation(key, batches[0]))) if batches else sa.false()
         return _LogAudit(self.relation, is_pending, self._deleted(key, changes.removed))
 
 

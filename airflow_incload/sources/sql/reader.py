@@ -13,7 +13,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks, Extraction, Reading, Shard
-from airflow_incload.core.cursor import Cursor, Window
+from airflow_incload.core.cursor import Cursor, Window, backfill_label
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin, Span
 from airflow_incload.core.ports import Audit, Reader, Scope
@@ -326,15 +326,9 @@ class SqlReader(Reader):
         if self.column is None:
             raise RefusedError("A backfill reads a range of the cursor, but the source has no cursor column.")
         span = Span(*self.column.cursor.bounds(window))
-        sides = [
-            f"{self.column.cursor.name} {sign} {at}"
-            for sign, at in ((">=", span.start), ("<", span.end))
-            if at is not None
-        ]
+        label = backfill_label(self.column.cursor.name, span.start, span.end)
         self.db.sql.begin_read()
-        reading = Reading(
-            self.db.sql.now(), cursor=self.cursor, range=f"backfill of {' and '.join(sides)}", current=True
-        )
+        reading = Reading(self.db.sql.now(), cursor=self.cursor, range=label, current=True)
         return self._extraction(reading, self.column.within(span))
 
     def read_keys(self, keys: Sequence[str]) -> Extraction:

@@ -156,4 +156,4 @@ class SqlSource(SqlConnector, RuledSource):
         with self.connect(run, writable=False) as db:
             db.sql.hides_values |= bool(request.column_rules.hidden)
             reader = LogReader(request, db, self.log_settings("")) if self.is_log_based else SqlReader(request, db)
-            yield self._ruled(reader, run, reader.relation.available.names)
+            yield self._with_rules(reader, run, reader.relation.available.names)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from airflow_incload.core.errors import ConfigError
 if TYPE_CHECKING:
     from airflow.sdk import Connection
 
-_SECRET = re.compile("key|secret|token|password|sas", re.I)
+
 # By connection type, the option that each field or extra stands for.
 _OPTIONS = {
     "aws": {
@@ -62,7 +61,3 @@ def _of(connection: Connection) -> dict[str, Any]:
     fields = {"login": connection.login, "password": connection.password, **extras}
     options = {option: fields[name] for name, option in known.items() if fields.get(name)}
     return options | ({"allow_http": "true"} if options.get("aws_endpoint_url", "").startswith("http://") else {})
-
-
-def secrets_in(options: Mapping[str, Any]) -> list[str]:
-    return [str(value) for name, value in options.items() if value and _SECRET.search(name)]

@@ -14,8 +14,8 @@ from airflow_incload.core.errors import IncloadError, PermanentError, RefusedErr
 from airflow_incload.core.schema import Column
 from airflow_incload.targets.delta import features, ledgers, maintenance, types
 from airflow_incload.targets.delta.commit import DeltaChange, data_files
-from airflow_incload.targets.delta.options import secrets_in
 from airflow_incload.targets.delta.storage import Storage
+from airflow_incload.targets.lake.secrets import secret_values
 from airflow_incload.targets.lake.table import LEDGER_FOLDER, Change, DataFile, LakeTable, LedgerFile, Version
 
 _EMPTY_START = ledgers.path_of(0)
@@ -57,7 +57,7 @@ class DeltaLake(LakeTable):
     library_errors = (DeltaError, OSError)
 
     def __init__(self, storage: Storage) -> None:
-        super().__init__(storage.name, storage.uri, secrets_in(storage.options))
+        super().__init__(storage.name, storage.uri, secret_values(storage.options))
         self.storage = storage
 
     def latest(self) -> DeltaVersion:

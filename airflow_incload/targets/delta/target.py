@@ -15,6 +15,7 @@ from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.urls import secrets_in
 from airflow_incload.targets.delta import options
+from airflow_incload.targets.lake.secrets import secret_values
 from airflow_incload.targets.lake.target import LakeTarget
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class DeltaTarget(LakeTarget):
         return Dataset(f"{parts.scheme}://{parts.netloc}", f"{parts.path}/{self.table}".lstrip("/"))
 
     def secrets(self) -> list[str]:
-        return [*secrets_in(self.uri), *options.secrets_in(self.storage_options)]
+        return [*secrets_in(self.uri), *secret_values(self.storage_options)]
 
     @contextmanager
     def _table(self, run: Run, writable: bool) -> Iterator[LakeTable]:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.engines import urls
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
 
-_SECRET = re.compile(r"key|secret|token|password|credential|sas|connection-string|^header\.", re.I)
+
 _HARMLESS = ("name", "type", "uri", "warehouse")
 
 
@@ -39,18 +37,6 @@ def _of(connection: Connection) -> dict[str, Any]:
     if properties["type"] == "rest" and connection.login and connection.password:
         properties["credential"] = f"{connection.login}:{connection.password}"
     return properties
-
-
-def secrets_in(properties: Mapping[str, Any]) -> list[str]:
-    found = []
-    for name, value in properties.items():
-        if isinstance(value, Mapping):
-            found += secrets_in(value)
-        elif _SECRET.search(name) and isinstance(value, str) and value.lower() not in ("", "true", "false"):
-            found += [value, value.rpartition(":")[2]]
-        else:
-            found += urls.secrets_in(str(value))
-    return [secret for secret in dict.fromkeys(found) if secret]
 
 
 def shown(properties: Mapping[str, Any], mask: str) -> dict[str, Any]:

@@ -20,8 +20,8 @@ from airflow_incload.engines.urls import database_file, parse_url
 from airflow_incload.targets.iceberg import maintenance, types
 from airflow_incload.targets.iceberg.catalog import CatalogEntry
 from airflow_incload.targets.iceberg.partitioning import PartitionField
-from airflow_incload.targets.iceberg.properties import secrets_in
 from airflow_incload.targets.iceberg.version import IcebergVersion
+from airflow_incload.targets.lake.secrets import secret_values
 from airflow_incload.targets.lake.table import DataFile, LakeTable, Version
 
 _REFUSALS = (exceptions.OAuthError, exceptions.UnauthorizedError, exceptions.ForbiddenError)
@@ -41,7 +41,7 @@ class IcebergLake(LakeTable):
     )
 
     def __init__(self, name: TableName, properties: Mapping[str, Any], partition_by: Sequence[PartitionField]) -> None:
-        super().__init__(name.name, str(name), secrets_in(properties))
+        super().__init__(name.name, str(name), secret_values(properties))
         self._full_name, self._properties, self._partition_by = name, properties, partition_by
 
     @contextmanager

@@ -14,6 +14,7 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.targets.iceberg import partitioning, properties
+from airflow_incload.targets.lake.secrets import secret_values
 from airflow_incload.targets.lake.target import LakeTarget
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class IcebergTarget(LakeTarget):
         return Dataset(f"iceberg://{self._catalog_name()}", str(self._name()))
 
     def secrets(self) -> list[str]:
-        return properties.secrets_in(self.catalog)
+        return secret_values(self.catalog)
 
     @contextmanager
     def _table(self, run: Run, writable: bool) -> Iterator[LakeTable]:

@@ -143,7 +143,7 @@ class SqlSession(TargetSession):
     def undo_reset(self, stream: Stream, by: str | None) -> StreamState:
         def undone(position: Position) -> Position:
             if position.undo is None:
-                raise RefusedError("A run has gone on from the rewind, so it can no longer be undone.")
+                raise RefusedError("The stream has run since the rewind, so it can no longer be undone.")
             return position.undo
 
         return self._set_position(stream, undone, by, "reset_undone")

@@ -22,7 +22,7 @@ from airflow_incload.ledger.tables import EVENTS, LOADS, REJECTS, STREAMS
 from airflow_incload.targets.sql.browse import Record, records
 from airflow_incload.targets.sql.session import SqlSession
 from airflow_incload.targets.sql.target import SqlTarget
-from airflow_incload.write.sentinels import SentinelCheck, at_a_glance
+from airflow_incload.write.sentinels import SentinelCheck, is_intact_expr
 
 _NAMES_PER_QUERY = 900
 _TABLES_PER_QUERY = 50
@@ -125,12 +125,12 @@ class _LedgerReader:
 
     def _check_tables(self) -> None:
         states = {name: state for name, each in self.found.items() if (state := each.state) and state.stores_rows}
-        streams, glances = Counter(self.tables.values()), []
+        streams, checks = Counter(self.tables.values()), []
         for name, state in states.items():
             table = self.tables[name]
             is_plain = streams[table] == 1 and "." not in table
-            glances.append((name, at_a_glance(TableName(table, self.ledger.schema), state) if is_plain else None))
-        possible = [(name, glance) for name, glance in glances if glance is not None]
+            checks.append((name, is_intact_expr(TableName(table, self.ledger.schema), state) if is_plain else None))
+        possible = [(name, check) for name, check in checks if check is not None]
         for start in range(0, len(possible), _TABLES_PER_QUERY):
             for name in _intact(self.ledger.db, possible[start : start + _TABLES_PER_QUERY]):
                 del states[name]
@@ -141,14 +141,14 @@ class _LedgerReader:
             summary.has_table = schema is not None
 
 
-def _intact(db: Database, glances: Sequence[tuple[str, Expr]]) -> list[str]:
+def _intact(db: Database, checks: Sequence[tuple[str, Expr]]) -> list[str]:
     try:
-        [row] = db.sql.rows(sa.select(*(glance.label(f"t{n}") for n, (_, glance) in enumerate(glances))))
+        [row] = db.sql.rows(sa.select(*(check.label(f"t{n}") for n, (_, check) in enumerate(checks))))
     except PermanentError:  # a table or a column is gone
         db.sql.rollback()
-        half = len(glances) // 2
-        return [*_intact(db, glances[:half]), *_intact(db, glances[half:])] if half else []
-    return [name for (name, _), is_intact in zip(glances, row, strict=True) if is_intact]
+        half = len(checks) // 2
+        return [*_intact(db, checks[:half]), *_intact(db, checks[half:])] if half else []
+    return [name for (name, _), is_intact in zip(checks, row, strict=True) if is_intact]
 
 
 def _matching(table: Table, wanted: Query) -> Query:

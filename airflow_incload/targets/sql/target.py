@@ -70,9 +70,9 @@ class SqlTarget(SqlConnector, Target):
     def dataset(self, services: Services) -> Dataset:
         return self._dataset(services, TableName.parse(self.table, self.schema))
 
-    def turn(self, services: Services) -> str:
+    def lock_key(self, services: Services) -> str:
         is_file = self._endpoint(services).url.get_backend_name() in FILE_BACKENDS
-        return self.identity().database if is_file else super().turn(services)
+        return self.identity().database if is_file else super().lock_key(services)
 
     @contextmanager
     def open(self, run: Run, *, writable: bool = True) -> Iterator[SqlSession]:

@@ -5,7 +5,7 @@ import pytest
 
 from airflow_incload import FileSource
 from airflow_incload.core.batch import BROKEN, ORIGIN, RAW
-from airflow_incload.core.values import natural
+from airflow_incload.core.values import from_engine
 
 
 class Folder:
@@ -41,7 +41,7 @@ class Read:
                 self.bad |= dict(zip(chunk[ORIGIN].to_pylist(), chunk[BROKEN].to_pylist(), strict=True))
                 self.raw += chunk[RAW].to_pylist()
             else:
-                self.rows += zip(*(natural(chunk[c.name], c.type).to_pylist() for c in columns), strict=True)
+                self.rows += zip(*(from_engine(chunk[c.name], c.type).to_pylist() for c in columns), strict=True)
                 self.origins += chunk[ORIGIN].to_pylist() if ORIGIN in chunk.schema.names else []
 
 

@@ -38,7 +38,7 @@ class MySQLLog(ChangeLog):
     def server(self) -> Server:
         return Server(self.db)
 
-    def look(self, names: Sequence[TableName]) -> None:
+    def describe_tables(self, names: Sequence[TableName]) -> None:
         sql, mode = self.db.sql, self.db.sql.scalar("SELECT @@sql_mode")
         sql.execute(PLAIN_DEFINITIONS)
         self._found = {name: described(self.db, name) for name in names}
@@ -60,20 +60,20 @@ class MySQLLog(ChangeLog):
                 reached += [cascade.parent] * (cascade.parent not in reached)
                 yield cascade, self._found[cascade.parent]
 
-    def prepare(self, is_first: bool, is_whole: bool, also_read: Sequence[TableName]) -> None:
-        schemas = {name.schema or "" for name, table in self.tables.items() if not table.why_not}
+    def prepare(self, is_first: bool, has_all_tables: bool, also_read: Sequence[TableName]) -> None:
+        schemas = {name.schema or "" for name, table in self.tables.items() if not table.unsupported_reason}
         if schemas and (missing := list(self.server.missing(schemas))):
             raise refusal("MariaDB" if self.server.sql.is_mariadb else "MySQL", missing)
 
     def get_ready(self, changes: Sequence[Changes]) -> None:
-        if all(each.table.why_not for each in changes):
+        if all(each.table.unsupported_reason for each in changes):
             return
         server, self._starts = self.server, dict[Changes, Offset]()
         files, moved = server.files(), cache(self._after_failover)
         for each in changes:
             start = each.since and self._start(each.since, files, moved)
             if isinstance(start, str):
-                each.lose(start)
+                each.mark_gap(start)
             elif start:
                 self._starts[each] = start
         # MariaDB reports a snapshot's binlog position. MySQL does not, so take the log's end before the snapshot
@@ -120,7 +120,7 @@ class MySQLLog(ChangeLog):
         return end
 
     def read(self, changes: Sequence[Changes]) -> None:
-        if not (changes := [each for each in changes if not each.table.why_not]):
+        if not (changes := [each for each in changes if not each.table.unsupported_reason]):
             return
         self.db.run.doing("reading the binlog")
         server, now = self.server, self.db.sql.now()
@@ -155,7 +155,7 @@ class MySQLLog(ChangeLog):
         with dump(self.db, *min(starts.values(), key=lambda start: place_of(*start))) as stream:
             decoder.read(stream)
 
-    def listed(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
+    def keys_as_relation(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
         return listed(columns, keys)
 
     def lag(self, position: LogPosition) -> Lag:

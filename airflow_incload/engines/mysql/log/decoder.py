@@ -68,7 +68,7 @@ class Decoder:
             self._read(events.checked(stream))
         except MALFORMED as error:
             self._reach((2**63, 0))
-            self._distrust(f"the log cannot be read: {_why(error)}", self._reading)
+            self._mark_incomplete(f"the log cannot be read: {_why(error)}", self._reading)
         self._commit()
 
     def _read(self, stream: Iterable[bytes]) -> None:
@@ -80,7 +80,7 @@ class Decoder:
                     try:
                         handle(event)
                     except MALFORMED as error:
-                        changes.distrust(f"its rows in the log cannot be read: {_why(error)}")
+                        changes.mark_incomplete(f"its rows in the log cannot be read: {_why(error)}")
             elif kind in events.BEGINNINGS:
                 self._commit()
                 *_, size, following = events.header_of(event)
@@ -104,13 +104,13 @@ class Decoder:
             self._reach((self._file, 0))
             has_started = any(event[HEADER + 52 : HEADER + 56])
             if has_started and not (self._was_closed or self._is_durable):
-                self._distrust(
+                self._mark_incomplete(
                     "the server crashed, and with its settings the binlog may have lost commits", self._reading
                 )
             self._was_closed = False
         elif not event[17] & _IGNORABLE:  # such as LOAD DATA logged as a statement, or an incident event
             self._reach((self._file, events.header_of(event)[4] - 1))
-            self._distrust(f"the log has an event of type {kind}, which may stand for any change", self._reading)
+            self._mark_incomplete(f"the log has an event of type {kind}, which may stand for any change", self._reading)
 
     def _commit(self) -> None:
         if len(self._changed) > 1:
@@ -152,7 +152,7 @@ class Decoder:
 
         def handle(event: bytes) -> None:
             self._changed.add(changes)
-            if changes.doubt:
+            if changes.incomplete_reason:
                 return
             if event[4] == _PARTIAL_JSON:
                 raise UnreadableError("binlog_row_value_options is PARTIAL_JSON")
@@ -185,7 +185,9 @@ class Decoder:
         def handle(event: bytes) -> None:
             if cascades(event):
                 self._changed.add(changes)
-                changes.distrust(f"a change of {parent.name.name} may have cascaded to it, which the log does not show")
+                changes.mark_incomplete(
+                    f"a change of {parent.name.name} may have cascaded to it, which the log does not show"
+                )
 
         return handle
 
@@ -195,21 +197,23 @@ class Decoder:
                 self._prepared[xa[1]] = len(self._reading)
             else:
                 late = self._reading[self._prepared.pop(xa[1], 0) :]
-                self._distrust("an XA transaction has committed, which was prepared before the last run", late)
+                self._mark_incomplete("an XA transaction has committed, which was prepared before the last run", late)
         elif statement.writes_rows:
-            self._distrust(f"a session logged a statement in place of its rows ({statement.opening})", self._reading)
+            self._mark_incomplete(
+                f"a session logged a statement in place of its rows ({statement.opening})", self._reading
+            )
         elif not statement.is_harmless:
             for follower in self._reading:
                 for table in (follower.table, *(parent for _, parent in follower.cascades)):
                     if statement.may_alter(table.name):
-                        follower.changes.distrust(
+                        follower.changes.mark_incomplete(
                             f"the log has a statement {statement.verb} that names {table.name.name}"
                         )
 
     @staticmethod
-    def _distrust(why: str, followers: Iterable[Follower]) -> None:
+    def _mark_incomplete(why: str, followers: Iterable[Follower]) -> None:
         for follower in followers:
-            follower.changes.distrust(why)
+            follower.changes.mark_incomplete(why)
 
 
 def _key_maker(decoders: Sequence[Callable[[bytes], str]]) -> Callable[[list[Any]], tuple[str, ...]]:

@@ -74,7 +74,7 @@ class MySQLTable:
         return bool(re.search(r"^\) ENGINE=.*WITH SYSTEM VERSIONING", self.definition, re.MULTILINE))
 
     @property
-    def why_not(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         engine = re.search(r"^\) ENGINE=(\w+)", self.definition, re.MULTILINE)
         if self.is_hidden:
             return "the user has no table-level privilege on it, and so cannot see its definition"
@@ -90,10 +90,13 @@ class MySQLTable:
             return f"its key {odd.name} is of type {odd.type}, which is not read from the log"
         return None
 
-    def as_log_table(self, why_not: str | None) -> LogTable:
+    def as_log_table(self, unsupported_reason: str | None) -> LogTable:
         key = tuple(column.name for column in self.key)
         return LogTable(
-            self.name, key, {"columns": digest(_COLUMN.findall(self.definition), key)}, self.why_not or why_not
+            self.name,
+            key,
+            {"columns": digest(_COLUMN.findall(self.definition), key)},
+            self.unsupported_reason or unsupported_reason,
         )
 
 

@@ -59,7 +59,7 @@ class PostgresLog(ChangeLog):
     def has_slot(self) -> bool:
         return self.slot.exists
 
-    def look(self, names: Sequence[TableName]) -> None:
+    def describe_tables(self, names: Sequence[TableName]) -> None:
         self._slot_range = self.slot.range
         """Noted before the ledger is read, since another run may advance both the slot and the ledger in between."""
         self._found = tables_of(self.sql, names)
@@ -74,16 +74,16 @@ class PostgresLog(ChangeLog):
                 publication.membership(table), None if statement is None else unpublished
             )
 
-    def prepare(self, is_first: bool, is_whole: bool, also_read: Sequence[TableName]) -> None:
-        tables = [table for table in self._found.values() if not table.why_not]
+    def prepare(self, is_first: bool, has_all_tables: bool, also_read: Sequence[TableName]) -> None:
+        tables = [table for table in self._found.values() if not table.unsupported_reason]
         if tables and (missing := list(self._missing(tables, is_first, also_read))):
             raise refusal("PostgreSQL", missing)
         self.is_new = self.slot.confirmed is None
         if self.publication.is_ours or not self.publication.oid:
-            self._publish(tables, is_whole)
-        elif is_whole:
+            self._publish(tables, has_all_tables)
+        elif has_all_tables:
             self._own_publication().drop()
-        if self.slot.confirmed is None and not all(table.why_not for table in self.tables.values()):
+        if self.slot.confirmed is None and not all(table.unsupported_reason for table in self.tables.values()):
             self.slot.make()
 
     def _missing(
@@ -120,24 +120,24 @@ class PostgresLog(ChangeLog):
         if denied := ", ".join(part.quoted for part in asked if not part.is_readable):
             yield f"The role {role} may not read {denied}.", f"GRANT SELECT ON {denied} TO {role};"
 
-    def _publish(self, tables: Sequence[PostgresTable], is_whole: bool) -> None:
+    def _publish(self, tables: Sequence[PostgresTable], has_all_tables: bool) -> None:
         add = [table for table in tables if not self.publication.covers(table) and _is_owned(table)]
         if add and not self.publication.oid:  # a slot cannot be read from before its publication was made
             self.slot.drop()
             self._slot_range = self.slot.range
         keep = {part.oid for table in tables for part in table.publishable}
-        harmful = {part.oid for table in self._found.values() if table.why_not for part in table.parts}
-        if self.publication.sync_tables(add, keep if is_whole else None, harmful - keep):
+        harmful = {part.oid for table in self._found.values() if table.unsupported_reason for part in table.parts}
+        if self.publication.sync_tables(add, keep if has_all_tables else None, harmful - keep):
             self._use_publication(self._publication())
 
     def get_ready(self, changes: Sequence[Changes]) -> None:
         for each in changes:
             if each.since and (why := self._slot_range.gap(lsn_of(each.since.at))):
-                each.lose(why)
-        self._awaited = self._early_writers([each for each in changes if not each.table.why_not])
+                each.mark_gap(why)
+        self._awaited = self._early_writers([each for each in changes if not each.table.unsupported_reason])
         for each in changes:
             if each.since and each.since.facts["awaits"]:
-                each.distrust(f"the last run could not wait for {_EARLY_WRITER}")
+                each.mark_incomplete(f"the last run could not wait for {_EARLY_WRITER}")
 
     def _early_writers(self, changes: Sequence[Changes]) -> dict[Changes, set[str]]:
         """Wait for transactions that wrote to a table before it was published, and return those still open.
@@ -162,7 +162,9 @@ class PostgresLog(ChangeLog):
         return awaited
 
     def read(self, changes: Sequence[Changes]) -> None:
-        if self.slot.confirmed is None or not (changes := [each for each in changes if not each.table.why_not]):
+        if self.slot.confirmed is None or not (
+            changes := [each for each in changes if not each.table.unsupported_reason]
+        ):
             return
         self.db.run.doing(f"reading the log through {self.slot.name}")
         snapshot, now = Snapshot.parse(self.sql.scalar("SELECT txid_current_snapshot()::text")), self.sql.now()
@@ -173,7 +175,7 @@ class PostgresLog(ChangeLog):
             end = stream.end()
             for each in changes:
                 if each.since and (each.since.facts["timeline"] != stream.timeline or lsn_of(each.since.at) > end):
-                    each.lose("the source has failed over, or was restored")
+                    each.mark_gap("the source has failed over, or was restored")
             decoder = Decoder(oids, snapshot, end)
             try:
                 decoder.read(stream.messages(self.slot.name, self.publication.name, end))
@@ -187,8 +189,8 @@ class PostgresLog(ChangeLog):
         for follower in decoder.followers:
             each, awaits = follower.changes, sorted(self._awaited[follower.changes])
             last = follower.last or (each.since and each.since.facts["last"])
-            if each.is_whole and _has_diverged(follower, confirmed):
-                each.lose("the source was restored")
+            if each.is_complete and _has_diverged(follower, confirmed):
+                each.mark_gap("the source was restored")
             each.lag = Lag.of(each.since, end - lsn_of(each.since.at), now) if each.since else None
             facts = {"timeline": stream.timeline, "awaits": awaits, "last": last}
             each.position = self._position(lsn_text(decoder.position), now, each.table, facts)
@@ -196,7 +198,7 @@ class PostgresLog(ChangeLog):
             each.held = "a commit is waiting for a synchronous standby" if is_stuck else each.held
 
     def _check_slot_unchanged(self, confirmed: int, failure: Exception | None) -> None:
-        self.slot.look()
+        self.slot.refresh()
         if self.slot.confirmed != confirmed:
             raise LockTimeoutError(f"PostgreSQL: the slot {self.slot.name} was advanced or lost during this read.")
         if isinstance(failure, StuckSlotError):
@@ -211,7 +213,7 @@ class PostgresLog(ChangeLog):
         if (before := self._found.get(name)) and tables_of(self.sql, [name])[name].files != before.files:
             raise LockTimeoutError(f"PostgreSQL: {name} was truncated or rewritten as this read began.")
 
-    def listed(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
+    def keys_as_relation(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
         names = [f"_incload_key{number}" for number in range(len(columns))]
         casts = ", ".join(f"{name}::{each.type.native} AS {name}" for name, each in zip(names, columns, strict=True))
         lists = [
@@ -229,7 +231,7 @@ class PostgresLog(ChangeLog):
         return Lag.of(position, end - lsn_of(position.at), self.sql.now())
 
     def acknowledge(self, positions: Sequence[LogPosition]) -> None:
-        self.slot.look()
+        self.slot.refresh()
         starts = [lsn_of(each.at) for each in positions]
         if reachable := [start for start in starts if start >= (self.slot.confirmed or 0)]:
             self.slot.advance(min(reachable))

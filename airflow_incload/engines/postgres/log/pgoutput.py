@@ -80,7 +80,7 @@ class Decoder:
             elif kind == _TRUNCATE:
                 for start in range(_BODY + 1, len(message), 4):
                     for changes in self._readers(message[start : start + 4], *transaction):
-                        changes.distrust("the table was truncated")
+                        changes.mark_incomplete("the table was truncated")
         self._commit()
 
     def _commit(self) -> None:
@@ -120,8 +120,8 @@ class Decoder:
         route = []
         for changes in self._readers(oid, lsn, time, xid):
             if len(places := self._places[oid, changes]) < len(changes.table.key):
-                changes.distrust("the log lacks its key")
-            elif changes.doubt is None:
+                changes.mark_incomplete("the log lacks its key")
+            elif changes.incomplete_reason is None:
                 route.append((changes, places, max(places) + 1))
         return route
 
@@ -137,7 +137,7 @@ def _collect(changes: Changes, message: bytes, kind: int, places: list[int], cou
             later = _values(message, end + 3, count)[0]
             new = _key(message, [one or other for one, other in zip(later, values, strict=False)], places)
     if new is None:
-        return changes.distrust("the log lacks its key")
+        return changes.mark_incomplete("the log lacks its key")
     if old and (kind == _DELETE or old != new):
         changes.removed.add(old)
     return None if kind == _DELETE else changes.touched.add(new)

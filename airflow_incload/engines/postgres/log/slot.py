@@ -69,9 +69,9 @@ class Slot:
         """Slot names are short and shared by all of a server's databases, so the name ends in a digest."""
         readable = re.sub(r"[^a-z0-9]+", "_", label.lower())[:46].strip("_")
         self.sql, self.name = sql, f"incload_{readable}_{digest(label, sql.driver.info.dbname, length=8)}"
-        self.look()
+        self.refresh()
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         found = self.sql.ask(_SLOT, self.name)
         [(confirmed, reader, is_lost, is_ours)] = found or [(None, None, False, True)]
         if not is_ours:
@@ -115,18 +115,18 @@ class Slot:
             self.drop()
         with retryable_races():
             self.sql.execute(sa.select(sa.func.pg_create_logical_replication_slot(self.name, "pgoutput")))
-        self.look()
+        self.refresh()
         log.info("Made the slot %s. It keeps the source's WAL until it is read or dropped.", self.name)
 
     def wait_for_turn(self) -> None:
         """A slot has one reader at a time, and the server takes a moment to notice that ours has left."""
         deadline = time.monotonic() + WAIT_SECONDS
-        self.look()
+        self.refresh()
         while self.reader:
             if time.monotonic() > deadline:
                 raise LockTimeoutError(f"PostgreSQL: the slot {self.name} is being read by pid {self.reader}.")
             self.sql.run.sleep(0.01)
-            self.look()
+            self.refresh()
 
     def advance(self, lsn: int) -> None:
         self.wait_for_turn()
@@ -140,5 +140,5 @@ class Slot:
             return False
         with retryable_races():
             self.sql.execute(sa.select(sa.func.pg_drop_replication_slot(self.name)))
-        self.look()
+        self.refresh()
         return True

@@ -102,7 +102,7 @@ class PostgresTable:
         return digest([part.file for part in self.parts])
 
     @property
-    def why_not(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """Why the table cannot be published. UPDATE and DELETE fail on a published table without a replica identity."""
         if not self.parts or any(part.kind not in "rp" for part in self.parts):
             return "it is missing, or is not a base table"
@@ -119,14 +119,14 @@ class PostgresTable:
                 return "its replica identity has a generated column"
         return None
 
-    def as_log_table(self, published: str, why_not: str | None) -> LogTable:
+    def as_log_table(self, published: str, unsupported_reason: str | None) -> LogTable:
         shape = {
             "parts": digest([(part.oid, part.attached) for part in self.parts], self.ancestors),
             "columns": digest([part.columns for part in self.parts[:1]], self.key),
             "files": self.files,
             "published": published,
         }
-        return LogTable(self.name, tuple(self.key), shape, self.why_not or why_not)
+        return LogTable(self.name, tuple(self.key), shape, self.unsupported_reason or unsupported_reason)
 
 
 def tables_of(sql: PostgresConnection, names: Sequence[TableName]) -> dict[TableName, PostgresTable]:
