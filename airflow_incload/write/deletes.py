@@ -63,8 +63,8 @@ def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
     keys = source.read_keys(names := _key_names(ctx))
     if _masks(keys.reading, names) != _masks(ctx.header.reading, names):
         raise ConfigError(
-            f"{ctx.name}: the source masks the keys differently than when this batch was read, so deletes would not find "
-            "them. Give the load the extract's source, or extract again; nothing was loaded."
+            f"{ctx.name}: the source masks the keys differently than when this batch was read, so deletes would not "
+            "find them. Give the load the extract's source, or extract again; nothing was loaded."
         )
     present = stage_keys(ctx, keys)
     deleted_since = ~ctx.compare.has_key(present, plan.rows.table)
