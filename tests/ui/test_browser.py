@@ -199,10 +199,12 @@ def test_an_address_cannot_put_another_page_into_the_frame(page, site):
 def test_on_a_phone_in_airflows_time_zone(page, site, orders):
     page.set_viewport_size({"width": 390, "height": 800})
     page.evaluate("localStorage.setItem('timezone', JSON.stringify('Asia/Tokyo'))")
-    page.goto(f"{site.url}/incload/?wait=1")
-    assert page.evaluate(
-        "[...document.querySelectorAll('html, .scroll, .reason')].every(e => e.scrollWidth <= e.clientWidth)"
-    )
+    for path in ("?wait=1", f"{orders}/rejects", f"{orders}/edits"):
+        page.goto(f"{site.url}/incload/{path}")
+        fits = (
+            "[...document.querySelectorAll('html, .scroll, .reason, .tabs')].every(e => e.scrollWidth <= e.clientWidth)"
+        )
+        assert page.evaluate(fits), path
     page.goto(f"{site.url}/incload/{orders}")
     expect(page.locator("#log time").first).to_contain_text("GMT+9")
     assert "GMT+9: inserted" in page.locator("svg title").first.text_content()

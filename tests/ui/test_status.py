@@ -125,8 +125,8 @@ def test_a_difference_links_to_its_check_and_outlasts_the_log(admin, site):
 
 def test_a_pipeline_is_one_line_and_its_tables_in_trouble(admin):
     text = words(page := admin.text(wait=1))
-    assert "Fresh 8 tables of replicate 8 fresh" in text
-    assert "Failing 3 tables of all 1 failing, 2 fresh" in text
+    assert "Fresh 8 tables (replicate) 8 fresh" in text
+    assert "Failing 3 tables (all) 1 failing, 2 fresh" in text
     assert [name in listed(page) for name in ("copies.people", "copies.prices", "warehouse.deals")] == [
         True,
         False,
