@@ -11,6 +11,7 @@ from tests.support import airflow as airflow_support
 from tests.support import servers
 from tests.support.databases import ENGINES, LAKES, PORTABLE, Db, at, base_engine
 from tests.support.harness import Harness
+from tests.support.sampling import sampled
 
 
 def pytest_configure(config):
@@ -26,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--engine", choices=list(servers.VARIABLES), help="leave out the other engines' variants of a test"
     )
+    parser.addoption("--every-variant", action="store_true", help="run the whole conformance suite on the slow targets")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,9 +35,13 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return base_engine(params.get("engine", wanted)) == wanted
 
+    kept = list(items)
     if wanted := config.getoption("--engine"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-        items[:] = filter(is_wanted, items)
+        kept = list(filter(is_wanted, items))
+    elif not config.getoption("--every-variant"):
+        kept = list(sampled(items))
+    config.hook.pytest_deselected(items=list({*items} - {*kept}))
+    items[:] = kept
 
 
 def leave_out(reason):

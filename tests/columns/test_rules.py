@@ -141,7 +141,7 @@ def test_types_convert_exactly_or_reject(jobs, shop, warehouse):
     )
     state = jobs.load(given, warehouse.target("b", keys=["id"])).state
     assert (warehouse.rows("b"), str(state.columns["day"])) == ([(7, "2", "2024-03-01")], "text")
-    with pytest.raises(DataError, match="is not exactly"):
+    with pytest.raises(DataError, match="cannot be stored exactly"):
         jobs.load(records({"id": "x"}, types={"id": "integer"}), warehouse.target("c", keys=["id"]))
 
 

@@ -196,8 +196,9 @@ def test_a_password_in_a_url_is_stored_nowhere(airflow, shop, warehouse, monkeyp
         IncrementalLoadOperator.partial(task_id="mapped", target=target).expand(source=[source])
         """)
     airflow.run(dag)
-    files = [path for path in airflow.home.rglob("*") if path.is_file()]
-    assert [path.name for path in files if b"hunter2x" in path.read_bytes()] == []
+    # In another process, since closing Airflow's SQLite file here would drop this process's locks on it.
+    found = subprocess.run(["grep", "-rl", "hunter2x", airflow.home], capture_output=True, text=True)
+    assert (found.returncode, found.stdout) == (1, "")
     assert (
         "hunter2x"
         not in f"{capfd.readouterr()} {[warehouse.rows(table) for table in ('_incload_streams', '_incload_loads')]}"

@@ -47,7 +47,7 @@ class User:
         return self.client.post(f"incload/{path}", json=body, headers=headers)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def site(tmp_path_factory):
     home = tmp_path_factory.mktemp("airflow")
     shop = seed.Shop(home)
@@ -80,7 +80,7 @@ def site(tmp_path_factory):
             yield airflow
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def users(site):
     with ExitStack() as stack:
         yield {name: User(stack.enter_context(closing(site.client(name)))) for name in ("admin", *USERS)}
@@ -91,7 +91,7 @@ def admin(users):
     return users["admin"]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def orders(users):
     return users["admin"].stream("shop_orders", "warehouse.orders")
 

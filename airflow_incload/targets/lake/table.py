@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -181,7 +182,7 @@ class LakeTable(ABC):
             message = message.replace(secret, MASK)
         message = " ".join(message.split())
         if re.search("No space left on device|quota exceeded", message, re.I):
-            return TransientError(f"The disk is full. Free some space for the table, and in TMPDIR. {message}")
+            return TransientError(f"The disk is full. Free some space for the table, and in {gettempdir()}. {message}")
         if _DENIED.search(message):
             return PrivilegeError(f"{message}. Loading needs to list, read, write and delete its files.")
         return self._kind(error)(message)

@@ -14,11 +14,7 @@ if (parent !== window && frameElement) {
     parent.dispatchEvent(new PopStateEvent("popstate"));
   }
 
-  // Airflow 3.3 copies the frame's path when it has loaded, which would undo an earlier step.
-  const isLoaded = new Promise((resolve) => addEventListener("load", () => setTimeout(resolve, 50)));
-
-  async function go(url) {
-    await isLoaded;
+  function go(url) {
     const path = url.pathname + url.search;
     if (path === here()) return location.reload();
     route(isInPath() ? entry() + path : `${outer.pathname}?${new URLSearchParams({ at: path })}`);

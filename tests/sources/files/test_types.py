@@ -134,7 +134,7 @@ def test_a_code_in_a_column_of_numbers_is_a_rejected_row(jobs, folder, warehouse
     folder.write("a.csv", "id,n,code\n1,5,007\n")
     jobs.load(folder.source(), target, mode=Append())
     folder.write("b.csv", "id,n,code\n2,007,1\n3,NA,1.50\n4,8,NA\n")
-    with pytest.raises(DataError, match=r"b\.csv line 2, column n: '007' is not exactly"):
+    with pytest.raises(DataError, match=r"b\.csv line 2, column n: '007' cannot be stored exactly"):
         jobs.load(folder.source(), target, mode=Append())
     assert jobs.load(folder.source(), target, mode=Append(), max_rejects=1).counts.rejected == 1
     assert warehouse.rows("orders") == [(1, 5, "007"), (3, None, "1.50"), (4, 8, "NA")]
