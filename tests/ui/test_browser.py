@@ -175,7 +175,7 @@ def test_a_rejected_row_is_corrected(page, site, orders):
 def test_every_page_has_an_address_in_airflow(page, site, start):
     frame = page.frame_locator("iframe")
     page.goto(f"{site.url}/{start}")
-    frame.locator("a[href*='shop_orders/streams/']").first.click()
+    frame.locator("th a[href*='shop_orders/streams/']").first.click()
     frame.get_by_role("link", name="Table", exact=True).click()
     frame.get_by_label("Search rows").fill("Porto")
     page.keyboard.press("Enter")
