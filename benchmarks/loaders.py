@@ -16,7 +16,7 @@ from benchmarks import workload
 from tests.support.databases import LAKES, Db
 from tests.support.servers import program
 
-MOST_SECONDS = int(os.environ.get("BENCH_MOST_SECONDS", 300))
+MOST_SECONDS = int(os.environ.get("BENCH_MOST_SECONDS", 180))
 NO_TELEMETRY = {"RUNTIME__DLTHUB_TELEMETRY": "false", "DLT_DISABLE_TELEMETRY": "1"}
 
 
