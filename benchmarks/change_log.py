@@ -64,7 +64,7 @@ def _rate(bench, shop, write):
     def read(since):
         with change_log(Harness(bench.folder).run(), shop.logged(), LogSettings("reading")) as log:
             log.describe_tables([name])
-            log.prepare(since is None, True)
+            log.prepare(is_first=since is None, has_all_tables=True, also_read=())
             log.get_ready([found := log.changes(name, since)])
             with log.db.sql.snapshot():
                 log.read([found])
