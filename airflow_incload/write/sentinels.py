@@ -126,8 +126,8 @@ def is_intact_expr(name: TableName, state: StreamState) -> Expr | None:
     It needs no description of the table, so one query can cover many tables.
     """
     enough = next((place for place, each in enumerate(state.sentinels, 1) if each.conclusive), None)
-    found: list[Any] = ["CASE WHEN EXISTS (SELECT 1 FROM ", statements.table(name), ")"]
-    for sentinel in state.sentinels[:enough]:
+    found: list[Any] = ["CASE WHEN 1 = 1"]
+    for sentinel in state.sentinels[:enough] or [Sentinel()]:  # without any, this only finds out that the table exists
         if sentinel.copies > 1:
             return None
         found += [" AND EXISTS (SELECT 1 FROM ", statements.table(name), " WHERE 1 = 1"]
