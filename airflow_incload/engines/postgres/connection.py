@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 
 import psycopg
 from psycopg.rows import tuple_row
+from psycopg.sql import SQL, Composed
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from airflow_incload.core import errors
@@ -23,11 +25,19 @@ from airflow_incload.engines.server import KEEPALIVE, STOP_SECONDS, UNANSWERED_S
 READER_MARK = 1_768_842_092
 """An advisory lock that our own read-only snapshots share, so that they do not wait for each other."""
 
+TEXT_FORMS = {
+    "TimeZone": "UTC",
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "3",
+    "bytea_output": "hex",
+}
+"""The settings that decide how values are written as text."""
+
 # Set for each transaction rather than the session, which a pooler may swap. Keepalives free the locks of a worker
 # that has vanished.
-_SETTINGS = """SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO'; SET LOCAL IntervalStyle = 'postgres';
-    SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off;
-""" + "".join(f"SET LOCAL tcp_keepalives_{name} = {value};" for name, value in KEEPALIVE.items())
+_KEEPALIVES = {f"tcp_keepalives_{name}": value for name, value in KEEPALIVE.items()}
+_SETTINGS = "".join(f"SET LOCAL {name} = '{value}';" for name, value in {**TEXT_FORMS, "jit": "off", **_KEEPALIVES}.items())
 # By its default costs, the planner would hash the whole table where looking up the batch's keys is faster.
 # A pooled session that has used temporary tables already cannot resize their buffers.
 _WRITE_SETTINGS = f"""SET LOCAL random_page_cost = 1.1; SET LOCAL tcp_user_timeout = '{UNANSWERED_SECONDS}s';
@@ -39,6 +49,12 @@ _HOLDERS = """SELECT CASE WHEN holder = 0 THEN 'a prepared transaction' ELSE 'pi
     FROM (SELECT DISTINCT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity
         WHERE pid = %s OR application_name = %s AND usename = session_user) holders(holder)
     LEFT JOIN pg_stat_activity a ON a.pid = holder ORDER BY a.xact_start LIMIT 3"""
+
+
+def set_for_session(settings: Mapping[str, str]) -> Composed:
+    """As one statement: before 14.2, 13.6 and 12.10, a replication connection takes no more at a time."""
+    calls = [SQL("set_config({}, {}, false)").format(*each) for each in settings.items()]
+    return SQL("SELECT ") + SQL(", ").join(calls)
 
 
 class PostgresConnection(ServerConnection):
@@ -60,7 +76,7 @@ class PostgresConnection(ServerConnection):
         connection.cursor_factory = psycopg.ClientCursor
         # Poolers track these two settings, so they can be set for the session.
         name = connection.info.get_parameters().get("application_name") or self.application
-        connection.execute("SET client_encoding = 'UTF8'; SET application_name = %s", [name])
+        connection.execute(set_for_session({"client_encoding": "UTF8", "application_name": name}))
         return connection
 
     def _connect(self) -> psycopg.Connection[Any]:

@@ -14,15 +14,14 @@ from psycopg.pq import ExecStatus
 from airflow_incload.core.errors import ConfigError, LockTimeoutError, TransientError
 from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.postgres.connection import TEXT_FORMS, PostgresConnection, set_for_session
 from airflow_incload.engines.postgres.log.slot import lsn_of
 from airflow_incload.engines.statements import literal, quote
 
 HEADER = 25
 """The bytes before each of ``pgoutput``'s messages."""
 # Keys come as text, and are read back under these same settings.
-_SETTINGS = """SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET IntervalStyle = 'postgres'; SET extra_float_digits = 3;
-    SET bytea_output = 'hex'; SET synchronous_commit = local; SET statement_timeout = 0"""
+_SETTINGS = TEXT_FORMS | {"synchronous_commit": "local", "statement_timeout": "0"}
 _KEEPALIVE = struct.Struct(">xq8x?")
 _ANSWER = b"r" + bytes(32)
 """A status update that confirms no position. One more byte says whether the server should reply."""
@@ -35,7 +34,7 @@ class StuckSlotError(LockTimeoutError):
 class Stream:
     def __init__(self, sql: PostgresConnection) -> None:
         self.sql = sql
-        sql.driver.execute(_SETTINGS)
+        sql.driver.execute(set_for_session(_SETTINGS))
         [(_, self.timeline, *_)] = sql.driver.execute("IDENTIFY_SYSTEM")
 
     def end(self) -> int:
