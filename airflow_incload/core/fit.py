@@ -106,8 +106,9 @@ def _too_big(array: pa.Array, type_: ColumnType) -> Misfits:
         known = pc.is_in(array, pa.array(type_.labels))
         yield pc.and_(pc.invert(known), array.is_valid()), f"is not a label of {type_}"
     elif type_.kind in (Kind.TEXT, Kind.BINARY) and type_.size is not None:
-        length = pc.utf8_length if type_.kind is Kind.TEXT else pc.binary_length
-        yield pc.greater(length(array), type_.size), f"is too long for {type_}"
+        if (pc.max(pc.binary_length(array)).as_py() or 0) > type_.size:  # much quicker than counting characters
+            length = pc.utf8_length if type_.kind is Kind.TEXT else pc.binary_length
+            yield pc.greater(length(array), type_.size), f"is too long for {type_}"
     elif type_.kind is Kind.INTEGER and type_.size != array.type.bit_width:
         low, high = type_.integer_range
         yield pc.or_(pc.less(array, low), pc.greater(array, high)), f"is out of range for {type_}"

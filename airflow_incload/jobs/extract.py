@@ -199,6 +199,8 @@ def _to_be_staged(run: Run, config: StreamConfig, everything: bool) -> Iterator[
             feed.positions[name] = stream.start.position.log
             feed.get_ready()
             with feed.snapshot():
+                feed.pin(name)
+                feed.read()
                 yield replace(stream, start=feed.attach(name, stream.reader, stream.start))
     except Exception:
         feed.release()

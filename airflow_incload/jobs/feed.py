@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import cast
 
@@ -86,13 +86,23 @@ class Feed:
         self.changes = {each: self.log.changes(name, self.positions.get(each)) for each, name in self._names.items()}
         self.log.get_ready(list(self.changes.values()))
 
-    @contextmanager
-    def snapshot(self) -> Iterator[None]:
-        """Take a snapshot of the source, and read the change log up to it into ``changes``."""
-        with self.log.db.sql.snapshot():
-            self.log.read(list(self.changes.values()))
-            self.positions |= {each: self.changes[each].since for each in self.positions.keys() & self.changes.keys()}
-            yield
+    def snapshot(self) -> AbstractContextManager[None]:
+        """A snapshot of the source. Within it, call ``pin`` for each stream, and then ``read``."""
+        return self.log.db.sql.snapshot()
+
+    def pin(self, stream: str) -> None:
+        """Keep a table from being rewritten while the log is read, if it will be read in full anyway.
+
+        A rewrite makes the job start over, with more log to read. So the job would never end if a table were truncated
+        more often than that takes.
+        """
+        if (changes := self.changes.get(stream)) and not changes.is_complete:
+            self.log.pin(changes.table.name)
+
+    def read(self) -> None:
+        """Read the change log up to the snapshot into ``changes``."""
+        self.log.read(list(self.changes.values()))
+        self.positions |= {each: self.changes[each].since for each in self.positions.keys() & self.changes.keys()}
 
     def attach(self, stream: str, reader: Reader, start: Start) -> Start:
         """Give the reader its table's changes. Returns its start: the beginning, if the change log has a gap."""

@@ -119,16 +119,15 @@ class _LogLoad:
             sessions, streams = self._open(stack)
             self._suspects = groups = self._next_groups()
             indexes = [index for group in groups for index in group.members]
-            feeds = {self.feeds[index] for index in indexes if index in self.feeds}
-            for feed in feeds:
+            feeds = {index: self.feeds[index] for index in indexes if index in self.feeds}
+            for feed in {*feeds.values()}:
                 feed.get_ready()
             for index in (index for index in indexes if index not in self.feeds):
                 with self._turn_of(index):
                     self.loads[index].get_ready(streams[index])
                     streams[index].reader.wait_for_writers()
             snapshots = stack.enter_context(ExitStack())
-            for feed in feeds:
-                snapshots.enter_context(feed.snapshot())
+            self._read_logs(snapshots, feeds)
             self._hold_back(groups)
             streams = {index: streams[index] for index in indexes if index not in self.errors}
             for index, stream in streams.items():
@@ -138,6 +137,14 @@ class _LogLoad:
                 self._commit_together(sessions, streams, snapshots)
             else:
                 self._commit_each(streams)
+
+    def _read_logs(self, snapshots: ExitStack, feeds: Mapping[int, Feed]) -> None:
+        for feed in {*feeds.values()}:
+            snapshots.enter_context(feed.snapshot())
+            for index in (index for index in feeds if feeds[index] is feed):
+                with self._turn_of(index):
+                    feed.pin(self._name(index))
+            feed.read()
 
     def _open(self, stack: ExitStack) -> tuple[dict[int, SqlSession], dict[int, OpenStream]]:
         """Open the pending streams. Only SQL targets stay open, since each lake table runs an engine of its own."""

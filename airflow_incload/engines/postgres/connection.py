@@ -37,7 +37,9 @@ TEXT_FORMS = {
 # Set for each transaction rather than the session, which a pooler may swap. Keepalives free the locks of a worker
 # that has vanished.
 _KEEPALIVES = {f"tcp_keepalives_{name}": value for name, value in KEEPALIVE.items()}
-_SETTINGS = "".join(f"SET LOCAL {name} = '{value}';" for name, value in {**TEXT_FORMS, "jit": "off", **_KEEPALIVES}.items())
+_SETTINGS = "".join(
+    f"SET LOCAL {name} = '{value}';" for name, value in {**TEXT_FORMS, "jit": "off", **_KEEPALIVES}.items()
+)
 # By its default costs, the planner would hash the whole table where looking up the batch's keys is faster.
 # A pooled session that has used temporary tables already cannot resize their buffers.
 _WRITE_SETTINGS = f"""SET LOCAL random_page_cost = 1.1; SET LOCAL tcp_user_timeout = '{UNANSWERED_SECONDS}s';

@@ -13,6 +13,7 @@ from psycopg.pq import ExecStatus
 
 from airflow_incload.core.errors import ConfigError, LockTimeoutError, TransientError
 from airflow_incload.core.services import Endpoint
+from airflow_incload.engines.changelog import WAIT_SECONDS
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.postgres.connection import TEXT_FORMS, PostgresConnection, set_for_session
 from airflow_incload.engines.postgres.log.slot import lsn_of
@@ -20,8 +21,9 @@ from airflow_incload.engines.statements import literal, quote
 
 HEADER = 25
 """The bytes before each of ``pgoutput``'s messages."""
-# Keys come as text, and are read back under these same settings.
-_SETTINGS = TEXT_FORMS | {"synchronous_commit": "local", "statement_timeout": "0"}
+# Keys come as text, and are read back in these same forms. Before version 14 the server locks indexes as it decodes,
+# where it could queue behind a REINDEX that waits for our snapshot.
+_SETTINGS = TEXT_FORMS | {"synchronous_commit": "local", "statement_timeout": "0", "lock_timeout": f"{WAIT_SECONDS}s"}
 _KEEPALIVE = struct.Struct(">xq8x?")
 _ANSWER = b"r" + bytes(32)
 """A status update that confirms no position. One more byte says whether the server should reply."""
