@@ -15,9 +15,10 @@ from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.registry import load
 from airflow_incload.core.schema import Column, TableName
+from airflow_incload.engines import statements
 from airflow_incload.engines.changes import Changes, Key, KeySet, KeyStore, LogTable
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.statements import Expr
+from airflow_incload.engines.statements import Expr, Sql
 
 WAIT_SECONDS = 2
 """How long a read waits for transactions that would otherwise hold its position."""
@@ -95,8 +96,9 @@ class ChangeLog(ABC):
     def read(self, changes: Sequence[Changes]) -> None:
         """Collect each table's changed keys and next position. Call it within the snapshot."""
 
-    def pin(self, name: TableName) -> None:  # noqa: B027
-        """Before a table's rows are read, make sure that the snapshot can still show them."""
+    def pin(self, name: TableName) -> None:
+        """Keep the table from being rewritten until the snapshot ends, so that the snapshot can show its rows."""
+        self.db.sql.rows(Sql("SELECT 1 FROM ", statements.table(name), " LIMIT 0"))
 
     @abstractmethod
     def keys_as_relation(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:

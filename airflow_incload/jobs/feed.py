@@ -91,17 +91,18 @@ class Feed:
         return self.log.db.sql.snapshot()
 
     def pin(self, stream: str) -> None:
-        """Keep a table from being rewritten while the log is read, if it will be read in full anyway.
+        """Keep a table from being rewritten while the log is read, if an earlier attempt had to read it in full.
 
         A rewrite makes the job start over, with more log to read. So the job would never end if a table were truncated
         more often than that takes.
         """
-        if (changes := self.changes.get(stream)) and not changes.is_complete:
-            self.log.pin(changes.table.name)
+        if stream in self.run.read_in_full and stream in self.changes:
+            self.log.pin(self.changes[stream].table.name)
 
     def read(self) -> None:
         """Read the change log up to the snapshot into ``changes``."""
         self.log.read(list(self.changes.values()))
+        self.run.read_in_full |= {stream for stream, changes in self.changes.items() if not changes.is_complete}
         self.positions |= {each: self.changes[each].since for each in self.positions.keys() & self.changes.keys()}
 
     def attach(self, stream: str, reader: Reader, start: Start) -> Start:

@@ -1,12 +1,15 @@
 """One table that follows its log, on either server."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
+import psycopg2
+import pymysql
 import pytest
 
 from airflow_incload import Append, History, Replace, SqlSource, save_edits
 from airflow_incload.core.errors import ConfigError, DataError, RefusedError
 from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.run import Run
 from airflow_incload.engines import changes
 from airflow_incload.engines.mysql.log.changelog import MySQLLog
 from airflow_incload.engines.postgres.log.changelog import PostgresLog
@@ -302,3 +305,24 @@ def test_what_cannot_follow_a_log_is_refused(jobs, shop, warehouse, source, targ
     with pytest.raises(ConfigError, match="SQLite has none"):
         jobs.load(SqlSource(url=warehouse.url, table="orders", replication_method="LOG_BASED"), shop.target("copy"))
     assert shop.slots() == []
+
+
+@pytest.mark.parametrize("way", ["load", "in_steps"])
+def test_a_table_that_is_refilled_during_every_read_of_the_log_loads(jobs, shop, source, warehouse, monkeypatch, way):
+    jobs.load(source, target := warehouse.target("orders"))
+    shop.sql("update orders set status = 'paid'")
+    kind, briefly = {
+        "postgres": (PostgresLog, "set lock_timeout = 50"),
+        "mysql": (MySQLLog, "set lock_wait_timeout = 1"),
+    }[shop.engine]
+    read, ids = kind.read, iter(range(100, 200))
+
+    def then_refill(self, found):
+        read(self, found)
+        with suppress(psycopg2.errors.LockNotAvailable, pymysql.OperationalError):
+            shop.sql(briefly, "truncate orders", f"insert into orders values ({next(ids)}, 'new')")
+
+    monkeypatch.setattr(kind, "read", then_refill)
+    monkeypatch.setattr(Run, "lock_wait", 10)
+    getattr(jobs, way)(source, target)
+    assert warehouse.rows("orders") == shop.rows("orders") == [(101, "new")]

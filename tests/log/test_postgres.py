@@ -2,9 +2,8 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
-import psycopg2
 import pytest
 
 from airflow_incload.core.errors import CancelledError, ConfigError, LockTimeoutError, RefusedError, SchemaError
@@ -232,21 +231,6 @@ def test_a_rewrite_as_the_read_begins_deletes_nothing(shop, load, monkeypatch):
         shop.sql(rewrites.pop() if rewrites else "select 1")
 
     monkeypatch.setattr(postgres_log.PostgresLog, "read", then_rewrite)
-    assert counts(load()) == {"read": 3, "updated": 3}
-
-
-def test_a_table_that_is_rewritten_during_every_read_of_the_log_loads(shop, load, monkeypatch):
-    load()
-    shop.sql("update orders set status = 'paid'")
-    read, rewrite = postgres_log.PostgresLog.read, "alter table orders alter status type text using status || '!'"
-
-    def then_rewrite(self, changes):
-        read(self, changes)
-        with suppress(psycopg2.errors.LockNotAvailable):
-            shop.sql(f"set lock_timeout = 50; {rewrite}")
-
-    monkeypatch.setattr(postgres_log.PostgresLog, "read", then_rewrite)
-    monkeypatch.setattr(Run, "lock_wait", 5)
     assert counts(load()) == {"read": 3, "updated": 3}
 
 

@@ -209,7 +209,7 @@ class PostgresLog(ChangeLog):
 
     def pin(self, name: TableName) -> None:
         """After TRUNCATE or a rewrite, a table looks empty to an earlier snapshot."""
-        self.sql.execute(Sql("SELECT FROM ", statements.table(name), " LIMIT 0"))
+        super().pin(name)
         if (before := self._found.get(name)) and tables_of(self.sql, [name])[name].files != before.files:
             raise LockTimeoutError(f"PostgreSQL: {name} was truncated or rewritten as this read began.")
 
