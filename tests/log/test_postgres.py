@@ -131,7 +131,10 @@ def test_each_replica_identity_with_long_values(jobs, shop, warehouse, identity)
     shop.sql(
         "update t set m = 1 where n = 1", "update t set id = 'short', n = 9 where n = 2", "delete from t where n = 3"
     )
-    assert counts(jobs.load(source, target)) == {"read": 2, "inserted": 1, "updated": 1, "deleted": 2}
+    # Before its releases of May 2022, PostgreSQL did not log a long key that an update left alone.
+    lacks_key = identity == "default" and int(shop.one("show server_version_num")) < 120_011
+    read = {"read": 3, "unchanged": 1} if lacks_key else {"read": 2}
+    assert counts(jobs.load(source, target)) == {**read, "inserted": 1, "updated": 1, "deleted": 2}
     assert warehouse.rows("t", "id, body, n, m") == shop.rows("t", "id, body, n, m")
 
 

@@ -54,7 +54,7 @@ _HOLDERS = """SELECT CASE WHEN holder = 0 THEN 'a prepared transaction' ELSE 'pi
 
 
 def set_for_session(settings: Mapping[str, str]) -> Composed:
-    """As one statement: before 14.2, 13.6 and 12.10, a replication connection takes no more at a time."""
+    """As one statement: the replication connection of an older server, such as 12.3, takes no more at a time."""
     calls = [SQL("set_config({}, {}, false)").format(*each) for each in settings.items()]
     return SQL("SELECT ") + SQL(", ").join(calls)
 
