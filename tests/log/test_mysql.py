@@ -5,7 +5,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import ConfigError, TransientError
+from airflow_incload.engines.mysql.connection import MySQLConnection
 from airflow_incload.engines.mysql.log import server as log_server
 from airflow_incload.engines.mysql.log.statements import Statement
 from tests.log.conftest import with_orders
@@ -255,3 +256,32 @@ def test_restarts_a_replica_and_a_failover(jobs, new_server, warehouse, target, 
     shop.server = primary  # which lacks what was loaded last
     assert "another server" in jobs.load(shop.logged(), target).notes[0]
     assert warehouse.rows("orders") == shop.rows("orders")
+
+
+@pytest.fixture
+def own_mariadb(new_server, engine):
+    if servers.under_test(servers.MariaDB) is not servers.MariaDB:
+        pytest.skip("MySQL logs what it applies by default, and says plainly whether it is a replica")
+    return new_server(servers.MariaDB, logged=True)
+
+
+def test_a_replica_that_does_not_log_what_it_applies_is_refused(jobs, own_mariadb, target, tmp_path):
+    shop, nowhere = with_orders(Db("mysql", tmp_path, own_mariadb)), servers.free_port()
+    shop.sql(f"change master to master_host = '127.0.0.1', master_port = {nowhere}", "start replica sql_thread")
+    with pytest.raises(ConfigError, match="Set log_slave_updates"):
+        jobs.load(shop.logged(), target)
+
+
+def test_a_server_that_is_shutting_down_is_not_taken_for_a_replica(jobs, own_mariadb, target, tmp_path, monkeypatch):
+    shop, rows = with_orders(Db("mysql", tmp_path, own_mariadb)), MySQLConnection.rows
+
+    def while_stopping(self, statement):
+        """The server gives this answer for too short a time to catch it at will."""
+        if isinstance(statement, str) and "Slaves_running" in statement:
+            own_mariadb.stop(cleanly=True)
+            return [("Slaves_running", "1")]
+        return rows(self, statement)
+
+    monkeypatch.setattr(MySQLConnection, "rows", while_stopping)
+    with pytest.raises(TransientError):
+        jobs.load(shop.logged(), target)

@@ -108,8 +108,13 @@ class Server:
     def _is_replica(self) -> bool:
         if not self.sql.is_mariadb:
             return bool(self.sql.rows("SHOW REPLICA STATUS" if self._has_new_syntax else "SHOW SLAVE STATUS"))
-        running = self.sql.rows("SHOW GLOBAL STATUS LIKE 'Slaves_running'")
-        return self.variables.get("wsrep_on") == "ON" or any(int(count) for _, count in running)
+        if self.variables.get("wsrep_on") == "ON":
+            return True
+        if not any(int(count) for _, count in self.sql.rows("SHOW GLOBAL STATUS LIKE 'Slaves_running'")):
+            return False
+        # Any server that is shutting down reports one too. It refuses a new connection, with an error that is retried.
+        with self.db.open(self.sql.endpoint, self.db.run, writable=False):
+            return True
 
     def wait_for_commits(self) -> bool:
         """Wait for logged commits to become visible, and return whether they all did.
