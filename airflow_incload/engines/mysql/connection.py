@@ -74,6 +74,9 @@ class MySQLConnection(ServerConnection):
         # A slow target must not make the server give up on its reader.
         session = ["time_zone = '+00:00'", "net_write_timeout = 3600", "max_sort_length = 4096"]
         session.append(f"wait_timeout = {IDLE_SECONDS}")
+        if self.is_mariadb:
+            # Under a loose collation, the cache would give "Ann" the answer that a subquery had for "ann".
+            session.append("optimizer_switch = 'subquery_cache=off'")
         if self.writable:
             session.append("sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES'")
         connection.cursor().execute(f"SET {', '.join(session)}")

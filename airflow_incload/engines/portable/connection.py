@@ -44,6 +44,10 @@ class PortableConnection(Connection):
             with suppress(exc.DBAPIError), connection.begin():
                 connection.exec_driver_sql(statement)
                 break
+        if getattr(engine.dialect, "is_mariadb", False):
+            # Under a loose collation, the cache would give "Ann" the answer that a subquery had for "ann".
+            with connection.begin():
+                connection.exec_driver_sql("SET optimizer_switch = 'subquery_cache=off'")
         return connection
 
     @contextmanager

@@ -20,6 +20,10 @@ from airflow_incload.engines.statements import Expr, Sql, bind
 _INTEGERS = {8: 1, 16: 2, 24: 9, 32: 3, 64: 8}
 _STRINGS = (15, 252, 253, 254)
 _EPOCH = datetime(1970, 1, 1)
+_LONG_HEX = "longtext CHARACTER SET ascii"
+_FROM_LONG_HEX = f"UNHEX(LEFT({{}}, {2**30}))"
+"""No statement is longer than this, so LEFT cuts nothing. Without it, MariaDB's idea of the result's length overflows
+to 0, and every key becomes empty wherever the optimizer stores it: in a subquery's cache, or in a temporary table."""
 
 
 class KeyType(NamedTuple):
@@ -53,7 +57,7 @@ def key_type(type_: ColumnType) -> KeyType | None:
     if base == "binary":
         return KeyType(_STRINGS, partial(_padded, size), "text", "UNHEX({})")
     if base == "varbinary" or base.endswith("blob"):
-        return KeyType(_STRINGS, bytes.hex, "longtext", "UNHEX({})")
+        return KeyType(_STRINGS, bytes.hex, _LONG_HEX, _FROM_LONG_HEX)
     signed = not type_.unsigned
     return {
         Kind.INTEGER: KeyType(
@@ -63,7 +67,7 @@ def key_type(type_: ColumnType) -> KeyType | None:
         ),
         Kind.FLOAT: KeyType([4, 5], _float, "double"),
         Kind.DECIMAL: KeyType([246], partial(_decimal, size, scale), f"decimal({size},{scale})"),
-        Kind.TEXT: KeyType(_STRINGS, bytes.hex, "longtext", converted.format("UNHEX({})")),
+        Kind.TEXT: KeyType(_STRINGS, bytes.hex, _LONG_HEX, converted.format(_FROM_LONG_HEX)),
         Kind.DATE: KeyType([10, 14], _date, "char(10)"),
         Kind.TIME: KeyType([19], partial(_time, scale), f"time({scale})"),
         Kind.TIMESTAMP: KeyType([18], partial(_datetime, scale), "char(26)"),
