@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, get_args
 from airflow_incload.core.errors import ConfigError
 
 OnSchemaChange = Literal["evolve", "fail"]
-Deletes = Literal["hard", "soft"]
+Deletes = Literal["hard", "soft", "keep"]
 DedupeOn = Literal["changes", "keys"]
 
 DELETED_AT = "_incload_deleted_at"
@@ -162,11 +162,25 @@ def check_choice(what: str, value: object, choices: object) -> None:
         raise ConfigError(f"{what} is {value!r}. Choose one of: {', '.join(map(repr, get_args(choices)))}.")
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """Marks a replace or a ``deletes`` that a pipeline chose for a table, and that the author did not ask for."""
+
+    reason: str
+    """Why it was chosen, such as "it has no primary key"."""
+    overrules: str | None = None
+    """The author's own setting that would have kept deleted rows, such as "load_method: history"."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
     mode: Mode = field(default_factory=Upsert)
     on_schema_change: OnSchemaChange = "evolve"
     deletes: Deletes | None = None
+    """``keep`` is read as None, with ``keeps_deleted`` set."""
+    keeps_deleted: bool = False
+    """The author wants the rows that are gone from the source to stay, even where a change log lists them."""
+    fallback: Fallback | None = None
     max_delete_share: float | None = None
     """By default a half, and no limit for the deletes that a change log shows."""
     max_rejects: int | float = 0
@@ -188,6 +202,11 @@ class LoadOptions:
                 f"max_rejects is {limit!r}. Give a count such as 1 or 100, or a share below 1 such as 0.01. "
                 "It is not templated."
             )
+        if self.deletes == "keep":
+            if self.mode.reads_everything:
+                raise ConfigError(f"deletes is 'keep', but {self.mode.label} removes rows. Choose another mode.")
+            object.__setattr__(self, "deletes", None)
+            object.__setattr__(self, "keeps_deleted", True)
         if self.deletes is not None:
             check_choice("deletes", self.deletes, Deletes)
             if not isinstance(self.mode, Upsert | History):
@@ -196,13 +215,13 @@ class LoadOptions:
                 raise ConfigError("deletes matches keys exactly, so it cannot be combined with ignore_case.")
 
     def following_a_log(self) -> LoadOptions:
-        """The options for a source that reads its change log, which always follows deletes."""
+        """The options for a source that reads its change log, which follows deletes unless told to keep the rows."""
         if self.mode.reads_everything:
             return self
         if not isinstance(self.mode, Upsert | History) or self.ignore_case:
             how = "ignore_case" if self.ignore_case else self.mode.name
             raise ConfigError(f"LOG_BASED follows updates and deletes by exact key, so it cannot be loaded with {how}.")
-        return replace(self, deletes=self.deletes or "hard")
+        return self if self.keeps_deleted else replace(self, deletes=self.deletes or "hard")
 
     def rendered(self, render: Callable[[Any], Any]) -> LoadOptions:
         """A copy with its templates filled in."""

@@ -27,7 +27,8 @@ class BaseLoadOperator(JobOperator):
     :param target: The table to load.
     :param mode: How rows go into the table. The default is ``Upsert()``.
     :param on_schema_change: ``"evolve"`` adds and widens columns as the source does. ``"fail"`` refuses any change.
-    :param deletes: ``"hard"`` removes the rows that are gone from the source, and ``"soft"`` marks them.
+    :param deletes: ``"hard"`` removes the rows that are gone from the source, and ``"soft"`` marks them. ``"keep"``
+        leaves them, which is the default without a change log.
     :param max_delete_share: The largest share of the table that one load may delete. By default that is a half, with no
         limit for the deletes that a change log shows.
     :param max_rejects: How many rejected rows the load may set aside before it fails: a count, or a share such as 0.01.

@@ -132,8 +132,9 @@ def _sharded_tasks(table: TablePlan, backfill: Backfill | None, shared: dict[str
     if given := block.transform:
         transform = (lambda frame: imported(given, "transform")(frame)) if isinstance(given, str) else given
         tasks.append(TransformOperator(task_id="transform", batch=tasks[-1].output, transform=transform, **shared))
-    loading = vars(table.options) | shared
-    tasks.append(LoadOperator(task_id="load", batch=tasks[-1].output, source=table.source, target=target, **loading))
+    load = LoadOperator(task_id="load", batch=tasks[-1].output, source=table.source, target=target, **shared)
+    load.options = table.options
+    tasks.append(load)
     if block.retention:
         tasks.append(RetentionOperator(task_id="expire", target=target, **block.retention.model_dump(), **shared))
     if block.compact:

@@ -42,6 +42,8 @@ def _without_unsuitable(layers: Layered, method: str | Mode) -> TableBlock:
     is_partition = layers.block.partition or layers.block.level
     mode = IntoPartition if is_partition else type(method) if isinstance(method, Mode) else _MODES[method]
     taken = {*inspect.signature(mode).parameters, *["deletes"] * (mode in (modes.Upsert, modes.History))}
+    if layers.block.deletes == "keep" and mode is not modes.Replace:
+        taken.add("deletes")
     own = layers.own if "load_method" in layers.own else layers.own - {"allow_empty"}
     return layers.without(*(key for key in (*_FLAGS, "deletes") if key not in taken and key not in own)).block
 

@@ -190,7 +190,7 @@ class TableOptions(Block):
     max_rejects: int | float = 0
     """How many rejected rows a load may set aside before it fails: a count, or a share such as 0.01."""
     deletes: Annotated[Deletes, AnyCase] | None = None
-    """`hard` removes the rows that are gone from the source, and `soft` marks them."""
+    """`hard` removes the rows that are gone from the source, `soft` marks them, and `keep` leaves them."""
     max_delete_share: float | None = None
     """The largest share of the table that one load may delete. By default a half, with no limit for a change log."""
     on_schema_change: Annotated[OnSchemaChange, AnyCase] = "evolve"

@@ -9,6 +9,7 @@ from typing import cast
 
 from airflow_incload.core.changelog import PipelineLogs
 from airflow_incload.core.errors import ConfigError, NoSuchTableError
+from airflow_incload.core.modes import Fallback
 from airflow_incload.core.naming import snake_case
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Schema, TableName
@@ -210,17 +211,27 @@ def _adapted(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | Non
         else:
             layers = layers.without(*cursor_keys)
             notes.append(f"it has no column {cursor}, so it is read in full")
+    fallback = None
     is_lacking = _lacks_key_or_cursor(run, plan, layers, schema)
     if is_lacking and plan.options.mode.needs_keys and (keys := survey.unique_key(run, plan.source, schema)):
         layers = layers.without(keys=keys)
         notes.append(f"it has no primary key, so its rows are matched by {', '.join(keys)}, which is unique")
     elif is_lacking:
-        why = "it has no primary key" if plan.options.mode.needs_keys else "it has no cursor"
+        why = "it has no primary key" if plan.options.mode.needs_keys else f"it has no column {cursor}"
+        fallback = Fallback(why, _keeping_choice(plan))
         layers = layers.without(*cursor_keys, *_KEYED_OPTIONS, load_method="replace")
         notes = [f"{why}, so it is read in full and replaced, with any duplicates"]
     if layers.block == block:
         return plan
-    return render(replace(plan_table(plan.name, pipeline.file, plan.entry, layers), notes=tuple(notes)))
+    adapted = plan_table(plan.name, pipeline.file, plan.entry, layers)
+    return render(replace(adapted, options=replace(adapted.options, fallback=fallback), notes=tuple(notes)))
+
+
+def _keeping_choice(plan: TablePlan) -> str | None:
+    """The inherited setting by which the table would keep the rows that leave the source."""
+    if plan.block.deletes in ("soft", "keep"):
+        return f"deletes: {plan.block.deletes}"
+    return None if plan.options.mode.name == "upsert" else f"load_method: {plan.options.mode.name}"
 
 
 def _lacks_key_or_cursor(run: Run, plan: TablePlan, layers: Layered, schema: Schema) -> bool:

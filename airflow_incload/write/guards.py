@@ -13,6 +13,7 @@ from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.schema import MOMENTS, Schema
 from airflow_incload.engines import statements
 from airflow_incload.ledger.partitions import within
+from airflow_incload.write import fallbacks
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
 
@@ -20,7 +21,7 @@ from airflow_incload.write.plan import Plan
 def check_request(ctx: Context) -> None:
     """The checks that can run before any row is read."""
     if ctx.layout.pairs or isinstance(ctx.options.mode, Replace):
-        for guard in (_mode, _edits, _own_columns, _redacted_key, _sharing, _deletes):
+        for guard in (fallbacks.changed_mode, _mode, _edits, _own_columns, _redacted_key, _sharing, _deletes):
             if refusal := guard(ctx):
                 raise RefusedError(f"{refusal}; nothing was loaded.")
 
@@ -120,6 +121,7 @@ def _deletes(ctx: Context) -> str | None:
 
 
 def check_plan(ctx: Context, plan: Plan) -> None:
+    fallbacks.check_no_kept_row_goes(ctx, plan)
     _check_delete_share(ctx, plan)
     _check_not_emptied(ctx, plan)
     _check_partition_bounds(ctx, plan)

@@ -1,0 +1,71 @@
+"""Stops a replace or a delete that the author did not ask for from removing rows that earlier loads kept."""
+
+from __future__ import annotations
+
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.modes import Replace, Upsert
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.write.context import Context
+from airflow_incload.write.plan import Plan
+
+_INSTEAD_OF_A_REPLACE = (
+    "To keep them, give the table an entry with the replication_key or primary_key that it has now. "
+    "To let them go, give it load_method: replace"
+)
+_INSTEAD_OF_DELETES = "To keep them, set deletes: keep. To remove them, set deletes: hard"
+
+
+def changed_mode(ctx: Context) -> str | None:
+    """Why the table may not fall back to a replace, if earlier loads were made to keep rows."""
+    fallback = ctx.options.fallback
+    if not (fallback and isinstance(ctx.options.mode, Replace) and ctx.existing):
+        return None
+    for state in _earlier_states(ctx):
+        if not _removed_deleted_rows(state):
+            return (
+                f"{ctx.name} was loaded with {state.mode}, but now {fallback.reason}. A replace would remove the rows "
+                f"that the source no longer has. {_INSTEAD_OF_A_REPLACE}"
+            )
+    return None
+
+
+def check_no_kept_row_goes(ctx: Context, plan: Plan) -> None:
+    fallback = ctx.options.fallback
+    if not (fallback and plan.deletes and plan.deletes.count):
+        return
+    is_replace = isinstance(ctx.options.mode, Replace)
+    earlier = _earlier_states(ctx)
+    was_mirror = bool(earlier) and all(map(_removed_deleted_rows, earlier))
+    removes_others = is_replace and bool(ctx.ownership.other_sources)
+    if was_mirror and not (removes_others or fallback.overrules):
+        return
+    lost = _lost_by_replacing(ctx, plan) if is_replace else plan.deletes.count
+    if not lost:
+        return
+    despite = f", in spite of {fallback.overrules}" if fallback.overrules else ""
+    ways_out = _INSTEAD_OF_A_REPLACE if is_replace else _INSTEAD_OF_DELETES
+    raise RefusedError(
+        f"{ctx.name} has {lost:,} rows that are not in the source. Since {fallback.reason}, this load would remove "
+        f"them{despite}. {ways_out}; nothing was loaded."
+    )
+
+
+def _earlier_states(ctx: Context) -> list[StreamState]:
+    """This stream's state or, if it is new, those of the same source under another filter or name."""
+    return [ctx.state] if ctx.state else list(ctx.ownership.same_source)
+
+
+def _removed_deleted_rows(state: StreamState) -> bool:
+    return state.mode == Replace.name or (state.mode == Upsert.name and state.deletes == "hard")
+
+
+def _lost_by_replacing(ctx: Context, plan: Plan) -> int:
+    """How many of the deleted rows are not written again, matching by key or else by value."""
+    assert ctx.existing and plan.deletes
+    if ctx.existing.unique_on(ctx.layout.keys):  # the rows that stay are updated in place
+        return plan.deletes.count
+    unstable = {*ctx.derived, *ctx.computed}
+    names = ctx.layout.keys or [name for name in ctx.layout.names if name not in unstable]
+    compared = [name for name in names if ctx.existing.find(name)]
+    written_again = plan.rows.count - ctx.compare.surplus(plan.rows, compared).count
+    return plan.deletes.count - written_again

@@ -1,0 +1,78 @@
+"""A choice that the author did not write removes no row that earlier loads kept."""
+
+import pytest
+
+from tests.support.databases import ENGINES, LAKES, at
+
+ARCHIVE = '- "*"\ndefaults: {load_method: append, cursor: updated_at}'
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("has_key", [True, False])
+def test_an_archive_stops_when_its_cursor_is_renamed(incload, pipeline, shop, warehouse, has_key):
+    shop.sql(f"create table events (id bigint {'primary key' if has_key else ''}, updated_at <timestamp>)")
+    shop.insert("events", *((number, at(number)) for number in range(10)))
+    incload("run", file := pipeline(ARCHIVE))
+    shop.sql("delete from events where id < 8", "alter table events rename column updated_at to changed")
+    shop.insert("events", (10, at(10)))
+    shop.insert("orders", (4, "new", at(200)))
+    said = incload("run", file, status=1)
+    assert "events was loaded with append, but now it has no column updated_at" in said
+    assert (len(warehouse.rows("events")), len(warehouse.rows("orders"))) == (10, 4)
+
+    incload("run", pipeline("- {name: events, replication_key: changed}\n" + ARCHIVE))
+    assert warehouse.rows("events", "id") == [(number,) for number in range(11)]
+    incload("run", pipeline("- {name: events, load_method: replace}\n" + ARCHIVE))
+    assert warehouse.rows("events", "id") == [(8,), (9,), (10,)]
+
+
+@pytest.mark.parametrize("lake", LAKES)
+def test_an_archive_in_a_lake_stops_too(incload, pipeline, shop, new_db, lake):
+    shop.sql("create table notes as select * from orders")
+    target = new_db(lake)
+    incload("run", file := pipeline(ARCHIVE, target=str(target.block)))
+    shop.sql("delete from orders where id < 3", "alter table orders rename column updated_at to changed")
+    assert "orders was loaded with append" in incload("run", file, status=1)
+    assert len(target.rows("orders")) == 3
+
+
+def test_a_history_that_loses_its_key_keeps_its_rows(incload, pipeline, shop, warehouse):
+    incload("run", file := pipeline('- "*"\nload_method: history'))
+    shop.sql("create table copy as select * from orders where id = 3", "drop table orders")
+    shop.sql("alter table copy rename to orders")
+    assert "orders was loaded with history, but now it has no primary key" in incload("run", file, status=1)
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,)]
+
+
+@pytest.mark.parametrize("choice", ["load_method: history", "load_method: append", "deletes: soft", "deletes: keep"])
+def test_a_replaced_table_loses_no_row_where_the_author_keeps_them(incload, pipeline, shop, warehouse, choice):
+    shop.sql("create table hits (page text)", "insert into hits values ('/a'), ('/a')")
+    incload("run", file := pipeline(f'- "*"\ndefaults: {{{choice}, cursor: updated_at}}'))
+    shop.sql("insert into hits values ('/b')")
+    incload("run", file)
+    shop.sql("delete from hits where rowid = 1")
+    said = incload("run", file, status=1)
+    assert "hits has 1 rows that are not in the source" in said
+    assert f"in spite of {choice}" in said
+    assert warehouse.rows("hits") == [("/a",), ("/a",), ("/b",)]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_table_that_was_taken_over_is_replaced_only_if_it_loses_nothing(incload, pipeline, shop, warehouse):
+    shop.sql("create table hits (page text)", "insert into hits values ('/a'), ('/b')")
+    warehouse.sql("create table hits (page text)", "insert into hits values ('/a'), ('/old')")
+    file = pipeline('- "*"')
+    assert "hits has 1 rows that are not in the source" in incload("run", file, status=1)
+    warehouse.sql("delete from hits where page = '/old'")
+    incload("run", file)
+    shop.sql("delete from hits where page = '/a'")
+    incload("run", file)
+    assert warehouse.rows("hits") == [("/b",)]
+
+
+def test_two_tables_without_keys_do_not_replace_each_other(incload, pipeline, shop, warehouse):
+    for name in ("eu", "us"):
+        shop.sql(f"create table {name} (page text)", f"insert into {name} values ('{name}')")
+    file = pipeline("- {name: eu, target_table: hits}\n- {name: us, target_table: hits}")
+    assert "us failed: hits has 1 rows that are not in the source" in incload("run", file, status=1)
+    assert warehouse.rows("hits", "page") == [("eu",)]
