@@ -80,6 +80,11 @@ class Destination:
     """The other streams that append to the table."""
     keys: Sequence[str] = ()
     """The keys declared on the target."""
+    assumed_keys: Sequence[str] | None = None
+    """The keys that the load will match rows by, though the author declared none. Empty for the source's own key.
+
+    None if the author declared them, or if there is no table to match rows in.
+    """
     columns: frozenset[str] = frozenset()
     """The names of the table's columns."""
     text_columns: frozenset[str] = frozenset()
@@ -173,6 +178,10 @@ class Reader(ABC):
         """Every key that the source has now, whether or not the stream's filter lets it through."""
         raise RefusedError("This source cannot list the keys that it has, which deletes need.")
 
+    def read_outside(self, keys: Sequence[str]) -> Extraction:
+        """The rows that the stream's filter keeps out: their keys, and the cursor and filter columns that it loads."""
+        raise NotImplementedError
+
     def passes_filter(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> list[bool]:
         """Whether the stream's filter lets each row through. The rows have the columns of ``scope.filtered_by``."""
         raise NotImplementedError
@@ -205,6 +214,11 @@ class Scope:
     """The columns that its filter depends on. Empty if it has no filter, or one that depends on more."""
     floor: Any = None
     """The cursor value at which the stream began."""
+    has_filter: bool = False
+    filter_columns: tuple[str, ...] = ()
+    """The columns that its filter names. One whose values the stream does not deliver has an empty name."""
+    is_timeless: bool = False
+    """The filter depends on the row alone, so a row cannot leave it without changing."""
 
 
 Ranges = Sequence[int] | None
@@ -256,6 +270,11 @@ class Retention:
 class Target(Connector):
     show_rows = False
     """Whether the UI may show its row values."""
+    keys_are_inferred = False
+    """Its ``keys`` come from a default or a unique index, and the author did not declare them for this table.
+
+    A load then stops rather than merge rows that have the same keys.
+    """
 
     @abstractmethod
     def open(self, run: Run, *, writable: bool = True) -> AbstractContextManager[TargetSession]: ...

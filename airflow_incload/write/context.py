@@ -41,6 +41,12 @@ class TargetTable:
     track_changes: bool = False
     exclusive: bool = False
     loaded_at: bool = False
+    keys_are_inferred: bool = False
+    """See ``Target.keys_are_inferred``."""
+
+    @property
+    def has_declared_keys(self) -> bool:
+        return bool(self.keys) and not self.keys_are_inferred
 
     def lock(self) -> None:
         """Start a transaction, in which no other load can change the table or its ledger."""

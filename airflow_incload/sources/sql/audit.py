@@ -10,6 +10,7 @@ from airflow_incload.core.schema import BIGINT, Column
 from airflow_incload.engines import checksums
 from airflow_incload.engines.database import QueryRows
 from airflow_incload.engines.statements import Expr, flag
+from airflow_incload.sources.sql import row_filter
 from airflow_incload.sources.sql.cursor_column import CursorColumn
 from airflow_incload.sources.sql.relation import Relation
 
@@ -37,6 +38,13 @@ class SqlAudit:
 
     def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
         return Extraction(*self.relation.keys(by, self._within(by, ranges), last=False), self.reading)
+
+    def outside(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        return self._outside(by, self._within(by, ranges))
+
+    def _outside(self, by: Sequence[str], *conditions: Expr) -> Extraction:
+        schema, query = row_filter.outside(self.relation, by, *conditions)
+        return Extraction(schema, QueryRows(self.db, query, schema.columns, last=False), self.reading)
 
     def is_empty(self) -> bool:
         return not self.db.sql.exists(self.relation.rows)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +19,7 @@ from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Sql, bind, flag, nested
 from airflow_incload.sources.sql.cursor_column import CursorColumn
 from airflow_incload.sources.sql.relation import Relation
+from airflow_incload.sources.sql.row_filter import testable_columns
 
 T = TypeVar("T")
 _PER_QUERY = 100
@@ -65,16 +65,9 @@ def _equalities(relation: Relation, cursor: CursorColumn | None, values: Mapping
                 yield value == statements.untyped(text)
 
 
-def filter_columns(relation: Relation) -> tuple[str, ...]:
-    """The columns that ``where`` uses. Empty if it also depends on a subquery or on the last run."""
-    where = re.sub(r"'(?:[^']|'')*'|--[^\n]*", "", relation.request.where or "")
-    depends_on_more = relation.uses_last_run or statements.names_in(where, ["select"])
-    return () if depends_on_more else statements.names_in(where, relation.available.names)
-
-
 def passing(relation: Relation, rows: pa.RecordBatch, stored: Sequence[Column]) -> list[bool]:
     """Whether each of the rows satisfies ``where``. The rows need not be in the source table."""
-    columns = [replace(relation.available.get(name, ""), nullable=True) for name in filter_columns(relation)]
+    columns = [replace(relation.available.get(name, ""), nullable=True) for name in testable_columns(relation)]
     fitted, misfits = fit(rows, list(zip(stored, columns, strict=True)), relation.db.dialect)
     values = list(zip(*map(to_python, fitted.columns), strict=True))
     unfit = {misfit.row for misfit in misfits}

@@ -25,7 +25,7 @@ from airflow_incload.engines.address import dataset_of
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.fence import PASSED, CursorScan, Fence, RowVersions, Scan
 from airflow_incload.engines.statements import Expr, nested
-from airflow_incload.sources.sql import last_run, lookups, origin, sharding
+from airflow_incload.sources.sql import last_run, lookups, origin, row_filter, sharding
 from airflow_incload.sources.sql.audit import SqlAudit
 from airflow_incload.sources.sql.cursor_column import CursorColumn
 from airflow_incload.sources.sql.recheck import Recheck, summary_of
@@ -89,7 +89,13 @@ class SqlReader(Reader):
 
     @property
     def scope(self) -> Scope:
-        return Scope(lookups.filter_columns(self.relation), self.column and self.column.floor)
+        return Scope(
+            filtered_by=row_filter.testable_columns(self.relation),
+            floor=self.column and self.column.floor,
+            has_filter=bool(self.request.where),
+            filter_columns=row_filter.named_columns(self.relation),
+            is_timeless=row_filter.is_timeless(self.relation),
+        )
 
     def passes_filter(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> list[bool]:
         return lookups.passing(self.relation, rows, columns)
@@ -335,6 +341,12 @@ class SqlReader(Reader):
         self.relation.bind(last_run.BEGINNING)
         self.db.sql.begin_read()
         return Extraction(*self.relation.keys(keys), Reading(self.db.sql.now()))
+
+    def read_outside(self, keys: Sequence[str]) -> Extraction:
+        self.relation.bind(last_run.BEGINNING)
+        self.db.sql.begin_read()
+        schema, query = row_filter.outside(self.relation, keys)
+        return Extraction(schema, QueryRows(self.db, query, schema.columns), Reading(self.db.sql.now()))
 
     def _extraction(self, reading: Reading, *conditions: Expr) -> Extraction:
         if not last_run.mentioned(self.request.query):

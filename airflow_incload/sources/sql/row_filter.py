@@ -1,0 +1,57 @@
+"""What a SQL source's ``where`` depends on, and the rows that it keeps out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from airflow_incload.core.schema import Schema
+from airflow_incload.engines import statements
+from airflow_incload.engines.statements import Expr, Query, flag
+from airflow_incload.sources.sql.relation import Relation
+
+_TEXTS_AND_COMMENTS = re.compile(r"'(?:[^']|'')*'|--[^\n]*")
+_WORDS = re.compile(r'"([^"]+)"|`([^`]+)`|\b([^\W\d]\w*)')
+_RELATIVE_TIMES = re.compile(r"'\s*(now|today|yesterday|tomorrow)\b", re.IGNORECASE)
+_TIMELESS_WORDS = {
+    *("and", "or", "not", "in", "is", "null", "true", "false", "like", "ilike", "between", "distinct", "from"),
+    *("case", "when", "then", "else", "end", "coalesce", "nullif", "lower", "upper", "trim", "length", "abs", "mod"),
+}
+
+
+def _code(relation: Relation) -> str:
+    return _TEXTS_AND_COMMENTS.sub("", relation.request.where or "")
+
+
+def named_columns(relation: Relation) -> tuple[str, ...]:
+    return statements.names_in(_code(relation), relation.available.names)
+
+
+def testable_columns(relation: Relation) -> tuple[str, ...]:
+    """The columns that ``where`` uses. Empty if it also depends on a subquery or on the last run."""
+    depends_on_more = relation.uses_last_run or statements.names_in(_code(relation), ["select"])
+    return () if depends_on_more else named_columns(relation)
+
+
+def is_timeless(relation: Relation) -> bool:
+    """Whether ``where`` has only columns, constants and operators. Any other word might stand for the time."""
+    if _RELATIVE_TIMES.search(relation.request.where or ""):
+        return False
+    known = {name.lower() for name in relation.available.names} | _TIMELESS_WORDS
+    if relation.name:
+        known.add(relation.name.name.lower())
+    words = {"".join(spellings).lower() for spellings in _WORDS.findall(_code(relation))}
+    return words <= known
+
+
+def outside(relation: Relation, keys: Sequence[str], *conditions: Expr) -> tuple[Schema, Query]:
+    """The rows that ``where`` keeps out: their keys, and the cursor and the filter's columns if those are loaded."""
+    key_columns = [relation.available.get(name, "The key") for name in keys]
+    others = [relation.schema.find(name) for name in (*named_columns(relation), relation.request.cursor or "")]
+    columns = tuple(dict.fromkeys([*key_columns, *filter(None, others)]))
+    schema = Schema(columns, tuple(column.name for column in key_columns))
+    where, *other_filters = relation.filters
+    query = sa.select(*(relation.rows.c[name] for name in schema.names))
+    return schema, query.where(flag(where) == 0, *other_filters, *conditions)
