@@ -12,8 +12,9 @@ from airflow_incload.core.schema import Column, TableName
 from airflow_incload.engines.changelog import ChangeLog, refusal
 from airflow_incload.engines.changes import Changes, Key
 from airflow_incload.engines.mysql.log import events
-from airflow_incload.engines.mysql.log.decoder import Decoder, Follower, place_of
+from airflow_incload.engines.mysql.log.decoder import Decoder, Follower
 from airflow_incload.engines.mysql.log.dump import dump, dump_after
+from airflow_incload.engines.mysql.log.events import place_of
 from airflow_incload.engines.mysql.log.keys import listed
 from airflow_incload.engines.mysql.log.server import Server
 from airflow_incload.engines.mysql.log.tables import PLAIN_DEFINITIONS, Cascade, MySQLTable, described
@@ -110,12 +111,13 @@ class MySQLLog(ChangeLog):
         end, file = server.end(), ""
         try:
             with dump_after(self.db, gtids) as stream:
-                for event in events.checked(stream):
+                for event in events.reaching(events.checked(stream), place_of(*end)):
                     *_, size, following = events.header_of(event)
                     if event[4] in events.BEGINNINGS:
                         return file, following - size
-                    file = event[events.HEADER + 8 :].decode() if event[4] == events.ROTATE else file
-        except events.UnreadableError:
+                    if event[4] == events.ROTATE:
+                        file, _ = events.rotation_of(event)
+        except (events.UnreadableError, events.CutShortError):
             return None
         return end
 
@@ -126,6 +128,8 @@ class MySQLLog(ChangeLog):
         server, now = self.server, self.db.sql.now()
         end = server.end() if self._shown else self._snapshot_offset()
         shown, files = self._shown or end, server.files()
+        if end != shown:  # MySQL counts a commit into its log's end at once, but sends it only after it is synced
+            server.wait_for_commits()
         self._decode({each: start for each, start in self._starts.items() if start != end}, end)
         seen = self._executed()
         if server.sql.is_mariadb:  # the current GTIDs match the snapshot only if nothing was logged since

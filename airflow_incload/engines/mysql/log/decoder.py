@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from airflow_incload.core.schema import TableName
 from airflow_incload.engines.changes import Changes, join
 from airflow_incload.engines.mysql.log import events
-from airflow_incload.engines.mysql.log.events import HEADER, MALFORMED, UnreadableError
+from airflow_incload.engines.mysql.log.events import HEADER, MALFORMED, Place, UnreadableError, place_of
 from airflow_incload.engines.mysql.log.keys import key_type
 from airflow_incload.engines.mysql.log.rows import (
     DELETE,
@@ -24,8 +24,6 @@ from airflow_incload.engines.mysql.log.rows import (
 from airflow_incload.engines.mysql.log.statements import Statement
 from airflow_incload.engines.mysql.log.tables import Cascade, MySQLTable
 
-Place: TypeAlias = tuple[int, int]
-"""A file's number, and an offset in it."""
 Handler: TypeAlias = Callable[[bytes], None]
 
 _PARTIAL_JSON = 39
@@ -33,10 +31,6 @@ _COMMITS = (16, 38)
 # Values for a statement, heartbeats, and bookkeeping of the files and the GTIDs.
 _IGNORED = frozenset({5, 9, 11, 13, 14, 17, 27, 28, 29, 35, 36, 37, 41, 160, 161, 163, 164})
 _IGNORABLE = 0x80
-
-
-def place_of(file: str, offset: int) -> Place:
-    return int(file.rpartition(".")[2]), offset
 
 
 class Follower(NamedTuple):
@@ -65,7 +59,7 @@ class Decoder:
 
     def read(self, stream: Iterable[bytes]) -> None:
         try:
-            self._read(events.checked(stream))
+            self._read(events.reaching(events.checked(stream), self._end))
         except MALFORMED as error:
             self._reach((2**63, 0))
             self._mark_incomplete(f"the log cannot be read: {_why(error)}", self._reading)
@@ -97,7 +91,7 @@ class Decoder:
             if not event.endswith(b"\0BEGIN"):
                 self._statement(Statement.of(event))
         elif kind == events.ROTATE:
-            self._file = place_of(event[HEADER + 8 :].decode(), 0)[0]
+            self._file = place_of(*events.rotation_of(event))[0]
         elif kind == events.STOP:
             self._was_closed = True
         elif kind == events.FORMAT:

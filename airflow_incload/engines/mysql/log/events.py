@@ -5,8 +5,14 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import pyarrow as pa
+
+from airflow_incload.core.errors import TransientError
+
+Place: TypeAlias = tuple[int, int]
+"""A file's number, and an offset in it."""
 
 QUERY, STOP, ROTATE, FORMAT, TABLE_MAP, PAYLOAD, COMPRESSED_QUERY = 2, 3, 4, 15, 19, 40, 165
 BEGINNINGS = frozenset({33, 34, 42, 162})
@@ -25,6 +31,19 @@ class UnreadableError(ValueError):
 
 MALFORMED = (ValueError, LookupError, ArithmeticError, struct.error, zlib.error)
 """What decoding raises for such an event."""
+
+
+class CutShortError(TransientError):
+    """The server ended a dump before the place that the read had to reach."""
+
+
+def place_of(file: str, offset: int) -> Place:
+    return int(file.rpartition(".")[2]), offset
+
+
+def rotation_of(event: bytes) -> tuple[str, int]:
+    """The file and the offset at which the events after this ROTATE event start."""
+    return event[HEADER + 8 :].decode(), int.from_bytes(event[HEADER : HEADER + 8], "little")
 
 
 def packed(data: bytes, at: int) -> tuple[int, int]:
@@ -48,6 +67,25 @@ def checked(events: Iterable[bytes]) -> Iterator[bytes]:
                 raise UnreadableError("an event has a wrong checksum")
             event = event[:-4]
         yield event
+
+
+def reaching(events: Iterable[bytes], end: Place) -> Iterator[bytes]:
+    """Pass on checked events, and raise if they run out before ``end``.
+
+    A sender that is killed, or whose server stops, ends a dump just as one that has sent everything does.
+    """
+    file, offset = 0, 0
+    for event in events:
+        if event[_KIND] == ROTATE:
+            file, offset = place_of(*rotation_of(event))
+        else:
+            offset = header_of(event)[4] or offset  # some events state no offset
+        yield event
+    if (file, offset) < end:
+        raise CutShortError(
+            "The server stopped sending its binlog before the end, as it does when its Binlog Dump thread is killed. "
+            "Run the load again; no position was saved, so no change is lost."
+        )
 
 
 def inflated(data: bytes) -> bytes:
