@@ -14,8 +14,6 @@ from airflow_incload import Append, Upsert
 from airflow_incload.core.errors import CancelledError, RefusedError, TransientError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.jobs import extract, load, maintain
-from airflow_incload.targets.delta.table import DeltaLake
-from airflow_incload.targets.iceberg.table import IcebergLake
 from airflow_incload.targets.lake import ledger, session
 from airflow_incload.targets.lake.commit import PendingCommit
 from tests.support.databases import at
@@ -119,12 +117,10 @@ def test_a_compaction_during_an_upsert(jobs, change, shop, warehouse, source, ta
     assert warehouse.rows("orders", "id, status") == shop.rows("orders", "id, status")
 
 
-def test_an_upsert_during_a_compaction(jobs, shop, warehouse, source, target, just_before):
+def test_an_upsert_during_a_compaction(jobs, change, shop, warehouse, source, target, just_before):
     two_files(jobs, shop, source, target)
     shop.sql("update orders set status = 'paid' where id = 4")
-    just_before(
-        IcebergLake if warehouse.engine == "iceberg" else DeltaLake, "optimize", lambda: jobs.load(source, target)
-    )
+    just_before(change, "_commit", lambda: jobs.load(source, target))
     assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 files"
     assert warehouse.rows("orders", "id, status") == shop.rows("orders", "id, status")
 

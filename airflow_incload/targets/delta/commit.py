@@ -6,7 +6,8 @@ import json
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
@@ -27,19 +28,18 @@ from deltalake.transaction import AddAction, RemoveAction, create_table_with_add
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import log
 from airflow_incload.core.schema import Column, Kind
-from airflow_incload.targets.delta import durations, ledgers, types
+from airflow_incload.targets.delta import durations, ledgers, statistics, types
 from airflow_incload.targets.delta.storage import Storage
 from airflow_incload.targets.lake.commit import peak_row_bytes, row_group_size
 from airflow_incload.targets.lake.table import FILE_BYTES, Change, CommitContents, ConflictError, DataFile
 
-
-def writer_properties(row_bytes: float) -> WriterProperties:
-    return WriterProperties(compression="SNAPPY", max_row_group_size=row_group_size(row_bytes))
+CHECKED_FILE_PREFIX = "incload-"
+"""Starts the name of each data file whose statistics were checked when it was written."""
 
 
 def file_bytes(table: DeltaTable | None) -> int:
     asked = table.metadata().configuration.get("delta.targetFileSize", "") if table else ""
-    return int(asked) if asked.isdigit() else 2 * FILE_BYTES
+    return min(int(asked), FILE_BYTES) if asked.isdigit() else FILE_BYTES
 
 
 def data_files(table: DeltaTable) -> list[DataFile]:
@@ -59,7 +59,7 @@ class DeltaChange(Change):
         self, storage: Storage, table: DeltaTable | None, columns: Sequence[Column], widened: Mapping[str, bool]
     ) -> None:
         self.storage, self.table, self.columns, self.widened = storage, table, columns, widened
-        self.file_bytes = min(file_bytes(table), FILE_BYTES)
+        self.file_bytes = file_bytes(table)
         self.partitioned_by = table.metadata().partition_columns if table else []
         self.stored = {field.name: field for field in table.schema().fields} if table else {}
         unchanged = {name: field for name, field in self.stored.items() if name not in widened}
@@ -68,21 +68,21 @@ class DeltaChange(Change):
     def write(self, rows: pa.Table) -> list[DataFile]:
         """deltalake cannot write files without a commit, so it writes a temporary table whose files are uploaded."""
         self._refuse_empty_partition_values(rows)
-        rows, files = rows.cast(pa.schema(self.schema.to_arrow())), []
+        rows = rows.cast(pa.schema(self.schema.to_arrow()))
+        properties = WriterProperties(compression="SNAPPY", max_row_group_size=row_group_size(peak_row_bytes(rows)))
         with tempfile.TemporaryDirectory(prefix="incload-delta-") as folder:
-            write_deltalake(
-                folder,
-                rows,
-                partition_by=list(self.partitioned_by),
-                writer_properties=writer_properties(peak_row_bytes(rows)),
-            )
+            write_deltalake(folder, rows, partition_by=list(self.partitioned_by), writer_properties=properties)
             [entry] = Path(folder).glob("_delta_log/*.json")
-            for add in filter(None, (json.loads(line).get("add") for line in entry.read_bytes().splitlines())):
-                path, size = unquote(add["path"]), add["size"]
-                self.storage.upload(Path(folder, path), path)
-                action = AddAction(path, size, add["partitionValues"], _now(), True, add["stats"])
-                files.append(DataFile(path, size, json.loads(add["stats"])["numRecords"], entry=action))
-        return files
+            actions = map(json.loads, entry.read_bytes().splitlines())
+            return [self._upload(Path(folder), action["add"]) for action in actions if "add" in action]
+
+    def _upload(self, folder: Path, add: Mapping[str, Any]) -> DataFile:
+        written = PurePosixPath(unquote(add["path"]))
+        stats = statistics.without_false_bounds(add["stats"], folder / written)
+        path = str(written.with_name(CHECKED_FILE_PREFIX + written.name))
+        self.storage.upload(folder / written, path)
+        action = AddAction(path, add["size"], add["partitionValues"], _now(), True, stats)
+        return DataFile(path, add["size"], json.loads(stats)["numRecords"], entry=action)
 
     def _refuse_empty_partition_values(self, rows: pa.Table) -> None:
         for column in self.columns:
@@ -125,7 +125,8 @@ class DeltaChange(Change):
             )
 
     def _commit(self, contents: CommitContents, properties: CommitProperties) -> None:
-        added = [file.entry for file in contents.added]
+        changes_data = not contents.keeps_rows  # a streaming reader skips a commit that changes none
+        added = [replace(file.entry, data_change=changes_data) for file in contents.added]
         if self.table is None:
             uri, options = self.storage.uri, self.storage.options
             create_table_with_add_actions(
@@ -133,7 +134,9 @@ class DeltaChange(Change):
             )
             return
         mode = "overwrite" if self.widened else "append"  # only an overwrite can change a column's type
-        removed = [RemoveAction(file.path, True, _now(), file.size) for file in contents.removed if mode == "append"]
+        removed = []
+        if mode == "append":
+            removed = [RemoveAction(file.path, changes_data, _now(), file.size) for file in contents.removed]
         self.table.create_write_transaction(
             [*removed, *added], mode, self.schema, list(self.partitioned_by), commit_properties=properties
         )

@@ -1,4 +1,4 @@
-"""Compaction and vacuum of a Delta table."""
+"""The vacuum of a Delta table."""
 
 from __future__ import annotations
 
@@ -6,27 +6,11 @@ import math
 from datetime import timedelta
 
 from deltalake import DeltaTable
-from deltalake.exceptions import CommitFailedError
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.targets.delta import durations
-from airflow_incload.targets.delta.commit import data_files, file_bytes, writer_properties
-from airflow_incload.targets.lake.table import ConflictError
 
 _LEAST_RETENTION = timedelta(weeks=1)
-
-
-def optimize(table: DeltaTable) -> str:
-    """Merge small files, and say what was done."""
-    files = data_files(table)
-    properties = writer_properties(2 * sum(f.size for f in files) / (sum(f.rows for f in files) + 1))
-    try:
-        durations.normalise(table)
-        table.optimize.compact(target_size=file_bytes(table), max_concurrent_tasks=2, writer_properties=properties)
-    except CommitFailedError:
-        raise ConflictError("Another writer changed the files that were being compacted.") from None
-    table.create_checkpoint()
-    return f"OPTIMIZE from {len(files):,} to {len(table.file_uris()):,} files"
 
 
 def vacuum(table: DeltaTable) -> int:

@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from deltalake.exceptions import DeltaError, DeltaProtocolError
 
 from airflow_incload.core.errors import IncloadError, PermanentError, RefusedError, TransientError
 from airflow_incload.core.schema import Column
-from airflow_incload.targets.delta import features, ledgers, maintenance, types
-from airflow_incload.targets.delta.commit import DeltaChange, data_files
+from airflow_incload.targets.delta import durations, features, ledgers, maintenance, statistics, types
+from airflow_incload.targets.delta.commit import CHECKED_FILE_PREFIX, DeltaChange, data_files, file_bytes
 from airflow_incload.targets.delta.storage import Storage
 from airflow_incload.targets.lake.secrets import secret_values
 from airflow_incload.targets.lake.table import LEDGER_FOLDER, Change, DataFile, LakeTable, LedgerFile, Version
 
 _EMPTY_START = ledgers.path_of(0)
 """The ledger of a table that awaits its first row. It tells such a table from a misspelt name."""
+_DELTALAKE = "delta-rs"
+"""How a footer names the writer of our files."""
 
 
 class DeltaVersion(Version):
     def __init__(self, storage: Storage) -> None:
         self.storage, self.table = storage, storage.latest()
         self.id = storage.id_of(self.table)
+        self.file_bytes = file_bytes(self.table)
 
     @property
     def schema(self) -> pa.Schema:
@@ -40,12 +45,26 @@ class DeltaVersion(Version):
     def ledgers(self) -> list[LedgerFile]:
         return ledgers.find(self.storage, self.table) if self.table else []
 
-    def check_removable(self, files: Collection[DataFile]) -> None:
+    def check_removable(self, files: Collection[DataFile], keeps_rows: bool) -> None:
         name = self.storage.name
         if files and self.table:
-            if features.is_on(self.table, "delta.appendOnly"):
+            if features.is_on(self.table, "delta.appendOnly") and not keeps_rows:
                 raise RefusedError(f"{name} is appendOnly, so its rows cannot change; nothing was changed.")
             features.check_paths(name, files)
+
+    def defects(self, file: DataFile) -> list[str]:
+        doubtful = self._bounded_float_columns.get(file.entry)
+        if not doubtful or PurePosixPath(file.path).name.startswith(CHECKED_FILE_PREFIX):
+            return []
+        parquet = pq.ParquetFile(self.storage.open(file.path))
+        if not parquet.metadata.created_by.startswith(_DELTALAKE):
+            return []
+        return [f"false statistics for {name}" for name in statistics.columns_with_nan(parquet, doubtful)]
+
+    @cached_property
+    def _bounded_float_columns(self) -> dict[str, list[str]]:
+        assert self.table
+        return statistics.bounded_float_columns(self.table)
 
     def change(self, columns: Sequence[Column], widened: Mapping[str, bool]) -> Change:
         return DeltaChange(self.storage, self.table, columns, widened)
@@ -82,10 +101,10 @@ class DeltaLake(LakeTable):
     def had_empty_start(self) -> bool:
         return _EMPTY_START in self.storage.list(LEDGER_FOLDER)
 
-    def optimize(self, version: Version, rewrite: Callable[[Sequence[DataFile]], None]) -> str:
-        assert isinstance(version, DeltaVersion) and version.table
-        features.check_paths(self.name, version.files())
-        return maintenance.optimize(version.table)
+    def checkpoint(self) -> None:
+        if table := self.storage.latest():
+            durations.normalise(table)
+            table.create_checkpoint()
 
     def vacuum(self) -> int:
         return maintenance.vacuum(table) if (table := self.storage.latest()) else 0

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyiceberg.exceptions import BadRequestError, CommitFailedException, TableAlreadyExistsError
-from pyiceberg.io.pyarrow import _dataframe_to_data_files, schema_to_pyarrow
+from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table, TableProperties, Transaction, update
 from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
@@ -18,10 +18,9 @@ from pyiceberg.types import NestedField
 from airflow_incload.core import schema as schemas
 from airflow_incload.core.errors import ConfigError, DataError, SchemaError
 from airflow_incload.core.schema import Column
-from airflow_incload.targets.iceberg import types
+from airflow_incload.targets.iceberg import data_files, types
 from airflow_incload.targets.iceberg.catalog import CatalogEntry
 from airflow_incload.targets.iceberg.manifests import Listing, SnapshotWriter
-from airflow_incload.targets.lake.commit import peak_row_bytes, row_group_size
 from airflow_incload.targets.lake.table import (
     FILE_BYTES,
     LEDGER_FOLDER,
@@ -127,12 +126,7 @@ class IcebergChange(Change):
                 raise DataError(
                     f"{self.entry.name}.{name} partitions the table, so it cannot be NaN; nothing was loaded."
                 )
-        own = {
-            TableProperties.PARQUET_ROW_GROUP_LIMIT: str(row_group_size(peak_row_bytes(rows))),
-            TableProperties.WRITE_TARGET_FILE_SIZE_BYTES: str(2 * rows.nbytes + 2**20),
-        }
-        metadata = self.metadata.model_copy(update={"properties": self.metadata.properties | own})
-        files = list(_dataframe_to_data_files(metadata, rows, self.entry.io))
+        files = data_files.write(self.entry.io, self.metadata, rows)
         assert sum(file.record_count for file in files) == rows.num_rows
         return [DataFile(each.file_path, each.file_size_in_bytes, each.record_count, entry=each) for each in files]
 

@@ -1,8 +1,7 @@
-"""Compaction and snapshot expiry. pyiceberg has no compaction, and deletes no file when it expires a snapshot."""
+"""Snapshot expiry. pyiceberg deletes no file when it expires a snapshot."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -16,23 +15,11 @@ from pyiceberg.table.snapshots import Snapshot, ancestors_of
 from pyiceberg.utils.properties import property_as_bool, property_as_int
 
 from airflow_incload.core.cursor import now
-from airflow_incload.targets.iceberg.commit import LEDGER, file_bytes, ledger_of
-from airflow_incload.targets.iceberg.version import IcebergVersion
-from airflow_incload.targets.lake.table import ConflictError, DataFile
+from airflow_incload.targets.iceberg.commit import LEDGER, ledger_of
+from airflow_incload.targets.lake.table import ConflictError
 
 _MILLISECOND = timedelta(milliseconds=1)
 _DEFAULT_AGE, _LEAST_AGE = timedelta(days=5), timedelta(days=1)
-_CELL_BYTES = 4
-
-
-def worth_rewriting(version: IcebergVersion) -> list[DataFile]:
-    """The small files that share a partition, and those with rows that another engine has marked as deleted."""
-    small, least, columns = defaultdict[str, list[DataFile]](list), file_bytes(version.table) // 4, len(version.schema)
-    marked = [file for file in version.files() if file.path in version.with_deletes]
-    for file in version.files():
-        if max(file.size, file.rows * columns * _CELL_BYTES) < least:  # a full file can be small if it compressed well
-            small[version.partition_of(file)].append(file)
-    return [*marked, *(file for files in small.values() if len(files) > 1 for file in files)]
 
 
 def expire(table: Table) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from airflow_incload.targets.iceberg.catalog import CatalogEntry
 from airflow_incload.targets.iceberg.partitioning import PartitionField
 from airflow_incload.targets.iceberg.version import IcebergVersion
 from airflow_incload.targets.lake.secrets import secret_values
-from airflow_incload.targets.lake.table import DataFile, LakeTable, Version
+from airflow_incload.targets.lake.table import LakeTable
 
 _REFUSALS = (exceptions.OAuthError, exceptions.UnauthorizedError, exceptions.ForbiddenError)
 _MISTAKES = (ValueError, exceptions.BadRequestError, exceptions.NoSuchPropertyException, exceptions.NotInstalledError)
@@ -75,12 +75,6 @@ class IcebergLake(LakeTable):
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self.entry.io.delete(path)
-
-    def optimize(self, version: Version, rewrite: Callable[[Sequence[DataFile]], None]) -> str:
-        assert isinstance(version, IcebergVersion)
-        if files := maintenance.worth_rewriting(version):
-            rewrite(files)
-        return f"OPTIMIZE from {len(version.files()):,} to {len(self.latest().files()):,} files"
 
     def vacuum(self) -> int:
         return maintenance.expire(table) if (table := self.entry.load()) else 0

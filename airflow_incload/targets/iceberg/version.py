@@ -14,11 +14,14 @@ from pyiceberg.table import Table, TableProperties
 
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.schema import Column, ColumnType
-from airflow_incload.targets.iceberg import types
+from airflow_incload.targets.iceberg import statistics, types
 from airflow_incload.targets.iceberg.catalog import CatalogEntry
-from airflow_incload.targets.iceberg.commit import LEDGER, IcebergChange, ledger_of
+from airflow_incload.targets.iceberg.commit import LEDGER, IcebergChange, file_bytes, ledger_of
 from airflow_incload.targets.iceberg.manifests import Listing
 from airflow_incload.targets.lake.table import Change, DataFile, LedgerFile, Version
+
+_PYARROW = "parquet-cpp-arrow"
+"""How a footer names the writer of our files."""
 
 
 class IcebergVersion(Version):
@@ -26,6 +29,7 @@ class IcebergVersion(Version):
         self.entry, self.table = entry, entry.load()
         metadata = self.table and self.table.metadata
         self.id = metadata and (metadata.table_uuid, metadata.current_snapshot_id, metadata.current_schema_id)
+        self.file_bytes = file_bytes(self.table)
         self._delete_targets = defaultdict[str, set[str]](set)
         """For each position delete file, the data files that it refers to. ``deleted_rows`` fills it."""
 
@@ -85,10 +89,18 @@ class IcebergVersion(Version):
             self._delete_targets[path].update(rows["file_path"].unique().to_pylist())
             yield rows
 
-    @property
-    def with_deletes(self) -> set[str]:
-        """The paths of the data files that have position deletes, once ``deleted_rows`` has been read."""
-        return set().union(*self._delete_targets.values())
+    def files_with_deletes(self) -> list[DataFile]:
+        paths = set[str]().union(*self._delete_targets.values())
+        return [file for file in self.files() if file.path in paths]
+
+    def defects(self, file: DataFile) -> list[str]:
+        assert self.table
+        with self.table.io.new_input(file.path).open() as stream:
+            parquet = pq.ParquetFile(stream)
+            if not parquet.metadata.created_by.startswith(_PYARROW):
+                return []
+            ids = set(statistics.falsely_bounded(file.entry, parquet))
+        return [f"false statistics for {field.name}" for field in self.table.schema().fields if field.field_id in ids]
 
     def partition_of(self, file: DataFile) -> str:
         return repr((file.entry.spec_id, file.entry.partition))

@@ -51,7 +51,7 @@ class PendingCommit:
 
     def make(self, save_ledger: Callable[[str], None], keeps_rows: bool = False) -> None:
         copy = self.copy
-        copy.version.check_removable(copy.replaced)
+        copy.version.check_removable(copy.replaced, keeps_rows)
         if copy.columns:
             self._write(self._rows_per_file(self._parts()))
         if self.table.has_moved(copy.version):  # a library's own check may miss that the table was recreated

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -145,7 +145,7 @@ class LakeConnection(DuckDBConnection):
         ledger.write(self.driver, self.table, tables, self.path, path)
         self.run.check()
 
-    def rewrite(self, files: Sequence[DataFile]) -> None:
+    def rewrite(self, files: Collection[DataFile]) -> None:
         """Rewrite these data files, as one commit that changes no row."""
         self.in_transaction = True
         self.copy.replaced.update(files)

@@ -21,7 +21,7 @@ from airflow_incload.engines.duckdb.bulk import DuckDBBulk
 from airflow_incload.engines.duckdb.catalog import DuckDBCatalog
 from airflow_incload.engines.duckdb.dialect import DuckDBDialect
 from airflow_incload.engines.statements import Expr, Sql, Table, quote
-from airflow_incload.targets.lake import types
+from airflow_incload.targets.lake import compaction, types
 from airflow_incload.targets.lake.connection import LakeConnection
 from airflow_incload.targets.lake.table import LakeTable
 
@@ -83,10 +83,14 @@ class LakeCatalog(DuckDBCatalog):
         return sum(file.size for file in self.sql.copy.files)
 
     def compact(self, table: Table, full: bool) -> str:
-        with self.sql.table.errors():
-            done = self.sql.table.optimize(self.sql.copy.version, self.sql.rewrite)
+        lake, version = self.sql.table, self.sql.copy.version
+        with lake.errors():
+            if files := compaction.worth_rewriting(version, self.sql.run):
+                self.sql.rewrite(files)
+            lake.checkpoint()
+            files_before, files_after = len(version.files()), len(lake.latest().files())
         self.sql.forget_copy()
-        return done
+        return f"OPTIMIZE from {files_before:,} to {files_after:,} files"
 
 
 class LakeBulk(DuckDBBulk):

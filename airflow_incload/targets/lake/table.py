@@ -63,6 +63,8 @@ class Version(ABC):
 
     id: Hashable
     """It changes with each commit, and when the table is recreated."""
+    file_bytes: int
+    """The size of a new data file."""
 
     @property
     @abstractmethod
@@ -80,11 +82,19 @@ class Version(ABC):
         """The rows that other engines have marked as deleted, as the columns ``file_path`` and ``pos``."""
         return iter(())
 
+    def files_with_deletes(self) -> list[DataFile]:
+        """The files that hold such rows, once ``deleted_rows`` has been read."""
+        return []
+
+    @abstractmethod
+    def defects(self, file: DataFile) -> list[str]:
+        """What would mislead other engines that read the file. Rewriting the file removes it."""
+
     @abstractmethod
     def ledgers(self) -> list[LedgerFile]:
         """The ledger files that may belong to this version, in the order in which to try them."""
 
-    def check_removable(self, files: Collection[DataFile]) -> None:  # noqa: B027
+    def check_removable(self, files: Collection[DataFile], keeps_rows: bool) -> None:  # noqa: B027
         """Raise RefusedError if a commit cannot take these files out of the table."""
 
     def partition_of(self, file: DataFile) -> str:
@@ -159,9 +169,8 @@ class LakeTable(ABC):
     def had_empty_start(self) -> bool:
         return False
 
-    @abstractmethod
-    def optimize(self, version: Version, rewrite: Callable[[Sequence[DataFile]], None]) -> str:
-        """Merge small files, and describe what was done. ``rewrite`` commits the given files' rows as new files."""
+    def checkpoint(self) -> None:  # noqa: B027
+        """Make the table's metadata quick to read, after a compaction."""
 
     @abstractmethod
     def vacuum(self) -> int:

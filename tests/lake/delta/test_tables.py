@@ -48,11 +48,12 @@ def test_a_file_that_deltalake_cannot_remove_is_not_rewritten(jobs, warehouse, s
     [folder], [log] = (warehouse.path.rglob(pattern) for pattern in ("status=*", "0*.json"))
     folder.rename(folder.with_name("status=é"))
     log.write_text(log.read_text().replace("%25C3%25A9", "é"))  # Java's URIs leave such letters as they are
+    theirs(warehouse, {"id": [9], "status": ["é"]}, mode="append")  # a second small file, to merge with it
     with pytest.raises(RefusedError, match="would double its rows"):
         jobs.load(source, target)
     with pytest.raises(RefusedError, match="would double its rows"):
         maintain.compact(jobs.run(), target)
-    assert warehouse.table().version() == 0
+    assert warehouse.table().version() == 1
 
 
 def test_a_binary_partition_column_is_refused(jobs, warehouse, source, target):

@@ -1,0 +1,65 @@
+"""Writes data files. pyiceberg's own writer records false statistics, and takes no options for Parquet."""
+
+from __future__ import annotations
+
+import uuid
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg.io import FileIO
+from pyiceberg.io.pyarrow import _determine_partitions, _get_parquet_writer_kwargs, schema_to_pyarrow
+from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
+from pyiceberg.partitioning import PartitionKey
+from pyiceberg.schema import Schema, sanitize_column_names
+from pyiceberg.table.locations import load_location_provider
+from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.typedef import Record
+
+from airflow_incload.targets.iceberg import statistics
+from airflow_incload.targets.lake.commit import peak_row_bytes, row_group_size
+
+
+def write(io: FileIO, metadata: TableMetadata, rows: pa.Table) -> list[DataFile]:
+    """Write one file for each partition that the rows belong to."""
+    group_size = row_group_size(peak_row_bytes(rows))
+    if metadata.spec().is_unpartitioned():
+        return [_write_file(io, metadata, rows, None, group_size)]
+    partitions = _determine_partitions(metadata.spec(), metadata.schema(), rows)
+    return [
+        _write_file(io, metadata, partition.arrow_table_partition, partition.partition_key, group_size)
+        for partition in partitions
+    ]
+
+
+def _write_file(
+    io: FileIO, metadata: TableMetadata, rows: pa.Table, key: PartitionKey | None, group_size: int
+) -> DataFile:
+    schema = sanitize_column_names(metadata.schema())
+    rows = _with_field_ids(rows, schema)
+    locations = load_location_provider(metadata.location, metadata.properties)
+    output = io.new_output(locations.new_data_location(f"{uuid.uuid4()}.parquet", key))
+    options = _get_parquet_writer_kwargs(metadata.properties)
+    with (
+        output.create(overwrite=True) as stream,
+        pq.ParquetWriter(stream, rows.schema, store_decimal_as_integer=True, **options) as writer,
+    ):
+        writer.write_table(rows, group_size)
+    return DataFile.from_args(
+        content=DataFileContent.DATA,
+        file_path=output.location,
+        file_format=FileFormat.PARQUET,
+        partition=key.partition if key else Record(),
+        file_size_in_bytes=len(output),
+        **statistics.of_new_file(rows, writer.writer.metadata, schema, metadata.properties),
+    )
+
+
+def _with_field_ids(rows: pa.Table, schema: Schema) -> pa.Table:
+    """Give the columns the schema's names and ids, without copying their values."""
+    fields, columns = [], []
+    for field, values in zip(schema_to_pyarrow(schema), rows.columns, strict=True):
+        if pa.types.is_nested(field.type):
+            values = pa.chunked_array([chunk.view(field.type) for chunk in values.chunks], field.type)
+        fields.append(field.with_type(values.type))
+        columns.append(values)
+    return pa.table(columns, schema=pa.schema(fields))
