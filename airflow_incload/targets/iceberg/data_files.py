@@ -14,9 +14,15 @@ from pyiceberg.schema import Schema, sanitize_column_names
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.typedef import Record
+from pyiceberg.utils.concurrent import ExecutorFactory
 
 from airflow_incload.targets.iceberg import statistics
 from airflow_incload.targets.lake.commit import peak_row_bytes, row_group_size
+
+_PARQUET_OPTIONS = {
+    "store_decimal_as_integer": True,  # Iceberg's specification requires it
+    "data_page_version": "1.0",  # with version 2, booleans are run-length encoded
+}
 
 
 def write(io: FileIO, metadata: TableMetadata, rows: pa.Table) -> list[DataFile]:
@@ -25,10 +31,19 @@ def write(io: FileIO, metadata: TableMetadata, rows: pa.Table) -> list[DataFile]
     if metadata.spec().is_unpartitioned():
         return [_write_file(io, metadata, rows, None, group_size)]
     partitions = _determine_partitions(metadata.spec(), metadata.schema(), rows)
-    return [
-        _write_file(io, metadata, partition.arrow_table_partition, partition.partition_key, group_size)
+    pool = ExecutorFactory.get_or_create()
+    writes = [
+        pool.submit(_write_file, io, metadata, partition.arrow_table_partition, partition.partition_key, group_size)
         for partition in partitions
     ]
+    return [each.result() for each in writes]
+
+
+def has_run_length_booleans(footer: pq.FileMetaData) -> bool:
+    """Spark's vectorised reader cannot read them. Every column lists RLE, which also encodes its NULL flags."""
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    columns = (group.column(index) for group in groups for index in range(group.num_columns))
+    return any(column.physical_type == "BOOLEAN" and "PLAIN" not in column.encodings for column in columns)
 
 
 def _write_file(
@@ -38,11 +53,8 @@ def _write_file(
     rows = _with_field_ids(rows, schema)
     locations = load_location_provider(metadata.location, metadata.properties)
     output = io.new_output(locations.new_data_location(f"{uuid.uuid4()}.parquet", key))
-    options = _get_parquet_writer_kwargs(metadata.properties)
-    with (
-        output.create(overwrite=True) as stream,
-        pq.ParquetWriter(stream, rows.schema, store_decimal_as_integer=True, **options) as writer,
-    ):
+    options = _get_parquet_writer_kwargs(metadata.properties) | _PARQUET_OPTIONS
+    with output.create(overwrite=True) as stream, pq.ParquetWriter(stream, rows.schema, **options) as writer:
         writer.write_table(rows, group_size)
     return DataFile.from_args(
         content=DataFileContent.DATA,

@@ -14,7 +14,7 @@ from pyiceberg.table import Table, TableProperties
 
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.schema import Column, ColumnType
-from airflow_incload.targets.iceberg import statistics, types
+from airflow_incload.targets.iceberg import data_files, statistics, types
 from airflow_incload.targets.iceberg.catalog import CatalogEntry
 from airflow_incload.targets.iceberg.commit import LEDGER, IcebergChange, file_bytes, ledger_of
 from airflow_incload.targets.iceberg.manifests import Listing
@@ -100,7 +100,10 @@ class IcebergVersion(Version):
             if not parquet.metadata.created_by.startswith(_PYARROW):
                 return []
             ids = set(statistics.falsely_bounded(file.entry, parquet))
-        return [f"false statistics for {field.name}" for field in self.table.schema().fields if field.field_id in ids]
+        found = [f"false statistics for {field.name}" for field in self.table.schema().fields if field.field_id in ids]
+        if data_files.has_run_length_booleans(parquet.metadata):
+            found.append("booleans in an encoding that Spark cannot read")
+        return found
 
     def partition_of(self, file: DataFile) -> str:
         return repr((file.entry.spec_id, file.entry.partition))

@@ -16,7 +16,7 @@ def worth_rewriting(version: Version, run: Run) -> set[DataFile]:
     for file in version.files():
         run.check()
         if defects := version.defects(file):
-            log.warning("Rewriting %s, which has %s.", file.path, " and ".join(defects))
+            log.warning("Rewriting %s, which has: %s.", file.path, "; ".join(defects))
             files.add(file)
     return files
 
