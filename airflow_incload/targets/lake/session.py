@@ -33,9 +33,19 @@ TRIES = 20
 class LakeSession(SqlSession):
     db: LakeDatabase
 
-    def __init__(self, db: LakeDatabase, keys: Sequence[str], exclusive: bool, loaded_at: bool) -> None:
+    def __init__(
+        self, db: LakeDatabase, keys: Sequence[str], exclusive: bool, loaded_at: bool, keys_are_inferred: bool
+    ) -> None:
         name = db.sql.table_name
-        super().__init__(TargetTable(LakeLedger(db, name, None), name, keys, exclusive=exclusive, loaded_at=loaded_at))
+        table = TargetTable(
+            LakeLedger(db, name, None),
+            name,
+            keys,
+            exclusive=exclusive,
+            loaded_at=loaded_at,
+            keys_are_inferred=keys_are_inferred,
+        )
+        super().__init__(table)
 
     @property
     def table(self) -> TargetTable:
@@ -43,7 +53,7 @@ class LakeSession(SqlSession):
         if (declared := super().table).keys:
             return declared
         keyed = (state for state in self.ledger.states().values() if state.mode in (Upsert.name, AppendNew.name))
-        return replace(declared, keys=next((state.keys for state in keyed), ()))
+        return replace(declared, keys=next((state.keys for state in keyed), ()), keys_are_inferred=True)
 
     def _retrying(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         for tried in range(TRIES):

@@ -42,4 +42,4 @@ class LakeTarget(Target):
         from airflow_incload.targets.lake.session import LakeSession
 
         with self._table(run, writable) as table, connect(table, run) as db:
-            yield LakeSession(db, names(self.keys), self.exclusive, self.loaded_at)
+            yield LakeSession(db, names(self.keys), self.exclusive, self.loaded_at, self.keys_are_inferred)
