@@ -1,8 +1,9 @@
-"""Conventions for the names of a target's tables and columns."""
+"""Conventions for the names of tables and columns, and patterns that match them."""
 
 from __future__ import annotations
 
 import re
+from functools import cache
 from typing import Literal
 
 Naming = Literal["snake_case"]
@@ -16,3 +17,17 @@ def snake_case(name: str) -> str:
         starts_word = letter.isupper() and after_word
         marked += f"_{letter}" if starts_word else letter
     return re.sub(r"_*\W[\W_]*", "_", re.sub(r"^\W+|\W+$", "", marked)).lower() or name
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def fits(pattern: str, name: str) -> bool:
+    """``*`` stands for any text and ``?`` for one character. Letter case is ignored."""
+    return bool(_regex(pattern).fullmatch(name))
+
+
+@cache
+def _regex(pattern: str) -> re.Pattern[str]:
+    return re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.IGNORECASE | re.DOTALL)

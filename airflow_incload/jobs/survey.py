@@ -15,6 +15,7 @@ from airflow_incload.core.schema import Schema, TableName
 from airflow_incload.core.watermark import Stream
 from airflow_incload.engines.database import Database
 from airflow_incload.ledger.ledger import Ledger
+from airflow_incload.sources.sql import last_run
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
 
@@ -66,6 +67,15 @@ def locate(run: Run, source: Source) -> tuple[TableId | None, bool]:
 def source_schemas(run: Run, sources: Sequence[Source]) -> dict[int, Schema]:
     """Each source table's columns and key, by ``id(source)``."""
     return _about_each(run, sources, lambda db, _: db.catalog.describe_source)
+
+
+def query_schema(run: Run, source: Source) -> Schema | None:
+    """The columns of a source that is a query. None for any other, or if the query fails."""
+    if isinstance(source, SqlSource) and source.query:
+        with suppress(PermanentError), source.connect(run, writable=False) as db:
+            query = last_run.bound(db, source.query, last_run.BEGINNING, source.cursor_timezone)
+            return Schema(tuple(db.catalog.describe_query(query)))
+    return None
 
 
 def sizes(run: Run, sources: Sequence[Source]) -> dict[int, int]:

@@ -8,14 +8,21 @@ from typing import Any, TypeVar
 
 from airflow_incload.core import modes
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.modes import LoadOptions, Mode
+from airflow_incload.core.modes import LoadOptions, Mode, names
 from airflow_incload.core.naming import snake_case
 from airflow_incload.core.partition import IntoPartition, Slice
 from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.registry import lookup
 from airflow_incload.core.schema import TableName
 from airflow_incload.pipeline.document import nearest
-from airflow_incload.pipeline.layers import COLUMN_RULES, Layered
+from airflow_incload.pipeline.layers import (
+    COLUMN_RULES,
+    ENTRY,
+    Settings,
+    hiding_only,
+    rules_under_source,
+    without_rules,
+)
 from airflow_incload.pipeline.model import PartitionBlock, PipelineFile, TableBlock, TargetBlock
 from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
 
@@ -27,14 +34,14 @@ _MODES: dict[str, type[Mode]] = {
 }
 
 
-def build_options(file: PipelineFile, layers: Layered) -> LoadOptions:
+def build_options(file: PipelineFile, layers: Settings) -> LoadOptions:
     method = layers.block.load_method or file.load_method
     table = _without_unsuitable(layers, method)
-    names = {"on_schema_change", "deletes", "max_delete_share", "max_rejects", "pre_sql", "post_sql"}
-    return LoadOptions(mode=_mode(table, method), **table.model_dump(include=names))
+    keys = {"on_schema_change", "deletes", "max_delete_share", "max_rejects", "pre_sql", "post_sql"}
+    return LoadOptions(mode=_mode(table, method), **table.model_dump(include=keys))
 
 
-def _without_unsuitable(layers: Layered, method: str | Mode) -> TableBlock:
+def _without_unsuitable(layers: Settings, method: str | Mode) -> TableBlock:
     """Drop the inherited options that the table's mode does not take.
 
     An entry that sets no mode may have ``allow_empty``, since its upsert may still be switched to a replace.
@@ -44,7 +51,8 @@ def _without_unsuitable(layers: Layered, method: str | Mode) -> TableBlock:
     taken = {*inspect.signature(mode).parameters, *["deletes"] * (mode in (modes.Upsert, modes.History))}
     if layers.block.deletes == "keep" and mode is not modes.Replace:
         taken.add("deletes")
-    own = layers.own if "load_method" in layers.own else layers.own - {"allow_empty"}
+    own = {key for key, layer in layers.given_by.items() if layer == ENTRY}
+    own = own if "load_method" in own else own - {"allow_empty"}
     return layers.without(*(key for key in (*_FLAGS, "deletes") if key not in taken and key not in own)).block
 
 
@@ -70,15 +78,15 @@ def _make_target(name: str, what: str, arguments: dict[str, Any]) -> Target:
     return _make(cls, what, arguments)
 
 
-def build_source(file: PipelineFile, layers: Layered) -> Source:
+def build_source(file: PipelineFile, layers: Settings) -> Source:
     table = layers.block
     replaced = {"conn_id", "url"} if table.source.keys() & {"conn_id", "url"} else set()
-    block = {key: value for key, value in file.source.items() if key not in replaced} | table.source
+    block = {key: value for key, value in without_rules(file.source).items() if key not in replaced} | table.source
     if table.replication_method != "full_table":
         block |= _given(cursor=table.replication_key, initial_value=table.replication_value, lookback=table.lookback)
     block |= {} if table.recheck is None else {"recheck": table.recheck}
     block |= _given(query=table.query, where=table.where, columns=table.columns, cursor_timezone=table.cursor_timezone)
-    block |= _column_rules(file, layers, block.get("types") or {})
+    block |= _column_rules(file, layers, block)
     if "http" in block:
         given = [layer.get("http") or {} for layer in (file.source, table.source)]
         if not all(isinstance(layer, dict) for layer in given):
@@ -90,10 +98,12 @@ def build_source(file: PipelineFile, layers: Layered) -> Source:
     return _make_source("sql", "a SQL source", {"table": None if table.query else table.name, **block})
 
 
-def _column_rules(file: PipelineFile, layers: Layered, types: dict[str, str]) -> dict[str, Any]:
+def _column_rules(file: PipelineFile, layers: Settings, source: dict[str, Any]) -> dict[str, Any]:
     table = layers.block
-    rules = {**table.model_dump(include={*COLUMN_RULES, "naming"}), "types": table.types and types | table.types}
-    rules["optional_columns"] = list(layers.inherited_columns)
+    if table.types and source.get("types"):
+        raise ConfigError("source.types gives every column one type, so types cannot name columns as well.")
+    rules = table.model_dump(include={*COLUMN_RULES, "naming"})
+    rules["optional_columns"] = [*names(source.get("optional_columns")), *layers.optional_columns]
     if "hash" in table.mask.values():
         rules |= {"mask_key": file.mask_key, "mask_conn_id": file.mask_conn_id}
     return {name: value for name, value in rules.items() if value}
@@ -109,6 +119,8 @@ def _http_source(shared: dict[str, Any], own: dict[str, Any]) -> Source:
             raise ConfigError("source.http.parent takes keys with values, such as endpoint and records.")
         moved = {name: arguments.pop(name) for name in CURSOR_ARGUMENTS if name in arguments}
         place = {name: value for name, value in arguments.items() if name in ("conn_id", "url")}
+        rules = [*rules_under_source("source", shared), *rules_under_source("parent", parent)]
+        parent = parent | _given(**hiding_only("parent", rules).keys)
         arguments["parent"] = _http_source({**shared, **place, **dict.fromkeys(CHILD_ARGUMENTS)}, moved | parent)
     return _make_source("http", "an HTTP source", arguments)
 

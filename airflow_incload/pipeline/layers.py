@@ -1,63 +1,151 @@
-"""Merges a table's keys: ``defaults`` first, then each pattern that matches it, then its own entry."""
+"""Merges the layers of a pipeline file that apply to one table. A later layer wins, but column rules add up."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic import ValidationError
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import Fallback
+from airflow_incload.core.naming import fits
 from airflow_incload.core.schema import TableName
 from airflow_incload.pipeline.model import TableBlock, TableOptions
 
-COLUMN_RULES = ("exclude_columns", "rename", "types", "mask")
+ENTRY = "its entry"
+HIDING_RULES = ("exclude_columns", "mask")
+COLUMN_RULES = (*HIDING_RULES, "rename", "types")
 _CUMULATIVE = (*COLUMN_RULES, "source")
-"""These keys add to the inherited value, so that masking one more column keeps the inherited masks."""
-
-
-def is_pattern(name: str) -> bool:
-    return "*" in name or "?" in name
-
-
-@cache
-def _regex(pattern: str) -> re.Pattern[str]:
-    return re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.IGNORECASE | re.DOTALL)
+_MODE_KEYS = ("partition", "level", "load_method")
+"""Each of these chooses the mode."""
 
 
 def matches(pattern: TableName, table: TableName) -> bool:
     """Letter case is ignored. If either has no schema, only the names are compared."""
-    in_schema = not (pattern.schema and table.schema) or _regex(pattern.schema).fullmatch(table.schema)
-    return bool(in_schema and _regex(pattern.name).fullmatch(table.name))
+    if pattern.schema and table.schema and not fits(pattern.schema, table.schema):
+        return False
+    return fits(pattern.name, table.name)
 
 
 @dataclass(frozen=True)
-class Layered:
+class Layer:
+    """The keys that one place in the file gives a table."""
+
+    name: str
+    """As the dry run shows it, such as "defaults"."""
+    keys: Mapping[str, Any]
+
+    @property
+    def ruled_columns(self) -> list[str]:
+        return [name for rule in COLUMN_RULES for name in self.keys.get(rule, ())]
+
+
+def layers_of(name: str, options: TableOptions) -> list[Layer]:
+    """The layers of ``defaults``, a pattern or an entry: the column rules under its ``source``, then its own keys."""
+    keys = {key: getattr(options, key) for key in options.model_fields_set}
+    if "source" in keys:
+        keys["source"] = without_rules(options.source)
+    return [*rules_under_source(name, options.source), Layer(name, keys)]
+
+
+def rules_under_source(name: str, source: Mapping[str, Any]) -> list[Layer]:
+    """The column rules among a source's arguments, which add up like any others."""
+    http = source.get("http")
+    blocks = [http, source] if isinstance(http, dict) else [source]
+    return [Layer(name, _checked(rules)) for rules in map(_rules_in, blocks) if rules]
+
+
+def without_rules(source: Mapping[str, Any]) -> dict[str, Any]:
+    rules = _rules_in(source)
+    return {key: value for key, value in source.items() if key not in rules}
+
+
+def _rules_in(source: Mapping[str, Any]) -> dict[str, Any]:
+    rules = {key: source[key] for key in COLUMN_RULES if key in source}
+    if isinstance(rules.get("types"), str):  # one type for all columns names none of them
+        del rules["types"]
+    return rules
+
+
+def _checked(rules: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in rules.items() if value is not None}
+    try:
+        return TableOptions.model_validate(given).model_dump(include=set(given))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ConfigError(f"source.{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}.") from None
+
+
+def hiding_only(name: str, layers: Sequence[Layer]) -> Layer:
+    """The masks and exclusions of some layers, for a table that takes none of their other keys."""
+    block = merged(TableBlock(name=name), layers).block
+    return Layer(name, _with_source_names(block.model_dump(include=set(HIDING_RULES)), renames_in(layers)))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A table's keys, and where each came from."""
+
     block: TableBlock
-    own: frozenset[str]
-    """The keys that the table's own entry sets. The others may not suit the table."""
-    inherited_columns: tuple[str, ...]
+    layers: Sequence[Layer]
+    given_by: Mapping[str, str]
+    """For each key that is set, the name of the last layer that set it."""
+    optional_columns: tuple[str, ...]
     """The columns that only inherited rules name, and that the table need not have."""
+    notes: tuple[str, ...] = ()
+    """For the log: which inherited keys did not suit the table, and what is done instead."""
+    fallback: Fallback | None = None
 
-    def without(self, *keys: str, **changes: Any) -> Layered:
+    def is_own(self, *keys: str) -> bool:
+        """Whether the table's own entry sets any of these keys."""
+        return any(self.given_by.get(key) == ENTRY for key in keys)
+
+    def without(self, *keys: str) -> Settings:
         unset = {key: TableBlock.model_fields[key].get_default(call_default_factory=True) for key in keys}
-        return Layered(self.block.model_copy(update=unset | changes), self.own, self.inherited_columns)
+        given_by = {key: layer for key, layer in self.given_by.items() if key not in keys}
+        return replace(self, block=self.block.model_copy(update=unset), given_by=given_by)
+
+    def changed(self, **values: Any) -> Settings:
+        return replace(self, block=self.block.model_copy(update=values))
 
 
-def layered(entry: TableBlock, below: Iterable[TableOptions]) -> Layered:
+def merged(entry: TableBlock, layers: Sequence[Layer]) -> Settings:
     values: dict[str, Any] = {}
-    inherited: list[str] = []
-    for layer in (*below, entry):
-        given = {key: getattr(layer, key) for key in layer.model_fields_set}
-        for key in given.keys() & values.keys() & {*_CUMULATIVE}:
-            given[key] = values[key] + given[key] if isinstance(given[key], list) else values[key] | given[key]
-        if given.keys() & {"partition", "level", "load_method"}:  # each of these chooses the mode
-            values = {key: value for key, value in values.items() if key not in ("partition", "level", "load_method")}
-        values |= given
-        named = ruled_columns(layer)
-        inherited = [name for name in inherited if name not in named] if layer is entry else [*inherited, *named]
-    return Layered(entry.model_copy(update=values), frozenset(entry.model_fields_set), tuple(dict.fromkeys(inherited)))
+    given_by: dict[str, str] = {}
+    for layer in layers:
+        if layer.keys.keys() & _MODE_KEYS:
+            for key in _MODE_KEYS:
+                values.pop(key, None)
+                given_by.pop(key, None)
+        for key, value in layer.keys.items():
+            values[key] = _added(values[key], value) if key in _CUMULATIVE and key in values else value
+            given_by[key] = layer.name
+    overridden = [(old, new) for old, new in renames_in(layers) if values["rename"][old] != new]
+    values |= _with_source_names(values, overridden)
+
+    block = entry.model_copy(update=values)
+    own = {name for layer in layers if layer.name == ENTRY for name in layer.ruled_columns}
+    optional = (name for name in Layer("", values).ruled_columns if name not in own)
+    return Settings(block, layers, given_by, tuple(dict.fromkeys(optional)))
 
 
-def ruled_columns(layer: TableOptions) -> list[str]:
-    return [name for rule in COLUMN_RULES for name in getattr(layer, rule)]
+def _added(earlier: Any, later: Any) -> Any:
+    return list(dict.fromkeys([*earlier, *later])) if isinstance(later, list) else earlier | later
+
+
+def _with_source_names(values: Mapping[str, Any], renames: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    """The rules that hide. One that knows its column by a rename that no longer applies gets the source's name too."""
+    excluded = [each for name in values.get("exclude_columns", ()) for each in spellings(name, renames)]
+    masks = {each: mask for name, mask in values.get("mask", {}).items() for each in spellings(name, renames)}
+    return {"exclude_columns": excluded, "mask": masks}
+
+
+def spellings(name: str, renames: Sequence[tuple[str, str]]) -> list[str]:
+    """The name, and the source's names of the columns that are renamed to it."""
+    return [name, *(old for old, new in renames if new.lower() == name.lower())]
+
+
+def renames_in(layers: Sequence[Layer]) -> list[tuple[str, str]]:
+    return [pair for layer in layers for pair in layer.keys.get("rename", {}).items()]

@@ -12,12 +12,14 @@ from airflow_incload.core.changelog import PipelineLogs
 from airflow_incload.core.cursor import parse_duration
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.naming import is_pattern
 from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.registry import is_template
 from airflow_incload.core.schema import TableName
 from airflow_incload.jobs import maintain
 from airflow_incload.pipeline.build import build_options, build_source, build_target
 from airflow_incload.pipeline.document import Document, KeyPath, did_you_mean, nearest
-from airflow_incload.pipeline.layers import Layered, is_pattern, layered, matches
+from airflow_incload.pipeline.layers import ENTRY, Settings, hiding_only, layers_of, matches, merged, rules_under_source
 from airflow_incload.pipeline.model import MatchedTable, PipelineFile, TableBlock
 from airflow_incload.pipeline.parse import parse
 
@@ -30,7 +32,7 @@ class TablePlan:
     """Unique in its pipeline."""
     entry: TableBlock
     """The table's entry as written, without inherited keys."""
-    layers: Layered
+    layers: Settings
     source: Source
     target: Target
     options: LoadOptions
@@ -94,12 +96,9 @@ def plan_pipeline(file: PipelineFile, error: Callable[[KeyPath, str], ConfigErro
             if is_pattern(entry.name):
                 patterns.append(_plan_pattern(file, entry))
                 continue
-            matching = [
-                each for each in pattern_entries if matches(TableName.parse(each.name), TableName.parse(entry.name))
-            ]
-            layers = layered(entry, [file.defaults, *(matching if _is_table(file, entry) else ())])
+            layers = layered(file, entry, [each for each in pattern_entries if _may_match(each, entry)])
             # Only a database's catalog can show that a rule suits at least one table.
-            layers = layers if has_tables else replace(layers, inherited_columns=())
+            layers = layers if has_tables else replace(layers, optional_columns=())
             plans[name] = plan_table(name, file, entry, layers)
             _check_not_merged(entry, first_into.setdefault(plans[name].target.identity().place, entry))
         except ConfigError as problem:
@@ -112,10 +111,29 @@ def _is_table(file: PipelineFile, entry: TableBlock) -> bool:
     return not (entry.query or {"http", "path"} & {*file.source, *file.defaults.source, *entry.source})
 
 
+def _may_match(pattern: TableBlock, entry: TableBlock) -> bool:
+    """Whether the pattern matches the entry's name, or a table that its query may read."""
+    wanted = TableName.parse(pattern.name)
+    query = entry.query or ""
+    if is_template(query) or query.endswith(".sql"):
+        return True
+    words = re.findall(r"[\w$]+", query) + re.findall(r'"([^"]+)"', query.replace("`", '"'))
+    return any(matches(wanted, name) for name in (TableName.parse(entry.name), *map(TableName, words)))
+
+
+def layered(file: PipelineFile, entry: TableBlock, patterns: Sequence[TableBlock]) -> Settings:
+    layers = [*rules_under_source("source", file.source), *layers_of("defaults", file.defaults)]
+    for pattern in patterns:
+        name = f"the pattern {pattern.name}"
+        given = layers_of(name, pattern)
+        layers += given if _is_table(file, entry) else [hiding_only(name, given)]
+    return merged(entry, [*layers, *layers_of(ENTRY, entry)])
+
+
 def _plan_pattern(file: PipelineFile, entry: TableBlock) -> TablePlan:
     if not _is_table(file, entry):
         raise ConfigError(f"{entry.name} is a pattern, and only a database's tables can be matched.")
-    layers = layered(entry, [file.defaults])
+    layers = layered(file, entry, [])
     for_one = {"target_table": entry.target_table, "stream": entry.stream, "shards": layers.block.shards > 1}
     if key := next((key for key, is_set in for_one.items() if is_set), None):
         raise ConfigError(f"{entry.name} is a pattern, and {key} is for one table. Give that one an entry of its own.")
@@ -139,11 +157,13 @@ def _check_not_merged(table: TableBlock, other: TableBlock) -> None:
         )
 
 
-def plan_table(name: str, file: PipelineFile, entry: TableBlock, layers: Layered) -> TablePlan:
+def plan_table(name: str, file: PipelineFile, entry: TableBlock, layers: Settings) -> TablePlan:
     if entry.name in file.metadata:
         if entry.keys and entry.keys != file.metadata[entry.name].keys:
             raise ConfigError("its key differs from the one under metadata. Keep one of them.")
-        layers = replace(layers.without(keys=file.metadata[entry.name].keys), own=layers.own | {"keys"})
+        layers = replace(
+            layers.changed(keys=file.metadata[entry.name].keys), given_by={**layers.given_by, "keys": ENTRY}
+        )
     table = layers.block
     if rules := table.retention:
         maintain.retention(**rules.model_dump())
@@ -155,9 +175,9 @@ def plan_table(name: str, file: PipelineFile, entry: TableBlock, layers: Layered
     return TablePlan(name, entry, layers, build_source(file, layers), build_target(file.target, table), options)
 
 
-def _for_the_log(layers: Layered, options: LoadOptions, is_table: bool) -> Layered:
+def _for_the_log(layers: Settings, options: LoadOptions, is_table: bool) -> Settings:
     """An inherited LOG_BASED applies to the tables that it suits, and that have no cursor of their own."""
-    is_own = "replication_method" in layers.own
+    is_own = layers.is_own("replication_method")
     try:
         options.following_a_log()
         if not is_table or layers.block.shards > 1 or "$lastrun" in (layers.block.where or "").lower():
@@ -166,6 +186,6 @@ def _for_the_log(layers: Layered, options: LoadOptions, is_table: bool) -> Layer
         if is_own:
             raise
         return layers.without("replication_method")
-    if is_own or "replication_key" not in layers.own:
+    if is_own or not layers.is_own("replication_key"):
         return layers.without(*CURSOR_KEYS)
     return layers.without("replication_method")

@@ -10,7 +10,7 @@ from typing import cast
 from airflow_incload.core.changelog import PipelineLogs
 from airflow_incload.core.errors import ConfigError, NoSuchTableError
 from airflow_incload.core.modes import Fallback
-from airflow_incload.core.naming import snake_case
+from airflow_incload.core.naming import is_pattern, snake_case
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Schema, TableName
 from airflow_incload.engines.connection import OWN_PREFIX
@@ -19,9 +19,9 @@ from airflow_incload.jobs import survey
 from airflow_incload.jobs.feed import slot_key
 from airflow_incload.jobs.slots import review_slots
 from airflow_incload.pipeline.document import did_you_mean
-from airflow_incload.pipeline.layers import Layered, is_pattern, layered, matches, ruled_columns
+from airflow_incload.pipeline.layers import Settings, matches, renames_in, spellings
 from airflow_incload.pipeline.model import MatchedTable, TableBlock, TableOptions
-from airflow_incload.pipeline.plan import CURSOR_KEYS, Pipeline, TablePlan, check_distinct_targets, plan_table
+from airflow_incload.pipeline.plan import CURSOR_KEYS, Pipeline, TablePlan, check_distinct_targets, layered, plan_table
 from airflow_incload.sources.sql.source import SqlSource
 
 Render = Callable[[TablePlan], TablePlan]
@@ -56,13 +56,13 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
     if name := survey.loaded_onto_itself(run, [(each.source, each.target) for each in chosen]):
         raise ConfigError(f"{name} would be loaded onto itself. Set the target's schema, or use another database.")
     names = {plan.name for plan in chosen}
-    asked = [plan for plan in plans if plan.layers.inherited_columns or (plan.name in names and _may_not_suit(plan))]
+    asked = [plan for plan in plans if plan.layers.optional_columns or (plan.name in names and _may_not_suit(plan))]
     schemas = survey.source_schemas(run, [plan.source for plan in asked])
     described = {plan.name: schemas.get(id(plan.source)) for plan in plans}
-    if not schemas and (ruled := next((plan for plan in asked if plan.layers.inherited_columns), None)):
+    if not schemas and (ruled := next((plan for plan in asked if plan.layers.optional_columns), None)):
         with ruled.source.open(run):  # if the source is down, raise that rather than blame a column rule
             pass
-    _check_inherited_rules(plans, described)
+    _check_inherited_rules(run, plans, described)
     adapted = (_adapted(run, pipeline, plan, described[plan.name], render) for plan in chosen)
     slot = pipeline.file.name
     logs = PipelineLogs(slot, Counter(filter(None, (slot_key(plan.source, slot) for plan in plans))))
@@ -124,7 +124,7 @@ class _Expansion:
         return self._plan(entry.name, entry, patterns)
 
     def _plan(self, name: str, entry: TableBlock, patterns: list[tuple[TableBlock, survey.TableList]]) -> TablePlan:
-        layers = layered(entry, [self.pipeline.file.defaults, *(pattern for pattern, _ in patterns)])
+        layers = layered(self.pipeline.file, entry, [pattern for pattern, _ in patterns])
         try:
             plan = plan_table(name, self.pipeline.file, entry, layers)
         except ConfigError as error:
@@ -168,15 +168,18 @@ class _Expansion:
 
 
 def _may_not_suit(plan: TablePlan) -> bool:
-    return bool(plan.block.model_fields_set - plan.layers.own) or not plan.layers.own & {"keys", *_CHOICES}
+    return not all(map(plan.layers.is_own, plan.layers.given_by)) or not plan.layers.is_own("keys", *_CHOICES)
 
 
-def _check_inherited_rules(plans: list[TablePlan], described: dict[str, Schema | None]) -> None:
+def _check_inherited_rules(run: Run, plans: list[TablePlan], described: dict[str, Schema | None]) -> None:
     """An inherited column rule need not fit every table, but one that fits none is probably misspelt."""
-    unused = {name for plan in plans for name in plan.layers.inherited_columns}
+    unused = {name for plan in plans for name in plan.layers.optional_columns}
     for plan in plans:
-        if schema := described[plan.name]:
-            unused -= {name for name in ruled_columns(plan.block) if _column(plan.block, schema, name)}
+        if unused and (schema := described[plan.name] or survey.query_schema(run, plan.source)):
+            renames = renames_in(plan.layers.layers)
+            for name in (name for layer in plan.layers.layers for name in layer.ruled_columns):
+                if any(_column(plan.block, schema, each) for each in spellings(name, renames)):
+                    unused -= {*spellings(name, renames)}
     if unused:
         raise ConfigError(
             f"A column rule names {min(unused)}, which none of the source's tables has. Check its spelling, or move it "
@@ -189,7 +192,7 @@ def _column(block: TableOptions, schema: Schema, name: str) -> str | None:
     if found := schema.find(name):
         return found.name
     renamed = (old for old, new in block.rename.items() if new == name)
-    converted = (each for each in schema.names if block.naming and snake_case(each) == name)
+    converted = (each for each in schema.names if snake_case(each) == name)
     return next((each.name for old in (*renamed, *converted) if (each := schema.find(old))), None)
 
 
@@ -198,7 +201,7 @@ def _adapted(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | Non
     if schema is None:
         return plan
     layers, notes = plan.layers, []
-    block, own = layers.block, layers.own
+    block, own = layers.block, set(filter(layers.is_own, layers.given_by))
     cursor_keys = [*CURSOR_KEYS, *["replication_method"] * (block.replication_method == "incremental")]
     if block.keys and "keys" not in own:
         suits = not schema.key and all(_column(block, schema, name) for name in block.keys)
@@ -207,19 +210,19 @@ def _adapted(run: Run, pipeline: Pipeline, plan: TablePlan, schema: Schema | Non
         layers = layers if _column(block, schema, block.retention.column) else layers.without("retention")
     if (cursor := block.replication_key) and cursor != "xmin" and "replication_key" not in own:
         if name := _column(block, schema, cursor):
-            layers = layers.without(replication_key=name)
+            layers = layers.changed(replication_key=name)
         else:
             layers = layers.without(*cursor_keys)
             notes.append(f"it has no column {cursor}, so it is read in full")
     fallback = None
     is_lacking = _lacks_key_or_cursor(run, plan, layers, schema)
     if is_lacking and plan.options.mode.needs_keys and (keys := survey.unique_key(run, plan.source, schema)):
-        layers = layers.without(keys=keys)
+        layers = layers.changed(keys=keys)
         notes.append(f"it has no primary key, so its rows are matched by {', '.join(keys)}, which is unique")
     elif is_lacking:
         why = "it has no primary key" if plan.options.mode.needs_keys else f"it has no column {cursor}"
         fallback = Fallback(why, _keeping_choice(plan))
-        layers = layers.without(*cursor_keys, *_KEYED_OPTIONS, load_method="replace")
+        layers = layers.without(*cursor_keys, *_KEYED_OPTIONS).changed(load_method="replace")
         notes = [f"{why}, so it is read in full and replaced, with any duplicates"]
     if layers.block == block:
         return plan
@@ -234,9 +237,9 @@ def _keeping_choice(plan: TablePlan) -> str | None:
     return None if plan.options.mode.name == "upsert" else f"load_method: {plan.options.mode.name}"
 
 
-def _lacks_key_or_cursor(run: Run, plan: TablePlan, layers: Layered, schema: Schema) -> bool:
+def _lacks_key_or_cursor(run: Run, plan: TablePlan, layers: Settings, schema: Schema) -> bool:
     mode = plan.options.mode
-    if layers.own & _CHOICES:
+    if layers.is_own(*_CHOICES):
         return False
     if mode.name == "append":  # without the cursor that it was meant to have, every run would add every row
         return bool(plan.block.replication_key) and not layers.block.replication_key

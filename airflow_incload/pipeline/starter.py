@@ -9,14 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.naming import snake_case
+from airflow_incload.core.naming import is_pattern, snake_case
 from airflow_incload.core.registry import is_template
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import MOMENTS, Column, Kind, Schema, TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import OWN_PREFIX
 from airflow_incload.engines.database import Database
-from airflow_incload.pipeline.layers import is_pattern
 from airflow_incload.sources.sql.source import SqlSource
 
 _CHANGED = re.compile(

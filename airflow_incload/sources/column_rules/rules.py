@@ -72,7 +72,8 @@ class ColumnRules:
         return found[0] if len(found := self.find(name, columns)) == 1 else name
 
     def find_hidden(self, name: str, columns: Collection[str]) -> list[str]:
-        found = self.find(name, columns)
+        """Like ``find``. A name in snake case also works without ``naming``, so dropping that uncovers nothing."""
+        found = self.find(name, columns) or [column for column in columns if snake_case(column) == name.lower()]
         if not self.of_records:
             return found
         fields = {name, *found}
