@@ -240,6 +240,9 @@ class Audit(Protocol):
     def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
         """The keys of all rows, whether or not they are in the stream's scope."""
 
+    def outside(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        """Like ``Reader.read_outside``, without the rows that a change log has yet to deliver."""
+
     def is_empty(self) -> bool: ...
 
     def close(self) -> None: ...

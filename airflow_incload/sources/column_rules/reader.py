@@ -227,13 +227,25 @@ class RuledReader(Reader):
     def read_keys(self, keys: Sequence[str]) -> Extraction:
         return self._ruled(self.inner.read_keys(self.source_names(keys)))
 
+    def read_outside(self, keys: Sequence[str]) -> Extraction:
+        return self._ruled(self.inner.read_outside(self.source_names(keys)))
+
     @property
     def scope(self) -> Scope:
         """The filter can be tested on a stored row only if the rules left the values of its columns unchanged."""
         scope, read = self.inner.scope, {column.name for column in self.inner.columns}
         treatments = [self.treatments.of(name) for name in scope.filtered_by]
         can_ask = read.issuperset(scope.filtered_by) and all(each.keeps_values for each in treatments)
-        return replace(scope, filtered_by=tuple(each.name or "" for each in treatments) if can_ask else ())
+        return replace(
+            scope,
+            filtered_by=tuple(each.name or "" for each in treatments) if can_ask else (),
+            filter_columns=tuple(map(self._delivered_as, scope.filter_columns)),
+        )
+
+    def _delivered_as(self, column: str) -> str:
+        """The column's new name. Empty if it is excluded or redacted, so that its changes do not show."""
+        treatment = self.treatments.of(column)
+        return "" if treatment.mask == "redact" else treatment.name or ""
 
     def passes_filter(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> list[bool]:
         return self.inner.passes_filter(rows, columns)
@@ -290,6 +302,9 @@ class RuledAudit:
 
     def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
         return self._ruled(self.inner.keys(self.reader.source_names(by), ranges))
+
+    def outside(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        return self._ruled(self.inner.outside(self.reader.source_names(by), ranges))
 
     def _ruled(self, extraction: Extraction) -> Extraction:
         rows = self.reader.row_rules(extraction.schema)
