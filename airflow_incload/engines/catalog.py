@@ -70,6 +70,17 @@ class Catalog(ABC):
     def describe_source(self, name: TableName) -> Schema | None:
         return self.describe(name)
 
+    def refuse_hidden_rows(self) -> None:  # noqa: B027
+        """From now on, fail any statement that row-level security would filter, unless the statement accepts that."""
+
+    def has_row_security(self, name: TableName) -> bool:
+        """Whether the table's own policies are known to apply to this user."""
+        return False
+
+    def may_hide_rows(self, name: TableName | None) -> bool:
+        """Whether row-level security cannot be ruled out for the table or view. None stands for a query."""
+        return False
+
     def table_id(self, name: TableName) -> str:
         """The server's id for the table, if it has one that survives a rename."""
         return ""

@@ -15,7 +15,7 @@ from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.registry import load
 from airflow_incload.core.schema import Column, TableName
-from airflow_incload.engines import statements
+from airflow_incload.engines import row_security, statements
 from airflow_incload.engines.changes import Changes, Key, KeySet, KeyStore, LogTable
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Sql
@@ -27,6 +27,7 @@ _SHAPE_CHANGES = {
     "columns": "its columns or its key changed",
     "files": "the table was truncated or rewritten",
     "published": "its entry in the publication changed",
+    "policies": "its row-level security changed",
 }
 
 
@@ -72,8 +73,9 @@ class ChangeLog(ABC):
         changes = Changes(table, None if table.unsupported_reason else since, KeySet(self._store), KeySet(self._store))
         if since and (why := self.position_mismatch(since)):
             changes.mark_gap(why)
-        for what, why in _SHAPE_CHANGES.items() if changes.since else ():
-            if since and since.shape.get(what) != table.shape.get(what):
+        recorded = changes.since.shape if changes.since else {}
+        for what, why in _SHAPE_CHANGES.items():
+            if what in recorded and recorded[what] != table.shape.get(what):  # an older format recorded fewer
                 changes.mark_incomplete(why)
         return changes
 
@@ -98,7 +100,7 @@ class ChangeLog(ABC):
 
     def pin(self, name: TableName) -> None:
         """Keep the table from being rewritten until the snapshot ends, so that the snapshot can show its rows."""
-        self.db.sql.rows(Sql("SELECT 1 FROM ", statements.table(name), " LIMIT 0"))
+        self.db.sql.rows(Sql("SELECT 1 FROM ", row_security.ACCEPTED, statements.table(name), " LIMIT 0"))
 
     @abstractmethod
     def keys_as_relation(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:

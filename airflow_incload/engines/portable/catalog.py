@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -20,12 +21,14 @@ from airflow_incload.engines.connection import SCRATCH_PREFIX
 from airflow_incload.engines.portable import types
 from airflow_incload.engines.portable.connection import PortableConnection
 from airflow_incload.engines.portable.dialect import PortableDialect
+from airflow_incload.engines.portable.row_security import RowSecurityGuard
 from airflow_incload.engines.statements import Expr, Sql, Table
 
 
 class PortableCatalog(Catalog):
     sql: PortableConnection
     dialect: PortableDialect
+    _guard: RowSecurityGuard | None = None
 
     @property
     def default_schema(self) -> str:
@@ -40,6 +43,28 @@ class PortableCatalog(Catalog):
                 for each in inspector.get_columns(name.name, name.schema)
             )
             return Schema(columns, tuple(inspector.get_pk_constraint(name.name, name.schema)["constrained_columns"]))
+
+    @cached_property
+    def _knows_row_security(self) -> bool:
+        """Not every server that speaks PostgreSQL's protocol has the setting."""
+        if self.sql.compiler.name != "postgresql":
+            return False
+        return bool(self.sql.rows("SELECT 1 FROM pg_settings WHERE name = 'row_security'"))
+
+    def refuse_hidden_rows(self) -> None:
+        if self._knows_row_security and self._guard is None:
+            self._guard = RowSecurityGuard(self.sql.driver)
+
+    def may_hide_rows(self, name: TableName | None) -> bool:
+        if not self._knows_row_security:
+            return False
+        if name is None:
+            return True
+        quoted = statements.quote(name.name)
+        if name.schema:
+            quoted = f"{statements.quote(name.schema)}.{quoted}"
+        may_hide = "SELECT relkind = 'v' OR row_security_active(oid) FROM pg_class WHERE oid = to_regclass("
+        return bool(self.sql.scalar(Sql(may_hide, statements.bind(quoted), ")")))
 
     def indexed_columns(self, table: Table) -> set[str]:
         with self.sql.inspecting() as inspector:

@@ -25,8 +25,10 @@ class PostgresBulk(Bulk):
         alone = not self.sql.in_transaction
         if alone:
             self.sql.begin_read()
+        sql, values = self.sql.compile(Sql("COPY (", query, f") TO STDOUT {form}"))
         with self.sql.statement("SELECT"):
-            copy.start_copy_out(self.sql.driver, self.sql.text(Sql("COPY (", query, f") TO STDOUT {form}")))
+            self.sql.set_row_security(sql)
+            copy.start_copy_out(self.sql.driver, self.sql.driver.cursor().mogrify(sql, values))
         with self.sql.errors("SELECT"):
             for block in copy.copy_out(self.sql.driver, size):
                 yield block

@@ -61,9 +61,11 @@ class PostgresCatalog(Catalog):
 
     @contextmanager
     def cached(self, names: Sequence[TableName]) -> Iterator[None]:
-        before, found = self._remembered, self._reader.of(names)
-        missing = (each for name in names if name not in found for each in (name, self._in_schema(name)))
-        self._remembered = dict.fromkeys(missing) | found | {each.name: each for each in found.values()}
+        before = self._remembered
+        if not before.keys() >= {*names}:
+            found = self._reader.of(names)
+            missing = (each for name in names if name not in found for each in (name, self._in_schema(name)))
+            self._remembered = dict.fromkeys(missing) | found | {each.name: each for each in found.values()}
         try:
             yield
         finally:
@@ -108,6 +110,17 @@ class PostgresCatalog(Catalog):
             return found.schema if found else None
         columns = tuple(replace(each, nullable=True) for each in found.schema.columns)
         return Schema(columns, found.schema.key, unique=False)
+
+    def refuse_hidden_rows(self) -> None:
+        self.sql.refuses_hidden_rows = True
+
+    def has_row_security(self, name: TableName) -> bool:
+        found = self._definition(name)
+        return found is not None and found.has_row_security
+
+    def may_hide_rows(self, name: TableName | None) -> bool:
+        found = self._definition(name) if name else None
+        return found is None or found.is_view or found.has_row_security
 
     def parts(self, table: Table) -> list[int]:
         """The oids of the table, its partitions and its children."""

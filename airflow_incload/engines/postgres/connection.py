@@ -18,6 +18,7 @@ from airflow_incload.core import errors
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.watermark import digest
+from airflow_incload.engines import row_security
 from airflow_incload.engines.connection import Statement
 from airflow_incload.engines.postgres.errors import explain
 from airflow_incload.engines.server import KEEPALIVE, STOP_SECONDS, UNANSWERED_SECONDS, ServerConnection
@@ -65,6 +66,10 @@ class PostgresConnection(ServerConnection):
     compiler = PGDialect(paramstyle="format")
     _lock_timeout = ""
     """The statement that last set lock_timeout in the open transaction."""
+    refuses_hidden_rows = False
+    """Set on a source's connection. ``engines/row_security.py`` explains it."""
+    _row_security = ""
+    """The statement that last set row_security in the open transaction."""
 
     def _open(self) -> psycopg.Connection[Any]:
         url = self.endpoint.url
@@ -115,13 +120,27 @@ class PostgresConnection(ServerConnection):
             self.driver.execute(timeout)
             self._lock_timeout = timeout
 
+    def set_row_security(self, sql: str) -> None:
+        """Call it before ``sql`` runs in the open transaction."""
+        wanted = row_security.setting_for(sql)
+        if self.refuses_hidden_rows and self._row_security != wanted:
+            self.driver.execute(wanted)
+            self._row_security = wanted
+
     def cursor(self, statement: Statement) -> Any:
-        if self.in_transaction or (isinstance(statement, str) and statement in ("COMMIT", "ROLLBACK")):
+        if isinstance(statement, str) and statement in ("COMMIT", "ROLLBACK"):
             return super().cursor(statement)
         sql, parameters = self.compile(statement)
-        with self.statement(sql):  # sent together, the two are one transaction
-            cursor = self.driver.execute(f"{self._timeout()}; {sql}", parameters)
-        cursor.nextset()
+        with self.statement(sql):
+            if self.in_transaction:
+                self.set_row_security(sql)
+                return self.driver.execute(sql, parameters)
+            settings = [self._timeout()]
+            if self.refuses_hidden_rows:
+                settings.append(row_security.setting_for(sql))
+            cursor = self.driver.execute("; ".join([*settings, sql]), parameters)  # these make one transaction
+        for _ in settings:
+            cursor.nextset()
         return cursor
 
     def execute_alone(self, statement: Statement) -> None:
@@ -139,7 +158,9 @@ class PostgresConnection(ServerConnection):
         # A shared connection has moved on to another table.
         is_renamed = self.application != self._named and not self._is_named_by_user
         name = f"SET LOCAL application_name = '{self.application}';" * is_renamed
-        cursor = super().cursor(f"{sql}; {_SETTINGS} {name} {self._lock_timeout}; SELECT pg_backend_pid()")
+        self._row_security = row_security.setting_for(sql) if self.refuses_hidden_rows else ""
+        settings = f"{_SETTINGS} {name} {self._lock_timeout}; {self._row_security}"
+        cursor = super().cursor(f"{sql}; {settings}; SELECT pg_backend_pid()")
         self.in_transaction = True
         while cursor.nextset():
             pass

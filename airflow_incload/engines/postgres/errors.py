@@ -5,6 +5,7 @@ from __future__ import annotations
 import psycopg
 
 from airflow_incload.core import errors
+from airflow_incload.engines import row_security
 from airflow_incload.engines.connection import SCRATCH_PREFIX
 
 _NEEDS = {
@@ -46,6 +47,8 @@ def explain(error: psycopg.Error, sql: str) -> errors.IncloadError:
         if isinstance(error, psycopg.DataError | psycopg.ProgrammingError):
             return errors.ConfigError(message)
         return errors.TransientError(f"the connection was lost: {message}")
+    if state == "42501" and row_security.is_refusal(error):
+        return row_security.refusal(message)
     if state == "42501":
         needs = next(need for start, need in _NEEDS.items() if sql.startswith(start))
         return errors.PrivilegeError(f"{message}. The role needs {needs}.")

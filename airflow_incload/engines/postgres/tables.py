@@ -14,7 +14,7 @@ from airflow_incload.engines.postgres.connection import PostgresConnection
 _FIRST_USER_OID = 16_384
 # A declared key or NOT NULL is not enforced on a foreign table, or across a table's inheritance children.
 _TABLES = """SELECT place, nspname, c.oid, relkind <> 'f' AND NOT (relkind = 'r' AND relhassubclass
-        AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)),
+        AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)), relkind = 'v', row_security_active(c.oid),
     attname, NOT attnotnull {unproven}, attgenerated <> '', attidentity = 'a',
     (SELECT array_position((indkey::int2[])[:indnkeyatts - 1], attnum) FROM pg_index
         WHERE indrelid = c.oid AND indisprimary), atttypid, atttypmod
@@ -22,6 +22,8 @@ _TABLES = """SELECT place, nspname, c.oid, relkind <> 'f' AND NOT (relkind = 'r'
     JOIN pg_class c ON relname = name JOIN pg_namespace n ON n.oid = relnamespace
     JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
     WHERE coalesce(nspname = schema, pg_table_is_visible(c.oid)) ORDER BY place, attnum"""
+_TABLE_FIELDS = 6
+"""How many of each row's fields describe the table. The others describe one column."""
 _UNPROVEN = """OR attnum IN (
     SELECT conkey[1] FROM pg_constraint WHERE conrelid = c.oid AND contype = 'n' AND NOT convalidated)"""
 # A domain is read as its base type. An array of enums has their labels too, so that the enum can be made.
@@ -42,6 +44,9 @@ class Definition:
     schema: Schema
     is_enforced: bool
     """Its key and its NOT NULL hold for every row that a SELECT gives."""
+    is_view: bool
+    has_row_security: bool
+    """Its policies apply to this role."""
 
 
 class Definitions:
@@ -55,9 +60,10 @@ class Definitions:
         rows = self.sql.ask(query, [name.schema for name in names], [name.name for name in names])
         typed = zip(rows, self.types([row[-2:] for row in rows]), strict=True)
         found = {}
-        for (place, schema, oid, is_enforced), parts in groupby(typed, lambda pair: pair[0][:4]):
+        for (place, schema, oid, *traits), parts in groupby(typed, lambda pair: pair[0][:_TABLE_FIELDS]):
             name = names[place - 1]
-            found[name] = Definition(TableName(name.name, schema), oid, _schema(list(parts)), is_enforced)
+            columns = [(row[_TABLE_FIELDS:], type_) for row, type_ in parts]
+            found[name] = Definition(TableName(name.name, schema), oid, _schema(columns), *traits)
         return found
 
     def types(self, asked: Sequence[tuple[int, int]]) -> list[ColumnType]:
@@ -70,6 +76,10 @@ class Definitions:
         return [known[each] for each in asked]
 
 
-def _schema(parts: list[tuple[Any, ColumnType]]) -> Schema:
-    key = sorted((row[8], row[4]) for row, _ in parts if row[8] is not None)
-    return Schema(tuple(Column(row[4], type_, *row[5:8]) for row, type_ in parts), tuple(name for _, name in key))
+def _schema(rows: list[tuple[Any, ColumnType]]) -> Schema:
+    columns, key = [], []
+    for (name, nullable, generated, fixed, place_in_key, *_), type_ in rows:
+        columns.append(Column(name, type_, nullable, generated, fixed))
+        if place_in_key is not None:
+            key.append((place_in_key, name))
+    return Schema(tuple(columns), tuple(name for _, name in sorted(key)))

@@ -17,7 +17,7 @@ from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.partition import PARTITION
 from airflow_incload.core.schema import Schema, TableName
 from airflow_incload.core.watermark import Identity
-from airflow_incload.engines import checksums, statements
+from airflow_incload.engines import checksums, row_security, statements
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.statements import Expr, Query, Sql
 from airflow_incload.sources.column_rules.rules import ColumnRules
@@ -41,20 +41,25 @@ class SqlRequest:
     cursor_timezone: str | None
     primary_conn_id: str | None
     partition: str | None
+    row_security: bool
     column_rules: ColumnRules
 
 
 class Relation:
     def __init__(self, request: SqlRequest, db: Database) -> None:
         self.request, self.db = request, db
+        db.catalog.refuse_hidden_rows()
         self.name = db.catalog.resolve(TableName.parse(request.table, request.schema)) if request.table else None
+        self.may_hide_rows = request.row_security and db.catalog.may_hide_rows(self.name)
+        """Row-level security may hide some of the rows, and the author has accepted that."""
         self.available = self._describe()
         self.request = request = self._in_source_names(request)
         rules, names = request.column_rules, self.available.names
         self._excluded = {column for name in rules.exclude_columns for column in rules.find(name, names)}
         if self._excluded.intersection(self.available.key):  # otherwise the fence would select the excluded column
             self.available = replace(self.available, key=())
-        self.table = statements.table(self.name, self.available.names) if self.name else None
+        make_table = row_security.accepting_table if request.row_security else statements.table
+        self.table = make_table(self.name, self.available.names) if self.name else None
         self.uses_last_run = last_run.mentioned(request.query) or last_run.mentioned(request.where)
         self.bind(last_run.BEGINNING)
         self.by_row_version = bool(request.cursor and db.is_row_version(self.table, request.cursor))
@@ -71,8 +76,13 @@ class Relation:
             if repeated := {name for name in schema.names if schema.names.count(name) > 1}:
                 raise ConfigError(f"The query has more than one column named {min(repeated)}. Give each an alias.")
             return schema
-        if (found := self.db.catalog.describe_source(self.name)) is None:
+        with self.db.catalog.cached([self.name]):
+            found = self.db.catalog.describe_source(self.name)
+            has_row_security = self.db.catalog.has_row_security(self.name)
+        if found is None:
             raise NoSuchTableError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
+        if has_row_security and not self.request.row_security:  # a run by log may send no query for the server to fail
+            raise row_security.refusal(f"{self.name} has row-level security")
         return found
 
     def _in_source_names(self, request: SqlRequest) -> SqlRequest:
@@ -81,7 +91,8 @@ class Relation:
         return replace(request, cursor=cursor, columns=[name_of(name, names) for name in request.columns])
 
     def _sql(self, text: str | None, since: datetime) -> Sql:
-        return last_run.bound(self.db, text or "", since, self.request.cursor_timezone)
+        bound = last_run.bound(self.db, text or "", since, self.request.cursor_timezone)
+        return Sql(row_security.ACCEPTED, bound) if self.request.row_security else bound
 
     def bind(self, since: datetime) -> None:
         """Set ``rows`` and ``filters``, with ``since`` as the value of ``$LastRunDate`` and ``$LastRunTime``."""

@@ -54,6 +54,8 @@ class SqlSource(SqlConnector, RuledSource):
     :param publication: A PostgreSQL publication that an administrator has made. By default the load makes its own.
     :param allow_unlimited_wal: Make a slot although ``max_slot_wal_keep_size`` sets no limit. PostgreSQL 12 has no such
         setting, and needs this.
+    :param row_security: Read only the rows that PostgreSQL's row-level security shows to the role. By default a read
+        that a policy would filter is refused. A load that removes rows takes a hidden row for a deleted one.
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
     """
 
@@ -83,6 +85,7 @@ class SqlSource(SqlConnector, RuledSource):
         slot: str | None = None,
         publication: str | None = None,
         allow_unlimited_wal: bool = False,
+        row_security: bool = False,
         portable: bool = False,
         exclude_columns: Sequence[str] | None = None,
         rename: Mapping[str, str] | None = None,
@@ -107,6 +110,9 @@ class SqlSource(SqlConnector, RuledSource):
             raise ConfigError("INCREMENTAL needs a replication_key, which is cursor in Python.")
         if not isinstance(allow_unlimited_wal, bool):
             raise ConfigError(f"allow_unlimited_wal is {allow_unlimited_wal!r}. Give true or false.")
+        if not isinstance(row_security, bool):
+            raise ConfigError(f"row_security is {row_security!r}. Give true or false.")
+        self.row_security = row_security
         self.slot = slot
         self.publication = publication
         self.allow_unlimited_wal = allow_unlimited_wal

@@ -38,7 +38,11 @@ _PARTS = """WITH RECURSIVE parts(place, line, oid, attached) AS (
                 array(SELECT f.attname FROM pg_type e JOIN pg_attribute f ON f.attrelid = e.typrelid
                     WHERE e.oid IN (t.oid, t.typelem, t.typbasetype) ORDER BY f.attnum))
             FROM pg_attribute a JOIN pg_type t ON t.oid = atttypid WHERE attrelid = c.oid AND attnum > 0
-            ORDER BY attnum) END
+            ORDER BY attnum) END,
+        CASE WHEN attached = '' AND row_security_active(c.oid) THEN array(
+            SELECT xmin::text FROM pg_policy
+            WHERE polrelid = c.oid AND polcmd IN ('r', '*') AND EXISTS (SELECT FROM unnest(polroles) role
+                WHERE CASE role WHEN 0 THEN true ELSE pg_has_role(role, 'USAGE') END) ORDER BY 1) END
     FROM parts JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace ORDER BY place, line"""
 
 
@@ -63,6 +67,8 @@ class Part(NamedTuple):
     key: list[str]
     generated: list[str]
     columns: list[str] | None
+    policies: list[str] | None
+    """The versions of the policies that filter this role's reads. None if row-level security does not apply."""
 
     @property
     def oid(self) -> int:
@@ -125,6 +131,7 @@ class PostgresTable:
             "columns": digest([part.columns for part in self.parts[:1]], self.key),
             "files": self.files,
             "published": published,
+            "policies": digest([part.policies for part in self.parts[:1]]),
         }
         return LogTable(self.name, tuple(self.key), shape, self.unsupported_reason or unsupported_reason)
 
