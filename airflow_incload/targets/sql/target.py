@@ -86,5 +86,13 @@ class SqlTarget(SqlConnector, Target):
 
         name = db.catalog.resolve(TableName.parse(self.table, self.schema))
         ledger = Ledger(db, name, self.ledger_schema)
-        table = TargetTable(ledger, name, names(self.keys), self.track_changes, self.exclusive, self.loaded_at)
+        table = TargetTable(
+            ledger,
+            name,
+            names(self.keys),
+            track_changes=self.track_changes,
+            exclusive=self.exclusive,
+            loaded_at=self.loaded_at,
+            keys_are_inferred=self.keys_are_inferred,
+        )
         return SqlSession(table, dataset_of(db.sql.endpoint.url, name))
