@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal, cast
 
+from airflow_incload.core.instances import Instance
 from airflow_incload.core.modes import check_choice
 
 ReplicationMethod = Literal["INCREMENTAL", "FULL_TABLE", "LOG_BASED"]
@@ -20,11 +21,19 @@ def parse_method(text: str) -> ReplicationMethod:
 
 @dataclass(frozen=True)
 class LogSettings:
-    """``SqlSource`` explains each field."""
+    """``SqlSource`` explains the first three fields."""
 
     slot: str
     publication: str | None = None
     allow_unlimited_wal: bool = False
+    slot_name: str = ""
+    """The server's name for the slot. Empty for the name that it had up to format 2, whatever the target."""
+    owner: Instance | None = None
+    """The target whose slot it is. It is set only for a job that may alter the slot."""
+
+    def following(self, position: LogPosition) -> LogSettings:
+        """The settings for a look at the log from that position, which alters nothing."""
+        return replace(self, slot=position.slot, slot_name=position.slot_name, owner=None)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class PipelineLogs:
     """The default slot, for sources that name none."""
     tables: Mapping[Hashable, int]
     """How many tables are read through each slot of each database."""
+    targets: Sequence[Any] = ()
+    """The ``Target`` of each table. Their ledgers say which slot is this pipeline's."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,10 @@ class LogPosition:
     """Digests of whatever can change the table's rows without appearing in the log."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Anything else that the engine needs to check that its log still continues from here."""
+    slot_name: str = ""
+    """The server's name for the slot. Empty up to format 2, and on a server that has no slots."""
+    owner: Instance | None = None
+    """The target that it was loaded into, which a clone's copy of the ledger still names. None up to format 2."""
 
 
 @dataclass(frozen=True)

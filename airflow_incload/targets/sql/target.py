@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from airflow_incload.core.instances import Instance
 from airflow_incload.core.modes import names
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
@@ -73,6 +75,18 @@ class SqlTarget(SqlConnector, Target):
     def lock_key(self, services: Services) -> str:
         is_file = self._endpoint(services).url.get_backend_name() in FILE_BACKENDS
         return self.identity().database if is_file else super().lock_key(services)
+
+    def instance(self, run: Run) -> Instance:
+        url = self._endpoint(run.services).url
+        if url.get_backend_name() in FILE_BACKENDS:
+            file = Path(url.database or "").resolve()
+            return Instance.in_folder(file.parent, (file.name, self.schema))
+        with self.connect(run, writable=True) as db:
+            schema = self.schema or db.catalog.resolve(TableName("_incload")).schema  # the role's search path
+            address = (url.host, url.port, url.query.get("host"), url.query.get("port"))
+            return Instance.of(
+                (db.sql.fingerprint or url.database, db.sql.database_id(), schema), address, db.sql.instance_id()
+            )
 
     @contextmanager
     def open(self, run: Run, *, writable: bool = True) -> Iterator[SqlSession]:
