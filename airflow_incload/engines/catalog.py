@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import Column, Schema, TableName
+from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import SCRATCH_PREFIX, Connection
@@ -107,6 +107,15 @@ class Catalog(ABC):
 
     def check_target(self, name: TableName) -> None:  # noqa: B027
         """Refuse an existing table that cannot be loaded atomically."""
+
+    def ensure_enums(self, name: TableName, columns: Sequence[Column]) -> None:  # noqa: B027
+        """Before the transaction, create the enums that the table needs for these source columns, or add labels."""
+
+    def enum_types(
+        self, name: TableName, existing: Schema | None, columns: Sequence[Column]
+    ) -> dict[ColumnType, ColumnType]:
+        """The type in which the table stores each of the source's enums, on an engine where enums have names."""
+        return {}
 
     def create_enums(self, columns: Sequence[Column]) -> None:  # noqa: B027
         """Before the transaction, create the enums that these source columns use, or add their labels."""

@@ -10,12 +10,13 @@ from functools import cached_property
 import sqlalchemy as sa
 
 from airflow_incload.core import errors
-from airflow_incload.core.schema import Column, Schema, TableName
+from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.catalog import POLICY, TRIGGER, Catalog, UniqueIndex
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.postgres import types
 from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.postgres.enums import Enums
 from airflow_incload.engines.postgres.tables import Definition, Definitions
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
@@ -193,6 +194,15 @@ class PostgresCatalog(Catalog):
             elif name in columns:
                 denied.append(name)
         return denied
+
+    def ensure_enums(self, name: TableName, columns: Sequence[Column]) -> None:
+        if any(column.type.labels for column in columns):
+            Enums(self.sql, name, self.describe(name)).ensure(columns)
+
+    def enum_types(
+        self, name: TableName, existing: Schema | None, columns: Sequence[Column]
+    ) -> dict[ColumnType, ColumnType]:
+        return Enums(self.sql, name, existing).stored_types(columns)
 
     def create_enums(self, columns: Sequence[Column]) -> None:
         """A new enum label cannot be used in the transaction that adds it."""
