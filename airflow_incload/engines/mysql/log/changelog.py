@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import sqlalchemy as sa
 
@@ -11,19 +11,17 @@ from airflow_incload.core.changelog import Lag, LogPosition
 from airflow_incload.core.schema import Column, TableName
 from airflow_incload.engines.changelog import ChangeLog, refusal
 from airflow_incload.engines.changes import Changes, Key
-from airflow_incload.engines.mysql.log import events
 from airflow_incload.engines.mysql.log.decoder import Decoder, Follower
-from airflow_incload.engines.mysql.log.dump import dump, dump_after
+from airflow_incload.engines.mysql.log.dump import dump
 from airflow_incload.engines.mysql.log.events import place_of
+from airflow_incload.engines.mysql.log.failover import offset_after_failover
 from airflow_incload.engines.mysql.log.keys import listed
-from airflow_incload.engines.mysql.log.server import Server
+from airflow_incload.engines.mysql.log.server import Offset, Server
 from airflow_incload.engines.mysql.log.tables import PLAIN_DEFINITIONS, Cascade, MySQLTable, described
 from airflow_incload.engines.statements import Expr, Sql, bind
 
 _KEY_HIDING_MODES = ("TRADITIONAL", "NO_ZERO_DATE", "NO_ZERO_IN_DATE", "PAD_CHAR_TO_FULL_LENGTH")
 """In these SQL modes, some stored keys equal no value that a query can give."""
-Offset = tuple[str, int]
-"""A file's name, and an offset in it."""
 
 
 def _offset(position: LogPosition) -> Offset:
@@ -38,6 +36,11 @@ class MySQLLog(ChangeLog):
     @cached_property
     def server(self) -> Server:
         return Server(self.db)
+
+    @cached_property
+    def _after_failover(self) -> Callable[[str, str | None, str | None], Offset | None]:
+        """Tables that share a position share one search."""
+        return cache(partial(offset_after_failover, self.server))
 
     def describe_tables(self, names: Sequence[TableName]) -> None:
         sql, mode = self.db.sql, self.db.sql.scalar("SELECT @@sql_mode")
@@ -70,9 +73,9 @@ class MySQLLog(ChangeLog):
         if all(each.table.unsupported_reason for each in changes):
             return
         server, self._starts = self.server, dict[Changes, Offset]()
-        files, moved = server.files(), cache(self._after_failover)
+        files = server.files()
         for each in changes:
-            start = each.since and self._start(each.since, files, moved)
+            start = each.since and self._start(each.since, files)
             if isinstance(start, str):
                 each.mark_gap(start)
             elif start:
@@ -81,45 +84,24 @@ class MySQLLog(ChangeLog):
         # starts, and wait until the commits up to there are visible.
         self._shown = None if server.sql.is_mariadb else server.end()
         self._is_held = bool(self._shown) and not server.wait_for_commits()
-        self._gtids = self._executed()
+        self._gtids = server.executed()
 
-    def _start(self, since: LogPosition, files: dict[str, int], moved: Callable[..., Offset | None]) -> Offset | str:
+    def _start(self, since: LogPosition, files: dict[str, int]) -> Offset | str:
         """The offset in this server's binlog at which to resume, or the reason why there is none."""
-        if since.facts["server"] != self.server.id:
-            found = moved(since.facts["server"], since.facts["gtids"], since.facts["seen"])
-            return found or "the source is another server, whose binlog may not continue from the last load"
-        file, offset = _offset(since)
-        is_there = files.get(file, 0) >= offset and self.server.created_at(file) == since.facts["stamp"]
-        return (file, offset) if is_there else f"the binlog {file} is purged, or the server's logs were reset"
-
-    def _executed(self) -> str | None:
-        name = "gtid_binlog_pos" if self.server.sql.is_mariadb else "gtid_executed"
-        return self.db.sql.scalar(f"SELECT @@global.{name}") if self.server.has_gtids else None
-
-    def _after_failover(self, server_id: str, gtids: str | None, seen: str | None) -> Offset | None:
-        """Find by GTID where to resume on another server. That server must have all that the last snapshot showed."""
-        server = self.server
-        is_peer = server_id.partition("/")[0] != server.variables["server_id"] or not server.sql.is_mariadb
-        if not (gtids and server.has_gtids and is_peer and (":" in gtids) != server.sql.is_mariadb):
-            return None
-        if (
-            seen
-            and not server.sql.is_mariadb
-            and not self.db.sql.scalar(sa.select(sa.func.gtid_subset(seen, self._executed())))
-        ):
-            return None
-        end, file = server.end(), ""
-        try:
-            with dump_after(self.db, gtids) as stream:
-                for event in events.reaching(events.checked(stream), place_of(*end)):
-                    *_, size, following = events.header_of(event)
-                    if event[4] in events.BEGINNINGS:
-                        return file, following - size
-                    if event[4] == events.ROTATE:
-                        file, _ = events.rotation_of(event)
-        except (events.UnreadableError, events.CutShortError):
-            return None
-        return end
+        server, facts = self.server, since.facts
+        is_same_server = facts["server"] == server.id
+        if is_same_server and "unlogged" in facts:
+            may_lack_changes = facts["unlogged"] != server.unlogged
+        else:  # there is nothing to compare with
+            may_lack_changes = bool(server.unlogged)
+        if is_same_server and may_lack_changes:
+            return "the server may have applied changes as a replica while log_slave_updates was off"
+        if is_same_server:
+            file, offset = _offset(since)
+            is_there = files.get(file, 0) >= offset and server.created_at(file) == facts["stamp"]
+            return (file, offset) if is_there else f"the binlog {file} is purged, or the server's logs were reset"
+        found = None if may_lack_changes else self._after_failover(facts["server"], facts["gtids"], facts["seen"])
+        return found or "the source is another server, whose binlog may not continue from the last load"
 
     def read(self, changes: Sequence[Changes]) -> None:
         if not (changes := [each for each in changes if not each.table.unsupported_reason]):
@@ -131,11 +113,17 @@ class MySQLLog(ChangeLog):
         if end != shown:  # MySQL counts a commit into its log's end at once, but sends it only after it is synced
             server.wait_for_commits()
         self._decode({each: start for each, start in self._starts.items() if start != end}, end)
-        seen = self._executed()
+        seen = server.executed()
         if server.sql.is_mariadb:  # the current GTIDs match the snapshot only if nothing was logged since
             is_exact = server.end() == end
             self._gtids = seen = seen if is_exact else self.db.sql.scalar(sa.select(sa.func.binlog_gtid_pos(*end)))
-        facts = {"server": server.id, "stamp": server.created_at(shown[0]), "gtids": self._gtids, "seen": seen}
+        facts = {
+            "server": server.id,
+            "stamp": server.created_at(shown[0]),
+            "gtids": self._gtids,
+            "seen": seen,
+            "unlogged": server.unlogged,
+        }
         for each in changes:
             if each.since:
                 each.lag = Lag.of(each.since, _bytes_between(files, self._starts[each], end), now)
@@ -164,7 +152,7 @@ class MySQLLog(ChangeLog):
 
     def lag(self, position: LogPosition) -> Lag:
         files = self.server.files()
-        if isinstance(start := self._start(position, files, self._after_failover), str):
+        if isinstance(start := self._start(position, files), str):
             return Lag(0, 0, start)
         return Lag.of(position, _bytes_between(files, start, self.server.end()), self.db.sql.now())
 

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from airflow_incload.core.errors import PrivilegeError
 from airflow_incload.engines.changelog import WAIT_SECONDS
@@ -18,10 +18,14 @@ from airflow_incload.engines.statements import literal
 
 _VARIABLES = (
     *("log_bin", "binlog_format", "log_slave_updates", "wsrep_on", "gtid_mode", "lower_case_table_names"),
-    *("sync_binlog", "innodb_flush_log_at_trx_commit", "server_id", "version"),
+    *("sync_binlog", "innodb_flush_log_at_trx_commit", "server_id", "version", "gtid_slave_pos"),
 )
+_OTHERS_GTIDS = f"SELECT gtid_subtract(@@global.gtid_executed, concat(@@server_uuid, ':1-{2**63 - 2}'))"
 _COMMITTING = """SELECT id FROM information_schema.processlist
     WHERE state = 'waiting for handler commit' OR state LIKE 'Waiting for semi-sync ACK%'"""
+
+Offset: TypeAlias = tuple[str, int]
+"""A file's name, and an offset in it."""
 
 
 class Server:
@@ -29,6 +33,15 @@ class Server:
         self.db, self.sql = db, cast("MySQLConnection", db.sql)
         self.variables = dict(self.sql.rows(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN {_VARIABLES}"))
         self._created_at: dict[str, int | None] = {}
+        self.unlogged = self._unlogged()
+        """The GTIDs that it has applied as a replica, or None if it logs what it applies. Read before any snapshot."""
+
+    def _unlogged(self) -> str | None:
+        if self.variables.get("log_slave_updates") != "OFF":
+            return None
+        if self.sql.is_mariadb:
+            return str(self.variables["gtid_slave_pos"])
+        return str(self.sql.scalar(_OTHERS_GTIDS))
 
     @property
     def id(self) -> str:
@@ -51,9 +64,14 @@ class Server:
         rows = self.sql.rows("SHOW BINARY LOG STATUS" if self._has_new_syntax else "SHOW MASTER STATUS")
         return rows[0] if rows else None
 
-    def end(self) -> tuple[str, int]:
+    def end(self) -> Offset:
         file, offset, *_ = self._status()
         return file, int(offset)
+
+    def executed(self) -> str | None:
+        """The GTIDs up to now, or None on a server that has none."""
+        name = "gtid_binlog_pos" if self.sql.is_mariadb else "gtid_executed"
+        return self.sql.scalar(f"SELECT @@global.{name}") if self.has_gtids else None
 
     def files(self) -> dict[str, int]:
         return {name: int(size) for name, size, *_ in self.sql.rows("SHOW BINARY LOGS")}
