@@ -69,6 +69,7 @@ class LoadResult:
 
     def as_json(self) -> dict[str, Any]:
         log = self.state.position.log
+        held_columns = list(self.state.rules.held) if self.state.rules else []
         return {
             "stream": self.state.stream.name,
             "table": self.table,
@@ -79,6 +80,7 @@ class LoadResult:
             "held": self.state.position.held,
             "notes": list(self.notes),
             "seconds": round(self.seconds, 3),
+            **({"held_columns": held_columns} if held_columns else {}),
             **({"log_position": log.at} if log else {}),
             **(self.lag.as_json() if self.lag else {}),
         }

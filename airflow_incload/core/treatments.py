@@ -8,6 +8,8 @@ from typing import Literal
 from airflow_incload.core.schema import ColumnType
 
 Mask = Literal["hash", "redact"]
+WhenNew = Literal["hold", "add"]
+"""What happens to a new table or column: it waits for the author's word, or it is copied."""
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Treatment:
     """What the column rules do to one source column."""
 
     name: str | None
-    """Its name in the target, or None if it is excluded."""
+    """Its name in the target, or None if it is excluded or held."""
     mask: Mask | None = None
     type: ColumnType | None = None
     """The type that ``types`` declares. Any mask is applied after the conversion."""
@@ -38,13 +40,27 @@ class Treatments:
     """By source column name. A column that no rule touches is not listed."""
     key: str = ""
     """A fingerprint of the mask key, if a column is hashed."""
+    seen: tuple[str, ...] = ()
+    """The source's columns that are loaded, masked or excluded. Any other is new. Empty before format 3."""
+    held: tuple[str, ...] = ()
+    """The new columns that are left out until the author names them."""
 
     def of(self, column: str) -> Treatment:
         return self.columns.get(column) or Treatment(column)
 
     @property
     def hidden(self) -> set[str]:
-        return {column for column, each in self.columns.items() if each.hides}
+        """The columns that a rule masks or excludes."""
+        return {column for column, each in self.columns.items() if each.hides and column not in self.held}
+
+    @property
+    def held_notice(self) -> str | None:
+        if not self.held:
+            return None
+        what = f"column {self.held[0]} is" if len(self.held) == 1 else f"columns {', '.join(self.held)} are"
+        return (
+            f"The new {what} held and not copied. To release a column, mask it, exclude it or list it in allow_columns."
+        )
 
     @property
     def source_names(self) -> dict[str, str]:

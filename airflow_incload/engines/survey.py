@@ -38,6 +38,10 @@ class DatabaseSurvey(ABC):
     def foreign_keys(self) -> list[ForeignKey]:
         """The foreign keys that apply to this connection's writes."""
 
+    def parents(self) -> dict[TableName, list[TableName]]:
+        """For each table that is a partition or inherits from others, all the tables above it, the highest first."""
+        return {}
+
     @abstractmethod
     def has_schema(self, name: str) -> bool: ...
 

@@ -176,6 +176,8 @@ class Health:
             since = f" for {span(now() - position.held_since)}" if position.held_since else ""
             reason = f"The watermark has been held{since}: {position.held}. New rows are loaded all the same."
             yield Finding(Status.HELD, reason)
+        if summary.state and summary.state.rules and (notice := summary.state.rules.held_notice):
+            yield Finding(Status.HELD, notice)
 
     def _of_the_schedule(self) -> Iterator[Finding]:
         if (activity := self.activity) is None:

@@ -16,6 +16,7 @@ from airflow_incload.core.ports import Destination
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, log_hold, opened
+from airflow_incload.jobs.new_columns import source_after
 from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 
@@ -42,7 +43,7 @@ def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) 
 def read_shard(run: Run, config: StreamConfig, planned: Manifest, number: int, everything: bool = False) -> Staged:
     """Stage one shard. Each try has a folder of its own, so an earlier try that is still running cannot corrupt it."""
     staging, run.subject = Staging(run), config.stream.name
-    with config.source.open(run) as reader:
+    with source_after(config.source, planned.header.reading.rules).open(run) as reader:
         reader.destination = Destination(planned=planned.header.reading)
         batch = begin(run, OpenStream(config, reader, replace(planned.header.start, note=None)), everything)
         if (batch.header.schema, batch.header.definition) != (planned.header.schema, planned.header.definition):

@@ -15,6 +15,7 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Start
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, idempotency_key, log_hold, opened
+from airflow_incload.jobs.new_columns import log_held_columns
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def finish(run: Run, read: Header | Start, result: LoadResult) -> LoadResult:
     log.info("%s", result)
     for note in result.notes:
         log.info("%s: %s", result.table, note)
+    log_held_columns(result.table, result.state.rules)
     if header:
         log_hold(header)
     checkpoints.publish(run, start, result)

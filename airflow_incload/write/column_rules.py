@@ -81,7 +81,6 @@ class RuleCheck:
         :param own: The last state of this stream, or of an earlier stream from the same source.
         """
         self._check_edits(changes := self._changes(own))
-        self._check_not_renamed(own)
         found = [finding for change in changes if (finding := self._finding(change, own, others))]
         if found:
             reasons = "; ".join(dict.fromkeys(each.reason for each in found))
@@ -98,19 +97,6 @@ class RuleCheck:
         there = {name.lower() for name in (*now.columns, *self.header.schema.names)}
         had = (name for name in sorted(was.hidden) if was.of(name).name in (None, *state.columns))
         return [name for name in had if name.lower() not in there] if self.header.reading.current else []
-
-    def _check_not_renamed(self, own: StreamState | None) -> None:
-        """Refuse a new column that may be a hidden one renamed. Its rule would silently stop applying to it."""
-        if not (own and self.existing and (vanished := self._vanished(own))):
-            return
-        ruled = self.rules.columns.values()
-        hidden = {each.name for each in ruled if each.hides}
-        if new := [name for name in self.header.schema.names if name not in hidden and not self.existing.find(name)]:
-            raise RefusedError(
-                f"{self.table.name}: the hidden column {vanished[0]} is gone from the source, and {new[0]} is new. "
-                "If it was renamed, give the new name the same rule. If not, add that column to the table; "
-                "nothing was loaded."
-            )
 
     def _check_edits(self, changes: Sequence[_Change]) -> None:
         """Refuse a changed rule for a column that edits depend on. They store its name and values."""
@@ -135,10 +121,11 @@ class RuleCheck:
         lost = {old for old, new in moved.items() if old != new and not (self.existing and self.existing.find(new))}
         anew, met = remasked | rehashed | lost, {each.column.lower() for each in changes}
         met |= {name.lower() for name in self._vanished(state) if was.of(name).name is None}
+        met |= {name.lower() for name in was.held}
         columns = {column: each for column, each in was.columns.items() if column.lower() not in met} | now.columns
         return replace(
             state,
-            rules=Treatments(columns, now.key or was.key) if columns else None,
+            rules=replace(now, columns=columns, key=now.key or was.key) if columns or now.seen else None,
             columns={moved.get(name, name): type_ for name, type_ in state.columns.items() if name not in remasked},
             first_columns=tuple(moved.get(name, name) for name in state.first_columns if name not in anew),
             keys=tuple(moved.get(name, name) for name in state.keys),

@@ -54,15 +54,34 @@ class RuledReader(Reader):
         if source_columns is not None:
             self._check_named(source_columns, ())
             self.treatments = self._resolve(Schema(tuple(inner.columns)), source_columns)
-        elif cursor and cursor.lower() in map(str.lower, rules.hidden):
+            self._check_not_renamed(source_columns)
+        elif cursor and rules.hides(cursor):
             raise self._hidden_cursor_error(cursor)
 
     def _check_named(self, columns: Collection[str], earlier: Collection[str]) -> None:
         for rule, name in self.rules.unmatched(columns, earlier):
             close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, columns, 1))
+            if rule in ("mask", "exclude_columns") and self.rules.find_hidden(name, self.rules.earlier.hidden):
+                raise ConfigError(
+                    f"{self.label}: {rule} names {name}, which the source no longer has. If it was renamed, give the "
+                    "rule its new name. If not, remove the rule or list the column in optional_columns; "
+                    "nothing was loaded."
+                )
             raise ConfigError(
                 f"{self.label}: {rule} names {name}, which is not among its columns.{close} If the source has it "
                 "only sometimes, list it in optional_columns; nothing was loaded."
+            )
+
+    def _check_not_renamed(self, columns: Collection[str]) -> None:
+        """Under ``new_columns="add"``, refuse a new column that may be a hidden one renamed."""
+        earlier, present = self.rules.earlier, {name.lower() for name in columns}
+        vanished = [name for name in earlier.seen if name in earlier.hidden and name.lower() not in present]
+        copied = [name for name in self.rules.unsettled(columns) if name not in self.treatments.held]
+        if vanished and copied:
+            raise RefusedError(
+                f"{self.label}: the hidden column {vanished[0]} is gone from the source, and {copied[0]} is new. "
+                "If it was renamed, give the new name the same rule. If not, list it in allow_columns; "
+                "nothing was loaded."
             )
 
     def _resolve(self, schema: Schema, columns: Collection[str]) -> Treatments:
@@ -85,7 +104,20 @@ class RuledReader(Reader):
             raise ConfigError(f"{self.label}: exclude_columns leaves no column to load.")
         read = {*schema.names}
         ruled = {c: each for c, each in every.items() if each != Treatment(c) and (c in read or each.name is None)}
-        return Treatments(ruled, self._fingerprint if any(each.mask == "hash" for each in ruled.values()) else "")
+        key = self._fingerprint if any(each.mask == "hash" for each in ruled.values()) else ""
+        known = self._known(columns)
+        held = self.rules.held(known)
+        seen = [name for name in known if name not in held]
+        if self._source_columns is not None:  # an unselected column is new once ``columns`` no longer leaves it out
+            seen = [name for name in seen if name in read or name in ruled]
+        return Treatments(ruled, key, tuple(seen), tuple(held))
+
+    def _known(self, columns: Collection[str]) -> list[str]:
+        """All of the source's columns. A field that these records lack may come again, so it still counts."""
+        if self._source_columns is not None:
+            return list(self._source_columns)
+        earlier = self.rules.earlier
+        return list(dict.fromkeys([*earlier.seen, *earlier.held, *columns]))
 
     def _hidden_cursor_error(self, name: str) -> ConfigError:
         return ConfigError(
@@ -94,13 +126,13 @@ class RuledReader(Reader):
         )
 
     def row_rules(self, schema: Schema, treatments: Treatments | None = None) -> RowRules:
-        return RowRules(
-            schema, treatments or self.treatments, self._source_columns is not None, bool(self.rules.hidden), self._key
-        )
+        treatments = treatments or self.treatments
+        hides = bool(self.rules.hidden or treatments.held)
+        return RowRules(schema, treatments, self._source_columns is not None, hides, self._key)
 
     def record_rules(self, reading: Reading, treatments: Treatments) -> Reading:
         """Record the rules in the reading. It is changed in place, because the source may still be updating it."""
-        reading.rules = treatments if treatments.columns else None
+        reading.rules = treatments if treatments != Treatments() else None
         if cursor := reading.cursor:
             treatment = treatments.of(cursor.name)
             if treatment.hides:
@@ -166,7 +198,8 @@ class RuledReader(Reader):
             shape = [*parts, rules.naming, self._fingerprint]
             shape += [sorted(rules.types.items()), rules.default_type] if self._key else []
         else:
-            ruled, chosen = sorted(self.treatments.columns.items()), set(rules.rename.values())
+            ruled = [pair for pair in sorted(self.treatments.columns.items()) if pair[0] not in self.treatments.held]
+            chosen = set(rules.rename.values())
             named = [(column, each.name, each.mask) for column, each in ruled if each.hides or each.name in chosen]
             shape = [named, any(each.name != column for column, each in ruled) and rules.naming, self.treatments.key]
             shape += [(column, each.type) for column, each in ruled if each.mask == "hash"]
@@ -186,11 +219,16 @@ class RuledReader(Reader):
         return self.inner.recognises(replace(other, first_columns=first_columns))
 
     def doubt(self, position: Position) -> str | None:
+        known = self._known(())
+        left_out = self.rules.left_out(known)
+        if released := [name for name in self.rules.earlier.held if name in known and name not in left_out]:
+            return f"the column {released[0]} is no longer held, and earlier rows lack it"
         return self.inner.doubt(position)
 
     def unchanged_since(self, state: StreamState) -> Reading | None:
         recorded = state.rules or Treatments()
         has_same_rules = all(recorded.of(c.name) == self.treatments.of(c.name) for c in self.inner.columns)
+        has_same_rules &= (recorded.seen, recorded.held) == (self.treatments.seen, self.treatments.held)
         if not has_same_rules or state.columns != {column.name: column.type for column in self.columns}:
             return None
         reading = self.inner.unchanged_since(replace(state, columns={c.name: c.type for c in self.inner.columns}))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.naming import Naming, snake_case
+from airflow_incload.core.naming import Naming, fits, is_pattern, snake_case
 from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
-from airflow_incload.core.treatments import Mask, Treatment
+from airflow_incload.core.treatments import Mask, Treatment, Treatments, WhenNew
 from airflow_incload.sources.names import is_made_from
 
+_OWN_PREFIX = "_incload_"
 _TYPES = {
     **{kind.value: ColumnType(kind) for kind in (Kind.TEXT, Kind.BOOLEAN, Kind.DECIMAL, Kind.DATE, Kind.UUID)},
     "json": ColumnType(Kind.JSON),
@@ -45,13 +46,21 @@ class ColumnRules:
     mask: Mapping[str, Mask] = field(default_factory=dict)
     naming: Naming | None = None
     optional: Collection[str] = ()
+    allow_columns: Sequence[str] = ()
+    new_columns: WhenNew | None = None
+    hidden_elsewhere: Sequence[str] = ()
+    """The names that the pipeline hides in its other tables. A new column of such a name is held."""
+    earlier: Treatments = field(default_factory=Treatments)
+    """What the ledger knows of the columns at the last load."""
     of_records: bool = False
     """Whether the source has records. There a rule that hides a field covers every spelling of its name."""
     separator: str | None = None
     """The separator of ``flatten``. A rule that hides a field also hides the columns flattened from it."""
 
     def __bool__(self) -> bool:
-        return bool(self.hidden or self.rename or self.types or self.default_type or self.naming)
+        changes = self.rename or self.types or self.default_type or self.naming
+        may_hold = self.new_columns == "hold" or self.hidden_elsewhere or self.earlier.hidden or self.earlier.held
+        return bool(self.hidden or changes or may_hold)
 
     @property
     def hidden(self) -> list[str]:
@@ -72,8 +81,13 @@ class ColumnRules:
         return found[0] if len(found := self.find(name, columns)) == 1 else name
 
     def find_hidden(self, name: str, columns: Collection[str]) -> list[str]:
-        """Like ``find``. A name in snake case also works without ``naming``, so dropping that uncovers nothing."""
+        """The columns that a mask or an exclusion of this name covers. The name may be a pattern.
+
+        A name in snake case also works without ``naming``, so that dropping that option uncovers nothing.
+        """
         found = self.find(name, columns) or [column for column in columns if snake_case(column) == name.lower()]
+        if is_pattern(name) and not found:
+            return [column for column in columns if any(fits(name, each) for each in self._names_of(column))]
         if not self.of_records:
             return found
         fields = {name, *found}
@@ -86,8 +100,40 @@ class ColumnRules:
             or (self.naming and snake_case(column).startswith(starts))
         ]
 
+    def _names_of(self, column: str) -> list[str]:
+        renamed = (new for old, new in self.rename.items() if self._matching(old, [column]))
+        return [column, snake_case(column), *renamed]
+
+    def covered(self, names: Iterable[str], columns: Collection[str]) -> set[str]:
+        """The columns that any of these names or patterns covers."""
+        return {column for name in names for column in self.find_hidden(name, columns)}
+
+    def left_out(self, columns: Collection[str]) -> set[str]:
+        """The columns that are excluded or held."""
+        return self.covered(self.exclude_columns, columns).union(self.held(columns))
+
+    def held(self, columns: Collection[str]) -> list[str]:
+        """The new columns that wait for the author's word, since they may hold a hidden column's values."""
+        if self.new_columns == "add":
+            return []
+        new = self.unsettled(columns)
+        hid_before = self.earlier.hidden.intersection(self.earlier.seen)
+        if not new or self.new_columns == "hold" or hid_before or self.covered(self.hidden, columns):
+            return new
+        suspect = self.covered(self.hidden_elsewhere, new).union(self.earlier.held)
+        return [column for column in new if column in suspect]
+
+    def unsettled(self, columns: Collection[str]) -> list[str]:
+        """The columns that earlier loads did not have, and that the author has not named. None in a first load."""
+        seen = {name.lower() for name in self.earlier.seen}
+        new = [column for column in columns if column.lower() not in seen and not column.startswith(_OWN_PREFIX)]
+        if not (seen and new):
+            return []
+        named = self.covered([*self.hidden, *self.rename, *self.types, *self.allow_columns], columns)
+        return [column for column in new if column not in named]
+
     def hides(self, column: str) -> bool:
-        return self.treatments([column])[column].hides
+        return bool(self.covered(self.hidden, [column]))
 
     def may_hide(self, field: str) -> bool:
         """Whether a rule may hide a field of this name, at any depth of a record."""
@@ -99,11 +145,12 @@ class ColumnRules:
         names: dict[str, str | None] = {column: snake_case(column) if self.naming else column for column in columns}
         names |= {column: new for old, new in self.rename.items() for column in self._matching(old, columns)}
         types = {column: type_ for name, type_ in self.types.items() for column in self.find(name, columns)}
-        masks = {column: mask for name, mask in self.mask.items() for column in self.find_hidden(name, columns)}
-        excluded = {column for name in self.exclude_columns for column in self.find_hidden(name, columns)}
+        patterns_first = sorted(self.mask, key=is_pattern, reverse=True)  # so that a column's own name wins
+        masks = {column: self.mask[name] for name in patterns_first for column in self.find_hidden(name, columns)}
+        left_out = self.left_out(columns)
         return {
             column: Treatment(None)
-            if column in excluded
+            if column in left_out
             else Treatment(names[column], masks.get(column), types.get(column, self.default_type))
             for column in columns
         }

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import check_choice, mapping, names
@@ -12,7 +13,7 @@ from airflow_incload.core.naming import Naming
 from airflow_incload.core.ports import Reader, Source
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
-from airflow_incload.core.treatments import Mask
+from airflow_incload.core.treatments import Mask, Treatments, WhenNew
 from airflow_incload.sources.column_rules.rules import ColumnRules, parse_type
 
 SHORTEST_KEY = 16
@@ -24,7 +25,7 @@ _NEW_KEY = f"Use at least {SHORTEST_KEY} random characters, such as those of `op
 class RuledSource(Source):
     """A source that takes column rules. A rule names a column as the source does, or as ``rename`` or ``naming`` does.
 
-    :param exclude_columns: Columns to leave out.
+    :param exclude_columns: Columns to leave out. Here and in ``mask``, a name may be a pattern such as ``*email*``.
     :param rename: New names, such as ``{"e_mail": "email"}``.
     :param types: Types for columns, such as ``{"zip": "text"}``, or one type for all: ``text``, ``integer``,
         ``decimal``, ``decimal(12,2)``, ``float``, ``boolean``, ``date``, ``time``, ``timestamp``, ``timestamptz``,
@@ -36,6 +37,9 @@ class RuledSource(Source):
     :param mask_key: The secret key of ``hash`` masks. It is not templated.
     :param mask_conn_id: An Airflow connection whose password is that key, in place of ``mask_key``.
     :param optional_columns: Columns that a rule names but that the source may lack.
+    :param new_columns: ``"hold"`` leaves out a column that the source gains, until a rule or ``allow_columns`` names
+        it. ``"add"`` copies it. By default it is held if the source hides any column.
+    :param allow_columns: New columns to copy as they are.
     """
 
     cursor: str | None
@@ -49,6 +53,12 @@ class RuledSource(Source):
     mask_key: str | None = None
     mask_conn_id: str | None = None
     optional_columns: Sequence[str] = ()
+    new_columns: WhenNew | None = None
+    allow_columns: Sequence[str] = ()
+
+    hidden_elsewhere: Sequence[str] = ()
+    """Set by a pipeline: the names that it hides in any of its tables."""
+    _earlier = Treatments()
 
     def _set_rules(
         self,
@@ -60,6 +70,8 @@ class RuledSource(Source):
         mask_key: str | None,
         mask_conn_id: str | None,
         optional_columns: Sequence[str] | None,
+        new_columns: WhenNew | None = None,
+        allow_columns: Sequence[str] | None = None,
     ) -> None:
         self.exclude_columns = list(map(str, names(exclude_columns)))
         self.rename = mapping(rename, "rename")
@@ -69,9 +81,19 @@ class RuledSource(Source):
         self.mask_key = mask_key
         self.mask_conn_id = mask_conn_id
         self.optional_columns = names(optional_columns)
+        self.new_columns = new_columns
+        self.allow_columns = list(map(str, names(allow_columns)))
         self._check_rules()
 
+    def after(self, earlier: Treatments) -> Self:
+        """A copy that knows the columns of earlier loads, and so can tell which are new."""
+        source = copy.copy(self)
+        source._earlier = earlier
+        return source
+
     def _check_rules(self) -> None:
+        if self.new_columns is not None:
+            check_choice("new_columns", self.new_columns, WhenNew)
         if self.naming is not None:
             check_choice("naming", self.naming, Naming)
         for name, mask in self.mask.items():
@@ -97,6 +119,10 @@ class RuledSource(Source):
             mask=self.mask,
             naming=self.naming,
             optional=self.optional_columns,
+            allow_columns=[*self.allow_columns, *names(self.cursor)],
+            new_columns=self.new_columns,
+            hidden_elsewhere=self.hidden_elsewhere,
+            earlier=self._earlier,
         )
 
     def _with_rules(self, reader: Reader, run: Run, columns: Collection[str] | None = None) -> Reader:

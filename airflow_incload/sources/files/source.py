@@ -17,7 +17,7 @@ from airflow_incload.core.ports import Reader
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.services import Services
-from airflow_incload.core.treatments import Mask
+from airflow_incload.core.treatments import Mask, WhenNew
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.sources.column_rules.rules import ColumnRules
 from airflow_incload.sources.column_rules.source import RuledSource
@@ -94,6 +94,8 @@ class FileSource(RuledSource):
         mask_key: str | None = None,
         mask_conn_id: str | None = None,
         optional_columns: Sequence[str] | None = None,
+        new_columns: WhenNew | None = None,
+        allow_columns: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not str(path).strip():
             raise ConfigError("FileSource needs a path, such as /data/orders/*.csv or s3://drop/orders/*.csv.")
@@ -116,7 +118,18 @@ class FileSource(RuledSource):
         self.sheet = sheet
         self.records = records
         self.flatten = flatten
-        self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
+        self._set_rules(
+            exclude_columns,
+            rename,
+            types,
+            mask,
+            naming,
+            mask_key,
+            mask_conn_id,
+            optional_columns,
+            new_columns,
+            allow_columns,
+        )
 
     @property
     def location(self) -> str:

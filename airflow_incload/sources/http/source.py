@@ -19,7 +19,7 @@ from airflow_incload.core.naming import Naming
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.registry import MASK, arguments_of
 from airflow_incload.core.run import Run
-from airflow_incload.core.treatments import Mask
+from airflow_incload.core.treatments import Mask, WhenNew
 from airflow_incload.core.watermark import Identity, digest
 from airflow_incload.sources.column_rules.rules import ColumnRules
 from airflow_incload.sources.flatten import Flatten, FlattenOption
@@ -110,6 +110,8 @@ class HttpSource(RecordSource):
         mask_key: str | None = None,
         mask_conn_id: str | None = None,
         optional_columns: Sequence[str] | None = None,
+        new_columns: WhenNew | None = None,
+        allow_columns: Sequence[str] | None = None,
     ) -> None:
         self.parent = _as_source(parent, conn_id, url)
         if self.parent and conn_id is None and url is None:
@@ -134,7 +136,18 @@ class HttpSource(RecordSource):
         self.timeout = timeout
         self.retries = retries
         self.max_pages = max_pages
-        self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
+        self._set_rules(
+            exclude_columns,
+            rename,
+            types,
+            mask,
+            naming,
+            mask_key,
+            mask_conn_id,
+            optional_columns,
+            new_columns,
+            allow_columns,
+        )
         self._check()
 
     def _check(self) -> None:

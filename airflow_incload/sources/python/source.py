@@ -12,7 +12,7 @@ from airflow_incload.core.modes import mapping
 from airflow_incload.core.naming import Naming
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
-from airflow_incload.core.treatments import Mask
+from airflow_incload.core.treatments import Mask, WhenNew
 from airflow_incload.core.watermark import Identity, digest
 from airflow_incload.sources.record_source.source import (
     CURSOR_FIELDS,
@@ -55,6 +55,8 @@ class PythonSource(RecordSource):
         mask_key: str | None = None,
         mask_conn_id: str | None = None,
         optional_columns: Sequence[str] | None = None,
+        new_columns: WhenNew | None = None,
+        allow_columns: Sequence[str] | None = None,
     ) -> None:
         if not callable(function):
             raise ConfigError(f"function must be callable, not {type(function).__name__}. Pass it without calling it.")
@@ -64,7 +66,18 @@ class PythonSource(RecordSource):
         self.name = name
         self.kwargs = mapping(kwargs, "kwargs")
         super().__init__(cursor, initial_value, lookback, cursor_timezone, cursor_format, cursor_unit)
-        self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
+        self._set_rules(
+            exclude_columns,
+            rename,
+            types,
+            mask,
+            naming,
+            mask_key,
+            mask_conn_id,
+            optional_columns,
+            new_columns,
+            allow_columns,
+        )
 
     def identity(self) -> Identity:
         scope = without_credentials(self.kwargs)

@@ -1,0 +1,54 @@
+"""Tells a source which columns earlier loads had, so that it can hold the new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from airflow_incload.core.ports import Source, StreamStatus
+from airflow_incload.core.run import log
+from airflow_incload.core.treatments import Treatments
+from airflow_incload.core.watermark import Stream, StreamState
+from airflow_incload.sources.column_rules.source import RuledSource
+
+
+def source_after(source: Source, earlier: Treatments | None) -> Source:
+    return source.after(earlier) if earlier and isinstance(source, RuledSource) else source
+
+
+def source_for(source: Source, stream: Stream, status: StreamStatus) -> Source:
+    """The source, ready to be read into a table of this status."""
+    states = [status.state, *status.others] if status.state else status.others
+    earlier = earlier_columns(stream, states)
+    if earlier is None:
+        return source
+    named = list(status.destination.keys)
+    if not (status.state and status.state.rules and status.state.rules.seen):
+        named += status.destination.columns  # nothing recorded which fields the records before the last load had
+    return source_after(source, replace(earlier, seen=tuple(dict.fromkeys([*earlier.seen, *named]))))
+
+
+def earlier_columns(stream: Stream, states: Sequence[StreamState]) -> Treatments | None:
+    """What a table's ledger knows of the stream's columns. None if it knows of none.
+
+    A new stream, as after an edit of its filter, takes over from the one that loaded the table last.
+    """
+
+    def nearness(state: StreamState) -> tuple[object, ...]:
+        return state.stream.name == stream.name, state.stream.source.place == stream.source.place, state.read_at
+
+    if (state := max(states, key=nearness, default=None)) is None:
+        return None
+    rules = state.rules or Treatments()
+    if rules.seen:
+        return rules
+    if state.transformed or not state.columns:  # the transform may have dropped any of the source's columns
+        return None
+    source_names = rules.source_names
+    loaded = [source_names.get(name, name) for name in state.columns]
+    return replace(rules, seen=tuple(dict.fromkeys([*loaded, *rules.columns])))
+
+
+def log_held_columns(table: str, rules: Treatments | None) -> None:
+    if rules and rules.held:
+        log.warning("%s: %s", table, rules.held_notice)
