@@ -134,6 +134,12 @@ def test_a_table_without_any_bounds(jobs, duck, warehouse, target):
     assert (bounded(warehouse), warehouse.rows("orders")) == (set(), [(b"z" * 5000,)])
 
 
+def test_no_row_group_has_bounds_that_leave_nan_out(jobs, duck, warehouse):
+    load_rows(jobs, duck, warehouse, {"with nan": [1.0, NAN], "without nan": [1.0, 2.0]})
+    group = pq.read_metadata(*warehouse.files()).row_group(0)
+    assert [group.column(index).is_stats_set for index in range(2)] == [False, True]
+
+
 @ICEBERG
 def test_nans_are_counted(jobs, duck, warehouse):
     load_rows(jobs, duck, warehouse, {"some": [1.0, NAN, NAN], "none": [1.0, 2.0, None]})

@@ -69,7 +69,11 @@ class DeltaChange(Change):
         """deltalake cannot write files without a commit, so it writes a temporary table whose files are uploaded."""
         self._refuse_empty_partition_values(rows)
         rows = rows.cast(pa.schema(self.schema.to_arrow()))
-        properties = WriterProperties(compression="SNAPPY", max_row_group_size=row_group_size(peak_row_bytes(rows)))
+        properties = WriterProperties(
+            compression="SNAPPY",
+            max_row_group_size=row_group_size(peak_row_bytes(rows)),
+            column_properties=statistics.column_properties(rows),
+        )
         with tempfile.TemporaryDirectory(prefix="incload-delta-") as folder:
             write_deltalake(folder, rows, partition_by=list(self.partitioned_by), writer_properties=properties)
             [entry] = Path(folder).glob("_delta_log/*.json")

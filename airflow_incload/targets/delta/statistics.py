@@ -12,11 +12,16 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from deltalake import DeltaTable
+from deltalake import ColumnProperties, DeltaTable
+
+
+def column_properties(rows: pa.Table) -> dict[str, ColumnProperties]:
+    """A column with NaN gets no statistics in the file itself, since readers skip row groups by them."""
+    return {name: ColumnProperties(statistics_enabled="NONE") for name in rows.column_names if _has_nan(rows[name])}
 
 
 def without_false_bounds(stats: str, path: Path) -> str:
-    """Correct the statistics that deltalake gave for the file."""
+    """Correct the statistics that deltalake gave for the file. ``column_properties`` cannot name a struct's field."""
     stated = json.loads(stats)
     with pq.ParquetFile(path) as file:
         for name in columns_with_nan(file, stated["maxValues"]):

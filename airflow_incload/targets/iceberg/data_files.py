@@ -54,6 +54,7 @@ def _write_file(
     locations = load_location_provider(metadata.location, metadata.properties)
     output = io.new_output(locations.new_data_location(f"{uuid.uuid4()}.parquet", key))
     options = _get_parquet_writer_kwargs(metadata.properties) | _PARQUET_OPTIONS
+    options["write_statistics"] = statistics.boundable_paths(rows, schema)
     with output.create(overwrite=True) as stream, pq.ParquetWriter(stream, rows.schema, **options) as writer:
         writer.write_table(rows, group_size)
     return DataFile.from_args(

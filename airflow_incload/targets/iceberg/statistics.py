@@ -20,19 +20,29 @@ from pyiceberg.io.pyarrow import (
 )
 from pyiceberg.manifest import DataFile
 from pyiceberg.schema import Schema
+from pyiceberg.table import TableProperties
+
+_METRICS_MODE = TableProperties.METRICS_MODE_COLUMN_CONF_PREFIX
+
+
+def boundable_paths(rows: pa.Table, schema: Schema) -> list[str]:
+    """The columns that get statistics in the file itself. Spark would skip a row group's NaN by them."""
+    with_nan = {name for name in rows.column_names if _count_nans(rows[name])}
+    return [path for path in parquet_path_to_id_mapping(schema) if path not in with_nan]
 
 
 def of_new_file(rows: pa.Table, footer: pq.FileMetaData, schema: Schema, properties: dict[str, str]) -> dict[str, Any]:
     """The statistics, as a manifest's entry takes them. A column whose bounds would be false gets none."""
-    plan = compute_statistics_plan(schema, properties)
+    nans = {name: _count_nans(rows[name]) for name in rows.column_names if pa.types.is_floating(rows[name].type)}
+    unmeasured = {f"{_METRICS_MODE}.{name}": "none" for name, count in nans.items() if count}
+    plan = compute_statistics_plan(schema, properties | unmeasured)
     found = data_file_statistics_from_parquet_metadata(footer, plan, parquet_path_to_id_mapping(schema))
     partly_bounded = _partly_bounded(footer)
-    for field, values in zip(schema.fields, rows.columns, strict=True):
-        nans = _count_nans(values)
-        if pa.types.is_floating(values.type) and field.field_id in found.value_counts:
-            found.nan_value_counts[field.field_id] = nans
+    for field in schema.fields:
+        if field.name in nans:
+            found.nan_value_counts[field.field_id] = nans[field.name]
         bounds = found.column_aggregates.get(field.field_id)
-        if bounds and (nans or field.name in partly_bounded or not _can_be_stored(bounds)):
+        if bounds and (field.name in partly_bounded or not _can_be_stored(bounds)):
             del found.column_aggregates[field.field_id]
     return found.to_serialized_dict()
 
