@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from airflow_incload.core.errors import TransientError
+from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.engines.mysql.log import changelog, failover
 from airflow_incload.jobs.slots import lag_of
 from tests.log.conftest import with_orders
@@ -203,3 +203,30 @@ def test_a_failover_whose_search_of_the_log_is_cut_short(cluster, monkeypatch):
     cluster.shop.server = cluster.second
     disturb(monkeypatch, failover, "dump_after", lambda events: islice(events, 2))
     cluster.assert_gap("another server")
+
+
+@pytest.mark.parametrize("setting", ["binlog_do_db", "binlog_ignore_db"])
+def test_a_binlog_that_leaves_out_any_database_is_refused(jobs, new_server, warehouse, tmp_path, engine, setting):
+    server = new_server(servers.MariaDB, logged=True)
+    shop = with_orders(Db(engine, tmp_path, server))
+    source, target, unfiltered = shop.logged(), warehouse.target(), server.command
+    jobs.load(source, target)
+
+    server.command += (f"--{setting}={shop.name if setting == 'binlog_do_db' else 'other'}",)
+    server.restart(cleanly=True)
+    shop.sql(
+        "create database other",
+        "use other",
+        f"create table fresh as select id, 'swapped' as status from {shop.name}.orders",
+        "alter table fresh modify status text, add primary key (id)",
+        f"rename table {shop.name}.orders to stale, fresh to {shop.name}.orders",
+    )
+    with pytest.raises(ConfigError, match=f"{setting} is set .* Remove it .* check --repair"):
+        jobs.load(source, target)
+
+    server.command = unfiltered
+    server.restart(cleanly=True)
+    jobs.reconcile(source, target, repair=True)
+    assert warehouse.rows("orders") == shop.rows("orders")
+    shop.sql(*CHANGES)
+    assert counts(jobs.load(source, target)) == EXPECTED

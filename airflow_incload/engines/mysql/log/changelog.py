@@ -65,8 +65,9 @@ class MySQLLog(ChangeLog):
                 yield cascade, self._found[cascade.parent]
 
     def prepare(self, is_first: bool, has_all_tables: bool, also_read: Sequence[TableName]) -> None:
-        schemas = {name.schema or "" for name, table in self.tables.items() if not table.unsupported_reason}
-        if schemas and (missing := list(self.server.missing(schemas))):
+        if all(table.unsupported_reason for table in self.tables.values()):
+            return
+        if missing := list(self.server.missing()):
             raise refusal("MariaDB" if self.server.sql.is_mariadb else "MySQL", missing)
 
     def get_ready(self, changes: Sequence[Changes]) -> None:

@@ -88,7 +88,7 @@ class Server:
                 self._created_at[file] = None
         return self._created_at[file]
 
-    def missing(self, schemas: set[str]) -> Iterator[tuple[str, str]]:
+    def missing(self) -> Iterator[tuple[str, str]]:
         """Each problem in the server's setup, with the statement that fixes it."""
         variables, rights, status = self.variables, [], None
         if variables["log_bin"] != "ON":
@@ -110,9 +110,8 @@ class Server:
             user, _, host = self.sql.scalar("SELECT current_user()").rpartition("@")
             grant = f"GRANT {', '.join(rights)} ON *.* TO {literal(user)}@{literal(host)};"
             yield f"The user {user} lacks {' and '.join(rights)}.", grant
-        only, ignored = ({*filter(None, (text or "").split(","))} for text in status[2:4]) if status else (set(), set())
-        if left_out := sorted(schemas - only if only else schemas & ignored):
-            yield f"binlog_do_db or binlog_ignore_db leaves out {', '.join(left_out)}. Change the configuration.", ""
+        if status:
+            yield from _filters(status)
         if status and variables.get("log_slave_updates") == "OFF" and self._is_replica():
             yield "This replica does not log what it applies. Set log_slave_updates in its configuration.", ""
 
@@ -149,3 +148,16 @@ class Server:
         if self.has_gtids:
             return {*re.findall(r"\d+#\d+", self.sql.scalar("SELECT @@global.gtid_owned"))}
         return {*self.sql.rows(_COMMITTING)}
+
+
+def _filters(status: Any) -> Iterator[tuple[str, str]]:
+    """No filter is safe: the server applies it to a statement by the session's default database, not by its tables."""
+    only, ignored = status[2:4]
+    for setting, databases in (("binlog_do_db", only), ("binlog_ignore_db", ignored)):
+        if databases:
+            problem = (
+                f"{setting} is set ({databases}), so the binlog can miss a TRUNCATE, a RENAME or a cascade in any "
+                "database. Remove it from the server's configuration and restart the server, or use a cursor. Tables "
+                "that are already loaded may have missed such a change: repair them with incload check --repair."
+            )
+            yield problem, ""
