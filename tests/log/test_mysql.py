@@ -156,6 +156,13 @@ def test_a_unique_index_serves_as_the_key(jobs, shop, warehouse):
     assert counts(jobs.load(source, target)) == {"deleted": 1}
 
 
+def test_a_primary_key_that_is_declared_as_a_hash(shop, load):
+    shop.sql("create table t (id int, code int not null, primary key (id) using hash, unique (code))", "insert into t values (1, 1), (2, 2)")  # fmt: skip
+    load("t")
+    shop.sql("set binlog_row_image = MINIMAL", "delete from t where id = 1")
+    assert counts(load("t")) == {"deleted": 1}
+
+
 def test_partial_json_and_old_times_are_compared_in_full(shop, load):
     if shop.is_mariadb:
         with setting(shop, "mysql56_temporal_format", 0):

@@ -22,7 +22,8 @@ PLAIN_DEFINITIONS = (
 _NAME = "`(?:[^`]|``)+`"
 _NAMES = rf"\(((?:{_NAME}(?:\(\d+\))?(?: DESC)?,? ?)+)\)"
 _COLUMN = re.compile(rf"^  ({_NAME}) (.*)", re.MULTILINE)
-_UNIQUE = re.compile(rf"^  (?:PRIMARY KEY|UNIQUE KEY {_NAME}) {_NAMES}(?! USING HASH)", re.MULTILINE)
+# MariaDB keeps a unique key USING HASH in a hidden column, which identifies no row. A primary key ignores those words.
+_UNIQUE = re.compile(rf"^  (?:PRIMARY KEY|UNIQUE KEY {_NAME}(?!.*\) USING HASH)) {_NAMES}", re.MULTILINE)
 # SHOW CREATE TABLE lists foreign keys to a user who has only SELECT, and information_schema does not.
 _FOREIGN = re.compile(
     rf"^  CONSTRAINT {_NAME} FOREIGN KEY {_NAMES} REFERENCES ((?:{_NAME}\.)?{_NAME}) {_NAMES}(.*)", re.MULTILINE
