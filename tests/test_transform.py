@@ -151,8 +151,18 @@ def test_the_example(airflow, shop, warehouse):
 
 
 def test_a_changed_key_is_still_the_default(load, warehouse, source, target):
-    result = load(source, target, transform=lambda orders: orders.assign(id=orders["id"] // 2 + 10))
-    assert (result.state.keys, warehouse.rows("orders", "id")) == (("id",), [(10,), (11,)])
+    result = load(source, target, transform=lambda orders: orders.assign(id=orders["id"] + 10))
+    assert (result.state.keys, warehouse.rows("orders", "id")) == (("id",), [(11,), (12,), (13,)])
+
+
+def test_rows_that_the_function_gives_one_key_are_merged_only_if_it_is_declared(load, warehouse, source, target):
+    def halve(orders):
+        return orders.assign(id=orders["id"] // 2)
+
+    with pytest.raises(RefusedError, match="the transform gives several rows with the same id"):
+        load(source, target, transform=halve)
+    load(source, warehouse.target(keys=["id"]), transform=halve)
+    assert warehouse.rows("orders", "id") == [(0,), (1,)]
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "duckdb", "postgres", "mysql"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import StrEnum
 from typing import TYPE_CHECKING, TypeAlias
 
 from airflow_incload.core.changelog import Lag
@@ -46,6 +47,17 @@ def absent(column: str) -> str:
     return f"_incload_absent_{digest(column, length=8)}"
 
 
+class KeyCheck(StrEnum):
+    """What a SQL source has found out about ``Destination.assumed_keys``."""
+
+    NO_REPEATS = "no_repeats"
+    """It found no two rows with the same keys. In a read of all rows, it leaves the search to the load."""
+    UNIQUE_INDEX = "unique_index"
+    """They are not its primary key, but a unique index keeps them from repeating."""
+    REPEATS = "repeats"
+    """A row of the batch has the same keys as another row of the source."""
+
+
 @dataclass
 class Reading:
     """What is known about one read. A source may update it until its last chunk is taken."""
@@ -82,6 +94,8 @@ class Reading:
     """The batch may repeat rows of earlier loads, so an append must look for them."""
     doubt: str | None = None
     """Why a row that equals a stored row might still be new. An append that finds such a row refuses to load."""
+    key_check: KeyCheck | None = None
+    """None if the source is not SQL, or if the batch was staged before this was recorded."""
     null_cursors: int = 0
     by_row_version: bool = False
     transformed: bool = False

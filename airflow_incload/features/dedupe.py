@@ -16,6 +16,7 @@ from airflow_incload.core.results import Counts
 from airflow_incload.core.schema import BIGINT, Column
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Sql
+from airflow_incload.write import merging
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import TargetTable, read
 from airflow_incload.write.modes.history import new_versions
@@ -32,6 +33,7 @@ def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -
     ctx = read(target, header, LoadOptions(mode=Upsert(ignore_case=ignore_case)))
     if not schema.columns or (ctx.existing is None and ctx.is_unique):
         return DedupeResult(schema, iter(()))
+    merging.check_source_keys(ctx)
     stager = Stager(ctx.db, ctx.layout)  # rows that do not fit stay in the batch, for the load to reject
     staged = stage_rows(ctx, stager, batch.chunks, [ROW])
     plan = Plan(staging=StageResult(Counts()), rows=staged)

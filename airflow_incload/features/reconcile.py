@@ -29,14 +29,15 @@ from airflow_incload.core.ports import Audit, Ranges, Reader
 from airflow_incload.core.rejects import Rejected
 from airflow_incload.core.results import Counts, Difference, ReconcileResult
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import TIMESTAMPTZ
+from airflow_incload.core.schema import TIMESTAMPTZ, Schema
 from airflow_incload.core.values import cells_to_text
 from airflow_incload.core.watermark import Position, Start, Stream, StreamState
 from airflow_incload.engines import checksums, statements
-from airflow_incload.engines.statements import Expr, Sql, Table
+from airflow_incload.engines.statements import Expr, Sql
 from airflow_incload.ledger.tables import REJECTS
-from airflow_incload.write import context, guards
+from airflow_incload.write import context, guards, merging
 from airflow_incload.write.commit import commit
+from airflow_incload.write.compare import COPIES, Rows
 from airflow_incload.write.context import Context, TargetTable
 from airflow_incload.write.deletes import deleting, in_scope, stage_keys, without_keys_missing_from
 from airflow_incload.write.modes.append import compared_columns
@@ -60,7 +61,7 @@ def reconcile(
     if not repair or check.result.agrees:
         check.db.sql.rollback()
         return check.result
-    guards.check_plan(check.ctx, check.plan)
+    check.check_repair()
     commit(check.ctx, check.plan)
     return check.repaired
 
@@ -69,6 +70,8 @@ def plan_reconcile(target: TargetTable, stream: Stream, source: Reader, max_shar
     """Compare the table with its source, and plan the repair. Call it under the table's lock."""
     origin, (state, mode) = source.origin, _checked_as(target.name.name, stream, target.ledger.states())
     audit = source.audit(_loaded_up_to(state) if state else None)
+    if state and _is_replaced_with_repeats(target, state, audit.schema):
+        mode = Append()
     start = Start(state.position, state.revision, state.load_id) if state else Start()
     header = Header(new_id(), stream, source.definition, start, audit.schema, audit.reading, new_id())
     options = LoadOptions(mode=mode, max_delete_share=max_share)
@@ -96,6 +99,15 @@ def _checked_as(table: str, stream: Stream, states: Mapping[str, StreamState]) -
     return state, mode
 
 
+def _is_replaced_with_repeats(target: TargetTable, state: StreamState, source: Schema) -> bool:
+    """Whether a replace has copied several rows with one key. They can be compared only by their values."""
+    if state.mode != Replace.name or not state.keys or source.unique_on(state.keys):
+        return False
+    table = statements.table(target.name, state.keys)
+    repeats = sa.select(Sql("1")).select_from(table).group_by(*table.c).having(sa.func.count() > 1)
+    return bool(target.ledger.db.sql.rows(repeats.limit(1)))
+
+
 def _loaded_up_to(state: StreamState) -> Position:
     """How far the stream has loaded. One that was only backfilled has no watermark, so its highest cursor is used."""
     return Position(state.highest) if state.position == Position() else state.position
@@ -117,6 +129,8 @@ class Reconciliation:
         plan = Plan(
             staging=StageResult(Counts(read=stager.read, rejected=stager.rejected)), rows=rows, ended_at=self.ended_at
         )
+        self.merged = self._merged_by_key(rows)
+        """The source's rows that have no row of their own in the table, because another row has the same keys."""
         plan = with_edits(ctx, latest_per_key(ctx, plan)) if self.mode.needs_keys else plan
         pending = self._differences(self._part(plan, 1)).rows.count
         self.plan = self._with_extras(self._differences(self._part(plan, 0)), ranges)
@@ -129,6 +143,20 @@ class Reconciliation:
     def repaired(self) -> ReconcileResult:
         """The result once ``plan`` has committed."""
         return replace(self.result, repaired=not self.misfits)
+
+    def check_repair(self) -> None:
+        """Refuse a repair that would do harm, or that cannot make the table agree."""
+        if self.merged.rows and not merging.expects_repeats(self.ctx):
+            raise merging.refusal(self.ctx)
+        guards.check_plan(self.ctx, self.plan)
+
+    def _merged_by_key(self, rows: Rows) -> Difference:
+        """Count the source's rows as they were read. It does not trust any key to be unique."""
+        if not (self.mode.needs_keys and rows.count):
+            return Difference()
+        repeated = self.ctx.compare.repeated_keys(rows)
+        surplus = self.db.sql.scalar(sa.select(sa.func.sum(repeated.c[COPIES] - 1)))
+        return replace(self._difference(repeated), rows=int(surplus)) if surplus else Difference()
 
     def _count_rejected(self, chunk: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:
         self.rejected += sum(not chunk[PENDING][row].as_py() for row in rejected)
@@ -189,7 +217,7 @@ class Reconciliation:
 
     def _same_version(self, plan: Plan) -> Expr | None:
         ctx, rows, name = self.ctx, plan.rows.table, self.ctx.ordering_cursor
-        if not (isinstance(self.mode, Append) and ctx.layout.keys and name):
+        if not (isinstance(self.mode, Append) and ctx.is_unique and name):
             return None
         other_cursor = self.db.dialect.differs(rows.c[name], ctx.compare.stored(name), ctx.layout.column(name).type)
         return sa.and_(ctx.compare.same_key(ctx.table, rows), statements.flag(other_cursor) == 0, ctx.may_be_ours)
@@ -205,6 +233,8 @@ class Reconciliation:
             extra, pending = Difference(), pending + extra.rows
         has_unclaimed = ctx.is_shared and self.db.sql.exists(ctx.table, ctx.stored_owner.is_(None))
         missing = replace(missing, rows=missing.rows + self.misfits)
+        if not merging.expects_repeats(ctx):
+            missing = Difference(missing.rows + self.merged.rows, (*missing.keys, *self.merged.keys)[:_SAMPLES])
         return ReconcileResult(
             ctx.name,
             missing,
@@ -221,12 +251,20 @@ class Reconciliation:
         columns = [*ctx.computed, *ctx.layout.generated]
         if isinstance(self.mode, Append):
             columns += [name for name in ctx.layout.names if name not in compared_columns(ctx, every_value=True)]
-        parts = [f"{rejected:,} rejected rows"] * bool(rejected)
-        parts += ["the rows of other sources"] * bool(ctx.is_shared and ctx.ownership.other_sources)
-        parts += [f"the columns {', '.join(dict.fromkeys(columns))}"] * bool(columns)
-        return (*parts, *["values other than keys"] * isinstance(self.mode, AppendNew))
+        parts = []
+        if rejected:
+            parts.append(f"{rejected:,} rejected rows")
+        if self.merged.rows and merging.expects_repeats(ctx):
+            parts.append(f"{self.merged.rows:,} rows that repeat the declared keys")
+        if ctx.is_shared and ctx.ownership.other_sources:
+            parts.append("the rows of other sources")
+        if columns:
+            parts.append(f"the columns {', '.join(dict.fromkeys(columns))}")
+        if isinstance(self.mode, AppendNew):
+            parts.append("values other than keys")
+        return tuple(parts)
 
-    def _difference(self, rows: Table, *conditions: Expr) -> Difference:
+    def _difference(self, rows: sa.FromClause, *conditions: Expr) -> Difference:
         if not (count := self.db.sql.scalar(statements.count(rows, *conditions))):
             return Difference()
         layout = self.ctx.layout

@@ -22,7 +22,6 @@ from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.table_load import TableLoad, finish
 from airflow_incload.sources.sql.source import SqlSource
 from airflow_incload.targets.sql.target import SqlTarget
-from airflow_incload.write import guards
 from airflow_incload.write.load import plan_load
 from airflow_incload.write.related import RelatedLoads, lock_together
 
@@ -134,7 +133,7 @@ def _repair(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey]) ->
             for load, table, reader in zip(loads, tables, readers, strict=True):
                 with turn_of(run, load, loads):
                     check = plan_reconcile(table, load.config.stream, reader, load.options.max_delete_share)
-                    guards.check_plan(check.ctx, check.plan)
+                    check.check_repair()
                 related.add(check.ctx, check.plan)
                 results.append(check.repaired)
         related.commit(lambda index: turn_of(run, loads[index], loads))

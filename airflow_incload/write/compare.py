@@ -26,6 +26,7 @@ from airflow_incload.write.stager import FOLD, ROW, extra_columns, fold
 
 NEW = "_incload_new"
 """1 for a row whose key the table lacks, 0 for one that replaces a stored row."""
+COPIES = "_incload_copies"
 _RANK = "_incload_rank"
 
 
@@ -138,6 +139,13 @@ class Comparer:
         for word in words[:-1]:
             repeated = self.derive(sa.select(*self._filled(repeated, word)), extra)
         return self.derive(sa.union_all(every.where(counted.c[_RANK] == 1), self._last(repeated, words[-1])), extra)
+
+    def repeated_keys(self, rows: Rows) -> sa.Subquery:
+        """Each key that the rows have more than once, matched exactly, and its number of ``COPIES``."""
+        keys = [rows.table.c[name] for name in self.layout.keys]
+        exact_keys = [self._grouped(rows.table, name) for name in self.layout.keys]
+        query = sa.select(*keys, sa.func.count().label(COPIES)).group_by(*keys, *exact_keys)
+        return query.having(sa.func.count() > 1).subquery("repeated")
 
     def _key(self, table: Table) -> list[Expr]:
         folded = self.layout.text_keys if FOLD in table.c else []

@@ -12,7 +12,7 @@ from airflow_incload.core.ports import Reader
 from airflow_incload.core.recheck import likely_cause
 from airflow_incload.core.results import LoadResult
 from airflow_incload.engines import statements
-from airflow_incload.write import guards
+from airflow_incload.write import guards, merging
 from airflow_incload.write.commit import commit, run_statements
 from airflow_incload.write.context import Context, TargetTable, read
 from airflow_incload.write.deletes import has_same_keys, with_deleted_keys, with_deletes
@@ -55,6 +55,7 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
     if _needs_one_more_replace(ctx):
         ctx = replace(ctx, options=(options := replace(options, mode=Replace(allow_empty=True), deletes=None)))
     guards.check_request(ctx)
+    merging.check_source_keys(ctx)
     plan = stage(ctx, batch)
     is_outdated = bool(batch.header.reading.by_log and options.deletes and ctx.conflict.stale)
     if is_outdated:  # the later read included all of this batch's changes

@@ -16,7 +16,7 @@ from airflow_incload.core.schema import BIGINT, TIMESTAMPTZ, Column, Schema
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.ledger.tables import NAME
-from airflow_incload.write import verify
+from airflow_incload.write import merging, verify
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.swaps import Parking, parkings
@@ -213,6 +213,7 @@ class TableWriter:
             while inserted < planned and (wave := self.db.bulk.insert_from(self.table, names, query.where(*is_ready))):
                 inserted += wave
         if inserted < planned:
-            inserted += self.db.bulk.insert_from(self.table, names, query)
+            with merging.explaining_collisions(self.ctx):
+                inserted += self.db.bulk.insert_from(self.table, names, query)
         verify.expect(self.ctx, "inserted", planned, inserted)
         self._to_insert = 0

@@ -1,7 +1,7 @@
 import pytest
 
 from airflow_incload import Upsert
-from airflow_incload.core.errors import ConfigError, DataError, SchemaError
+from airflow_incload.core.errors import ConfigError, DataError, RefusedError, SchemaError
 from tests.support.databases import at
 from tests.support.harness import counts
 
@@ -70,7 +70,9 @@ def test_a_key_that_is_not_a_column_is_named(jobs, source, warehouse):
 
 def test_the_targets_key_comes_before_the_sources(jobs, warehouse, source, target):
     warehouse.sql("create table orders (id bigint, status <key> primary key, updated_at <timestamp>)")
-    jobs.load(source, target)
+    with pytest.raises(RefusedError, match="set keys to status"):
+        jobs.load(source, target)
+    jobs.load(source, warehouse.target(keys=["status"]))
     assert warehouse.rows("orders", "id, status") == [(3, "new")]
 
 

@@ -14,9 +14,10 @@ def version(db):
     return int(db.one("show server_version_num")) // 10_000
 
 
-def test_a_parent_and_its_child_may_hold_one_key(jobs, shop, warehouse, source, target):
+def test_a_parent_and_its_child_may_hold_a_declared_key(jobs, shop, warehouse, source):
     shop.sql("create table archive () inherits (orders)")
     shop.insert("archive", (1, "archived", at(30)), (9, "archived", at(30)))
+    target = warehouse.target(keys=["id"])
     assert jobs.load(source, target).counts.duplicates == 1
     assert warehouse.rows("orders", "id, status") == [(1, "archived"), (2, "new"), (3, "new"), (9, "archived")]
     shop.sql(f"update orders set status = 'paid', updated_at = '{at(200)}' where id = 1")

@@ -116,6 +116,12 @@ class LogReader(SqlReader):
         self._log.pin(self.table)
         return self._all_rows()
 
+    def _is_known_unique(self, keys: Sequence[str]) -> bool:
+        """The log's key is unique too, even in a table that has no primary key."""
+        table = self._log.tables.get(self.table)
+        covers_log_key = bool(table and table.key and set(table.key) <= set(keys))
+        return covers_log_key or super()._is_known_unique(keys)
+
     def _key(self, changes: Changes) -> list[Column]:
         return [self.relation.available.get(name, "The key") for name in changes.table.key]
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 import pyarrow as pa
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import Chunks, Extraction, Reading, Shard
+from airflow_incload.core.batch import Chunks, Extraction, KeyCheck, Reading, Shard
 from airflow_incload.core.cursor import Cursor, Window, backfill_label
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin, Span
@@ -24,8 +24,8 @@ from airflow_incload.core.watermark import Identity, Position, StreamState, dige
 from airflow_incload.engines.address import dataset_of
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.fence import PASSED, CursorScan, Fence, RowVersions, Scan
-from airflow_incload.engines.statements import Expr, nested
-from airflow_incload.sources.sql import last_run, lookups, origin, row_filter, sharding
+from airflow_incload.engines.statements import Expr, Query, nested
+from airflow_incload.sources.sql import key_check, last_run, lookups, origin, row_filter, sharding
 from airflow_incload.sources.sql.audit import SqlAudit
 from airflow_incload.sources.sql.cursor_column import CursorColumn
 from airflow_incload.sources.sql.recheck import Recheck, summary_of
@@ -351,5 +351,17 @@ class SqlReader(Reader):
     def _extraction(self, reading: Reading, *conditions: Expr) -> Extraction:
         if not last_run.mentioned(self.request.query):
             reading.gone_rejects = lookups.missing_rows(self.relation, self.column, self.destination.rejects)
-        rows = QueryRows(self.db, self.relation.select(self.schema.names, *conditions), self.schema.columns)
-        return Extraction(self.schema, rows, reading)
+        query = self.relation.select(self.schema.names, *conditions)
+        reading.key_check = self._check_keys(reading, query)
+        return Extraction(self.schema, QueryRows(self.db, query, self.schema.columns), reading)
+
+    def _check_keys(self, reading: Reading, query: Query) -> KeyCheck:
+        assumed, mode = self.destination.assumed_keys, self.destination.mode
+        if assumed is None or (mode and not mode.needs_keys):
+            return KeyCheck.NO_REPEATS
+        keys = key_check.key_columns(self.relation, assumed)
+        may_repeat_older_rows = not (reading.complete or self._is_known_unique(keys))
+        return key_check.check_keys(self.relation, keys, query if may_repeat_older_rows else None)
+
+    def _is_known_unique(self, keys: Sequence[str]) -> bool:
+        return self.schema.unique_on(keys)

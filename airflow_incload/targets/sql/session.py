@@ -53,6 +53,7 @@ class SqlSession(TargetSession):
         destination = Destination(
             appenders=appenders,
             keys=self._table.keys,
+            assumed_keys=self._assumed_keys(schema, state, others),
             columns=frozenset(schema.names if schema else ()),
             rules=(state and state.rules) or Treatments(),
             is_empty=is_empty,
@@ -67,6 +68,17 @@ class SqlSession(TargetSession):
             loaded = state.columns if state else {}
             destination = replace(destination, text_columns=self._text_columns(schema, loaded), loaded=loaded)
         return StreamStatus(state, loss, list(others.values()), destination)
+
+    def _assumed_keys(
+        self, schema: Schema | None, state: StreamState | None, others: Mapping[str, StreamState]
+    ) -> list[str] | None:
+        """The keys that a load would choose, by their names before any transform."""
+        if self._table.has_declared_keys or schema is None:
+            return None
+        settled = state.keys if state and others else ()
+        keys = self.table.keys or settled or schema.key
+        renamed = state.renamed if state else {}
+        return [renamed.get(name, name) for name in keys]
 
     def _text_columns(self, schema: Schema, loaded: Mapping[str, Any]) -> frozenset[str]:
         """The target's text columns, except those that stand in for a type it lacks, such as a very long decimal."""

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from airflow_incload.core.modes import DELETED_AT
 from airflow_incload.core.schema import TIMESTAMPTZ
 from airflow_incload.engines.statements import Expr, Sql, Table, flag
+from airflow_incload.write import merging
 from airflow_incload.write.context import Context
 from airflow_incload.write.edits import Edits
 from airflow_incload.write.plan import Plan
@@ -39,6 +40,8 @@ def latest_per_key(ctx: Context, plan: Plan) -> Plan:
     """Keep one row for each key, with the key in the letter case that the table has."""
     compare, keys = ctx.compare, ", ".join(ctx.layout.keys)
     latest = plan.rows if ctx.is_unique else compare.latest(plan.rows)
+    if latest.count < plan.rows.count:
+        merging.check_no_repeats(ctx, plan.rows)
     plan = plan.keeping(compare.normalised(latest), "duplicates")
     if _has_other_key(ctx) and (folded := plan.left_out.duplicates + _takeovers(ctx, plan)):
         plan = plan.noting(
