@@ -18,6 +18,7 @@ from airflow_incload.core.cursor import Window
 from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.facts import Loss, Origin
+from airflow_incload.core.instances import Instance
 from airflow_incload.core.modes import DedupeOn, LoadOptions, Mode
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.registry import Declaration, arguments_of, declare
@@ -219,6 +220,8 @@ class Scope:
     """The columns that its filter names. One whose values the stream does not deliver has an empty name."""
     is_timeless: bool = False
     """The filter depends on the row alone, so a row cannot leave it without changing."""
+    may_hide_rows: bool = False
+    """Row-level security may hide rows of the source, so a row that is not found may still be there."""
 
 
 Ranges = Sequence[int] | None
@@ -281,6 +284,10 @@ class Target(Connector):
 
     @abstractmethod
     def open(self, run: Run, *, writable: bool = True) -> AbstractContextManager[TargetSession]: ...
+
+    def instance(self, run: Run) -> Instance:
+        """The copy of its database or folder that it is in. It is equal for all the tables of a pipeline."""
+        return Instance.of(self.identity().place.rpartition("/")[0])
 
     def lock_key(self, services: Services) -> str:
         """A value that is equal for targets that cannot be loaded at the same time."""

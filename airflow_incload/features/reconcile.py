@@ -201,8 +201,16 @@ class Reconciliation:
         )
 
     @property
+    def _removes_rows(self) -> bool:
+        """Whether the stream's own loads remove the rows that the source does not show."""
+        state = self.ctx.state
+        return state is not None and (bool(state.deletes) or state.mode == Replace.name)
+
+    @property
     def _finds_extras(self) -> bool:
         """Whether extra rows are a difference. Modes that only add are meant to keep rows that left the source."""
+        if self.source.scope.may_hide_rows and not self._removes_rows:  # the extra rows may be live, but hidden
+            return False
         return isinstance(self.mode, Upsert | History) and not self.ctx.options.ignore_case
 
     def _with_extras(self, plan: Plan, ranges: Ranges) -> Plan:
@@ -258,6 +266,8 @@ class Reconciliation:
             parts.append(f"{self.merged.rows:,} rows that repeat the declared keys")
         if ctx.is_shared and ctx.ownership.other_sources:
             parts.append("the rows of other sources")
+        if self.source.scope.may_hide_rows:
+            parts.append("any rows that row-level security hides")
         if columns:
             parts.append(f"the columns {', '.join(dict.fromkeys(columns))}")
         if isinstance(self.mode, AppendNew):

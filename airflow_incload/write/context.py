@@ -69,10 +69,7 @@ class TargetTable:
         """
         catalog = self.ledger.db.catalog
         catalog.check_target(self.name)
-        if enums := [column for column in incoming if column.type.labels]:
-            existing = catalog.describe(self.name) or Schema(())
-            ours = [each for each in enums if (existing.find(each.name) or each).type.native == each.type.native]
-            catalog.create_enums(ours)
+        catalog.ensure_enums(self.name, incoming)
 
 
 @dataclass(frozen=True)
@@ -311,6 +308,7 @@ def _layout(
     is_settled = state and (header.replays or ownership.other_sources or (existing and state.keys == existing.key))
     as_before = state.keys if state and is_settled and all(map(schema.find, state.keys)) else ()
     keys = choose_keys(target.name.name, target.keys or as_before, schema, existing)
+    enums = target.ledger.db.catalog.enum_types(target.name, existing, schema.columns)
     layout = plan_layout(
         target.name.name,
         schema,
@@ -319,7 +317,7 @@ def _layout(
         keys_required=options.mode.needs_keys,
         cursor=cursor.name if cursor else None,
         previous=state.columns if state and existing and not header.replays else {},
-        store=dialect.store_type,
+        store=lambda type_, width: enums.get(type_) or dialect.store_type(type_, width),
         on_change=options.on_schema_change,
     )
     if existing is None:

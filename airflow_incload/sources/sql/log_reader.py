@@ -54,7 +54,7 @@ class LogReader(SqlReader):
         if not (position and (since := position.log)):
             self.db.sql.begin_read()
             return self._log.changes(self.table, None)
-        self._log = ChangeLog.of(self.db, replace(self._log.settings, slot=since.slot))
+        self._log = ChangeLog.of(self.db, self._log.settings.following(since))
         self._log.describe_tables([self.table])
         self._log.get_ready([changes := self._log.changes(self.table, since)])
         self.db.sql.begin_read()

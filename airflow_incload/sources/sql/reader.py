@@ -95,6 +95,7 @@ class SqlReader(Reader):
             has_filter=bool(self.request.where),
             filter_columns=row_filter.named_columns(self.relation),
             is_timeless=row_filter.is_timeless(self.relation),
+            may_hide_rows=self.relation.may_hide_rows,
         )
 
     def passes_filter(self, rows: pa.RecordBatch, columns: Sequence[Column]) -> list[bool]:
