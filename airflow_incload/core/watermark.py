@@ -212,6 +212,8 @@ class StandaloneCheckpoint(Checkpoint):
     delivered: Delivered | None = None
     key_fingerprint: str = ""
     """A fingerprint of the mask key that earlier rows were hashed with."""
+    rules: Treatments | None = None
+    """The column rules of the last read, with the columns that it saw and held."""
 
 
 def parse_checkpoint(stream: Stream, text: str) -> Checkpoint:

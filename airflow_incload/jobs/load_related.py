@@ -18,6 +18,7 @@ from airflow_incload.engines.survey import ForeignKey
 from airflow_incload.features.reconcile import plan_reconcile
 from airflow_incload.jobs.extract import OpenStream
 from airflow_incload.jobs.failures import failure_recorded
+from airflow_incload.jobs.new_columns import source_for
 from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.table_load import TableLoad, finish
 from airflow_incload.sources.sql.source import SqlSource
@@ -123,8 +124,12 @@ def repair_related(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignK
 
 def _repair(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignKey]) -> tuple[list[ReconcileResult], int]:
     with ExitStack() as stack:
-        tables = [stack.enter_context(cast("SqlTarget", load.target).open(run)).table for load in loads]
-        readers = [stack.enter_context(load.config.source.open(run)) for load in loads]
+        tables, readers = [], []
+        for load in loads:
+            session = stack.enter_context(cast("SqlTarget", load.target).open(run))
+            source = source_for(load.config.source, load.config.stream, session.status(load.config.stream))
+            tables.append(session.table)
+            readers.append(stack.enter_context(source.open(run)))
         related, results = RelatedLoads(tables, keys), []
         lock_together(tables, [reader.columns for reader in readers])
         with ExitStack() as snapshots:

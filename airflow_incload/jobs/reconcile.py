@@ -7,6 +7,7 @@ from airflow_incload.core.results import ReconcileResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.failures import failure_recorded
+from airflow_incload.jobs.new_columns import source_for
 from airflow_incload.jobs.retries import with_retries
 
 
@@ -15,8 +16,9 @@ def reconcile(
 ) -> ReconcileResult:
     def attempt() -> ReconcileResult:
         assert config.target
-        with config.target.open(run) as session, config.source.open(run) as reader:
-            result = session.reconcile(config.stream, reader, repair, max_delete_share)
+        with config.target.open(run) as session:
+            with source_for(config.source, config.stream, session.status(config.stream)).open(run) as reader:
+                result = session.reconcile(config.stream, reader, repair, max_delete_share)
             session.record("reconciliation", config.stream, result.as_json())
         return result
 
