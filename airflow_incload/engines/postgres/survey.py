@@ -16,6 +16,12 @@ _TABLES = """SELECT nspname, relname, (relpages + coalesce((SELECT sum(relpages)
             OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND attinhcount = 0
                 AND NOT attisdropped))
         AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))"""
+_PARENTS = """WITH RECURSIVE above(child, parent, depth) AS (SELECT inhrelid, inhparent, 1 FROM pg_inherits
+        UNION ALL SELECT child, inhparent, depth + 1 FROM above JOIN pg_inherits ON inhrelid = parent)
+    SELECT cn.nspname, c.relname, pn.nspname, p.relname FROM above
+    JOIN pg_class c ON c.oid = child JOIN pg_namespace cn ON cn.oid = c.relnamespace
+    JOIN pg_class p ON p.oid = parent JOIN pg_namespace pn ON pn.oid = p.relnamespace
+    WHERE c.relkind NOT IN ('i', 'I') ORDER BY depth DESC"""
 _NAMES = """array(SELECT attname::text FROM unnest({0}key) WITH ORDINALITY k(attnum, place)
     JOIN pg_attribute USING (attnum) WHERE attrelid = {0}relid ORDER BY place)"""
 # A foreign key on a partition counts for its root table, which is the one that a load writes to.
@@ -36,6 +42,12 @@ class PostgresSurvey(DatabaseSurvey):
             ForeignKey(name, TableName(table, schema), tuple(ours), TableName(parent, above), tuple(theirs), deferrable)
             for name, schema, table, ours, above, parent, theirs, deferrable in self.sql.rows(_FOREIGN_KEYS)
         ]
+
+    def parents(self) -> dict[TableName, list[TableName]]:
+        found: dict[TableName, list[TableName]] = {}
+        for schema, name, parent_schema, parent in self.sql.rows(_PARENTS):
+            found.setdefault(TableName(name, schema), []).append(TableName(parent, parent_schema))
+        return found
 
     def has_schema(self, name: str) -> bool:
         return bool(self.sql.rows(Sql("SELECT 1 FROM pg_namespace WHERE nspname = ", bind(name))))

@@ -54,8 +54,7 @@ class Relation:
         """Row-level security may hide some of the rows, and the author has accepted that."""
         self.available = self._describe()
         self.request = request = self._in_source_names(request)
-        rules, names = request.column_rules, self.available.names
-        self._excluded = {column for name in rules.exclude_columns for column in rules.find(name, names)}
+        self._excluded = request.column_rules.left_out(self.available.names)
         if self._excluded.intersection(self.available.key):  # otherwise the fence would select the excluded column
             self.available = replace(self.available, key=())
         make_table = row_security.accepting_table if request.row_security else statements.table

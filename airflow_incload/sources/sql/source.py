@@ -18,9 +18,10 @@ from airflow_incload.core.registry import Declaration, arguments_of, declare
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Services
-from airflow_incload.core.treatments import Mask
+from airflow_incload.core.treatments import Mask, WhenNew
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import SqlConnector
+from airflow_incload.sources.column_rules.rules import ColumnRules
 from airflow_incload.sources.column_rules.source import RuledSource
 
 if TYPE_CHECKING:
@@ -95,6 +96,8 @@ class SqlSource(SqlConnector, RuledSource):
         mask_key: str | None = None,
         mask_conn_id: str | None = None,
         optional_columns: Sequence[str] | None = None,
+        new_columns: WhenNew | None = None,
+        allow_columns: Sequence[str] | None = None,
     ) -> None:
         super().__init__(conn_id, url, portable)
         if (table is None) == (query is None):
@@ -128,11 +131,27 @@ class SqlSource(SqlConnector, RuledSource):
         self.cursor_timezone = cursor_timezone
         self.primary_conn_id = primary_conn_id
         self.partition = partition
-        self._set_rules(exclude_columns, rename, types, mask, naming, mask_key, mask_conn_id, optional_columns)
+        self._set_rules(
+            exclude_columns,
+            rename,
+            types,
+            mask,
+            naming,
+            mask_key,
+            mask_conn_id,
+            optional_columns,
+            new_columns,
+            allow_columns,
+        )
 
     @property
     def is_log_based(self) -> bool:
         return self.replication_method == "LOG_BASED"
+
+    def column_rules(self) -> ColumnRules:
+        """With ``columns``, the author has named every column that is read, so none is held."""
+        rules = super().column_rules()
+        return replace(rules, allow_columns=["*"]) if self.columns else rules
 
     def log_settings(self, default_slot: str) -> LogSettings:
         return LogSettings(str(self.slot or default_slot), self.publication, self.allow_unlimited_wal)
