@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from airflow_incload.core.errors import ConfigError, require
+from airflow_incload.core.instances import Instance, without_login
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.services import Services
@@ -81,6 +82,15 @@ class DeltaTarget(LakeTarget):
             return Dataset("file", str(folder / self.table))
         parts = urlsplit(folder)
         return Dataset(f"{parts.scheme}://{parts.netloc}", f"{parts.path}/{self.table}".lstrip("/"))
+
+    def instance(self, run: Run) -> Instance:
+        folder = self._folder()
+        if isinstance(folder, Path):
+            return Instance.in_folder(folder, "delta")
+        connection = run.services.connection(self.conn_id) if self.conn_id else None
+        given = sorted(options.gather(connection, self.storage_options).items())
+        store = [without_login(value) for name, value in given if "endpoint" in name or name.endswith("account_name")]
+        return Instance.of(folder, tuple(store))
 
     def secrets(self) -> list[str]:
         return [*secrets_in(self.uri), *secret_values(self.storage_options)]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_incload.core.errors import ConfigError, require
+from airflow_incload.core.instances import Instance, without_login
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
@@ -78,6 +79,15 @@ class IcebergTarget(LakeTarget):
 
     def dataset(self, services: Services) -> Dataset:
         return Dataset(f"iceberg://{self._catalog_name()}", str(self._name()))
+
+    def instance(self, run: Run) -> Instance:
+        given = properties.gather(run.services.connection(self.conn_id) if self.conn_id else None, self.catalog)
+        warehouse = str(given.get("warehouse", ""))
+        name = (self._catalog_name(), self.schema)
+        if warehouse.startswith("file://"):
+            return Instance.in_folder(Path(warehouse.removeprefix("file://")), name)
+        catalog = (without_login(str(given.get("uri", ""))), given.get("glue.id"), given.get("glue.region"))
+        return Instance.of((without_login(warehouse), name), catalog)
 
     def secrets(self) -> list[str]:
         return secret_values(self.catalog)
