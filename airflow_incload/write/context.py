@@ -160,8 +160,11 @@ class Context:
 
     @property
     def max_delete_share(self) -> float:
-        given = self.options.max_delete_share
-        return given if given is not None else 1 if self.header.reading.unbroken else 0.5
+        """By default there is no limit on what a change log shows. A repair deletes rows that the log did not show."""
+        if self.options.max_delete_share is not None:
+            return self.options.max_delete_share
+        is_shown_by_log = self.header.reading.unbroken and not self.header.repairs
+        return 1 if is_shown_by_log else 0.5
 
     @cached_property
     def edits(self) -> list[SavedEdit]:

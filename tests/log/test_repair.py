@@ -1,0 +1,22 @@
+"""A repair of a table that follows its log."""
+
+import pytest
+
+from airflow_incload import History, Upsert
+from airflow_incload.core.errors import RefusedError
+
+
+@pytest.mark.parametrize("mode", [Upsert(), History()], ids=lambda mode: mode.name)
+@pytest.mark.parametrize(("source_rows", "reason"), [(0, "no rows at all"), (1, "lost 3 of 4 rows")])
+def test_a_repair_limits_the_deletes_that_the_log_did_not_show(
+    jobs, shop, warehouse, source, target, mode, source_rows, reason
+):
+    shop.sql(f"delete from orders where id > {source_rows}")
+    jobs.load(source, target, mode=mode)
+    warehouse.sql("insert into orders (id) values (7), (8), (9)")
+    with pytest.raises(RefusedError, match=reason):
+        jobs.reconcile(source, target, repair=True)
+    live = "orders where valid_to is null" if mode == History() else "orders"
+    assert len(warehouse.rows(live)) == source_rows + 3
+    jobs.reconcile(source, target, repair=True, max_delete_share=1)
+    assert warehouse.rows(live, "id") == shop.rows("orders", "id")
