@@ -123,6 +123,8 @@ class StreamState:
     mode: str
     mode_fields: dict[str, Any] = field(default_factory=dict)
     deletes: str | None = None
+    keeps_deleted: bool = False
+    """The author wants the rows that are gone from the source to stay, so a repair leaves them too."""
     transformed: bool = False
     stores_rows: bool = True
     cursor: str | None = None

@@ -209,6 +209,8 @@ class Reconciliation:
     @property
     def _finds_extras(self) -> bool:
         """Whether extra rows are a difference. Modes that only add are meant to keep rows that left the source."""
+        if self.ctx.state and self.ctx.state.keeps_deleted:
+            return False
         if self.source.scope.may_hide_rows and not self._removes_rows:  # the extra rows may be live, but hidden
             return False
         return isinstance(self.mode, Upsert | History) and not self.ctx.options.ignore_case

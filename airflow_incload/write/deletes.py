@@ -26,9 +26,10 @@ def _key_names(ctx: Context) -> list[str]:
     return [ctx.header.reading.renamed.get(name, name) for name in ctx.layout.source_names(ctx.layout.keys)]
 
 
-def has_same_keys(ctx: Context, deleted: DeletedKeys) -> bool:
-    """Whether the change log identifies rows by the same keys as the load."""
-    return {*deleted.schema.names} == {*_key_names(ctx)}
+def lists_all_deletes(ctx: Context, deleted: DeletedKeys) -> bool:
+    """Whether the change log names rows by the load's keys, and earlier loads have applied its earlier deletes."""
+    kept_rows = ctx.state is not None and ctx.state.keeps_deleted
+    return {*deleted.schema.names} == {*_key_names(ctx)} and not kept_rows
 
 
 def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Table) -> Plan:

@@ -15,7 +15,7 @@ from airflow_incload.engines import statements
 from airflow_incload.write import guards, merging
 from airflow_incload.write.commit import commit, run_statements
 from airflow_incload.write.context import Context, TargetTable, read
-from airflow_incload.write.deletes import has_same_keys, with_deleted_keys, with_deletes
+from airflow_incload.write.deletes import lists_all_deletes, with_deleted_keys, with_deletes
 from airflow_incload.write.key_case import without_recased_keys
 from airflow_incload.write.modes.append import append, append_higher, append_new
 from airflow_incload.write.modes.history import history
@@ -65,7 +65,7 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
         plan = MODES[options.mode.name](ctx, plan)
     if is_outdated:
         return ctx, plan
-    if options.deletes and batch.deleted and ctx.existing and has_same_keys(ctx, batch.deleted):
+    if options.deletes and batch.deleted and ctx.existing and lists_all_deletes(ctx, batch.deleted):
         plan = with_deleted_keys(ctx, plan, batch.deleted, staged)
     elif options.deletes and source and ctx.layout.pairs and (ctx.existing or ctx.conflict.stale):
         plan = with_deletes(ctx, plan, source)

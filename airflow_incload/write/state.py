@@ -47,6 +47,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         mode=mode.label,
         mode_fields=mode_fields(mode),
         deletes=ctx.options.deletes,
+        keeps_deleted=ctx.options.keeps_deleted,
         transformed=reading.transformed,
         stores_rows=mode.stores_rows,
         cursor=reading.cursor.name if reading.cursor else None,

@@ -20,3 +20,16 @@ def test_a_repair_limits_the_deletes_that_the_log_did_not_show(
     assert len(warehouse.rows(live)) == source_rows + 3
     jobs.reconcile(source, target, repair=True, max_delete_share=1)
     assert warehouse.rows(live, "id") == shop.rows("orders", "id")
+
+
+def test_neither_a_load_nor_a_repair_deletes_what_the_author_keeps(jobs, shop, warehouse, source, target):
+    jobs.load(source, target, deletes="hard")
+    jobs.load(source, target, deletes="keep")
+    shop.sql("delete from orders where id = 1")
+    assert jobs.reconcile(source, target).agrees
+    jobs.load(source, target, deletes="keep")
+    found = jobs.reconcile(source, target, repair=True)
+    assert (found.extra.rows, found.extra_checked, len(warehouse.rows("orders"))) == (0, False, 3)
+
+    jobs.load(source, target, deletes="hard")
+    assert warehouse.rows("orders") == shop.rows("orders")
