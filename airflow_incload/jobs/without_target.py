@@ -10,6 +10,7 @@ from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.facts import Delivered
 from airflow_incload.core.fingerprints import INLINE, stored_apart
 from airflow_incload.core.run import Run, log
+from airflow_incload.core.treatments import Treatments
 from airflow_incload.core.watermark import Checkpoint, StandaloneCheckpoint, Start, Stream, with_edit
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.staging import Manifest
@@ -28,6 +29,10 @@ def choose_start(checkpoint: Checkpoint | None, definition: str) -> Start:
 
 def _key_fingerprint(checkpoint: Checkpoint | None) -> str:
     return checkpoint.key_fingerprint if isinstance(checkpoint, StandaloneCheckpoint) else ""
+
+
+def rules_of(checkpoint: Checkpoint | None) -> Treatments | None:
+    return checkpoint.rules if isinstance(checkpoint, StandaloneCheckpoint) else None
 
 
 def check_mask_key(header: Header, checkpoint: Checkpoint | None) -> None:
@@ -62,6 +67,7 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
         position,
         _with_pages_stored(run, stream, manifest.delivered),
         (reading.rules and reading.rules.key) or _key_fingerprint(current),
+        reading.rules,
     )
     if problem := checkpoints.write(run, stream, checkpoint):
         raise ConfigError(problem)
