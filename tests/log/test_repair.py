@@ -17,7 +17,7 @@ def test_a_repair_limits_the_deletes_that_the_log_did_not_show(
     with pytest.raises(RefusedError, match=reason):
         jobs.reconcile(source, target, repair=True)
     live = "orders where valid_to is null" if mode == History() else "orders"
-    assert len(warehouse.rows(live)) == source_rows + 3
+    assert len(warehouse.rows(live, "id")) == source_rows + 3
     jobs.reconcile(source, target, repair=True, max_delete_share=1)
     assert warehouse.rows(live, "id") == shop.rows("orders", "id")
 
