@@ -6,11 +6,15 @@ import argparse
 import json
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict
+from functools import partial
 
 from airflow_incload.bridge.services import AirflowServices
+from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.run import Caller, Run
 from airflow_incload.jobs.slots import drop_slots
-from airflow_incload.pipeline.plan import load_pipeline
+from airflow_incload.pipeline.plan import Pipeline, TablePlan, load_pipeline
+from airflow_incload.pipeline.resolve import resolve
 from airflow_incload.pipeline.templates import outside_airflow, rendered
 
 
@@ -18,13 +22,27 @@ def drop(arguments: argparse.Namespace) -> int:
     pipeline = load_pipeline(arguments.file)
     name = pipeline.file.name
     run = Run(AirflowServices(), Caller(name, "command"))
-    sources = [rendered(plan, outside_airflow(run)).source for plan in (*pipeline.tables, *pipeline.patterns)]
     with redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported
-        dropped = drop_slots(run, sources, name)
+        result = drop_slots(run, [(plan.source, plan.target) for plan in _tables(run, pipeline)], name)
+    ok = not (result.errors and result.kept)
     if arguments.json:
-        print(json.dumps({"pipeline": name, "ok": True, "dropped": dropped}, indent=2))
-    elif dropped:
-        print(f"Dropped {' and '.join(dropped)}. The tables are kept, and another run would compare them in full.")
-    else:
+        print(json.dumps({"pipeline": name, "ok": ok, **asdict(result)}, indent=2))
+        return 0 if ok else 1
+    if result.dropped:
+        dropped = " and ".join(result.dropped)
+        print(f"Dropped {dropped}. The tables are kept, and another run would compare them in full.")
+    elif not result.kept:
         print(f"The source has nothing that {name} made.")
-    return 0
+    for message in (*result.errors, *result.kept):
+        print(message, file=sys.stderr)
+    return 0 if ok else 1
+
+
+def _tables(run: Run, pipeline: Pipeline) -> list[TablePlan]:
+    """The tables that the patterns match, whose ledgers name the slot, and then the file's own entries."""
+    render = partial(rendered, render=outside_airflow(run))
+    entries = [render(plan) for plan in (*pipeline.tables, *pipeline.patterns)]
+    try:
+        return [*resolve(run, pipeline, render).tables, *entries]
+    except IncloadError:  # a pipeline that can no longer run may still have a slot
+        return entries

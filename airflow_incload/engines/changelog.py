@@ -7,12 +7,13 @@ every table to the same moment.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, ClassVar
 
 from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
 from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.instances import Instance
 from airflow_incload.core.registry import load
 from airflow_incload.core.schema import Column, TableName
 from airflow_incload.engines import row_security, statements
@@ -36,6 +37,8 @@ class ChangeLog(ABC):
 
     batch_bytes: ClassVar[int]
     """The most bytes of keys to put in one query."""
+    has_slots: ClassVar[bool] = False
+    """The server keeps its log for each reader. A job must then call ``use_slot_of`` before it alters anything."""
     is_new = False
     """True if ``prepare`` found no usable slot, and began to create one."""
 
@@ -88,7 +91,8 @@ class ChangeLog(ABC):
         return None
 
     def _position(self, at: str, time: datetime, table: LogTable, facts: dict[str, Any]) -> LogPosition:
-        return LogPosition(self.settings.slot, self.db.sql.name, at, time, table.shape, facts)
+        settings, engine = self.settings, self.db.sql.name
+        return LogPosition(settings.slot, engine, at, time, table.shape, facts, settings.slot_name, settings.owner)
 
     @abstractmethod
     def get_ready(self, changes: Sequence[Changes]) -> None:
@@ -109,12 +113,19 @@ class ChangeLog(ABC):
     @abstractmethod
     def lag(self, position: LogPosition) -> Lag: ...
 
-    def slot_name(self) -> str | None:
-        """None on a server that has no slots."""
-        return None
+    def use_slot_of(self, owner: Instance, recorded: Iterable[LogPosition]) -> None:  # noqa: B027
+        """Set ``settings`` to the target's own slot. ``recorded`` has the positions in that target's ledger."""
 
-    def has_slot(self) -> bool:
-        return False
+    def slot_names(self) -> list[str]:
+        """The slots that were made under this name, for any target."""
+        return []
+
+    def drop_moved_slots(self, positions: Sequence[LogPosition]) -> None:  # noqa: B027
+        """Drop the target's slots in the databases that these positions' tables are no longer read from."""
+
+    def advice_on(self, slot: str) -> str:
+        """What to do about one of ``slot_names`` that is not this target's."""
+        raise NotImplementedError
 
     def acknowledge(self, positions: Sequence[LogPosition]) -> None:  # noqa: B027
         """Let the server discard its log before the earliest of these positions. All of them must be committed."""

@@ -50,8 +50,9 @@ class StreamConfig:
         return None if self.window else slot_key(self.source, self.default_slot)
 
     def drop_old_slots(self, run: Run, status: StreamStatus | None) -> None:
-        if status and not self.window:
-            drop_abandoned(run, self.source, status, self.logs.tables if self.logs else [self.slot_key])
+        if status and self.target and not self.window:
+            in_use = self.logs.tables if self.logs else [self.slot_key]
+            drop_abandoned(run, self.source, self.target, status, in_use)
 
     @cached_property
     def stream(self) -> Stream:
@@ -178,7 +179,9 @@ def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
 
 def feed_of(run: Run, config: StreamConfig) -> Feed:
     """The feed of a stream that shares its slot with no other."""
-    feed = Feed(run, source := cast("SqlSource", config.source), config.default_slot)
+    assert config.target
+    source = cast("SqlSource", config.source)
+    feed = Feed(run, source, config.default_slot, [config.target])
     feed.add(config.stream.name, source)
     return feed
 

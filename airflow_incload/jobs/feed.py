@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import cast
@@ -15,6 +15,7 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import Position, Start, Stream
 from airflow_incload.engines.changelog import ChangeLog
 from airflow_incload.engines.changes import Changes
+from airflow_incload.jobs.slot_owner import use_own_slot
 from airflow_incload.sources.sql.log_reader import LogReader
 from airflow_incload.sources.sql.source import SqlSource
 
@@ -37,9 +38,14 @@ def change_log(run: Run, source: SqlSource, settings: LogSettings) -> Iterator[C
 class Feed:
     """One job's use of one slot. Streams are identified by name, and the run must share its connections."""
 
-    def __init__(self, run: Run, source: SqlSource, default_slot: str, has_all_tables: bool = True) -> None:
-        """``has_all_tables`` is true if this job loads every table of the slot. Only then may it acknowledge."""
-        self.run, self.source, self.has_all_tables = run, source, has_all_tables
+    def __init__(
+        self, run: Run, source: SqlSource, default_slot: str, targets: Sequence[Target], has_all_tables: bool = True
+    ) -> None:
+        """
+        :param targets: The tables whose ledgers may name the slot, whether or not this job loads them.
+        :param has_all_tables: This job loads every table of the slot. Only then may it acknowledge.
+        """
+        self.run, self.source, self.targets, self.has_all_tables = run, source, targets, has_all_tables
         self.settings = source.log_settings(default_slot)
         self.tables: dict[str, TableName] = {}
         self._replaced: list[TableName] = []
@@ -60,11 +66,18 @@ class Feed:
     def opened(self) -> Iterator[None]:
         """Connect to the change log and inspect the tables. Enter this before opening the streams."""
         with change_log(self.run, self.source, self.settings) as self.log:
+            self._use_own_slot(self.run, self.log)
             with (catalog := self.log.db.catalog).cached([*self.tables.values(), *self._replaced]):
                 self._names = {stream: catalog.resolve(name) for stream, name in self.tables.items()}
                 self._replaced = list(map(catalog.resolve, self._replaced))
             self.log.describe_tables(list(dict.fromkeys(self._names.values())))
             yield
+
+    def _use_own_slot(self, run: Run, changes: ChangeLog) -> None:
+        """The slot is chosen once for the job."""
+        if self.settings.owner is None:
+            use_own_slot(run, changes, self.targets)
+            self.settings = changes.settings
 
     def read_position(self, target: Target, stream: Stream) -> None:
         """Read a stream's position from its ledger. While that cannot be read, the source keeps the whole log."""
@@ -79,6 +92,7 @@ class Feed:
         )
 
     def get_ready(self) -> None:
+        self.log.drop_moved_slots([position for position in self.positions.values() if position])
         try:
             self.log.prepare(not any(self.positions.values()), self.has_all_tables, self._replaced)
         finally:
@@ -132,18 +146,20 @@ class Feed:
         holds: dict[str, str] = {}
         try:
             with self._cleanup_run() as run, change_log(run, self.source, self.settings) as changes:
+                unknown = self.tables.keys() - self.positions.keys()
+                if unknown and changes.slot_names():
+                    holds = dict.fromkeys(unknown, "as its ledger cannot be read")
+                self._use_own_slot(run, changes)
                 positions = {
                     name: at for name, at in self.positions.items() if at and not changes.position_mismatch(at)
                 }
-                unknown = self.tables.keys() - self.positions.keys()
                 if not positions and (self._is_new or (self.has_all_tables and not unknown)):
                     changes.drop()
+                    holds = {}
                 elif self.has_all_tables and not unknown:
                     changes.acknowledge(list(positions.values()))
                 lags = {name: changes.lag(positions[name]) for name in failed if name in positions}
-                holds = {name: f"now by {lag}" for name, lag in lags.items() if not lag.gap}
-                if unknown and changes.has_slot():
-                    holds |= dict.fromkeys(unknown, "as its ledger cannot be read")
+                holds |= {name: f"now by {lag}" for name, lag in lags.items() if not lag.gap}
         except IncloadError as error:
             if self.changes:
                 log.warning(

@@ -258,7 +258,10 @@ def _feeds(run: Run, loads: Mapping[int, TableLoad]) -> dict[int, Feed]:
         config, source = load.config, cast("SqlSource", load.config.source)
         if (key := config.slot_key) not in feeds:
             has_all_tables = config.logs is None or config.logs.tables[key] == counts[key]
-            feeds[key] = Feed(run, source, config.default_slot, has_all_tables)
+            targets = [each.target for each in logged.values() if each.config.slot_key == key]
+            if config.logs and not has_all_tables:
+                targets += config.logs.targets
+            feeds[key] = Feed(run, source, config.default_slot, targets, has_all_tables)
         feeds[key].add(config.stream.name, source, load.options.mode.reads_everything)
     return {index: feeds[load.config.slot_key] for index, load in logged.items()}
 

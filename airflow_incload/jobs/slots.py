@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
 from airflow_incload.core.errors import ConfigError, IncloadError
-from airflow_incload.core.ports import Source, StreamStatus
+from airflow_incload.core.ports import Source, StreamStatus, Target
 from airflow_incload.core.run import Run, log
 from airflow_incload.engines.changelog import ChangeLog
 from airflow_incload.jobs.feed import CLEANUP_SECONDS, change_log
+from airflow_incload.jobs.slot_owner import positions_in, use_own_slot
 from airflow_incload.sources.sql.source import SqlSource
 
 
@@ -19,41 +21,78 @@ def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
     """How far the position is behind the source's change log, or None if the source cannot say."""
     with suppress(IncloadError):
         if isinstance(source, SqlSource):
-            with change_log(run, source, LogSettings(position.slot)) as changes:
+            with change_log(run, source, LogSettings(position.slot).following(position)) as changes:
                 return Lag(0, 0, gap) if (gap := changes.position_mismatch(position)) else changes.lag(position)
     return None
 
 
 def review_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
     """Refuse two connections that would read one slot. Returns a warning for each slot that no table reads."""
-    readers, made = defaultdict[tuple[str, str], set[Hashable]](set), set[tuple[str, str]]()
+    readers = defaultdict[tuple[str, str], set[Hashable]](set)
+    made: dict[tuple[str, str], list[str]] = {}
     ways = {(each.address, each.slot, each.is_log_based): each for each in sources if isinstance(each, SqlSource)}
     for source in ways.values():
         with suppress(IncloadError), source.connect(run, writable=False) as db:
             changes = db.change_log and ChangeLog.of(db, source.log_settings(default_slot))
-            if changes and (name := changes.slot_name()):
-                readers[place := (db.sql.fingerprint, name)].update([source.address] * source.is_log_based)
-                made.update([place] * changes.has_slot())
+            if changes and changes.has_slots:
+                place = (db.sql.fingerprint, changes.settings.slot)
+                if source.is_log_based:
+                    readers[place].add(source.address)
+                else:
+                    made[place] = changes.slot_names()
     if shared := next((name for (_, name), addresses in readers.items() if len(addresses) > 1), None):
         raise ConfigError(f"Two connections would read the slot {shared}. Use one, or give one source its own slot.")
-    advice = "It keeps the source's WAL until incload drop removes it."
-    return [f"No table reads the slot {place[1]}. {advice}" for place in sorted(made) if not readers[place]]
+    unread = sorted(name for place, names in made.items() if not readers[place] for name in names)
+    advice = "It keeps the source's WAL. incload drop removes it, if it is this target's."
+    return [f"No table reads the slot {name}. {advice}" for name in unread]
 
 
-def drop_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list[str]:
-    """Drop these sources' slots and publications, even if they no longer follow a change log.
+@dataclass
+class Dropped:
+    """What ``drop_slots`` did. Each item is a phrase or a message."""
 
-    Returns what it dropped.
-    """
-    dropped = []
-    slots = {(each.address, each.slot): each for each in sources if isinstance(each, SqlSource)}
-    for source in slots.values():
+    dropped: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    """The slots of the same name that are not known to be this target's, each with the statements that drop it."""
+    errors: list[str] = field(default_factory=list)
+
+
+def drop_slots(run: Run, tables: Iterable[tuple[Source, Target]], default_slot: str) -> Dropped:
+    """Drop these tables' slots and publications, even if they no longer follow a change log."""
+    sources: dict[Hashable, SqlSource] = {}
+    targets = []
+    for source, target in tables:
+        targets.append(target)
+        if isinstance(source, SqlSource):
+            sources[source.address, source.slot] = source
+    result = Dropped()
+    for source in sources.values():
         with source.connect(run, writable=False) as db:
-            dropped += ChangeLog.of(db, source.log_settings(default_slot)).drop() if db.change_log else []
-    return dropped
+            if db.change_log:
+                _drop_own_slot(run, ChangeLog.of(db, source.log_settings(default_slot)), targets, result)
+    return result
 
 
-def drop_abandoned(run: Run, source: Source, status: StreamStatus, in_use: Collection[Hashable]) -> None:
+def _drop_own_slot(run: Run, changes: ChangeLog, targets: list[Target], result: Dropped) -> None:
+    try:
+        use_own_slot(run, changes, targets, writable=False)
+    except IncloadError as error:
+        result.errors.append(f"Cannot tell which slot is this target's, since the target cannot be read: {error}")
+    else:
+        result.dropped += changes.drop()
+    result.kept += _kept_slots(changes)
+
+
+def _kept_slots(changes: ChangeLog) -> list[str]:
+    return [
+        f"Kept the slot {name}, which is not known to be this target's. {changes.advice_on(name)}"
+        for name in changes.slot_names()
+    ]
+
+
+def drop_abandoned(
+    run: Run, source: Source, target: Target, status: StreamStatus, in_use: Collection[Hashable]
+) -> None:
     """Drop the slot through which this task used to read the table, if none of its tables uses that slot now."""
     if not isinstance(source, SqlSource):
         return
@@ -62,7 +101,10 @@ def drop_abandoned(run: Run, source: Source, status: StreamStatus, in_use: Colle
     for slot in (slot for slot in slots if (source.address, slot) not in in_use):
         try:
             with run.briefly(CLEANUP_SECONDS) as brief, change_log(brief, source, LogSettings(slot)) as changes:
+                changes.use_slot_of(target.instance(brief), positions_in(status, target))
                 changes.drop()
+                for message in _kept_slots(changes):
+                    log.warning("%s", message)
         except IncloadError as error:
             log.warning(
                 "Could not drop the unused slot %s, which keeps the source's log. Drop it by hand: %s", slot, error

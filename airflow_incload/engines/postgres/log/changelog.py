@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import cast
 
 from airflow_incload.core.changelog import Lag, LogPosition, LogSettings
 from airflow_incload.core.errors import LockTimeoutError, PermanentError
+from airflow_incload.core.instances import Instance
 from airflow_incload.core.run import log
 from airflow_incload.core.schema import Column, TableName
 from airflow_incload.engines import statements
@@ -19,6 +21,7 @@ from airflow_incload.engines.changelog import WAIT_SECONDS, ChangeLog, refusal
 from airflow_incload.engines.changes import Changes, Key, as_columns
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.postgres.connection import PostgresConnection
+from airflow_incload.engines.postgres.log.ownership import SlotList, SlotNames
 from airflow_incload.engines.postgres.log.pgoutput import Decoder, Follower, Snapshot
 from airflow_incload.engines.postgres.log.publication import Publication
 from airflow_incload.engines.postgres.log.slot import Slot, lsn_of, lsn_text
@@ -37,15 +40,21 @@ _EARLY_WRITER = "a transaction that wrote to it before it was published"
 
 class PostgresLog(ChangeLog):
     batch_bytes = 2 * 2**20
+    has_slots = True
 
     def __init__(self, db: Database, settings: LogSettings) -> None:
         super().__init__(db, settings)
         self.sql = cast("PostgresConnection", db.sql)
         self._found: dict[TableName, PostgresTable] = {}
+        self._names = SlotNames(self.sql, settings.slot)
+
+    @cached_property
+    def _listed(self) -> SlotList:
+        return SlotList(self.sql, self._names)
 
     @cached_property
     def slot(self) -> Slot:
-        return Slot(self.sql, self.settings.slot)
+        return Slot(self.sql, self.settings.slot_name or self._names.in_format_2)
 
     def _publication(self) -> Publication:
         return Publication(self.sql, self.settings.publication or self.slot.name, self.slot.name)
@@ -53,11 +62,32 @@ class PostgresLog(ChangeLog):
     def _own_publication(self) -> Publication:
         return Publication(self.sql, self.slot.name, self.slot.name)
 
-    def slot_name(self) -> str:
-        return self.slot.name
+    def use_slot_of(self, owner: Instance, recorded: Iterable[LogPosition]) -> None:
+        label = (self.settings.slot, self.sql.name)
+        same_label = (position for position in recorded if (position.slot, position.engine) == label)
+        self.settings = replace(self.settings, slot_name=self._listed.choose(owner, same_label), owner=owner)
 
-    def has_slot(self) -> bool:
-        return self.slot.exists
+    def slot_names(self) -> list[str]:
+        return [slot.name for slot in SlotList(self.sql, self._names).of_any_target()]
+
+    def drop_moved_slots(self, positions: Sequence[LogPosition]) -> None:
+        assert self.settings.owner
+        for name in self._listed.left_in_other_databases(self.settings.owner, positions) - {self.slot.name}:
+            Slot(self.sql, name).drop()
+
+    def advice_on(self, slot: str) -> str:
+        return (
+            "If another target still reads it, leave it. If its target was moved, restored or given up, it keeps the "
+            f"source's WAL until you run: SELECT pg_drop_replication_slot('{slot}'); DROP PUBLICATION IF EXISTS {slot};"
+        )
+
+    def position_mismatch(self, position: LogPosition) -> str | None:
+        if why := super().position_mismatch(position):
+            return why
+        name = self._names.recorded_in(position)
+        if name != self.slot.name:
+            return f"the last load used the slot {name}, but the target or the source is another database now"
+        return None
 
     def describe_tables(self, names: Sequence[TableName]) -> None:
         self._slot_range = self.slot.range
@@ -85,6 +115,15 @@ class PostgresLog(ChangeLog):
             self._own_publication().drop()
         if self.slot.confirmed is None and not all(table.unsupported_reason for table in self.tables.values()):
             self.slot.make()
+        self._warn_of_unread_slots()
+
+    def _warn_of_unread_slots(self) -> None:
+        """A slot that is behind ours has not been read since our last run, and its target may be gone."""
+        for other in self._listed.of_any_target():
+            is_behind = other.confirmed is None or other.confirmed <= (self.slot.confirmed or other.confirmed)
+            if other.name != self.slot.name and is_behind:
+                problem = f"The slot {other.name} is not this target's, and is behind this target's own."
+                log.warning("%s %s", problem, self.advice_on(other.name))
 
     def _missing(
         self, tables: Sequence[PostgresTable], is_first: bool, also_read: Sequence[TableName]
@@ -201,7 +240,7 @@ class PostgresLog(ChangeLog):
         self.slot.refresh()
         if self.slot.confirmed != confirmed:
             raise LockTimeoutError(f"PostgreSQL: the slot {self.slot.name} was advanced or lost during this read.")
-        if isinstance(failure, StuckSlotError):
+        if isinstance(failure, StuckSlotError) and self.settings.owner:
             log.warning("%s The slot %s cannot get past that, so it will be recreated.", failure, self.slot.name)
             self.slot.drop()
         if failure:
@@ -237,9 +276,12 @@ class PostgresLog(ChangeLog):
             self.slot.advance(min(reachable))
 
     def drop(self) -> list[str]:
-        publication = self._own_publication()
-        dropped = [f"the slot {self.slot.name}"] * self.slot.drop()
-        dropped += [f"the publication {publication.name}"] * publication.drop()
+        assert self.settings.owner
+        publication, dropped = self._own_publication(), []
+        if self.slot.drop():
+            dropped.append(f"the slot {self.slot.name}")
+        if publication.drop():
+            dropped.append(f"the publication {publication.name}")
         for what in dropped:
             log.info("Dropped %s.", what)
         return dropped

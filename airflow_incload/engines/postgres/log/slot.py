@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +11,11 @@ import sqlalchemy as sa
 
 from airflow_incload.core.errors import ConfigError, IncloadError, LockTimeoutError
 from airflow_incload.core.run import log
-from airflow_incload.core.watermark import digest
 from airflow_incload.engines.changelog import WAIT_SECONDS
 from airflow_incload.engines.postgres.connection import PostgresConnection
 
 _SLOT = """SELECT (confirmed_flush_lsn - '0/0')::int8, active_pid, to_jsonb(s) ->> 'wal_status' = 'lost',
-    plugin = 'pgoutput' AND database = current_database() FROM pg_replication_slots s WHERE slot_name = %s"""
+    plugin = 'pgoutput', nullif(database, current_database())::text FROM pg_replication_slots s WHERE slot_name = %s"""
 _SERVER = """SELECT quote_ident(current_user), pg_is_in_recovery(), current_setting('wal_level'),
     (SELECT rolsuper OR rolreplication FROM pg_roles WHERE rolname = current_user),
     (SELECT pg_has_role(oid, 'USAGE') FROM pg_roles WHERE rolname = 'rds_replication'),
@@ -53,37 +51,41 @@ class SlotRange(NamedTuple):
     slot: str
     confirmed: int | None
     is_lost: bool
+    other_database: str | None
 
     def gap(self, start: int) -> str | None:
         """Why the slot cannot be read from ``start``. The server itself would silently skip to the slot's position."""
+        if self.other_database:
+            return f"the source is another database now, and the one that was read is named {self.other_database}"
         if self.is_lost:
             return f"the slot {self.slot} is lost, as it fell further behind than max_slot_wal_keep_size allows"
         if self.confirmed is None:
             return f"the slot {self.slot} or its publication is gone, as after a failover or a drop"
-        why = "the target was restored, or another reader has that name"
-        return f"the slot {self.slot} is ahead of the ledger: {why}" if start < self.confirmed else None
+        if start < self.confirmed:
+            return f"the slot {self.slot} is ahead of the ledger: the target was restored, or someone advanced the slot"
+        return None
 
 
 class Slot:
-    def __init__(self, sql: PostgresConnection, label: str) -> None:
-        """Slot names are short and shared by all of a server's databases, so the name ends in a digest."""
-        readable = re.sub(r"[^a-z0-9]+", "_", label.lower())[:46].strip("_")
-        self.sql, self.name = sql, f"incload_{readable}_{digest(label, sql.driver.info.dbname, length=8)}"
+    def __init__(self, sql: PostgresConnection, name: str) -> None:
+        self.sql, self.name = sql, name
         self.refresh()
 
     def refresh(self) -> None:
         found = self.sql.ask(_SLOT, self.name)
-        [(confirmed, reader, is_lost, is_ours)] = found or [(None, None, False, True)]
-        if not is_ours:
-            raise ConfigError(f"The slot {self.name} belongs to another database or plugin. Set slot to another name.")
+        [(confirmed, reader, is_lost, has_our_plugin, other_database)] = found or [(None, None, False, True, None)]
+        if not has_our_plugin:
+            raise ConfigError(f"The slot {self.name} does not use pgoutput. Drop it, or set slot to another name.")
         self.exists, self.is_lost = bool(found), bool(is_lost)
         self.reader: int | None = reader
-        self.confirmed: int | None = None if self.is_lost else confirmed
-        """The earliest LSN that can be read, or None if the slot is missing or lost."""
+        self.other_database: str | None = other_database
+        """Set if the slot is not in the source's database. A slot stays with its database when that is renamed."""
+        self.confirmed: int | None = None if self.is_lost or other_database else confirmed
+        """The earliest LSN that can be read, or None if the slot is missing, lost or in another database."""
 
     @property
     def range(self) -> SlotRange:
-        return SlotRange(self.name, self.confirmed, self.is_lost)
+        return SlotRange(self.name, self.confirmed, self.is_lost, self.other_database)
 
     def missing(self, allow_unlimited_wal: bool) -> Iterator[tuple[str, str]]:
         """Each problem in the server's setup, with the statement that fixes it."""
@@ -111,7 +113,7 @@ class Slot:
     def make(self) -> None:
         """Create the slot. The server first waits for every open transaction that has written anything."""
         self.sql.run.doing(f"making the slot {self.name}")
-        if self.is_lost:
+        if self.is_lost or self.other_database:
             self.drop()
         with retryable_races():
             self.sql.execute(sa.select(sa.func.pg_create_logical_replication_slot(self.name, "pgoutput")))
@@ -140,5 +142,11 @@ class Slot:
             return False
         with retryable_races():
             self.sql.execute(sa.select(sa.func.pg_drop_replication_slot(self.name)))
+        if self.other_database:
+            log.warning(
+                "Dropped the slot %s of the database %s, which is no longer the source. If you keep that database, "
+                "run this in it: DROP PUBLICATION IF EXISTS %s;",
+                *(self.name, self.other_database, self.name),
+            )
         self.refresh()
         return True

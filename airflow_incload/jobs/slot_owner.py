@@ -1,0 +1,50 @@
+"""Points a change log at the slot that belongs to a job's target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from airflow_incload.core.changelog import LogPosition
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.ports import StreamStatus, Target
+from airflow_incload.core.run import Run
+from airflow_incload.core.watermark import Stream
+from airflow_incload.engines.changelog import ChangeLog
+
+
+def use_own_slot(run: Run, change_log: ChangeLog, targets: Sequence[Target], *, writable: bool = True) -> None:
+    """``targets`` are the tables of one pipeline, with those first whose ledgers are likeliest to name the slot.
+
+    Nothing is written. A load opens them as ``writable`` all the same, to use the connections that it shares.
+    """
+    if change_log.has_slots:
+        change_log.use_slot_of(targets[0].instance(run), _positions_of(run, targets, writable))
+
+
+def _positions_of(run: Run, targets: Sequence[Target], writable: bool) -> Iterator[LogPosition]:
+    """A table whose ledger cannot be read is left to its own load, unless that holds for all of them."""
+    errors = []
+    for target in targets:
+        try:
+            with target.open(run, writable=writable) as session:
+                status = session.status(Stream.between(target.identity(), target.identity()))
+        except IncloadError as error:
+            run.check()
+            errors.append(error)
+        else:
+            yield from positions_in(status, target)
+    if len(errors) == len(targets):
+        raise errors[0]
+
+
+def positions_in(status: StreamStatus, target: Target) -> Iterator[LogPosition]:
+    """The positions of all the table's streams, with those that a reset has set aside."""
+    for state in filter(None, [status.state, *status.others]):
+        saved = state.position.undo or state.position
+        position = state.position.log or saved.log
+        if position is None:
+            continue
+        # Format 2 recorded no owner, but its ledger is a clone's if it was written under another name.
+        was_loaded_here = state.stream.target is not None and state.stream.target.place == target.identity().place
+        if position.owner or was_loaded_here:
+            yield position
