@@ -22,6 +22,7 @@ from airflow_incload.core.watermark import Checkpoint, Position, Start, Stream, 
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs import checkpoints, without_target
 from airflow_incload.jobs.feed import Feed, slot_key
+from airflow_incload.jobs.new_columns import log_held_columns, source_after, source_for
 from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.slots import drop_abandoned
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
@@ -84,7 +85,7 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
     # Read the Variable before the ledger, so that it never comes from a later load than the ledger does.
     checkpoint, target = checkpoints.read(run, config.stream), config.target
     if target is None:
-        with config.source.open(run) as reader:
+        with source_after(config.source, without_target.rules_of(checkpoint)).open(run) as reader:
             start = without_target.choose_start(checkpoint, reader.definition)
             yield OpenStream(config, reader, _restarted_if_invalid(start, reader), checkpoint)
         return
@@ -98,7 +99,7 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
         with nullcontext(session) if session and is_free else target.open(run, writable=False) as current:
             return current.find_late(state, keys) if state else None
 
-    with config.source.open(run) as reader:
+    with source_for(config.source, config.stream, status).open(run) as reader:
         can_compare = status.destination.late_keys is not None
         reader.destination = replace(status.destination, find_late=find_late if can_compare else None, **known)
         recognised = _recognised(reader, status)
@@ -237,5 +238,6 @@ def _extract(run: Run, config: StreamConfig, everything: bool) -> Staged:
         time.monotonic() - began,
     )
     log_hold(header)
+    log_held_columns(stream.source.label, header.reading.rules)
     staging.sweep()
     return staged
