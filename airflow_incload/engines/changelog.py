@@ -28,6 +28,7 @@ _SHAPE_CHANGES = {
     "columns": "its columns or its key changed",
     "files": "the table was truncated or rewritten",
     "published": "its entry in the publication changed",
+    "arrivals": "it was out of its published schema for a time",
     "policies": "its row-level security changed",
 }
 

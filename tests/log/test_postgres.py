@@ -190,6 +190,47 @@ def test_a_partition_that_left_its_published_table_is_compared_in_full(shop, loa
         assert load("low", source=source).counts.updated == 2
 
 
+@pytest.mark.parametrize(
+    ("table", "moved"), [("orders", "orders"), ("parts", "parts"), ("low", "parts"), ("parts", "high")]
+)
+def test_a_table_that_left_its_published_schema_is_compared_in_full(shop, load, table, moved):
+    if shop.version < 15:
+        pytest.skip("publishing a schema came with version 15")
+    shop.sql(*PARTITIONED, "create schema away; create schema leaves", "alter table low set schema leaves")
+    shop.sql(f"alter database {shop.name} set search_path = public, away, leaves")
+    published = "tables in schema public"
+    if moved == "high":  # its parent is not published
+        shop.sql("alter table parts set schema leaves")
+        published += ", table low"
+    shop.sql(f"create publication theirs for {published}")
+    source = shop.logged(table, publication="theirs")
+    load(table, source=source)
+    shop.sql(f"grant select on {moved} to public", f"create index on {moved} (status)", f"vacuum freeze {moved}")
+    assert load(table, source=source).range.startswith("changes")
+    shop.sql(f"alter table {moved} set schema away", f"update {table} set status = 'unseen'")
+    shop.sql(f"alter table {moved} set schema public")
+    assert "schema" in load(table, source=source).notes[0]
+    assert counts(load(table, source=source)) == {}
+
+
+@pytest.mark.parametrize(
+    ("published", "out", "back"),
+    [
+        ("tables in schema public", "drop tables in schema public", "add tables in schema public"),
+        ("table orders", "set table orders where (id > 5)", "set table orders"),
+        ("table orders", "set table orders (id)", "set table orders"),
+        ("all tables", "set (publish = 'insert')", "set (publish = 'insert, update, delete, truncate')"),
+    ],
+)
+def test_a_publication_that_hid_changes_for_a_time_is_compared_in_full(shop, load, published, out, back):
+    if shop.version < 15 and published != "all tables":
+        pytest.skip("schemas, row filters and column lists came with version 15")
+    shop.sql(f"create publication theirs for {published}")
+    load(source=shop.logged(publication="theirs"))
+    shop.sql(f"alter publication theirs {out}", "update orders set status = 'x'", f"alter publication theirs {back}")
+    assert load(source=shop.logged(publication="theirs")).counts.updated == 3
+
+
 def test_a_key_that_changed_under_another_identity(shop, load):
     shop.sql("update orders set status = id", "alter table orders alter status set not null")
     shop.sql("create unique index other on orders (status)")

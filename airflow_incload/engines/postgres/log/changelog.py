@@ -98,11 +98,13 @@ class PostgresLog(ChangeLog):
     def _use_publication(self, publication: Publication) -> None:
         self.publication = publication
         for name, table in self._found.items():
-            statement = None if publication.covers(table) else publication.adding([table])
-            unpublished = f"it is not published, or only with a row filter{statement and f': run {statement}'}"
-            self.tables[name] = table.as_log_table(
-                publication.membership(table), None if statement is None else unpublished
-            )
+            unpublished = None
+            if not publication.covers(table):
+                unpublished = "it is not published, or only with a row filter"
+                if statement := publication.adding([table]):
+                    unpublished += f": run {statement}"
+            membership, arrivals = publication.membership(table), publication.arrivals(table)
+            self.tables[name] = table.as_log_table(membership, arrivals, unpublished)
 
     def prepare(self, is_first: bool, has_all_tables: bool, also_read: Sequence[TableName]) -> None:
         tables = [table for table in self._found.values() if not table.unsupported_reason]

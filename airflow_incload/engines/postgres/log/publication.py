@@ -19,6 +19,9 @@ _ENTRIES = """SELECT prrelid::int8, r.oid::int8, format('%%I.%%I', nspname, reln
     FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace
     WHERE prpubid = %s"""
 _SCHEMAS = "SELECT pnnspid::int8, oid::int8 FROM pg_publication_namespace WHERE pnpubid = %s"
+# SET SCHEMA writes a new version of this row. The table's row in pg_class would change with every GRANT too.
+_ARRIVALS = """SELECT objid::int8, xmin::text FROM pg_depend
+    WHERE (classid, refclassid) = ('pg_class'::regclass, 'pg_namespace'::regclass) AND refobjid = ANY (%s::oid[])"""
 _COVERED = """SELECT c.oid::int8 FROM pg_publication_tables JOIN pg_namespace n ON nspname = schemaname
     JOIN pg_class c ON (relnamespace, relname) = (n.oid, tablename) WHERE pubname = %s"""
 
@@ -39,6 +42,7 @@ class Publication:
         self.is_ours = bool(is_marked) and name == own_name
         self._entries = {row[0]: row[1:] for row in sql.ask(_ENTRIES, self.oid)}
         self._schemas = dict(sql.ask(_SCHEMAS, self.oid)) if sql.version >= 15 else {}
+        self._arrivals = dict(sql.ask(_ARRIVALS, list(self._schemas))) if self._schemas else {}
         unfiltered = " AND rowfilter IS NULL" * (sql.version >= 15)
         self._covered = {oid for (oid,) in sql.ask(_COVERED + unfiltered, name)}
 
@@ -51,6 +55,14 @@ class Publication:
         through = [*((part.oid, part.namespace) for part in table.parts), *table.ancestors]
         entries = [(oid, self._entries.get(oid, [0])[0], self._schemas.get(schema)) for oid, schema, *_ in through]
         return digest(self.oid, self._version, entries)
+
+    def arrivals(self, table: PostgresTable) -> str:
+        """A digest of when the table, its partitions and its parents came into a published schema.
+
+        A table that moves out and back is not published in between, and the publication shows no trace of that.
+        """
+        oids = [*(part.oid for part in table.parts), *(oid for oid, *_ in table.ancestors)]
+        return digest([self._arrivals[oid] for oid in oids if oid in self._arrivals])
 
     def adding(self, tables: Iterable[PostgresTable]) -> str:
         parts = listing(part for table in tables for part in table.publishable if part.oid not in self._entries)

@@ -125,12 +125,13 @@ class PostgresTable:
                 return "its replica identity has a generated column"
         return None
 
-    def as_log_table(self, published: str, unsupported_reason: str | None) -> LogTable:
+    def as_log_table(self, published: str, arrivals: str, unsupported_reason: str | None) -> LogTable:
         shape = {
             "parts": digest([(part.oid, part.attached) for part in self.parts], self.ancestors),
             "columns": digest([part.columns for part in self.parts[:1]], self.key),
             "files": self.files,
             "published": published,
+            "arrivals": arrivals,
             "policies": digest([part.policies for part in self.parts[:1]]),
         }
         return LogTable(self.name, tuple(self.key), shape, self.unsupported_reason or unsupported_reason)
