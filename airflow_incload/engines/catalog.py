@@ -117,9 +117,6 @@ class Catalog(ABC):
         """The type in which the table stores each of the source's enums, on an engine where enums have names."""
         return {}
 
-    def create_enums(self, columns: Sequence[Column]) -> None:  # noqa: B027
-        """Before the transaction, create the enums that these source columns use, or add their labels."""
-
     def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
         self.sql.execute(Sql("CREATE TABLE ", table, f" ({', '.join(self._definitions(columns, key))})"))
 

@@ -220,7 +220,11 @@ class _LogLoad:
         self, sessions: Mapping[int, SqlSession], streams: Mapping[int, OpenStream], snapshots: ExitStack
     ) -> None:
         tables = {index: sessions[index].table for index in streams}
-        lock_together([*tables.values()], [None if each.idle else each.reader.columns for each in streams.values()])
+        for index, stream in streams.items():
+            if not stream.idle:
+                with self._turn_of(index):  # a type that cannot be made fails its own table alone
+                    tables[index].create_enums(stream.reader.columns)
+        lock_together([*tables.values()], [None] * len(tables))
         idle: dict[int, LoadResult] = {}
         for index, stream in streams.items():
             ledger, name = tables[index].ledger, self._name(index)

@@ -204,26 +204,6 @@ class PostgresCatalog(Catalog):
     ) -> dict[ColumnType, ColumnType]:
         return Enums(self.sql, name, existing).stored_types(columns)
 
-    def create_enums(self, columns: Sequence[Column]) -> None:
-        """A new enum label cannot be used in the transaction that adds it."""
-        enums = {
-            each.type.native.removesuffix("[]"): each.type.labels
-            for each in columns
-            if each.type.engine == types.ENGINE
-        }
-        for name, labels in enums.items():
-            self.sql.begin("BEGIN")
-            self.sql.lock(name)
-            if (oid := self.sql.scalar(Sql("SELECT to_regtype(", bind(name), ")::oid"))) is None:
-                for schema in self.sql.scalar(Sql("SELECT parse_ident(", bind(name), ")"))[:-1]:
-                    self.sql.execute(f"CREATE SCHEMA IF NOT EXISTS {self.dialect.quote(schema)}")
-                self.sql.execute(f"CREATE TYPE {name} AS ENUM ()")
-            known = self._reader.types([(oid, -1)])[0].labels if oid else ()
-            for label in labels:
-                if label not in known:
-                    self.sql.execute(Sql(f"ALTER TYPE {name} ADD VALUE ", bind(label)))
-            self.sql.commit()
-
     def is_plain_table(self, table: Table) -> bool:
         kind = Sql("SELECT relkind IN ('r', 'p') FROM pg_class WHERE oid = ", self._name(table), "::regclass")
         return bool(self.sql.scalar(kind))
