@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -40,6 +40,8 @@ FILE = "_incload_file"
 """Text: the id of the row's file, which survives a rename. An append stores it in the table."""
 PENDING = "_incload_pending"
 """In a reconcile, 1 for a row that the next load will read anyway."""
+OUTSIDE = "_incload_outside"
+"""Marks a chunk of ``DeletedKeys`` whose rows are still in the source, but outside the stream's filter."""
 
 
 def absent(column: str) -> str:
@@ -124,10 +126,18 @@ class Reading:
 
 @dataclass(frozen=True)
 class DeletedKeys:
-    """The keys of all the rows that the source has deleted since the read's start."""
+    """The keys of all the rows that the source has deleted since the read's start.
+
+    For a stream with a filter, it also lists the changed rows that the filter now keeps out. It then has the columns
+    that ``Reader.read_outside`` gives, and those other than the keys are NULL for a deleted row.
+    """
 
     schema: Schema
     chunks: Chunks
+
+    @property
+    def key(self) -> Sequence[str]:
+        return self.schema.key or self.schema.names
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,10 @@ class StreamState:
     deletes: str | None = None
     keeps_deleted: bool = False
     """The author wants the rows that are gone from the source to stay, so a repair leaves them too."""
+    follows_filter: bool = False
+    """False if its last load was by a release that kept the rows which changed so as to leave the filter."""
+    has_one_filter: bool = True
+    """False once the filter of a stream that its author named has changed."""
     transformed: bool = False
     stores_rows: bool = True
     cursor: str | None = None
@@ -173,6 +177,11 @@ class StreamState:
     def owner_name(self) -> str:
         """The owner, or the stream's own name for a state of format 1, which has none."""
         return self.owner or self.stream.name
+
+    @property
+    def may_hold_left_rows(self) -> bool:
+        """Whether it follows deletes, but may have kept rows that changed so as to leave its filter."""
+        return bool(self.deletes and self.stream.source.scope) and not self.follows_filter
 
     @property
     def appends(self) -> bool:

@@ -39,12 +39,13 @@ from airflow_incload.write import context, guards, merging
 from airflow_incload.write.commit import commit
 from airflow_incload.write.compare import COPIES, Rows
 from airflow_incload.write.context import Context, TargetTable
-from airflow_incload.write.deletes import deleting, in_scope, stage_keys, without_keys_missing_from
+from airflow_incload.write.deletes import deleting, stage_keys, without_keys_missing_from
 from airflow_incload.write.modes.append import compared_columns
 from airflow_incload.write.modes.history import new_versions
 from airflow_incload.write.modes.upsert import changes_only, differs, latest_per_key, with_edits
 from airflow_incload.write.plan import Plan, StageResult
 from airflow_incload.write.retention import without_expired
+from airflow_incload.write.scope import OutsideRows, in_scope
 from airflow_incload.write.stage import stage_rows
 from airflow_incload.write.stager import Stager
 
@@ -133,7 +134,9 @@ class Reconciliation:
         """The source's rows that have no row of their own in the table, because another row has the same keys."""
         plan = with_edits(ctx, latest_per_key(ctx, plan)) if self.mode.needs_keys else plan
         pending = self._differences(self._part(plan, 1)).rows.count
-        self.plan = self._with_extras(self._differences(self._part(plan, 0)), ranges)
+        plan = self._differences(self._part(plan, 0))
+        self.left = self._left_the_filter(plan, ranges)
+        self.plan = self._with_extras(plan, ranges)
         listed = ctx.ledger.count(REJECTS, stream=ctx.header.stream.name)
         self.misfits = max(self.rejected - listed, 0)
         """The rows that the table cannot hold, and that the ledger does not list as rejected."""
@@ -215,6 +218,19 @@ class Reconciliation:
             return False
         return isinstance(self.mode, Upsert | History) and not self.ctx.options.ignore_case
 
+    def _left_the_filter(self, plan: Plan, ranges: Ranges) -> Rows | None:
+        if not (self._finds_extras and self.source.scope.has_filter):
+            return None
+        outside = self.audit.outside(self.ctx.layout.source_names(self.by), ranges)
+        return OutsideRows(self.ctx, self.source, outside.schema, outside.chunks).that_left(plan)
+
+    @property
+    def _next_load_removes_extras(self) -> bool:
+        """A load that compares all keys does, unless it will stop to ask about the rows that left its filter."""
+        ctx = self.ctx
+        will_ask = bool(self.left and self.left.count) and ctx.may_hold_left_rows
+        return bool(ctx.state and ctx.state.deletes) and not (self.audit.reading.unbroken or will_ask)
+
     def _with_extras(self, plan: Plan, ranges: Ranges) -> Plan:
         ctx = self.ctx
         if (same := self._same_version(plan)) is not None:  # an append has one row for each key and cursor
@@ -223,7 +239,7 @@ class Reconciliation:
             return plan
         present = stage_keys(ctx, self.audit.keys(ctx.layout.source_names(self.by), ranges))
         within = checksums.in_ranges(self.db, self._cells(self.by), ranges)
-        return without_keys_missing_from(ctx, plan, present, self.source, self.audit.is_empty(), within)
+        return without_keys_missing_from(ctx, plan, present, self.left, self.source, self.audit.is_empty(), within)
 
     def _same_version(self, plan: Plan) -> Expr | None:
         ctx, rows, name = self.ctx, plan.rows.table, self.ctx.ordering_cursor
@@ -239,7 +255,7 @@ class Reconciliation:
             is_new, deletes = ~sa.exists(sa.select(Sql("1")).where(same).correlate(rows.table)), None
         missing, different = self._difference(rows.table, is_new), self._difference(rows.table, ~is_new)
         extra = self._difference(ctx.table, *deletes.condition) if deletes and deletes.count else Difference()
-        if ctx.state and ctx.state.deletes and not self.audit.reading.unbroken:  # the next load removes them
+        if self._next_load_removes_extras:
             extra, pending = Difference(), pending + extra.rows
         has_unclaimed = ctx.is_shared and self.db.sql.exists(ctx.table, ctx.stored_owner.is_(None))
         missing = replace(missing, rows=missing.rows + self.misfits)

@@ -183,6 +183,19 @@ class Context:
         return bool(before and now and now.hidden - (before.rules.hidden if before.rules else set()))
 
     @property
+    def may_hold_left_rows(self) -> bool:
+        """See ``StreamState.may_hold_left_rows``. A new stream inherits that from the other filters on its source."""
+        earlier = [self.state] if self.state else self.ownership.same_source
+        return any(state.may_hold_left_rows for state in earlier)
+
+    @property
+    def has_one_filter(self) -> bool:
+        """Whether all of this stream's loads have had this batch's filter."""
+        if self.state is None:
+            return True
+        return self.state.has_one_filter and self.state.stream.source.scope == self.header.stream.source.scope
+
+    @property
     def new_keys(self) -> list[str]:
         """The keys for which the table has no column yet."""
         return [column.name for column in self.layout.added if column.name in self.layout.keys]

@@ -17,7 +17,7 @@ def is_settled(target: TargetTable, status: StreamStatus, options: LoadOptions) 
         return False
     if options.deletes and not state.position.log:  # only comparing all keys can find deletes
         return False
-    if options.keeps_deleted != state.keeps_deleted:
+    if options.keeps_deleted != state.keeps_deleted or state.may_hold_left_rows:
         return False
     asked = (mode.label, mode_fields(mode), options.deletes, target.exclusive, tuple(target.keys) or state.keys)
     own = [LOAD_NUMBER] * target.track_changes + [LOADED_AT] * target.loaded_at

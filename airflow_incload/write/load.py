@@ -66,7 +66,7 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
     if is_outdated:
         return ctx, plan
     if options.deletes and batch.deleted and ctx.existing and lists_all_deletes(ctx, batch.deleted):
-        plan = with_deleted_keys(ctx, plan, batch.deleted, staged)
+        plan = with_deleted_keys(ctx, plan, batch.deleted, staged, source)
     elif options.deletes and source and ctx.layout.pairs and (ctx.existing or ctx.conflict.stale):
         plan = with_deletes(ctx, plan, source)
     elif isinstance(options.mode, Upsert | History):

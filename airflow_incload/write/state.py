@@ -29,7 +29,7 @@ _KEPT_WITHOUT_COLUMNS = (
 """The fields that keep their values when a batch has no columns."""
 MOST_CORRECTED = 10_000
 _INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
-_BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered")
+_BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered", "follows_filter")
 
 
 def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) -> StreamState:
@@ -48,6 +48,8 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         mode_fields=mode_fields(mode),
         deletes=ctx.options.deletes,
         keeps_deleted=ctx.options.keeps_deleted,
+        follows_filter=True,
+        has_one_filter=ctx.has_one_filter,
         transformed=reading.transformed,
         stores_rows=mode.stores_rows,
         cursor=reading.cursor.name if reading.cursor else None,
@@ -83,8 +85,14 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
     # This load does not move the position, so keep the fields that go with it. Drop the record of deliveries if it no
     # longer matches the table.
     ours = ["changed_by", "corrected", "computed", "owner", "position"]
-    ours += ["load_id"] * bool(ctx.loss) + ["derived"] * reading.transformed
-    ours += [] if ctx.conflict.stale or header.replays else ["columns"]
+    if ctx.loss:
+        ours.append("load_id")
+    if reading.transformed:
+        ours.append("derived")
+    if not (ctx.conflict.stale or header.replays):
+        ours.append("columns")
+    if header.repairs:
+        ours.append("follows_filter")
     kept = replace(before, **{name: getattr(state, name) for name in ours})
     kept = replace(kept, delivered=None) if before.stores_rows and (counts.inserted or ctx.loss) else kept
     return kept if header.replays else replace(kept, read_at=max(before.read_at, reading.newest))

@@ -40,7 +40,6 @@ def test_too_many_deletes_are_refused(jobs, shop, warehouse, source, target, gon
 def test_rows_outside_the_streams_scope_are_not_deleted(jobs, shop, warehouse, target):
     source = shop.source(cursor="updated_at", where="status = 'new'", initial_value=at(0))
     jobs.load(source, target)
-    shop.sql("update orders set status = 'paid' where id = 1")
     warehouse.sql(f"insert into orders values (8, 'theirs', '{at(5)}'), (9, 'new', '2020-01-01 00:00:00')")
     assert jobs.load(source, target, deletes="hard").counts.deleted == 0
 

@@ -100,8 +100,8 @@ def test_a_filter_and_column_rules_apply(jobs, shop, warehouse, target):
     jobs.load(source, target)
     shop.sql("insert into orders values (4, 'draft')", "update orders set status = 'draft' where id = 1")
     shop.sql("update orders set status = 'paid' where id = 2", "delete from orders where id = 3")
-    assert counts(jobs.load(source, target)) == {"read": 1, "updated": 1, "deleted": 1}
-    assert warehouse.rows("orders", "status, length(order_id)") == [("new", 64), ("paid", 64)]
+    assert counts(jobs.load(source, target)) == {"read": 1, "updated": 1, "deleted": 2}
+    assert warehouse.rows("orders", "status, length(order_id)") == [("paid", 64)]
 
 
 def test_a_transform_that_drops_a_row_deletes_none(jobs, shop, warehouse, source, target):

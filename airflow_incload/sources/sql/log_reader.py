@@ -9,7 +9,7 @@ from itertools import chain, islice
 import pyarrow as pa
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import Chunks, DeletedKeys, Extraction, Reading, Shard
+from airflow_incload.core.batch import OUTSIDE, Chunks, DeletedKeys, Extraction, Reading, Shard
 from airflow_incload.core.changelog import LogSettings
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import RefusedError
@@ -19,9 +19,10 @@ from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.watermark import Identity, Position, StreamState, digest
 from airflow_incload.engines.changelog import ChangeLog
-from airflow_incload.engines.changes import Changes, Key, KeySet
+from airflow_incload.engines.changes import Changes, Key
 from airflow_incload.engines.database import Database, QueryRows
-from airflow_incload.engines.statements import Expr, Query, Sql
+from airflow_incload.engines.statements import Expr, Query, Sql, flag
+from airflow_incload.sources.sql import row_filter
 from airflow_incload.sources.sql.audit import SqlAudit
 from airflow_incload.sources.sql.reader import SqlReader
 from airflow_incload.sources.sql.relation import Relation, SqlRequest
@@ -101,7 +102,9 @@ class LogReader(SqlReader):
             range_ = f"all rows, without the log, as {why}" if why else "all rows"
             return self._extraction(replace(self._log_reading(changes, position, range_), complete=True))
         key = self._key(changes)
-        deleted = self._deleted(key, changes.removed)
+        deleted = self._deleted(key, changes)
+        if self.request.where:
+            deleted = self._with_rows_outside(key, changes, deleted)
         queries = (self._rows_query(key, keys) for keys in changes.touched.batches(self._log.batch_bytes))
         whole = self._extraction(self._log_reading(changes, position, self._range(changes)))
         first = list(islice(queries, 2))
@@ -136,16 +139,34 @@ class LogReader(SqlReader):
     def _rows_query(self, key: Sequence[Column], keys: list[Key]) -> Query:
         return self.relation.select(self.schema.names, *self._has_key(key, self._log.keys_as_relation(key, keys)))
 
-    def _deleted(self, key: Sequence[Column], removed: KeySet) -> DeletedKeys:
-        """The removed keys that are not in the table now, ignoring the stream's filter."""
+    def _deleted(self, key: Sequence[Column], changes: Changes) -> DeletedKeys:
+        """The removed keys that are not in the table now, ignoring the stream's filter.
+
+        Under row-level security, a row that has changed and can no longer be seen counts too.
+        """
 
         def query(keys: list[Key]) -> Query:
             values, rows = self._log.keys_as_relation(key, keys), self.relation.rows
             found = sa.select(Sql("1")).select_from(rows).where(*self._has_key(key, values)).correlate_except(rows)
             return sa.select(*values).where(~sa.exists(found))
 
-        queries = map(query, removed.batches(self._log.batch_bytes))
+        suspects = [changes.removed, changes.touched] if self.relation.may_hide_rows else [changes.removed]
+        queries = (query(keys) for each in suspects for keys in each.batches(self._log.batch_bytes))
         return DeletedKeys(Schema(tuple(key)), Spool(self._chunks(queries, key)))
+
+    def _with_rows_outside(self, key: Sequence[Column], changes: Changes, deleted: DeletedKeys) -> DeletedKeys:
+        """Add the changed rows that the filter keeps out. The load decides which of them have left it."""
+        names, rows = [column.name for column in key], Spool()
+        schema, outside = row_filter.kept_out(self.relation, names)
+        for chunk in deleted.chunks:
+            for name in schema.names[len(names) :]:
+                chunk = chunk.append_column(name, pa.nulls(len(chunk), pa.string()))
+            rows.add(chunk)
+        for keys in changes.touched.batches(self._log.batch_bytes):
+            query = outside.where(*self._has_key(key, self._log.keys_as_relation(key, keys)))
+            for chunk in QueryRows(self.db, query, schema.columns, last=False):
+                rows.add(chunk.append_column(OUTSIDE, pa.repeat(True, len(chunk))))
+        return DeletedKeys(schema, rows)
 
     def _chunks(self, queries: Iterator[Query], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
         for query in queries:
@@ -168,7 +189,7 @@ class LogReader(SqlReader):
         key = self._key(changes)
         stored = sa.tuple_(*(self.relation.rows.c[column.name] for column in key))
         is_pending = stored.in_(sa.select(*self._log.keys_as_relation(key, batches[0]))) if batches else sa.false()
-        return _LogAudit(self.relation, is_pending, self._deleted(key, changes.removed))
+        return _LogAudit(self.relation, is_pending, self._deleted(key, changes))
 
 
 class _LogAudit(SqlAudit):
@@ -177,6 +198,9 @@ class _LogAudit(SqlAudit):
     def __init__(self, relation: Relation, is_pending: Expr, deleted: DeletedKeys) -> None:
         super().__init__(relation, None, is_pending)
         self.deleted = deleted
+
+    def outside(self, by: Sequence[str], ranges: Ranges) -> Extraction:
+        return self._outside(by, self._within(by, ranges), flag(self._is_pending) == 0)
 
     def keys(self, by: Sequence[str], ranges: Ranges) -> Extraction:
         present = super().keys(by, ranges)

@@ -47,6 +47,19 @@ def is_timeless(relation: Relation) -> bool:
 
 
 def outside(relation: Relation, keys: Sequence[str], *conditions: Expr) -> tuple[Schema, Query]:
+    """Like ``kept_out``, without the keys that another row has within the filter, as a current version may."""
+    schema, query = kept_out(relation, keys, *conditions)
+    if relation.available.unique_on(schema.key):
+        return schema, query
+    ours = [relation.rows.c[name] for name in schema.key]
+    labelled = [value.label(f"_incload_key_{place}") for place, value in enumerate(ours)]
+    inside = sa.select(*labelled).where(*relation.filters).subquery("_incload_inside")
+    same_keys = [value == theirs for value, theirs in zip(ours, inside.c, strict=True)]
+    joined = relation.rows.outerjoin(inside, sa.and_(*same_keys))
+    return schema, query.select_from(joined).where(inside.c[0].is_(None))
+
+
+def kept_out(relation: Relation, keys: Sequence[str], *conditions: Expr) -> tuple[Schema, Query]:
     """The rows that ``where`` keeps out: their keys, and the cursor and the filter's columns if those are loaded."""
     key_columns = [relation.available.get(name, "The key") for name in keys]
     others = [relation.schema.find(name) for name in (*named_columns(relation), relation.request.cursor or "")]
