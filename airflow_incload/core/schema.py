@@ -78,8 +78,8 @@ class ColumnType:
 
     def same_as(self, other: ColumnType) -> bool:
         """Whether both are the same type of the same engine, so that values can go into ``other`` unchecked."""
-        if self.labels and self.engine == "postgresql":  # its enums are the same under any name
-            return (self.engine, self.kind, self.labels) == (other.engine, other.kind, other.labels)
+        if self.labels and self.engine == "postgresql":  # its enums travel as labels, whatever their names and order
+            return (self.engine, self.kind) == (other.engine, other.kind) and set(self.labels) <= set(other.labels)
         mine = (self.engine, self.native, self.labels)
         return (
             bool(self.engine)

@@ -58,6 +58,14 @@ def test_the_type_is_made_in_the_targets_schema_and_gains_labels(shop, warehouse
     assert enums(warehouse) == {"raw.mood": ["sad", "ok", "it's 100%"]}
 
 
+def test_a_label_that_comes_before_others_loads_into_arrays_too(shop, warehouse, load):
+    shop.sql(*MOODS)
+    load()
+    shop.sql("alter type mood add value 'meh' before 'ok'", "insert into people values (2, 'meh', '{meh,ok}')")
+    load()
+    assert warehouse.rows("raw.people") == shop.rows("people")
+
+
 def test_a_staged_batch_and_a_check(jobs, shop, warehouse, user):
     shop.sql(*MOODS)
     target = SqlTarget(url=warehouse.url_as(user), schema="raw", table="people")
