@@ -143,6 +143,21 @@ def test_a_repair_brings_the_rows_that_were_hidden(jobs, shop, warehouse, user, 
     assert ids(warehouse) == [1, 2, 3]
 
 
+@pytest.mark.parametrize("mask", [None, {"status": "redact"}])
+def test_a_check_says_what_it_cannot_see_and_repairs_only_the_rest(jobs, shop, warehouse, read, mask):
+    source, target = read(cursor="updated_at", row_security=True, mask=mask), warehouse.target()
+    jobs.load(source, target)
+    assert str(jobs.reconcile(source, target)) == "orders: no difference"
+    shop.sql(*HIDE)
+    warehouse.sql("delete from orders where id = 2")
+    said = str(jobs.reconcile(source, target, repair=True))
+    assert "repaired 1 missing (id=2), extra rows not looked for, any rows that row-level security hides not" in said
+    assert ids(warehouse) == [1, 2, 3]
+    jobs.load(source, target, deletes="soft")
+    assert warehouse.sql("select id from orders where _incload_deleted_at is not null") == [(1,)]
+    assert "row-level security hides not compared; the rest agrees" in str(jobs.reconcile(source, target))
+
+
 def write_pipeline(folder, url, warehouse, tables, **source):
     file = {"name": "shop", "source": {"url": url, **source}, "target": warehouse.block, "tables": tables}
     (path := folder / "shop.yaml").write_text(json.dumps(file))
@@ -173,7 +188,8 @@ def test_by_log(incload, logged_server, warehouse, tmp_path, request, engine):  
     shop = Db(engine, tmp_path, logged_server(engine))
     request.addfinalizer(shop.drop)
     for table in ("orders", "plain"):
-        shop.sql(f"create table {table} (id int primary key)", f"insert into {table} values (1), (2), (3)")
+        shop.sql(f"create table {table} (id int primary key, is_hidden boolean default false)")
+        shop.sql(f"insert into {table} values (1), (2), (3)")
     user = shop.user("select on orders, plain")
     shop.sql(f"alter role {user} replication", "create publication p for all tables")
 
@@ -184,7 +200,8 @@ def test_by_log(incload, logged_server, warehouse, tmp_path, request, engine):  
         return incload("run", path, "--json", status=status)
 
     run()
-    shop.sql(*HIDE, "delete from plain where id = 1")
+    shop.sql(HIDE[0], "create policy some_rows on orders using (id > 1 and not is_hidden)")
+    shop.sql("delete from plain where id = 1")
     errors = errors_of(run(status=1))
     assert (list(errors), "row_security: true" in errors["orders"]) == (["orders"], True)
     assert (ids(warehouse), ids(warehouse, "plain")) == ([1, 2, 3], [2, 3])
@@ -193,6 +210,9 @@ def test_by_log(incload, logged_server, warehouse, tmp_path, request, engine):  
     shop.sql("insert into orders values (0), (4)", "delete from orders where id = 2")
     assert run(row_security=True)["tables"][0]["read"] == 1
     assert ids(warehouse) == [3, 4]
+    shop.sql("update orders set is_hidden = true where id = 3")
+    run(row_security=True)
+    assert ids(warehouse) == [4]
     shop.sql("alter policy some_rows on orders using (id > 0)")
     run(row_security=True)
     assert ids(warehouse) == [1, 3, 4]
