@@ -50,8 +50,7 @@ class SqlSource(SqlConnector, RuledSource):
     :param replication_method: ``"INCREMENTAL"`` follows the cursor, ``"FULL_TABLE"`` reads every row, and
         ``"LOG_BASED"`` follows the change log, deletes included. The default is the first if there is a cursor.
     :param slot: The name that PostgreSQL's replication slot is made from. By default that is the pipeline's, a
-        ``ReplicateOperator``'s DAG and task, or the stream's. Set it where two installations run one pipeline on one
-        source.
+        ``ReplicateOperator``'s DAG and task, or the stream's. Each target gets its own slot under that name.
     :param publication: A PostgreSQL publication that an administrator has made. By default the load makes its own.
     :param allow_unlimited_wal: Make a slot although ``max_slot_wal_keep_size`` sets no limit. PostgreSQL 12 has no such
         setting, and needs this.

@@ -107,6 +107,7 @@ class PostgresLog(ChangeLog):
             self.tables[name] = table.as_log_table(membership, arrivals, unpublished)
 
     def prepare(self, is_first: bool, has_all_tables: bool, also_read: Sequence[TableName]) -> None:
+        self._warn_of_unread_slots()
         tables = [table for table in self._found.values() if not table.unsupported_reason]
         if tables and (missing := list(self._missing(tables, is_first, also_read))):
             raise refusal("PostgreSQL", missing)
@@ -117,14 +118,14 @@ class PostgresLog(ChangeLog):
             self._own_publication().drop()
         if self.slot.confirmed is None and not all(table.unsupported_reason for table in self.tables.values()):
             self.slot.make()
-        self._warn_of_unread_slots()
 
     def _warn_of_unread_slots(self) -> None:
         """A slot that is behind ours has not been read since our last run, and its target may be gone."""
+        ours = self.slot.confirmed
         for other in self._listed.of_any_target():
-            is_behind = other.confirmed is None or other.confirmed <= (self.slot.confirmed or other.confirmed)
+            is_behind = ours is None or other.confirmed is None or other.confirmed <= ours
             if other.name != self.slot.name and is_behind:
-                problem = f"The slot {other.name} is not this target's, and is behind this target's own."
+                problem = f"The slot {other.name} is not this target's, and keeps older WAL than this target needs."
                 log.warning("%s %s", problem, self.advice_on(other.name))
 
     def _missing(
