@@ -35,6 +35,16 @@ class Treatment:
 
 
 @dataclass(frozen=True)
+class Hashing:
+    """What it takes to hash a typed value as a load would have."""
+
+    conn_id: str | None = None
+    """The connection that holds the mask key. None if the source was given the key itself."""
+    types: dict[str, ColumnType] = field(default_factory=dict)
+    """The types of a SQL source's hashed columns. A record's field is hashed as it is written."""
+
+
+@dataclass(frozen=True)
 class Treatments:
     columns: dict[str, Treatment] = field(default_factory=dict)
     """By source column name. A column that no rule touches is not listed."""
@@ -44,6 +54,8 @@ class Treatments:
     """The source's columns that are loaded, masked or excluded. Any other is new. Empty before format 3."""
     held: tuple[str, ...] = ()
     """The new columns that are left out until the author names them."""
+    hashing: Hashing | None = None
+    """None if no column is hashed, and before format 3."""
 
     def of(self, column: str) -> Treatment:
         return self.columns.get(column) or Treatment(column)

@@ -17,10 +17,11 @@ from airflow_incload.core.batch import Chunks, DeletedKeys, Extraction, Reading,
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin
+from airflow_incload.core.masking import key_fingerprint
 from airflow_incload.core.ports import Audit, Destination, Ranges, Reader, Scope
 from airflow_incload.core.schema import Column, Schema
 from airflow_incload.core.stored import tag, untag
-from airflow_incload.core.treatments import Treatment, Treatments
+from airflow_incload.core.treatments import Hashing, Treatment, Treatments
 from airflow_incload.core.watermark import Position, StreamState, digest
 from airflow_incload.sources.column_rules.rows import RowRules
 from airflow_incload.sources.column_rules.rules import ColumnRules
@@ -47,7 +48,7 @@ class RuledReader(Reader):
     ) -> None:
         self.inner, self.rules, self._key, self.label, self._source_columns = inner, rules, key, label, source_columns
         self.dataset, self._destination = inner.dataset, Destination()
-        self._fingerprint = hmac.digest(key, b"\0fingerprint", "sha256").hex()[:16] if key else ""
+        self._fingerprint = key_fingerprint(key)
         self._cursor = cursor and rules.source_name(cursor, source_columns or ())
         self.treatments = Treatments()
         """The treatments of the columns that are known before a read."""
@@ -110,7 +111,12 @@ class RuledReader(Reader):
         seen = [name for name in known if name not in held]
         if self._source_columns is not None:  # an unselected column is new once ``columns`` no longer leaves it out
             seen = [name for name in seen if name in read or name in ruled]
-        return Treatments(ruled, key, tuple(seen), tuple(held))
+        return Treatments(ruled, key, tuple(seen), tuple(held), self._hashing(schema, ruled) if self._key else None)
+
+    def _hashing(self, schema: Schema, ruled: dict[str, Treatment]) -> Hashing:
+        typed = schema.columns if self._source_columns is not None else ()
+        types = {each.name: each.type for each in typed if each.name in ruled and ruled[each.name].mask == "hash"}
+        return Hashing(self.rules.key_conn_id, types)
 
     def _known(self, columns: Collection[str]) -> list[str]:
         """All of the source's columns. A field that these records lack may come again, so it still counts."""
@@ -229,6 +235,7 @@ class RuledReader(Reader):
         recorded = state.rules or Treatments()
         has_same_rules = all(recorded.of(c.name) == self.treatments.of(c.name) for c in self.inner.columns)
         has_same_rules &= (recorded.seen, recorded.held) == (self.treatments.seen, self.treatments.held)
+        has_same_rules &= recorded.hashing == self.treatments.hashing
         if not has_same_rules or state.columns != {column.name: column.type for column in self.columns}:
             return None
         reading = self.inner.unchanged_since(replace(state, columns={c.name: c.type for c in self.inner.columns}))

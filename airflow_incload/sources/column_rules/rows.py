@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from airflow_incload.core.batch import RAW, Chunks, absent
 from airflow_incload.core.chunks import split
+from airflow_incload.core.masking import treated, treated_column
 from airflow_incload.core.schema import Kind, Schema
 from airflow_incload.core.treatments import Treatments
 from airflow_incload.engines.database import QueryRows
-from airflow_incload.sources.column_rules.values import treated, treated_column
 
 _WITHHELD = "(withheld, since it may hold masked or excluded values)"
 

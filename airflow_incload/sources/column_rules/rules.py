@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.naming import Naming, fits, is_pattern, snake_case
+from airflow_incload.core.run import Run
 from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
 from airflow_incload.core.treatments import Mask, Treatment, Treatments, WhenNew
 from airflow_incload.sources.names import is_made_from
@@ -52,6 +53,9 @@ class ColumnRules:
     """The names that the pipeline hides in its other tables. A new column of such a name is held."""
     earlier: Treatments = field(default_factory=Treatments)
     """What the ledger knows of the columns at the last load."""
+    key: Callable[[Run], bytes] = field(default=lambda _: b"", compare=False, repr=False)
+    """Fetches the mask key, which is empty if no column is hashed."""
+    key_conn_id: str | None = None
     of_records: bool = False
     """Whether the source has records. There a rule that hides a field covers every spelling of its name."""
     separator: str | None = None

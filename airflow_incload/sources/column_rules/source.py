@@ -123,6 +123,8 @@ class RuledSource(Source):
             new_columns=self.new_columns,
             hidden_elsewhere=self.hidden_elsewhere,
             earlier=self._earlier,
+            key=self._key,
+            key_conn_id=self.mask_conn_id,
         )
 
     def _with_rules(self, reader: Reader, run: Run, columns: Collection[str] | None = None) -> Reader:

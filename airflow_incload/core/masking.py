@@ -23,6 +23,11 @@ _MASKED = {"hash": ColumnType(Kind.TEXT, 64), "redact": TEXT}
 _PADDED = re.compile(r"(n?char|character|bpchar)(\(|$)", re.IGNORECASE)
 
 
+def key_fingerprint(key: bytes) -> str:
+    """What the ledger keeps of the mask key."""
+    return hmac.digest(key, b"\0fingerprint", "sha256").hex()[:16] if key else ""
+
+
 def treated_column(column: Column, treatment: Treatment, converts: bool) -> Column:
     """The column after the rules. ``converts`` is False if the source already read it as the declared type."""
     type_ = treatment.type if converts and treatment.type else column.type
