@@ -1,4 +1,4 @@
-"""Converts stored JSON from format 1 to format 2 as it is read. The next write stores format 2."""
+"""Converts stored JSON from earlier formats as it is read, one format at a time. The next write stores the latest."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 Fields = dict[str, Any]
+Conversions = dict[str, Callable[[Fields], Fields]]
+"""By the name of the stored class. One that is not listed has only gained fields, whose defaults suit older data."""
 
 
 def _position(fields: Fields) -> Fields:
@@ -48,7 +50,7 @@ def _manifest(fields: Fields) -> Fields:
     return {**fields, "header": header, "delivered": _delivered(fields["delivered"])}
 
 
-FROM_FORMAT_1: dict[str, Callable[[Fields], Fields]] = {
+_FROM_FORMAT_1: Conversions = {
     "Position": _position,
     "StreamState": _stream_state,
     "StandaloneCheckpoint": _standalone_checkpoint,
@@ -56,4 +58,13 @@ FROM_FORMAT_1: dict[str, Callable[[Fields], Fields]] = {
     "TableState": lambda fields: {**fields, "cutoffs": fields["horizons"]},
     "Partition": lambda fields: {**fields, "idempotency_key": fields["receipt"]},
 }
-"""The conversion for each stored class, by name. Classes not listed are the same in both formats."""
+_FROM_FORMAT_2: Conversions = {}
+_CHAIN = {1: _FROM_FORMAT_1, 2: _FROM_FORMAT_2}
+
+
+def converted(class_name: str, fields: Fields, found: int) -> Fields:
+    """Convert a record's fields from the format ``found`` to the latest."""
+    for format_, conversions in _CHAIN.items():
+        if format_ >= found and class_name in conversions:
+            fields = conversions[class_name](fields)
+    return fields

@@ -12,9 +12,9 @@ from typing import Annotated, Any, TypeVar
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from airflow_incload.core.errors import RefusedError
-from airflow_incload.core.migrations import FROM_FORMAT_1
+from airflow_incload.core.migrations import converted
 
-FORMAT = 2
+FORMAT = 3
 T = TypeVar("T")
 
 
@@ -78,9 +78,9 @@ def parse(cls: type[T], text: str | bytes) -> T:
     fields = json.loads(text)
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
-    check_format(format_ := fields.pop("format", FORMAT))
-    if format_ == 1 and cls.__name__ in FROM_FORMAT_1:
-        fields = FROM_FORMAT_1[cls.__name__](fields)
+    found = fields.pop("format", FORMAT)
+    check_format(found)
+    fields = converted(cls.__name__, fields, found)
     record: T = _adapter(cls).validate_python(fields)  # type: ignore[arg-type]
     return record
 

@@ -71,6 +71,7 @@ def test_streams_read_nothing_old_and_load_new_rows_once(restore):
         expected = contents(site, name) + add_news(site, name, 120, 200)
         assert go_on(site, name).state.position.watermark == at(200), name
         assert contents(site, name) == expected, name
+        assert json.loads(site.variables[site.stream(name).variable])["format"] == 3
     assert (edits(site), rejected(site)) == (EDITS, ["7", "8"])
 
 

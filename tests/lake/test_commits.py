@@ -156,9 +156,9 @@ def test_a_deleted_ledger_doubles_nothing(jobs, warehouse, source, target, mode)
 
 def test_a_ledger_of_a_later_format_is_refused(jobs, warehouse, source, target, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("airflow_incload.core.stored.FORMAT", 3)
+        patch.setattr("airflow_incload.core.stored.FORMAT", 99)
         jobs.load(source, target)
-    with pytest.raises(RefusedError, match="format 3"):
+    with pytest.raises(RefusedError, match="format 99"):
         jobs.load(source, target)
 
 
