@@ -100,6 +100,11 @@ class Multiset:
     def __len__(self) -> int:
         return len(self._sorted)
 
+    def left(self) -> np.ndarray:
+        """The fingerprints that no row has matched, in order."""
+        left: np.ndarray = self._sorted[~self._taken]
+        return left
+
     def take(self, wanted: np.ndarray) -> np.ndarray:
         """Return a mask of the wanted fingerprints that are here, and use those up.
 

@@ -96,6 +96,10 @@ class Position:
     def rewound_to(self, watermark: Any) -> Position:
         return Position(watermark, source_state=self.source_state, watched=self.watched, rewound=True)
 
+    def read_again(self) -> Position:
+        """The position from which every row is read. A change log still goes on from where it was."""
+        return replace(self, rewound=True) if self.log else self.rewound_to(None)
+
     def after(self, loss: Loss) -> Position:
         return self.rewound_to(earlier(loss.resume, self.watermark))
 
@@ -155,6 +159,8 @@ class StreamState:
     """The table already had rows of no known source at this stream's first load."""
     shares_keys: bool = False
     """It has delivered a key that another source had."""
+    knows_shared_keys: bool = False
+    """The table's state lists all such keys. False if it loaded rows before they were recorded, until a full read."""
     sentinels: tuple[Sentinel, ...] = ()
     """The latest first. Empty if the stream has no rows in the table."""
     highest: Value = None

@@ -35,6 +35,13 @@ class TableState:
     """By column, the cutoff of the last retention. Older rows are not loaded again."""
     tombstones: tuple[Tombstones, ...] = ()
     compacted_at: datetime | None = None
+    shared_keys: dict[str, tuple[FingerprintPage, ...]] = field(default_factory=dict)
+    """By owner, fingerprints of the keys that it has delivered, and whose rows may name another owner."""
+
+    @property
+    def pages(self) -> list[FingerprintPage]:
+        groups = [*(each.pages for each in self.tombstones), *self.shared_keys.values()]
+        return [page for group in groups for page in group]
 
 
 class Ledger:
@@ -193,6 +200,12 @@ class Ledger:
     def save_table_state(self, state: TableState) -> None:
         if not self.update(TABLES, {"state": stored.dump(state)}, target_table=self.target_table):
             self.insert(TABLES, target_table=self.target_table, state=stored.dump(state))
+
+    def replace_table_state(self, state: TableState, before: TableState) -> None:
+        """Save a state whose fingerprints have changed. Call ``ensure`` with its pages first."""
+        self.store_pages([page for page in state.pages if page.id], replacing=before.pages)
+        shared_keys = {owner: self.store_pages(pages) for owner, pages in state.shared_keys.items()}
+        self.save_table_state(replace(state, shared_keys=shared_keys))
 
     def log(self, result: LoadResult, mode: str, schema_changes: list[str]) -> None:
         state, counts = result.state, asdict(result.counts)

@@ -63,7 +63,8 @@ def record(writer: TableWriter) -> LoadResult:
         ctx.name, ctx.header.reading.range, counts, state, 0, load_id, notes, before, lag=ctx.header.reading.lag
     )
 
-    entries = (plan.staging.rejects.any, plan.edits, plan.dropped_edits, plan.partition, plan.lost_partitions)
+    entries: list[object] = [plan.staging.rejects.any, plan.edits, plan.dropped_edits]
+    entries += [plan.partition, plan.lost_partitions, plan.table_state]
     is_worth_logging = counts.changed or any(entries) or others or ctx.header.start.note or writer.altered
     if before and not (is_worth_logging or has_changed(before, state, for_log=True)):
         quiet = replace(state, load_id=before.load_id)
@@ -93,6 +94,9 @@ def _write_lists(ctx: Context, plan: Plan, load_id: str) -> None:
     ledger.delete_each(REJECTS, [entry.id for entry in rejects.dropped])
     if rejects.adds:
         add_rejects(ledger, stream, load_id, rejects.added)
+    if plan.table_state:
+        ledger.ensure(plan.table_state.pages)
+        ledger.replace_table_state(plan.table_state, ctx.table_state)
     write_edits(ledger, plan.edits)
     forget_edits(ledger, plan.dropped_edits)
     partitions = Partitions(ledger)

@@ -15,6 +15,7 @@ from airflow_incload.core.schema import Schema
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Table
+from airflow_incload.write import shared_keys
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
 from airflow_incload.write.edits import Edits
@@ -39,7 +40,9 @@ def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Ta
             absent.add(chunk.select(names))
     left = None
     if source and outside.rows:
-        left = OutsideRows(ctx, source, deleted.schema, outside, from_log=True).that_left(plan)
+        changed = OutsideRows(ctx, source, deleted.schema, outside, from_log=True)
+        left = changed.that_left(plan)
+        plan = shared_keys.without_claims_on(ctx, plan, changed.table)
     if source and source.scope.has_filter and ctx.may_hold_left_rows:
         _refuse_if_more_have_left(ctx, _outside_rows(ctx, source).that_left(plan), left)
     if not (absent.rows or (left and left.count)):
@@ -49,6 +52,7 @@ def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Ta
         keys = ctx.compare.only(ctx.layout.keys)
         gone = keys.derive(sa.select(*keys.values(gone)).where(~keys.has_key(staged, gone))).table
     _add_keys(ctx, gone, left)
+    plan = shared_keys.without_claims_on(ctx, plan, gone)
     ours = [ctx.is_ours, *ctx.live(plan.ended_at)]
     stored, listed = ([table.c[name] for name in ctx.layout.keys] for table in (ctx.table, gone))
     deletes = deleting(ctx, *ours, ctx.db.dialect.key_prefilter(stored, listed), ctx.compare.has_key(gone, ctx.table))
@@ -77,8 +81,13 @@ def _add_keys(ctx: Context, table: Table, rows: Rows | None) -> None:
 
 
 def _removing(ctx: Context, plan: Plan, deletes: Deletes) -> Plan:
-    orphans = Edits.of(ctx).of_rows(*deletes.condition) if ctx.edits and not plan.ended_at else ()
-    return replace(plan, deletes=deletes, dropped_edits=orphans)
+    return _dropping_edits(ctx, shared_keys.handing_over(ctx, replace(plan, deletes=deletes)))
+
+
+def _dropping_edits(ctx: Context, plan: Plan) -> Plan:
+    if plan.deletes and ctx.edits and not plan.ended_at:
+        return replace(plan, dropped_edits=Edits.of(ctx).of_rows(*plan.deletes.condition))
+    return plan
 
 
 def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
@@ -102,6 +111,7 @@ def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
         plan = plan.keeping(ctx.compare.without(plan.rows, has_left), "skipped")
     if ctx.existing is None:
         return plan
+    plan = shared_keys.with_claims_only_on(ctx, plan, present)
     left = outside.that_left(plan) if outside else None
     if left and ctx.may_hold_left_rows:
         _refuse_if_more_have_left(ctx, left, None)

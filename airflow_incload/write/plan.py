@@ -12,6 +12,7 @@ from airflow_incload.core.partition import Partition
 from airflow_incload.core.results import Counts
 from airflow_incload.core.schema import Column
 from airflow_incload.engines.statements import Expr, Table
+from airflow_incload.ledger.ledger import TableState
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.rejects import RejectChanges
 
@@ -49,6 +50,8 @@ class Plan:
     among: Sequence[Expr] = ()
     """Selects the stored rows that an update may match."""
     deletes: Deletes | None = None
+    handovers: Mapping[str, Table] = field(default_factory=dict)
+    """By owner, the keys of the rows that become that owner's in place of being deleted."""
 
     key: Sequence[str] = ()
     """A new table's primary key."""
@@ -69,6 +72,8 @@ class Plan:
     """The partitions that have lost rows, with their remaining counts."""
     idempotency_key: str | None = None
     """A key to store in the ledger, if nothing else would show that these rows were loaded."""
+    table_state: TableState | None = None
+    """Set if the load changes it."""
     holds_position: bool = False
     notes: Sequence[str] = ()
 

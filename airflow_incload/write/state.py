@@ -29,7 +29,7 @@ _KEPT_WITHOUT_COLUMNS = (
 """The fields that keep their values when a batch has no columns."""
 MOST_CORRECTED = 10_000
 _INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
-_BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered", "follows_filter")
+_BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered", "follows_filter", "knows_shared_keys")
 
 
 def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) -> StreamState:
@@ -68,6 +68,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         exclusive=ctx.target.exclusive,
         found_rows=before.found_rows if before else _has_other_rows(ctx, plan),
         shares_keys=bool(counts.shared or (before and before.shares_keys)),
+        knows_shared_keys=before is None or before.knows_shared_keys or reading.complete,
         sentinels=before.sentinels if before else (),
         highest=before.highest if before and same_cursor else None,
         changed_by=header.idempotency_key if counts.changed else before.changed_by if before else None,
@@ -122,19 +123,27 @@ def has_changed(before: StreamState, after: StreamState, *, for_log: bool = Fals
     return replace(after, position=position) != before
 
 
+def _may_have_unrecorded_claims(ctx: Context, other: StreamState) -> bool:
+    """Whether another source may still have a key that this load deletes, without the ledger saying so."""
+    shares_keys = other.shares_keys or bool(ctx.state and ctx.state.shares_keys)
+    return other in ctx.ownership.other_sources and shares_keys and not other.knows_shared_keys
+
+
 def other_states(ctx: Context, plan: Plan, load_id: str) -> list[StreamState]:
     """The other streams' states that this load changes."""
     counts, state, changed = plan.counts, ctx.state, []
     met_its_rows = counts.updated + counts.unchanged if state is None else state.retired and counts.updated
-    shares_keys = state and state.shares_keys
     takes_over = met_its_rows and ctx.header.start.at_beginning and not ctx.conflict.stale
     for other in ctx.others:
         if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale and other.sentinels:
             other = replace(other, retired=True, sentinels=())
         elif takes_over and other in ctx.ownership.same_source and follows(ctx.header, ctx.db.run.caller, other):
             other = replace(other, retired=True)  # if an edited query is changed back, it must not resume
-        elif counts.deleted and other in ctx.ownership.other_sources and (shares_keys or other.shares_keys):
-            other = replace(other, position=with_full_recheck(other.position))  # it may still have a deleted key
+        elif other.owner_name in plan.handovers:  # the rows that it gets still have this source's values
+            other = replace(other, position=other.position.read_again())
+        elif counts.deleted and _may_have_unrecorded_claims(ctx, other):
+            position = other.position
+            other = replace(other, position=position.read_again() if position.log else with_full_recheck(position))
         if other != (stored := ctx.states[other.stream.name]):
             changed.append(other if other.position == stored.position else replace(other, load_id=load_id))
     return changed

@@ -48,6 +48,8 @@ class TableWriter:
         self.writes = bool(ctx.layout.pairs or plan.deletes) and ctx.options.mode.stores_rows
         self.altered = self.writes and bool(ctx.existing is None or self.added)
         self.pages = plan.staging.delivered.pages if plan.staging.delivered else ()
+        if plan.table_state:
+            self.pages += tuple(plan.table_state.pages)
         self._keys_after = self.db.can.keys_after_load and ctx.existing is None
         self.parked: list[Parking] = []
         self.to_delete = plan.deletes.count if plan.deletes and self.writes else 0
@@ -77,6 +79,9 @@ class TableWriter:
         for parking in self.parked:
             values = {self.table.c[name]: parking.rows.c[name] for name in parking.columns}
             self._set(values, ctx.compare.same_key(self.table, parking.rows), ctx.matches)
+        for owner, keys in self.plan.handovers.items():
+            is_handed_over = [ctx.compare.has_key(keys, self.table), ctx.is_ours, *ctx.live(self.plan.ended_at)]
+            self._set({self.table.c[STREAM]: bind(owner)}, *is_handed_over)
         self._update(leaving)
         self.insert()
         if self.plan.direct:

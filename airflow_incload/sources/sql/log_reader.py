@@ -87,17 +87,19 @@ class LogReader(SqlReader):
         changes = self._changes
         if not (changes and self._has_all_changes(changes)) or changes.touched or changes.removed or state.transformed:
             return None
+        if state.position.rewound:
+            return None
         is_same = self._is_same_source(state) and state.position.held == changes.held
         return self._log_reading(changes, state.position, self._range(changes)) if is_same else None
 
     def has_new_rows(self, position: Position) -> bool:
         changes = self._changes_since(position)
-        return not self._has_all_changes(changes) or bool(changes.touched or changes.removed)
+        return position.rewound or not self._has_all_changes(changes) or bool(changes.touched or changes.removed)
 
     def read(self, position: Position) -> Extraction:
         changes = self._changes_since(position)
         self._log.pin(self.table)
-        if not (position.log and self._has_all_changes(changes)):
+        if position.rewound or not (position.log and self._has_all_changes(changes)):
             why = self._why_log_is_unusable(changes)
             range_ = f"all rows, without the log, as {why}" if why else "all rows"
             return self._extraction(replace(self._log_reading(changes, position, range_), complete=True))

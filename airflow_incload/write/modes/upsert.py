@@ -15,6 +15,7 @@ from airflow_incload.write.context import Context
 from airflow_incload.write.edits import Edits
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.retention import without_expired
+from airflow_incload.write.shared_keys import with_claims
 
 
 def upsert(ctx: Context, plan: Plan) -> Plan:
@@ -49,7 +50,7 @@ def latest_per_key(ctx: Context, plan: Plan) -> Plan:
             f"its primary key ({', '.join(ctx.header.schema.key)})"
         )
     if ctx.existing and ctx.is_shared and (shared := compare.count_matches(plan.rows, ~ctx.may_be_ours, ctx.matches)):
-        plan = replace(plan, left_out=plan.left_out.plus(shared=shared))
+        plan = with_claims(ctx, replace(plan, left_out=plan.left_out.plus(shared=shared)))
         plan = plan.noting(f"{shared:,} of the keys ({keys}) were delivered by another source too, and share one row")
     return plan
 

@@ -1,0 +1,21 @@
+"""Rows that must stay, go or stay gone when another source, the choice of deletes or the source's columns change."""
+
+from tests.support.databases import at
+
+
+def test_a_shared_key_stays_until_its_last_source_deletes_it(jobs, shop, warehouse, source, target):
+    shop.sql("create table more (id bigint primary key, status text, updated_at <timestamp>)")
+    shop.insert("more", (1, "more", at(0)), (2, "more", at(90)), (8, "more", at(0)), (9, "more", at(0)))
+    more = shop.source("more", cursor="updated_at")
+
+    def load(each):
+        jobs.load(each, target, deletes="hard", task=each.table)
+        return warehouse.rows("orders", "id, status")
+
+    load(source), load(more)
+    shop.sql("delete from orders where id = 2", "delete from more where id in (1, 2)")
+    load(source)
+    assert load(more) == [(1, "more"), (3, "new"), (8, "more"), (9, "more")]
+    assert load(source) == [(1, "new"), (3, "new"), (8, "more"), (9, "more")]
+    shop.sql("delete from orders where id = 1")
+    assert load(source) == [(3, "new"), (8, "more"), (9, "more")]
