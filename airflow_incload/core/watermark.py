@@ -129,6 +129,8 @@ class StreamState:
     deletes: str | None = None
     keeps_deleted: bool = False
     """The author wants the rows that are gone from the source to stay, so a repair leaves them too."""
+    may_have_marked_rows: bool = True
+    """False once a load with hard deletes has removed the rows that soft deletes had marked."""
     follows_filter: bool = False
     """False if its last load was by a release that kept the rows which changed so as to leave the filter."""
     has_one_filter: bool = True

@@ -29,7 +29,7 @@ from airflow_incload.core.ports import Audit, Ranges, Reader
 from airflow_incload.core.rejects import Rejected
 from airflow_incload.core.results import Counts, Difference, ReconcileResult
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import TIMESTAMPTZ, Schema
+from airflow_incload.core.schema import TIMESTAMPTZ, Column, Schema
 from airflow_incload.core.values import cells_to_text
 from airflow_incload.core.watermark import Position, Start, Stream, StreamState
 from airflow_incload.engines import checksums, statements
@@ -120,8 +120,7 @@ class Reconciliation:
     def __init__(self, ctx: Context, source: Reader, audit: Audit) -> None:
         self.ctx, self.db, self.mode, self.source, self.audit = ctx, ctx.db, ctx.options.mode, source, audit
         self.by = ctx.layout.keys if self.mode.needs_keys else [*filter(None, [ctx.ordering_cursor])]
-        ended = self.mode.valid_to if isinstance(self.mode, History) else DELETED_AT
-        self.ended_at = ctx.own_column(ended, TIMESTAMPTZ) if ctx.has(ended) else None
+        self.ended_at = self._ended_at()
         self.rejected = 0
         ranges = self._differing_ranges()
         self.db.run.doing(f"comparing the rows of {ctx.name}")
@@ -146,6 +145,17 @@ class Reconciliation:
     def repaired(self) -> ReconcileResult:
         """The result once ``plan`` has committed."""
         return replace(self.result, repaired=not self.misfits)
+
+    def _ended_at(self) -> Column | None:
+        """The column in which a repair marks an extra row, if it does not remove it."""
+        ctx = self.ctx
+        if isinstance(self.mode, History):
+            name = self.mode.valid_to
+        elif ctx.state is None or ctx.state.may_have_marked_rows:
+            name = DELETED_AT
+        else:
+            return None
+        return ctx.own_column(name, TIMESTAMPTZ) if ctx.has(name) else None
 
     def check_repair(self) -> None:
         """Refuse a repair that would do harm, or that cannot make the table agree."""

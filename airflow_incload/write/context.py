@@ -17,7 +17,7 @@ from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.edits import SavedEdit
 from airflow_incload.core.facts import Loss
 from airflow_incload.core.layout import Layout, choose_keys, plan_layout
-from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, LOADED_AT, History, LoadOptions, Replace
+from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, LOADED_AT, History, LoadOptions, Replace, Upsert
 from airflow_incload.core.ownership import STREAM, Ownership
 from airflow_incload.core.partition import PARTITION, IntoPartition, choose_name
 from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind, Schema, TableName
@@ -144,7 +144,21 @@ class Context:
 
     def live(self, ended_at: Column | None) -> list[Expr]:
         """The conditions that leave out soft-deleted rows and ended versions, if ``ended_at`` marks such rows."""
-        return [self.compare.stored(ended_at.name).is_(None)] if ended_at else []
+        if ended_at:
+            return [self.compare.stored(ended_at.name).is_(None)]
+        return [self.table.c[DELETED_AT].is_(None)] if self.removes_marked_rows else []
+
+    @property
+    def keeps_marked_rows(self) -> bool:
+        """Whether this stream, or another filter on its source, wants the rows that soft deletes have marked."""
+        is_hard = self.options.deletes == "hard" and isinstance(self.options.mode, Upsert)
+        return not is_hard or any(other.deletes == "soft" for other in self.ownership.same_source)
+
+    @property
+    def removes_marked_rows(self) -> bool:
+        """Whether ``deletes`` has changed from soft to hard, and the marked rows are still there."""
+        may_have_some = self.has(DELETED_AT) and (self.state is None or self.state.may_have_marked_rows)
+        return may_have_some and not (self.keeps_marked_rows or self.conflict.stale)
 
     def is_late(self, rows: Table) -> Expr:
         """Whether a staged row lies below the start of its read."""

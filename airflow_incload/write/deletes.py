@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from airflow_incload.core.batch import OUTSIDE, DeletedKeys, Extraction, Reading
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.layout import Layout
+from airflow_incload.core.modes import DELETED_AT
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.spool import Spool
@@ -146,6 +147,18 @@ def without_keys_missing_from(
     deletes = deleting(ctx, *ours, ctx.compare.has_key(gone.table, ctx.table))
     among = ctx.db.sql.scalar(statements.count(ctx.table, *ours)) - spared
     return _removing(ctx, plan, replace(deletes, among=among, source_is_empty=source_is_empty))
+
+
+def without_marked_rows(ctx: Context, plan: Plan) -> Plan:
+    """Plan to delete the rows that soft deletes have marked too, except those that the plan brings back."""
+    is_marked = [ctx.table.c[DELETED_AT].is_not(None), ctx.is_ours, ~ctx.compare.has_key(plan.rows.table, ctx.table)]
+    marked = deleting(ctx, *is_marked)
+    if not marked.count:
+        return plan
+    if plan.deletes and plan.deletes.count:
+        either = sa.or_(sa.and_(*plan.deletes.condition), sa.and_(*is_marked))
+        marked = Deletes(marked.count + plan.deletes.count, [either])
+    return _dropping_edits(ctx, replace(plan, deletes=marked))
 
 
 def deleting(ctx: Context, *condition: Expr) -> Deletes:

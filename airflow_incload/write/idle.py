@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from airflow_incload.core.modes import LOAD_NUMBER, LOADED_AT, LoadOptions, mode_fields
+from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, LOADED_AT, LoadOptions, mode_fields
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.ports import StreamStatus
 from airflow_incload.write.context import TargetTable
@@ -18,6 +18,8 @@ def is_settled(target: TargetTable, status: StreamStatus, options: LoadOptions) 
     if options.deletes and not state.position.log:  # only comparing all keys can find deletes
         return False
     if options.keeps_deleted != state.keeps_deleted or state.may_hold_left_rows:
+        return False
+    if options.deletes == "hard" and state.may_have_marked_rows and DELETED_AT in destination.columns:
         return False
     asked = (mode.label, mode_fields(mode), options.deletes, target.exclusive, tuple(target.keys) or state.keys)
     own = [LOAD_NUMBER] * target.track_changes + [LOADED_AT] * target.loaded_at

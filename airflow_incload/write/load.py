@@ -12,10 +12,10 @@ from airflow_incload.core.ports import Reader
 from airflow_incload.core.recheck import likely_cause
 from airflow_incload.core.results import LoadResult
 from airflow_incload.engines import statements
-from airflow_incload.write import guards, merging
+from airflow_incload.write import fallbacks, guards, merging
 from airflow_incload.write.commit import commit, run_statements
 from airflow_incload.write.context import Context, TargetTable, read
-from airflow_incload.write.deletes import lists_all_deletes, with_deleted_keys, with_deletes
+from airflow_incload.write.deletes import lists_all_deletes, with_deleted_keys, with_deletes, without_marked_rows
 from airflow_incload.write.key_case import without_recased_keys
 from airflow_incload.write.modes.append import append, append_higher, append_new
 from airflow_incload.write.modes.history import history
@@ -73,6 +73,9 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
         plan = without_recased_keys(ctx, plan)
     plan = _with_late_count(ctx, plan)
     guards.check_plan(ctx, plan)
+    if ctx.removes_marked_rows and ctx.layout.pairs:  # max_delete_share judged these when they were marked
+        plan = without_marked_rows(ctx, plan)
+        fallbacks.check_no_kept_row_goes(ctx, plan)
     return ctx, plan
 
 

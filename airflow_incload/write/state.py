@@ -29,7 +29,16 @@ _KEPT_WITHOUT_COLUMNS = (
 """The fields that keep their values when a batch has no columns."""
 MOST_CORRECTED = 10_000
 _INCIDENTAL = ("load_id", "read_at", "dag_id", "task_id", "map_index")
-_BOOKKEEPING = ("origin", "owner", "exclusive", "sentinels", "delivered", "follows_filter", "knows_shared_keys")
+_BOOKKEEPING = (
+    "origin",
+    "owner",
+    "exclusive",
+    "sentinels",
+    "delivered",
+    "may_have_marked_rows",
+    "follows_filter",
+    "knows_shared_keys",
+)
 
 
 def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) -> StreamState:
@@ -48,6 +57,7 @@ def next_state(ctx: Context, plan: Plan, load_id: str, computed: Sequence[str]) 
         mode_fields=mode_fields(mode),
         deletes=ctx.options.deletes,
         keeps_deleted=ctx.options.keeps_deleted,
+        may_have_marked_rows=ctx.keeps_marked_rows,
         follows_filter=True,
         has_one_filter=ctx.has_one_filter,
         transformed=reading.transformed,

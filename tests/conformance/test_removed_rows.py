@@ -19,3 +19,14 @@ def test_a_shared_key_stays_until_its_last_source_deletes_it(jobs, shop, warehou
     assert load(source) == [(1, "new"), (3, "new"), (8, "more"), (9, "more")]
     shop.sql("delete from orders where id = 1")
     assert load(source) == [(3, "new"), (8, "more"), (9, "more")]
+
+
+def test_marked_rows_go_when_deletes_turn_hard(jobs, shop, warehouse, source, target):
+    shop.insert("orders", (4, "new", at(0)), (5, "new", at(0)))
+    for gone in ("0", "1, 2", "4"):
+        shop.sql(f"delete from orders where id in ({gone})")
+        jobs.load(source, target, deletes="soft")
+    shop.insert("orders", (1, "back", at(200)))
+    shop.sql("delete from orders where id = 5")
+    assert jobs.load(source, target, deletes="hard").counts.deleted == 3
+    assert warehouse.rows("orders", "id, status") == [(1, "back"), (3, "new")]

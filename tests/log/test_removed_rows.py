@@ -3,6 +3,7 @@
 import pytest
 
 from airflow_incload import History
+from tests.support.harness import counts
 
 
 @pytest.fixture
@@ -55,3 +56,19 @@ def test_a_key_that_was_shared_before_that_was_recorded_returns(jobs, shop, ware
     for each in (more, source):
         jobs.load(each, target, task=each.table)
     assert warehouse.rows("orders", "id, status")[0] == (1, "new")
+
+
+@pytest.mark.parametrize("hard_before", [False, True], ids=["now", "under an earlier release"])
+def test_marked_rows_go_when_deletes_turn_hard(jobs, shop, warehouse, source, target, hard_before):
+    jobs.load(source, target, deletes="soft")
+    shop.sql("delete from orders where id < 3")
+    jobs.load(source, target, deletes="soft")
+    if hard_before:
+        warehouse.sql(
+            "update _incload_streams"
+            " set state = json_set(json_remove(state, '$.may_have_marked_rows'), '$.deletes', 'hard')"
+        )
+    assert counts(jobs.load(source, target)) == {"deleted": 2}
+    warehouse.sql("insert into orders (id) values (9)")
+    jobs.reconcile(source, target, repair=True)
+    assert warehouse.rows("orders", "id") == [(3,)]
