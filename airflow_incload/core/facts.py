@@ -82,6 +82,12 @@ class Tombstones:
     aged_by: str | None = None
     """The column that they expired by. None for dropped partitions."""
     cutoff: datetime | None = None
+    key_columns: tuple[str, ...] = ()
+    """The keys, or else the cursor. They identify the rows once the source has dropped another of the ``columns``.
+
+    Empty if there are none, or if the rows expired before this was recorded.
+    """
+    key_pages: tuple[FingerprintPage, ...] = ()
 
 
 @dataclass(frozen=True)

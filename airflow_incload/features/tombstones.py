@@ -10,7 +10,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import FILE
-from airflow_incload.core.facts import Tombstones
+from airflow_incload.core.facts import FingerprintPage, Tombstones
 from airflow_incload.core.fingerprints import fingerprints, is_ordered, order, with_page
 from airflow_incload.core.modes import DELETED_AT
 from airflow_incload.core.schema import Schema
@@ -43,11 +43,7 @@ class TombstoneWriter:
 
     def save(self) -> None:
         if self.state != self.before:
-            earlier, later = (
-                [page for each in state.tombstones for page in each.pages] for state in (self.before, self.state)
-            )
-            self.ledger.store_pages(later, earlier)
-            self.ledger.save_table_state(self.state)
+            self.ledger.replace_table_state(self.state, self.before)
 
     def _as_read(self, state: StreamState, names: tuple[str, ...] | None = None) -> list[str]:
         """The table's columns that hold the source's values unchanged."""
@@ -60,37 +56,55 @@ class TombstoneWriter:
             return tuple(dict.fromkeys(names))
         return (*self._as_read(state, state.first_columns), *[FILE] * (FILE in self.table.c and state.appends))
 
+    def _key_columns(self, state: StreamState, known_by: tuple[str, ...]) -> tuple[str, ...]:
+        """The keys, or else the cursor, if they are only a part of the columns that the rows are known by."""
+        wanted = state.keys or (state.cursor or "",)
+        names = tuple(self._as_read(state, wanted))
+        return names if len(names) == len(wanted) and set(names) < set(known_by) else ()
+
     def _record(
         self, streams: list[StreamState], is_expired: Expr, aged_by: str | None, cutoff: datetime | None
     ) -> None:
         for (owner, names), state in {(each.owner, self._known_by(each)): each for each in streams}.items():
-            same = (
-                each
-                for each in self.state.tombstones
-                if (each.owner, each.columns, each.aged_by) == (owner, names, aged_by)
-            )
-            earlier = next(same, Tombstones(owner, names, aged_by=aged_by))
+            blank = Tombstones(owner, names, aged_by=aged_by, key_columns=self._key_columns(state, names))
+            same = (each for each in self.state.tombstones if _kind(each) == _kind(blank))
+            earlier = next(same, blank)
             others = [each for each in self.state.tombstones if each is not earlier]
             removed = self._added(replace(earlier, cutoff=cutoff), state, is_expired) if names else earlier
-            self.state = replace(self.state, tombstones=(*others, *[removed] * bool(removed.pages)))
+            self.state = replace(self.state, tombstones=(*others, removed) if removed.pages else tuple(others))
 
     def _added(self, tombstones: Tombstones, state: StreamState, is_expired: Expr) -> Tombstones:
         table, columns = self.table, [self.schema.get(name, "The column") for name in tombstones.columns]
+        key_columns = [self.schema.get(name, "The column") for name in tombstones.key_columns]
         conditions = [is_expired, *([table.c[DELETED_AT].is_(None)] if DELETED_AT in table.c else [])]
         if state.owner:
             conditions.append(owned_or_unclaimed(table, state.owner))
-        cursor, kind, pages = Schema(tuple(columns)).find(state.cursor or ""), state.cursor_kind, tombstones.pages
+        cursor, kind = Schema(tuple(columns)).find(state.cursor or ""), state.cursor_kind
+        pages, key_pages = tombstones.pages, tombstones.key_pages
         query = sa.select(*(table.c[column.name] for column in columns)).where(*conditions)
         for chunk in Spool(self.ledger.db.bulk.read(query, columns)):
-            marks, places = fingerprints(chunk, columns), np.full(len(chunk), np.nan)
+            places = np.full(len(chunk), np.nan)
             if cursor and kind and is_ordered(kind):
                 places = order(chunk[cursor.name], cursor.type, kind)
-            has_place = ~np.isnan(places)
-            pages = with_page(pages, marks[has_place], float(places[has_place].max(initial=-math.inf)))
-            pages = with_page(pages, marks[~has_place], None)
-            self.ledger.ensure(pages)
-            pages = self.ledger.store_pages(pages)
-        return replace(tombstones, pages=pages)
+            pages = self._stored(pages, fingerprints(chunk, columns), places)
+            if key_columns:
+                key_pages = self._stored(key_pages, fingerprints(chunk, key_columns), places)
+        return replace(tombstones, pages=pages, key_pages=key_pages)
+
+    def _stored(
+        self, pages: tuple[FingerprintPage, ...], marks: np.ndarray, places: np.ndarray
+    ) -> tuple[FingerprintPage, ...]:
+        """Add the fingerprints to the pages. ``places`` has each row's cursor, or NaN."""
+        has_place = ~np.isnan(places)
+        pages = with_page(pages, marks[has_place], float(places[has_place].max(initial=-math.inf)))
+        pages = with_page(pages, marks[~has_place], None)
+        self.ledger.ensure(pages)
+        return self.ledger.store_pages(pages)
+
+
+def _kind(tombstones: Tombstones) -> tuple[object, ...]:
+    """Equal for tombstones that can share their pages."""
+    return tombstones.owner, tombstones.columns, tombstones.key_columns, tombstones.aged_by
 
 
 def _reads_again(state: StreamState) -> bool:

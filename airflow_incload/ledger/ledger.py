@@ -40,7 +40,7 @@ class TableState:
 
     @property
     def pages(self) -> list[FingerprintPage]:
-        groups = [*(each.pages for each in self.tombstones), *self.shared_keys.values()]
+        groups = [*(each.pages + each.key_pages for each in self.tombstones), *self.shared_keys.values()]
         return [page for group in groups for page in group]
 
 
@@ -205,7 +205,11 @@ class Ledger:
         """Save a state whose fingerprints have changed. Call ``ensure`` with its pages first."""
         self.store_pages([page for page in state.pages if page.id], replacing=before.pages)
         shared_keys = {owner: self.store_pages(pages) for owner, pages in state.shared_keys.items()}
-        self.save_table_state(replace(state, shared_keys=shared_keys))
+        tombstones = tuple(
+            replace(each, pages=self.store_pages(each.pages), key_pages=self.store_pages(each.key_pages))
+            for each in state.tombstones
+        )
+        self.save_table_state(replace(state, tombstones=tombstones, shared_keys=shared_keys))
 
     def log(self, result: LoadResult, mode: str, schema_changes: list[str]) -> None:
         state, counts = result.state, asdict(result.counts)

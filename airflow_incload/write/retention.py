@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
 import sqlalchemy as sa
 
-from airflow_incload.core.batch import FILE
+from airflow_incload.core.batch import FILE, Chunks
 from airflow_incload.core.cursor import Cursor
-from airflow_incload.core.facts import Tombstones
-from airflow_incload.core.fingerprints import Multiset, fingerprints, is_ordered, order_of
+from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.facts import FingerprintPage, Tombstones
+from airflow_incload.core.fingerprints import Multiset, fingerprints, is_ordered, order_of, with_page
 from airflow_incload.core.schema import MOMENTS, Column, Kind
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines.database import Database
@@ -45,32 +47,97 @@ def older(db: Database, value: Expr, column: Column, cutoff: datetime) -> Expr:
 def without_tombstoned(ctx: Context, plan: Plan) -> Plan:
     """Leaves out rows that were dropped with a partition, or that expired by a column that the source lacks."""
     for tombstones in ctx.table_state.tombstones:
+        if tombstones.owner not in ("", ctx.ownership.owner):
+            continue
+        if dropped := [name for name in tombstones.columns if name not in (*ctx.layout.names, FILE)]:
+            plan = _after_dropped_columns(ctx, plan, tombstones, dropped)
+            continue
         forms = {tombstones.columns}
         if not ctx.header.reading.by_file:  # the row may have been stored without its file
             forms.add(tuple(name for name in tombstones.columns if name != FILE))
         for columns in sorted(forms, key=len, reverse=True):
-            if (
-                tombstones.owner in ("", ctx.ownership.owner)
-                and {*columns} <= {*ctx.layout.names}
-                and plan.rows.inserts
-            ):
-                plan = plan.keeping(_not_among(ctx, plan.rows, replace(tombstones, columns=columns)), "skipped")
+            if {*columns} <= {*ctx.layout.names} and plan.rows.inserts:
+                removed = _fingerprints_to_match(ctx, plan.rows, tombstones.pages)
+                plan = plan.keeping(_not_among(ctx, plan.rows, removed, columns)[0], "skipped")
     return plan
 
 
-def _not_among(ctx: Context, rows: Rows, tombstones: Tombstones) -> Rows:
+def _after_dropped_columns(ctx: Context, plan: Plan, tombstones: Tombstones, dropped: Sequence[str]) -> Plan:
+    """The fingerprints of whole rows no longer match, so find the expired rows by their keys or cursors."""
+    reading, key_columns = ctx.header.reading, tombstones.key_columns
+    has_every_row = ctx.header.repairs or (reading.complete and reading.current)
+    if not (key_columns and {*key_columns} <= {*ctx.layout.names}):
+        if has_every_row and plan.rows.inserts:
+            _refuse_unless_reset(ctx, dropped)
+        return plan
+    is_by_cursor = key_columns == (ctx.layout.cursor,)
+    is_from_sql = reading.key_check is not None  # a record of a file or an API may just omit the field
+    # A part of the source has a key only if its row has changed, and a changed row loads again.
+    if not (has_every_row or (is_by_cursor and is_from_sql)):
+        return plan
+    removed = _fingerprints_to_match(ctx, plan.rows, tombstones.key_pages)
+    rows, skipped = _not_among(ctx, plan.rows, removed, key_columns)
+    plan = plan.keeping(rows, "skipped")
+    if is_by_cursor or not reading.complete or ctx.conflict.stale:
+        return plan
+    renewed = [_of_remaining_columns(ctx, tombstones, skipped)]
+    if ctx.ownership.same_source:  # the other keys may be within another stream's filter
+        renewed.append(replace(tombstones, key_pages=with_page((), removed.left(), None)))
+    before = plan.table_state or ctx.table_state
+    others = [each for each in before.tombstones if each is not tombstones]
+    after = (*others, *(each for each in renewed if each.key_pages))
+    return plan if after == before.tombstones else replace(plan, table_state=replace(before, tombstones=after))
+
+
+def _refuse_unless_reset(ctx: Context, dropped: Sequence[str]) -> None:
+    """Stop the load that first meets the change. The author accepts it by resetting the stream."""
+    state = ctx.state
+    if state is None or state.position.undo:
+        return
+    last_loaded = {name.lower() for name in state.columns}
+    if name := next((name for name in dropped if name.lower() in last_loaded), None):
+        raise RefusedError(
+            f"{ctx.name}: the source no longer has {name}, by which the ledger knows the rows that retention removed, "
+            "so they would be loaded again. To let them return until they expire again, reset the stream. To keep "
+            "them out, exclude them with where; nothing was loaded."
+        )
+
+
+def _of_remaining_columns(ctx: Context, tombstones: Tombstones, rows: Chunks) -> Tombstones:
+    """New tombstones for the rows as they are now, so that a later change brings a row back as it did before."""
+    stored_as = ctx.layout.stored_as
+    as_read = [stored_as[name] for name in ctx.first_columns if name in stored_as and name not in ctx.derived]
+    names = tuple(name for name in dict.fromkeys([*tombstones.key_columns, *as_read]) if name not in ctx.computed)
+    columns, key_columns = (list(map(ctx.layout.column, each)) for each in (names, tombstones.key_columns))
+    pages: tuple[FingerprintPage, ...] = ()
+    key_pages: tuple[FingerprintPage, ...] = ()
+    for chunk in rows:
+        pages += with_page((), fingerprints(chunk, columns), None)
+        key_pages += with_page((), fingerprints(chunk, key_columns), None)
+    return replace(tombstones, columns=names, pages=pages, key_pages=key_pages)
+
+
+def _fingerprints_to_match(ctx: Context, rows: Rows, pages: Sequence[FingerprintPage]) -> Multiset:
+    """The fingerprints of those pages that are not wholly below the new rows' cursors."""
     lowest = ctx.compare.extremes(rows.table, 1, rows.is_insert, highest=False)
     floor = order_of(lowest[0].cursor) if lowest and is_ordered(ctx.cursor_kind) else None
-    pages = [page for page in tombstones.pages if page.highest is None or floor is None or page.highest >= floor]
-    if not pages:
-        return rows
-    removed, known_by = Multiset(pages, ctx.ledger.page), list(map(ctx.layout.column, tombstones.columns))
-    columns, kept = [*ctx.layout.columns, *rows.extra], Spool()
+    wanted = [page for page in pages if page.highest is None or floor is None or page.highest >= floor]
+    return Multiset(wanted, ctx.ledger.page)
+
+
+def _not_among(ctx: Context, rows: Rows, removed: Multiset, names: Sequence[str]) -> tuple[Rows, Chunks]:
+    """The rows without the new ones whose fingerprints of the named columns are ``removed``, and those left out."""
+    if not (len(removed) and rows.inserts):
+        return rows, ()
+    known_by, columns = list(map(ctx.layout.column, names)), [*ctx.layout.columns, *rows.extra]
+    kept, skipped = Spool(), Spool()
     for chunk in ctx.db.bulk.read(sa.select(*ctx.compare.values(rows.table, rows.extra)), columns):
         is_gone = chunk[NEW].to_numpy() == 1 if NEW in rows.table.c else np.ones(len(chunk), bool)
         is_gone[is_gone] = removed.take(fingerprints(chunk.filter(is_gone), known_by))
         kept.add(chunk.filter(~is_gone))
-    if kept.rows == rows.count:
-        return rows
+        if is_gone.any():
+            skipped.add(chunk.filter(is_gone))
+    if not skipped.rows:
+        return rows, ()
     table = ctx.db.catalog.scratch(columns)
-    return ctx.compare.rows(table, ctx.db.bulk.write(table, columns, kept), rows.extra)
+    return ctx.compare.rows(table, ctx.db.bulk.write(table, columns, kept), rows.extra), skipped

@@ -1,5 +1,9 @@
 """Rows that must stay, go or stay gone when another source, the choice of deletes or the source's columns change."""
 
+from datetime import timedelta
+
+from airflow_incload import Append
+from airflow_incload.core.cursor import now
 from tests.support.databases import at
 
 
@@ -30,3 +34,28 @@ def test_marked_rows_go_when_deletes_turn_hard(jobs, shop, warehouse, source, ta
     shop.sql("delete from orders where id = 5")
     assert jobs.load(source, target, deletes="hard").counts.deleted == 3
     assert warehouse.rows("orders", "id, status") == [(1, "back"), (3, "new")]
+
+
+def test_expired_rows_stay_gone_when_the_source_drops_a_column(jobs, shop, warehouse):
+    source, target = shop.source(), warehouse.target(loaded_at=True)
+    jobs.load(source, target)
+    jobs.expire(target, "_incload_loaded_at", now() + timedelta(hours=1), allow_empty=True)
+    shop.sql("alter table orders drop column updated_at", "insert into orders values (4, 'new')")
+    jobs.load(source, target)
+    assert warehouse.rows("orders", "id") == [(4,)]
+
+    shop.sql("update orders set status = 'paid' where id = 2")
+    jobs.load(source, target)
+    assert warehouse.rows("orders", "id") == [(2,), (4,)]
+
+
+def test_expired_rows_without_a_key_stay_gone_too(jobs, shop, warehouse):
+    shop.sql("create table hits as select * from orders")
+    source, target = shop.source("hits", cursor="updated_at"), warehouse.target(loaded_at=True)
+    jobs.load(source, target, mode=Append())
+    jobs.expire(target, "_incload_loaded_at", now() + timedelta(hours=1), allow_empty=True)
+    shop.sql("alter table hits drop column status", f"insert into hits values (4, '{at(200)}')")
+    jobs.load(source, target, mode=Append())
+    jobs.rewind(source, target)
+    jobs.load(source, target, mode=Append())
+    assert warehouse.rows("orders", "id") == [(4,)]

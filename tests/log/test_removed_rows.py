@@ -1,8 +1,13 @@
 """Rows that must stay, go or stay gone, in a table that follows its log."""
 
+import json
+from datetime import timedelta
+
 import pytest
 
 from airflow_incload import History
+from airflow_incload.core.cursor import now
+from airflow_incload.core.errors import RefusedError
 from tests.support.harness import counts
 
 
@@ -72,3 +77,42 @@ def test_marked_rows_go_when_deletes_turn_hard(jobs, shop, warehouse, source, ta
     warehouse.sql("insert into orders (id) values (9)")
     jobs.reconcile(source, target, repair=True)
     assert warehouse.rows("orders", "id") == [(3,)]
+
+
+@pytest.fixture
+def expired(jobs, shop, warehouse, source):
+    """A target whose three rows have expired."""
+    shop.sql("alter table orders add note varchar(9) default 'old'")
+    jobs.load(source, target := warehouse.target(loaded_at=True))
+    jobs.expire(target, "_incload_loaded_at", now() + timedelta(hours=1), allow_empty=True)
+    return target
+
+
+def test_expired_rows_stay_gone_when_the_source_drops_columns(jobs, shop, warehouse, source, expired):
+    shop.sql("alter table orders drop note", "insert into orders values (4, 'new')")
+    assert jobs.reconcile(source, expired).missing.rows == 1
+    jobs.load(source, expired)
+    shop.sql("update orders set status = 'paid' where id = 2")
+    jobs.load(source, expired)
+    shop.sql("alter table orders drop status")
+    jobs.load(source, expired)
+    assert warehouse.rows("orders", "id") == [(2,), (4,)]
+
+
+def test_tombstones_that_name_no_key_stop_the_table(jobs, shop, warehouse, source, expired):
+    state = json.loads(warehouse.one("select state from _incload_tables"))
+    for tombstones in state["tombstones"]:
+        del tombstones["key_columns"], tombstones["key_pages"]
+    warehouse.sql(f"update _incload_tables set state = '{json.dumps(state)}'")
+    shop.sql("alter table orders drop note")
+    with pytest.raises(RefusedError, match=r"the source no longer has note.*reset the stream"):
+        jobs.load(source, expired)
+    assert warehouse.rows("orders") == []
+
+    jobs.load(shop.logged(where="id > 3"), expired, task="filtered")
+    assert warehouse.rows("orders") == []
+    jobs.rewind(source, expired)
+    jobs.load(source, expired)
+    shop.sql("insert into orders values (4, 'new')", "alter table orders add other text")
+    jobs.load(source, expired)
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,), (4,)]
