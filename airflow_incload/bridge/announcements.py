@@ -45,6 +45,8 @@ class Listed:
     """That task's rendered field with the table's target."""
     source_field: str | None = None
     """The rendered field with the table's source, if that follows a change log."""
+    hold: str | None = None
+    """Set if the table is held, and so is in none of the loads: why, and what the author can do."""
 
 
 @dataclass(frozen=True)

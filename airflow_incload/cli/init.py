@@ -20,7 +20,7 @@ from airflow_incload.engines.urls import parse_url, secrets_in
 from airflow_incload.jobs.supervise import supervise
 from airflow_incload.pipeline.model import connection
 from airflow_incload.pipeline.plan import airflow_id
-from airflow_incload.pipeline.starter import Draft, entries, look_at, quoted
+from airflow_incload.pipeline.starter import Draft, entries, look_at, quoted, secret_tables
 from airflow_incload.sources.sql.source import SqlSource
 
 _HEAD = """\
@@ -30,8 +30,8 @@ schedule: "@hourly"
 source: {{{source}}}
 target: {{{target}}}
 # defaults:
-#   deletes: hard  # remove the rows that are gone from the source
-# exclude_tables: ["*_tmp"]
+#   deletes: hard  # remove the rows that are gone from the source, from the tables with a cursor too
+{exclusions}
 tables:
 """
 
@@ -75,7 +75,10 @@ def init(arguments: argparse.Namespace) -> int:
     target = sides["target"].written + (
         f", schema: {quoted(arguments.target_schema)}" if arguments.target_schema else ""
     )
-    head = _HEAD.format(name=quoted(name), source=sides["source"].written, target=target)
+    exclusions = '# exclude_tables: ["*_tmp"]'
+    if secret := secret_tables(drafts):
+        exclusions = f"exclude_tables: [{', '.join(map(quoted, secret))}]"
+    head = _HEAD.format(name=quoted(name), source=sides["source"].written, target=target, exclusions=exclusions)
     _write(path, head + "".join(f"  {line}\n" for line in _tables(drafts, arguments)), arguments.force)
     _report(path, drafts, {side: each.variable for side, each in sides.items() if each.variable}, arguments.json)
     return 0
@@ -98,11 +101,14 @@ def _write(path: Path, text: str, overwrite: bool) -> None:
 
 def _report(path: Path, drafts: Sequence[Draft], variables: dict[str, str], as_json: bool) -> None:
     warnings = [f"{draft.name}: {warning}." for draft in drafts for warning in draft.warnings]
+    excluded = [f"{draft.name}.{name}" for draft in drafts for name in draft.secrets]
     if as_json:
         found = {"file": str(path), "tables": [draft.name for draft in drafts], "variables": variables}
-        return print(json.dumps({"ok": True, **found, "warnings": warnings}, indent=2))
-    incremental = sum(bool(draft.cursor and draft.schema.key and draft.can_be_named) for draft in drafts)
+        return print(json.dumps({"ok": True, **found, "excluded": excluded, "warnings": warnings}, indent=2))
+    incremental = sum(bool(draft.cursor and draft.key and draft.can_be_named) for draft in drafts)
     print(f"Wrote {path}. Tables: {len(drafts)}. With a cursor: {incremental}. Warnings in it: {len(warnings)}.")
+    if excluded:
+        print(f"Left out, since they may hold secrets: {', '.join(excluded)}.")
     for side, variable in variables.items():
         print(f"The {side}'s URL has a password, which the file leaves out. Set {variable} to that URL.")
     return print(f"Read the file, then: incload run {path}")

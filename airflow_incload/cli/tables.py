@@ -34,12 +34,13 @@ def for_each_table(arguments: argparse.Namespace) -> int:
     def job() -> dict[str, Any]:
         with shared_connections(run):
             found = _tables(run, pipeline, arguments)
-            bar.tables = len(found.tables)
+            bar.tables = len(found.tables) + len(found.held)
             for warning in found.warnings:
                 log.warning("%s", warning)
             shown = partial(_shown, bar=bar, out=out, first_failed={})
             reports = {report.plan.name: shown(report) for report in _reports(run, found.tables, arguments)}
-        tables = [reports[plan.name] for plan in found.tables]
+            reports |= {plan.name: shown(runner.TableReport(plan, [steps.held(plan)])) for plan in found.held}
+        tables = [reports[plan.name] for plan in (*found.tables, *found.held)]
         return {"ok": all(table["ok"] for table in tables), "tables": tables, "warnings": found.warnings}
 
     with _warnings_to(bar), redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported

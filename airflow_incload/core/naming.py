@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal
 
 Naming = Literal["snake_case"]
 
 
+@lru_cache(maxsize=2**16)
 def snake_case(name: str) -> str:
     """``InvoiceLineID`` and ``Invoice line-ID`` become ``invoice_line_id``. A name in snake case is unchanged."""
     marked = ""

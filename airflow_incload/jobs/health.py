@@ -82,6 +82,8 @@ class Health:
     """Whether the target has still to answer."""
     log_lag: Lag | None = None
     """How far it is behind its source's change log."""
+    hold: str | None = None
+    """Why its pipeline holds the whole table."""
     superseded: bool = False
     show_rows: bool = False
 
@@ -99,6 +101,8 @@ class Health:
         """Worst first, and never empty. A fresh stream has one finding, with no reason."""
         if self.superseded or (self.summary.state and self.summary.state.retired):
             return [Finding(Status.RETIRED, "Its tasks have since loaded another source, filter or target.")]
+        if self.hold:
+            return [Finding(Status.HELD, self.hold)]
         found = [*self._of_loads(), *self._of_maintenance(), *self._of_the_table(), *self._of_the_schedule()]
         return sorted(found, key=lambda each: each.status.rank) or [self._fresh_or_waiting()]
 

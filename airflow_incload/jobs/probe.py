@@ -36,6 +36,7 @@ class Preview:
     range: str
     note: str | None
     schema_changes: list[str]
+    held_notice: str | None
 
 
 def preview(run: Run, config: StreamConfig, options: LoadOptions) -> Preview:
@@ -46,6 +47,8 @@ def preview(run: Run, config: StreamConfig, options: LoadOptions) -> Preview:
         with opened(run, config, mode=options.mode) as stream:
             header = begin(run, stream, options.mode.reads_everything).header
         with config.target.open(run) as session:
-            return Preview(header.reading.range, header.start.note, session.preview(header, options))
+            changes = session.preview(header, options)
+        rules = header.reading.rules
+        return Preview(header.reading.range, header.start.note, changes, rules.held_notice if rules else None)
 
     return with_retries(run, config.stream.name, attempt)

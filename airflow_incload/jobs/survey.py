@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from airflow_incload.core.errors import ConfigError, IncloadError, PermanentError
-from airflow_incload.core.ports import Source, Target
+from airflow_incload.core.naming import is_pattern
+from airflow_incload.core.ports import Source, StreamStatus, Target
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import Schema, TableName
-from airflow_incload.core.watermark import Stream
+from airflow_incload.core.schema import TEXT, Column, Schema, TableName
+from airflow_incload.core.watermark import Identity, Stream, StreamState
 from airflow_incload.engines.database import Database
 from airflow_incload.ledger.ledger import Ledger
 from airflow_incload.sources.sql import last_run
@@ -37,9 +38,7 @@ def _with_schema(db: Database, name: TableName) -> TableName:
     return TableName(name.name, name.schema or db.catalog.default_schema)
 
 
-def list_tables(
-    run: Run, source: SqlSource, target: Target, schema: str | None, is_pattern: Callable[[str], bool]
-) -> TableList:
+def list_tables(run: Run, source: SqlSource, target: Target, schema: str | None) -> TableList:
     """The tables of one schema or, if ``schema`` is a pattern, of all schemas.
 
     The target's own schema is then left out, or each run would copy the copies.
@@ -69,13 +68,29 @@ def source_schemas(run: Run, sources: Sequence[Source]) -> dict[int, Schema]:
     return _about_each(run, sources, lambda db, _: db.catalog.describe_source)
 
 
-def query_schema(run: Run, source: Source) -> Schema | None:
-    """The columns of a source that is a query. None for any other, or if the query fails."""
-    if isinstance(source, SqlSource) and source.query:
-        with suppress(PermanentError), source.connect(run, writable=False) as db:
-            query = last_run.bound(db, source.query, last_run.BEGINNING, source.cursor_timezone)
-            return Schema(tuple(db.catalog.describe_query(query)))
-    return None
+def described_alone(run: Run, source: Source) -> Schema | None:
+    """The columns of a SQL source's table or query. None if it has none, but an outage is raised."""
+    if not isinstance(source, SqlSource):
+        return None
+    with source.connect(run, writable=False) as db:
+        if source.table:
+            return db.catalog.describe_source(db.catalog.resolve(TableName.parse(source.table, source.schema)))
+        query = last_run.bound(db, source.query or "", last_run.BEGINNING, source.cursor_timezone)
+        return Schema(tuple(db.catalog.describe_query(query)))
+
+
+def target_schemas(run: Run, targets: Sequence[Target]) -> dict[int, Schema]:
+    """The columns of each target table that exists, by ``id(target)``. A lake table's have no types."""
+    found = _about_each(run, targets, lambda db, _: db.catalog.describe)
+    for target in targets:
+        if not isinstance(target, SqlTarget) and (status := _status(run, target)):
+            found[id(target)] = Schema(tuple(Column(name, TEXT) for name in status.destination.columns))
+    return found
+
+
+def parents(run: Run, sources: Sequence[Source]) -> dict[int, list[TableName]]:
+    """The tables above each source table that is a partition or inherits, by ``id(source)``."""
+    return _about_each(run, sources, lambda db, _: db.survey([]).parents().get, strict=True)
 
 
 def sizes(run: Run, sources: Sequence[Source]) -> dict[int, int]:
@@ -84,21 +99,25 @@ def sizes(run: Run, sources: Sequence[Source]) -> dict[int, int]:
 
 
 def _about_each(
-    run: Run, sources: Sequence[Source], asker: Callable[[Database, list[TableName]], Callable[[TableName], T | None]]
+    run: Run,
+    ends: Sequence[Source | Target],
+    asker: Callable[[Database, list[TableName]], Callable[[TableName], T | None]],
+    strict: bool = False,
 ) -> dict[int, T]:
-    """A table that cannot be inspected is left out. Its own load then reports the error."""
-    by_database = defaultdict[object, list[SqlSource]](list)
-    for source in sources:
-        if isinstance(source, SqlSource) and source.table:
-            by_database[source.address].append(source)
+    """Unless ``strict``, a table that cannot be inspected is left out. Its own load then reports the error."""
+    by_database = defaultdict[object, list[SqlSource | SqlTarget]](list)
+    for end in ends:
+        if isinstance(end, SqlSource | SqlTarget) and end.table:
+            by_database[end.address].append(end)
+    ignored = PermanentError if strict else IncloadError
     found: dict[int, T | None] = {}
     for group in by_database.values():
-        names = [TableName.parse(source.table or "", source.schema) for source in group]
-        with suppress(IncloadError), group[0].connect(run, writable=False) as db, db.catalog.cached(names):
+        names = [TableName.parse(end.table or "", end.schema) for end in group]
+        with suppress(ignored), group[0].connect(run, writable=False) as db, db.catalog.cached(names):
             ask = asker(db, names)
-            for source, name in zip(group, names, strict=True):
-                with suppress(IncloadError):
-                    found[id(source)] = ask(db.catalog.resolve(name))
+            for end, name in zip(group, names, strict=True):
+                with suppress(ignored):
+                    found[id(end)] = ask(db.catalog.resolve(name))
         run.check()
     return {key: answer for key, answer in found.items() if answer is not None}
 
@@ -125,9 +144,49 @@ def unique_key(run: Run, source: Source, schema: Schema) -> list[str]:
     return min(filter(None, keys), key=lambda key: (len(key), key), default=[])
 
 
-def was_loaded(run: Run, source: Source, target: Target) -> bool:
-    with target.open(run, writable=False) as session:
-        return session.status(Stream.between(source.identity(), target.identity())).state is not None
+def _status(run: Run, target: Target) -> StreamStatus | None:
+    """What the table's ledger knows, with all its streams as ``others``. None if it cannot be opened as it is."""
+    with suppress(PermanentError), target.open(run, writable=False) as session:
+        return session.status(Stream("", Identity("", ""), target.identity()))
+    return None
+
+
+class Ledgers:
+    """The streams' states in a pipeline's targets. Each ledger is read once, however many tables it serves."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._states: dict[object, dict[str, list[StreamState]]] = {}
+
+    def states(self, target: Target) -> Sequence[StreamState]:
+        """The states of the streams that load this table."""
+        return self.beside(target).get(_table_of(target.identity()), ())
+
+    def beside(self, target: Target) -> dict[str, list[StreamState]]:
+        """All the states in the target's ledger, by table."""
+        key: object = target.identity().place
+        if isinstance(target, SqlTarget):
+            key = target.address, target.ledger_schema or TableName.parse(target.table, target.schema).schema
+        if key not in self._states:
+            by_table = defaultdict(list)
+            for state in self._read(target):
+                by_table[_table_of(state.stream.target or target.identity())].append(state)
+            self._states[key] = by_table
+        return self._states[key]
+
+    def _read(self, target: Target) -> Sequence[StreamState]:
+        if not isinstance(target, SqlTarget):
+            status = _status(self.run, target)
+            return status.others if status else ()
+        with suppress(ConfigError), target.connect(self.run, writable=False) as db:  # it may not exist yet
+            name = db.catalog.resolve(TableName.parse(target.table, target.schema))
+            return Ledger(db, name, target.ledger_schema).all_states()
+        return ()
+
+
+def _table_of(target: Identity) -> str:
+    """The table's name without its database, which may be reached by another connection than before."""
+    return target.place.removeprefix(f"{target.database}/")
 
 
 def loaded_onto_itself(run: Run, loads: Sequence[tuple[Source, Target]]) -> TableName | None:
@@ -149,25 +208,24 @@ def loaded_onto_itself(run: Run, loads: Sequence[tuple[Source, Target]]) -> Tabl
     return next((table(a) for a, b in pairs if server(a) and server(a) == server(b) and table(a) == table(b)), None)
 
 
-def gone_tables(run: Run, loaded: Sequence[tuple[Source, Target]], others: Sequence[Target]) -> dict[str, Stream]:
-    """This DAG's streams whose source table no longer exists, by the ``place`` of their target."""
+def gone_tables(
+    run: Run, ledgers: Ledgers, loaded: Sequence[tuple[Source, Target]], others: Sequence[Target]
+) -> dict[str, StreamState]:
+    """The states of this DAG's streams whose source table no longer exists, by the ``place`` of their target."""
     sources = {source.identity().database: source for source, _ in loaded if isinstance(source, SqlSource)}
     targets = [target for target in (*(target for _, target in loaded), *others) if isinstance(target, SqlTarget)]
-    ledgers = {(each.address, TableName.parse(each.table, each.schema).schema): each for each in targets}
+    one_for_each_ledger = {(each.address, TableName.parse(each.table, each.schema).schema): each for each in targets}
     current, gone = {target.identity().place for _, target in loaded}, {}
-    for target in ledgers.values():
-        with suppress(IncloadError), target.connect(run, writable=False) as db:  # it may not exist yet
-            name = db.catalog.resolve(TableName.parse(target.table, target.schema))
-            states = Ledger(db, name, target.ledger_schema).all_states()
-            for stream in (state.stream for state in states if state.dag_id == run.caller.dag_id):
-                source = sources.get(stream.source.database)
-                if source and stream.target and stream.target.place not in current and not stream.source.is_query:
-                    gone[stream.target.place] = (stream, source)
-        run.check()
-    return {place: stream for place, (stream, source) in gone.items() if not _source_table_exists(run, source, stream)}
+    for target in one_for_each_ledger.values():
+        states = [state for some in ledgers.beside(target).values() for state in some]
+        for state in (state for state in states if state.dag_id == run.caller.dag_id):
+            stream, source = state.stream, sources.get(state.stream.source.database)
+            if source and stream.target and stream.target.place not in current and not stream.source.is_query:
+                gone[stream.target.place] = (state, source)
+    return {place: state for place, (state, source) in gone.items() if not _source_exists(run, source, state.stream)}
 
 
-def _source_table_exists(run: Run, source: SqlSource, stream: Stream) -> bool:
+def _source_exists(run: Run, source: SqlSource, stream: Stream) -> bool:
     table = TableName.parse(stream.source.place.removeprefix(f"{stream.source.database}/"))
     with source.connect(run, writable=False) as db:
         return db.catalog.has_table(db.catalog.resolve(table))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
@@ -29,6 +29,11 @@ class JobOperator(BaseOperator):
     ui_color = "#d7ecf5"
     _run: Run | None = None
 
+    def __init__(self, *, before_job: Callable[[Run, Any, Context], None] | None = None, **kwargs: Any) -> None:
+        """``before_job`` lets a pipeline give the task settings that are known only when it runs."""
+        super().__init__(**kwargs)
+        self.before_job = before_job
+
     def job(self, run: Run, context: Context) -> Any:
         raise NotImplementedError
 
@@ -39,8 +44,14 @@ class JobOperator(BaseOperator):
         ti = context["ti"]
         caller = Caller(ti.dag_id, ti.task_id, ti.run_id, -1 if ti.map_index is None else ti.map_index)
         self._run = run = Run(AirflowServices(TaskVariables()), caller, in_utc(context["dag_run"].run_after))
+
+        def work() -> Any:
+            if self.before_job:
+                self.before_job(run, self, context)
+            return self.job(run, context)
+
         try:
-            return supervise(run, lambda: self.job(run, context))
+            return supervise(run, work)
         except AirflowSkipException:
             raise
         except Exception as error:

@@ -11,13 +11,14 @@ from airflow_incload.bridge.announcements import Listed, announce_tables
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import Mode
 from airflow_incload.core.run import Run, log
+from airflow_incload.core.treatments import WhenNew
 from airflow_incload.core.watermark import Stream
 from airflow_incload.operators.backfill import Backfill, offer_form, window
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.operators.extract import IncrementalExtractOperator
 from airflow_incload.operators.load import LoadOperator
 from airflow_incload.operators.maintain import CompactOperator, RetentionOperator
-from airflow_incload.operators.tables import LoadTablesOperator, PipelineTables, SendAssetEventsOperator
+from airflow_incload.operators.tables import LoadTablesOperator, PipelineTables, SendAssetEventsOperator, SettingsOf
 from airflow_incload.operators.transform import TransformOperator
 from airflow_incload.pipeline.document import KeyPath, dotted
 from airflow_incload.pipeline.functions import imported
@@ -66,7 +67,9 @@ class PipelineOperator(JobOperator):
         last_ids = [loads.task_id]
         for table in filter(_is_sharded, pipeline.tables):
             group = TaskGroup(table.group, parent_group=shared.get("task_group"), dag=self.dag)
-            chain(self, *(tasks := _sharded_tasks(table, self.backfill, shared | {"task_group": group})))
+            settings = SettingsOf(self.tables, table.name)
+            tasks = _sharded_tasks(table, settings, self.backfill, shared | {"task_group": group})
+            chain(self, *tasks)
             last_ids.append(tasks[-1].task_id)
         self._last_ids = last_ids
 
@@ -99,6 +102,9 @@ class PipelineOperator(JobOperator):
         for index, names in enumerate(shares):
             log.info("%s[%d] loads %s", self._last_ids[0], index, ", ".join(names))
             self.listed += [self._list_for_ui(plans[name], index, number) for number, name in enumerate(names)]
+        for number, plan in enumerate(found.held):
+            log.warning("%s: %s", plan.name, plan.settings.hold)
+            self.listed.append(self._list_for_ui(plan, len(shares), number))
         fields = (name for *_, listed in self.listed for name in (listed.field, listed.source_field) if name)
         self.template_fields = (*type(self).template_fields, *fields)
         return shares or [[]]  # an empty list would skip the tasks downstream
@@ -106,7 +112,7 @@ class PipelineOperator(JobOperator):
     def _list_for_ui(self, plan: TablePlan, index: int, number: int) -> tuple[Stream, int, Listed]:
         """Make the table's target a rendered field. Each table has its own, since Airflow truncates a long field."""
         source_field = f"source_{index}_{number}" if getattr(plan.source, "is_log_based", False) else None
-        listed = Listed(plan.name, self.task_id, f"target_{index}_{number}", source_field)
+        listed = Listed(plan.name, self.task_id, f"target_{index}_{number}", source_field, plan.settings.hold)
         vars(self).update({listed.field: plan.target} | ({source_field: plan.source} if source_field else {}))
         return Stream.between(plan.source.identity(), plan.target.identity(), plan.block.stream), index, listed
 
@@ -121,9 +127,11 @@ def _is_sharded(table: TablePlan) -> bool:
     return table.block.shards > 1
 
 
-def _sharded_tasks(table: TablePlan, backfill: Backfill | None, shared: dict[str, Any]) -> list[BaseOperator]:
+def _sharded_tasks(
+    table: TablePlan, settings: SettingsOf, backfill: Backfill | None, shared: dict[str, Any]
+) -> list[BaseOperator]:
     block, target = table.block, table.target
-    reading = {"stream": block.stream, "backfill": backfill, "full": table.options.mode.reads_everything, **shared}
+    reading = {"stream": block.stream, "backfill": backfill, "before_job": settings, **shared}
     tasks: list[BaseOperator] = [
         IncrementalExtractOperator(
             task_id="extract", source=table.source, target=target, shards=block.shards, **reading
@@ -132,9 +140,11 @@ def _sharded_tasks(table: TablePlan, backfill: Backfill | None, shared: dict[str
     if given := block.transform:
         transform = (lambda frame: imported(given, "transform")(frame)) if isinstance(given, str) else given
         tasks.append(TransformOperator(task_id="transform", batch=tasks[-1].output, transform=transform, **shared))
-    load = LoadOperator(task_id="load", batch=tasks[-1].output, source=table.source, target=target, **shared)
-    load.options = table.options
-    tasks.append(load)
+    tasks.append(
+        LoadOperator(
+            task_id="load", batch=tasks[-1].output, source=table.source, target=target, before_job=settings, **shared
+        )
+    )
     if block.retention:
         tasks.append(RetentionOperator(task_id="expire", target=target, **block.retention.model_dump(), **shared))
     if block.compact:
@@ -154,7 +164,9 @@ class ReplicateOperator(PipelineOperator):
     :param defaults: Keys for every table that they suit, such as ``{"cursor": "updated_at"}``.
     :param replication_method: The method of the tables that set none. ``"LOG_BASED"`` follows the source's change log.
     :param exclude_tables: Names or patterns that the patterns in ``tables`` leave out.
-    :param mode: The mode of the tables that set none, as an object or by its name.
+    :param new_tables: ``"hold"`` leaves out a table that a pattern finds until it has an entry, and ``"add"`` copies
+        it. By default it is held if it has a column whose name is hidden elsewhere.
+    :param mode: The mode of the tables that set none, as an object or by its name. The default is an upsert.
     :param mask_key: The secret key of ``hash`` masks.
     :param mask_conn_id: A connection whose password is that key.
     :param max_tasks: The most tasks that the tables are shared among.
@@ -171,7 +183,8 @@ class ReplicateOperator(PipelineOperator):
         defaults: Mapping[str, Any] | None = None,
         exclude_tables: str | Sequence[str] = (),
         replication_method: str | None = None,
-        mode: Mode | str = "upsert",
+        new_tables: WhenNew | None = None,
+        mode: Mode | str | None = None,
         mask_key: str | None = None,
         mask_conn_id: str | None = None,
         max_tasks: int = MAX_TASKS,
@@ -191,6 +204,7 @@ class ReplicateOperator(PipelineOperator):
                 **(defaults or {}),
             },
             "exclude_tables": exclude_tables,
+            "new_tables": new_tables,
             "mode": mode,
             "mask_key": mask_key,
             "mask_conn_id": mask_conn_id,

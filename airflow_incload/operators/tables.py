@@ -19,6 +19,8 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Dataset
 from airflow_incload.operators.backfill import Backfill, window
 from airflow_incload.operators.base import JobOperator
+from airflow_incload.operators.load import LoadOperator
+from airflow_incload.operators.stream import BaseExtractOperator
 from airflow_incload.pipeline.plan import Pipeline, TablePlan
 from airflow_incload.pipeline.templates import rendered
 
@@ -60,6 +62,23 @@ class PipelineTables:
                 raise ConfigError(f"{plan.name}: a template cannot be rendered: {error}.") from None
 
         return resolve(run, self.pipeline, render, only or (), missing_ok=only is not None)
+
+
+class SettingsOf:
+    """Gives the tasks of a table with shards its effective settings. Its DAG was built without the source's catalog."""
+
+    def __init__(self, tables: PipelineTables, name: str) -> None:
+        self.tables, self.name = tables, name
+
+    def __repr__(self) -> str:
+        return f"<the settings of {self.name}>"
+
+    def __call__(self, run: Run, task: BaseOperator, context: Context) -> None:
+        for plan in self.tables.resolve(run, task, context, [self.name]).tables:  # none if the table has gone
+            if isinstance(task, BaseExtractOperator):
+                task.source, task.target, task.full = plan.source, plan.target, plan.options.mode.reads_everything
+            elif isinstance(task, LoadOperator):
+                task.source, task.target, task.options = plan.source, plan.target, plan.options
 
 
 class LoadTablesOperator(JobOperator):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, TypeVar
 
 from airflow_incload.core import modes
@@ -17,7 +18,6 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.pipeline.document import nearest
 from airflow_incload.pipeline.layers import (
     COLUMN_RULES,
-    ENTRY,
     Settings,
     hiding_only,
     rules_under_source,
@@ -27,33 +27,32 @@ from airflow_incload.pipeline.model import PartitionBlock, PipelineFile, TableBl
 from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
 
 T = TypeVar("T")
-_FLAGS = ("ignore_case", "keep_duplicates", "allow_empty", "discard_edits")
+FLAGS = ("ignore_case", "keep_duplicates", "allow_empty", "discard_edits")
 _MODES: dict[str, type[Mode]] = {
     mode.name: mode
     for mode in (modes.Upsert, modes.Append, modes.AppendNew, modes.AppendHigher, modes.Replace, modes.History)
 }
 
 
-def build_options(file: PipelineFile, layers: Settings) -> LoadOptions:
-    method = layers.block.load_method or file.load_method
-    table = _without_unsuitable(layers, method)
+def build_options(settings: Settings) -> LoadOptions:
     keys = {"on_schema_change", "deletes", "max_delete_share", "max_rejects", "pre_sql", "post_sql"}
-    return LoadOptions(mode=_mode(table, method), **table.model_dump(include=keys))
+    block = settings.block
+    return LoadOptions(mode=_mode(block), fallback=settings.fallback, **block.model_dump(include=keys))
 
 
-def _without_unsuitable(layers: Settings, method: str | Mode) -> TableBlock:
-    """Drop the inherited options that the table's mode does not take.
+def mode_class(block: TableBlock) -> type[Mode]:
+    if block.partition or block.level:
+        return IntoPartition
+    method = block.load_method or modes.Upsert.name
+    return type(method) if isinstance(method, Mode) else _MODES[method]
 
-    An entry that sets no mode may have ``allow_empty``, since its upsert may still be switched to a replace.
-    """
-    is_partition = layers.block.partition or layers.block.level
-    mode = IntoPartition if is_partition else type(method) if isinstance(method, Mode) else _MODES[method]
-    taken = {*inspect.signature(mode).parameters, *["deletes"] * (mode in (modes.Upsert, modes.History))}
-    if layers.block.deletes == "keep" and mode is not modes.Replace:
-        taken.add("deletes")
-    own = {key for key, layer in layers.given_by.items() if layer == ENTRY}
-    own = own if "load_method" in own else own - {"allow_empty"}
-    return layers.without(*(key for key in (*_FLAGS, "deletes") if key not in taken and key not in own)).block
+
+def mode_takes(block: TableBlock, key: str) -> bool:
+    """Whether the table's mode takes ``deletes`` or one of the flags."""
+    mode = mode_class(block)
+    if key != "deletes":
+        return key in {each.name for each in fields(mode)}
+    return mode is not modes.Replace if block.deletes == "keep" else mode in (modes.Upsert, modes.History)
 
 
 def _make(kind: Callable[..., T], what: str, arguments: dict[str, Any]) -> T:
@@ -78,15 +77,22 @@ def _make_target(name: str, what: str, arguments: dict[str, Any]) -> Target:
     return _make(cls, what, arguments)
 
 
-def build_source(file: PipelineFile, layers: Settings) -> Source:
-    table = layers.block
+def source_arguments(file: PipelineFile, settings: Settings) -> dict[str, Any]:
+    table = settings.block
     replaced = {"conn_id", "url"} if table.source.keys() & {"conn_id", "url"} else set()
     block = {key: value for key, value in without_rules(file.source).items() if key not in replaced} | table.source
     if table.replication_method != "full_table":
         block |= _given(cursor=table.replication_key, initial_value=table.replication_value, lookback=table.lookback)
     block |= {} if table.recheck is None else {"recheck": table.recheck}
     block |= _given(query=table.query, where=table.where, columns=table.columns, cursor_timezone=table.cursor_timezone)
-    block |= _column_rules(file, layers, block)
+    block |= _column_rules(file, settings, block)
+    if table.replication_method not in (None, "full_table") and not block.keys() & {"http", "path"}:
+        block["replication_method"] = table.replication_method
+    return {"table": table.name, **block} if file.reads_a_table(table) else block
+
+
+def build_source(file: PipelineFile, settings: Settings) -> Source:
+    table, block = settings.block, source_arguments(file, settings)
     if "http" in block:
         given = [layer.get("http") or {} for layer in (file.source, table.source)]
         if not all(isinstance(layer, dict) for layer in given):
@@ -94,16 +100,15 @@ def build_source(file: PipelineFile, layers: Settings) -> Source:
         return _http_source(given[0], {**given[1], **block, "http": None})
     if "path" in block:
         return _make_source("file", "a file source", block)
-    block |= _given(replication_method=table.replication_method if table.replication_method != "full_table" else None)
-    return _make_source("sql", "a SQL source", {"table": None if table.query else table.name, **block})
+    return _make_source("sql", "a SQL source", block)
 
 
-def _column_rules(file: PipelineFile, layers: Settings, source: dict[str, Any]) -> dict[str, Any]:
-    table = layers.block
+def _column_rules(file: PipelineFile, settings: Settings, source: dict[str, Any]) -> dict[str, Any]:
+    table = settings.block
     if table.types and source.get("types"):
         raise ConfigError("source.types gives every column one type, so types cannot name columns as well.")
-    rules = table.model_dump(include={*COLUMN_RULES, "naming"})
-    rules["optional_columns"] = [*names(source.get("optional_columns")), *layers.optional_columns]
+    rules = table.model_dump(include={*COLUMN_RULES, "naming", "new_columns", "allow_columns"})
+    rules["optional_columns"] = [*names(source.get("optional_columns")), *settings.optional_columns]
     if "hash" in table.mask.values():
         rules |= {"mask_key": file.mask_key, "mask_conn_id": file.mask_conn_id}
     return {name: value for name, value in rules.items() if value}
@@ -120,7 +125,7 @@ def _http_source(shared: dict[str, Any], own: dict[str, Any]) -> Source:
         moved = {name: arguments.pop(name) for name in CURSOR_ARGUMENTS if name in arguments}
         place = {name: value for name, value in arguments.items() if name in ("conn_id", "url")}
         rules = [*rules_under_source("source", shared), *rules_under_source("parent", parent)]
-        parent = parent | _given(**hiding_only("parent", rules).keys)
+        parent = {**parent, **hiding_only("parent", rules).keys}
         arguments["parent"] = _http_source({**shared, **place, **dict.fromkeys(CHILD_ARGUMENTS)}, moved | parent)
     return _make_source("http", "an HTTP source", arguments)
 
@@ -147,8 +152,9 @@ def build_target(block: TargetBlock, table: TableBlock) -> Target:
     return _make_target("sql", "a SQL target", arguments)
 
 
-def _mode(table: TableBlock, method: str | Mode) -> Mode:
-    flags = _given(**table.model_dump(include={*_FLAGS}))
+def _mode(table: TableBlock) -> Mode:
+    method = table.load_method or modes.Upsert.name
+    flags = _given(**table.model_dump(include={*FLAGS}))
     flags |= {"fields": table.higher_fields} if table.higher_fields else {}
     if table.partition or table.level:
         if table.load_method:

@@ -13,11 +13,12 @@ from airflow_incload.core.modes import Fallback
 from airflow_incload.core.naming import fits
 from airflow_incload.core.schema import TableName
 from airflow_incload.pipeline.model import TableBlock, TableOptions
+from airflow_incload.sources.column_rules.rules import ColumnRules
 
 ENTRY = "its entry"
 HIDING_RULES = ("exclude_columns", "mask")
 COLUMN_RULES = (*HIDING_RULES, "rename", "types")
-_CUMULATIVE = (*COLUMN_RULES, "source")
+_CUMULATIVE = (*COLUMN_RULES, "allow_columns", "source")
 _MODE_KEYS = ("partition", "level", "load_method")
 """Each of these chooses the mode."""
 
@@ -36,6 +37,12 @@ class Layer:
     name: str
     """As the dry run shows it, such as "defaults"."""
     keys: Mapping[str, Any]
+    is_borrowed: bool = False
+    """Its rules were written for another table, whose columns this one may show."""
+
+    @property
+    def is_own(self) -> bool:
+        return self.name == ENTRY
 
     @property
     def ruled_columns(self) -> list[str]:
@@ -63,7 +70,7 @@ def without_rules(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _rules_in(source: Mapping[str, Any]) -> dict[str, Any]:
-    rules = {key: source[key] for key in COLUMN_RULES if key in source}
+    rules = {key: source[key] for key in (*COLUMN_RULES, "allow_columns") if key in source}
     if isinstance(rules.get("types"), str):  # one type for all columns names none of them
         del rules["types"]
     return rules
@@ -79,9 +86,11 @@ def _checked(rules: dict[str, Any]) -> dict[str, Any]:
 
 
 def hiding_only(name: str, layers: Sequence[Layer]) -> Layer:
-    """The masks and exclusions of some layers, for a table that takes none of their other keys."""
+    """What some layers hide and allow, for a table that takes none of their other keys."""
     block = merged(TableBlock(name=name), layers).block
-    return Layer(name, _with_source_names(block.model_dump(include=set(HIDING_RULES)), renames_in(layers)))
+    rules = _with_source_names(block.model_dump(include=set(HIDING_RULES)), renames_in(layers))
+    rules["allow_columns"] = block.allow_columns
+    return Layer(name, {key: value for key, value in rules.items() if value}, is_borrowed=True)
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,8 @@ class Settings:
     notes: tuple[str, ...] = ()
     """For the log: which inherited keys did not suit the table, and what is done instead."""
     fallback: Fallback | None = None
+    hold: str | None = None
+    """Set if the table is held: why, and what the author can do."""
 
     def is_own(self, *keys: str) -> bool:
         """Whether the table's own entry sets any of these keys."""
@@ -109,6 +120,18 @@ class Settings:
 
     def changed(self, **values: Any) -> Settings:
         return replace(self, block=self.block.model_copy(update=values))
+
+    def given(self, origin: str, **values: Any) -> Settings:
+        """The settings with values that come from no layer of the file."""
+        return replace(self.changed(**values), given_by={**self.given_by, **dict.fromkeys(values, origin)})
+
+    def noting(self, note: str) -> Settings:
+        return replace(self, notes=(*self.notes, note))
+
+
+def column_rules(block: TableOptions) -> ColumnRules:
+    """The block's rules, to match their names to columns as its source will."""
+    return ColumnRules(exclude_columns=block.exclude_columns, rename=block.rename, mask=block.mask, naming=block.naming)
 
 
 def merged(entry: TableBlock, layers: Sequence[Layer]) -> Settings:
@@ -126,7 +149,7 @@ def merged(entry: TableBlock, layers: Sequence[Layer]) -> Settings:
     values |= _with_source_names(values, overridden)
 
     block = entry.model_copy(update=values)
-    own = {name for layer in layers if layer.name == ENTRY for name in layer.ruled_columns}
+    own = {name for layer in layers if layer.is_own for name in layer.ruled_columns}
     optional = (name for name in Layer("", values).ruled_columns if name not in own)
     return Settings(block, layers, given_by, tuple(dict.fromkeys(optional)))
 

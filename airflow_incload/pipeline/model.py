@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from datetime import date, datetime, timedelta
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
 from airflow_incload.core.modes import Deletes, Mode, OnSchemaChange
-from airflow_incload.core.naming import Naming
+from airflow_incload.core.naming import Naming, is_pattern
 from airflow_incload.core.partition import Action, Level
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.treatments import WhenNew
 
 MAX_TASKS = 8
 IMPORT_PATH = r"^\w+(\.\w+)*[.:]\w+$"
@@ -146,13 +149,18 @@ class TableOptions(Block):
     columns: Names | None = None
     """The columns to read. The cursor is always read."""
     exclude_columns: Names = Field(default_factory=list)
-    """Columns to leave out."""
+    """Columns to leave out. Here and in `mask`, a name may be a pattern such as `*email*`."""
     rename: dict[str, str] = Field(default_factory=dict)
     """New names for columns, such as `{e_mail: email}`."""
     types: dict[str, str] = Field(default_factory=dict)
     """Types for columns, such as `{zip: text}`."""
     mask: dict[str, Annotated[Literal["hash", "redact"], AnyCase]] = Field(default_factory=dict)
     """For each column to mask, `hash` or `redact`."""
+    new_columns: Annotated[WhenNew, AnyCase] | None = None
+    """`hold` leaves out a new column until the file names it, and `add` copies it. By default a table that hides any
+    column holds it."""
+    allow_columns: Names = Field(default_factory=list)
+    """New columns to copy as they are."""
     naming: Annotated[Naming, AnyCase] | None = None
     """`snake_case` renames the columns, and the table unless `target_table` is set."""
     loaded_at: bool = False
@@ -190,7 +198,8 @@ class TableOptions(Block):
     max_rejects: int | float = 0
     """How many rejected rows a load may set aside before it fails: a count, or a share such as 0.01."""
     deletes: Annotated[Deletes, AnyCase] | None = None
-    """`hard` removes the rows that are gone from the source, `soft` marks them, and `keep` leaves them."""
+    """`hard` removes the rows that are gone from the source, `soft` marks them, and `keep` leaves them. The
+    default is `hard` for a change log, and for a table that is read in full and has no `load_method`."""
     max_delete_share: float | None = None
     """The largest share of the table that one load may delete. By default a half, with no limit for a change log."""
     on_schema_change: Annotated[OnSchemaChange, AnyCase] = "evolve"
@@ -221,9 +230,21 @@ class TableBlock(TableOptions):
     stream: str | None = None
     """A name for the stream. By default it is made from the source and the target."""
 
+    @property
+    def is_pattern(self) -> bool:
+        return is_pattern(self.name)
+
+    @property
+    def source_table(self) -> TableName:
+        return TableName.parse(self.source.get("table") or self.name, self.source.get("schema"))
+
 
 class MatchedTable(TableBlock):
     """A table that a pattern found. Its name comes from the database, and is never a template."""
+
+    @property
+    def is_pattern(self) -> bool:
+        return False
 
 
 Entry = Annotated[
@@ -274,13 +295,24 @@ class PipelineFile(Block):
     """The secret key of `hash` masks, usually as `${MASK_KEY}`."""
     mask_conn_id: str | None = None
     """A connection whose password is that key."""
-    load_method: LoadMethod = _also("load_method", "mode", default="upsert")
-    """The mode of the tables that set none."""
+    load_method: LoadMethod | None = _also("load_method", "mode")
+    """The mode of the tables that set none. The default is `upsert`."""
     defaults: TableOptions = Field(default_factory=TableOptions)
     """A table's keys, for every table that they suit."""
     tables: list[Entry] = Field(min_length=1)
     """Names, patterns, and entries with a table's keys."""
     exclude_tables: Names = Field(default_factory=list)
     """Names or patterns that the patterns under `tables` leave out."""
+    new_tables: Annotated[WhenNew, AnyCase] | None = None
+    """`hold` leaves out a table that a pattern finds until it has an entry, and `add` copies it. By default it is held
+    if it has a column whose name the file hides elsewhere."""
     metadata: dict[str, MetadataBlock] = Field(default_factory=dict)
     """Another place for keys, as `{<table>: {primary_key: ...}}`."""
+
+    @cached_property
+    def patterns(self) -> list[TableBlock]:
+        return [entry for entry in self.tables if entry.is_pattern]
+
+    def reads_a_table(self, entry: TableBlock) -> bool:
+        """Whether the entry reads a database table. For a query, a file or an API, its name is only the target's."""
+        return not (entry.query or {"http", "path"} & {*self.source, *self.defaults.source, *entry.source})

@@ -102,9 +102,9 @@ def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None
             if isinstance(result, Exception):
                 yield TableReport(plan, error=result)
                 continue
-            for note in plan.notes:
+            for note in plan.settings.notes:
                 log.info("%s: %s", plan.name, note)
-            result = replace(result, notes=(*plan.notes, *result.notes))
+            result = replace(result, notes=(*plan.settings.notes, *result.notes))
             text = "\n".join([str(result), *(f"  {note}" for note in result.notes)])
             report = TableReport(plan, [Outcome(text, result.as_json())], load=result)
             yield _stepped(run, report, steps.after_load) if plan.block.retention or plan.block.compact else report

@@ -24,7 +24,10 @@ _CHANGED = re.compile(
 )
 """Names of columns that are likely set on every update. One such as price_updated_at tracks only some updates."""
 _CREATED = re.compile(r"(date_?)?(creat|insert)(e|ed|ion)?(_\w+)?")
-_SECRET = re.compile(r"(^|_)(password|passwd|pwd|secret|token|api_key|ssn|card_number)(_|$)")
+_SECRET = re.compile(
+    r"pass(word|wd|phrase|code|_?hash)|(api|access|private|signing|encryption)_?key"
+    r"|(^|_)(pass|pwd|secret|token|credential|ssn|card_number|credit_card|cvv|cvc)s?(_|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,25 @@ class Draft:
         return not (is_pattern(self.name) or is_template(self.name) or "${" in self.name or "." in self.table.name)
 
     @property
+    def pattern(self) -> str:
+        """Its name, with ``?`` for each character that an entry would misread."""
+        schema = self.name.removesuffix(self.table.name)
+        return schema + re.sub(r"[.*{$]", "?", self.table.name)
+
+    @property
+    def secrets(self) -> list[str]:
+        """The columns whose names suggest that they must not be copied."""
+        may_be_secret = (each for each in self.schema.columns if each.type.kind not in (*MOMENTS, Kind.BOOLEAN))
+        return [each.name for each in may_be_secret if _SECRET.search(snake_case(each.name))]
+
+    @property
+    def key(self) -> Sequence[str]:
+        """Its primary key, unless a part of that is left out."""
+        return () if set(self.schema.key) & set(self.secrets) else self.schema.key
+
+    @property
     def warnings(self) -> list[str]:
-        if not (self.cursor and self.schema.key and self.can_be_named):
+        if not (self.cursor and self.key and self.can_be_named):
             return []
         found = {
             "has no index, so each run scans the table": not self.is_indexed,
@@ -95,30 +115,52 @@ def entries(drafts: Sequence[Draft], into_one_schema: bool) -> Iterator[str]:
     """The lines under ``tables``."""
     names = Counter((each.table.name if into_one_schema else each.name).casefold() for each in drafts)
     for draft in drafts:
-        if not draft.can_be_named:
-            yield f"# {quoted(draft.name)} is loaded by the pattern, since its name cannot be written as an entry."
+        if len(draft.secrets) == len(draft.schema.columns):
+            yield f"# {quoted(draft.name)} is left out, since all its columns may hold secrets."
             continue
-        key = ", ".join(map(quoted, draft.schema.key))
-        whole = f"{'a view' if draft.is_view else 'no primary key'}, so each run replaces it whole"
-        yield f"- name: {quoted(draft.name)}  # {f'key: {key}' if key else whole}"
+        if not draft.can_be_named:
+            yield f"# {quoted(draft.name)} is loaded by a pattern, since its name cannot be written as an entry."
+            if draft.secrets:
+                yield f"- name: {quoted(draft.pattern)}"
+                yield f"  {_exclusion(draft)}"
+            continue
+        key = ", ".join(map(quoted, draft.key))
+        yield f"- name: {quoted(draft.name)}  # {f'key: {key}' if key else _why_replaced(draft)}"
         if names[draft.table.name.casefold()] > 1 and "." in draft.name:
             yield f"  target_table: {quoted(draft.name.replace('.', '_'))}  # another schema has a table of this name"
         yield from (f"  {line}" for line in _choices(draft))
 
 
+def _why_replaced(draft: Draft) -> str:
+    if draft.is_view:
+        return "a view, so each run replaces it whole"
+    if draft.schema.key:
+        return "its key may be a secret, so each run replaces it whole"
+    return "no primary key, so each run replaces it whole"
+
+
+def secret_tables(drafts: Sequence[Draft]) -> list[str]:
+    """The tables that have nothing but secrets, for ``exclude_tables``."""
+    return [each.pattern for each in drafts if not each.is_view and len(each.secrets) == len(each.schema.columns)]
+
+
 def _choices(draft: Draft) -> Iterator[str]:
-    """A table's options. Any that could miss a change or leave out a column is written as a comment."""
+    """A table's options. Any that could miss a change is written as a comment."""
     columns = draft.schema.columns
     created = [each for each in columns if each.type.kind in MOMENTS and _CREATED.fullmatch(snake_case(each.name))]
-    if draft.schema.key and draft.cursor:
+    if draft.key and draft.cursor:
         yield f"replication_key: {quoted(draft.cursor.name)}"
         yield from (f"# Warning: {warning}." for warning in draft.warnings)
     elif draft.cursor:
         yield f"# replication_key: {quoted(draft.cursor.name)}  # with primary_key, to read only what changed"
-    elif draft.schema.key:
+    elif draft.key:
         yield "# No column looks like a cursor, so each run reads it in full."
-        counters = [each for each in columns if (each.name,) == draft.schema.key and each.type.kind is Kind.INTEGER]
+        counters = [each for each in columns if (each.name,) == draft.key and each.type.kind is Kind.INTEGER]
         for column in [*created, *counters][:1]:
             yield f"# replication_key: {quoted(column.name)}  # if its rows never change"
-    if secret := [quoted(each.name) for each in columns if _SECRET.search(snake_case(each.name))]:
-        yield f"# exclude_columns: [{', '.join(secret)}]  # may hold secrets"
+    if draft.secrets:
+        yield _exclusion(draft)
+
+
+def _exclusion(draft: Draft) -> str:
+    return f"exclude_columns: [{', '.join(map(quoted, draft.secrets))}]  # may hold secrets; take one out to copy it"

@@ -18,6 +18,7 @@ from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.health import Status
 from airflow_incload.jobs.reconcile import reconcile
 from airflow_incload.jobs.table_load import TableLoad
+from airflow_incload.pipeline.explain import explain
 from airflow_incload.pipeline.functions import imported
 from airflow_incload.pipeline.plan import TablePlan
 from airflow_incload.sources.files.source import FileSource
@@ -61,8 +62,18 @@ def after_load(run: Run, plan: TablePlan) -> Outcomes:
 
 def dry_run(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes:
     found = probe.preview(run, stream_config(plan, window), plan.options)
-    lines = [*plan.notes, *filter(None, [found.note]), *(found.schema_changes or ["no schema change"])]
-    yield Outcome("\n  ".join([f"{plan.name}: would read {found.range}", *lines]), asdict(found))
+    settings = explain(plan.settings)
+    notes = [*plan.settings.notes, *filter(None, [found.note, found.held_notice])]
+    lines = [*notes, *(found.schema_changes or ["no schema change"]), *map(str, settings)]
+    fields = asdict(found) | {"settings": {each.key: {"value": each.value, "from": each.layer} for each in settings}}
+    yield Outcome("\n  ".join([f"{plan.name}: would read {found.range}", *lines]), fields)
+
+
+def held(plan: TablePlan) -> Outcome:
+    """What every command says of a held table."""
+    return Outcome(
+        f"{plan.name}: {Status.HELD}\n  {plan.settings.hold}", {"status": Status.HELD, "reason": plan.settings.hold}
+    )
 
 
 def status(run: Run, plan: TablePlan) -> Outcomes:

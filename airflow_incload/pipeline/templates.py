@@ -25,7 +25,7 @@ def rendered(plan: TablePlan, render: RenderText) -> TablePlan:
         changes["retention"] = block.retention.model_copy(update={"column": _render(block.retention.column, render)})
     return replace(
         plan,
-        layers=plan.layers.changed(**changes) if changes else plan.layers,
+        settings=plan.settings.changed(**changes) if changes else plan.settings,
         source=_connector(plan.source, render, {"table", *plan.entry.source} if is_matched else ()),
         target=_connector(plan.target, render, {"table"} if is_matched else ()),
         options=plan.options.rendered(lambda value: _render(value, render)),

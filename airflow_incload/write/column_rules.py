@@ -91,13 +91,6 @@ class RuleCheck:
                 "nothing was loaded."
             )
 
-    def _vanished(self, state: StreamState) -> list[str]:
-        """The masked or excluded columns that the source table has lost since the last load."""
-        was, now = state.rules or _NONE, self.rules
-        there = {name.lower() for name in (*now.columns, *self.header.schema.names)}
-        had = (name for name in sorted(was.hidden) if was.of(name).name in (None, *state.columns))
-        return [name for name in had if name.lower() not in there] if self.header.reading.current else []
-
     def _check_edits(self, changes: Sequence[_Change]) -> None:
         """Refuse a changed rule for a column that edits depend on. They store its name and values."""
         changed = {
@@ -120,7 +113,6 @@ class RuleCheck:
         rehashed = {each.old_name for each in changes if each.new.mask == "hash" and was.key != now.key}
         lost = {old for old, new in moved.items() if old != new and not (self.existing and self.existing.find(new))}
         anew, met = remasked | rehashed | lost, {each.column.lower() for each in changes}
-        met |= {name.lower() for name in self._vanished(state) if was.of(name).name is None}
         met |= {name.lower() for name in was.held}
         columns = {column: each for column, each in was.columns.items() if column.lower() not in met} | now.columns
         return replace(

@@ -33,10 +33,12 @@ def test_a_dry_run_shows_the_range_and_the_schema_changes(incload, pipeline, sho
     assert warehouse.tables() == set()
     incload("run", file)
     shop.sql("alter table orders add column note text")
-    assert (
-        incload("run", file, "--dry-run")
-        == "orders: would read updated_at >= 2024-03-01 11:59:00\n  new column note (TEXT)\n"
-    )
+    assert incload("run", file, "--dry-run").splitlines() == [
+        "orders: would read updated_at >= 2024-03-01 11:59:00",
+        "  new column note (TEXT)",
+        "  load_method: upsert  # from the default",
+        "  replication_key: updated_at  # from its entry",
+    ]
     assert len(warehouse.rows("orders")[0]) == 3
 
 

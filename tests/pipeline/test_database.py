@@ -203,12 +203,12 @@ def test_an_entry_does_not_merge_into_a_matched_table(incload, pipeline, shop):
 
 
 def test_a_renamed_table_is_not_loaded_without_its_masks(incload, pipeline, shop, warehouse):
-    shop.sql("create table other as select * from orders")
+    shop.sql("create table other as select id from orders")
     incload("run", file := pipeline('- "*"\n- {name: orders, mask: {status: redact}}'))
     shop.sql("alter table orders rename to sales")
-    assert "If it was renamed" in incload("run", file, status=2)
-    shop.sql("drop table sales")
-    assert "orders is gone" in incload("run", file)
+    said = incload("run", file)
+    assert "orders is gone" in said
+    assert "sales: held" in said
     assert copies(warehouse) == {"orders", "other"}
 
 
@@ -217,7 +217,7 @@ def test_a_renamed_column_is_not_loaded_without_its_inherited_rule(incload, pipe
     shop.sql("create table other as select * from orders")
     incload("run", file := pipeline(f'- "*"\ndefaults: {{{rule}}}'))
     shop.sql("alter table orders rename status to state")
-    assert "status is gone from the source, and state is new" in incload("run", file, status=1)
+    assert "orders: The new column state is held" in incload("run", file)
     shop.sql("alter table orders drop state")
     incload("run", file)
     shop.sql("alter table orders add note text")

@@ -120,7 +120,7 @@ def test_a_cycle_loads_only_if_it_can_be_deferred(incload, pipeline, shop, wareh
     shop.sql("insert into hens values (1, 1)", "insert into eggs values (1, 1)")
     warehouse.sql("alter table eggs add constraint laid_by foreign key (other) references hens (id)")
     warehouse.sql(f"alter table hens add constraint hatched_from foreign key (other) references eggs (id) {rule}")
-    said = incload("run", file := pipeline(TABLES), status=0 if rule else 1)
+    said = incload("run", file := pipeline(TABLES.replace("cursor: updated_at, ", "")), status=0 if rule else 1)
     assert warehouse.rows("hens") == ([(1, 1)] if rule else [])
     if rule:
         shop.sql("delete from hens", "delete from eggs")

@@ -27,7 +27,7 @@ def test_init_writes_a_file_that_runs(incload, shop, warehouse, tmp_path, monkey
         "orders: updated_at allows NULL, and rows without it are read on every run.",
     ]
     text = path.read_text().lower()
-    assert "- name: users  # key: id\n    replication_key: lastmodified\n    # exclude_columns: [password]" in text
+    assert "- name: users  # key: id\n    replication_key: lastmodified\n    exclude_columns: [password]" in text
     assert "# replication_key: created_at  # if its rows never change" in text
     assert "price_updated_at" not in text
 
@@ -35,6 +35,26 @@ def test_init_writes_a_file_that_runs(incload, shop, warehouse, tmp_path, monkey
     incload("run", path)
     assert {"orders", "users", "prices", "odd: #1", "paid"} <= warehouse.tables()
     assert warehouse.rows("paid") == shop.rows("orders", "id")
+
+
+def test_what_init_writes_copies_no_secret(incload, shop, warehouse, tmp_path):
+    shop.sql(
+        "create table users (id bigint primary key, PasswordHash text, apiKey text, password_changed_at timestamp)",
+        "create table sessions (token text primary key, person bigint, updated_at timestamp)",
+        "create table tokens (token text)",
+        'create table "v1.logins*" (id bigint primary key, passphrase text)',
+        "insert into users values (1, 'secret', 'secret', null)",
+        "insert into sessions values ('secret', 1, null)",
+        "insert into tokens values ('secret')",
+        """insert into "v1.logins*" values (1, 'secret')""",
+    )
+    path = tmp_path / "shop.yaml"
+    assert "users.PasswordHash" in incload("init", path, "--source", shop.url, "--target", warehouse.url)
+    shop.sql("create table users_backup as select * from users")
+    assert "users_backup: held" in incload("run", path)
+    assert warehouse.columns("users") == ["id", "password_changed_at"]
+    assert (warehouse.rows("sessions"), warehouse.rows('"v1_logins*"')) == ([(1, None)], [(1,)])
+    assert "tokens" not in warehouse.tables()
 
 
 @pytest.mark.parametrize("engine", ["postgres"])

@@ -76,3 +76,68 @@ def test_two_tables_without_keys_do_not_replace_each_other(incload, pipeline, sh
     file = pipeline("- {name: eu, target_table: hits}\n- {name: us, target_table: hits}")
     assert "us failed: hits has 1 rows that are not in the source" in incload("run", file, status=1)
     assert warehouse.rows("hits", "page") == [("eu",)]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "tables",
+    [
+        "- orders",
+        '- "*"',
+        "- {name: orders, replication_method: FULL_TABLE}\ndefaults: {cursor: updated_at}",
+        "- {name: orders, query: select * from orders, keys: id}",
+    ],
+)
+def test_a_table_that_is_read_in_full_loses_a_deleted_row(incload, pipeline, shop, warehouse, tables):
+    incload("run", file := pipeline(tables))
+    shop.sql("delete from orders where id = 2")
+    incload("run", file)
+    assert warehouse.rows("orders", "id") == [(1,), (3,)]
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        "- {name: orders, deletes: keep}",
+        "- orders\ndefaults: {deletes: keep}",
+        "- {name: orders, load_method: upsert}",
+        "- orders\nload_method: upsert",
+        "- orders\nload_method: history",
+        "- {name: orders, cursor: updated_at}",
+        "- {name: orders, query: \"select * from orders where '{{ ds }}' > ''\", keys: id}",
+    ],
+)
+def test_it_keeps_the_row_if_the_author_chose(incload, pipeline, shop, warehouse, tables):
+    incload("run", file := pipeline(tables))
+    shop.sql("delete from orders where id = 2")
+    incload("run", file)
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,)]
+
+
+@pytest.mark.parametrize(("answer", "ids"), [("keep", [1, 2, 3, 4]), ("hard", [1, 3, 4])])
+@pytest.mark.parametrize("earlier", ["{name: orders, mode: upsert}", "{name: orders, cursor: updated_at}", None])
+def test_rows_that_were_kept_stop_it_until_the_author_answers(incload, pipeline, shop, warehouse, earlier, answer, ids):
+    if earlier:
+        incload("run", pipeline(f"- {earlier}"))
+    else:
+        warehouse.sql("create table orders (id bigint primary key)", "insert into orders values (1), (2), (3)")
+    shop.sql("delete from orders where id = 2")
+    shop.insert("orders", (4, "new", at(200)))
+    said = incload("run", pipeline("- orders"), status=1)
+    assert "To keep them, set deletes: keep. To remove them, set deletes: hard" in said
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,)]
+    incload("run", file := pipeline(f"- {{name: orders, deletes: {answer}}}"))
+    assert warehouse.rows("orders", "id") == [(each,) for each in ids]
+    assert incload("check", file, "--json")["ok"]
+
+
+def test_it_goes_on_unasked_where_no_row_was_kept(incload, pipeline, shop, warehouse):
+    incload("run", pipeline("- {name: orders, mode: upsert}"))
+    incload("run", file := pipeline("- orders"))
+    shop.sql("delete from orders where id = 2")
+    incload("run", file)
+    shop.sql("delete from orders")
+    assert "the source has no rows at all" in incload("run", file, status=1)
+    assert warehouse.rows("orders", "id") == [(1,), (3,)]
+    incload("run", pipeline("- {name: orders, allow_empty: true}"))
+    assert warehouse.rows("orders") == []

@@ -1,0 +1,89 @@
+"""What a table's settings depend on besides the pipeline file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from airflow_incload.core.naming import snake_case
+from airflow_incload.core.schema import Schema, TableName
+from airflow_incload.core.treatments import Treatments
+from airflow_incload.pipeline.model import TableBlock, TableOptions
+from airflow_incload.sources.column_rules.rules import ColumnRules
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """What a pipeline keeps out of its target, in all its tables."""
+
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The names and patterns of the masked, excluded and held columns, each with a place that hides it."""
+    narrowed: Mapping[str, Schema] = field(default_factory=dict)
+    """The tables of which ``columns`` selects only a part."""
+    gone: Mapping[str, Treatments] = field(default_factory=dict)
+    """The recorded rules of the tables that hid columns and have left the source, perhaps under a new name."""
+    _places: dict[str, str | None] = field(default_factory=dict)
+
+    def place_of(self, column: str) -> str | None:
+        """A place that hides a column of this name."""
+        if column not in self._places:
+            places = (place for name, place in self.names.items() if ColumnRules().find_hidden(name, [column]))
+            self._places[column] = next(places, None)
+        return self._places[column]
+
+
+class TableFacts:
+    """What the source's catalog and the ledger say of one table.
+
+    This class knows nothing, as when a DAG is parsed or a file is validated. A run gets its facts from ``Inspection``.
+
+    :param patterns: The patterns that found the table in the catalog.
+    """
+
+    is_inspected = False
+
+    def __init__(self, patterns: Sequence[TableBlock] = ()) -> None:
+        self.patterns = patterns
+
+    def hidden(self) -> Hidden:
+        return Hidden()
+
+    def schema(self) -> Schema | None:
+        """The source table's columns and key. None for a query, a file, an API or a table that cannot be inspected."""
+        return None
+
+    def column_names(self) -> Sequence[str]:
+        """The columns of the source's table or query."""
+        return ()
+
+    def earlier_column_names(self) -> Sequence[str]:
+        """The columns that earlier loads have copied or hidden, in this table or in one that is gone."""
+        return ()
+
+    def parents(self) -> Sequence[TableName]:
+        """The tables that it is a partition of or inherits from, the highest first."""
+        return ()
+
+    def unique_key(self, schema: Schema) -> list[str]:
+        """The columns of a unique index that covers every row, if it has one."""
+        return []
+
+    def target_has_key(self, schema: Schema) -> bool:
+        return False
+
+    def target_schema(self) -> Schema:
+        """The target table's columns, or none if it does not exist."""
+        return Schema(())
+
+    def is_new(self) -> bool:
+        """Whether the ledger shows that it has never been loaded."""
+        return False
+
+
+def source_column(block: TableOptions, schema: Schema, name: str) -> str | None:
+    """The source column that has this name, either in the source or after renaming."""
+    if found := schema.find(name):
+        return found.name
+    renamed = (old for old, new in block.rename.items() if new == name)
+    converted = (each for each in schema.names if block.naming and snake_case(each) == name)
+    return next((each.name for old in (*renamed, *converted) if (each := schema.find(old))), None)

@@ -1,0 +1,123 @@
+"""Expands a pipeline's patterns into the tables that the source has now."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import cast
+
+from airflow_incload.core.errors import ConfigError, NoSuchTableError
+from airflow_incload.core.naming import is_pattern
+from airflow_incload.core.run import Run
+from airflow_incload.core.schema import TableName
+from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines.connection import OWN_PREFIX
+from airflow_incload.jobs import survey
+from airflow_incload.pipeline.document import did_you_mean
+from airflow_incload.pipeline.facts import TableFacts
+from airflow_incload.pipeline.layers import matches
+from airflow_incload.pipeline.model import MatchedTable, TableBlock
+from airflow_incload.pipeline.plan import Pipeline, Render, TablePlan, check_distinct_targets, plan_table
+from airflow_incload.sources.sql.source import SqlSource
+
+
+@dataclass(frozen=True)
+class _Match:
+    """A pattern that matches a table, and the listing in which it does."""
+
+    pattern: TableBlock
+    listing: survey.TableList
+
+
+class Expansion:
+    def __init__(self, run: Run, pipeline: Pipeline, render: Render) -> None:
+        self.run, self.pipeline, self.render = run, pipeline, render
+        self.ledgers = survey.Ledgers(run)
+        self.tables: list[TablePlan] = []
+        """The file's entries, then the tables that only a pattern names."""
+        self.gone: list[TablePlan] = []
+        """The entries whose table no longer exists."""
+        self.gone_states: list[StreamState] = []
+        """The last states of the tables that were loaded and no longer exist."""
+        self._excluded = [TableName.parse(text) for text in pipeline.file.exclude_tables]
+        self._listings = [self._listing(pattern) for pattern in pipeline.patterns]
+        if pipeline.patterns:
+            self._expand()
+            self._find_gone()
+        else:
+            self.tables = list(map(render, pipeline.tables))
+
+    def _listing(self, pattern: TablePlan) -> survey.TableList:
+        probe, named = self.render(pattern), TableName.parse(pattern.name)
+        listing = survey.list_tables(self.run, cast("SqlSource", probe.source), probe.target, named.schema)
+        wanted = TableName(named.name, named.schema or listing.default_schema)
+        tables = [table for table in listing.tables if matches(wanted, table) and not table.name.startswith(OWN_PREFIX)]
+        if not tables:
+            raise ConfigError(
+                f"The pattern {pattern.name} matches no table in the schema {wanted.schema} of the source. "
+                "Views are taken only by name."
+            )
+        return replace(listing, tables=tables)
+
+    def _expand(self) -> None:
+        matched: dict[survey.TableId, list[_Match]] = {}
+        for pattern, listing in zip(self.pipeline.patterns, self._listings, strict=True):
+            for table in listing.tables:
+                matched.setdefault((listing.database, table), []).append(_Match(pattern.entry, listing))
+        named = set()
+        for plan in map(self.render, self.pipeline.tables):
+            table_id, exists = survey.locate(self.run, plan.source)
+            named.add(table_id)
+            if table_id in matched:
+                plan = self._plan(plan.name, plan.entry, matched[table_id])
+            (self.tables if exists else self.gone).append(plan)
+        # An entry overrides the table of its name even if it reads a query, or another database.
+        taken = {plan.entry.name for plan in self.pipeline.tables}
+        queried = {plan.entry.name.casefold() for plan in self.pipeline.tables if plan.entry.query}
+        for (database, table), found_by in matched.items():
+            if (database, table) in named or any(matches(each, table) for each in self._excluded):
+                continue
+            entry = _entry_for(table, found_by)
+            if not any(name in taken or name.casefold() in queried for name in (entry.name, str(table))):
+                self.tables.append(self._plan(entry.name, entry, found_by))
+        check_distinct_targets(self.tables)
+
+    def _plan(self, name: str, entry: TableBlock, found_by: list[_Match]) -> TablePlan:
+        facts = TableFacts([each.pattern for each in found_by])
+        try:
+            return self.render(plan_table(name, self.pipeline.file, entry, facts))
+        except ConfigError as error:
+            raise ConfigError(f"{name}: {error}") from None
+
+    def _find_gone(self) -> None:
+        """An entry whose table never existed is an error.
+
+        It is probably misspelt, and a pattern might load the intended table without the entry's column rules.
+        """
+        loaded = [(plan.source, plan.target) for plan in self.tables]
+        gone = survey.gone_tables(self.run, self.ledgers, loaded, [plan.target for plan in self.gone])
+        for plan in self.gone:
+            if plan.target.identity().place not in gone:
+                hint = did_you_mean(plan.entry.name, (each.name for each in self.tables))
+                hint = hint or "Check its spelling and schema."
+                raise NoSuchTableError(f"The source has no table {plan.entry.name}, so nothing was loaded. {hint}")
+        self.gone_states = list(gone.values())
+
+    def warnings(self) -> Iterator[str]:
+        for stream in (state.stream for state in self.gone_states):
+            assert stream.target
+            yield f"{stream.source.label} is gone from the source. Its copy, {stream.target.label}, is kept."
+        tables = [table for listing in self._listings for table in listing.tables]
+        for pattern in self._excluded if tables else ():
+            if not (is_pattern(str(pattern)) or any(matches(pattern, table) for table in tables)):
+                yield f"exclude_tables names {pattern}, which is not among the tables that the patterns match."
+
+
+def _entry_for(table: TableName, found_by: list[_Match]) -> MatchedTable:
+    """A matched table gets the name that an entry would have, so adding one keeps its stream."""
+    listing = found_by[0].listing
+    is_bare = table.schema == listing.default_schema and any("." not in each.pattern.name for each in found_by)
+    name = table.name if is_bare else str(table)
+    if "." in table.name or (listing.names_schema and not is_bare):
+        return MatchedTable(name=name, source={"table": table.name, "schema": table.schema})
+    return MatchedTable(name=name)

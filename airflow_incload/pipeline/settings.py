@@ -1,0 +1,233 @@
+"""Gives a table's effective settings, from the file's layers, the source's catalog and the ledger.
+
+An inherited key applies only where it suits the table. What the table's own entry says is never changed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.modes import DELETED_AT, LOADED_AT, Append, Fallback, History, Mode, Replace, Upsert
+from airflow_incload.core.registry import is_template
+from airflow_incload.core.schema import Schema, TableName
+from airflow_incload.pipeline import holds
+from airflow_incload.pipeline.build import FLAGS, build_options, mode_class, mode_takes, source_arguments
+from airflow_incload.pipeline.facts import TableFacts, source_column
+from airflow_incload.pipeline.layers import (
+    ENTRY,
+    Layer,
+    Settings,
+    column_rules,
+    hiding_only,
+    layers_of,
+    matches,
+    merged,
+    rules_under_source,
+)
+from airflow_incload.pipeline.model import PipelineFile, TableBlock
+
+CURSOR_KEYS = ("replication_key", "replication_value", "lookback", "cursor_timezone")
+_KEYED_OPTIONS = ("deletes", "ignore_case", "keep_duplicates")
+_CHOICES = ("load_method", "partition", "level", "replication_key", *_KEYED_OPTIONS)
+"""An entry that sets one of these has chosen how its table is loaded."""
+
+
+def effective_settings(file: PipelineFile, entry: TableBlock, facts: TableFacts) -> Settings:
+    settings = merged(entry, _layers(file, entry, facts))
+    if not any(map(file.reads_a_table, file.tables)):  # only a catalog can show that a rule suits some other table
+        settings = replace(settings, optional_columns=())
+    if settings.block.replication_method == "log_based":
+        settings = _for_the_log(settings, file.reads_a_table(entry))
+    settings = _with_keys_that_suit(settings, facts)
+    settings = _with_a_way_to_load(settings, facts)
+    settings = _with_default_deletes(file, settings)
+    settings = _with_retention_that_suits(settings, facts)
+    settings = _with_options_that_suit(settings)
+    return holds.with_hold(file, entry, settings, facts)
+
+
+def _layers(file: PipelineFile, entry: TableBlock, facts: TableFacts) -> list[Layer]:
+    """The layers that apply to the table, the weakest first."""
+    layers = rules_under_source("source", file.source)
+    if file.load_method:
+        layers.append(Layer("the top level", {"load_method": file.load_method}))
+    layers += layers_of("defaults", file.defaults)
+    for parent in facts.parents():
+        layers.append(hiding_only(f"its parent {parent.name}", _layers_naming(file, parent)))
+    for pattern in facts.patterns or [each for each in file.patterns if _may_match(each, entry)]:
+        name = f"the pattern {pattern.name}"
+        given = layers_of(name, pattern)
+        layers += given if file.reads_a_table(entry) else [hiding_only(name, given)]
+    layers += layers_of(ENTRY, entry)
+    if metadata := file.metadata.get(entry.name):
+        if entry.keys and entry.keys != metadata.keys:
+            raise ConfigError("its key differs from the one under metadata. Keep one of them.")
+        layers.append(Layer(ENTRY, {"keys": metadata.keys}))
+    return layers
+
+
+def _layers_naming(file: PipelineFile, table: TableName) -> list[Layer]:
+    """The layers of the patterns and entries that name a table."""
+    entries = [each for each in file.tables if not each.is_pattern]
+    naming = [each for each in (*file.patterns, *entries) if matches(each.source_table, table)]
+    return [layer for each in naming for layer in layers_of(each.name, each)]
+
+
+def _may_match(pattern: TableBlock, entry: TableBlock) -> bool:
+    """Whether the pattern matches the entry's name, or a table that its query may read."""
+    if entry.is_pattern:
+        return False
+    query = entry.query or ""
+    if is_template(query) or query.endswith(".sql"):
+        return True
+    words = re.findall(r"[\w$]+", query)
+    quoted = re.findall(r'"([^"]+)"', query.replace("`", '"'))
+    names = [TableName.parse(entry.name), *map(TableName, words + quoted)]
+    return any(matches(TableName.parse(pattern.name), name) for name in names)
+
+
+def _for_the_log(settings: Settings, is_table: bool) -> Settings:
+    """An inherited LOG_BASED applies to the tables that it suits, and that have no cursor of their own."""
+    block, is_own = settings.block, settings.is_own("replication_method")
+    options = build_options(_with_options_that_suit(settings))
+    try:
+        options.following_a_log()
+        if not is_table or block.shards > 1 or _mentions_last_run(block.where):
+            raise ConfigError("LOG_BASED follows one table of a database, and takes no query, shards or $LastRun.")
+    except ConfigError:
+        if is_own:
+            raise
+        return settings.without("replication_method")
+    if settings.is_own("replication_key") and not is_own:
+        return settings.without("replication_method")
+    return settings.without(*CURSOR_KEYS)
+
+
+def _with_keys_that_suit(settings: Settings, facts: TableFacts) -> Settings:
+    """Inherited keys serve a table that has those columns, and no key of its own."""
+    keys = settings.block.keys
+    if not keys or settings.is_own("keys") or (schema := facts.schema()) is None:
+        return settings
+    has_columns = all(source_column(settings.block, schema, name) for name in keys)
+    return settings if has_columns and not schema.key else settings.without("keys")
+
+
+def _with_a_way_to_load(settings: Settings, facts: TableFacts) -> Settings:
+    """Read in full a table that lacks the inherited cursor. Replace one that its inherited mode cannot load."""
+    cursor, mode = settings.block.replication_key, mode_class(settings.block)
+    inherits_cursor = cursor not in (None, "xmin") and not settings.is_own("replication_key")
+    may_lack_key = mode.needs_keys and not (settings.block.keys or settings.is_own(*_CHOICES))
+    if not (inherits_cursor or may_lack_key) or (schema := facts.schema()) is None:
+        return settings
+
+    excluded = column_rules(settings.block).left_out(schema.names)
+    has_key = bool(schema.key) and excluded.isdisjoint(schema.key)
+    if may_lack_key and not (has_key or facts.target_has_key(schema)):
+        keys = facts.unique_key(schema)
+        if not (keys and excluded.isdisjoint(keys)):
+            return _replaced(settings, mode, "it has no primary key")
+        settings = settings.given("the source's catalog", keys=keys)
+        settings = settings.noting(
+            f"it has no primary key, so its rows are matched by {', '.join(keys)}, which is unique"
+        )
+    if not (cursor and inherits_cursor):
+        return settings
+    if name := source_column(settings.block, schema, cursor):
+        return settings.changed(replication_key=name)
+    if mode is Append and not settings.is_own(*_CHOICES):  # every run would add every row again
+        return _replaced(settings, mode, f"it has no column {cursor}")
+    return _without_cursor(settings).noting(f"it has no column {cursor}, so it is read in full")
+
+
+def _without_cursor(settings: Settings) -> Settings:
+    if settings.block.replication_method == "incremental":
+        settings = settings.without("replication_method")
+    return settings.without(*CURSOR_KEYS)
+
+
+def _replaced(settings: Settings, mode: type[Mode], reason: str) -> Settings:
+    overrules = None
+    if settings.block.deletes in ("soft", "keep"):
+        overrules = f"deletes: {settings.block.deletes}"
+    elif mode is not Upsert:
+        overrules = f"load_method: {mode.name}"
+    settings = _without_cursor(settings).without(*_KEYED_OPTIONS)
+    settings = settings.given(f"the default, since {reason}", load_method=Replace.name)
+    settings = settings.noting(f"{reason}, so it is read in full and replaced, with any duplicates")
+    return replace(settings, fallback=Fallback(reason, overrules))
+
+
+def _with_default_deletes(file: PipelineFile, settings: Settings) -> Settings:
+    """A table that is read in full loses the rows that its source loses, unless the author chose otherwise."""
+    block = settings.block
+    has_chosen = block.load_method or block.partition or block.level or block.deletes or block.ignore_case
+    if has_chosen or not _is_read_in_full(file, settings):
+        return settings
+    reason = "it is read in full"
+    settings = settings.given(f"the default, since {reason}", deletes="hard")
+    if block.allow_empty and block.max_delete_share is None:
+        settings = settings.given("allow_empty", max_delete_share=1)
+    return replace(settings, fallback=Fallback(reason))
+
+
+def _is_read_in_full(file: PipelineFile, settings: Settings) -> bool:
+    """Whether each run reads all of one table or query. A template may choose other rows for each run."""
+    source = source_arguments(file, settings)
+    if source.keys() & {"http", "path", "partition"}:
+        return False
+    method = str(source.get("replication_method")).lower().replace("-", "_")
+    if method == "log_based" or (source.get("cursor") and method != "full_table"):
+        return False
+    relation = [str(source.get(name) or "") for name in ("table", "schema", "query")]
+    is_templated = any(is_template(text) or text.endswith(".sql") for text in relation)
+    return not (is_templated or _mentions_last_run(source.get("where"), source.get("query")))
+
+
+def _mentions_last_run(*texts: str | None) -> bool:
+    return any("$lastrun" in text.lower() for text in texts if text)
+
+
+def _with_retention_that_suits(settings: Settings, facts: TableFacts) -> Settings:
+    retention = settings.block.retention
+    if not (retention and retention.column) or settings.is_own("retention") or (schema := facts.schema()) is None:
+        return settings
+    if will_have_column(settings.block, schema, facts, retention.column):
+        return settings
+    settings = settings.noting(f"it has no column {retention.column}, so its rows do not expire")
+    if not (retention.keep_log or retention.keep_partitions):
+        return settings.without("retention")
+    return settings.changed(retention=retention.model_copy(update={"column": None, "keep": None}))
+
+
+def will_have_column(block: TableBlock, schema: Schema, facts: TableFacts, name: str) -> bool:
+    """Whether the target table has this column once it is loaded: the source's, the load's or one of its own."""
+    if is_template(name) or source_column(block, schema, name):
+        return True
+    return name.lower() in map(str.lower, _added_columns(block)) or bool(facts.target_schema().find(name))
+
+
+def _added_columns(block: TableBlock) -> Sequence[str]:
+    added = []
+    if block.loaded_at:
+        added.append(LOADED_AT)
+    if mode_class(block) is History:
+        mode = block.load_method if isinstance(block.load_method, History) else History()
+        added += [mode.valid_from, mode.valid_to]
+    elif mode_class(block) is Upsert and block.deletes == "soft":
+        added.append(DELETED_AT)
+    return added
+
+
+def _with_options_that_suit(settings: Settings) -> Settings:
+    """Drop the inherited options that the table's mode does not take.
+
+    An entry that sets no mode may have ``allow_empty``, since its upsert may still be switched to a replace.
+    """
+    unsuited = [key for key in (*FLAGS, "deletes") if not mode_takes(settings.block, key)]
+    dropped = [key for key in unsuited if not settings.is_own(key)]
+    if "allow_empty" in unsuited and not settings.is_own("load_method"):
+        dropped.append("allow_empty")
+    return settings.without(*dropped)
