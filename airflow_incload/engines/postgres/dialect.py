@@ -48,6 +48,8 @@ class PostgresDialect(Dialect):
         return Sql("CAST(", bind(value), f" AS {type_.native})")
 
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
+        if type_.native == "bpchar":  # a cast to text would drop its trailing spaces
+            return Sql("(textin(bpcharout(", value, ')) COLLATE "C")')
         # json has no equality, and 1.0 = 1.00, '1 day' = '24 hours'.
         loose = type_.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER) or type_.native in ("numeric", "decimal")
         return Sql("(", value, '::text COLLATE "C")') if loose else value
