@@ -26,6 +26,8 @@ class Layout:
     """The schema changes in words, for the log."""
     generated: list[str] = field(default_factory=list)
     """The source's columns that are generated in the target, and so are not written."""
+    has_unique_keys: bool = False
+    """Whether the source and the table both enforce that the keys are unique."""
 
     @property
     def columns(self) -> list[Column]:
@@ -44,10 +46,18 @@ class Layout:
         return [name for name in self.keys if self.column(name).type.kind is Kind.TEXT]
 
     @property
-    def caseless_keys(self) -> list[str]:
-        """The keys that both source and target compare without regard to case. An update may change their case."""
-        both = (target.name for source, target in self.pairs if source.type.folds_case and target.type.folds_case)
+    def loose_text_keys(self) -> list[str]:
+        """The text keys in which source and target ignore the same differences, such as case or trailing spaces."""
+        both = (target.name for source, target in self.pairs if self._are_equally_loose(source.type, target.type))
         return [name for name in both if name in self.keys]
+
+    def _are_equally_loose(self, source: ColumnType, target: ColumnType) -> bool:
+        if source.folds_case and target.folds_case:
+            return True
+        if source.native == target.native == "bpchar":  # PostgreSQL keeps its trailing spaces, and ignores them
+            return True
+        is_exact = not source.collation or source.collation.endswith(("_nopad_bin", "_0900_bin"))
+        return self.has_unique_keys and source.collation == target.collation and not is_exact
 
     def column(self, name: str) -> Column:
         return next(column for column in self.columns if column.name == name)
@@ -56,7 +66,8 @@ class Layout:
         """The layout with only the named target columns."""
         pairs = {target.name: (source, target) for source, target in self.pairs}
         keys = [name for name in self.keys if name in names]
-        return Layout(keys, self.cursor if self.cursor in names else None, [pairs[name] for name in names])
+        cursor = self.cursor if self.cursor in names else None
+        return Layout(keys, cursor, [pairs[name] for name in names], has_unique_keys=self.has_unique_keys)
 
     @property
     def stored_as(self) -> dict[str, str]:
@@ -132,6 +143,7 @@ def plan_layout(
         layout.pairs.append((column, replace(target, nullable=False) if is_key and keys_required else target))
     names = layout.stored_as
     layout.keys, layout.cursor = [names[key] for key in keys], names.get(cursor or "")
+    layout.has_unique_keys = bool(existing and existing.unique_on(layout.keys) and source.unique_on(keys))
     layout.changes += [f"{name} is gone from the source" for name in previous if not source.find(name)]
     if layout.changes and on_change == "fail":
         raise SchemaError(

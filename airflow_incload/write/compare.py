@@ -110,11 +110,21 @@ class Comparer:
         for column in map(self.layout.column, self.layout.keys if keys is None else keys):
             ours, theirs = left.c[column.name], right.c[column.name]
             conditions.append(ours == theirs)
-            if column.type.kind is Kind.TEXT and column.name not in self.layout.caseless_keys:
+            if column.type.kind is Kind.TEXT and column.name not in self.layout.loose_text_keys:
                 conditions.append(
                     self.db.dialect.exact(ours, column.type) == self.db.dialect.exact(theirs, column.type)
                 )
         return sa.and_(sa.true(), *conditions)
+
+    @property
+    def exact_keys(self) -> set[str]:
+        """The keys that match only their own spelling. An update must write the others, as when 1.0 becomes 1.00."""
+        exact = set(self.layout.text_keys) - set(self.layout.loose_text_keys)
+        for column in map(self.layout.column, self.layout.keys):
+            value: Expr = sa.column(column.name)
+            if column.type.kind is not Kind.TEXT and self.db.dialect.exact(value, column.type) is value:
+                exact.add(column.name)
+        return exact
 
     def has_key(self, among: Table, row: sa.FromClause) -> Expr:
         return sa.exists(sa.select(Sql("1")).select_from(among).where(self.same_key(among, row)).correlate(row))
@@ -202,7 +212,7 @@ class Comparer:
         return self.target.c[name] if self.existing and self.existing.find(name) else sa.null()
 
     def differs(self, rows: sa.FromClause, *, but: Collection[str | None] = ()) -> Expr:
-        conditions, matched = [], {*self.layout.keys} - {*self.layout.caseless_keys}
+        conditions, matched = [], self.exact_keys
         for column in self.layout.columns:
             if column.name in matched or column.name in but:
                 continue

@@ -49,9 +49,7 @@ def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Ta
     if not (absent.rows or (left and left.count)):
         return replace(plan, deletes=Deletes(0))
     gone = stage_keys(ctx, DeletedKeys(Schema(tuple(deleted.schema.get(name, "") for name in names)), absent))
-    if ctx.layout.caseless_keys:  # a key that has changed its case is still the same row here
-        keys = ctx.compare.only(ctx.layout.keys)
-        gone = keys.derive(sa.select(*keys.values(gone)).where(~keys.has_key(staged, gone))).table
+    gone = _without_respelt_keys(ctx, gone, staged)
     _add_keys(ctx, gone, left)
     plan = shared_keys.without_claims_on(ctx, plan, gone)
     ours = [ctx.is_ours, *ctx.live(plan.ended_at)]
@@ -60,6 +58,19 @@ def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Ta
     if deletes.count and ctx.max_delete_share < 1:
         deletes = replace(deletes, among=ctx.db.sql.scalar(statements.count(ctx.table, *ours)))
     return _removing(ctx, plan, deletes)
+
+
+def _without_respelt_keys(ctx: Context, gone: Table, staged: Table) -> Table:
+    """The log lists 1.0 as deleted when it becomes 1.00. If the table takes both for one key, that row stays."""
+    keys = ctx.compare.only(ctx.layout.keys)
+    is_respelt = keys.has_key(gone, staged)
+    if not ctx.db.sql.exists(staged, is_respelt):
+        return gone
+    respelt = keys.derive(sa.select(*keys.values(staged)).where(is_respelt)).table
+    ctx.db.catalog.add_index(respelt, ctx.layout.keys)
+    others = keys.derive(sa.select(*keys.values(gone)).where(~keys.has_key(respelt, gone))).table
+    ctx.db.catalog.add_index(others, ctx.layout.keys)
+    return others
 
 
 def _outside_rows(ctx: Context, source: Reader) -> OutsideRows:

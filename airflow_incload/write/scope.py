@@ -156,7 +156,8 @@ class OutsideRows:
     def _differs(self, plan: Plan) -> Expr:
         """Whether a stored row differs from the source's or, if the source repeats its key, from all of them."""
         ctx = self.ctx
-        differs = ctx.compare.only([*ctx.layout.keys, *self.evidence.values()]).differs(self.table)
+        compare = ctx.compare.only([*ctx.layout.keys, *self.evidence.values()])
+        differs = compare.differs(self.table, but=ctx.layout.keys)
         if ctx.is_unique and not ctx.header.reading.deduped:  # a dedupe makes only the batch unique
             return differs
         keys = ctx.compare.only(ctx.layout.keys)

@@ -199,7 +199,7 @@ class TableWriter:
         if plan.keeps_versions:
             values = self._ending()
         else:
-            kept = {*ctx.layout.keys, *leaving} - {*ctx.layout.caseless_keys}
+            kept = {*ctx.compare.exact_keys, *leaving}
             names = [column.name for column in ctx.layout.columns if column.name not in kept and not column.fixed]
             values = {self.table.c[name]: rows.table.c[name] for name in names} | self._bound(self.on_every_write)
             values |= {self.table.c[DELETED_AT]: sa.null()} if ctx.has(DELETED_AT) else {}
