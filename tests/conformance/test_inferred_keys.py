@@ -62,6 +62,8 @@ def test_a_check_counts_the_rows_that_the_keys_would_merge(jobs, shop, warehouse
     assert (found.agrees, found.missing.rows, found.missing.keys) == (False, 1, ({"sku": "a"},))
     with pytest.raises(RefusedError, match="the source's primary key is sku, currency"):
         jobs.reconcile(source, target, repair=True)
+    with pytest.raises(RefusedError, match="the source's primary key is sku, currency"):
+        jobs.load(source, target)  # although it has nothing new
     found = jobs.reconcile(source, declared)
     assert (found.agrees, found.not_compared) == (True, ("1 rows that repeat the declared keys",))
 

@@ -34,10 +34,21 @@ def check_keys(relation: Relation, keys: Sequence[str], rows_to_read: Query | No
         return KeyCheck.NO_REPEATS
     if rows_to_read is not None and _has_repeats(relation, keys, rows_to_read):
         return KeyCheck.REPEATS
-    has_other_key = not set(schema.key) <= set(keys)
-    if has_other_key and _has_unique_index(relation, keys):
+    if _has_other_key(relation, keys) and _has_unique_index(relation, keys):
         return KeyCheck.UNIQUE_INDEX
     return KeyCheck.NO_REPEATS
+
+
+def is_outdated(relation: Relation, assumed: Sequence[str] | None) -> bool:
+    """Whether the source's catalog shows that the assumed keys may not identify its rows."""
+    if assumed is None:
+        return False
+    keys = key_columns(relation, assumed)
+    return _has_other_key(relation, keys) and not _has_unique_index(relation, keys)
+
+
+def _has_other_key(relation: Relation, keys: Sequence[str]) -> bool:
+    return not set(relation.schema.key) <= set(keys)
 
 
 def _has_unique_index(relation: Relation, keys: Sequence[str]) -> bool:

@@ -125,6 +125,8 @@ class SqlReader(Reader):
         return replace(reading, range=f"{column.cursor.name} >= {reading.start}")
 
     def _is_same_source(self, state: StreamState) -> bool:
+        if key_check.is_outdated(self.relation, self.destination.assumed_keys):
+            return False
         return state.origin == self.origin and state.columns == {each.name: each.type for each in self.schema.columns}
 
     def _has_changed_below(self, column: CursorColumn, position: Position) -> bool:
