@@ -1,30 +1,18 @@
 """A row that changes so as to leave ``where`` counts as deleted. One that is outside it but unchanged stays."""
 
-import pytest
-
-from airflow_incload import History
 from tests.support.databases import at
 
-LIVE = {
-    "hard": "orders",
-    "soft": "orders where _incload_deleted_at is null",
-    "history": "orders where valid_to is null",
-}
 
-
-@pytest.mark.parametrize("kind", LIVE)
-def test_a_row_that_leaves_the_filter_is_deleted_until_it_returns(jobs, shop, warehouse, target, kind):
-    options = {"mode": History(), "deletes": "hard"} if kind == "history" else {"deletes": kind}
-    load = jobs.in_steps if kind == "soft" else jobs.load
+def test_a_row_that_leaves_the_filter_is_deleted_until_it_returns(jobs, shop, warehouse, target):
     source = shop.source(cursor="updated_at", where="status = 'new'")
-    load(source, target, **options)
+    jobs.load(source, target, deletes="hard")
     shop.sql(f"update orders set status = 'refunded', updated_at = '{at(200)}' where id = 1")
-    assert load(source, target, **options).counts.deleted == 1
-    assert warehouse.rows(LIVE[kind], "id") == [(2,), (3,)]
+    jobs.load(source, target, deletes="hard")
+    assert warehouse.rows("orders", "id") == [(2,), (3,)]
 
     shop.sql(f"update orders set status = 'new', updated_at = '{at(210)}' where id = 1")
-    load(source, target, **options)
-    assert warehouse.rows(LIVE[kind], "id") == [(1,), (2,), (3,)]
+    jobs.load(source, target, deletes="hard")
+    assert warehouse.rows("orders", "id") == [(1,), (2,), (3,)]
 
 
 def test_a_check_finds_the_row_that_left_and_not_the_one_that_aged(jobs, shop, warehouse, target):

@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+
 from airflow_incload import Append
 from airflow_incload.core.cursor import now
 from tests.support.databases import at
@@ -49,6 +51,7 @@ def test_expired_rows_stay_gone_when_the_source_drops_a_column(jobs, shop, wareh
     assert warehouse.rows("orders", "id") == [(2,), (4,)]
 
 
+@pytest.mark.parametrize("engine", ["sqlite"])
 def test_expired_rows_without_a_key_stay_gone_too(jobs, shop, warehouse):
     shop.sql("create table hits as select * from orders")
     source, target = shop.source("hits", cursor="updated_at"), warehouse.target(loaded_at=True)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from airflow_incload import History, Upsert
 from airflow_incload.core.errors import RefusedError
 from tests.support.databases import ENGINES, at
 
@@ -184,3 +185,12 @@ def test_a_key_with_several_source_rows_leaves_only_with_its_last(jobs, shop, wa
     jobs.load(source, target, deletes="hard")
     assert warehouse.rows("orders") == [(1, 2), (2, 3)]
     assert jobs.reconcile(source, target).agrees
+
+
+@pytest.mark.parametrize(("mode", "ended_at"), [(Upsert(), "_incload_deleted_at"), (History(), "valid_to")])
+def test_a_row_that_leaves_is_marked_or_closed_once(jobs, shop, warehouse, target, mode, ended_at):
+    source = shop.source(cursor="updated_at", where="status = 'new'")
+    jobs.in_steps(source, target, mode=mode, deletes="soft")
+    shop.sql(REFUND)
+    assert [jobs.in_steps(source, target, mode=mode, deletes="soft").counts.deleted for _ in range(2)] == [1, 0]
+    assert warehouse.rows("orders", f"id, {ended_at} is null") == [(1, 0), (2, 1), (3, 1)]

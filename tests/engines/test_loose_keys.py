@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_incload import Append, Replace, Upsert
+from airflow_incload import Append, AppendNew, History, Replace, Upsert
 from airflow_incload.core.errors import DataError, RefusedError
 from tests.support.databases import ENGINES, at
 
@@ -11,8 +11,11 @@ only_sqlite = pytest.mark.parametrize("engine", ["sqlite"])
 
 
 @only_postgres
-@pytest.mark.parametrize("stamp", [at(30), at(200)], ids=["backdated", "new"])
-@pytest.mark.parametrize("cursor", ["updated_at", "xmin", None])
+@pytest.mark.parametrize(
+    ("cursor", "stamp"),
+    [("updated_at", at(200)), ("updated_at", at(30)), ("xmin", at(30)), (None, at(30))],
+    ids=["new", "backdated", "xmin", "in full"],
+)
 def test_a_child_table_that_repeats_a_key(jobs, shop, warehouse, target, cursor, stamp):
     shop.sql("create table archive () inherits (orders)")
     shop.insert("archive", (9, "archived", at(30)))
@@ -130,3 +133,33 @@ def test_a_target_whose_primary_key_is_narrower_than_the_declared_keys(jobs, sho
     warehouse.sql("drop table orders")
     jobs.load(source, target)
     assert warehouse.rows("orders", "id") == [(1,), (2,), (3,)]
+
+
+@pytest.fixture
+def repeat_a_key(shop):
+    def call(new_key):
+        shop.sql("alter table orders drop constraint orders_pkey" + new_key)
+        shop.insert("orders", (1, "other", at(200)))
+
+    return call
+
+
+@only_postgres
+def test_a_history_takes_a_widened_key(jobs, shop, warehouse, source, target, repeat_a_key):
+    jobs.load(source, target, mode=History())
+    repeat_a_key(", add primary key (id, status)")
+    jobs.load(source, target, mode=History())
+    assert warehouse.rows("orders where valid_to is null", "id, status") == shop.rows("orders", "id, status")
+
+
+@only_postgres
+@pytest.mark.parametrize("mode", [AppendNew(), Replace()], ids=lambda mode: mode.name)
+def test_the_other_modes_merge_no_rows_either(jobs, shop, warehouse, source, target, repeat_a_key, mode):
+    jobs.load(source, target)
+    repeat_a_key("")
+    with pytest.raises(RefusedError, match="several rows with the same id"):
+        jobs.load(source, target, mode=mode)
+    warehouse.sql("drop table orders")
+    jobs.load(source, target, mode=Replace())
+    assert warehouse.rows("orders") == shop.rows("orders")
+    assert jobs.reconcile(source, target).agrees

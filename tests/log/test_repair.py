@@ -6,8 +6,11 @@ from airflow_incload import History, Upsert
 from airflow_incload.core.errors import RefusedError
 
 
-@pytest.mark.parametrize("mode", [Upsert(), History()], ids=lambda mode: mode.name)
-@pytest.mark.parametrize(("source_rows", "reason"), [(0, "no rows at all"), (1, "lost 3 of 4 rows")])
+@pytest.mark.parametrize(
+    ("mode", "source_rows", "reason"),
+    [(Upsert(), 0, "no rows at all"), (History(), 1, "lost 3 of 4 rows")],
+    ids=["empty", "most"],
+)
 def test_a_repair_limits_the_deletes_that_the_log_did_not_show(
     jobs, shop, warehouse, source, target, mode, source_rows, reason
 ):

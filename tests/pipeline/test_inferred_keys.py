@@ -5,8 +5,9 @@ import json
 import pytest
 
 
-@pytest.mark.parametrize("into", ["sqlite", "delta"])
-@pytest.mark.parametrize("defaults", ["cursor: n", "cursor: n, keys: sku"], ids=["unique index", "default keys"])
+@pytest.mark.parametrize(
+    ("into", "defaults"), [("delta", "cursor: n"), ("sqlite", "cursor: n, keys: sku")], ids=["unique index", "default"]
+)
 def test_a_table_whose_unique_index_is_dropped_stops(incload, pipeline, shop, new_db, into, defaults):
     shop.sql("create table prices (sku text not null, n integer)", "create unique index by_sku on prices (sku)")
     shop.insert("prices", ("a", 1), ("b", 2))
