@@ -58,7 +58,52 @@ _FROM_FORMAT_1: Conversions = {
     "TableState": lambda fields: {**fields, "cutoffs": fields["horizons"]},
     "Partition": lambda fields: {**fields, "idempotency_key": fields["receipt"]},
 }
-_FROM_FORMAT_2: Conversions = {}
+
+
+DISCARDED = ""
+"""Stands for a checksum of format 2 that may have covered hidden values. No rows have it, so a run replaces it."""
+
+
+def _without_checksums(position: Fields) -> Fields:
+    position = dict(position)
+    if "boundary" in position.get("source_state", {}):
+        position["source_state"] = {**position["source_state"], "boundary": DISCARDED}
+    if watched := position.get("watched"):  # the older ranges have only counts
+        position["watched"] = [*watched[:-1], {**watched[-1], "summary": DISCARDED}]
+    if undo := position.get("undo"):
+        position["undo"] = _without_checksums(undo)
+    return position
+
+
+def _hides(rules: Fields | None) -> bool:
+    treatments = rules["columns"].values() if rules else ()
+    return any(each["name"] is None or each["mask"] for each in treatments)
+
+
+def _state_without_checksums(fields: Fields) -> Fields:
+    if not _hides(fields.get("rules")):
+        return fields
+    return {**fields, "position": _without_checksums(fields["position"])}
+
+
+def _checkpoint_without_checksums(fields: Fields) -> Fields:
+    """It does not say whether its source hides columns."""
+    return {**fields, "saved": _without_checksums(fields.get("saved", {}))}
+
+
+def _manifest_without_checksums(fields: Fields) -> Fields:
+    header = dict(fields["header"])
+    if _hides(header["reading"].get("rules")):
+        for part in ("start", "reading"):
+            header[part] = {**header[part], "position": _without_checksums(header[part]["position"])}
+    return {**fields, "header": header}
+
+
+_FROM_FORMAT_2: Conversions = {
+    "StreamState": _state_without_checksums,
+    "StandaloneCheckpoint": _checkpoint_without_checksums,
+    "Manifest": _manifest_without_checksums,
+}
 _CHAIN = {1: _FROM_FORMAT_1, 2: _FROM_FORMAT_2}
 
 

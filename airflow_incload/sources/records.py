@@ -22,7 +22,7 @@ from airflow_incload.core.batch import BROKEN, CHUNK_BYTES, FILE, ORIGIN, RAW, a
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.schema import Column, ColumnType, Kind, Schema
 from airflow_incload.core.spool import Spool
-from airflow_incload.core.values import arrow_type, as_text
+from airflow_incload.core.values import array_to_text, arrow_type, as_text
 from airflow_incload.sources import cells
 from airflow_incload.sources.cells import Cells, Sort, Written
 from airflow_incload.sources.inference.guess import Guess
@@ -242,6 +242,16 @@ class Records:
     def _parts(self, column: str, arrays: Mapping[str, pa.Array]) -> list[Cells]:
         sorts = chain.from_iterable(self._fields[spelling].sorts.items() for spelling in self.fields[column])
         return [Cells(arrays[key], type_, written=written) for (type_, written), key in sorts if key in arrays]
+
+    def as_written(self) -> Iterator[tuple[str, pa.RecordBatch]]:
+        """Each chunk with its file's id. It has ``ORIGIN`` and each field's text, whatever type the field gets."""
+        self.flush()
+        for file, arrays in self._spooled():
+            texts = {ORIGIN: arrays[ORIGIN]}
+            for spelling, found in self._fields.items():
+                if parts := [array_to_text(arrays[key]) for key in found.sorts.values() if key in arrays]:
+                    texts[spelling] = reduce(pc.coalesce, parts)
+            yield self._file_ids[file], pa.record_batch(texts)
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         return self.chunks(self.schema.columns)

@@ -1,5 +1,6 @@
 """What commit 6fe10f7 stored, in format 2, can be read in full by this release, and its streams resume."""
 
+import base64
 import json
 from collections import Counter
 
@@ -18,7 +19,7 @@ from tests.formats.checks import (
     loads_news_once,
     rejected,
 )
-from tests.formats.installation import DROP, FEEDS, TARGETS, Site, feeds_of
+from tests.formats.installation import DROP, FEEDS, TARGETS, WITH_RULES, Site, feeds_of
 from tests.formats.pipelines import NAMES, TABLES, Pipeline
 from tests.support.databases import LAKES, Db, at
 from tests.support.servers import wait_until
@@ -85,6 +86,36 @@ def test_a_masked_stream_goes_on_with_the_same_hashes(restore):
     [first] = site.warehouse.sql("select status, email, pin from people where id = 1")
     assert (first, len(list_edits(site.by_url("masked")))) == (("mine", before[0][3], "***"), 1)
     assert site.warehouse.one("select email from people where id = 7") == before[0][3]
+
+
+def stored_checksums(site, name):
+    text = site.warehouse.one(f"select state from _incload_streams where stream = '{site.stream(name).name}'")
+    position = json.loads(text)["position"]
+    if files := position["source_state"].get("files"):
+        entry = base64.b64decode(files)
+        return {entry[8:12], entry[12:17], entry[18:26]}  # the digests of its size, its version and its bytes
+    summaries = [each["summary"] for each in position["watched"]] if name == "hashed_key" else []
+    return {position["source_state"]["boundary"], *summaries}
+
+
+@SQLITE
+@pytest.mark.parametrize("name", WITH_RULES)
+def test_a_run_with_nothing_new_replaces_the_checksums_of_hidden_values(restore, name, monkeypatch):
+    site = restore(name)
+    before, checksums = contents(site, name), stored_checksums(site, name)
+    monkeypatch.setattr("tests.formats.installation.LEADS", [])
+    assert (site.load(name).counts.changed, contents(site, name)) == (0, before)
+    assert checksums.isdisjoint(stored_checksums(site, name))
+
+
+@SQLITE
+def test_a_file_with_hidden_columns_goes_on_from_its_last_line(restore):
+    site = restore("masked_files")
+    for id_ in (2, 3):
+        with (DROP / "monday.tsv").open("a") as file:
+            file.write(f"{id_}\tnew\t{at(id_)}\ta@b.c\t4711\tx\n")
+        result = site.load("masked_files")
+        assert (result.range, result.counts.read, result.counts.inserted) == ("1 grown file", 1, 1)
 
 
 def test_staged_batches_commit_once(restore):

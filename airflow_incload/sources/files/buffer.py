@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +11,9 @@ from pandas.util import hash_array
 
 from airflow_incload.core.batch import BROKEN
 from airflow_incload.core.ports import Destination
-from airflow_incload.core.schema import TEXT, Column, Kind, Schema
+from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind, Schema
 from airflow_incload.core.values import arrow_type, as_text
+from airflow_incload.sources.column_rules.checksums import storable_types
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.formats import delimited, excel, json, parquet
 from airflow_incload.sources.files.options import Options
@@ -58,18 +59,21 @@ class FileBuffer:
     @property
     def known(self) -> tuple[KnownColumn, ...]:
         """The columns to remember for the next run."""
+        return self._known(storable_types(self.records.types, self.options.columns))
+
+    def _known(self, types: Mapping[str, ColumnType | None]) -> tuple[KnownColumn, ...]:
         records = self.records
         decides = records.rows > records.broken and self._all_listed
         return tuple(
             KnownColumn(
                 name, t and replace(t, inferred=False), not records.fields[name] and (decides or name in self._gone)
             )
-            for name, t in records.types.items()
+            for name, t in types.items()
         )
 
     @property
     def schema(self) -> Schema:
-        present = [known for known in self.known if not known.gone]
+        present = [known for known in self._known(self.records.types) if not known.gone]
         typed = any(known.type for known in present)  # a table needs one column at least
         sparse = {column.name for column in self.records.schema.columns if column.sparse}
         columns = (Column(k.name, replace(k.type or TEXT, inferred=True), blank=typed and not k.type) for k in present)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from typing import Literal
 
-from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.listing import File
 from airflow_incload.sources.files.state import FileEntry, Prefix, key_of
 
 _MOST_ROTATED = 1000
 """If more files than this are rewritten at once, they are not checked for log rotation."""
+LongestMatch = Callable[[File, Iterable[Prefix]], tuple[Prefix | None, bool]]
+"""Gives the longest of the prefixes that the file begins with, and whether the file has more after it."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,11 @@ class FileChanges:
 def find_changes(
     files: Sequence[File],
     before: dict[str, FileEntry],
-    content: Callable[[File], Content],
+    longest_match: LongestMatch,
     *,
     stores_ids: bool,
     rewound: bool,
+    knows_sizes: bool,
 ) -> FileChanges:
     """A file is opened only if its store shows a change. Its content then decides what has to be read."""
     listed = {key: file for file in files if (key := key_of(file.path)) in before or file.size != 0}
@@ -72,11 +74,12 @@ def find_changes(
     for key, file in listed.items():
         if entry := before.get(key):
             unchanged = file.version and file.version == entry.version
-            matches[key] = (entry.prefix, False) if unchanged else content(file).longest_match([entry.prefix])
-    renames = _Renames(before, listed, {key for key, (prefix, _) in matches.items() if prefix is None}, rewound)
+            matches[key] = (entry.prefix, False) if unchanged else longest_match(file, [entry.prefix])
+    displaced = {key for key, (prefix, _) in matches.items() if prefix is None}
+    renames = _Renames(before, listed, displaced, rewound, knows_sizes)
     for key, file in listed.items():
         if matches.get(key, (None, True))[0] is None:
-            matches[key] = renames.claim(key, content(file))
+            matches[key] = renames.claim(key, file, longest_match)
 
     entries = {key: entry for key, entry in before.items() if key not in renames.claimed}
     result = FileChanges(entries, gone=bool(renames.gone - renames.claimed.keys()))
@@ -113,30 +116,35 @@ class _Renames:
     """
 
     def __init__(
-        self, before: dict[str, FileEntry], listed: dict[str, File], displaced: set[str], rewound: bool
+        self,
+        before: dict[str, FileEntry],
+        listed: dict[str, File],
+        displaced: set[str],
+        rewound: bool,
+        knows_sizes: bool,
     ) -> None:
         self.before = before
         self.displaced = displaced if len(displaced) <= _MOST_ROTATED else set()
         self.gone = before.keys() - listed.keys()
+        self._of_any_size = self.gone if rewound and not knows_sizes else set()
         self.claimed: dict[str, str] = {}
         """The new key of each renamed file, by its old key."""
         self._alike: dict[str | int | None, list[str]] = defaultdict(list)
         """The keys of the files that are gone, by signature. After a reset they are also listed by size."""
         for key in self.gone:
             self._alike[before[key].signature].append(key)
-            if rewound:
+            if rewound and knows_sizes:
                 self._alike[before[key].prefix.length].append(key)
 
-    def claim(self, key: str, content: Content) -> tuple[Prefix | None, bool]:
-        file = content.file
+    def claim(self, key: str, file: File, longest_match: LongestMatch) -> tuple[Prefix | None, bool]:
         unzipped = self.gone & {key_of(file.path.removesuffix(".gz"))}
         candidates = (
-            {*self._alike[file.signature], *self._alike[file.size], *unzipped, *self.displaced}
+            {*self._alike[file.signature], *self._alike[file.size], *self._of_any_size, *unzipped, *self.displaced}
             - self.claimed.keys()
             - {key}
         )
         owners = {self.before[other].prefix: other for other in candidates}
-        prefix, more = content.longest_match(owners)
+        prefix, more = longest_match(file, owners)
         if prefix:
             self.claimed[owners[prefix]] = key
         return prefix, more

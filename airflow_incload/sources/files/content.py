@@ -75,6 +75,17 @@ class Content:
         return Prefix(self._hash.hexdigest()[:16], self._length)
 
     @property
+    def is_by_line(self) -> bool:
+        return self.format in _BY_LINE
+
+    @property
+    def lines_taken(self) -> int:
+        """A last line counts even if it has no line end. A format that is not read by line has none."""
+        if not self.is_by_line:
+            return 0
+        return self.line - 1 if self._last in _LINE_ENDS else self.line
+
+    @property
     def has_unread_tail(self) -> bool:
         return bool(self._buffer) or self._mid_character
 
@@ -131,13 +142,25 @@ class Content:
         while self._length < length and self.peek(1):
             self.take(length - self._length)
 
+    def skip_lines(self, count: int) -> None:
+        """Consume the first ``count`` lines, with their line ends."""
+        while self.line <= count and self.peek(2):
+            lines = self._buffer.splitlines(keepends=True)
+            whole = lines[:-1] if self._fill() else lines  # the last may go on in the next block
+            self.take(sum(map(len, whole[: count - self.line + 1])))
+
+    def goes_on_to(self, prefix: Prefix) -> bool:
+        """Consume up to the prefix's end, and tell whether the file begins with it."""
+        self._skip_to(prefix.length)
+        return self.prefix == prefix
+
     def longest_match(self, prefixes: Iterable[Prefix]) -> tuple[Prefix | None, bool]:
         """The longest of the prefixes that this file begins with, and whether the file has more after it."""
         found: tuple[Prefix | None, bool] = None, True
         for prefix in sorted(prefixes, key=lambda prefix: prefix.length):
             self._skip_to(prefix.length)
             following = self.peek(1)
-            between_lines = self.format in _BY_LINE and (self._last in _LINE_ENDS or following in _LINE_ENDS)
+            between_lines = self.is_by_line and (self._last in _LINE_ENDS or following in _LINE_ENDS)
             if self.prefix == prefix and (between_lines or not following):
                 found = prefix, bool(following)
         return found
@@ -145,8 +168,7 @@ class Content:
     def lines(self) -> Iterator[bytes]:
         """Blocks of whole lines. Whatever the caller does not ``take`` from a block begins the next one."""
         if self.start:
-            self._skip_to(self.start.length)
-            if self.prefix != self.start:
+            if not self.goes_on_to(self.start):
                 raise TransientError(f"{self.file.name} was rewritten while it was being read; nothing was loaded.")
             self.is_tail = self._last in _LINE_ENDS
         self._fill()

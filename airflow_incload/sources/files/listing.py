@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -33,6 +33,7 @@ _OBJECT_STORES = frozenset({"s3", "gs", "abfs", "memory"})
 # Every store has its own names for these.
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime", "modify")
 _VERSIONS = ("ETag", "etag", "generation", "md5Hash", "created")
+_CHECKSUMS = ("ETag", "etag", "md5Hash")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,12 @@ class File:
     """A digest of the size and the modification time. Renaming the file does not change it."""
     version: str
     """A digest of all metadata that changes when the file is written. Empty if the store reports none."""
+    by_time: tuple[str, str]
+    """The signature and the version without the size and the checksums, which depend on the file's values."""
+
+    def known_by_time(self) -> File:
+        signature, version = self.by_time
+        return replace(self, signature=signature, version=version)
 
     @property
     def is_zipped(self) -> bool:
@@ -111,7 +118,9 @@ def _file(fs: Any, path: str, name: str, info: dict[str, Any]) -> File:
     times, versions = [info.get(key) for key in _TIMES], [info.get(key) for key in _VERSIONS]
     signature = digest(info.get("size"), times, length=8)
     version = digest(signature, versions, length=10) if any((*times, *versions)) else ""
-    return File(fs, path, name, info.get("size"), signature, version)
+    counters = [info.get(key) for key in _VERSIONS if key not in _CHECKSUMS]
+    time_version = digest(times, counters, length=10) if any((*times, *counters)) else ""
+    return File(fs, path, name, info.get("size"), signature, version, (digest(times, length=8), time_version))
 
 
 @contextmanager

@@ -22,9 +22,10 @@ from airflow_incload.sources.files.buffer import FileBuffer
 from airflow_incload.sources.files.changes import FileChange, FileChanges, find_changes
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.cursors import track_cursor
-from airflow_incload.sources.files.listing import QUIET_MINUTES, list_files
+from airflow_incload.sources.files.hiding import RowPrefixes
+from airflow_incload.sources.files.listing import QUIET_MINUTES, File, list_files
 from airflow_incload.sources.files.options import Options, Selection
-from airflow_incload.sources.files.state import FileEntry, FilesState
+from airflow_incload.sources.files.state import FilesState, Prefix
 
 
 class FileReader(Reader):
@@ -51,7 +52,9 @@ class FileReader(Reader):
 
     def _read(self, position: Position, floor: Any, incremental: bool) -> Extraction:
         before, cursor = FilesState.parse(position.source_state), self.source.cursor
-        changes = self._find_changes(before, incremental, position.rewound)
+        new_buffer = partial(FileBuffer, before.columns, self.options, self.destination, cursor)
+        by_rows = RowPrefixes(self.run, self.options, new_buffer)
+        changes = self._find_changes(before, by_rows, incremental, position.rewound)
         from_scratch = position.rewound or not before.files
         traced = bool(self.options.file_column) and (before.traced or not before.files)
         starts_at_watermark = not before.files or (position.rewound and not changes.unread)
@@ -60,10 +63,17 @@ class FileReader(Reader):
         reading = Reading(now(), Position(position.watermark, source_state=position.source_state), start=floor)
         reads = self._choose(reading, changes, from_scratch, traced)
 
-        buffer = FileBuffer(before.columns, self.options, self.destination, cursor)
-        finished = [self._read_file(buffer, changes, each, incremental) for each in reads]
+        buffer, contents = new_buffer(), dict[str, Content]()
+        for each in reads:
+            start = by_rows.start_in_bytes(each.file) if each.start and before.by_rows else each.start
+            contents[each.id] = self._read_file(buffer, changes, replace(each, start=start), incremental)
         schema, after = self._checked_schema(buffer), FilesState(changes.entries, buffer.known, traced)
-        reading.complete = from_scratch and floor is None and all(finished)
+        rules = self.options.columns
+        if before.by_rows or rules.hidden or rules.held(buffer.records.fields):
+            entries = by_rows.entries(changes, before, buffer, contents)
+            after = replace(after, files=entries, by_rows=True)
+        is_finished = not any(content.has_unread_tail for content in contents.values())
+        reading.complete = from_scratch and floor is None and is_finished
         if incremental and not (before.files or buffer.records.rows):
             log.warning("No file that matches %s has a row yet", self.source.location)
             return Extraction(Schema(()), (), reading)  # a header alone would make a table whose columns are all text
@@ -85,22 +95,34 @@ class FileReader(Reader):
             chunks = track_cursor(chunks, reading, column, reading.cursor.parse(reading.start, "The start"))
         return Extraction(schema, chunks, reading)
 
-    def _find_changes(self, before: FilesState, incremental: bool, rewound: bool) -> FileChanges:
-        destination, known = self.destination, before.files or self._known_to_others()
+    def _find_changes(self, before: FilesState, by_rows: RowPrefixes, incremental: bool, rewound: bool) -> FileChanges:
+        destination = self.destination
+        state = before if before.files else self._known_to_others()
+        known = state.files
         may_append = incremental and (destination.mode is None or destination.mode.appends)
         stores_ids = may_append and not destination.unrecorded_rows
         if destination.is_empty or not stores_ids:
             known = {key: entry._replace(rows_have_id=stores_ids) for key, entry in known.items()}
         files = list_files(self.run, self.source.location, self.source.conn_id)
-        content = partial(Content, self.run, options=self.options)
-        changes = find_changes(files, known, content, stores_ids=stores_ids, rewound=rewound and bool(before.files))
+        changes = find_changes(
+            [file.known_by_time() for file in files] if state.by_rows else files,
+            known,
+            by_rows.longest_match if state.by_rows else self._longest_match,
+            stores_ids=stores_ids,
+            rewound=rewound and bool(before.files),
+            knows_sizes=not state.by_rows,
+        )
         return changes if before.files else changes.as_all_new()
 
-    def _known_to_others(self) -> dict[str, FileEntry]:
+    def _longest_match(self, file: File, prefixes: Iterable[Prefix]) -> tuple[Prefix | None, bool]:
+        return Content(self.run, file, self.options).longest_match(prefixes)
+
+    def _known_to_others(self) -> FilesState:
         """The files that other streams have appended. A new stream may be one of them renamed, so ids are reused."""
         states = [other.position.source_state for other in self.destination.appenders]
-        known = [FilesState.parse(state).files for state in states if "files" in state]
-        return {key: entry for files in known for key, entry in files.items()}
+        known = [FilesState.parse(state) for state in states if "files" in state]
+        files = {key: entry for state in known for key, entry in state.files.items()}
+        return FilesState(files, by_rows=any(state.by_rows for state in known))
 
     def _choose(self, reading: Reading, changes: FileChanges, from_scratch: bool, traced: bool) -> list[FileChange]:
         """The files to read. Also records in ``reading`` what the load may assume about their rows."""
@@ -120,8 +142,8 @@ class FileReader(Reader):
         reading.by_file = reading.carries_file and all(each.rows_have_id for each in reads)
         return reads
 
-    def _read_file(self, buffer: FileBuffer, changes: FileChanges, change: FileChange, incremental: bool) -> bool:
-        """Add the file's rows to the buffer. Returns whether it was read to its end."""
+    def _read_file(self, buffer: FileBuffer, changes: FileChanges, change: FileChange, incremental: bool) -> Content:
+        """Add the file's rows to the buffer."""
         file, is_upsert = change.file, isinstance(self.destination.mode, Upsert)
         self.run.doing(f"reading {file.name}")
         content = Content(self.run, file, self.options, start=change.start, waits=incremental, replaceable=is_upsert)
@@ -133,7 +155,7 @@ class FileReader(Reader):
                 "changed for %s minutes.",
                 *(file.name, content.line, QUIET_MINUTES),
             )
-        return not content.has_unread_tail
+        return content
 
     def _checked_schema(self, buffer: FileBuffer) -> Schema:
         schema, records = buffer.schema, buffer.records

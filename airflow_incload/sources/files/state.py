@@ -55,6 +55,7 @@ class _Stored:
     traced: bool = False
     ids: dict[str, str] = field(default_factory=dict)
     """The ids that differ from their file's key."""
+    by_rows: bool = False
 
 
 def key_of(path: str) -> str:
@@ -68,6 +69,8 @@ class FilesState:
     columns: tuple[KnownColumn, ...] = ()
     traced: bool = False
     """Whether ``file_column`` has been set since the first load, so that every row names its file."""
+    by_rows: bool = False
+    """Whether the files have hidden columns, so that their entries are made as ``hiding`` describes."""
 
     @classmethod
     def parse(cls, source_state: dict[str, Any]) -> FilesState:
@@ -80,12 +83,12 @@ class FilesState:
             files[key.hex()] = FileEntry(
                 signature.hex(), version, prefix, bool(flags & _REWRITTEN), id_, bool(flags & _STORED_ID)
             )
-        return cls(files, record.columns, record.traced)
+        return cls(files, record.columns, record.traced, record.by_rows)
 
     def dump(self) -> dict[str, Any]:
         packed = base64.b64encode(b"".join(starmap(_pack, self.files.items()))).decode()
         ids = {key: entry.id for key, entry in self.files.items() if entry.id != key}
-        return dict(json.loads(stored.dump(_Stored(packed, self.columns, self.traced, ids))))
+        return dict(json.loads(stored.dump(_Stored(packed, self.columns, self.traced, ids, self.by_rows))))
 
 
 def _pack(key: str, entry: FileEntry) -> bytes:

@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_incload.core.batch import BROKEN
-from airflow_incload.core.fingerprints import fingerprints
 from airflow_incload.core.schema import MOMENTS, ColumnType, Kind
 from airflow_incload.core.values import from_engine
 from airflow_incload.core.watermark import Position
+from airflow_incload.sources.column_rules.checksums import keyed, visible_fingerprints
 from airflow_incload.sources.record_source.cursor_values import CursorValues, kind_of, kind_of_texts
 from airflow_incload.sources.record_source.source import RecordSource
 from airflow_incload.sources.records import Records
@@ -97,13 +97,16 @@ class RecordsInRange:
         found.null_cursors -= self.records.broken
         return replace(found, safe=found.highest) if ascending or ceiling is not None else found
 
-    def boundary(self, watermark: Any) -> str:
-        """The count and checksum of the records that a read from the watermark sees again."""
+    def boundary(self, watermark: Any, key: bytes) -> str:
+        """The count and checksum of the records that a read from the watermark sees again. ``key`` is the mask key."""
+        treatments = self.records.rules.columns.treatments(self.records.fields)
+        columns = {column: treatments[column.name] for column in self.records.schema.columns}
         start, count, total = self.cursors.cursor.reread_from(watermark), 0, 0
         for chunk in self.records:
             again = chunk.filter([start is None or value is None or value >= start for value in self._cursors(chunk)])
-            count, total = count + len(again), total + int(fingerprints(again, self.records.schema.columns).sum())
-        return f"{count}/{total % 2**64}"
+            count += len(again)
+            total += int(visible_fingerprints(again, columns).sum())
+        return keyed(f"{count}/{total % 2**64}", key)
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         bounded = self._start is not None or self._end is not None

@@ -11,11 +11,13 @@ from typing import Any
 from airflow_incload.core.batch import Extraction, Reading
 from airflow_incload.core.cursor import Window, backfill_label, now
 from airflow_incload.core.errors import DataError, RefusedError
+from airflow_incload.core.migrations import DISCARDED
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import MOMENTS, NUMBERS, ColumnType, Kind
 from airflow_incload.core.stored import tag, untag
 from airflow_incload.core.watermark import Position, digest
+from airflow_incload.sources.column_rules.checksums import storable_types
 from airflow_incload.sources.inference.rules import Rules
 from airflow_incload.sources.record_source.cursor_values import CursorValues, kind_of, parse_text
 from airflow_incload.sources.record_source.in_range import CursorRange, RecordsInRange
@@ -83,6 +85,8 @@ class RecordReader(Reader):
         columns = saved.source_state.get("columns", {})
         if saved.rewound:
             saved = Position(saved.watermark, source_state={"columns": columns})
+        if saved.source_state.get("boundary") == DISCARDED:  # a change, so that even an idle run stores the position
+            saved = replace(saved, source_state=saved.source_state | {"boundary": None})
         began, records = now(), self._new_records(_parse_types(columns))
         if self.source.cursor is None:
             self._fetch_checked(records)
@@ -102,8 +106,10 @@ class RecordReader(Reader):
         reading.current = start is None or cursor_range.lowest is None or cursor_range.lowest >= start
         saved = replace(saved, watermark=cursors.parse(saved.watermark, "The watermark"))
         position = _advance(saved, cursor_range, fetched.shifted, began)
-        boundary = rows.boundary(position.watermark) if records.rows else saved.source_state.get("boundary")
-        known = {"columns": _dump_types(rows.types), "boundary": boundary}
+        rules, boundary = records.rules.columns, saved.source_state.get("boundary")
+        if records.rows:
+            boundary = rows.boundary(position.watermark, rules.key(self.run))
+        known = {"columns": _dump_types(storable_types(rows.types, rules)), "boundary": boundary}
         reading.position = replace(position, source_state=position.source_state | known)
         return Extraction(rows.schema, rows, reading)
 

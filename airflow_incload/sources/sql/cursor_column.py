@@ -16,6 +16,7 @@ from airflow_incload.core.watermark import digest
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Query, Sql, bind
 from airflow_incload.sources.sql.relation import Relation
+from airflow_incload.sources.sql.summaries import Summaries
 
 
 class CursorColumn:
@@ -26,6 +27,7 @@ class CursorColumn:
         self.kind = self.db.dialect.cursor_kind(relation.rows, self.column)
         self.cursor = Cursor(self.column.name, self.kind, request.lookback, request.cursor_timezone)
         self.floor = self.cursor.parse(request.initial_value, "initial_value")
+        self.summaries = Summaries(relation)
 
     @property
     def value(self) -> Expr:
@@ -96,5 +98,5 @@ class CursorColumn:
     def boundary(self, watermark: Any) -> str:
         """A summary of the rows that the next read sees again: those in the lookback and those with NULL cursors."""
         span, schema = Span(self.start(watermark, self.floor), watermark, inclusive=True), self.relation.schema
-        summary = self.relation.summary(schema.names, sa.or_(self.within(span), self.is_null))
+        summary = self.summaries.of(schema.names, sa.or_(self.within(span), self.is_null))
         return f"{summary}/{digest(span, [(column.name, str(column.type)) for column in schema.columns], length=8)}"

@@ -9,7 +9,6 @@ from typing import Any
 
 from airflow_incload.core.batch import Extraction, Reading
 from airflow_incload.core.facts import Span, Watched
-from airflow_incload.core.fingerprints import fingerprints
 from airflow_incload.core.ports import Destination
 from airflow_incload.core.recheck import LATEST_ROWS, SOON, joined, rescheduled
 from airflow_incload.core.schema import Schema
@@ -25,11 +24,10 @@ def _keys(column: CursorColumn, destination: Destination) -> list[str]:
 
 def summary_of(column: CursorColumn, destination: Destination, span: Span) -> str:
     """A checksum of the keys and cursors in a range. It changes when a row enters or leaves the range."""
-    relation, names = column.relation, list(dict.fromkeys([*_keys(column, destination), column.column.name]))
-    if relation.db.can.checksums:
-        return relation.summary(names, column.within(span))
-    schema, rows = relation.keys(names, *relation.filters, column.within(span), last=False)
-    return str(sum(int(fingerprints(chunk, schema.columns).sum()) for chunk in rows) % 2**64)
+    names = list(dict.fromkeys([*_keys(column, destination), column.column.name]))
+    if column.db.can.checksums:
+        return column.summaries.of(names, column.within(span))
+    return column.summaries.of_fetched(names, column.within(span))
 
 
 class Recheck:
@@ -78,7 +76,7 @@ class Recheck:
         return rescheduled(replace(each, summary=count, suspect=suspect), self.now, self.horizon)
 
     def _count(self, span: Span) -> str:
-        return self.relation.summary((), self.column.within(span))
+        return self.column.summaries.of((), self.column.within(span))
 
     def _start_of_latest_rows(self, span: Span) -> Any:
         """The cursor value at which the last ``LATEST_ROWS`` rows of a range begin, or None if it has no more rows."""

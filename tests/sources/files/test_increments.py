@@ -181,9 +181,11 @@ def test_a_finished_file_needs_no_last_newline(jobs, folder, target, append):
     assert counts(jobs.load(folder.source(), target, mode=Append(), max_rejects=1))["inserted"] == 1
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "hidden"), [(0, []), (1, []), (2, []), (2, ["password"])])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_a_log_cut_anywhere_gives_each_row_once(jobs, folder, warehouse, target, name, seed):
+def test_a_log_cut_anywhere_gives_each_row_once(jobs, folder, warehouse, target, name, seed, hidden):
+    """A file that may have hidden columns is recognised by its rows, and any other by its bytes."""
+    source = folder.source(exclude_columns=hidden, optional_columns=hidden)
     chance = random.Random(seed)
     rows = [(chance.randrange(3), chance.choice(["é😀", 'a,"b"', "two\nlines"])) for _ in range(25)]
     if name == "a.csv":
@@ -193,7 +195,7 @@ def test_a_log_cut_anywhere_gives_each_row_once(jobs, folder, warehouse, target,
     data, at = "".join(lines).encode(), 0
     for end in [len("".join(lines[:2]).encode()), *sorted(chance.sample(range(100, len(data)), 25)), len(data)]:
         folder.append(name, data[at:end])
-        jobs.load(folder.source(), target, mode=Append())
+        jobs.load(source, target, mode=Append())
         at = end
     assert Counter(warehouse.rows("orders")) == Counter(rows)
 

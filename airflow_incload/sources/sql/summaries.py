@@ -1,0 +1,56 @@
+"""The counts and checksums that a SQL source stores in its position, to tell later whether some rows have changed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import sqlalchemy as sa
+
+from airflow_incload.core.fingerprints import fingerprints
+from airflow_incload.core.schema import BIGINT, Kind
+from airflow_incload.core.treatments import Mask
+from airflow_incload.engines import checksums, statements
+from airflow_incload.engines.statements import Expr
+from airflow_incload.sources.column_rules.checksums import keyed
+from airflow_incload.sources.sql.relation import Relation
+
+
+class Summaries:
+    """A redacted value counts only as NULL or not. A summary that covers a hashed column is made with the mask key."""
+
+    def __init__(self, relation: Relation) -> None:
+        self.relation, self.db, self.rules = relation, relation.db, relation.request.column_rules
+
+    @cached_property
+    def _masks(self) -> dict[str, Mask | None]:
+        return {name: each.mask for name, each in self.rules.treatments(self.relation.available.names).items()}
+
+    @cached_property
+    def _key(self) -> bytes:
+        return self.rules.key(self.db.run)
+
+    def of(self, names: Sequence[str], *conditions: Expr) -> str:
+        """The count of the matching rows and, if the database can compute one, a checksum of the named columns."""
+        query = statements.count(self.relation.rows, *self.relation.filters, *conditions)
+        if names and self.db.can.checksums:
+            query = query.add_columns(sa.func.sum(checksums.checksum(self.db, list(map(self._cell, names)))))
+        [numbers] = self.db.sql.rows(query)
+        return self._storable("/".join(str(int(number or 0)) for number in numbers), names)
+
+    def of_fetched(self, names: Sequence[str], *conditions: Expr) -> str:
+        """A checksum of the named columns, computed here for a database that cannot."""
+        names = [name for name in names if self._masks[name] != "redact"]
+        schema, rows = self.relation.keys(names, *self.relation.filters, *conditions, last=False)
+        checksum = sum(int(fingerprints(chunk, schema.columns).sum()) for chunk in rows) % 2**64
+        return self._storable(str(checksum), names)
+
+    def _cell(self, name: str) -> checksums.Cell:
+        if self._masks[name] == "redact":
+            return statements.flag(self.relation.rows.c[name].is_(None)), BIGINT, Kind.INTEGER
+        [cell] = self.relation.cells([name])
+        return cell
+
+    def _storable(self, summary: str, names: Sequence[str]) -> str:
+        covers_hash = any(self._masks[name] == "hash" for name in names)
+        return keyed(summary, self._key) if covers_hash else summary
