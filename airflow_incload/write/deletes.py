@@ -157,6 +157,9 @@ def without_keys_missing_from(
     ctx.db.catalog.add_index(gone.table, ctx.layout.keys)
     deletes = deleting(ctx, *ours, ctx.compare.has_key(gone.table, ctx.table))
     among = ctx.db.sql.scalar(statements.count(ctx.table, *ours)) - spared
+    if ctx.is_shared:  # a key that two sources deliver counts for both, whichever of them its row names
+        is_shared = [~ctx.may_be_ours, *ctx.live(plan.ended_at), ctx.compare.has_key(present, ctx.table)]
+        among += ctx.db.sql.scalar(statements.count(ctx.table, *is_shared))
     return _removing(ctx, plan, replace(deletes, among=among, source_is_empty=source_is_empty))
 
 

@@ -62,3 +62,16 @@ def test_expired_rows_without_a_key_stay_gone_too(jobs, shop, warehouse):
     jobs.rewind(source, target)
     jobs.load(source, target, mode=Append())
     assert warehouse.rows("orders", "id") == [(4,)]
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+def test_more_shared_keys_than_fit_in_the_tables_state(jobs, shop, warehouse, target):
+    for table in ("east", "west"):
+        shop.sql(f"create table {table} (id integer primary key)")
+        shop.insert(table, *((id_,) for id_ in range(2000)))
+    for deletes in ([], ["delete from west where id < 100", "delete from east where id < 10"]):
+        shop.sql("select 1", *deletes)
+        for table in ("east", "west"):
+            jobs.load(shop.source(table), target, deletes="hard", task=table)
+    assert warehouse.rows("orders", "id") == shop.rows("east")
+    assert warehouse.one("select count(*) from _incload_pages") == 2
