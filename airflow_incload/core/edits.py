@@ -44,7 +44,7 @@ class Edit:
 
     :param key: The row's key: a value, the values in the key's order, or a mapping from column to value.
     :param column: The cell's column.
-    :param value: Its new value.
+    :param value: Its new value. For a masked column, give it in clear: it is masked before it is stored.
     :param by: Who made the edit.
     :param at: When it was made. By default, now.
     :param seen: The ``revision`` of the edit that this one replaces, or ``""`` for none. The edit is refused if someone
@@ -66,7 +66,9 @@ class Edit:
         if isinstance(given, Edit):
             return replace(given, by=given.by or by)
         if not isinstance(given, Mapping) or not {"key", "column", "value"} <= given.keys():
-            raise ConfigError(f"An edit needs key, column and value, and may have who and when. Found {given!r:.200}.")
+            # It quotes no value, since the column may be masked.
+            found = f"the fields {list(given)!r:.200}" if isinstance(given, Mapping) else f"a {type(given).__name__}"
+            raise ConfigError(f"An edit needs key, column and value, and may have who and when. Found {found}.")
         when = given.get("when")
         try:
             at = datetime.fromisoformat(when) if isinstance(when, str) else when
@@ -80,7 +82,7 @@ class Edit:
         else:
             values = list(self.key) if isinstance(self.key, list | tuple) else [self.key]
         if len(values) != len(keys):
-            raise ConfigError(f"An edit's key is {self.key!r}, but the table's key is {', '.join(keys)}.")
+            raise ConfigError(f"An edit's key must have one value for each of: {', '.join(keys)}.")
         return values
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from airflow_incload.core.cursor import now
@@ -17,6 +18,7 @@ from airflow_incload.core.stored import in_utc
 from airflow_incload.core.values import to_text
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
+from airflow_incload.features.masks import Masks
 from airflow_incload.ledger.edits import forget_edits, saved_edits, write_edits
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.edits import Edits, Key, StagedCells, is_same
@@ -41,9 +43,10 @@ def row_key(target: TargetTable, schema: Schema, states: Iterable[StreamState]) 
 class Editor:
     """Saves or reverts edits in one transaction. Create it under the table's lock."""
 
-    def __init__(self, target: TargetTable, schema: Schema) -> None:
+    def __init__(self, target: TargetTable, schema: Schema, mask_key: str | None = None) -> None:
         self.ledger, self.db, self.name = target.ledger, target.ledger.db, target.name.name
         self.states = list(self.ledger.states().values())
+        self.masks = Masks(self.db.run, self.states, mask_key)
         if not (keys := row_key(target, schema, self.states)):
             raise ConfigError(f"{self.name} has no primary key to identify the edited row. Set keys on the target.")
         self.table = table = statements.table(target.name, schema.names)
@@ -65,6 +68,8 @@ class Editor:
         cursors = [state.cursor for state in streams if state.cursor]
         plans = []
         for column, given in self._by_column(edits, cursors).items():
+            if self.masks.mask_of(column.name):
+                given = self._masked(column, given)
             cells = self._staged(column, given, name_the_row=len(edits) > 1)
             plans.append((cells, self._to_save(column, given, cells)))
         self.ledger.ensure()
@@ -73,6 +78,17 @@ class Editor:
             write_edits(self.ledger, saved)
         self.db.sql.commit()
         return [edit for _, saved in plans for edit in saved]
+
+    def _masked(self, column: Column, given: dict[Key, Edit]) -> dict[Key, Edit]:
+        cells = StagedCells(self.edits, replace(column, nullable=True), dict.fromkeys(given))
+        stored = dict(cells.found_in(self.table))
+        masked = {}
+        for (key, _), (given_key, edit) in zip(cells.as_stored(), given.items(), strict=True):
+            before = self.edits.saved[column.name].get(key)
+            source_value = before.source_value if before else None
+            value = self.masks.typed(column.name, to_text(edit.value), stored.get(key), source_value)
+            masked[given_key] = replace(edit, value=value)
+        return masked
 
     def _to_save(self, column: Column, given: dict[Key, Edit], cells: StagedCells) -> list[SavedEdit]:
         found = list(cells.found_in(self.table))
@@ -159,5 +175,6 @@ class Editor:
                     f"{self.name}.{column.name} cannot be edited, "
                     "since it is a key, a cursor, a generated column or an _incload column."
                 )
-            grouped[column][tuple(map(to_text, edit.key_values(names)))] = edit
+            key = map(to_text, edit.key_values(names))
+            grouped[column][tuple(map(self.masks.masked_if_clear, names, key))] = edit
         return grouped

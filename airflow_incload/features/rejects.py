@@ -19,6 +19,7 @@ from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.core.values import chunk_of, from_text
 from airflow_incload.core.watermark import Start, Stream, StreamState
+from airflow_incload.features.masks import Masks
 from airflow_incload.ledger.ledger import Ledger
 from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import ListedReject, listed_rejects
@@ -35,7 +36,9 @@ def correct(target: TargetTable, stream: Stream, reject_id: str, fields: Mapping
         raise ConfigError(f"{unknown} is not among the stream's columns; nothing was changed.")
     if entry.fields and not entry.is_whole:
         raise RefusedError("This row was too large to be kept whole, so it can only be fixed in its source.")
-    record = json.dumps({**entry.fields, **fields}, ensure_ascii=False)
+    masks = Masks(target.ledger.db.run, [state])
+    typed = {name: masks.typed(name, text, entry.fields.get(name)) for name, text in fields.items()}
+    record = json.dumps({**entry.fields, **typed}, ensure_ascii=False)
     target.ledger.update(REJECTS, {"record": record}, reject_id=reject_id)
     corrected = replace(entry, row=replace(entry.row, record=record))
     [(batch, options)] = replays(target.ledger, target.name, state, [corrected])
@@ -72,8 +75,9 @@ def replays(
     """Batches that load rejected rows again, one for each partition. Rows that still do not fit are rejected again."""
     has_files = FILE in (ledger.db.catalog.describe(table) or Schema(())).names
     by_partition: dict[str | None, list[ListedReject]] = defaultdict(list)
+    masks = Masks(ledger.db.run, [state])
     for reject in only or listed_rejects(ledger, state.stream.name):
-        by_partition[reject.partition].append(reject)
+        by_partition[reject.partition].append(_masked(reject, state, masks))
     for partition, rejects in by_partition.items():
         columns = tuple(
             Column(name, replace(type_, engine=""), sparse=any(name not in each.fields for each in rejects))
@@ -96,6 +100,15 @@ def replays(
         header = Header(new_id(), state.stream, state.definition, start, schema, reading, new_id(), replays=ids)
         options = LoadOptions(mode=_mode(ledger, state, partition), max_rejects=len(rejects))
         yield Batch(replace(header, origin=state.origin), [_chunk(schema, rejects)]), options
+
+
+def _masked(reject: ListedReject, state: StreamState, masks: Masks) -> ListedReject:
+    """Mask the values that someone has written in clear into the record, in the ledger itself."""
+    clear = [name for name, text in reject.fields.items() if masks.is_clear(name, text) and name not in state.derived]
+    if not (clear and reject.is_whole):
+        return reject
+    fields = reject.fields | {name: masks.masked(name, reject.fields[name]) for name in clear}
+    return replace(reject, row=replace(reject.row, record=json.dumps(fields, ensure_ascii=False)))
 
 
 def _mode(ledger: Ledger, state: StreamState, name: str | None) -> Mode:
