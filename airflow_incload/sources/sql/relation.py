@@ -126,13 +126,6 @@ class Relation:
         columns = [self.schema.get(name, "The column") for name in names]
         return [(self.rows.c[column.name], column.type, column.type.kind) for column in columns]
 
-    def summary(self, names: Sequence[str], *conditions: Expr) -> str:
-        """The count of the matching rows and, if the database can compute one, a checksum of the named columns."""
-        query = statements.count(self.rows, *self.filters, *conditions)
-        if names and self.db.can.checksums:
-            query = query.add_columns(sa.func.sum(checksums.checksum(self.db, self.cells(names))))
-        return "/".join(str(int(number or 0)) for number in self.db.sql.rows(query)[0])
-
     def keys(self, names: Sequence[str], *conditions: Expr, last: bool = True) -> tuple[Schema, QueryRows]:
         """The named columns of the matching rows, ignoring the source's own filter."""
         schema = Schema(tuple(self.available.get(name, "The key") for name in names))
