@@ -54,6 +54,8 @@ def refusal(ctx: Context) -> RefusedError:
     keys = ", ".join(ctx.layout.keys)
     declare = f"set keys to {keys} (in a pipeline, in this table's own entry)"
     drop = f"drop {ctx.name} in the target, after saving any rows that only it has"
+    if ctx.edits:  # they name their rows by the old key, and cannot be reverted once the table is gone
+        drop = f"revert its edits and {drop}"
     if _has_other_primary_key(ctx):
         source_key = ", ".join(ctx.header.schema.key)
         return RefusedError(

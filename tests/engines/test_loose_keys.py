@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_incload import Append, AppendNew, History, Replace, Upsert
+from airflow_incload import Append, AppendNew, History, Replace, Upsert, revert_edits, save_edits
 from airflow_incload.core.errors import DataError, RefusedError
 from tests.support.databases import ENGINES, at
 
@@ -163,3 +163,18 @@ def test_the_other_modes_merge_no_rows_either(jobs, shop, warehouse, source, tar
     jobs.load(source, target, mode=Replace())
     assert warehouse.rows("orders") == shop.rows("orders")
     assert jobs.reconcile(source, target).agrees
+
+
+@only_postgres
+def test_a_table_with_edits_takes_the_new_key_once_they_are_reverted(
+    jobs, shop, warehouse, source, target, repeat_a_key
+):
+    jobs.load(source, target)
+    save_edits(target, [{"key": 2, "column": "status", "value": "edited"}])
+    repeat_a_key(", add primary key (id, status)")
+    with pytest.raises(RefusedError, match="revert its edits and drop orders"):
+        jobs.load(source, target)
+    revert_edits(target, [{"key": 2, "column": "status"}])
+    warehouse.sql("drop table orders")
+    jobs.load(source, target)
+    assert warehouse.rows("orders") == shop.rows("orders")
