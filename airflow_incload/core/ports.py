@@ -398,7 +398,7 @@ class TargetSession(ABC):
     def edits(self) -> list[SavedEdit]:
         return []
 
-    def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
+    def save_edits(self, edits: Sequence[Edit], mask_key: str | None = None) -> list[SavedEdit]:
         raise self._cannot("keep edits")
 
     def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:

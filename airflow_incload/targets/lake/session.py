@@ -84,8 +84,8 @@ class LakeSession(SqlSession):
     def delete_log(self, before: datetime, by: str) -> int:
         return self._retrying(super().delete_log, before, by)
 
-    def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
-        return self._retrying(super().save_edits, edits)
+    def save_edits(self, edits: Sequence[Edit], mask_key: str | None = None) -> list[SavedEdit]:
+        return self._retrying(super().save_edits, edits, mask_key)
 
     def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
         return self._retrying(super().revert_edits, edits)

@@ -205,15 +205,15 @@ class SqlSession(TargetSession):
     def edits(self) -> list[SavedEdit]:
         return saved_edits(self.ledger)
 
-    def save_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
-        return self._editor().save(edits)
+    def save_edits(self, edits: Sequence[Edit], mask_key: str | None = None) -> list[SavedEdit]:
+        return self._editor(mask_key).save(edits)
 
     def revert_edits(self, edits: Sequence[Edit]) -> list[SavedEdit]:
         return self._editor().revert(edits)
 
-    def _editor(self) -> Editor:
+    def _editor(self, mask_key: str | None = None) -> Editor:
         self.table.lock()
-        return Editor(self.table, self._schema())
+        return Editor(self.table, self._schema(), mask_key)
 
     def record(self, kind: str, stream: Stream | None, detail: dict[str, Any]) -> None:
         if self.ledger.has(EVENTS):
