@@ -10,9 +10,14 @@ from airflow_incload.core.run import Run
 from airflow_incload.jobs import repair
 
 
-def save_edits(target: Target, edits: repair.Edits, by: str | None = None) -> list[SavedEdit]:
-    """Save cell edits and apply them, all or none. Their values are checked as a load's are."""
-    return repair.save_edits(Run(AirflowServices()), target, edits, by)
+def save_edits(
+    target: Target, edits: repair.Edits, by: str | None = None, mask_key: str | None = None
+) -> list[SavedEdit]:
+    """Save cell edits and apply them, all or none. Their values are checked as a load's are.
+
+    A value for a masked column is masked first. ``mask_key`` is needed only if the source has no ``mask_conn_id``.
+    """
+    return repair.save_edits(Run(AirflowServices()), target, edits, by, mask_key)
 
 
 def revert_edits(target: Target, edits: repair.Edits) -> list[SavedEdit]:

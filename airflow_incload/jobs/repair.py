@@ -16,11 +16,13 @@ Edits = Iterable[Edit | Mapping[str, Any]]
 Fields = Mapping[str, str | None]
 
 
-def save_edits(run: Run, target: Target, edits: Edits, by: str | None = None) -> list[SavedEdit]:
+def save_edits(
+    run: Run, target: Target, edits: Edits, by: str | None = None, mask_key: str | None = None
+) -> list[SavedEdit]:
     if not (wanted := [Edit.of(edit, by) for edit in edits]):
         return []
     with target.open(run) as session:
-        saved = session.save_edits(wanted)
+        saved = session.save_edits(wanted, mask_key)
     log.info("%s: saved %s edits", target.identity().label, len(saved))
     return saved
 

@@ -129,6 +129,7 @@ def test_a_change_of_a_hashed_value_alone_is_loaded_and_its_checksum_needs_the_k
         assert checksums(other)[0] != checksums(warehouse)[0]
 
 
+@pytest.mark.parametrize("source_of", [*ENGINES, "csv", "python"], indirect=True)
 def test_a_redacted_value_that_becomes_null_is_loaded(jobs, source_of, new_db):
     records, warehouse = people(*SECRETS[0]), new_db("sqlite")
     jobs.load(source_of(records, **HIDING), warehouse.target(keys=["id"]))

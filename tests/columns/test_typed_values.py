@@ -1,11 +1,13 @@
 """A value that a person types into a masked column is masked first, just as a load would have masked it."""
 
 import json
+from datetime import date
+from decimal import Decimal
 
 import pytest
 
 from airflow_incload import Edit, FileSource, list_edits, revert_edits, save_edits
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import ConfigError, DataError, RefusedError
 from airflow_incload.jobs import repair
 from airflow_incload.jobs.extract import StreamConfig
 from tests.columns.test_leaks import leaks, refusal  # noqa: F401
@@ -76,12 +78,70 @@ def test_saving_the_listed_edits_again_masks_those_that_are_in_clear(jobs, sourc
     assert "secret" not in str(warehouse.rows("_incload_edits"))
 
 
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_a_typed_value_gets_the_hash_that_the_source_would_give(jobs, new_db, engine):
+    typed = {
+        "numeric(9, 2)": ("1.5", Decimal("1.500")),
+        "integer": ("7", 7),
+        "boolean": ("true", True),
+        "char(9)": ("ab", "ab "),
+        "date": ("2024-03-01", date(2024, 3, 1)),
+        "timestamptz": ("2024-03-01 10:00+00", "2024-03-01T11:00:00+01:00"),
+        "uuid": ("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11", "A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11"),
+        "jsonb": ('{"a": 1, "b": 2}', '{"b":2,"a":1}'),
+        "bytea": ("\\x00ff", b"\x00\xff"),
+    }
+    names = [f"c{index}" for index in range(len(typed))]
+    shop, warehouse = new_db(engine), new_db("sqlite")
+    shop.sql(f"create table t (id int primary key, {', '.join(map(' '.join, zip(names, typed, strict=True)))})")
+    shop.insert("t", (1, *(stored for stored, _ in typed.values())), (2, *[None] * len(typed)))
+    jobs.load(shop.source("t", mask={"c*": "hash"}, mask_key=KEY), target := warehouse.target())
+    edits = [Edit(2, name, value) for name, (_, value) in zip(names, typed.values(), strict=True)]
+    save_edits(target, edits, mask_key=KEY)
+    loaded, edited = warehouse.rows("orders")
+    assert edited[1:] == loaded[1:]
+    with pytest.raises(
+        DataError, match=r"^c1 is masked, and its values are integer before that\. Type a whole number[^-]*$"
+    ):
+        save_edits(target, [Edit(2, "c1", "secret-seven")], mask_key=KEY)
+
+
 def test_a_row_is_found_by_its_clear_key(jobs, members, warehouse, target, key_connection):
     jobs.load(members.source("members", mask={"id": "hash"}, mask_conn_id="mask"), target)
     save_edits(target, [Edit(1, "name", "Ann"), Edit(hashed(2), "name", "Bo")])
     revert_edits(target, [Edit(2, "name")])
     assert set(warehouse.rows("orders", "id, name")) == {(hashed(1), "Ann"), (hashed(2), None)}
     assert "770009" not in refusal(save_edits, target, [Edit(770009, "name", "Cy")])
+
+
+def test_without_the_key_a_hashed_column_is_refused_and_each_advice_works(
+    jobs,
+    members,
+    warehouse,
+    target,
+    key_connection,
+    monkeypatch,
+    leaks,  # noqa: F811
+):
+    def refused(advice, **options):
+        with pytest.raises(RefusedError, match=advice) as caught:
+            save_edits(target, [Edit(1, "name", "Ann"), Edit(1, "email", EMAIL)], **options)
+        assert leaks(caught.value, caught.value.__cause__) == []
+        assert warehouse.one("select name from orders where id = 1") == "ann"
+
+    jobs.load(members.source("members", cursor="updated_at", mask=MASKS, mask_key=KEY), target)
+    save_edits(target, [Edit(2, "phone", PHONE), Edit(2, "email", None)])  # neither needs the key
+    refused("set mask_conn_id on the source and run the load once. Or give mask_key")
+    refused("mask_key is not the key that it was loaded with", mask_key="another key, just as long")
+    assert save_edits(target, [Edit(2, "email", EMAIL)], mask_key=KEY)[0].value == hashed(EMAIL)
+
+    jobs.load(members.source("members", cursor="updated_at", mask=MASKS, mask_conn_id="mask"), target)
+    key_connection("another key, just as long")
+    refused("the password of the connection mask is not the key")
+    monkeypatch.delenv("AIRFLOW_CONN_MASK")
+    refused("Airflow found no connection named mask. Make that connection available here")
+    key_connection(KEY)
+    assert save_edits(target, [Edit(1, "email", EMAIL)])[0].value == hashed(EMAIL)
 
 
 @pytest.mark.parametrize("edit", [{"key": 1, "value": EMAIL}, (1, "mail", EMAIL), Edit([1, EMAIL], "mail", EMAIL)])

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from airflow_incload import list_edits
+from airflow_incload import Edit, list_edits, save_edits
 from tests.formats.checks import (
     EDITS,
     add_news,
@@ -19,7 +19,7 @@ from tests.formats.checks import (
     loads_news_once,
     rejected,
 )
-from tests.formats.installation import DROP, FEEDS, TARGETS, WITH_RULES, Site, feeds_of
+from tests.formats.installation import DROP, FEEDS, MASK_KEY, TARGETS, WITH_RULES, RefusedError, Site, feeds_of
 from tests.formats.pipelines import NAMES, TABLES, Pipeline
 from tests.support.databases import LAKES, Db, at
 from tests.support.servers import wait_until
@@ -88,6 +88,16 @@ def test_a_masked_stream_goes_on_with_the_same_hashes(restore):
     assert site.warehouse.one("select email from people where id = 7") == before[0][3]
 
 
+@SQLITE
+def test_a_hashed_column_can_be_edited_once_a_load_has_recorded_how(restore):
+    site, edit = restore("masked"), Edit(2, "email", "1@example.org")
+    with pytest.raises(RefusedError, match="Run the load once"):
+        save_edits(site.by_url("masked"), [edit], mask_key=MASK_KEY)
+    site.load("masked")
+    save_edits(site.by_url("masked"), [edit], mask_key=MASK_KEY)
+    assert site.warehouse.one("select count(distinct email) from people where id < 3") == 1
+
+
 def stored_checksums(site, name):
     text = site.warehouse.one(f"select state from _incload_streams where stream = '{site.stream(name).name}'")
     position = json.loads(text)["position"]
@@ -118,6 +128,7 @@ def test_a_file_with_hidden_columns_goes_on_from_its_last_line(restore):
         assert (result.range, result.counts.read, result.counts.inserted) == ("1 grown file", 1, 1)
 
 
+@pytest.mark.parametrize("engine", ["sqlite", *LAKES])
 def test_staged_batches_commit_once(restore):
     site = restore("staged_append", "staged_deletes")
     for name in site.names:
