@@ -47,6 +47,7 @@ def reports_for(entries: Sequence[Entry], seconds: float = SECONDS) -> list[Repo
             read_error=each.obstacle,
             superseded=each.superseded,
             show_rows=each.show_rows,
+            hold=each.listed.hold if each.listed else None,
         )
         for each, activity in zip(entries, activities(entries), strict=True)
     ]
