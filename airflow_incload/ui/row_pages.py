@@ -16,6 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.rejects import text_fields
 from airflow_incload.core.schema import NUMBERS
+from airflow_incload.features.masks import Masks
 from airflow_incload.targets.sql.browse import REJECT_FIELDS, UNSORTED, Browser, Record, View
 from airflow_incload.ui.access import CurrentVisitor, Readable, require_rows
 from airflow_incload.ui.background import WRITE_SECONDS
@@ -54,13 +55,13 @@ def partition(visitor: CurrentVisitor, entry: Readable, name: Text) -> Response:
 def rejects(visitor: CurrentVisitor, entry: Readable, page: PageNumber = 1) -> Response:
     frame, paging = Frame(visitor, entry), Pager(page)
 
-    def find(browser: Browser) -> tuple[list[Any], list[Record]]:
+    def find(browser: Browser) -> tuple[list[Any], list[Record], Masks]:
         rows = browser.rejects(*paging.window) if entry.show_rows else ()
         shown = [row | {"fields": text_fields(row["record"])} for row in rows]
-        return browser.reject_counts(), shown
+        return browser.reject_counts(), shown, browser.masks()
 
-    tally, rows = frame.read(find) or ([], [])
-    return frame.page("rejects.html", tally=tally, rows=rows, paging=paging)
+    tally, rows, masks = frame.read(find) or ([], [], None)
+    return frame.page("rejects.html", tally=tally, rows=rows, masks=masks, paging=paging)
 
 
 @router.get("/rejects.csv")

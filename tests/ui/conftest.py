@@ -1,5 +1,6 @@
 """One Airflow for all the pages' tests, behind a base path, with the demo's data."""
 
+import json
 import re
 import shutil
 import socket
@@ -16,6 +17,7 @@ from tests.support.cluster import Cluster
 HERE = Path(__file__).parent
 USERS = {"viewer": "viewer", "editor": "user", "outsider": "user"}
 PASSWORD = "hunter2-in-a-url"
+MASK_KEY = "the key of the club's masks"
 
 
 class User:
@@ -47,6 +49,16 @@ class User:
         return self.client.post(f"incload/{path}", json=body, headers=headers)
 
 
+def fill_club(shop):
+    """The target rejects member 2, who has no name. The pipeline holds the copy of the table."""
+    shop.sql("create table members (id integer primary key, name text, email text, pin text)", database="club")
+    members = [(1, "Ann", "ann@secret.example", "4711"), (2, None, "bo@secret.example", None)]
+    shop.sql("insert into members values (?, ?, ?, ?)", *members, database="club")
+    shop.sql("create table members_old as select * from members", database="club")
+    stricter = "create table members (id integer primary key, name text not null, email text, pin text)"
+    shop.sql(stricter, database="club_copies")
+
+
 @pytest.fixture(scope="package")
 def site(tmp_path_factory):
     home = tmp_path_factory.mktemp("airflow")
@@ -56,10 +68,12 @@ def site(tmp_path_factory):
     shop.sql("insert into people values (1, 'confidential-key')")
     shop.sql("create table people (id integer primary key, born date)", database="warehouse")
     shop.sql("create table people (id integer primary key, born date)", database="copies")
+    fill_club(shop)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         env = {
             **seed.connections(home),
+            "AIRFLOW_CONN_CLUB": json.dumps({"conn_type": "sqlite", "host": str(home / "club.db")}),
             "AIRFLOW__CORE__AUTH_MANAGER": "tests.ui.rights.PerDagAuthManager",
             "AIRFLOW__CORE__MIN_SERIALIZED_DAG_UPDATE_INTERVAL": "0",
             "AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL": "1",
@@ -75,7 +89,11 @@ def site(tmp_path_factory):
         with airflow.running():
             remote = {"connection_id": "remote", "conn_type": "sqlite", "host": str(home / "remote.db")}
             airflow.rest("POST", "connections", json=remote)
-            airflow.run_all([*seed.DAG_IDS, "assorted", "orders_backfill", "replicated", "troubles", "hourly"])
+            mask_key = {"connection_id": "mask_key", "conn_type": "generic", "password": MASK_KEY}
+            airflow.rest("POST", "connections", json=mask_key)
+            airflow.run_all(
+                [*seed.DAG_IDS, "assorted", "orders_backfill", "replicated", "masked", "troubles", "hourly"]
+            )
             airflow.rest("PATCH", "dags/hourly", json={"is_paused": True})
             yield airflow
 

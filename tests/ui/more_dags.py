@@ -47,6 +47,15 @@ with DAG("replicated"):
         tables=["pe*", "prices", {"name": "products", "cursor": "updated_at", "show_rows": True}],
     )
 
+with DAG("masked"):
+    rules = {"mask": {"email": "hash", "pin": "redact"}, "show_rows": True}
+    ReplicateOperator(
+        task_id="all",
+        source={"conn_id": "club", "mask_conn_id": "mask_key"},
+        target=f"sqlite:///{HOME}/club_copies.db",
+        tables=["*", {"name": "members", "max_rejects": 1, **rules}],
+    )
+
 with DAG("orders_backfill"):
     IncrementalLoadOperator(
         task_id="load",

@@ -181,7 +181,7 @@ def test_a_table_of_a_pipeline_is_shown_edited_and_rewound(admin, site):
 
 def test_every_page_of_every_stream_answers(admin):
     paths = set(re.findall(r'<th scope="row">\s*<a href="/airflow/incload/([^"]+)"', admin.text(q="e", wait=1)))
-    assert len(paths) == 32
+    assert len(paths) == 34
     for path in paths:
         for tab in TABS:
             response = admin.get(path + tab)

@@ -23,6 +23,7 @@ from airflow_incload.core.values import cells_to_text
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Query, Table, bind
 from airflow_incload.features.edits import is_editable, row_key
+from airflow_incload.features.masks import Masks
 from airflow_incload.ledger.edits import saved_edit
 from airflow_incload.ledger.ledger import Ledger, as_stored
 from airflow_incload.ledger.tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, LedgerTable
@@ -69,6 +70,7 @@ class Grid:
     schema: Schema
     keys: Sequence[str]
     editable: set[str]
+    masks: Masks
     rows: list[Row]
 
 
@@ -199,7 +201,10 @@ class Browser:
         fixed = [*keys, *(state.cursor for state in live if state.cursor)]
         keeps_edits = keys and all(state.mode in KEEP_EDITS for state in live)
         editable = {column.name for column in schema.columns if is_editable(column, fixed)}
-        return Grid(schema, keys, editable if keeps_edits else set(), rows)
+        return Grid(schema, keys, editable if keeps_edits else set(), Masks(self.db.run, states.values()), rows)
+
+    def masks(self) -> Masks:
+        return Masks(self.db.run, self.ledger.states().values())
 
     def _as_text(self, query: Query, columns: Sequence[Column]) -> Iterator[Record]:
         for chunk in self.db.bulk.read(query, columns):

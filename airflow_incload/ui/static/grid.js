@@ -44,11 +44,12 @@ function edit(td) {
   if (!td?.dataset.value) return;
   const dialog = $("#editor");
   const fields = $("form", dialog).elements;
-  const [value, { column, nullable }] = [JSON.parse(td.dataset.value), headOf(td).dataset];
+  const [value, { column, nullable, masked }] = [JSON.parse(td.dataset.value), headOf(td).dataset];
   const key = Object.entries(JSON.parse(td.parentElement.dataset.key)).map((pair) => pair.join(" = "));
   open(dialog, td, `${column} of ${key.join(", ")}`, td.title);
   fields.text.value = value ?? "";
   fields.text.ariaLabel = column;
+  $("#masked").textContent = masked ?? "";
   fields.null.checked = value === null;
   fields.null.parentElement.hidden = nullable !== "true";
   fields.revert.hidden = !td.dataset.seen;
