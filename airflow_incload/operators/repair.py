@@ -47,6 +47,16 @@ class ReconcileOperator(StreamOperator):
         return result.as_json()
 
 
+class _Withheld:
+    """Keeps edits out of the task's rendered fields, since a value may be meant for a masked column."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return "(withheld, since a column may be masked)"
+
+
 class SaveEditsOperator(JobOperator):
     """Save corrections to single cells. They apply at once, and later upserts keep them.
 
@@ -54,21 +64,32 @@ class SaveEditsOperator(JobOperator):
     :param edits: A list of dicts with ``key``, ``column`` and ``value``, and optionally ``who`` and ``when``; or a
         batch with those columns. By default, the list under ``edits`` in the run's conf.
     :param revert: Put the source's latest values back into those cells instead.
+    :param mask_key: The key of a hashed column, if its source has no ``mask_conn_id``. It is not templated.
     :return: How many were saved or reverted.
     """
 
     template_fields = ("target", "edits")
     template_ext = ()
 
-    def __init__(self, *, target: Target, edits: Any = None, revert: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *, target: Target, edits: Any = None, revert: bool = False, mask_key: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.target = target
         self.edits = edits
         self.revert = revert
+        self.mask_key = mask_key
+
+    def render_template_fields(self, *args: Any, **kwargs: Any) -> None:
+        super().render_template_fields(*args, **kwargs)
+        if not isinstance(self.edits, BatchRef | _Withheld | None):
+            self.edits = _Withheld(self.edits)
 
     def job(self, run: Run, context: Context) -> dict[str, int]:
         dag_run = context["dag_run"]
         edits = (dag_run.conf or {}).get("edits", []) if self.edits is None else self.edits
+        if isinstance(edits, _Withheld):
+            edits = edits.value
         if isinstance(edits, BatchRef):
             edits = edits.records()
         elif isinstance(edits, str | Mapping):
@@ -76,7 +97,7 @@ class SaveEditsOperator(JobOperator):
         by = getattr(dag_run, "triggering_user_name", None) or f"DAG {run.caller.dag_id}"
         if self.revert:
             return {"reverted": len(repair.revert_edits(run, self.target, edits))}
-        return {"saved": len(repair.save_edits(run, self.target, edits, by))}
+        return {"saved": len(repair.save_edits(run, self.target, edits, by, self.mask_key))}
 
 
 class ReplayRejectsOperator(StreamOperator):

@@ -197,3 +197,17 @@ def test_a_replay_masks_what_was_written_into_the_record(jobs, source, warehouse
 def test_a_column_that_a_transform_renamed_is_masked(jobs, source, warehouse, target):
     jobs.load(source, target, transform=lambda frame: frame.rename(columns={"mail": "contact"}))
     assert save_edits(target, [Edit(1, "contact", EMAIL)])[0].value == hashed(EMAIL)
+
+
+def test_the_operator_masks_and_renders_no_value(airflow, jobs, members, warehouse, target):
+    from airflow.models.renderedtifields import RenderedTaskInstanceFields
+
+    jobs.load(members.source("members", mask=MASKS, mask_key=KEY), target)
+    edits = [{"key": 1, "column": "email", "value": "{{ 'new@' ~ 'secret.example' }}"}]
+    target = f"SqlTarget(url={warehouse.url!r}, table='orders')"
+    run = airflow.run(
+        airflow.dag(f"SaveEditsOperator(task_id='save', target={target}, edits={edits}, mask_key={KEY!r})")
+    )
+    assert warehouse.one("select email from orders where id = 1") == hashed(EMAIL)
+    rendered = RenderedTaskInstanceFields.get_templated_fields(run.tasks["save"])
+    assert rendered["edits"] == "(withheld, since a column may be masked)"
