@@ -7,11 +7,12 @@ pyarrow, pandas or driver; all that waits for ``open``.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 from airflow_incload.core.batch import Batch, Chunks, Extraction, Header, Reading, Shard
 from airflow_incload.core.cursor import Window
@@ -24,7 +25,7 @@ from airflow_incload.core.partition import Partition
 from airflow_incload.core.registry import Declaration, arguments_of, declare
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import Column, ColumnType, Schema
+from airflow_incload.core.schema import Column, ColumnType, ForeignKey, Schema, TableName
 from airflow_incload.core.services import Services
 from airflow_incload.core.treatments import Treatments
 from airflow_incload.core.watermark import Dataset, Identity, Position, Stream, StreamState
@@ -44,6 +45,15 @@ class Connector(ABC):
     def dataset(self, services: Services) -> Dataset | None:
         """Its name in lineage and in assets."""
         return None
+
+    @property
+    def connection_key(self) -> Hashable:
+        """Equal for the connectors that take turns on one connection. None if it has a connection of its own."""
+        return None
+
+    def inspecting(self, run: Run, others: Sequence[Connector]) -> AbstractContextManager[None]:
+        """Within the block, this table and others of its connection are described from one read of the catalog."""
+        return nullcontext()
 
     def secrets(self) -> list[str]:
         """The credentials in its fields, which logs must mask."""
@@ -276,6 +286,8 @@ class Retention:
 class Target(Connector):
     show_rows = False
     """Whether the UI may show its row values."""
+    commits_together: ClassVar[bool] = False
+    """Whether several tables of one connection can be loaded in one commit."""
     keys_are_inferred = False
     """Its ``keys`` come from a default or a unique index, and the author did not declare them for this table.
 
@@ -288,6 +300,18 @@ class Target(Connector):
     def instance(self, run: Run) -> Instance:
         """The copy of its database or folder that it is in. It is equal for all the tables of a pipeline."""
         return Instance.of(self.identity().place.rpartition("/")[0])
+
+    @property
+    def schema_key(self) -> Hashable:
+        """Equal for the targets for which ``create_schema`` does the same."""
+        return None
+
+    def create_schema(self, run: Run) -> None:
+        """Create the schema of the table and of its ledger. If that fails, the table's load reports it."""
+
+    def foreign_keys(self, run: Run, others: Sequence[Target]) -> tuple[list[ForeignKey], list[TableName]]:
+        """The foreign keys around this table and others of its connection, and how they name each of these tables."""
+        return [], []
 
     def lock_key(self, services: Services) -> str:
         """A value that is equal for targets that cannot be loaded at the same time."""
@@ -320,6 +344,58 @@ class StreamStatus:
     destination: Destination
 
 
+Turn: TypeAlias = Callable[[int], AbstractContextManager[None]]
+"""Gives the context in which to work on one table of several, by its place among them."""
+
+
+class Commit(ABC):
+    """One commit of a target. Plan each of its tables, parents first, and then apply the plans."""
+
+    has_postponed_deletes = False
+    """Set by ``apply`` if some deletes must wait for another commit."""
+
+    def create_types(self, session: TargetSession, columns: Sequence[Column]) -> None:  # noqa: B027
+        """Create the types that a table's columns need. Call it before ``lock``."""
+
+    def lock(self) -> None:  # noqa: B027
+        """Wait for other loads of these tables, and keep them out. Otherwise the first ``plan`` does it."""
+
+    def is_at(self, session: TargetSession, stream: Stream, revision: str | None) -> bool:
+        """Whether the stream's state still has this revision. A target that has no lock checks as it commits."""
+        return True
+
+    @abstractmethod
+    def plan(self, session: TargetSession, batch: Batch, options: LoadOptions, source: Reader | None) -> None:
+        """Stage the batch and plan its changes. ``source`` is asked for deletes."""
+
+    def plan_repair(
+        self, session: TargetSession, stream: Stream, source: Reader, max_delete_share: float | None
+    ) -> ReconcileResult:
+        """Compare the table with its source, and plan to fix the differences."""
+        raise NotImplementedError
+
+    def advance(self, session: TargetSession, state: StreamState) -> StreamState:
+        """Store the new position of a stream that has no rows to load."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def apply(self, turn_of: Turn, done_reading: Callable[[], None]) -> list[LoadResult]:
+        """Commit rows, states and log entries together, or nothing. Returns a result for each plan.
+
+        :param done_reading: Called as soon as no more rows are needed from the sources.
+        """
+
+
+class _CommitOfOneTable(Commit):
+    """For a target that loads a batch in one step, so that it can start over if another writer commits first."""
+
+    def plan(self, session: TargetSession, batch: Batch, options: LoadOptions, source: Reader | None) -> None:
+        self._load = partial(session.load, batch, options, source)
+
+    def apply(self, turn_of: Turn, done_reading: Callable[[], None]) -> list[LoadResult]:
+        return [self._load()]
+
+
 class TargetSession(ABC):
     """An open target: one table and its ledger. It raises RefusedError for what its kind of target cannot do."""
 
@@ -345,6 +421,15 @@ class TargetSession(ABC):
     @abstractmethod
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
         """Commit rows, state and log entry together, or nothing. ``source`` is asked for deletes."""
+
+    def begin(self, others: Sequence[TargetSession], keys: Sequence[ForeignKey]) -> Commit:
+        """Start a commit of this table and, if its target ``commits_together``, of others that ``keys`` may join."""
+        return _CommitOfOneTable()
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it can be asked now. It cannot once it is closed, or in the middle of a commit."""
+        return False
 
     @abstractmethod
     def preview(self, header: Header, options: LoadOptions) -> list[str]:

@@ -67,6 +67,11 @@ class LoadResult:
     lag: Lag | None = None
     """How far behind its change log the stream was."""
 
+    def followed_by(self, later: LoadResult) -> LoadResult:
+        """The result of a load that took a second commit for its deletes."""
+        written = {name: getattr(later.counts, name) for name in ("inserted", "updated", "deleted")}
+        return replace(self, counts=self.counts.plus(**written), state=later.state)
+
     def as_json(self) -> dict[str, Any]:
         log = self.state.position.log
         held_columns = list(self.state.rules.held) if self.state.rules else []

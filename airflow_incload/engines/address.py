@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,9 @@ def dataset_of(url: URL, table: TableName) -> Dataset:
 class SqlConnector(Connector):
     """What SQL sources and targets have in common."""
 
+    table: str | None
+    schema: str | None
+
     def __init__(self, conn_id: str | None, url: str | URL | None, portable: bool) -> None:
         if (conn_id is None) == (url is None):
             raise ConfigError(f"{type(self).__name__} needs either conn_id or url.")
@@ -66,7 +69,22 @@ class SqlConnector(Connector):
         def open_new() -> AbstractContextManager[Database]:
             return connect(self._endpoint(run.services), run, writable=writable, portable=self.portable)
 
-        return shared_or_new(run, (self.address, isinstance(self, Target), writable), open_new)
+        return shared_or_new(run, (self.connection_key, writable), open_new)
+
+    @property
+    def connection_key(self) -> Hashable:
+        return self.address, isinstance(self, Target)
+
+    @property
+    def table_name(self) -> TableName | None:
+        """None for a query."""
+        return TableName.parse(self.table, self.schema) if self.table else None
+
+    @contextmanager
+    def inspecting(self, run: Run, others: Sequence[Connector]) -> Iterator[None]:
+        names = [each.table_name for each in (self, *others) if isinstance(each, SqlConnector) and each.table_name]
+        with self.connect(run, writable=isinstance(self, Target)) as db, db.catalog.cached(names):
+            yield
 
     def _endpoint(self, services: Services) -> Endpoint:
         return services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))

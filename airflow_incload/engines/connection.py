@@ -36,6 +36,7 @@ class Connection(ABC):
     name: str
     driver_error: ClassVar[type[Exception]]
     compiler: sa.Dialect
+    is_closed = False
     hides_values = False
     """Errors must not quote the values that it reads."""
 
@@ -62,7 +63,7 @@ class Connection(ABC):
         """Convert a driver's error to one of ours, whose class says whether a retry may help."""
 
     def close(self) -> None:
-        self.in_transaction = False
+        self.in_transaction, self.is_closed = False, True
         self.driver.close()
 
     @property

@@ -4,25 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from airflow_incload.core.schema import TableName
+from airflow_incload.core.schema import ForeignKey, TableName
 from airflow_incload.engines.connection import Connection
 from airflow_incload.engines.dialect import Dialect
-
-
-@dataclass(frozen=True)
-class ForeignKey:
-    """Its tables are named as ``Catalog.resolve`` names them."""
-
-    name: str
-    table: TableName
-    columns: tuple[str, ...]
-    parent: TableName
-    parent_columns: tuple[str, ...]
-    deferrable: bool = False
 
 
 class DatabaseSurvey(ABC):

@@ -70,6 +70,8 @@ class OpenStream:
     checkpoint: Checkpoint | None = None
     recognised: tuple[str, ...] = ()
     status: StreamStatus | None = None
+    session: TargetSession | None = None
+    """Its target, if that stays open."""
     idle: LoadResult | None = None
     """Set once it is known that there is nothing to load."""
 
@@ -94,9 +96,7 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
     state = status.state
 
     def find_late(keys: Extraction) -> list[Any] | None:
-        # A shared connection may be in the middle of other tables' commit.
-        is_free = session and not run.connections
-        with nullcontext(session) if session and is_free else target.open(run, writable=False) as current:
+        with nullcontext(session) if session and session.is_free else target.open(run, writable=False) as current:
             return current.find_late(state, keys) if state else None
 
     with source_for(config.source, config.stream, status).open(run) as reader:
@@ -104,7 +104,7 @@ def opened(run: Run, config: StreamConfig, session: TargetSession | None = None,
         reader.destination = replace(status.destination, find_late=find_late if can_compare else None, **known)
         recognised = _recognised(reader, status)
         start = choose_start(state, checkpoint, reader.definition, status.loss)
-        yield OpenStream(config, reader, _restarted_if_invalid(start, reader), checkpoint, recognised, status)
+        yield OpenStream(config, reader, _restarted_if_invalid(start, reader), checkpoint, recognised, status, session)
 
 
 def _restarted_if_invalid(start: Start, reader: Reader) -> Start:
@@ -183,7 +183,7 @@ def feed_of(run: Run, config: StreamConfig) -> Feed:
     assert config.target
     source = cast("SqlSource", config.source)
     feed = Feed(run, source, config.default_slot, [config.target])
-    feed.add(config.stream.name, source)
+    feed.add(config.stream.name, config.source)
     return feed
 
 

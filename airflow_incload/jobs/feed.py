@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import cast
 
 from airflow_incload.core.changelog import LogPosition, LogSettings
@@ -39,12 +40,13 @@ class Feed:
     """One job's use of one slot. Streams are identified by name, and the run must share its connections."""
 
     def __init__(
-        self, run: Run, source: SqlSource, default_slot: str, targets: Sequence[Target], has_all_tables: bool = True
+        self, run: Run, source: Source, default_slot: str, targets: Sequence[Target], has_all_tables: bool = True
     ) -> None:
         """
         :param targets: The tables whose ledgers may name the slot, whether or not this job loads them.
         :param has_all_tables: This job loads every table of the slot. Only then may it acknowledge.
         """
+        assert isinstance(source, SqlSource)
         self.run, self.source, self.targets, self.has_all_tables = run, source, targets, has_all_tables
         self.settings = source.log_settings(default_slot)
         self.tables: dict[str, TableName] = {}
@@ -55,7 +57,8 @@ class Feed:
         self._is_new = False
         """Whether this job created the slot."""
 
-    def add(self, stream: str, source: SqlSource, is_replaced: bool = False) -> None:
+    def add(self, stream: str, source: Source, is_replaced: bool = False) -> None:
+        assert isinstance(source, SqlSource)
         name = TableName.parse(source.table or "", source.schema)
         if is_replaced:
             self._replaced.append(name)
@@ -103,6 +106,9 @@ class Feed:
     def snapshot(self) -> AbstractContextManager[None]:
         """A snapshot of the source. Within it, call ``pin`` for each stream, and then ``read``."""
         return self.log.db.sql.snapshot()
+
+    def snapshot_time(self) -> datetime:
+        return self.log.db.sql.now()
 
     def pin(self, stream: str) -> None:
         """Keep a table from being rewritten while the log is read, if an earlier attempt had to read it in full.

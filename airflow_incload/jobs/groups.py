@@ -11,9 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from airflow_incload.core.errors import IncloadError, RefusedError
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import TableName
-from airflow_incload.engines.survey import ForeignKey
-from airflow_incload.targets.sql.target import SqlTarget
+from airflow_incload.core.schema import ForeignKey, TableName
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,10 @@ class Group:
 
 
 def groups_of(run: Run, targets: Sequence[Target]) -> list[Group]:
-    by_database = defaultdict[object, dict[int, SqlTarget]](dict)
+    by_database = defaultdict[Hashable, dict[int, Target]](dict)
     for index, target in enumerate(targets):
-        if isinstance(target, SqlTarget):
-            by_database[target.address][index] = target
+        if target.commits_together:
+            by_database[target.connection_key][index] = target
     groups: list[Group] = []
     for some in by_database.values():
         with suppress(IncloadError):  # each table's own load then says what is wrong with the target
@@ -47,6 +45,10 @@ class Unit:
     groups: Sequence[Group]
     is_logged: bool
 
+    @property
+    def members(self) -> list[int]:
+        return [index for group in self.groups for index in group.members]
+
 
 def units_of(groups: Sequence[Group], slots: Sequence[Hashable]) -> list[Unit]:
     """Join the groups that share a slot. ``slots`` has each target's slot key, or None."""
@@ -63,15 +65,12 @@ def units_of(groups: Sequence[Group], slots: Sequence[Hashable]) -> list[Unit]:
     return sorted(units, key=lambda unit: min(unit.groups[0].members))
 
 
-def _joined(run: Run, targets: dict[int, SqlTarget]) -> list[Group]:
-    asked = {index: TableName.parse(target.table, target.schema) for index, target in targets.items()}
-    with next(iter(targets.values())).connect(run, writable=True) as db:
-        if not (keys := db.survey({name.schema for name in asked.values()}).foreign_keys()):
-            return []
-        indexes = defaultdict[TableName, list[int]](list)
-        with db.catalog.cached(list(asked.values())):
-            for index, name in asked.items():
-                indexes[db.catalog.resolve(name)].append(index)
+def _joined(run: Run, targets: dict[int, Target]) -> list[Group]:
+    first, *others = targets.values()
+    keys, names = first.foreign_keys(run, others)
+    indexes = defaultdict[TableName, list[int]](list)
+    for index, name in zip(targets, names, strict=bool(keys)):
+        indexes[name].append(index)
     return [
         _group(component, indexes)
         for component in _components(k for k in keys if {k.table, k.parent} <= indexes.keys())

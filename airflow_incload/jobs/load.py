@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from airflow_incload.core.batch import Header
@@ -16,47 +13,25 @@ from airflow_incload.core.ports import Source, Target
 from airflow_incload.core.registry import rebuild
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run
-from airflow_incload.core.watermark import Start
-from airflow_incload.jobs.extract import OpenStream, StreamConfig, feed_of
+from airflow_incload.engines.sharing import shared_connections
+from airflow_incload.jobs.extract import StreamConfig, feed_of
 from airflow_incload.jobs.failures import failure_recorded
 from airflow_incload.jobs.groups import Group
-from airflow_incload.jobs.load_log import load_by_log
+from airflow_incload.jobs.loader import Loader
 from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.staging import Manifest, Staging
 from airflow_incload.jobs.table_load import TableLoad, finish
 
 
 def load_source(
-    run: Run,
-    config: StreamConfig,
-    options: LoadOptions,
-    transform: Callable[[Any], Any] | None = None,
-    ready: OpenStream | None = None,
+    run: Run, config: StreamConfig, options: LoadOptions, transform: Callable[[Any], Any] | None = None
 ) -> LoadResult:
-    """Extract and load in one pass, with no staged files.
-
-    :param ready: The stream, if the caller has opened it already. A retry opens it again.
-    """
-    load, began, tries = TableLoad(config, options, transform), time.monotonic(), count()
-    if config.slot_key:
-        [(_, outcome)] = load_by_log(run, [load], [Group((0,))])
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def attempt() -> tuple[Header | Start, LoadResult]:
-        with load.target.open(run) as session:
-            if is_retry := next(tries):  # the last try timed out on a lock, most likely another load's
-                session.wait_for_turn()
-            with nullcontext(ready) if ready and not is_retry else load.opened(run, session) as stream:
-                if stream.idle:
-                    return stream.start, stream.idle
-                batch = load.begin(run, stream)
-                return batch.header, session.load(batch, options, stream.reader)
-
-    with failure_recorded(run, [(load.target, config.stream)]):
-        read, result = with_retries(run, config.stream.name, attempt)
-    return finish(run, read, replace(result, seconds=time.monotonic() - began))
+    """Extract and load one table in one pass, with no staged files."""
+    with shared_connections(run):
+        [(_, outcome)] = Loader(run, [TableLoad(config, options, transform)], [Group((0,))]).outcomes()
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def load_staged(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow_incload.core.batch import Batch, Header
+from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.modes import LoadOptions
 from airflow_incload.core.ports import Target, TargetSession
 from airflow_incload.core.results import LoadResult
@@ -15,6 +17,7 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Start
 from airflow_incload.jobs import checkpoints
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, idempotency_key, log_hold, opened
+from airflow_incload.jobs.feed import Feed
 from airflow_incload.jobs.new_columns import log_held_columns
 
 
@@ -47,7 +50,7 @@ class TableLoad:
         untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if self.transform else {}
         with opened(run, self.config, session, mode=self.options.mode, **untyped) as stream:
             self.config.drop_old_slots(run, stream.status)
-            yield self.checked_for_idle(session, stream)
+            yield stream if self.config.slot_key else self.checked_for_idle(session, stream)  # a log is read later
 
     def checked_for_idle(self, session: TargetSession, stream: OpenStream) -> OpenStream:
         goes_on = not (self.transform or self.config.window or stream.start.note or stream.recognised)
@@ -65,6 +68,37 @@ class TableLoad:
         from airflow_incload.jobs.transform import transformed
 
         return transformed(run, batch, self.transform)
+
+
+@contextmanager
+def turn_of(run: Run, load: TableLoad, is_joined: bool) -> Iterator[None]:
+    """Work on one table. If it commits with others, its errors say that they are this table's."""
+    try:
+        with load.as_caller(run):
+            yield
+    except IncloadError as error:
+        if not is_joined:
+            raise
+        raise type(error)(f"{load.name}, which commits with the tables that foreign keys join to it: {error}") from None
+
+
+def feeds_of(run: Run, loads: Sequence[TableLoad]) -> dict[Hashable, Feed]:
+    """A feed for each slot that these tables are read through, by its key."""
+    by_slot = defaultdict[Hashable, list[TableLoad]](list)
+    for load in loads:
+        if load.config.slot_key:
+            by_slot[load.config.slot_key].append(load)
+    feeds = {}
+    for key, logged in by_slot.items():
+        config = logged[0].config
+        has_all_tables = config.logs is None or config.logs.tables[key] == len(logged)
+        targets = [load.target for load in logged]
+        if config.logs and not has_all_tables:
+            targets += config.logs.targets
+        feeds[key] = Feed(run, config.source, config.default_slot, targets, has_all_tables)
+        for load in logged:
+            feeds[key].add(load.config.stream.name, load.config.source, load.options.mode.reads_everything)
+    return feeds
 
 
 def finish(run: Run, read: Header | Start, result: LoadResult) -> LoadResult:

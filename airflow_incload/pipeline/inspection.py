@@ -7,8 +7,8 @@ from functools import cached_property
 
 from airflow_incload.core.schema import Schema, TableName
 from airflow_incload.core.watermark import Stream
-from airflow_incload.jobs import survey
 from airflow_incload.jobs.new_columns import earlier_columns
+from airflow_incload.pipeline import survey
 from airflow_incload.pipeline.facts import Hidden, TableFacts
 from airflow_incload.pipeline.layers import HIDING_RULES, renames_in, spellings
 from airflow_incload.pipeline.model import MatchedTable

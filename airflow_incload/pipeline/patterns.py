@@ -12,7 +12,7 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines.connection import OWN_PREFIX
-from airflow_incload.jobs import survey
+from airflow_incload.pipeline import survey
 from airflow_incload.pipeline.document import did_you_mean
 from airflow_incload.pipeline.facts import TableFacts
 from airflow_incload.pipeline.layers import matches

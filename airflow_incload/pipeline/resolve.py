@@ -10,9 +10,9 @@ from airflow_incload.core.changelog import PipelineLogs
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.run import Run
 from airflow_incload.engines.sharing import shared_connections
-from airflow_incload.jobs import survey
 from airflow_incload.jobs.feed import slot_key
 from airflow_incload.jobs.slots import review_slots
+from airflow_incload.pipeline import survey
 from airflow_incload.pipeline.inspection import Inspection
 from airflow_incload.pipeline.patterns import Expansion
 from airflow_incload.pipeline.plan import Pipeline, Render, TablePlan, plan_table

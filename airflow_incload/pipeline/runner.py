@@ -12,13 +12,12 @@ from airflow_incload.core.errors import DataError
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.engines.sharing import shared_connections
-from airflow_incload.jobs import survey
 from airflow_incload.jobs.groups import groups_of, units_of
-from airflow_incload.jobs.load_related import repair_related
+from airflow_incload.jobs.reconcile import repair_related
 from airflow_incload.jobs.replicate import load_tables
 from airflow_incload.jobs.retries import result_or_error
 from airflow_incload.jobs.table_load import TableLoad
-from airflow_incload.pipeline import steps
+from airflow_incload.pipeline import steps, survey
 from airflow_incload.pipeline.plan import TablePlan
 from airflow_incload.pipeline.steps import Outcome
 
@@ -115,7 +114,7 @@ def assign_to_tasks(run: Run, plans: Sequence[TablePlan], most: int) -> list[lis
     units: dict[object, list[TablePlan]] = {}
     slots = [steps.stream_config(plan).slot_key for plan in plans]
     for joined in units_of(groups_of(run, [plan.target for plan in plans]), slots):
-        members = [plans[index] for group in joined.groups for index in group.members]
+        members = [plans[index] for index in joined.members]
         units.setdefault(members[0].target.lock_key(run.services), []).extend(members)
     sizes = survey.sizes(run, [plan.source for plan in plans])
 

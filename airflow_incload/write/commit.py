@@ -1,14 +1,17 @@
-"""Applies a plan. Its rows, the streams' states and the log entry commit together, or none of them does."""
+"""Applies plans. Their rows, the streams' states and the log entry commit together, or none of them does."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.ports import Turn
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import new_id
+from airflow_incload.core.schema import ForeignKey
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines.database import Database
 from airflow_incload.ledger.edits import forget_edits, write_edits
@@ -18,25 +21,43 @@ from airflow_incload.ledger.tables import RECEIPTS, REJECTS
 from airflow_incload.write.context import Context
 from airflow_incload.write.new_sentinels import with_sentinels
 from airflow_incload.write.plan import Plan
+from airflow_incload.write.related import OrderedWrites
 from airflow_incload.write.sentinels import SentinelCheck
 from airflow_incload.write.state import has_changed, next_state, other_states
 from airflow_incload.write.writer import TableWriter
 
 
 def commit(ctx: Context, plan: Plan) -> LoadResult:
-    """Write the plan and commit it, or roll back if nothing has changed."""
-    writer, db, options = TableWriter(ctx, plan), ctx.db, ctx.options
-    writer.prepare()
-    writer.finish_deletes()
-    writer.write()
-    result = record(writer)
-    run_statements(db, "post_sql", options.post_sql)
-    is_idle = result.state is result.before and not (options.pre_sql or options.post_sql)
-    if is_idle:
-        db.sql.rollback()
-    else:
-        db.sql.commit()
+    [result], _ = commit_together(ctx.db, [(ctx, plan)], (), lambda place: nullcontext())
     return result
+
+
+def commit_together(
+    db: Database,
+    planned: Sequence[tuple[Context, Plan]],
+    keys: Sequence[ForeignKey],
+    turn_of: Turn,
+    has_other_writes: bool = False,
+) -> tuple[list[LoadResult], int]:
+    """Write the plans, given parents first, and commit. If nothing has changed, roll back.
+
+    Returns each plan's result, and how many deletes must wait for another commit.
+    """
+    writers = [TableWriter(ctx, plan) for ctx, plan in planned]
+    postponed = OrderedWrites(db, writers, keys, turn_of).write()
+    results = []
+    for place, writer in enumerate(writers):
+        with turn_of(place):
+            results.append(_record(writer))
+    for place, (ctx, _) in enumerate(planned):
+        with turn_of(place):
+            run_statements(db, "post_sql", ctx.options.post_sql)
+    ran_statements = any(ctx.options.pre_sql or ctx.options.post_sql for ctx, _ in planned)
+    if has_other_writes or ran_statements or any(result.state is not result.before for result in results):
+        db.sql.commit()
+    else:
+        db.sql.rollback()
+    return results, postponed
 
 
 def run_statements(db: Database, option: str, statements: Sequence[str]) -> None:
@@ -48,7 +69,7 @@ def run_statements(db: Database, option: str, statements: Sequence[str]) -> None
             raise type(error)(f"Statement {number} of {option} failed. {error}") from None
 
 
-def record(writer: TableWriter) -> LoadResult:
+def _record(writer: TableWriter) -> LoadResult:
     """Record the writer's load in the ledger. The transaction stays open, since it may hold other tables' loads."""
     ctx, load_id = writer.ctx, new_id()
     before, (plan, computed) = ctx.states.get(ctx.header.stream.name), writer.verified()

@@ -1,4 +1,4 @@
-"""A load, from the batch to its commit: stage, plan, guards, commit."""
+"""Plans one table's load: stages the batch, lets the mode narrow the plan, adds the deletes and runs the guards."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.modes import History, LoadOptions, Replace, Upsert
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.recheck import likely_cause
-from airflow_incload.core.results import LoadResult
 from airflow_incload.engines import statements
 from airflow_incload.write import fallbacks, guards, merging
-from airflow_incload.write.commit import commit, run_statements
+from airflow_incload.write.commit import run_statements
 from airflow_incload.write.context import Context, TargetTable, read
 from airflow_incload.write.deletes import lists_all_deletes, with_deleted_keys, with_deletes, without_marked_rows
 from airflow_incload.write.key_case import without_recased_keys
@@ -37,15 +36,11 @@ MODES: dict[str, Callable[[Context, Plan], Plan]] = {
 }
 
 
-def load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
-    """``source`` is asked for its keys if the load follows deletes."""
-    target.create_enums(batch.header.schema.columns)
-    target.lock()
-    return commit(*plan_load(target, batch, options, source))
-
-
 def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: Reader | None) -> tuple[Context, Plan]:
-    """Stage the batch, plan its changes and check them. Call it under the table's lock."""
+    """Stage the batch, plan its changes and check them. Call it under the table's lock.
+
+    ``source`` is asked for its keys if the load follows deletes.
+    """
     if options.mode.name not in MODES:
         raise RefusedError(f"This target has no mode {options.mode.name}; nothing was loaded.")
     if (options.pre_sql or options.post_sql) and not target.ledger.db.can.runs_sql:

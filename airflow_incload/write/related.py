@@ -1,73 +1,51 @@
-"""One commit for tables that foreign keys join. Rows are written parents first, and deleted children first."""
+"""Orders the writes of one commit. Where foreign keys join its tables, parents are written first and deleted last."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 
 import sqlalchemy as sa
 
 from airflow_incload.core.errors import RefusedError
-from airflow_incload.core.results import LoadResult
-from airflow_incload.core.schema import Column, TableName
+from airflow_incload.core.ports import Turn
+from airflow_incload.core.schema import ForeignKey, TableName
 from airflow_incload.engines import statements
+from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Sql, Table
-from airflow_incload.engines.survey import ForeignKey
-from airflow_incload.write import commit
-from airflow_incload.write.context import Context, TargetTable
 from airflow_incload.write.guards import is_changed
-from airflow_incload.write.plan import Plan
 from airflow_incload.write.swaps import parked_deletes
 from airflow_incload.write.writer import TableWriter
 
 
-def lock_together(tables: Sequence[TargetTable], incoming: Sequence[Sequence[Column] | None]) -> None:
-    """``incoming`` has the source's columns for each table, or None where only its ledger is written."""
-    for table, columns in zip(tables, incoming, strict=True):
-        if columns is not None:
-            table.create_enums(columns)
-    first, *others = sorted(tables, key=lambda table: str(table.name))
-    first.lock()
-    for table in others:
-        table.lock_too()
+class OrderedWrites:
+    """:param writers: One for each table, parents first."""
 
+    def __init__(self, db: Database, writers: Sequence[TableWriter], keys: Sequence[ForeignKey], turn_of: Turn) -> None:
+        self.db, self.writers, self.keys, self.turn_of = db, writers, keys, turn_of
 
-class RelatedLoads:
-    """Commits the loads of tables that share one connection, given parents first. Call ``lock_together`` before."""
-
-    def __init__(self, tables: Sequence[TargetTable], keys: Sequence[ForeignKey]) -> None:
-        self.tables, self.keys, self.db = tables, keys, tables[0].ledger.db
-        self.writers: list[TableWriter] = []
-        self.postponed = 0
-        """How many deletes must wait for another commit."""
-
-    def add(self, ctx: Context, plan: Plan) -> None:
-        """Add the plan of the next table in order."""
-        self.writers.append(TableWriter(ctx, plan))
-
-    def commit(self, turn_of: Callable[[int], AbstractContextManager[None]]) -> list[LoadResult]:
-        writers, forward = self.writers, list(enumerate(self.writers))
-
-        def each(order: Sequence[tuple[int, TableWriter]], step: Callable[[TableWriter], object]) -> None:
-            for place, writer in order:
-                with turn_of(place):
-                    step(writer)
-
-        each(forward, lambda writer: writer.ctx.ledger.ensure(writer.pages))
-        each(forward, self._park_deletes)
-        each(forward, TableWriter.prepare)
-        self.db.survey().defer_constraints()
+    def write(self) -> int:
+        """Returns how many deletes must wait for another commit."""
+        is_eager = self.db.can.eager_keys and bool(self.keys)
+        if len(self.writers) > 1:  # before the first write, since some engines commit on DDL
+            self._each(lambda writer: writer.ctx.ledger.ensure(writer.pages))
+        self._each(self._park_deletes)
+        self._each(TableWriter.prepare)
+        if self.keys:
+            self.db.survey().defer_constraints()
         # Delete unreferenced rows first, so that written rows can reuse their unique values.
-        each(forward if self.db.can.eager_keys else forward[::-1], self._delete_unreferenced)
-        each(forward, self._write)
-        if self.db.can.eager_keys and any(writer.plan.counts.changed > writer.to_delete for writer in writers):
-            self.postponed = sum(writer.postpone_deletes() for writer in writers)
-        each(forward[::-1], self._delete_the_rest)
-        results: list[LoadResult] = []
-        each(forward, lambda writer: results.append(commit.record(writer)))
-        each(forward, lambda writer: commit.run_statements(self.db, "post_sql", writer.ctx.options.post_sql))
-        self.db.sql.commit()
-        return results
+        self._each(self._delete_unreferenced, children_first=not is_eager)
+        self._each(self._write)
+        postponed = 0
+        if is_eager and any(writer.plan.counts.changed > writer.to_delete for writer in self.writers):
+            postponed = sum(writer.postpone_deletes() for writer in self.writers)
+        self._each(self._delete_the_rest, children_first=True)
+        return postponed
+
+    def _each(self, step: Callable[[TableWriter], object], children_first: bool = False) -> None:
+        order = list(enumerate(self.writers))
+        for place, writer in reversed(order) if children_first else order:
+            with self.turn_of(place):
+                step(writer)
 
     def _park_deletes(self, writer: TableWriter) -> None:
         """Free the unique values of rows that cannot be deleted until their children have been updated."""
@@ -121,7 +99,7 @@ class RelatedLoads:
         own = [key for key in own if {*key.columns, *key.parent_columns} <= {*writer.ctx.layout.names}]
         if own and not writer.plan.keeps_versions:  # an updated row may refer to a new one
             writer.insert(*(() if self.db.can.checks_keys_late else (_has_parent(key, writer) for key in own)))
-        writer.write(leaving=self._unchanged_keys(writer) if self.db.can.eager_keys else ())
+        writer.write(leaving=self._unchanged_keys(writer) if self.db.can.eager_keys and self.keys else ())
 
     def _unchanged_keys(self, writer: TableWriter) -> list[str]:
         ctx, rows = writer.ctx, writer.plan.rows

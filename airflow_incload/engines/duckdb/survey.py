@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from airflow_incload.core.schema import TableName
+from airflow_incload.core.schema import ForeignKey, TableName
 from airflow_incload.engines.statements import Sql, bind
-from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
+from airflow_incload.engines.survey import DatabaseSurvey
 
 _HERE = "database_name = current_database()"
 _TABLES = f"SELECT schema_name, table_name, estimated_size * column_count * 8 FROM duckdb_tables() WHERE {_HERE}"

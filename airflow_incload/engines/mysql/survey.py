@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_incload.core.schema import TableName
+from airflow_incload.core.schema import ForeignKey, TableName
 from airflow_incload.engines.statements import Sql, bind
-from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey, from_rows
+from airflow_incload.engines.survey import DatabaseSurvey, from_rows
 
 _USER_SCHEMAS = "table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema')"
 _TABLES = """SELECT table_schema, table_name, data_length FROM information_schema.tables

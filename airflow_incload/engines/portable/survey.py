@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from sqlalchemy.schema import CreateSchema
 
-from airflow_incload.core.schema import TableName
+from airflow_incload.core.schema import ForeignKey, TableName
 from airflow_incload.engines.portable.connection import PortableConnection
-from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
+from airflow_incload.engines.survey import DatabaseSurvey
 
 
 class PortableSurvey(DatabaseSurvey):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from airflow_incload.core.schema import TableName
+from airflow_incload.core.schema import ForeignKey, TableName
 from airflow_incload.engines.statements import Sql, bind
-from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
+from airflow_incload.engines.survey import DatabaseSurvey
 
 # Reading a parent includes its children, so a child is listed only if it adds columns. An extension's tables are left
 # out.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from airflow_incload.core.schema import TableName
-from airflow_incload.engines.survey import DatabaseSurvey, ForeignKey
+from airflow_incload.core.schema import ForeignKey, TableName
+from airflow_incload.engines.survey import DatabaseSurvey
 
 _TABLES = r"""SELECT name FROM pragma_table_list
     WHERE schema = 'main' AND type = 'table' AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"""

@@ -14,9 +14,10 @@ from airflow_incload.core.batch import Batch, Chunks
 from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import TransientError
 from airflow_incload.core.modes import AppendNew, LoadOptions, Upsert
-from airflow_incload.core.ports import Reader, Retention
+from airflow_incload.core.ports import Commit, Reader, Retention, TargetSession
 from airflow_incload.core.results import CompactResult, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import log
+from airflow_incload.core.schema import ForeignKey
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.watermark import Stream, StreamState
 from airflow_incload.targets.lake.database import LakeDatabase
@@ -69,6 +70,9 @@ class LakeSession(SqlSession):
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
         self.db.sql.incoming = batch.header.schema.columns
         return self._retrying(super().load, replace(batch, chunks=_RepeatableChunks(batch.chunks)), options, source)
+
+    def begin(self, others: Sequence[TargetSession], keys: Sequence[ForeignKey]) -> Commit:
+        return TargetSession.begin(self, others, keys)
 
     def reconcile(
         self, stream: Stream, source: Reader, repair: bool, max_delete_share: float | None

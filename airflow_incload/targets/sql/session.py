@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -12,10 +13,10 @@ from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import NoSuchTableError, RefusedError
 from airflow_incload.core.modes import DedupeOn, LoadOptions
 from airflow_incload.core.partition import Partition
-from airflow_incload.core.ports import DedupeResult, Destination, Reader, Retention, StreamStatus, TargetSession
+from airflow_incload.core.ports import Commit, DedupeResult, Destination, Reader, Retention, StreamStatus, TargetSession
 from airflow_incload.core.results import CompactResult, Counts, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
-from airflow_incload.core.schema import Kind, Schema, TableName
+from airflow_incload.core.schema import ForeignKey, Kind, Schema, TableName
 from airflow_incload.core.treatments import Treatments
 from airflow_incload.core.watermark import Dataset, Position, Stream, StreamState
 from airflow_incload.features import maintenance, recheck, rejects
@@ -26,10 +27,10 @@ from airflow_incload.ledger.edits import saved_edits
 from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import listed_rejects
 from airflow_incload.ledger.tables import EVENTS
+from airflow_incload.targets.sql.commit import SqlCommit
 from airflow_incload.write import context
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.idle import is_settled
-from airflow_incload.write.load import load
 from airflow_incload.write.sentinels import SentinelCheck
 
 
@@ -120,7 +121,17 @@ class SqlSession(TargetSession):
         return recheck.find_late(self.table, state, keys)
 
     def load(self, batch: Batch, options: LoadOptions, source: Reader | None) -> LoadResult:
-        return replace(load(self.table, batch, options, source), target=self.dataset)
+        commit = SqlCommit([self], ())
+        commit.plan(self, batch, options, source)
+        [result] = commit.apply(lambda place: nullcontext(), lambda: None)
+        return result
+
+    def begin(self, others: Sequence[TargetSession], keys: Sequence[ForeignKey]) -> Commit:
+        return SqlCommit([self, *others], keys)
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.db.sql.is_closed or self.db.sql.in_transaction)
 
     def preview(self, header: Header, options: LoadOptions) -> list[str]:
         ctx = context.read(self.table, header, options)

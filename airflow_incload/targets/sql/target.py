@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.instances import Instance
 from airflow_incload.core.modes import names
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import TableName
+from airflow_incload.core.schema import ForeignKey, TableName
 from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import FILE_BACKENDS, SqlConnector, dataset_of
@@ -39,6 +40,8 @@ class SqlTarget(SqlConnector, Target):
     :param portable: Use SQLAlchemy alone, even for a database that has a faster engine.
     """
 
+    table: str
+    commits_together = True
     template_fields = ("conn_id", "url", "table", "schema", "keys", "ledger_schema")
 
     def __init__(
@@ -87,6 +90,28 @@ class SqlTarget(SqlConnector, Target):
             return Instance.of(
                 (db.sql.fingerprint or url.database, db.sql.database_id(), schema), address, db.sql.instance_id()
             )
+
+    @property
+    def schema_key(self) -> Hashable:
+        return self.address, TableName.parse(self.table, self.schema).schema, self.ledger_schema
+
+    def create_schema(self, run: Run) -> None:
+        for schema in filter(None, [TableName.parse(self.table, self.schema).schema, self.ledger_schema]):
+            with suppress(IncloadError), self.connect(run, writable=True) as db:  # another task may just have made it
+                survey = db.survey([schema])
+                if not survey.has_schema(schema):
+                    survey.create_schema(schema)
+                    db.sql.commit()
+            run.check()
+
+    def foreign_keys(self, run: Run, others: Sequence[Target]) -> tuple[list[ForeignKey], list[TableName]]:
+        names = [TableName.parse(each.table, each.schema) for each in (self, *others) if isinstance(each, SqlTarget)]
+        with self.connect(run, writable=True) as db:
+            keys = db.survey({name.schema for name in names}).foreign_keys()
+            if not keys:
+                return [], []
+            with db.catalog.cached(names):
+                return keys, [db.catalog.resolve(name) for name in names]
 
     @contextmanager
     def open(self, run: Run, *, writable: bool = True) -> Iterator[SqlSession]:

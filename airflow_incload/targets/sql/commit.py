@@ -1,0 +1,98 @@
+"""One transaction of a SQL target, which loads one table or several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol, cast
+
+from airflow_incload.core.batch import Batch
+from airflow_incload.core.modes import LoadOptions
+from airflow_incload.core.ports import Commit, Reader, TargetSession, Turn
+from airflow_incload.core.results import LoadResult, ReconcileResult
+from airflow_incload.core.schema import Column, ForeignKey
+from airflow_incload.core.watermark import Dataset, Stream, StreamState
+from airflow_incload.engines.statements import Table
+from airflow_incload.features.reconcile import plan_reconcile
+from airflow_incload.write.commit import commit_together
+from airflow_incload.write.context import Context, TargetTable
+from airflow_incload.write.load import plan_load
+from airflow_incload.write.plan import Plan, StageResult
+
+
+class _Session(Protocol):
+    dataset: Dataset | None
+
+    @property
+    def table(self) -> TargetTable: ...
+
+
+class SqlCommit(Commit):
+    """Its sessions share one connection."""
+
+    def __init__(self, sessions: Sequence[TargetSession], keys: Sequence[ForeignKey]) -> None:
+        self._tables = {session: cast("_Session", session).table for session in sessions}
+        self._keys = keys
+        self._planned: list[tuple[Context, Plan]] = []
+        self._datasets: list[Dataset | None] = []
+        self._is_locked = False
+        self._has_advanced = False
+
+    def create_types(self, session: TargetSession, columns: Sequence[Column]) -> None:
+        self._tables[session].create_enums(columns)
+
+    def lock(self) -> None:
+        first, *others = sorted(self._tables.values(), key=lambda table: str(table.name))
+        first.lock()
+        for table in others:
+            table.lock_too()
+        self._is_locked = True
+
+    def is_at(self, session: TargetSession, stream: Stream, revision: str | None) -> bool:
+        state = self._tables[session].ledger.states().get(stream.name)
+        return revision == (state.revision if state else None)
+
+    def advance(self, session: TargetSession, state: StreamState) -> StreamState:
+        self._has_advanced = True
+        return self._tables[session].ledger.save(state, state)
+
+    def plan(self, session: TargetSession, batch: Batch, options: LoadOptions, source: Reader | None) -> None:
+        if not self._is_locked:
+            self.create_types(session, batch.header.schema.columns)
+            self.lock()
+        self._add(session, *plan_load(self._tables[session], batch, options, source))
+
+    def plan_repair(
+        self, session: TargetSession, stream: Stream, source: Reader, max_delete_share: float | None
+    ) -> ReconcileResult:
+        check = plan_reconcile(self._tables[session], stream, source, max_delete_share)
+        check.check_repair()
+        self._add(session, check.ctx, check.plan)
+        return check.repaired
+
+    def _add(self, session: TargetSession, ctx: Context, plan: Plan) -> None:
+        self._planned.append((ctx, plan))
+        self._datasets.append(cast("_Session", session).dataset)
+
+    def apply(self, turn_of: Turn, done_reading: Callable[[], None]) -> list[LoadResult]:
+        table = next(iter(self._tables.values()))
+        self._call_after_last_read(done_reading)
+        results, postponed = commit_together(table.ledger.db, self._planned, self._keys, turn_of, self._has_advanced)
+        self.has_postponed_deletes = bool(postponed)
+        return [replace(result, target=dataset) for result, dataset in zip(results, self._datasets, strict=True)]
+
+    def _call_after_last_read(self, done_reading: Callable[[], None]) -> None:
+        """All rows are staged by now, except those of first loads, which stream straight into their tables."""
+        streaming = [place for place, (_, plan) in enumerate(self._planned) if plan.direct]
+        if not streaming:
+            done_reading()
+            return
+        ctx, plan = self._planned[streaming[-1]]
+
+        def stream(table: Table) -> StageResult:
+            assert plan.direct
+            result = plan.direct(table)
+            done_reading()
+            return result
+
+        self._planned[streaming[-1]] = (ctx, replace(plan, direct=stream))
