@@ -6,10 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import length_hint
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.schema import Column, Kind
 
 LARGEST_VALUE_BYTES = 128 * 2**20

@@ -7,12 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-import pyarrow as pa
-
 from airflow_incload.core.batch import FILE, RAW, Header
 from airflow_incload.core.facts import Delivered
 from airflow_incload.core.fingerprints import FetchPage, Multiset, fingerprints, is_ordered, order, order_of, with_page
+from airflow_incload.core.lazy import np, pa
 from airflow_incload.core.schema import TEXT, Column
 from airflow_incload.core.values import cells_to_text
 from airflow_incload.core.watermark import digest

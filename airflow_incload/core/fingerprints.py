@@ -9,11 +9,8 @@ from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core.facts import FingerprintPage
+from airflow_incload.core.lazy import np, pa, pc
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import MOMENTS, NUMBERS, TIMESTAMP, Column, ColumnType, Kind
 from airflow_incload.core.stored import in_utc

@@ -6,12 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core import money
 from airflow_incload.core.batch import absent
 from airflow_incload.core.chunks import too_large
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind
 from airflow_incload.core.values import arrow_type, as_text, convert_or_null, is_text
 from airflow_incload.core.watermark import digest

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from airflow_incload.core.batch import BROKEN, Chunks
 from airflow_incload.core.schema import Column, Kind, Schema
-from airflow_incload.core.values import MISFIT, arrow_type, as_text, from_engine, is_text
+from airflow_incload.core.values import arrow_type, as_text, from_engine, is_text, misfits
 
 _ROOMY_DIGITS = 18
 """Arrow can multiply a decimal with more digits by an integer only as a decimal256."""
@@ -38,7 +38,7 @@ def _values(column: Column, pieces: list[pa.RecordBatch]) -> pa.ChunkedArray:
 def _for_arithmetic(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """Make decimals usable in arithmetic. An unbounded decimal travels as text, which ``* 2`` would repeat."""
     if is_text(values):
-        with suppress(*MISFIT):
+        with suppress(*misfits()):
             numbers = pa.array([None if text is None else Decimal(text) for text in values.to_pylist()])
             values = pa.chunked_array([numbers.cast(pa.decimal128(1)) if pa.types.is_null(numbers.type) else numbers])
     if pa.types.is_decimal(values.type) and values.type.precision > _ROOMY_DIGITS:

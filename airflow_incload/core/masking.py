@@ -10,10 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core import money
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind
 from airflow_incload.core.treatments import Treatment

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import pyarrow as pa
-import pyarrow.compute as pc
+from airflow_incload.core.lazy import pa, pc
 
 
 def as_number(array: pa.Array, scale: int) -> pa.Array:

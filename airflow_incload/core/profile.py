@@ -9,11 +9,9 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from pandas.util import hash_array
 
+from airflow_incload.core.lazy import np, pa, pc
 from airflow_incload.core.partition import ColumnProfile, Partition
 from airflow_incload.core.schema import Column, Kind
 from airflow_incload.core.values import as_text, cells_to_text, convert_or_null, is_text

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, RAW, absent
 from airflow_incload.core.fit import Reject
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.schema import Column
 from airflow_incload.core.values import cells_to_text, to_text
 

@@ -8,9 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from itertools import pairwise
 
-import pyarrow as pa
-
 from airflow_incload.core.batch import Chunks
+from airflow_incload.core.lazy import pa
 
 _SMALLEST_MAPPED = 2**19
 

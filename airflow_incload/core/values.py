@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 from decimal import Context, Decimal, Inexact, InvalidOperation
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core.errors import DataError
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.schema import Column, ColumnType, Kind
 from airflow_incload.core.stored import in_utc
 
-MISFIT = (pa.ArrowException, ValueError, TypeError, ArithmeticError)
-"""What a conversion raises for a value that it cannot carry over."""
-
 _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 _ZONED = r"\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)$"
+
+
+def misfits() -> tuple[type[Exception], ...]:
+    """What a conversion raises for a value that it cannot carry over."""
+    return pa.ArrowException, ValueError, TypeError, ArithmeticError
 
 
 def arrow_type(type_: ColumnType) -> pa.DataType:
@@ -129,7 +129,7 @@ def from_engine(array: pa.Array, type_: ColumnType) -> pa.Array:
     try:
         plain = type_.kind in (Kind.INTEGER, Kind.FLOAT) or not is_text(array)
         return array.cast(wanted) if plain else _parse(array, wanted)
-    except MISFIT:
+    except misfits():
         return as_text(array)
 
 
@@ -144,7 +144,7 @@ def from_python(values: Sequence[Any], type_: ColumnType) -> pa.Array:
         if pa.types.is_binary(array.type):
             raise TypeError("bytes among other values")
         return from_engine(array, type_) if is_text(array) else convert(array, type_)
-    except MISFIT:
+    except misfits():
         if any(isinstance(value, bytes) for value in values):
             raise TypeError(f"it is of type {type_} but holds bytes") from None
         return texts(values)
@@ -167,7 +167,7 @@ def chunk_of(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> pa.Record
 
 
 def convert(array: pa.Array, type_: ColumnType) -> pa.Array:
-    """The same values in the Arrow type of ``type_``. Raises one of ``MISFIT`` if any would change."""
+    """The same values in the Arrow type of ``type_``. Raises one of ``misfits`` if any would change."""
     wanted = arrow_type(type_)
     if pa.types.is_string(wanted):
         return _checked_text(as_text(array), type_.kind)
@@ -192,7 +192,7 @@ def convert_or_null(array: pa.Array, type_: ColumnType) -> pa.Array:
     """Like ``convert``, with NULL for values that do not fit. Arrow fails whole arrays, so this bisects."""
     try:
         return convert(array, type_)
-    except MISFIT:
+    except misfits():
         if len(array) <= 1:
             return pa.nulls(len(array), arrow_type(type_))
     half = len(array) // 2

@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import pyarrow as pa
 from sqlalchemy.sql.expression import ClauseElement
 
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.chunks import grouped, split
 from airflow_incload.core.errors import DataError
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import Column, ColumnType
 from airflow_incload.core.values import chunk_of, from_python, to_python
 from airflow_incload.engines.connection import Connection

@@ -8,9 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import pyarrow as pa
-
 from airflow_incload.core.cursor import Cursor
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Column
 from airflow_incload.core.services import Endpoint

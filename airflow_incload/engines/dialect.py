@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, ClassVar
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.errors import PermanentError
 from airflow_incload.core.fit import Misfits, Refusals
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import Connection

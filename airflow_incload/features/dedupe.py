@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-import pyarrow as pa
-import pyarrow.compute as pc
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Batch
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.modes import DedupeOn, History, LoadOptions, Upsert, recall_mode
 from airflow_incload.core.ports import DedupeResult
 from airflow_incload.core.results import Counts

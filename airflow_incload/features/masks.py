@@ -13,7 +13,7 @@ from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TEXT
 from airflow_incload.core.treatments import Hashing, Mask, Treatment, Treatments
-from airflow_incload.core.values import MISFIT, convert, from_text
+from airflow_incload.core.values import convert, from_text, misfits
 from airflow_incload.core.watermark import StreamState
 
 _FORMS: dict[Mask | None, re.Pattern[str]] = {"hash": re.compile("[0-9a-f]{64}"), "redact": re.compile(re.escape(MASK))}
@@ -79,9 +79,10 @@ class Masks:
             )
         key = self._key(name, column.rules.key, hashing)
         type_ = column.treatment.type or hashing.types.get(column.source_name, TEXT)
+        unfit: tuple[type[Exception], ...] = (DataError, *misfits())
         try:
             values = convert(from_text([text], type_), type_)
-        except (DataError, *MISFIT):
+        except unfit:
             raise DataError(
                 f"{name} is masked, and its values are {type_} before that. Type {what_to_type(type_)}; "
                 "nothing was changed."

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import PENDING, Header
 from airflow_incload.core.errors import ConfigError, RefusedError
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.modes import (
     DELETED_AT,
     Append,

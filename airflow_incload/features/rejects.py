@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import pyarrow as pa
-
 from airflow_incload.core.batch import BROKEN, FILE, ORIGIN, RAW, Batch, Header, Reading, absent
 from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.errors import ConfigError, DataError, RefusedError
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.modes import Append, AppendHigher, LoadOptions, Mode, Replace, recall_mode
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.results import LoadResult

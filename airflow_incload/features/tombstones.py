@@ -6,12 +6,12 @@ import math
 from dataclasses import replace
 from datetime import datetime
 
-import numpy as np
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import FILE
 from airflow_incload.core.facts import FingerprintPage, Tombstones
 from airflow_incload.core.fingerprints import fingerprints, is_ordered, order, with_page
+from airflow_incload.core.lazy import np
 from airflow_incload.core.modes import DELETED_AT
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.spool import Spool

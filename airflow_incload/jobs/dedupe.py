@@ -7,10 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-import pyarrow as pa
-
 from airflow_incload.core.batch import Batch, Chunks
+from airflow_incload.core.lazy import np, pa
 from airflow_incload.core.modes import DedupeOn, check_choice
 from airflow_incload.core.ports import DedupeResult, Target
 from airflow_incload.core.run import Run, log

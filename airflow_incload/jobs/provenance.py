@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from airflow_incload.core.values import MISFIT, type_of
+from airflow_incload.core.lazy import np, pa, pc
+from airflow_incload.core.values import misfits, type_of
 
 
 class Provenance:
@@ -43,7 +41,7 @@ class Provenance:
                 return False
             try:
                 result = result.cast(given.type)
-            except MISFIT:
+            except misfits():
                 return False
         values = given.unique()
         if (codes := pc.index_in(result, values)).null_count:

@@ -11,15 +11,13 @@ from datetime import timedelta
 from itertools import chain
 from typing import TYPE_CHECKING
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from airflow_incload.core import stored
 from airflow_incload.core.batch import Batch, Chunks, DeletedKeys, Header, Shard
 from airflow_incload.core.chunks import split
 from airflow_incload.core.cursor import now
 from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.facts import Delivered
+from airflow_incload.core.lazy import pa, pq
 from airflow_incload.core.run import Run, log, new_id
 from airflow_incload.core.schema import Schema
 

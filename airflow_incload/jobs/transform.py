@@ -17,7 +17,7 @@ from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.frames import to_table
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Column, ColumnType, Kind, Schema
-from airflow_incload.core.values import MISFIT, convert, is_text
+from airflow_incload.core.values import convert, is_text, misfits
 from airflow_incload.jobs.provenance import Provenance
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 from airflow_incload.sources import cells
@@ -159,6 +159,6 @@ def _with_source(result: Cells, source: Column, given: pa.RecordBatch, left_alon
     if left_alone:
         return Cells(given[source.name], _settled(source), omitted)
     if source.type.kind in (Kind.JSON, Kind.UUID) and is_text(result.array):
-        with suppress(*MISFIT):
+        with suppress(*misfits()):
             result = Cells(convert(result.array, source.type), cells.guessed(source.type.kind))
     return result if omitted is None else replace(result, absent=pc.and_(omitted, result.array.is_null()))

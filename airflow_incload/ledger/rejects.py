@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
-
 from airflow_incload.core import stored
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.cursor import now
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.rejects import LEFT_OUT, Rejected, record_fields, text_fields
 from airflow_incload.core.values import arrow_type
 from airflow_incload.core.watermark import digest

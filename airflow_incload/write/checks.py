@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks, absent
 from airflow_incload.core.fit import fit, refused
+from airflow_incload.core.lazy import np, pa
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines.catalog import Check
 from airflow_incload.engines.statements import Sql

@@ -8,16 +8,16 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import ORIGIN
 from airflow_incload.core.edits import SavedEdit
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.layout import Layout
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.rejects import Rejected, describe_rejected
 from airflow_incload.core.schema import Column, Kind, Schema
-from airflow_incload.core.values import MISFIT, cells_to_text, chunk_of, convert, from_engine, from_text
+from airflow_incload.core.values import cells_to_text, chunk_of, convert, from_engine, from_text, misfits
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Query, Table
 from airflow_incload.write.compare import Comparer
@@ -90,7 +90,7 @@ def is_same(one: str | None, other: str | None, column: Column) -> bool:
         if column.type.kind is Kind.DECIMAL:
             return Decimal(one) == Decimal(other)
         values = convert(pa.array([one, other]), column.type)
-    except MISFIT:
+    except misfits():
         return False
     return bool(values[0] == values[1])
 

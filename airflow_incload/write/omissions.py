@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import absent
 from airflow_incload.core.layout import Layout
+from airflow_incload.core.lazy import np, pa
 from airflow_incload.engines.statements import Expr, Sql
 
 _BITS = 60

@@ -7,12 +7,10 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core import chunks
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.errors import ConfigError, DataError
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.rejects import SHOWN, Rejected, describe_rejected, shortened
 from airflow_incload.core.spool import Spool

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
-import numpy as np
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import FILE, Chunks
@@ -14,6 +13,7 @@ from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.facts import FingerprintPage, Tombstones
 from airflow_incload.core.fingerprints import Multiset, fingerprints, is_ordered, order_of, with_page
+from airflow_incload.core.lazy import np
 from airflow_incload.core.schema import MOMENTS, Column, Kind
 from airflow_incload.core.spool import Spool
 from airflow_incload.engines.database import Database

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.layout import Layout
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.modes import History
 from airflow_incload.core.ports import Reader
 from airflow_incload.core.rejects import Rejected

@@ -8,11 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.fingerprints import Multiset, fingerprints, with_page
+from airflow_incload.core.lazy import np, pa
 from airflow_incload.core.modes import DELETED_AT, History
 from airflow_incload.core.schema import Column
 from airflow_incload.core.spool import Spool

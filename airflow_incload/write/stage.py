@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import ORIGIN, Batch, Chunks, absent
 from airflow_incload.core.fit import REQUIRED, Reject
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.modes import Append, AppendNew, Replace, Upsert
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.rejects import rejected_rows

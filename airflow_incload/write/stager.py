@@ -6,14 +6,13 @@ import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-import pyarrow as pa
-import pyarrow.compute as pc
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import FILE, ORIGIN, Chunks
 from airflow_incload.core.deliveries import Deliveries
 from airflow_incload.core.fit import fit
 from airflow_incload.core.layout import Layout
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.rejects import Rejected, rejected_rows
 from airflow_incload.core.schema import BIGINT, TEXT, Column, ColumnType, Kind
@@ -29,7 +28,7 @@ UNSURE = "_incload_unsure"
 """1 for a row that the record of deliveries does not cover, so that it must be looked for in the table."""
 _TYPES = {FOLD: ColumnType(Kind.TEXT, 32), ORIGIN: TEXT}
 
-OnRejected = Callable[[pa.RecordBatch, dict[int, Rejected]], None]
+OnRejected = Callable[["pa.RecordBatch", dict[int, Rejected]], None]
 
 
 def extra_columns(db: Database, names: Sequence[str]) -> list[Column]:

@@ -133,3 +133,11 @@ def test_status_tells_of_a_lost_table(incload, pipeline, warehouse):
     warehouse.sql("drop table orders")
     [table] = incload("status", file, "--json")["tables"]
     assert (table["status"], table["reason"]) == ("missing", "The table is gone. The next run reads its rows again.")
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_a_run_with_nothing_new_imports_neither_pyarrow_nor_numpy(incload, pipeline):
+    incload("run", file := pipeline())
+    command = [sys.executable, "-X", "importtime", "-m", "airflow_incload", "run", file]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert [name for name in ("psycopg", "pyarrow", "numpy", "pandas") if f" {name}\n" in imported] == ["psycopg"]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import pyarrow as pa
-
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.prefetch import mapped_behind, prefetched
 from airflow_incload.core.schema import Column
 from airflow_incload.engines.bulk import Bulk

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.fit import Misfits, Refusals
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.mysql import inserts, types

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import reduce
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.values import each
 
 STATEMENT_START_BYTES = 2**17

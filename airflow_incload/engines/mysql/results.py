@@ -6,13 +6,12 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import pyarrow as pa
 import pymysql
 from pymysql.constants import CR
 from pymysql.err import raise_mysql_exception
 
 from airflow_incload.core.errors import DataError
+from airflow_incload.core.lazy import np, pa
 from airflow_incload.core.schema import Column, Kind
 from airflow_incload.core.values import chunk_of, from_engine
 

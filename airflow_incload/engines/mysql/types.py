@@ -7,10 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core.fit import Misfits
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.schema import Column, ColumnType, Kind
 from airflow_incload.core.values import each
 from airflow_incload.engines.mysql import documents

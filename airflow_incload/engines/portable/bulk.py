@@ -8,11 +8,11 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks
 from airflow_incload.core.errors import DataError
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import Column, ColumnType, Kind
 from airflow_incload.core.values import from_engine, from_python, to_python
 from airflow_incload.engines.bulk import Bulk

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core import errors
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import BIGINT, Column, ColumnType, Kind, Schema, TableName
 from airflow_incload.core.values import type_of

@@ -8,11 +8,11 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core import errors
 from airflow_incload.core.fit import Misfits
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import MOMENTS, Column, ColumnType, Kind
 from airflow_incload.engines import statements
 from airflow_incload.engines.dialect import Dialect

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
 import sqlalchemy as sa
 from sqlalchemy.dialects import mssql, mysql, oracle
 
 from airflow_incload.core.fit import Misfits
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.schema import BIGINT, ColumnType, Kind
 from airflow_incload.core.values import convert_or_null
 

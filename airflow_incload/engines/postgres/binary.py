@@ -5,10 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
+from airflow_incload.core.lazy import np, pa, pc
 from airflow_incload.core.schema import Column, ColumnType, Kind
 from airflow_incload.core.values import arrow_type
 

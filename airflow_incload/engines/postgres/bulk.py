@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
-import pyarrow as pa
 from sqlalchemy.sql.expression import ClauseElement
 
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.prefetch import mapped_behind, prefetched
 from airflow_incload.core.schema import Column, Kind
 from airflow_incload.engines.bulk import Bulk, as_records

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import psycopg
-import pyarrow as pa
-import pyarrow.compute as pc
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn
-from pyarrow import csv
 
+from airflow_incload.core.lazy import pa, pc, pcsv
 from airflow_incload.core.schema import Column, ColumnType, Kind
 from airflow_incload.core.values import as_text, chunk_of, each, from_engine
 
@@ -81,7 +79,7 @@ def encode(chunk: pa.RecordBatch) -> memoryview:
     """Arrow quotes all text and leaves NULL bare, which is how COPY tells them apart."""
     sink = pa.BufferOutputStream()
     writable = pa.RecordBatch.from_arrays([_writable(array) for array in chunk.columns], chunk.schema.names)
-    csv.write_csv(writable, sink, csv.WriteOptions(include_header=False, batch_size=8192))
+    pcsv.write_csv(writable, sink, pcsv.WriteOptions(include_header=False, batch_size=8192))
     return memoryview(sink.getvalue())
 
 
@@ -95,11 +93,11 @@ def decode(block: bytes | bytearray, columns: Sequence[Column]) -> pa.RecordBatc
     r"""NULL is a bare ``\N``, and bytes are ``\x`` and hex."""
     names = [str(number) for number in range(len(columns))]
     data = b"\n" + block  # or Arrow would drop a byte-order mark that begins the first value
-    table = csv.read_csv(
+    table = pcsv.read_csv(
         pa.BufferReader(data),
-        csv.ReadOptions(column_names=names, skip_rows=1, use_threads=False, block_size=len(data) + 1),
-        csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
-        csv.ConvertOptions(
+        pcsv.ReadOptions(column_names=names, skip_rows=1, use_threads=False, block_size=len(data) + 1),
+        pcsv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+        pcsv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()),
             null_values=[r"\N"],
             strings_can_be_null=True,

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core.fit import Misfits
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.schema import MOMENTS, TEXT, ColumnType, Kind
 from airflow_incload.core.values import is_text
 from airflow_incload.engines.dialect import Dialect

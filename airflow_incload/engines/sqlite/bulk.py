@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import pyarrow as pa
-
 from airflow_incload.core.batch import Chunks
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import Column, ColumnType
 from airflow_incload.engines.bulk import Bulk
 from airflow_incload.engines.sqlite import types

@@ -10,10 +10,8 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core.fit import Misfits
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.schema import MOMENTS, NUMBERS, ColumnType, Kind
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.values import as_text, each, from_python, is_text, texts

@@ -9,10 +9,8 @@ from __future__ import annotations
 import hmac
 from collections.abc import Mapping
 
-import numpy as np
-import pyarrow as pa
-
 from airflow_incload.core.fingerprints import fingerprints
+from airflow_incload.core.lazy import np, pa
 from airflow_incload.core.masking import treated, treated_column
 from airflow_incload.core.schema import NUMBERS, Column, ColumnType
 from airflow_incload.core.treatments import Treatment

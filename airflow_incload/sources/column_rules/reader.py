@@ -11,12 +11,11 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-
 from airflow_incload.core.batch import Chunks, DeletedKeys, Extraction, Reading, Shard
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.masking import key_fingerprint
 from airflow_incload.core.ports import Audit, Destination, Ranges, Reader, Scope
 from airflow_incload.core.schema import Column, Schema

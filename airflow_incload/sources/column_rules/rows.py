@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from airflow_incload.core.batch import RAW, Chunks, absent
 from airflow_incload.core.chunks import split
+from airflow_incload.core.lazy import pa, pc
 from airflow_incload.core.masking import treated, treated_column
 from airflow_incload.core.schema import Kind, Schema
 from airflow_incload.core.treatments import Treatments

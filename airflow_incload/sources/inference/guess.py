@@ -16,7 +16,7 @@ from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import log
 from airflow_incload.core.schema import BIGINT, DOUBLE, MOMENTS, NUMBERS, TEXT, ColumnType, Kind
 from airflow_incload.core.treatments import Treatment
-from airflow_incload.core.values import MISFIT, arrow_type, as_text, convert, each, is_text
+from airflow_incload.core.values import arrow_type, as_text, convert, each, is_text, misfits
 from airflow_incload.sources.cells import Cells, Sort, Written, to_json
 from airflow_incload.sources.inference import moments, numbers
 from airflow_incload.sources.inference.rules import Conventions, Rules
@@ -199,6 +199,6 @@ def _converted(array: pa.Array, type_: ColumnType, timezone: str | None) -> pa.A
         return array
     try:
         return convert(array, type_)
-    except MISFIT:
+    except misfits():
         text = as_text(array)
         return numbers.whole(text) if type_.kind is Kind.INTEGER else moments.without_padding(text)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from airflow_incload.core.cursor import now
 from airflow_incload.core.schema import TIMESTAMP, ColumnType, Kind
-from airflow_incload.core.values import MISFIT, each
+from airflow_incload.core.values import each, misfits
 from airflow_incload.sources.inference.rules import Conventions
 
 _ISO_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
@@ -65,7 +65,7 @@ def beyond_shapes(values: pa.Array, shapes: pa.Array) -> pa.Array:
     """All of the values if any is out of range, such as a 13th month, which a shape cannot show. Otherwise none."""
     try:
         values.cast(pa.timestamp("us", "UTC" if pc.match_substring_regex(shapes, _ZONED).true_count else None))
-    except MISFIT:
+    except misfits():
         return values
     return values[:0]
 
@@ -75,7 +75,7 @@ def are_iso(text: pa.Array) -> bool:
         return False
     try:
         return bool(pc.min(pc.utf8_slice_codeunits(text, 0, 10).cast(pa.date32())).as_py())
-    except MISFIT:  # the 30th of February, or the year 0
+    except misfits():  # the 30th of February, or the year 0
         return False
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_incload.core.schema import BIGINT, ColumnType, Kind
-from airflow_incload.core.values import MISFIT, each
+from airflow_incload.core.values import each, misfits
 from airflow_incload.sources.inference.rules import Conventions
 
 _MOST_DIGITS = 38
@@ -121,6 +121,6 @@ def decimal(whole_digits: int, scale: int) -> ColumnType:
 def _fit_64_bits(numbers: pa.Array) -> bool:
     try:
         numbers.cast(pa.int64())
-    except MISFIT:
+    except misfits():
         return False
     return True

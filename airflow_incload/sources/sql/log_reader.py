@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import OUTSIDE, Chunks, DeletedKeys, Extraction, Reading, Shard
 from airflow_incload.core.changelog import LogSettings
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import RefusedError
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.ports import Audit, Ranges
 from airflow_incload.core.run import log
 from airflow_incload.core.schema import Column, Schema, TableName

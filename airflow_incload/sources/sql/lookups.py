@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.errors import ConfigError, PermanentError
 from airflow_incload.core.facts import Span
 from airflow_incload.core.fit import fit
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import Column, Kind
 from airflow_incload.core.values import to_python
 from airflow_incload.engines import statements

@@ -9,13 +9,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, cast
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from airflow_incload.core.batch import Chunks, Extraction, KeyCheck, Reading, Shard
 from airflow_incload.core.cursor import Cursor, Window, backfill_label
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin, Span
+from airflow_incload.core.lazy import pa
 from airflow_incload.core.ports import Audit, Reader, Scope
 from airflow_incload.core.recheck import parse_horizon
 from airflow_incload.core.schema import NUMBERS, Column, Kind

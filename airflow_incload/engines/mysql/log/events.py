@@ -7,9 +7,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-import pyarrow as pa
-
 from airflow_incload.core.errors import TransientError
+from airflow_incload.core.lazy import pa
 
 Place: TypeAlias = tuple[int, int]
 """A file's number, and an offset in it."""
