@@ -49,10 +49,12 @@ class SentinelCheck:
         gone: list[Sentinel] = []
         doubtful: list[Sentinel] = []
         for sentinel in state.sentinels:
-            if self.count(state, sentinel, sentinel.copies) < sentinel.copies:
-                gone.append(sentinel)
-            elif sentinel.conclusive:
+            # A higher cursor shows that the row is there, but a backup may have it too: dated in the future.
+            as_written = replace(sentinel, key=sentinel.key | sentinel.at_least, at_least={})
+            if sentinel.conclusive and self._is_there(state, as_written):
                 break
+            if not self._is_there(state, sentinel):
+                gone.append(sentinel)
         else:  # the table may have been restored to before all of them
             doubtful += state.sentinels[-1:]
         if not gone:
@@ -61,6 +63,9 @@ class SentinelCheck:
         return replace(state, sentinels=left), Loss(
             reduce(earlier, (each.resume for each in reversed(gone + doubtful)))
         )
+
+    def _is_there(self, state: StreamState, sentinel: Sentinel) -> bool:
+        return self.count(state, sentinel, sentinel.copies) >= sentinel.copies
 
     def rewound(self, state: StreamState) -> StreamState:
         """Rewind another stream's state, if it has lost rows, so that its next run reads them again."""
