@@ -19,7 +19,7 @@ from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import add_rejects
 from airflow_incload.ledger.tables import RECEIPTS, REJECTS
 from airflow_incload.write.context import Context
-from airflow_incload.write.new_sentinels import with_sentinels
+from airflow_incload.write.new_sentinels import with_inherited_sentinels, with_sentinels
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.related import OrderedWrites
 from airflow_incload.write.sentinels import SentinelCheck
@@ -74,9 +74,13 @@ def _record(writer: TableWriter) -> LoadResult:
     ctx, load_id = writer.ctx, new_id()
     before, (plan, computed) = ctx.states.get(ctx.header.stream.name), writer.verified()
     state = next_state(ctx, plan, load_id, computed)
+    check = SentinelCheck(ctx.db, ctx.target.name, writer.schema)
     if writer.writes and (plan.counts.changed or (plan.counts.read and not state.sentinels)):
-        state = with_sentinels(ctx, plan, state, SentinelCheck(ctx.db, ctx.target.name, writer.schema))
+        state = with_sentinels(ctx, plan, state, check)
     others = other_states(ctx, plan, load_id)
+    for other in others:
+        if other.retired and not ctx.states[other.stream.name].retired:
+            state = with_inherited_sentinels(state, other, check)
     confirmed = min(plan.set_aside, plan.counts.unchanged)  # the dedupe has counted these
     counts = plan.counts.plus(read=-confirmed, unchanged=-confirmed)
     notes = (*filter(None, [ctx.header.start.note, ctx.conflict.note]), *plan.notes, *ctx.layout.changes)

@@ -35,6 +35,15 @@ def with_sentinels(ctx: Context, plan: Plan, state: StreamState, check: Sentinel
     return check.renewed(state) if plan.counts.deleted or plan.counts.updated or not state.sentinels else state
 
 
+def with_inherited_sentinels(state: StreamState, retired: StreamState, check: SentinelCheck) -> StreamState:
+    """A stream that takes over another's rows, as after a rename, also watches that stream's sentinels."""
+    if (retired.keys, retired.cursor, retired.appends) != (state.keys, state.cursor, state.appends):
+        return state
+    remaining, _ = check.check(retired)
+    inherited = [replace(sentinel, resume=None) for sentinel in remaining.sentinels]
+    return replace(state, sentinels=_capped([*state.sentinels, *inherited]))
+
+
 def _below_ceiling(ctx: Context, rows: Table, top: list[RowIdentity]) -> list[RowIdentity]:
     """Prefer rows that are not dated in the future, since such a cursor does not show when a row was loaded."""
     reading, order = ctx.header.reading, ctx.compare.order
