@@ -1,5 +1,7 @@
 """Random changes, loads and accidents, with the table checked against a plain model after every step.
 
+The table's key is drawn too: an integer, loose text, bytes, a UUID, a decimal, or a pair of those.
+
 By default each scenario takes a long walk on SQLite, and a short one on every second of the other engines.
 INCLOAD_MODEL_SEEDS=5 runs each on every engine with five seeds, of which all but the first take the long walk.
 """
@@ -17,10 +19,11 @@ from airflow_incload.engines.postgres import fence
 from tests.support import family
 from tests.support.databases import LAKES, PORTABLE, at
 from tests.support.harness import Dying
+from tests.support.keys import Key
 from tests.support.model import Scenario
 from tests.support.world import World
 
-COMMON = "insert insert update update delete late_commit load load extract commit die rewind"
+COMMON = "insert insert update delete reinsert late_commit load load extract commit die rewind"
 SCENARIOS = {
     "upsert": Scenario("upsert", "edit edit restamp expire lose_variable", deletes="soft"),
     "upsert-restored": Scenario("upsert", "insert_below edit expire restore restore empty rename", deletes="hard"),
@@ -56,7 +59,8 @@ def test_the_table_follows_the_model(jobs, new_db, monkeypatch, name, engine, se
     monkeypatch.setattr(fence, "WAIT_SECONDS", 0)
     scenario, draw = SCENARIOS[name], random.Random(f"{name} {engine} {seed}")
     shops = [new_db("sqlite" if engine in LAKES else engine) for _ in range(scenario.sources)]
-    world = World(scenario, jobs, shops, new_db(engine), draw)
+    key = Key.draw(draw, width=draw.choice([0, 1, 1, 2])) if scenario.keyed else Key()
+    world = World(scenario, jobs, shops, new_db(engine), draw, key)
     # Each round has every step, so that even a short walk leaves none out.
     steps, rounds = f"{COMMON} {scenario.steps}".split(), 4 if seed or engine == "sqlite" else 1
     walk = [(step, feed) for feed in world.feeds for step in ("insert", "extract", "insert")] + [
@@ -70,7 +74,8 @@ def test_the_table_follows_the_model(jobs, new_db, monkeypatch, name, engine, se
             for step in ["late_commit"] * bool(feed.open) + ["load"]:
                 world.take(step, feed)
     except Exception as error:
-        error.add_note("\n".join([str(scenario), *(f"{number:3} {step}" for number, step in enumerate(world.log, 1))]))
+        taken = (f"{number:3} {step}" for number, step in enumerate(world.log, 1))
+        error.add_note("\n".join([f"{scenario} with {key}", *taken]))
         raise
     finally:
         world.close()

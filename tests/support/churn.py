@@ -1,5 +1,6 @@
 """Writers that do all that an application and its migrations do to a source, for the loads that follow its log."""
 
+import math
 import random
 import threading
 from collections import Counter
@@ -17,15 +18,20 @@ from airflow_incload.jobs.feed import slot_key
 from airflow_incload.jobs.replicate import load_tables
 from airflow_incload.jobs.table_load import TableLoad
 from tests.support import family
+from tests.support.keys import Key, Number, Text, Uuid
 
-TABLES = (*family.TABLES, "items", "scratch")
+USUAL_KEYS = {"singles": Key((Text(),)), "pairs": Key((Uuid(), Number()))}
+"""The tables whose keys a test may draw. Their rows are deleted and inserted again, sometimes in another spelling."""
+TABLES = (*family.TABLES, "items", *USUAL_KEYS, "scratch")
 """Only the last is truncated and altered, so that no full comparison can hide a change that the others lost."""
 WRITERS = 3
 _IDS = count()
 
 
-def create(shop):
+def create(shop, keys=USUAL_KEYS):
     family.create(shop)
+    for table, key in keys.items():
+        key.create(shop, table, "id bigint, version bigint")
     shop.sql("create table items (id bigint, kind <key>, version bigint, primary key (kind, id))")
     shop.sql("create table scratch (id bigint primary key, version bigint)")
 
@@ -45,15 +51,35 @@ def load(run, loads):
     return results
 
 
-def differences(shop, warehouse):
+def differences(shop, warehouse, keys=USUAL_KEYS):
     """How many rows are lost, doubled or stale. A target keeps the columns that its source has dropped."""
     found = Counter()
     for table in TABLES:
-        columns = ", ".join(name for name in shop.columns(table) if name != "stamp")
-        wanted, copied = (Counter(db.rows(table, columns)) for db in (shop, warehouse))
+        key = keys.get(table, Key())
+        others = [name for name in shop.columns(table) if name not in ("stamp", *key.names)]
+        wanted, copied = (Counter(_rows(db, table, key, others)) for db in (shop, warehouse))
         found.update(rows=wanted.total(), lost=len(wanted - copied), stale=len(copied.keys() - wanted.keys()))
         found.update(doubled=copied.total() - len(copied))
     return found
+
+
+def _rows(db, table, key, others):
+    for row in db.sql(f"select {', '.join([*others, *key.names])} from {table}"):
+        yield *row[: len(others)], *key.read(row[len(others) :])
+
+
+def returning(dice, shop, keys, numbers):
+    """Delete a row, and often insert its key again. ``numbers`` are those of the caller's own rows so far."""
+    if len(numbers) < 4 or dice.random() < 0.2:
+        numbers.append(next(_IDS))
+    number = dice.choice(numbers[-6:])  # older rows are left alone, so that no later change mends a lost one
+    statements = []
+    for table, key in keys.items():
+        statements.append(f"delete from {table} where {key.condition(shop, number)}")
+        if dice.random() < 0.6:
+            literals = key.literals(shop, number, respelt=dice.random() < 0.3)
+            statements.append(f"insert into {table} values ({number}, {dice.randrange(2)}, {', '.join(literals)})")
+    return statements
 
 
 def _statements(dice, accounts):
@@ -82,13 +108,16 @@ def _migration(dice, engine):
 
 
 class Writers:
-    def __init__(self, shop, seed, pause=0.01, migration_share=0.02):
+    def __init__(self, shop, seed, pause=0.01, migration_share=0.02, keys=USUAL_KEYS):
         self.shop, self.pause, self.migration_share = shop, pause, migration_share
+        self.keys = keys
         self.dice = [random.Random(f"{seed}/{number}") for number in range(WRITERS)]
         self.accounts, self.commits = [[] for _ in self.dice], 0
 
     @contextmanager
-    def writing(self):
+    def writing(self, most_commits=math.inf):
+        """A load into DuckDB goes on for as long as parents of a foreign key are deleted, so it needs a limit."""
+        self.last_commit = self.commits + most_commits
         stop = threading.Event()
         with ThreadPoolExecutor(WRITERS) as pool:
             writers = [pool.submit(self._write, *own, stop) for own in zip(self.dice, self.accounts, strict=True)]
@@ -112,14 +141,19 @@ class Writers:
             execute("set session transaction isolation level read committed")
         else:
             execute(f"set synchronous_commit = {dice.choice(['on', 'off'])}; set deadlock_timeout = '50ms'")
+        numbers = []
         while not stop.wait(dice.uniform(0, self.pause)):
+            if self.commits >= self.last_commit:
+                continue
             if dice.random() < self.migration_share:
                 execute(_migration(dice, self.shop.engine))
                 continue
             mine, is_kept = list(accounts), dice.random() < 0.85
             execute("begin")
             for _ in range(dice.randint(1, 3)):
-                for statement in _statements(dice, mine):
+                is_returning = dice.random() < 0.25
+                statements = returning(dice, self.shop, self.keys, numbers) if is_returning else _statements(dice, mine)
+                for statement in statements:
                     execute(statement)
                 stop.wait(dice.choice([0, 0, 0, 5]) * self.pause)
             execute("commit" if is_kept else "rollback")

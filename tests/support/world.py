@@ -19,7 +19,7 @@ MODES = {
     mode.name: mode
     for mode in (Upsert(), Append(), AppendNew(), AppendHigher("id"), History(), Replace(allow_empty=True))
 }
-COLUMNS = "id bigint, version bigint, note text {}, stamp <timestamp> {}"
+COLUMNS = "id bigint, version bigint, note text {}, stamp <timestamp>"
 
 
 class Mortal(Run):
@@ -38,24 +38,24 @@ class Mortal(Run):
 class Feed:
     """A source, and the task that loads it."""
 
-    def __init__(self, scenario, shop, number):
+    def __init__(self, scenario, shop, number, key):
         self.shop, self.model, self.task, self.table, self.schema = shop, Model(scenario), f"task{number}", "t", ""
         self.ids = count(1 if scenario.appends else 1000 * number + 1)
         self.batches, self.backup, self.open, self.stream = [], None, None, None
-        shop.sql(f"create table t ({COLUMNS.format('', ', primary key (id)' * scenario.keyed)})")
+        key.create(shop, "t", COLUMNS.format(""), is_primary=scenario.keyed)
 
 
 class World:
-    def __init__(self, scenario, jobs, shops, warehouse, draw):
+    def __init__(self, scenario, jobs, shops, warehouse, draw, key):
         self.scenario, self.jobs, self.warehouse, self.draw = scenario, jobs, warehouse, draw
-        self.feeds = [Feed(scenario, shop, number) for number, shop in enumerate(shops)]
+        self.key = key
+        self.feeds = [Feed(scenario, shop, number, key) for number, shop in enumerate(shops)]
         self.target, self.clock, self.partition, self.log = warehouse.target(), at(10), "p00", []
         self.checks, self.lifetime, self.longest = 0, float("inf"), 100
         self.exists = self.premade = bool(scenario.trigger or scenario.rejects)
         jobs.run = lambda *_, **__: Mortal(self)
         if self.premade:
-            key = ", primary key (id)" * (scenario.mode == "upsert")
-            warehouse.sql(f"create table orders ({COLUMNS.format('not null', key)})")
+            key.create(warehouse, "orders", COLUMNS.format("not null"), is_primary=scenario.mode == "upsert")
         if scenario.trigger:
             warehouse.trigger(*{"touch": ("stamp", "<now>"), "lower": ("note", "lower(new.note)")}[scenario.trigger])
 
@@ -83,7 +83,7 @@ class World:
         if not self.exists or (self.premade and not self.warehouse.one("select count(*) from orders")):
             rows = []
         else:
-            rows = [Row(*row) for row in self.warehouse.sql(f"select id, version, note, stamp, {state} from orders")]
+            rows = self.stored_rows(state)
         stamps = {(id_, version): stamp for feed in self.feeds for id_, version, stamp in feed.model.written}
         for index, row in enumerate(rows):
             stamp = stamps[row[:2]] if scenario.trigger == "touch" else row.stamp
@@ -91,6 +91,15 @@ class World:
         others = Counter(row for feed in self.feeds if feed is not self.feed for row in feed.model.table)
         assert not others - Counter(rows), f"the other source has lost {list(others - Counter(rows))}"
         return list((Counter(rows) - others).elements())
+
+    def stored_rows(self, state):
+        columns = ", ".join(["id", "version", "note", "stamp", state, *self.key.names])
+        rows = []
+        for cells in self.warehouse.sql(f"select {columns} from orders"):
+            row, key = Row(*cells[:5]), self.key.read(cells[5:])
+            assert key == self.key.values(row.id), f"{row} has the key {key}"
+            rows.append(row)
+        return rows
 
     @property
     def tells_partitions(self):
@@ -112,15 +121,20 @@ class World:
 
     def insertion(self, row):
         self.say(" ".join(map(str, row[:4])))
-        cells = ", ".join("null" if cell is None else f"'{cell}'" for cell in row[:4])
-        return f"insert into {self.feed.table} values ({cells})"
+        cells = ["null" if cell is None else f"'{cell}'" for cell in row[:4]]
+        cells += self.key.literals(self.shop, row.id)
+        return f"insert into {self.feed.table} values ({', '.join(cells)})"
+
+    def deletion(self, row):
+        """By its key, since a scan would wait for the row of an open transaction."""
+        return f"delete from {self.feed.table} where {self.key.condition(self.shop, row.id)}"
 
     def tell(self, row):
         self.model.write(row._replace(note="note") if self.scenario.trigger == "lower" else row, self.clock)
 
     def put(self, row):
         stored = self.scenario.keyed and any(old.id == row.id for old in self.model.source)
-        self.shop.sql(*[f"delete from {self.feed.table} where id = {row.id}"] * stored, self.insertion(row))
+        self.shop.sql(*[self.deletion(row)] * stored, self.insertion(row))
         self.tell(row)
 
     def insert(self):
@@ -151,7 +165,16 @@ class World:
         if self.scenario.keyed and self.model.source:
             self.model.source.remove(row := self.draw.choice(self.model.source))
             self.say(row.id)
-            self.shop.sql(f"delete from {self.feed.table} where id = {row.id}")
+            self.shop.sql(self.deletion(row))
+
+    def reinsert(self):
+        """Delete a row and insert its key again, often with a load in between."""
+        before = list(self.model.source)
+        self.delete()
+        for old in set(before) - set(self.model.source):
+            if self.draw.random() < 0.5:
+                self.take("load", self.feed)
+            self.put(self.row(self.stamp(rising=True), old.id))
 
     def late_commit(self):
         """Begin a transaction, or commit the open one. The portable path has no fence, and relies on the recheck."""
