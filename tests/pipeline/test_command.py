@@ -140,4 +140,5 @@ def test_a_run_with_nothing_new_imports_neither_pyarrow_nor_numpy(incload, pipel
     incload("run", file := pipeline())
     command = [sys.executable, "-X", "importtime", "-m", "airflow_incload", "run", file]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert [name for name in ("psycopg", "pyarrow", "numpy", "pandas") if f" {name}\n" in imported] == ["psycopg"]
+    packages = {line.rpartition(" ")[2].partition(".")[0] for line in imported.splitlines()}
+    assert packages & {"psycopg", "pyarrow", "numpy", "pandas"} == {"psycopg"}

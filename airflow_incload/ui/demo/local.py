@@ -140,7 +140,10 @@ class LocalAirflow:
 
     def rest(self, method: str, path: str, **options: Any) -> Any:
         """Call the REST API as the admin, as in ``rest("GET", "dags")``."""
-        response = self.api.request(method, f"api/v2/{path}", **options)
+        for _ in range(3):  # Airflow gives up on its busy SQLite database after five seconds, and rolls back
+            response = self.api.request(method, f"api/v2/{path}", **options)
+            if response.status_code != httpx.codes.INTERNAL_SERVER_ERROR:
+                break
         if response.is_error:
             raise RuntimeError(f"{method} {path}: {response.status_code} {response.text}")
         return response.json() if response.content else None
