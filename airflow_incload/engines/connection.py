@@ -21,6 +21,7 @@ from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint
 from airflow_incload.core.watermark import digest
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.statements import Expr, Query, Sql, compiled
 from airflow_incload.engines.urls import secrets_in
 
@@ -104,17 +105,20 @@ class Connection(ABC):
         try:
             yield
         except self.driver_error as error:
-            self.run.check()
-            ours = self._explain(error, sql)
-            message = f"{self.name}: {ours}"
-            if self.hides_values and isinstance(ours, DataError):
-                message = re.sub(r"""(?s)["'].*""", f"{MASK} (the value is hidden by a column rule)", message)
-            if isinstance(ours, LockTimeoutError):
-                message += f". It waited for {self.holder}." if self.holder else "."
-            if sql == "connect":  # a driver may quote the settings that it could not use
-                for secret in secrets_in(self.endpoint.url.render_as_string(hide_password=False)):
-                    message = message.replace(secret, MASK)
-            raise type(ours)(message) from None
+            raise self._converted(error, sql) from None
+
+    def _converted(self, error: Exception, sql: str) -> IncloadError:
+        self.run.check()
+        ours = self._explain(error, sql)
+        message = f"{self.name}: {ours}"
+        if self.hides_values and isinstance(ours, DataError):
+            message = re.sub(r"""(?s)["'].*""", f"{MASK} (the value is hidden by a column rule)", message)
+        if isinstance(ours, LockTimeoutError):
+            message += f". It waited for {self.holder}." if self.holder else "."
+        if sql == "connect":  # a driver may quote the settings that it could not use
+            for secret in secrets_in(self.endpoint.url.render_as_string(hide_password=False)):
+                message = message.replace(secret, MASK)
+        return type(ours)(message)
 
     def compile(self, statement: Statement) -> tuple[str, Any]:
         if isinstance(statement, str):
@@ -140,6 +144,22 @@ class Connection(ABC):
         """A small result, as the driver gives it."""
         with self.errors("SELECT"):
             return list(self.cursor(statement).fetchall())
+
+    def queue(self, statement: Statement) -> Answer[int]:
+        """Like ``execute``, but the statement may wait, and go to the server with those that follow it.
+
+        Statements run in the order given. The queue is sent by the next ``execute``, ``rows``, ``commit`` or ``flush``,
+        or when an answer is needed, and that call raises any error. ``rollback`` discards it. The statement must be a
+        single command. By default it runs at once.
+        """
+        return Answer.of(self.execute(statement))
+
+    def queue_rows(self, statement: Statement) -> Answer[list[Any]]:
+        """Like ``rows``, but queued."""
+        return Answer.of(self.rows(statement))
+
+    def flush(self) -> None:  # noqa: B027
+        """Send whatever is queued, and wait until it has run."""
 
     def scalar(self, statement: Statement) -> Any:
         return next((row[0] for row in self.rows(statement)), None)
@@ -180,6 +200,10 @@ class Connection(ABC):
 
     def lock(self, name: str) -> None:  # noqa: B027
         """Take a lock until the transaction ends. An engine that allows only one writer needs none."""
+
+    def queue_lock(self, name: str) -> None:
+        """Like ``lock``, but queued: it protects only what this connection does next."""
+        self.lock(name)
 
     def begin(self, sql: str) -> None:
         self.rollback()

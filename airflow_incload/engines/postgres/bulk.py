@@ -25,10 +25,7 @@ class PostgresBulk(Bulk):
         alone = not self.sql.in_transaction
         if alone:
             self.sql.begin_read()
-        sql, values = self.sql.compile(Sql("COPY (", query, f") TO STDOUT {form}"))
-        with self.sql.statement("SELECT"):
-            self.sql.set_row_security(sql)
-            copy.start_copy_out(self.sql.driver, self.sql.driver.cursor().mogrify(sql, values))
+        self.sql.start_copy(Sql("COPY (", query, f") TO STDOUT {form}"))
         with self.sql.errors("SELECT"):
             for block in copy.copy_out(self.sql.driver, size):
                 yield block
@@ -48,6 +45,7 @@ class PostgresBulk(Bulk):
     def _copy_in(self, table: Table, columns: Sequence[Column], form: str, blocks: Iterator[Any]) -> int:
         names = self.dialect.quote(*(each.name for each in columns))
         sql = self.sql.text(Sql("COPY ", table, f" ({names}) FROM STDIN {form}"))
+        self.sql.flush()
         cursor = self.sql.driver.cursor()
         with self.sql.errors(sql), cursor.copy(sql) as stream:
             stream.write(b"")  # or psycopg would add a header of its own

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import psycopg
+from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
 from psycopg.rows import tuple_row
 from psycopg.sql import SQL, Composed
 from sqlalchemy.dialects.postgresql.base import PGDialect
@@ -19,8 +21,10 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import row_security
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.connection import Statement
 from airflow_incload.engines.postgres.errors import explain
+from airflow_incload.engines.postgres.exchange import Command, count_of, exchange, rows_of, texts_of
 from airflow_incload.engines.server import KEEPALIVE, STOP_SECONDS, UNANSWERED_SECONDS, ServerConnection
 
 READER_MARK = 1_768_842_092
@@ -38,14 +42,21 @@ TEXT_FORMS = {
 # Set for each transaction rather than the session, which a pooler may swap. Keepalives free the locks of a worker
 # that has vanished.
 _KEEPALIVES = {f"tcp_keepalives_{name}": value for name, value in KEEPALIVE.items()}
-_SETTINGS = "".join(
-    f"SET LOCAL {name} = '{value}';" for name, value in {**TEXT_FORMS, "jit": "off", **_KEEPALIVES}.items()
-)
-# By its default costs, the planner would hash the whole table where looking up the batch's keys is faster.
-# A pooled session that has used temporary tables already cannot resize their buffers.
-_WRITE_SETTINGS = f"""SET LOCAL random_page_cost = 1.1; SET LOCAL tcp_user_timeout = '{UNANSWERED_SECONDS}s';
-    DO 'BEGIN SET LOCAL temp_buffers = 8192; EXCEPTION WHEN invalid_parameter_value THEN NULL; END'"""
-# Only its owner and administrators see a session's state. Outside a transaction, a pooler hides our own pid.
+_SETTINGS = [f"SET LOCAL {name} = '{value}'" for name, value in {**TEXT_FORMS, "jit": "off", **_KEEPALIVES}.items()]
+_WRITE_SETTINGS = [
+    # By its default costs, the planner would hash the whole table where looking up the batch's keys is faster.
+    "SET LOCAL random_page_cost = 1.1",
+    f"SET LOCAL tcp_user_timeout = '{UNANSWERED_SECONDS}s'",
+    # A join that spills to disk updates the table's pages out of order, and reads each of them many times.
+    "SELECT set_config('work_mem', '64MB', true) WHERE pg_size_bytes(current_setting('work_mem')) < 2 ^ 26",
+    # A pooled session that has used temporary tables already cannot resize their buffers.
+    "DO 'BEGIN SET LOCAL temp_buffers = 8192; EXCEPTION WHEN invalid_parameter_value THEN NULL; END'",
+]
+# Hosted services may withhold the cluster's identifier, and a query that so much as names its function then fails.
+_SESSION = """pg_backend_pid(), extract(epoch FROM current_setting('lock_timeout')::interval),
+    (SELECT oid FROM pg_database WHERE datname = current_database()), extract(epoch FROM pg_postmaster_start_time()),
+    has_function_privilege('pg_control_system()', 'EXECUTE')"""
+# Only its owner and administrators see a session's state.
 _HOLDERS = """SELECT CASE WHEN holder = 0 THEN 'a prepared transaction' ELSE 'pid ' || holder || ' (' || concat_ws(', ',
         'user ' || a.usename, nullif(a.application_name, ''), host(a.client_addr),
         a.state || ' for ' || round(extract(epoch FROM now() - a.state_change)) || ' s') || ')' END
@@ -81,17 +92,26 @@ class PostgresConnection(ServerConnection):
         connection.autocommit, connection.row_factory, connection.prepare_threshold = True, tuple_row, None
         # COPY takes no parameters, so values must be bound on the client. All other statements do the same.
         connection.cursor_factory = psycopg.ClientCursor
-        # Poolers track these two settings, so they can be set for the session.
-        name = connection.info.get_parameters().get("application_name") or self.application
-        connection.execute(set_for_session({"client_encoding": "UTF8", "application_name": name}))
         return connection
 
+    def _session_settings(self, connection: psycopg.Connection[Any]) -> Composed:
+        """Poolers track these two settings, so they can be set for the session."""
+        name = connection.info.get_parameters().get("application_name") or self.application
+        return set_for_session({"client_encoding": "UTF8", "application_name": name})
+
     def _connect(self) -> psycopg.Connection[Any]:
+        self._opening: list[Command] = []
+        """BEGIN and its settings, until the transaction's first statement takes them along."""
+        self._queued: list[Command] = []
         connection = self._open()
-        self.pid, self._named = connection.info.backend_pid, self.application
         self._is_named_by_user = bool(connection.info.get_parameters().get("application_name"))
-        [(seconds,)] = connection.execute("SELECT extract(epoch FROM current_setting('lock_timeout')::interval)")
-        self._servers_lock_wait = float(seconds) or math.inf
+        self._named = self.application
+        [row] = connection.execute(self._session_settings(connection) + SQL(f", {_SESSION}"))
+        pid, lock_timeout, self._database_oid, self._started_at, self._shows_cluster = row[2:]
+        self._servers_lock_wait = float(lock_timeout) or math.inf
+        self._is_pooled = pid != connection.info.backend_pid
+        self.pid: int | None = None if self._is_pooled else pid
+        """The server's process. Behind a pooler it is known only in a transaction, after its first exchange."""
         return connection
 
     @property
@@ -106,7 +126,9 @@ class PostgresConnection(ServerConnection):
 
     def _find_holder(self) -> str | None:
         with self._open() as other:
-            holders = other.execute(_HOLDERS, [self.pid, None if self.in_transaction else self._named])
+            other.execute(self._session_settings(other))
+            name = self.application if self.in_transaction else self._named
+            holders = other.execute(_HOLDERS, [self.pid, None if self.pid else name])
             return " and ".join(holder for (holder,) in holders) or None
 
     def _explain(self, error: psycopg.Error, sql: str) -> errors.IncloadError:
@@ -115,36 +137,100 @@ class PostgresConnection(ServerConnection):
     def _timeout(self, scope: str = "LOCAL") -> str:
         return f"SET {scope} lock_timeout = {min(self.lock_wait, self._servers_lock_wait) * 1000:.0f}"
 
-    def _limit_lock_wait(self) -> None:
-        if self.in_transaction and self._lock_timeout != (timeout := self._timeout()):
-            self.driver.execute(timeout)
-            self._lock_timeout = timeout
+    def queue(self, statement: Statement) -> Answer[int]:
+        answer = Answer[int](self.flush)
+        self._enqueue(*self.compile(statement), lambda result: answer.give(count_of(result)))
+        return answer
 
-    def set_row_security(self, sql: str) -> None:
-        """Call it before ``sql`` runs in the open transaction."""
-        wanted = row_security.setting_for(sql)
-        if self.refuses_hidden_rows and self._row_security != wanted:
-            self.driver.execute(wanted)
-            self._row_security = wanted
+    def queue_rows(self, statement: Statement) -> Answer[list[Any]]:
+        return self._queue_rows(*self.compile(statement))
+
+    def queue_ask(self, sql: str, *values: Any) -> Answer[list[Any]]:
+        """Like ``ask``, but queued."""
+        return self._queue_rows(sql, values)
+
+    def queue_texts(self, statement: Statement) -> Answer[list[list[str | None]]]:
+        """Like ``queue_rows``, with each value as the server's own text."""
+        answer = Answer[list[list[str | None]]](self.flush)
+        self._enqueue(*self.compile(statement), lambda result: answer.give(texts_of(result)))
+        return answer
+
+    def _queue_rows(self, sql: str, values: Sequence[Any]) -> Answer[list[Any]]:
+        answer = Answer[list[Any]](self.flush)
+        self._enqueue(sql, values, lambda result: answer.give(rows_of(self.driver, result)))
+        return answer
+
+    def _enqueue(self, sql: str, values: Sequence[Any], receive: Callable[[PGresult], None] | None = None) -> None:
+        with self.errors(sql):
+            self._queued.append(Command(self.driver.cursor().mogrify(sql, values), receive))
+
+    def execute(self, statement: Statement) -> int:
+        counts = [-1]  # an author's SQL may hold several commands, or none
+        self._enqueue(*self.compile(statement), lambda result: counts.append(count_of(result)))
+        self.flush()
+        return counts[-1]
+
+    def rows(self, statement: Statement) -> list[Any]:
+        return self.queue_rows(statement).get()
+
+    def ask(self, sql: str, *values: Any) -> list[Any]:
+        """Run a query that has ``%s`` for each value."""
+        return self.queue_ask(sql, *values).get()
+
+    def start_copy(self, statement: Statement) -> None:
+        """Send the queue, and this COPY after it. The caller then moves the data, and reads the COPY's result."""
+        self._enqueue(*self.compile(statement))
+        self.flush()
+
+    def flush(self) -> None:
+        if self._opening or self._queued:
+            self._send(self._take_queue())
+
+    def _take_queue(self) -> list[Command]:
+        """The queued commands, each after the settings that it needs. Outside a transaction they make one."""
+        commands, queued = self._opening, self._queued
+        self._opening, self._queued = [], []
+        if commands or not self.in_transaction:
+            self._lock_timeout = self._row_security = ""
+        if self._lock_timeout != self._timeout():
+            self._lock_timeout = self._timeout()
+            commands.append(Command(self._lock_timeout))
+        for command in queued:
+            wanted = row_security.setting_for(command.sql)
+            if self.refuses_hidden_rows and self._row_security != wanted:
+                self._row_security = wanted
+                commands.append(Command(wanted))
+            commands.append(command)
+        return commands
+
+    def _send(self, commands: Sequence[Command]) -> None:
+        with self.statement(commands[-1].sql):
+            results = exchange(self.driver, commands)
+        for place, result in enumerate(results):
+            command = commands[min(place, len(commands) - 1)]  # the last may be an author's, and hold several
+            try:
+                if result.status == ExecStatus.FATAL_ERROR:
+                    raise psycopg.errors.error_from_result(result)
+                if command.receive:
+                    command.receive(result)
+            except psycopg.Error as error:
+                raise self._converted(error, command.sql) from None
 
     def cursor(self, statement: Statement) -> Any:
-        if isinstance(statement, str) and statement in ("COMMIT", "ROLLBACK"):
-            return super().cursor(statement)
+        """The driver's own cursor, which describes the result's columns."""
+        self.flush()
         sql, parameters = self.compile(statement)
+        self._queued.append(Command(sql))
+        commands = self._take_queue()
         with self.statement(sql):
-            if self.in_transaction:
-                self.set_row_security(sql)
-                return self.driver.execute(sql, parameters)
-            settings = [self._timeout()]
-            if self.refuses_hidden_rows:
-                settings.append(row_security.setting_for(sql))
-            cursor = self.driver.execute("; ".join([*settings, sql]), parameters)  # these make one transaction
-        for _ in settings:
+            cursor = self.driver.execute("; ".join(command.sql for command in commands), parameters)
+        for _ in commands[1:]:
             cursor.nextset()
         return cursor
 
     def execute_alone(self, statement: Statement) -> None:
         """For VACUUM, which cannot run in a transaction."""
+        self.flush()
         super().cursor(self._timeout("SESSION"))
         try:
             super().cursor(statement)
@@ -152,48 +238,64 @@ class PostgresConnection(ServerConnection):
             with suppress(psycopg.Error):
                 self.driver.execute("RESET lock_timeout")
 
-    def begin(self, sql: str) -> None:
+    def begin(self, sql: str, first: Sequence[str] = ()) -> None:
+        """The transaction starts on the server with its first statement, or with ``flush``."""
         self.rollback()
-        self._lock_timeout = self._timeout()
-        # A shared connection has moved on to another table.
-        is_renamed = self.application != self._named and not self._is_named_by_user
-        name = f"SET LOCAL application_name = '{self.application}';" * is_renamed
-        self._row_security = row_security.setting_for(sql) if self.refuses_hidden_rows else ""
-        settings = f"{_SETTINGS} {name} {self._lock_timeout}; {self._row_security}"
-        cursor = super().cursor(f"{sql}; {settings}; SELECT pg_backend_pid()")
+        self.flush()
+        settings = [*first, *_SETTINGS]
+        if self.application != self._named and not self._is_named_by_user:  # it has moved on to another table
+            settings.append(f"SET LOCAL application_name = '{self.application}'")
+        self._opening = [Command(each) for each in (sql, *settings)]
+        if self._is_pooled:
+            self._opening.append(Command("SELECT pg_backend_pid()", self._note_pid))
         self.in_transaction = True
-        while cursor.nextset():
-            pass
-        [(self.pid,)] = cursor
+
+    def _note_pid(self, result: PGresult) -> None:
+        [(self.pid,)] = rows_of(self.driver, result)
+
+    def _end(self, sql: str) -> None:
+        if not self.in_transaction:
+            return
+        commands = []
+        if sql == "COMMIT" and self._queued:
+            commands = self._take_queue()
+        has_begun = not self._opening
+        self._opening, self._queued = [], []
+        try:
+            if has_begun:
+                self._send([*commands, Command(sql)])
+        finally:
+            # A queued statement that fails leaves the transaction open, for a rollback.
+            self.in_transaction = self.driver.info.transaction_status == TransactionStatus.INERROR
+            if self._is_pooled:
+                self.pid = None
 
     def _begin_read(self) -> None:
         mark = f"SELECT pg_advisory_xact_lock_shared({READER_MARK}, 1)"
-        self.begin(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {mark}")
+        self.begin("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", [mark])
 
     def begin_scratch(self, table: TableName) -> None:
         # A snapshot from before the lock would not show the load that held it.
-        self.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {_WRITE_SETTINGS}")
+        self.begin("BEGIN ISOLATION LEVEL READ COMMITTED", _WRITE_SETTINGS)
 
     def lock(self, name: str) -> None:
-        self.execute(f"SELECT pg_advisory_xact_lock({int(digest('incload', name, length=15), 16)})")
+        self.queue_lock(name)
+        self.flush()
 
-    def ask(self, sql: str, *values: Any) -> list[Any]:
-        """Run a query on the system catalogs. It needs no lock timeout."""
-        with self.errors("SELECT"):
-            return self.driver.execute(sql, values).fetchall()  # type: ignore[no-any-return]
+    def queue_lock(self, name: str) -> None:
+        self.queue(f"SELECT pg_advisory_xact_lock({int(digest('incload', name, length=15), 16)})")
 
     def text(self, statement: Statement) -> str:
         return str(self.driver.cursor().mogrify(*self.compile(statement)))
 
     @cached_property
     def fingerprint(self) -> str:
-        # Hosted services may withhold the cluster's identifier. Physical replicas share it.
-        cluster = self.scalar("SELECT has_function_privilege('pg_control_system()', 'EXECUTE')")
-        system = "(SELECT system_identifier FROM pg_control_system())" if cluster else "''"
-        return str(self.scalar(f"SELECT {system} || '/' || oid FROM pg_database WHERE datname = current_database()"))
+        """Physical replicas share it."""
+        cluster = self.scalar("SELECT system_identifier FROM pg_control_system()") if self._shows_cluster else ""
+        return f"{cluster}/{self._database_oid}"
 
     def instance_id(self) -> str:
-        return f"{self.database_id()}/{self.scalar('SELECT extract(epoch FROM pg_postmaster_start_time())')}"
+        return f"{self.database_id()}/{self._started_at}"
 
     def _clock(self) -> datetime:
         return in_utc(datetime.fromisoformat(self.scalar("SELECT to_json(clock_timestamp())")))

@@ -20,12 +20,6 @@ BINARY = "(FORMAT binary)"
 _PIECE_BYTES = 2**17
 
 
-def start_copy_out(connection: psycopg.Connection[Any], sql: str) -> None:
-    result = connection.pgconn.exec_(sql.encode())
-    if result.status != ExecStatus.COPY_OUT:
-        raise psycopg.errors.error_from_result(result)
-
-
 def copy_out(connection: psycopg.Connection[Any], size: int) -> Iterator[tuple[bytearray, int]]:
     """Whole rows and their count, about ``size`` bytes at a time. psycopg's own loop is four times slower."""
     raw, block, rows = connection.pgconn, bytearray(), 0

@@ -39,17 +39,20 @@ class Stream:
         sql.driver.execute(set_for_session(_SETTINGS))
         [(_, self.timeline, *_)] = sql.driver.execute("IDENTIFY_SYSTEM")
 
+    def _ask(self, sql: str) -> list[Any]:
+        """An older server takes only one statement at a time on this connection, so no settings go with it."""
+        with self.sql.errors("SELECT"):
+            return list(self.sql.driver.execute(sql))
+
     def end(self) -> int:
         """An LSN after every commit so far.
 
         With synchronous_commit off, a commit is visible before its WAL can be read, so a message is written to flush
         it.
         """
-        [(inserted, flushed)] = self.sql.ask(
-            "SELECT pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text"
-        )
+        [(inserted, flushed)] = self._ask("SELECT pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text")
         if lsn_of(flushed) < lsn_of(inserted):
-            self.sql.ask("SELECT pg_logical_emit_message(true, 'incload', '')")
+            self._ask("SELECT pg_logical_emit_message(true, 'incload', '')")
         return lsn_of(inserted)
 
     def messages(self, slot: str, publication: str, end: int) -> Iterator[bytes]:
