@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -63,6 +65,24 @@ def _equalities(relation: Relation, cursor: CursorColumn | None, values: Mapping
                 yield value == bind(int(text))
             elif column.type.kind in (Kind.TEXT, Kind.UUID) and r"\u0000" not in text:
                 yield value == statements.untyped(text)
+            elif column.name in relation.available.key:
+                yield from _key_equalities(relation, column, text)
+
+
+def _key_equalities(relation: Relation, column: Column, text: str) -> Iterator[Expr]:
+    """The condition for a column of the primary key that holds bytes or a decimal."""
+    value, type_ = relation.rows.c[column.name], column.type
+    is_sqlite = type_.engine == "sqlite"
+    if type_.kind is Kind.BINARY:
+        raw = bytes.fromhex(text)
+        matches = value == bind(raw)
+        if is_sqlite:  # a blob column may hold text, which is read as bytes
+            matches |= value == bind(raw.decode(errors="replace"))
+        yield matches
+    elif type_.kind is Kind.DECIMAL:
+        number, ordered = Decimal(text), relation.db.dialect.ordered
+        if not is_sqlite or len(number.as_tuple().digits) <= sys.float_info.dig:  # SQLite compares floats
+            yield ordered(value, type_, type_.kind) == ordered(bind(number), type_, type_.kind)
 
 
 def passing(relation: Relation, rows: pa.RecordBatch, stored: Sequence[Column]) -> list[bool]:
