@@ -104,8 +104,11 @@ class Model:
         is_highest = all(other.stamp in (None, FUTURE) or other.stamp <= row.stamp for other in self.source)
         return arrived and (is_highest or old.stamp != row.stamp or self.scenario.trigger == "touch")
 
-    def check_batch(self, found, then):
-        """A batch of any age was committed. ``then`` is the model as it was when the batch was read."""
+    def check_batch(self, found, then, made_table):
+        """A batch of any age was committed. ``then`` is the model as it was when the batch was read.
+
+        A load that makes the table has nothing to delete, so it need not ask the source for its keys.
+        """
         scenario, live = self.scenario, {row.id for row in self.source}
         if Counter(found) == Counter(self.table):
             return
@@ -125,7 +128,7 @@ class Model:
             assert row[:4] in [each[:4] for each in then.source + stored], f"{row} is not from this batch"
             if row.state == ENDED:
                 continue
-            assert row.id in live or not scenario.deletes, f"{row} was deleted in the source"
+            assert row.id in live or not scenario.deletes or made_table, f"{row} was deleted in the source"
             assert scenario.appends or all(old.version <= row.version for old in stored), f"{row} is an old version"
             may_be_old = scenario.mode == "history" or (stored and not scenario.appends)
             assert may_be_old or not self.is_expired(row), f"{row} has expired"

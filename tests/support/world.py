@@ -272,9 +272,10 @@ class World:
         batch, then, step = self.draw.choice(self.feed.batches)
         self.say(f"the batch of step {step}")
         self.model.watermark = None
+        makes_table = not self.exists
         with suppress(CancelledError):
             self.jobs.commit(batch, self.target, **self.options())
-        self.model.check_batch(found := self.own_rows(), then)
+        self.model.check_batch(found := self.own_rows(), then, makes_table)
         return found
 
     def dying(self, step):
