@@ -170,6 +170,8 @@ class Fallback:
     """Why it was chosen, such as "it has no primary key"."""
     overrules: str | None = None
     """The author's own setting that would have kept deleted rows, such as "load_method: history"."""
+    missing_cursor: str | None = None
+    """The inherited cursor that the source lacks. If the target has it, the table was meant to be loaded by it."""
 
 
 @dataclass(frozen=True, kw_only=True)

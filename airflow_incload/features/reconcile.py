@@ -76,7 +76,10 @@ def plan_reconcile(target: TargetTable, stream: Stream, source: Reader, max_shar
     start = Start(state.position, state.revision, state.load_id) if state else Start()
     header = Header(new_id(), stream, source.definition, start, audit.schema, audit.reading, new_id())
     options = LoadOptions(mode=mode, max_delete_share=max_share)
-    check = Reconciliation(context.read(target, replace(header, repairs=True, origin=origin), options), source, audit)
+    ctx = context.read(target, replace(header, repairs=True, origin=origin), options)
+    if refusal := guards.new_key(ctx):
+        raise RefusedError(f"{refusal}.")
+    check = Reconciliation(ctx, source, audit)
     audit.close()
     return check
 

@@ -7,21 +7,30 @@ from dataclasses import dataclass, field
 
 from airflow_incload.core.naming import snake_case
 from airflow_incload.core.schema import Schema, TableName
-from airflow_incload.core.treatments import Treatments
 from airflow_incload.pipeline.model import TableBlock, TableOptions
 from airflow_incload.sources.column_rules.rules import ColumnRules
 
 
 @dataclass(frozen=True)
+class Original:
+    """A table that the pipeline does not copy in full. All the names are the source's."""
+
+    table: TableName
+    copied: Sequence[str]
+    """The columns that are copied as they are."""
+    hidden: Sequence[str] = ()
+    """The columns that a rule hides, or hid while the table had them."""
+    held: Sequence[str] = ()
+    unselected: Sequence[str] = ()
+    """The columns that ``columns`` leaves out."""
+    is_gone: bool = False
+
+
+@dataclass(frozen=True)
 class Hidden:
-    """What a pipeline keeps out of its target, in all its tables."""
+    """The names and patterns that the pipeline file masks or excludes, each with a place that does."""
 
     names: Mapping[str, str] = field(default_factory=dict)
-    """The names and patterns of the masked, excluded and held columns, each with a place that hides it."""
-    narrowed: Mapping[str, Schema] = field(default_factory=dict)
-    """The tables of which ``columns`` selects only a part."""
-    gone: Mapping[str, Treatments] = field(default_factory=dict)
-    """The recorded rules of the tables that hid columns and have left the source, perhaps under a new name."""
     _places: dict[str, str | None] = field(default_factory=dict)
 
     def place_of(self, column: str) -> str | None:
@@ -47,6 +56,9 @@ class TableFacts:
 
     def hidden(self) -> Hidden:
         return Hidden()
+
+    def originals(self) -> Sequence[Original]:
+        return ()
 
     def schema(self) -> Schema | None:
         """The source table's columns and key. None for a query, a file, an API or a table that cannot be inspected."""
@@ -74,6 +86,10 @@ class TableFacts:
     def target_schema(self) -> Schema:
         """The target table's columns, or none if it does not exist."""
         return Schema(())
+
+    def has_copy(self) -> bool:
+        """Whether it seems to have been loaded. For a lake that is quicker to tell than ``is_new``."""
+        return True
 
     def is_new(self) -> bool:
         """Whether the ledger shows that it has never been loaded."""

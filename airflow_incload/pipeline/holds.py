@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from airflow_incload.core.schema import Schema
-from airflow_incload.pipeline.facts import Hidden, TableFacts
-from airflow_incload.pipeline.layers import Settings, column_rules
+from airflow_incload.pipeline.facts import TableFacts
+from airflow_incload.pipeline.layers import Settings, column_rules, matches
 from airflow_incload.pipeline.model import MatchedTable, PipelineFile, TableBlock
 
 _WAYS_OUT = (
@@ -21,41 +20,63 @@ def with_hold(file: PipelineFile, entry: TableBlock, settings: Settings, facts: 
         return settings
     if file.new_tables == "hold" and facts.is_new():
         return _held(settings, "new_tables is hold")
-    hidden = facts.hidden()
-    if not (hidden.names or hidden.narrowed or hidden.gone):
-        return settings
-    schema = facts.schema()
-    if schema is None and facts.is_new():
-        return _held(settings, "its columns could not be read, and may include hidden ones")
-    exposure = schema and _exposure(settings.block, schema, hidden)
-    if not exposure:
-        return settings
-    if facts.is_new():
+    exposure = _hidden_name(settings.block, facts)
+    if not (exposure or facts.has_copy()):
+        exposure = _likeness(entry, settings.block, facts)
+    if exposure and facts.is_new():
         return _held(settings, exposure)
-    return settings.noting(f"{exposure}, but it is copied as before. Give it an entry, with any rules that it needs")
+    schema = facts.schema() if exposure else None
+    if schema and any(map(facts.target_schema().find, _exposed(settings.block, schema, facts))):
+        return settings.noting(
+            f"{exposure}, but it is copied as before. Give it an entry, with any rules that it needs"
+        )
+    return settings
 
 
 def _held(settings: Settings, reason: str) -> Settings:
     return replace(settings, hold=f"This new table is held and not copied, since {reason}. {_WAYS_OUT}")
 
 
-def _exposure(block: TableBlock, schema: Schema, hidden: Hidden) -> str | None:
-    """How a copy of the table could show what the pipeline hides elsewhere."""
+def _hidden_name(block: TableBlock, facts: TableFacts) -> str | None:
+    if not facts.hidden().names:
+        return None
+    if (schema := facts.schema()) is None:
+        return "its columns could not be read, and may include hidden ones"
+    for name in _exposed(block, schema, facts):
+        return f"it has a column {name}, which is hidden by {facts.hidden().place_of(name)}"
+    return None
+
+
+def _exposed(block: TableBlock, schema: Schema, facts: TableFacts) -> list[str]:
+    """The columns that would be copied as they are, although the file hides their names elsewhere."""
+    suspect = [name for name in schema.names if facts.hidden().place_of(name)]
+    return [name for name in suspect if name in _unsettled(block, schema)]
+
+
+def _unsettled(block: TableBlock, schema: Schema) -> list[str]:
+    """The columns that are read, and that neither a rule of the table nor ``allow_columns`` names."""
     rules = column_rules(block)
-    read = [name for name in schema.names if not block.columns or rules.covered(block.columns, [name])]
+    read = rules.covered(block.columns, schema.names) if block.columns else set(schema.names)
+    named = rules.covered([*rules.hidden, *block.allow_columns], schema.names)
+    return [name for name in schema.names if name in read and name not in named]
 
-    def unsettled(names: Iterable[str]) -> list[str]:
-        return [
-            name for name in names if name not in rules.covered([*rules.hidden, *block.allow_columns], schema.names)
-        ]
 
-    if exposed := unsettled(filter(hidden.place_of, read)):
-        return f"it has a column {exposed[0]}, which is hidden by {hidden.place_of(exposed[0])}"
-    for table, narrowed in hidden.narrowed.items():
-        if not block.columns and all(map(schema.find, narrowed.names)):
-            return f"it has all the columns of {table}, of which only some are copied"
-    for table, earlier in hidden.gone.items():
-        has_copied_columns = all(schema.find(name) for name in earlier.seen if name not in earlier.hidden)
-        if has_copied_columns and (new := unsettled(name for name in read if name not in earlier.seen)):
-            return f"it may be {table} renamed, which hid columns and had no column {new[0]}"
+def _likeness(entry: TableBlock, block: TableBlock, facts: TableFacts) -> str | None:
+    """How the table may be a copy of one that hides columns, with their values under other names."""
+    originals = [each for each in facts.originals() if not matches(each.table, entry.source_table)]
+    if not originals or (schema := facts.schema()) is None:
+        return None
+    unsettled = _unsettled(block, schema)
+    for original in originals:
+        name = original.table.name
+        for column in sorted(column_rules(block).covered([*original.hidden, *original.held], unsettled)):
+            return f"it has a column {column}, which is {'held' if column in original.held else 'hidden'} in {name}"
+        known = {column.lower() for column in original.copied}
+        others = [column for column in unsettled if column.lower() not in known]
+        if not (others and all(map(schema.find, original.copied))):
+            continue
+        has_its_name = name.lower() in entry.source_table.name.lower()
+        has_all_columns = bool(original.unselected) and all(map(schema.find, original.unselected))
+        if original.is_gone or has_its_name or has_all_columns:
+            return f"it may be a copy of {name}, which hides columns, and {others[0]} is not copied from there"
     return None

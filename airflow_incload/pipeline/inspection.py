@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 
+from airflow_incload.core.errors import PermanentError
+from airflow_incload.core.ports import Target
 from airflow_incload.core.schema import Schema, TableName
-from airflow_incload.core.watermark import Stream
+from airflow_incload.core.watermark import Stream, StreamState
 from airflow_incload.jobs.new_columns import earlier_columns
 from airflow_incload.pipeline import survey
-from airflow_incload.pipeline.facts import Hidden, TableFacts
+from airflow_incload.pipeline.facts import Hidden, Original, TableFacts
 from airflow_incload.pipeline.layers import HIDING_RULES, renames_in, spellings
-from airflow_incload.pipeline.model import MatchedTable
+from airflow_incload.pipeline.originals import original_of, recorded_original
 from airflow_incload.pipeline.patterns import Expansion
 from airflow_incload.pipeline.plan import TablePlan
-from airflow_incload.sources.column_rules.source import RuledSource
-from airflow_incload.targets.sql.target import SqlTarget
+from airflow_incload.targets.lake.target import LakeTarget
 
 
 class Inspection:
@@ -25,6 +26,7 @@ class Inspection:
         self.expansion = expansion
         self.run, self.ledgers, self.plans = expansion.run, expansion.ledgers, expansion.tables
         self._chosen = {plan.name for plan in chosen}
+        self._lake_tables: dict[Hashable, Mapping[str, Target]] = {}
         self._schemas: dict[str, Schema | None] = {}
         self._target_schemas: dict[str, Schema] = {}
 
@@ -47,7 +49,7 @@ class Inspection:
 
     def target_schema(self, plan: TablePlan) -> Schema:
         if plan.name not in self._target_schemas:
-            batch = self._batch_of(plan)
+            batch = self._batch_of(plan) if plan.target.connection_key else [plan]
             found = survey.target_schemas(self.run, [each.target for each in batch])
             self._target_schemas |= {each.name: found.get(id(each.target), Schema(())) for each in batch}
         return self._target_schemas[plan.name]
@@ -66,33 +68,53 @@ class Inspection:
                 place = f"the entry of {plan.name}" if layer.is_own else layer.name
                 for name in (name for rule in HIDING_RULES for name in layer.keys.get(rule, ())):
                     names |= dict.fromkeys(spellings(name, renames), place)
-        if not any(isinstance(plan.entry, MatchedTable) for plan in self.plans):
-            return Hidden(names)
-        narrowed: dict[str, Schema] = {}
-        for plan in self.plans:
-            for name in self._held_columns(plan):
-                names.setdefault(name, f"{plan.name}, where it is held")
-            schema = self.schema(plan) if plan.block.columns else None
-            if schema and len(plan.block.columns or ()) < len(schema.columns):
-                narrowed[plan.name] = schema
-        gone = {}
-        for state in self.expansion.gone_states:
-            rules = earlier_columns(state.stream, [state])
-            if rules and (rules.hidden or rules.held):
-                gone[state.stream.source.label] = rules
-        return Hidden(names, narrowed, gone)
+        return Hidden(names)
 
-    def _held_columns(self, plan: TablePlan) -> Sequence[str]:
-        """The columns that the table's next load would hold. A lake table is opened only if it has rules."""
-        source = plan.source
-        if not (isinstance(source, RuledSource) and (isinstance(plan.target, SqlTarget) or source.column_rules())):
-            return ()
-        stream = Stream.between(source.identity(), plan.target.identity(), plan.block.stream)
-        earlier = earlier_columns(stream, self.ledgers.states(plan.target))
-        if earlier is None or not (rules := source.after(earlier).column_rules()):
-            return ()
-        schema = self.schema(plan)
-        return rules.held(schema.names if schema else earlier.held)
+    @cached_property
+    def hides_columns(self) -> bool:
+        return bool(self.hidden.names) or any(plan.block.columns or plan.block.new_columns for plan in self.plans)
+
+    @cached_property
+    def originals(self) -> list[Original]:
+        found = []
+        for plan in (*self.plans, *self.expansion.gone):
+            stream = Stream.between(plan.source.identity(), plan.target.identity(), plan.block.stream)
+            earlier = earlier_columns(stream, self.ledgers.states(plan.target) if self.has_copy(plan) else ())
+            found.append(original_of(plan, self.schema(plan), earlier))
+        for state in self.other_states:
+            earlier = earlier_columns(state.stream, [state])
+            table = TableName(state.stream.source.label.rpartition(".")[2])
+            found.append(recorded_original(table, earlier) if earlier else None)
+        return [each for each in found if each]
+
+    @cached_property
+    def other_states(self) -> list[StreamState]:
+        """The states of the tables that the pipeline once loaded, and no longer does."""
+        targets = {plan.target.schema_key: plan.target for plan in self.plans}
+        loaded = {plan.target.identity().place for plan in (*self.plans, *self.expansion.gone)}
+        states: list[StreamState] = []
+        for target in targets.values():
+            beside = self._beside(target) if isinstance(target, LakeTarget) else {"": target}
+            for other in (other for place, other in beside.items() if place not in loaded):
+                states += [state for some in self.ledgers.beside(other).values() for state in some]
+        ours = (state for state in states if state.dag_id == self.run.caller.dag_id)
+        return [state for state in ours if state.stream.target and state.stream.target.place not in loaded]
+
+    def has_copy(self, plan: TablePlan) -> bool:
+        if isinstance(plan.target, LakeTarget):
+            return plan.target.identity().place in self._beside(plan.target)
+        return bool(self.ledgers.states(plan.target))
+
+    def _beside(self, target: LakeTarget) -> Mapping[str, Target]:
+        """The tables in the target's folder or namespace, by their ``place``."""
+        if target.schema_key not in self._lake_tables:
+            tables: Sequence[Target]
+            try:
+                tables = target.beside(self.run)
+            except PermanentError:  # the catalog does not exist yet, or may not be listed
+                tables = [plan.target for plan in self.plans if self.ledgers.states(plan.target)]
+            self._lake_tables[target.schema_key] = {each.identity().place: each for each in tables}
+        return self._lake_tables[target.schema_key]
 
 
 class _InspectedTable(TableFacts):
@@ -105,6 +127,12 @@ class _InspectedTable(TableFacts):
     def hidden(self) -> Hidden:
         return self.inspection.hidden
 
+    def originals(self) -> Sequence[Original]:
+        return self.inspection.originals
+
+    def has_copy(self) -> bool:
+        return self.inspection.has_copy(self.plan)
+
     def schema(self) -> Schema | None:
         return self.inspection.schema(self.plan)
 
@@ -115,12 +143,15 @@ class _InspectedTable(TableFacts):
     def earlier_column_names(self) -> Sequence[str]:
         own = self.inspection.ledgers.states(self.plan.target)
         names = list(self.target_schema().names) if own else []
-        for state in (*own, *self.inspection.expansion.gone_states):
+        gone = [
+            state for plan in self.inspection.expansion.gone for state in self.inspection.ledgers.states(plan.target)
+        ]
+        for state in (*own, *self.inspection.other_states, *gone):
             names += [*state.columns, *(state.rules.columns if state.rules else ())]
         return names
 
     def parents(self) -> Sequence[TableName]:
-        if not self.hidden().names:  # a parent passes on nothing but its rules that hide
+        if not self.inspection.hides_columns:  # a parent passes on nothing else
             return ()
         return self.inspection.parents.get(id(self.plan.source), ())
 
@@ -134,4 +165,4 @@ class _InspectedTable(TableFacts):
         return self.inspection.target_schema(self.plan)
 
     def is_new(self) -> bool:
-        return not self.inspection.ledgers.states(self.plan.target)
+        return not (self.has_copy() and self.inspection.ledgers.states(self.plan.target))

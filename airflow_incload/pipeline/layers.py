@@ -105,6 +105,10 @@ class Settings:
     """The columns that only inherited rules name, and that the table need not have."""
     notes: tuple[str, ...] = ()
     """For the log: which inherited keys did not suit the table, and what is done instead."""
+    may_be_missing: Sequence[str] = ()
+    """The source's ``optional_columns``, which no table need have."""
+    missing_cursor: str | None = None
+    """The inherited cursor, if the table lacks it."""
     fallback: Fallback | None = None
     hold: str | None = None
     """Set if the table is held: why, and what the author can do."""

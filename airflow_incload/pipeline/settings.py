@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from airflow_incload.core.errors import ConfigError
-from airflow_incload.core.modes import DELETED_AT, LOADED_AT, Append, Fallback, History, Mode, Replace, Upsert
+from airflow_incload.core.modes import DELETED_AT, LOADED_AT, Append, Fallback, History, Mode, Replace, Upsert, names
 from airflow_incload.core.registry import is_template
 from airflow_incload.core.schema import Schema, TableName
 from airflow_incload.pipeline import holds
@@ -37,6 +37,8 @@ _CHOICES = ("load_method", "partition", "level", "replication_key", *_KEYED_OPTI
 
 def effective_settings(file: PipelineFile, entry: TableBlock, facts: TableFacts) -> Settings:
     settings = merged(entry, _layers(file, entry, facts))
+    optional = (file.source | settings.block.source).get("optional_columns")
+    settings = replace(settings, may_be_missing=names(optional))
     if not any(map(file.reads_a_table, file.tables)):  # only a catalog can show that a rule suits some other table
         settings = replace(settings, optional_columns=())
     if settings.block.replication_method == "log_based":
@@ -56,7 +58,8 @@ def _layers(file: PipelineFile, entry: TableBlock, facts: TableFacts) -> list[La
         layers.append(Layer("the top level", {"load_method": file.load_method}))
     layers += layers_of("defaults", file.defaults)
     for parent in facts.parents():
-        layers.append(hiding_only(f"its parent {parent.name}", _layers_naming(file, parent)))
+        left_out = Layer("", {"exclude_columns": _left_out_of(parent, entry, facts)})
+        layers.append(hiding_only(f"its parent {parent.name}", [*_layers_naming(file, parent), left_out]))
     for pattern in facts.patterns or [each for each in file.patterns if _may_match(each, entry)]:
         name = f"the pattern {pattern.name}"
         given = layers_of(name, pattern)
@@ -76,6 +79,13 @@ def _layers_naming(file: PipelineFile, table: TableName) -> list[Layer]:
     return [layer for each in naming for layer in layers_of(each.name, each)]
 
 
+def _left_out_of(parent: TableName, child: TableBlock, facts: TableFacts) -> list[str]:
+    """The columns that the parent holds or does not select, unless the child's entry names them."""
+    named = {name.lower() for name in (*child.allow_columns, *(child.columns or ()), *child.mask)}
+    originals = [each for each in facts.originals() if matches(each.table, parent)]
+    return [name for each in originals for name in (*each.held, *each.unselected) if name.lower() not in named]
+
+
 def _may_match(pattern: TableBlock, entry: TableBlock) -> bool:
     """Whether the pattern matches the entry's name, or a table that its query may read."""
     if entry.is_pattern:
@@ -85,8 +95,8 @@ def _may_match(pattern: TableBlock, entry: TableBlock) -> bool:
         return True
     words = re.findall(r"[\w$]+", query)
     quoted = re.findall(r'"([^"]+)"', query.replace("`", '"'))
-    names = [TableName.parse(entry.name), *map(TableName, words + quoted)]
-    return any(matches(TableName.parse(pattern.name), name) for name in names)
+    tables = [TableName.parse(entry.name), *map(TableName, words + quoted)]
+    return any(matches(TableName.parse(pattern.name), table) for table in tables)
 
 
 def _for_the_log(settings: Settings, is_table: bool) -> Settings:
@@ -139,7 +149,8 @@ def _with_a_way_to_load(settings: Settings, facts: TableFacts) -> Settings:
         return settings.changed(replication_key=name)
     if mode is Append and not settings.is_own(*_CHOICES):  # every run would add every row again
         return _replaced(settings, mode, f"it has no column {cursor}")
-    return _without_cursor(settings).noting(f"it has no column {cursor}, so it is read in full")
+    settings = _without_cursor(settings).noting(f"it has no column {cursor}, so it is read in full")
+    return replace(settings, missing_cursor=cursor)
 
 
 def _without_cursor(settings: Settings) -> Settings:
@@ -170,7 +181,7 @@ def _with_default_deletes(file: PipelineFile, settings: Settings) -> Settings:
     settings = settings.given(f"the default, since {reason}", deletes="hard")
     if block.allow_empty and block.max_delete_share is None:
         settings = settings.given("allow_empty", max_delete_share=1)
-    return replace(settings, fallback=Fallback(reason))
+    return replace(settings, fallback=Fallback(reason, missing_cursor=settings.missing_cursor))
 
 
 def _is_read_in_full(file: PipelineFile, settings: Settings) -> bool:
@@ -195,7 +206,12 @@ def _with_retention_that_suits(settings: Settings, facts: TableFacts) -> Setting
     if not (retention and retention.column) or settings.is_own("retention") or (schema := facts.schema()) is None:
         return settings
     if will_have_column(settings.block, schema, facts, retention.column):
-        return settings
+        is_renewed = retention.column == LOADED_AT and mode_class(settings.block) is Replace
+        return (
+            settings.noting(f"each run writes its rows anew, so none expires by {LOADED_AT}")
+            if is_renewed
+            else settings
+        )
     settings = settings.noting(f"it has no column {retention.column}, so its rows do not expire")
     if not (retention.keep_log or retention.keep_partitions):
         return settings.without("retention")

@@ -25,8 +25,9 @@ _CHANGED = re.compile(
 """Names of columns that are likely set on every update. One such as price_updated_at tracks only some updates."""
 _CREATED = re.compile(r"(date_?)?(creat|insert)(e|ed|ion)?(_\w+)?")
 _SECRET = re.compile(
-    r"pass(word|wd|phrase|code|_?hash)|(api|access|private|signing|encryption)_?key"
-    r"|(^|_)(pass|pwd|secret|token|credential|ssn|card_number|credit_card|cvv|cvc)s?(_|$)"
+    r"pass(word|wd|phrase|code|_?hash)|userpass|secrets?(key)?(_|$)|(^|_|auth|access|refresh|api)tokens?\d*(_|$)"
+    r"|(api|access|private|session|signing|encryption)_?key|card_?(number|no$)|credit_?card|(recovery|backup)_codes?"
+    r"|(^|_)(pass|pw|pwd|pin|salt|otp|totp|credential|ssn|cvv|cvc)s?\d*(_|$)"
 )
 
 

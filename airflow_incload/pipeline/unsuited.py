@@ -67,9 +67,9 @@ def _uses(layer: Layer, settings: Settings, facts: TableFacts) -> Iterator[tuple
     if not facts.is_inspected:
         return
     for name in layer.ruled_columns:
-        if name in settings.optional_columns:
+        if name in settings.optional_columns and name not in settings.may_be_missing:
             yield use("rule", name, _rule_applies)
-        else:  # the entry names it too, so the table's own load checks it
+        else:  # the author allows it to be missing, or the entry names it too and its own load checks it
             yield use("rule", name, lambda *_: True)
     if keys.get("replication_key") not in (None, "xmin"):
         yield use("replication_key", [keys["replication_key"]], _has_columns)

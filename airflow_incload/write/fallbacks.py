@@ -34,20 +34,29 @@ def check_no_kept_row_goes(ctx: Context, plan: Plan) -> None:
     if not (fallback and plan.deletes and plan.deletes.count):
         return
     is_replace = isinstance(ctx.options.mode, Replace)
-    earlier = _earlier_states(ctx)
-    was_mirror = bool(earlier) and all(map(_removed_deleted_rows, earlier))
+    overrules = fallback.overrules
+    if fallback.missing_cursor and ctx.existing and ctx.existing.find(fallback.missing_cursor):
+        overrules = f"replication_key: {fallback.missing_cursor}"
     removes_others = is_replace and bool(ctx.ownership.other_sources)
-    if was_mirror and not (removes_others or fallback.overrules):
+    if _was_exact_copy(ctx) and not (removes_others or overrules):
         return
     lost = _lost_by_replacing(ctx, plan) if is_replace else plan.deletes.count
     if not lost:
         return
-    despite = f", in spite of {fallback.overrules}" if fallback.overrules else ""
+    despite = f", in spite of {overrules}" if overrules else ""
     ways_out = _INSTEAD_OF_A_REPLACE if is_replace else _INSTEAD_OF_DELETES
     raise RefusedError(
         f"{ctx.name} has {lost:,} rows that are not in the source. Since {fallback.reason}, this load would remove "
         f"them{despite}. {ways_out}; nothing was loaded."
     )
+
+
+def _was_exact_copy(ctx: Context) -> bool:
+    """Whether every earlier load of this source removed deleted rows. Another query may have selected other rows."""
+    source = ctx.header.stream.source
+    earlier = [state for state in (ctx.state, *ctx.ownership.same_source) if state]
+    has_other_query = source.is_query and any(state.stream.source.scope != source.scope for state in earlier)
+    return bool(earlier) and all(map(_removed_deleted_rows, earlier)) and not has_other_query
 
 
 def _earlier_states(ctx: Context) -> list[StreamState]:

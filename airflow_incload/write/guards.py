@@ -34,11 +34,8 @@ def _mode(ctx: Context) -> str | None:
             f"{ctx.name}: this batch is only a part of the source ({reading.range}), and replacing the table with it "
             "would lose the rest. Extract without a cursor or a dedupe, or use IncrementalLoadOperator"
         )
-    if mode.needs_keys and ctx.new_keys:
-        return (
-            f"{ctx.name} has no column {ctx.new_keys[0]}, so its rows cannot be matched by that key. "
-            "Load it once with replace, or drop it"
-        )
+    if refusal := new_key(ctx):
+        return refusal
     if isinstance(mode, History) and primary_key:
         return (
             f"{ctx.name} has a primary key on {primary_key}, so it cannot hold two versions of a row. "
@@ -52,6 +49,16 @@ def _mode(ctx: Context) -> str | None:
             "from a new one with the same values. Use a cursor column, or read the source's primary key too"
         )
     return None
+
+
+def new_key(ctx: Context) -> str | None:
+    if not (ctx.options.mode.needs_keys and ctx.new_keys):
+        return None
+    return (
+        f"{ctx.name} has no column {ctx.new_keys[0]}, so its rows cannot be matched by that key. Load it once with "
+        "replace, or drop it. Both remove its old versions and any rows that the source no longer has, so save those "
+        "first"
+    )
 
 
 def _edits(ctx: Context) -> str | None:

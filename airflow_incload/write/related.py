@@ -28,6 +28,7 @@ class OrderedWrites:
         is_eager = self.db.can.eager_keys and bool(self.keys)
         if len(self.writers) > 1:  # before the first write, since some engines commit on DDL
             self._each(lambda writer: writer.ctx.ledger.ensure(writer.pages))
+        self._each(self._check_no_cascade)
         self._each(self._park_deletes)
         self._each(TableWriter.prepare)
         if self.keys:
@@ -46,6 +47,27 @@ class OrderedWrites:
         for place, writer in reversed(order) if children_first else order:
             with self.turn_of(place):
                 step(writer)
+
+    def _check_no_cascade(self, writer: TableWriter) -> None:
+        """Keep deletes from a table with ``deletes: keep``, and default ones from any table that keeps its rows."""
+        if not writer.to_delete or writer.plan.ended_at:
+            return
+        kept = {each.ctx.target.name for each in self.writers if each.ctx.options.keeps_deleted}
+        if key := self._in_use(writer, [key for key in self._keys_to(writer) if key.table in kept]):
+            raise RefusedError(
+                f"{key.table.name} has deletes: keep, and refers to deleted rows of {key.parent.name}. Keep those too, "
+                f"or drop the foreign key {key.name}; nothing was loaded."
+            )
+        if writer.ctx.options.fallback is None:
+            return
+        following = {each.ctx.target.name for each in self.writers if each.plan.deletes and not each.plan.ended_at}
+        keys = [key for key in self.db.survey().foreign_keys() if key.parent == writer.ctx.target.name]
+        if key := self._in_use(writer, [key for key in keys if key.columns and key.table not in following]):
+            raise RefusedError(
+                f"{key.table.name} refers to rows that are gone from the source of {key.parent.name}, and keeps its "
+                f"own. Since {writer.ctx.options.fallback.reason}, this load would delete them. Say what you want for "
+                f"{key.parent.name}, with deletes or load_method; nothing was loaded."
+            )
 
     def _park_deletes(self, writer: TableWriter) -> None:
         """Free the unique values of rows that cannot be deleted until their children have been updated."""

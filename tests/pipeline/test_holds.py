@@ -78,7 +78,7 @@ def test_a_held_column_holds_a_table_that_has_it(incload, pipeline, shop, wareho
     incload("run", file := pipeline('- "*"\ndefaults: {mask: {email: redact}}'))
     shop.sql("alter table people add address text", "update people set address = email")
     shadow(shop)
-    assert "address, which is hidden by people, where it is held" in incload("run", file)
+    assert "address, which is held in people" in incload("run", file)
     assert copies(warehouse) == {"orders", "people"}
     assert "address" not in warehouse.columns("people")
 
@@ -134,8 +134,69 @@ def test_a_rule_whose_column_has_gone_stops_no_other_table(incload, pipeline, sh
     assert "address" not in warehouse.columns("people")
 
 
-def test_a_table_that_is_renamed_as_it_gains_a_column_is_held(incload, pipeline, shop, warehouse):
-    incload("run", file := pipeline('- "*"\ndefaults: {mask: {email: redact}}'))
+@pytest.mark.parametrize("to", ["sqlite", *LAKES])
+def test_a_table_that_is_renamed_as_it_gains_a_column_is_held(incload, pipeline, shop, new_db, to):
+    incload("run", file := pipeline('- "*"\ndefaults: {mask: {email: redact}}', target=json.dumps(new_db(to).block)))
     shop.sql("alter table people rename email to address", "alter table people rename to clients")
-    assert "people renamed, which hid columns and had no column address" in incload("run", file)
+    assert "a copy of people, which hides columns, and address is not copied from there" in incload("run", file)
+    shop.sql("drop table clients")
+    assert list(by_name(incload("run", file, "--json"))) == ["orders"]
+
+
+@pytest.mark.parametrize("then", ["- {name: people, exclude_columns: password}", "exclude_tables: people"])
+def test_a_backup_stays_held_once_the_rule_has_gone(incload, pipeline, shop, warehouse, then):
+    incload("run", pipeline(PEOPLE))
+    shadow(shop, "backup", "id, email")
+    shop.sql("alter table people drop email")
+    for _ in range(2):
+        assert "email, which is hidden in people" in incload("run", pipeline(f'- "*"\n{then}'))
+    assert copies(warehouse) == {"orders", "people"}
+
+
+@pytest.mark.parametrize(
+    ("rules", "columns"),
+    [
+        ("- {name: people, mask: {email: redact}}", "id, email as address, password, city"),
+        ("defaults: {mask: {email: redact}}", "*, email as contact"),
+        ("- {name: people, columns: [id, city]}", "id, email, city"),
+    ],
+)
+def test_a_shadow_table_is_held_when_the_migration_moves_the_hidden_values(
+    incload, pipeline, shop, warehouse, rules, columns
+):
+    shadow(shop, columns=columns)
+    shadow(shop, "cities", "id, city, 'north' as region")
+    assert "may be a copy of people" in incload("run", pipeline(f'- "*"\n{rules}'))
+    assert copies(warehouse) == {"orders", "people", "cities"}
+
+
+def test_a_renamed_table_does_not_show_what_its_entry_left_unselected(incload, pipeline, shop, warehouse):
+    incload("run", file := pipeline('- "*"\n- {name: people, columns: [id, city]}'))
+    shop.sql("alter table people rename to persons")
+    assert "persons: held" in incload("run", file)
+
+
+@pytest.mark.parametrize("engine", ["postgres"])
+@pytest.mark.parametrize("keys", ["exclude_columns: [email, password]", "columns: [id, city]"])
+def test_a_child_does_not_show_what_its_parent_holds_or_leaves_unselected(incload, pipeline, shop, warehouse, keys):
+    incload("run", pipeline(f"- {{name: people, {keys}}}"))
+    shop.sql("alter table people add contact text", "create table staff (desk text) inherits (people)")
+    for _ in range(2):
+        incload("run", pipeline(f"- {{name: people, {keys}}}\n- staff"))
+    assert warehouse.columns("staff") == ["id", "city", "desk"]
+
+
+def test_a_held_column_of_the_primary_key_stops_its_table(incload, pipeline, shop, warehouse):
+    incload("run", file := pipeline(PEOPLE))
+    shop.sql(
+        "drop table people",
+        "create table people (id bigint, email text, password text, city text, era int, primary key (id, era))",
+    )
+    shop.insert("people", (1, None, None, "Rome", 2))
+    assert "its primary key has the new column era, which is held" in incload("run", file, status=1)
+    assert warehouse.rows("people") == [(1, "***", "Oslo")]
+
+
+def test_a_rule_that_the_source_calls_optional_may_suit_no_table(incload, pipeline, warehouse):
+    incload("run", pipeline('- "*"', source="{url: '${SHOP}', exclude_columns: '*ssn*', optional_columns: '*ssn*'}"))
     assert copies(warehouse) == {"orders", "people"}

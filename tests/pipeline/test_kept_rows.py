@@ -141,3 +141,46 @@ def test_it_goes_on_unasked_where_no_row_was_kept(incload, pipeline, shop, wareh
     assert warehouse.rows("orders", "id") == [(1,), (3,)]
     incload("run", pipeline("- {name: orders, allow_empty: true}"))
     assert warehouse.rows("orders") == []
+
+
+def test_a_table_that_lost_its_cursor_does_not_start_to_follow_deletes(incload, pipeline, shop, warehouse):
+    incload("run", file := pipeline("- orders\ndefaults: {cursor: updated_at}"))
+    shop.sql("alter table orders rename updated_at to changed")
+    incload("run", file)
+    shop.sql("delete from orders where id = 2")
+    assert "in spite of replication_key: updated_at" in incload("run", file, status=1)
+    assert len(warehouse.rows("orders")) == 3
+
+
+def test_an_edited_query_does_not_remove_the_rows_of_the_last_one(incload, pipeline, warehouse):
+    incload("run", pipeline("- {name: orders, keys: id, query: select * from orders where id < 3}"))
+    file = pipeline("- {name: orders, keys: id, query: select * from orders where id > 1}")
+    assert "To keep them, set deletes: keep" in incload("run", file, status=1)
+    assert warehouse.rows("orders", "id") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("engine", ["postgres", "mysql"])
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ("- orders\n- {name: notes, load_method: append, cursor: id}", "notes refers to rows that are gone"),
+        ("- orders", "notes refers to rows that are gone"),
+        ("- {name: orders, deletes: hard}\n- {name: notes, deletes: keep}", "notes has deletes: keep"),
+    ],
+)
+def test_a_delete_does_not_cascade_into_a_table_that_keeps_rows(incload, pipeline, shop, warehouse, tables, message):
+    shop.sql("create table notes (id bigint primary key, about bigint)", "insert into notes values (1, 2)")
+    incload("run", pipeline("- orders\n- {name: notes, cursor: id}"))
+    warehouse.sql("alter table notes add foreign key (about) references orders (id) on delete cascade")
+    shop.sql("delete from notes", "delete from orders where id = 2")
+    assert message in incload("run", pipeline(tables), status=1)
+    assert warehouse.rows("notes") == [(1, 2)]
+    incload("run", pipeline("- orders\n- {name: notes, deletes: hard, max_delete_share: 1}"))
+    assert (warehouse.rows("orders", "id"), warehouse.rows("notes")) == ([(1,), (3,)], [])
+
+
+def test_a_history_whose_key_gains_a_column_is_told_what_a_reload_costs(incload, pipeline, shop):
+    incload("run", file := pipeline("- {name: orders, load_method: history}"))
+    shop.sql("drop table orders", "create table orders (id bigint, era int, primary key (id, era))")
+    for command in ("run", "check"):
+        assert "Both remove its old versions" in incload(command, file, status=1)

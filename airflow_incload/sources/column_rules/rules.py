@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.naming import Naming, fits, is_pattern, snake_case
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind
+from airflow_incload.core.schema import BIGINT, DOUBLE, TIMESTAMP, TIMESTAMPTZ, ColumnType, Kind, Schema
 from airflow_incload.core.treatments import Mask, Treatment, Treatments, WhenNew
 from airflow_incload.sources.names import is_made_from
 
@@ -115,6 +115,14 @@ class ColumnRules:
     def left_out(self, columns: Collection[str]) -> set[str]:
         """The columns that are excluded or held."""
         return self.covered(self.exclude_columns, columns).union(self.held(columns))
+
+    def check_key(self, label: str, schema: Schema) -> None:
+        """Refuse a primary key that has gained a held column. Without it, different rows could overwrite each other."""
+        for name in (name for name in self.held(schema.names) if name in schema.key):
+            raise RefusedError(
+                f"{label}: its primary key has the new column {name}, which is held. List it in allow_columns, or "
+                "mask it with hash; nothing was loaded."
+            )
 
     def held(self, columns: Collection[str]) -> list[str]:
         """The new columns that wait for the author's word, since they may hold a hidden column's values."""

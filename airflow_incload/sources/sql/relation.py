@@ -54,6 +54,7 @@ class Relation:
         """Row-level security may hide some of the rows, and the author has accepted that."""
         self.available = self._describe()
         self.request = request = self._in_source_names(request)
+        request.column_rules.check_key(request.identity.label, self.available)
         self._excluded = request.column_rules.left_out(self.available.names)
         if self._excluded.intersection(self.available.key):  # otherwise the fence would select the excluded column
             self.available = replace(self.available, key=())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,7 @@ class Storage:
     """Paths are relative to the table. All I/O uses deltalake's client, so it needs only one set of options."""
 
     def __init__(self, folder: Path | str, name: str, options: dict[str, str]) -> None:
-        self.name, self.options = name, options
+        self.folder, self.name, self.options = folder, name, options
         self.local = folder / name if isinstance(folder, Path) else None
         self.uri = self.local.as_uri() if self.local else f"{folder}/{quote(name)}"
 
@@ -53,6 +53,10 @@ class Storage:
         with file.open("rb") as source:
             shutil.copyfileobj(source, copy, CHUNK_BYTES)
         copy.close()  # closing publishes the file, so it must not be closed after an error
+
+    def names_beside(self) -> Sequence[str]:
+        """The names in the folder that holds the table."""
+        return [path.strip("/") for path in Storage(self.folder, "", self.options).list("")]
 
     def list(self, folder: str) -> list[str]:
         if self.local and not self.local.exists():

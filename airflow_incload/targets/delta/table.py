@@ -82,6 +82,9 @@ class DeltaLake(LakeTable):
     def latest(self) -> DeltaVersion:
         return DeltaVersion(self.storage)
 
+    def names_beside(self) -> Sequence[str]:
+        return self.storage.names_beside()
+
     def open(self, path: str) -> Any:
         return self.storage.open(path)
 

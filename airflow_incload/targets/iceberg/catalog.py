@@ -41,6 +41,12 @@ class CatalogEntry:
         self._adopt(table)
         return table
 
+    def names_beside(self) -> list[str]:
+        try:
+            return [identifier[-1] for identifier in self.catalog.list_tables(self._namespace)]
+        except NoSuchNamespaceError:
+            return []
+
     def stage(self, schema: Schema) -> Transaction:
         """Begin to create the table. It appears in the catalog only when the transaction commits."""
         if not self.catalog.namespace_exists(self._namespace):

@@ -59,6 +59,9 @@ class IcebergLake(LakeTable):
             database_file(parse_url(uri), must_exist=not writable)
         return load_catalog(properties.pop("name"), **properties)
 
+    def names_beside(self) -> Sequence[str]:
+        return self.entry.names_beside()
+
     def latest(self) -> IcebergVersion:
         return IcebergVersion(self.entry)
 

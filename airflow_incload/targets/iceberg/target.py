@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,6 +67,13 @@ class IcebergTarget(LakeTarget):
         if {*"/?#"} & {*str(name)} or name.name in ("", ".", "..") or name.name.lower().startswith("_incload"):
             raise ConfigError(f"An Iceberg table cannot be named {str(name)!r}. Give another table, or target_table.")
         return name
+
+    def _named(self, name: str) -> str:
+        return name if self.schema else f"{self._name().schema}.{name}"
+
+    @property
+    def schema_key(self) -> Hashable:
+        return self._name().schema
 
     def _catalog_name(self) -> str:
         return self.conn_id or str(self.catalog.get("name", "default"))

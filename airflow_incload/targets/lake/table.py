@@ -142,6 +142,10 @@ class LakeTable(ABC):
     @abstractmethod
     def latest(self) -> Version: ...
 
+    @abstractmethod
+    def names_beside(self) -> Sequence[str]:
+        """The names of the tables in its folder or namespace. Some may be no tables."""
+
     def has_moved(self, version: Version) -> bool:
         return self.latest().id != version.id
 

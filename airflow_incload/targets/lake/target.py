@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING, Self
 
+from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.modes import names
 from airflow_incload.core.ports import Target
 from airflow_incload.core.run import Run
@@ -35,6 +37,23 @@ class LakeTarget(Target):
 
     @abstractmethod
     def _table(self, run: Run, writable: bool) -> AbstractContextManager[LakeTable]: ...
+
+    def _named(self, name: str) -> str:
+        """The value of ``table`` for the table of that name beside this one."""
+        return name
+
+    def beside(self, run: Run) -> list[Self]:
+        """A target like this one for each table that exists in its folder or namespace."""
+        with self._table(run, writable=False) as table, table.errors():
+            tables = table.names_beside()
+        found = []
+        for name in map(self._named, tables):
+            target = copy.copy(self)
+            target.table = name
+            with suppress(ConfigError):  # no load makes a table of such a name
+                target.identity()
+                found.append(target)
+        return found
 
     @contextmanager
     def open(self, run: Run, *, writable: bool = True) -> Iterator[LakeSession]:
