@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy.sql.expression import ClauseElement
@@ -14,14 +15,30 @@ from airflow_incload.core.errors import DataError
 from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import Column, ColumnType
 from airflow_incload.core.values import chunk_of, from_python, to_python
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.connection import Connection
 from airflow_incload.engines.dialect import Dialect
-from airflow_incload.engines.statements import Query, Sql, Table
+from airflow_incload.engines.statements import Expr, Query, Sql, Table
 
 
 def as_records(chunks: Chunks, columns: Sequence[Column]) -> list[dict[str, Any]]:
     rows = (row for chunk in chunks for row in zip(*map(to_python, chunk.columns), strict=True))
     return [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Inserts a query's rows into a table. A row whose key the table has updates that row instead, or is left out."""
+
+    table: Table
+    names: Sequence[str]
+    """The columns for which the query has values."""
+    query: Query
+    key: Sequence[str]
+    updates: Mapping[str, Expr]
+    """An updated row's new values. They and ``replaces`` may refer to ``Bulk.incoming_row``."""
+    replaces: Expr
+    """Whether to update the stored row."""
 
 
 class Bulk(ABC):
@@ -57,6 +74,13 @@ class Bulk(ABC):
         """Read a small result. Its values have the same Python types on every engine."""
         return as_records(self.read(query, columns), columns)
 
+    def read_ahead(self, query: Query, columns: Sequence[Column]) -> Answer[list[dict[str, Any]]]:
+        """Like ``records``, for rows that will not change until the answer is needed, if it ever is.
+
+        An engine that can queue statements sends it with the next. The others run it when it is needed.
+        """
+        return Answer.of(query).then(lambda query: self.records(query, columns))
+
     @abstractmethod
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
         """Insert rows that ``core.fit`` has checked. Returns how many the database inserted."""
@@ -67,3 +91,14 @@ class Bulk(ABC):
 
     def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
         return self.sql.execute(Sql("INSERT INTO ", table, f" ({self.dialect.quote(*names)}) ", query))
+
+    def incoming_row(self, names: Sequence[str]) -> Table:
+        """How a ``Merge`` refers to the row that meets a stored one."""
+        raise NotImplementedError
+
+    def queue_merge(self, merge: Merge, written: Table, is_new: str) -> None:
+        """Merge into a table for which ``Catalog.queue_can_merge`` is true, and list the written rows in ``written``.
+
+        Its column ``is_new`` gets 1 for an inserted row and 0 for an updated one. The others get the row's values.
+        """
+        raise NotImplementedError

@@ -12,6 +12,7 @@ from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import statements
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.connection import SCRATCH_PREFIX, Connection
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.statements import Expr, Sql, Table
@@ -61,11 +62,18 @@ class Catalog(ABC):
     @abstractmethod
     def describe(self, name: TableName) -> Schema | None: ...
 
+    def queue_describe(self, name: TableName) -> Answer[Schema | None]:
+        return Answer.of(self.describe(name))
+
     @abstractmethod
     def describe_query(self, query: Sql) -> list[Column]: ...
 
     def has_table(self, name: TableName) -> bool:
         return self.describe(name) is not None
+
+    def existing_tables(self, schema: str | None, needed: str, others: Sequence[str]) -> set[str]:
+        """Which of these tables exist. Those besides ``needed`` are looked for only if that costs nothing more."""
+        return {needed} if self.has_table(TableName(needed, schema)) else set()
 
     def describe_source(self, name: TableName) -> Schema | None:
         return self.describe(name)
@@ -88,6 +96,13 @@ class Catalog(ABC):
     def interceptors(self, name: TableName) -> list[str]:
         """The triggers, rules and policies that may change, drop or hide written rows, as far as the user can see."""
         return [TRIGGER]
+
+    def queue_can_merge(self, name: TableName) -> Answer[bool]:
+        """Whether a ``Merge`` of whole rows by the primary key does just what an UPDATE and an INSERT would.
+
+        If so, the table also stores each row as it is given, and has no sequence.
+        """
+        return Answer.of(False)
 
     @abstractmethod
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
@@ -118,7 +133,7 @@ class Catalog(ABC):
         return {}
 
     def create_table(self, table: Table, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
-        self.sql.execute(Sql("CREATE TABLE ", table, f" ({', '.join(self._definitions(columns, key))})"))
+        self.sql.queue(Sql("CREATE TABLE ", table, f" ({', '.join(self._definitions(columns, key))})"))
 
     def _definitions(self, columns: Sequence[Column], key: Sequence[str] = ()) -> list[str]:
         return [*map(self.dialect.declare, columns), *([f"PRIMARY KEY ({self.dialect.quote(*key)})"] if key else [])]
@@ -127,7 +142,7 @@ class Catalog(ABC):
         """An empty table that only this connection sees."""
         table = statements.table(TableName(SCRATCH_PREFIX + new_id()[:12]), [each.name for each in columns])
         parts = ", ".join(self._definitions([Column(each.name, each.type) for each in columns]))
-        self.sql.execute(Sql("CREATE TEMPORARY TABLE ", table, f" ({parts}){self.scratch_suffix}"))
+        self.sql.queue(Sql("CREATE TEMPORARY TABLE ", table, f" ({parts}){self.scratch_suffix}"))
         self._scratch.append(table)
         return table
 
@@ -137,11 +152,11 @@ class Catalog(ABC):
             self.sql.execute(Sql(f"DROP {self.scratch_kind} IF EXISTS ", self._scratch.pop()))
 
     def add_key(self, table: Table, key: Sequence[str]) -> None:
-        self.sql.execute(Sql("ALTER TABLE ", table, f" ADD PRIMARY KEY ({self.dialect.quote(*key)})"))
+        self.sql.queue(Sql("ALTER TABLE ", table, f" ADD PRIMARY KEY ({self.dialect.quote(*key)})"))
 
     def add_index(self, table: Table, names: Sequence[str]) -> None:
         index = self.dialect.quote(f"_incload_{digest(table.name, names)}")
-        self.sql.execute(Sql(f"CREATE INDEX {index} ON ", table, f" ({self._indexed(table, names)})"))
+        self.sql.queue(Sql(f"CREATE INDEX {index} ON ", table, f" ({self._indexed(table, names)})"))
 
     def _indexed(self, table: Table, names: Sequence[str]) -> str:
         return self.dialect.quote(*names)

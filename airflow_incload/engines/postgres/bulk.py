@@ -11,9 +11,11 @@ from sqlalchemy.sql.expression import ClauseElement
 from airflow_incload.core.batch import CHUNK_BYTES, Chunks
 from airflow_incload.core.lazy import pa
 from airflow_incload.core.prefetch import mapped_behind, prefetched
-from airflow_incload.core.schema import Column, Kind
-from airflow_incload.engines.bulk import Bulk, as_records
-from airflow_incload.engines.postgres import binary, copy
+from airflow_incload.core.schema import Column, Kind, TableName
+from airflow_incload.engines import statements
+from airflow_incload.engines.answers import Answer
+from airflow_incload.engines.bulk import Bulk, Merge
+from airflow_incload.engines.postgres import binary, copy, records
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.statements import Query, Sql, Table
 
@@ -38,19 +40,24 @@ class PostgresBulk(Bulk):
         return mapped_behind(lambda block: copy.decode(block, columns), blocks)
 
     def records(self, query: Query, columns: Sequence[Column]) -> list[dict[str, Any]]:
-        """Decodes on this thread, since starting another would take longer than these few rows do."""
-        blocks = self._blocks(query, copy.OUT_FORMAT, CHUNK_BYTES // 2)
-        return as_records((copy.decode(block, columns) for block, _ in blocks), columns)
+        if self.sql.in_transaction:
+            return self.read_ahead(query, columns).get()
+        self.sql.begin_read()  # the settings that decide the text's form last only for a transaction
+        found = self.read_ahead(query, columns).get()
+        self.sql.rollback()
+        return found
+
+    def read_ahead(self, query: Query, columns: Sequence[Column]) -> Answer[list[dict[str, Any]]]:
+        if not self.sql.in_transaction:
+            return super().read_ahead(query, columns)
+        return self.sql.queue_texts(query).then(lambda rows: records.decode(rows, columns))
 
     def _copy_in(self, table: Table, columns: Sequence[Column], form: str, blocks: Iterator[Any]) -> int:
         names = self.dialect.quote(*(each.name for each in columns))
-        sql = self.sql.text(Sql("COPY ", table, f" ({names}) FROM STDIN {form}"))
-        self.sql.flush()
-        cursor = self.sql.driver.cursor()
-        with self.sql.errors(sql), cursor.copy(sql) as stream:
-            stream.write(b"")  # or psycopg would add a header of its own
-            copy.send(self.sql.driver, blocks)
-        return int(cursor.rowcount)
+        statement = Sql("COPY ", table, f" ({names}) FROM STDIN {form}")
+        self.sql.start_copy(statement)
+        with self.sql.errors(self.sql.text(statement)):
+            return copy.copy_in(self.sql.driver, blocks)
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
         def encoded(chunk: pa.RecordBatch) -> tuple[str, memoryview]:
@@ -80,3 +87,24 @@ class PostgresBulk(Bulk):
 
     def insert_from(self, table: Table, names: Sequence[str], query: ClauseElement) -> int:
         return super().insert_from(table, names, Sql("OVERRIDING SYSTEM VALUE ", query))
+
+    def incoming_row(self, names: Sequence[str]) -> Table:
+        return statements.table(TableName("excluded"), names)
+
+    def queue_merge(self, merge: Merge, written: Table, is_new: str) -> None:
+        quote = self.dialect.quote
+        listed = [column.name for column in written.c if column.name != is_new]
+        insert = Sql("INSERT INTO ", merge.table, f" ({quote(*merge.names)}) ", merge.query)
+        on_conflict = Sql(f" ON CONFLICT ({quote(*merge.key)}) DO ", self._on_conflict(merge))
+        # An updated row keeps the lock that the statement took on its old version, so only a new row has no xmax.
+        returning = f" RETURNING {quote(*listed)}, (xmax = 0)::int"
+        into_written = Sql("INSERT INTO ", written, f" ({quote(*listed, is_new)}) SELECT * FROM _incload_merged")
+        self.sql.queue(Sql("WITH _incload_merged AS (", insert, on_conflict, returning, ") ", into_written))
+
+    def _on_conflict(self, merge: Merge) -> Sql:
+        if not merge.updates:
+            return Sql("NOTHING")
+        parts: list[str | ClauseElement] = []
+        for name, value in merge.updates.items():
+            parts += [", ", f"{self.dialect.quote(name)} = ", value]
+        return Sql("UPDATE SET ", *parts[1:], " WHERE ", merge.replaces)

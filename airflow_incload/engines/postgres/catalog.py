@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from airflow_incload.core import errors
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
 from airflow_incload.engines import statements
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.catalog import POLICY, TRIGGER, Catalog, UniqueIndex
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.postgres import types
@@ -29,6 +30,9 @@ _KEYLESS = f"""{_PARTS} SELECT oid::regclass::text FROM parts JOIN pg_class c US
 _IS_PUBLISHED = f"""{_PARTS} SELECT FROM parts JOIN pg_class USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
     JOIN pg_publication_tables ON (schemaname, tablename) = (nspname, relname) JOIN pg_publication USING (pubname)
     WHERE pubupdate OR pubdelete"""
+# Asked of the catalog, since to_regclass may answer from a cache that predates a wait for a lock.
+_EXISTING = """SELECT relname::text FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE nspname = %s AND relname = ANY (%s::name[])"""
 # Foreign keys are internal triggers. A partition's triggers fire for rows that are written to its parent.
 _INTERCEPTORS = """SELECT EXISTS (SELECT FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
         AND tgrelid IN (SELECT relid FROM pg_partition_tree(c.oid) UNION SELECT c.oid)),
@@ -49,6 +53,25 @@ _SEQUENCES = """SELECT attname, seqrelid::bigint,
             WHERE (adrelid, adnum) = (attrelid, attnum)) behind
     JOIN pg_sequence ON seqrelid = behind.objid
     WHERE (attidentity <> '' OR atthasdef) AND atttypid IN (20, 21, 23) AND attrelid = """
+
+# INSERT ... ON CONFLICT first treats each row as a new one: it fires insert triggers, checks constraints that stored
+# rows need not meet, and needs the rights to insert and to update. It matches keys by the index's own equality.
+_CAN_MERGE = """SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    JOIN pg_index key ON indrelid = c.oid AND indisprimary AND indimmediate
+    WHERE (nspname, relname) = (%s, %s) AND relname <> 'excluded'
+        AND relkind = 'r' AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap')
+        AND NOT (relhassubclass OR relhasrules OR relrowsecurity) AND relreplident <> 'n'
+        AND has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(c.oid, 'INSERT')
+        AND has_table_privilege(c.oid, 'UPDATE')
+        AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal AND tgenabled <> 'D')
+        AND NOT EXISTS (SELECT FROM pg_index other
+            WHERE other.indrelid = c.oid AND (other.indisexclusion OR other.indisunique AND NOT other.indisprimary))
+        AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND NOT convalidated)
+        AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped
+            AND (attidentity <> '' OR atthasdef AND atttypid IN (20, 21, 23)))
+        AND NOT EXISTS (SELECT FROM unnest(key.indclass::oid[], key.indcollation::oid[]) part(class, collation_id)
+            JOIN pg_opclass o ON o.oid = class JOIN pg_collation co ON co.oid = collation_id
+            WHERE opcname <> 'text_ops' OR NOT collisdeterministic)"""
 
 
 class PostgresCatalog(Catalog):
@@ -96,12 +119,21 @@ class PostgresCatalog(Catalog):
         return found.name if found else self._in_schema(name)
 
     def has_table(self, name: TableName) -> bool:
-        # Asked of the catalog, since to_regclass may answer from a cache that predates a wait for a lock.
-        listed = "SELECT FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (%s, %s)"
-        return bool(self._remembered.get(name) or self.sql.ask(listed, name.schema, name.name))
+        return bool(self._remembered.get(name) or self.existing_tables(name.schema, name.name, ()))
+
+    def existing_tables(self, schema: str | None, needed: str, others: Sequence[str]) -> set[str]:
+        return {name for (name,) in self.sql.ask(_EXISTING, schema, [needed, *others])}
 
     def describe(self, name: TableName) -> Schema | None:
-        if (found := self._definition(name)) is None:
+        return self.queue_describe(name).get()
+
+    def queue_describe(self, name: TableName) -> Answer[Schema | None]:
+        if name in self._remembered:
+            return Answer.of(self._as_target(self._remembered[name]))
+        return self._reader.queue([name]).then(lambda found: self._as_target(found.get(name)))
+
+    def _as_target(self, found: Definition | None) -> Schema | None:
+        if found is None:
             return None
         columns = (replace(each, type=types.as_on(self.sql.version, each.type)) for each in found.schema.columns)
         return found.schema if self.sql.version >= 14 else replace(found.schema, columns=tuple(columns))
@@ -138,7 +170,7 @@ class PostgresCatalog(Catalog):
     def add_key(self, table: Table, key: Sequence[str]) -> None:
         super().add_key(table, key)
         if self._has_publications:
-            self.sql.execute(Sql("ALTER TABLE ", table, " REPLICA IDENTITY DEFAULT"))
+            self.sql.queue(Sql("ALTER TABLE ", table, " REPLICA IDENTITY DEFAULT"))
 
     @cached_property
     def _has_publications(self) -> bool:
@@ -168,6 +200,9 @@ class PostgresCatalog(Catalog):
     def interceptors(self, name: TableName) -> list[str]:
         [found] = self.sql.rows(Sql(_INTERCEPTORS, self._name(statements.table(name)), "::regclass"))
         return [what for what, is_there in zip((TRIGGER, "a rule", POLICY), found, strict=True) if is_there]
+
+    def queue_can_merge(self, name: TableName) -> Answer[bool]:
+        return self.sql.queue_ask(_CAN_MERGE, name.schema, name.name).then(bool)
 
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
         rows = self.sql.rows(Sql(_UNIQUE, self._name(statements.table(name)), "::regclass"))

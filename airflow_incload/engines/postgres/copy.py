@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import select
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import psycopg
 from psycopg.pq import ExecStatus
-from psycopg.pq.abc import PGconn
+from psycopg.pq.abc import PGconn, PGresult
 
 from airflow_incload.core.lazy import pa, pc, pcsv
 from airflow_incload.core.schema import Column, ColumnType, Kind
@@ -36,18 +37,50 @@ def copy_out(connection: psycopg.Connection[Any], size: int) -> Iterator[tuple[b
             wait()
         else:
             break
-    while raw.is_busy():
-        wait()
-    for ending in list(iter(raw.get_result, None)):
-        if ending.status != ExecStatus.COMMAND_OK:
-            raise psycopg.errors.error_from_result(ending)
+    _last_result(raw)
     if block:
         yield block, rows
 
 
-def send(connection: psycopg.Connection[Any], blocks: Iterable[Any]) -> None:
-    """Send the data of a COPY that has begun, no faster than the server takes it: libpq would buffer the rest."""
+def copy_in(connection: psycopg.Connection[Any], blocks: Iterable[Any]) -> int:
+    """Send the data of a COPY that has begun, and end it. Returns how many rows it stored."""
     raw = connection.pgconn
+    try:
+        _send(raw, blocks)
+    except BaseException:
+        with suppress(psycopg.Error):
+            _end_copy_in(raw, b"the load has failed")
+        raise
+    return _end_copy_in(raw, None).command_tuples or 0
+
+
+def _end_copy_in(raw: PGconn, failure: bytes | None) -> PGresult:
+    wait = _waiter(raw, select.POLLIN | select.POLLOUT)
+    while not raw.put_copy_end(failure):
+        wait()
+    while raw.flush():
+        wait()
+    return _last_result(raw)
+
+
+def _last_result(raw: PGconn) -> PGresult:
+    """Wait for a COPY to end, and raise its error if it has failed."""
+    wait, results = _waiter(raw, select.POLLIN), []
+    while True:
+        while raw.is_busy():
+            wait()
+        result = raw.get_result()
+        if result is None:
+            break
+        results.append(result)
+    for result in results:
+        if result.status != ExecStatus.COMMAND_OK:
+            raise psycopg.errors.error_from_result(result)
+    return results[-1]
+
+
+def _send(raw: PGconn, blocks: Iterable[Any]) -> None:
+    """No faster than the server takes it, since libpq would buffer the rest."""
     wait = _waiter(raw, select.POLLIN | select.POLLOUT)
     for block in blocks:
         for start in range(0, len(block), _PIECE_BYTES):
@@ -99,10 +132,10 @@ def decode(block: bytes | bytearray, columns: Sequence[Column]) -> pa.RecordBatc
         ),
     )
     pairs = zip(table.columns, columns, strict=True)
-    return chunk_of(columns, [_typed(text.combine_chunks(), column.type) for text, column in pairs])
+    return chunk_of(columns, [typed(text.combine_chunks(), column.type) for text, column in pairs])
 
 
-def _typed(text: pa.Array, type_: ColumnType) -> pa.Array:
+def typed(text: pa.Array, type_: ColumnType) -> pa.Array:
     if type_.kind is Kind.BOOLEAN:
         return pc.starts_with(text, "t")
     if type_.kind is Kind.BINARY:

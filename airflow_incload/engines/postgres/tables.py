@@ -8,6 +8,7 @@ from itertools import groupby, starmap
 from typing import Any
 
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.postgres import types
 from airflow_incload.engines.postgres.connection import PostgresConnection
 
@@ -56,8 +57,14 @@ class Definitions:
 
     def of(self, names: Sequence[TableName]) -> dict[TableName, Definition]:
         """The definitions of those tables that exist."""
-        query = _TABLES.format(unproven=_UNPROVEN * (self.sql.version >= 18))
-        rows = self.sql.ask(query, [name.schema for name in names], [name.name for name in names])
+        return self.queue(names).get()
+
+    def queue(self, names: Sequence[TableName]) -> Answer[dict[TableName, Definition]]:
+        query = _TABLES.format(unproven=_UNPROVEN if self.sql.version >= 18 else "")
+        rows = self.sql.queue_ask(query, [name.schema for name in names], [name.name for name in names])
+        return rows.then(lambda rows: self._definitions(names, rows))
+
+    def _definitions(self, names: Sequence[TableName], rows: list[Any]) -> dict[TableName, Definition]:
         typed = zip(rows, self.types([row[-2:] for row in rows]), strict=True)
         found = {}
         for (place, schema, oid, *traits), parts in groupby(typed, lambda pair: pair[0][:_TABLE_FIELDS]):
