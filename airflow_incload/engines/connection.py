@@ -190,9 +190,9 @@ class Connection(ABC):
         self.rollback()
 
     def begin_write(self, table: TableName) -> None:
-        """Start a transaction, after waiting for any other load that is writing to the table."""
+        """Start a transaction, whose first statement waits for any other load that is writing to the table."""
         self.begin_scratch(table)
-        self.lock(str(table))
+        self.queue_lock(str(table))
 
     def begin_scratch(self, table: TableName) -> None:
         """Start a transaction that reads the table and writes only scratch tables. It waits for no load."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_incload.core.edits import SavedEdit
 from airflow_incload.core.watermark import digest
+from airflow_incload.engines.answers import Answer
 from airflow_incload.ledger.ledger import Ledger
 from airflow_incload.ledger.tables import EDITS
 
@@ -20,7 +21,12 @@ def saved_edit(row: Mapping[str, Any]) -> SavedEdit:
 
 
 def saved_edits(ledger: Ledger) -> list[SavedEdit]:
-    return list(map(saved_edit, ledger.select(EDITS, newest="edited_at", target_table=ledger.target_table)))
+    return queue_saved_edits(ledger).get()
+
+
+def queue_saved_edits(ledger: Ledger) -> Answer[list[SavedEdit]]:
+    rows = ledger.queue_select(EDITS, newest="edited_at", target_table=ledger.target_table)
+    return rows.then(lambda rows: list(map(saved_edit, rows)))
 
 
 def write_edits(ledger: Ledger, edits: Sequence[SavedEdit]) -> None:

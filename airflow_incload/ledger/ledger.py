@@ -21,6 +21,7 @@ from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import Column, Kind, TableName
 from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Table
 from airflow_incload.ledger.tables import ALL, COUNT_COLUMNS, EVENTS, LOADS, PAGES, STREAMS, TABLES, LedgerTable
@@ -62,8 +63,9 @@ class Ledger:
         return [Column(name, store(type_), nullable=name not in which.key) for name, type_ in which.with_format.items()]
 
     def has(self, which: LedgerTable) -> bool:
-        if which.name not in self._present and self.db.catalog.has_table(TableName(which.name, self.schema)):
-            self._present.add(which.name)
+        if which.name not in self._present:
+            absent = [each.name for each in ALL if each.name not in self._present]
+            self._present |= self.db.catalog.existing_tables(self.schema, which.name, absent)
         return which.name in self._present
 
     def ensure(self, pages: Iterable[FingerprintPage] = (), expects_pages: bool = False) -> None:
@@ -83,6 +85,8 @@ class Ledger:
                     self.db.catalog.create_table(self.table(which), self.columns(which), which.key)
                     if which.index:
                         self.db.catalog.add_index(self.table(which), which.index)
+            if missing:
+                self.db.sql.flush()
         except PrivilegeError as error:
             raise PrivilegeError(f"Cannot create the ledger. {error} Or set ledger_schema.") from None
 
@@ -92,12 +96,17 @@ class Ledger:
     def select(
         self, which: LedgerTable, *, newest: str | None = None, limit: int | None = None, **equal: Any
     ) -> list[dict[str, Any]]:
+        return self.queue_select(which, newest=newest, limit=limit, **equal).get()
+
+    def queue_select(
+        self, which: LedgerTable, *, newest: str | None = None, limit: int | None = None, **equal: Any
+    ) -> Answer[list[dict[str, Any]]]:
         if not self.has(which):
-            return []
+            return Answer.of([])
         table = self.table(which)
         query = sa.select(table).where(*self._where(table, equal)).limit(limit)
-        rows = self.db.sql.rows(query.order_by(table.c[newest].desc()) if newest else query)
-        return [self.decode(which, row) for row in rows]
+        rows = self.db.sql.queue_rows(query.order_by(table.c[newest].desc()) if newest else query)
+        return rows.then(lambda rows: [self.decode(which, row) for row in rows])
 
     def decode(self, which: LedgerTable, row: Any) -> dict[str, Any]:
         *cells, format_ = row
@@ -117,13 +126,17 @@ class Ledger:
         return int(self.db.sql.scalar(statements.count(table, *self._where(table, equal)))) if self.has(which) else 0
 
     def insert(self, which: LedgerTable, **values: Any) -> None:
-        self.db.sql.execute(sa.insert(self.table(which)).values(_cells({**values, "format": stored.FORMAT})))
+        self.db.sql.execute(self._insertion(which, values))
+
+    def _insertion(self, which: LedgerTable, values: Mapping[str, Any]) -> sa.Insert:
+        return sa.insert(self.table(which)).values(_cells({**values, "format": stored.FORMAT}))
 
     def update(self, which: LedgerTable, values: Mapping[str, Any], **equal: Any) -> int:
+        return self.db.sql.execute(self._update(which, values, equal))
+
+    def _update(self, which: LedgerTable, values: Mapping[str, Any], equal: Mapping[str, Any]) -> sa.Update:
         table = self.table(which)
-        return self.db.sql.execute(
-            sa.update(table).where(*self._where(table, equal)).values(_cells({**values, "format": stored.FORMAT}))
-        )
+        return sa.update(table).where(*self._where(table, equal)).values(_cells({**values, "format": stored.FORMAT}))
 
     def delete(self, which: LedgerTable, **equal: Any) -> int:
         table = self.table(which)
@@ -166,8 +179,11 @@ class Ledger:
 
     def states(self) -> dict[str, StreamState]:
         """The states of all the streams that load this table, by name."""
-        rows = self.select(STREAMS, target_table=self.target_table)
-        return {row["stream"]: stored.parse(StreamState, row["state"]) for row in rows}
+        return self.queue_states().get()
+
+    def queue_states(self) -> Answer[dict[str, StreamState]]:
+        rows = self.queue_select(STREAMS, target_table=self.target_table)
+        return rows.then(lambda rows: {row["stream"]: stored.parse(StreamState, row["state"]) for row in rows})
 
     def all_states(self) -> list[StreamState]:
         """The states of the streams of every table that this ledger serves."""
@@ -175,27 +191,38 @@ class Ledger:
 
     def save(self, state: StreamState, replacing: StreamState | None) -> StreamState:
         """Give the state a new revision and store it, unless another writer got there first."""
+        try:
+            saved, confirmation = self.queue_save(state, replacing)
+            confirmation.get()
+        except DataError:
+            raise _lost_race(state) from None
+        return saved
+
+    def queue_save(self, state: StreamState, replacing: StreamState | None) -> tuple[StreamState, Answer[None]]:
+        """Like ``save``. Get the answer before the commit: it raises if another writer got there first."""
         pages, earlier = (each.delivered.pages if each and each.delivered else () for each in (state, replacing))
         pages = self.store_pages(pages, earlier)
         state = replace(state, revision=new_id(), delivered=state.delivered and replace(state.delivered, pages=pages))
         watermark, name = state.position.watermark, state.stream.name
         values = {"revision": state.revision, "state": stored.dump(state), "updated_at": now()}
         values["watermark"] = None if watermark is None else str(watermark)
-        try:
-            if replacing is None:
-                self.insert(STREAMS, stream=name, target_table=self.target_table, **values)
-            if replacing is None or self.update(STREAMS, values, stream=name, revision=replacing.revision):
-                return state
-        except DataError:
-            pass
-        raise TransientError(
-            f"Another run of the stream {name} committed first, or a stream of that name loads another table; "
-            "nothing was loaded."
-        )
+        if replacing is None:
+            self.insert(STREAMS, stream=name, target_table=self.target_table, **values)
+            return state, Answer.of(None)
+
+        def confirm(updated: int) -> None:
+            if not updated:
+                raise _lost_race(state)
+
+        update = self._update(STREAMS, values, {"stream": name, "revision": replacing.revision})
+        return state, self.db.sql.queue(update).then(confirm)
 
     def table_state(self) -> TableState:
-        rows = self.select(TABLES, target_table=self.target_table)
-        return stored.parse(TableState, rows[0]["state"]) if rows else TableState()
+        return self.queue_table_state().get()
+
+    def queue_table_state(self) -> Answer[TableState]:
+        rows = self.queue_select(TABLES, target_table=self.target_table)
+        return rows.then(lambda rows: stored.parse(TableState, rows[0]["state"]) if rows else TableState())
 
     def save_table_state(self, state: TableState) -> None:
         if not self.update(TABLES, {"state": stored.dump(state)}, target_table=self.target_table):
@@ -237,7 +264,8 @@ class Ledger:
 
     def _append(self, which: LedgerTable, detail: Mapping[str, Any], **values: Any) -> None:
         common = {"target_table": self.target_table, "finished_at": now(), **asdict(self.db.run.task)}
-        self.insert(which, **common, **values, detail=json.dumps(detail, default=str))
+        entry = {**common, **values, "detail": json.dumps(detail, default=str)}
+        self.db.sql.queue(self._insertion(which, entry))
 
     def prune_log(self, before: datetime, dry_run: bool = False) -> int:
         """Delete old entries of the load log. No rows, counts or exactly-once checks depend on them.
@@ -256,6 +284,13 @@ class Ledger:
                 else self.db.sql.execute(sa.delete(table).where(*old))
             )
         return pruned
+
+
+def _lost_race(state: StreamState) -> TransientError:
+    return TransientError(
+        f"Another run of the stream {state.stream.name} committed first, or a stream of that name loads another table; "
+        "nothing was loaded."
+    )
 
 
 @lru_cache(maxsize=256)

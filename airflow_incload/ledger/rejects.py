@@ -14,6 +14,7 @@ from airflow_incload.core.lazy import pa
 from airflow_incload.core.rejects import LEFT_OUT, Rejected, record_fields, text_fields
 from airflow_incload.core.values import arrow_type
 from airflow_incload.core.watermark import digest
+from airflow_incload.engines.answers import Answer
 from airflow_incload.ledger.ledger import Ledger, as_stored
 from airflow_incload.ledger.tables import REJECTS
 
@@ -53,12 +54,21 @@ def record_digest(stream: str, record: str) -> str:
 
 def listed_rejects(ledger: Ledger, stream: str, only: str | None = None) -> list[ListedReject]:
     """The earliest first."""
-    found, equal = [], {"stream": stream} | ({"reject_id": only} if only else {})
-    for entry in reversed(ledger.select(REJECTS, newest="rejected_at", limit=None, **equal)):
-        cells = [entry[name] for name in ("kind", "origin", "column_name", "reason", "record")]
-        row = Rejected(*cells, file=entry["reject_id"].partition("@")[2] or None)  # type: ignore[misc]
-        found.append(ListedReject(entry["reject_id"], row, entry["partition_name"]))
-    return found
+    return queue_listed_rejects(ledger, stream, only).get()
+
+
+def queue_listed_rejects(ledger: Ledger, stream: str, only: str | None = None) -> Answer[list[ListedReject]]:
+    equal = {"stream": stream}
+    if only:
+        equal["reject_id"] = only
+    entries = ledger.queue_select(REJECTS, newest="rejected_at", limit=None, **equal)
+    return entries.then(lambda entries: list(map(_listed, reversed(entries))))
+
+
+def _listed(entry: dict[str, Any]) -> ListedReject:
+    file = entry["reject_id"].partition("@")[2] or None
+    row = Rejected(entry["kind"], entry["origin"], entry["column_name"], entry["reason"], entry["record"], file=file)
+    return ListedReject(entry["reject_id"], row, entry["partition_name"])
 
 
 def as_chunk(entries: Iterable[ListedReject]) -> pa.RecordBatch:

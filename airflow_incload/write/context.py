@@ -25,9 +25,10 @@ from airflow_incload.core.watermark import StreamState
 from airflow_incload.engines import statements
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Table, bind
-from airflow_incload.ledger.edits import saved_edits
+from airflow_incload.ledger.edits import queue_saved_edits
 from airflow_incload.ledger.ledger import Ledger, TableState
 from airflow_incload.ledger.partitions import Partitions
+from airflow_incload.ledger.rejects import ListedReject, queue_listed_rejects
 from airflow_incload.write.column_rules import RuleCheck, keys_in
 from airflow_incload.write.compare import Comparer
 from airflow_incload.write.sentinels import SentinelCheck
@@ -50,15 +51,20 @@ class TargetTable:
 
     def lock(self) -> None:
         """Start a transaction, in which no other load can change the table or its ledger."""
+        self.queue_lock()
+        self.ledger.db.sql.flush()
+
+    def queue_lock(self) -> None:
+        """Like ``lock``, but it may not be held until the connection's next statement runs."""
         db = self.ledger.db
         db.run.doing(f"waiting for other loads of {self.name.name}")
         db.sql.begin_write(self.name)
         if not db.can.locks:
             self.ledger.hold()
 
-    def lock_too(self) -> None:
-        """Lock this table too, in the transaction that another table's ``lock`` began."""
-        self.ledger.db.sql.lock(str(self.name))
+    def queue_lock_too(self) -> None:
+        """Lock this table too, in the transaction that another table's ``queue_lock`` began."""
+        self.ledger.db.sql.queue_lock(str(self.name))
         if not self.ledger.db.can.locks:
             self.ledger.hold()
 
@@ -90,6 +96,9 @@ class Context:
     ownership: Ownership
     conflict: Conflict
     table_state: TableState
+    edits: list[SavedEdit]
+    rejects: list[ListedReject]
+    """This stream's rejected rows, the earliest first."""
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -181,10 +190,6 @@ class Context:
         return 1 if is_shown_by_log else 0.5
 
     @cached_property
-    def edits(self) -> list[SavedEdit]:
-        return saved_edits(self.ledger)
-
-    @cached_property
     def derived(self) -> tuple[str, ...]:
         """The batch's columns that a transform makes or changes, even if it left these rows' values alone."""
         earlier = self.state.derived if self.state and self.header.reading.transformed else ()
@@ -274,37 +279,50 @@ class Context:
 
 
 def read(target: TargetTable, header: Header, options: LoadOptions) -> Context:
-    ledger, db = target.ledger, target.ledger.db
-    existing, states = db.catalog.describe(target.name), ledger.states()
+    ledger, db, stream = target.ledger, target.ledger.db, header.stream.name
+    # These are all asked for before any answer is needed, so that they can take one round trip.
+    stored_states = ledger.queue_states()
+    table_state = ledger.queue_table_state()
+    edits = queue_saved_edits(ledger)
+    rejects = queue_listed_rejects(ledger, stream)
+    existing = db.catalog.queue_describe(target.name).get()
+    states = stored_states.get()
+
     sentinels = SentinelCheck(db, target.name, existing)
-    others = [state for name, state in states.items() if name != header.stream.name]
-    state, loss = sentinels.check(states[header.stream.name]) if header.stream.name in states else (None, None)
+    others = [state for name, state in states.items() if name != stream]
+    state, loss = sentinels.check(states[stream]) if stream in states else (None, None)
     # Check the other streams now. After this load, its rows could be mistaken for their sentinels.
     if loss or (others and sentinels.is_empty()):
         others = list(map(sentinels.rewound, others))
-    header = _as_last_loaded(header, state) if header.reading.untried and state and state.transformed else header
+    if header.reading.untried and state and state.transformed:
+        header = _as_last_loaded(header, state)
     ownership = Ownership.of(header, db.run.caller, state, others)
-    if (rules := RuleCheck(ledger, target.name, existing, header, options.mode)).applies(list(states.values())):
+
+    rules = RuleCheck(ledger, target.name, existing, header, options.mode)
+    if rules.applies(list(states.values())):
         before = [other for other in ownership.same_source if other.retired or not state]
         rules.check(state or max(before, key=lambda other: other.read_at, default=None), others)
-        target, state = replace(target, keys=keys_in(header, target.keys)), state and rules.carried_over(state)
+        target = replace(target, keys=keys_in(header, target.keys))
+        state = state and rules.carried_over(state)
         others = [rules.carried_over(other) if other in before else other for other in others]
         ownership = Ownership.of(header, db.run.caller, state, others)
+
     layout = _layout(target, header, options, existing, state, ownership)
-    conflict = check_conflict(header, state, loss, ownership.read_since)
     ctx = Context(
-        target,
-        header,
-        options,
-        existing,
-        layout,
-        states,
-        state,
-        loss,
-        tuple(others),
-        ownership,
-        conflict,
-        ledger.table_state(),
+        target=target,
+        header=header,
+        options=options,
+        existing=existing,
+        layout=layout,
+        states=states,
+        state=state,
+        loss=loss,
+        others=tuple(others),
+        ownership=ownership,
+        conflict=check_conflict(header, state, loss, ownership.read_since),
+        table_state=table_state.get(),
+        edits=edits.get(),
+        rejects=rejects.get(),
     )
     if existing and layout.keys and not existing.unique_on(layout.keys):
         db.catalog.expect_joins(ctx.table, layout.keys)

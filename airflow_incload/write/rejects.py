@@ -15,7 +15,7 @@ from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.rejects import SHOWN, Rejected, describe_rejected, shortened
 from airflow_incload.core.spool import Spool
 from airflow_incload.core.values import array_to_text, cells_to_text
-from airflow_incload.ledger.rejects import ListedReject, as_chunk, listed_rejects, record_digest
+from airflow_incload.ledger.rejects import ListedReject, as_chunk, record_digest
 from airflow_incload.write.context import Context
 
 Fields = dict[str, str | None]
@@ -38,7 +38,7 @@ class RejectList:
     def __init__(self, ctx: Context) -> None:
         self.ctx, self.reading, mode = ctx, ctx.header.reading, ctx.options.mode
         self.partition = ctx.partition  # read now, since the connection is busy while rows stream
-        self.listed = {entry.id: entry for entry in listed_rejects(ctx.ledger, ctx.header.stream.name)}
+        self.listed = {entry.id: entry for entry in ctx.rejects}
         # Where each run appends all rows anew, an equal row is another row.
         self._is_snapshot = mode.appends and (mode.reads_everything or not self.reading.rereads)
         self._keys = [] if self._is_snapshot or ctx.header.replays else ctx.layout.source_names(ctx.layout.keys)

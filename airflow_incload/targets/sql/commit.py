@@ -12,6 +12,7 @@ from airflow_incload.core.ports import Commit, Reader, TargetSession, Turn
 from airflow_incload.core.results import LoadResult, ReconcileResult
 from airflow_incload.core.schema import Column, ForeignKey
 from airflow_incload.core.watermark import Dataset, Stream, StreamState
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.statements import Table
 from airflow_incload.features.reconcile import plan_reconcile
 from airflow_incload.write.commit import commit_together
@@ -32,34 +33,43 @@ class SqlCommit(Commit):
 
     def __init__(self, sessions: Sequence[TargetSession], keys: Sequence[ForeignKey]) -> None:
         self._tables = {session: cast("_Session", session).table for session in sessions}
+        self._db = self._tables[sessions[0]].ledger.db
         self._keys = keys
+        self._states: dict[TargetSession, Answer[dict[str, StreamState]]] = {}
+        """Each table's states when ``lock`` locked it."""
         self._planned: list[tuple[Context, Plan]] = []
         self._datasets: list[Dataset | None] = []
         self._is_locked = False
-        self._has_advanced = False
+        self._advances: list[Answer[None]] = []
 
     def create_types(self, session: TargetSession, columns: Sequence[Column]) -> None:
         self._tables[session].create_enums(columns)
 
     def lock(self) -> None:
+        self._queue_locks()
+        self._states = {session: table.ledger.queue_states() for session, table in self._tables.items()}
+        self._db.sql.flush()
+
+    def _queue_locks(self) -> None:
         first, *others = sorted(self._tables.values(), key=lambda table: str(table.name))
-        first.lock()
+        first.queue_lock()
         for table in others:
-            table.lock_too()
+            table.queue_lock_too()
         self._is_locked = True
 
     def is_at(self, session: TargetSession, stream: Stream, revision: str | None) -> bool:
-        state = self._tables[session].ledger.states().get(stream.name)
+        state = self._states[session].get().get(stream.name)
         return revision == (state.revision if state else None)
 
     def advance(self, session: TargetSession, state: StreamState) -> StreamState:
-        self._has_advanced = True
-        return self._tables[session].ledger.save(state, state)
+        saved, confirmation = self._tables[session].ledger.queue_save(state, state)
+        self._advances.append(confirmation)
+        return saved
 
     def plan(self, session: TargetSession, batch: Batch, options: LoadOptions, source: Reader | None) -> None:
         if not self._is_locked:
             self.create_types(session, batch.header.schema.columns)
-            self.lock()
+            self._queue_locks()
         self._add(session, *plan_load(self._tables[session], batch, options, source))
 
     def plan_repair(
@@ -75,9 +85,10 @@ class SqlCommit(Commit):
         self._datasets.append(cast("_Session", session).dataset)
 
     def apply(self, turn_of: Turn, done_reading: Callable[[], None]) -> list[LoadResult]:
-        table = next(iter(self._tables.values()))
         self._call_after_last_read(done_reading)
-        results, postponed = commit_together(table.ledger.db, self._planned, self._keys, turn_of, self._has_advanced)
+        for confirmation in self._advances:
+            confirmation.get()
+        results, postponed = commit_together(self._db, self._planned, self._keys, turn_of, bool(self._advances))
         self.has_postponed_deletes = bool(postponed)
         return [replace(result, target=dataset) for result, dataset in zip(results, self._datasets, strict=True)]
 
