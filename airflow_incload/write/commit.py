@@ -19,7 +19,7 @@ from airflow_incload.ledger.partitions import Partitions
 from airflow_incload.ledger.rejects import add_rejects
 from airflow_incload.ledger.tables import RECEIPTS, REJECTS
 from airflow_incload.write.context import Context
-from airflow_incload.write.new_sentinels import with_inherited_sentinels, with_sentinels
+from airflow_incload.write.new_sentinels import queue_candidates, with_inherited_sentinels, with_sentinels
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.related import OrderedWrites
 from airflow_incload.write.sentinels import SentinelCheck
@@ -62,6 +62,7 @@ def commit_together(
 
 def run_statements(db: Database, option: str, statements: Sequence[str]) -> None:
     for number, statement in enumerate(statements, 1):
+        db.sql.flush()  # so that no earlier statement's error is blamed on this one
         db.run.doing(f"running {option}")
         try:
             db.sql.execute(statement)
@@ -72,11 +73,13 @@ def run_statements(db: Database, option: str, statements: Sequence[str]) -> None
 def _record(writer: TableWriter) -> LoadResult:
     """Record the writer's load in the ledger. The transaction stays open, since it may hold other tables' loads."""
     ctx, load_id = writer.ctx, new_id()
-    before, (plan, computed) = ctx.states.get(ctx.header.stream.name), writer.verified()
+    before = ctx.states.get(ctx.header.stream.name)
+    candidates = queue_candidates(ctx, writer.plan) if writer.writes else None
+    plan, computed = writer.verified()
     state = next_state(ctx, plan, load_id, computed)
     check = SentinelCheck(ctx.db, ctx.target.name, writer.schema)
     if writer.writes and (plan.counts.changed or (plan.counts.read and not state.sentinels)):
-        state = with_sentinels(ctx, plan, state, check)
+        state = with_sentinels(ctx, plan, state, check, candidates)
     others = other_states(ctx, plan, load_id)
     for other in others:
         if other.retired and not ctx.states[other.stream.name].retired:

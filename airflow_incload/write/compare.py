@@ -19,6 +19,7 @@ from airflow_incload.core.layout import Layout
 from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.schema import BIGINT, Column, Kind, Schema
 from airflow_incload.core.spool import Spool
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind, flag, nested
 from airflow_incload.write.omissions import Omissions
@@ -321,10 +322,11 @@ class Comparer:
         )
         return sa.select(*self.values(sides), sides.c[NEW], balance.label(_RANK)).subquery()
 
-    def extremes(self, rows: Table, count: int, *conditions: Expr, highest: bool = True) -> list[RowIdentity]:
+    def extremes(self, rows: Table, count: int, *conditions: Expr, highest: bool = True) -> Answer[list[RowIdentity]]:
         """The rows with the highest cursors, or with the lowest."""
-        if not (self.cursor and (name := self.layout.cursor)):
-            return []
+        name = self.layout.cursor
+        if not (self.cursor and name):
+            return Answer.of([])
         value, query = rows.c[name], self._identifying(rows).where(*conditions)
         if highest:
             query = self.db.dialect.top(query, value, self.layout.column(name).type, self.cursor.kind)
@@ -333,8 +335,13 @@ class Comparer:
             query = query.order_by(self.order(value))
         return self._found(query.limit(count))
 
-    def any_row(self, rows: Table, *conditions: Expr) -> list[RowIdentity]:
+    def any_row(self, rows: Table, *conditions: Expr) -> Answer[list[RowIdentity]]:
         return self._found(self._identifying(rows).where(*conditions).limit(1))
+
+    def for_identities(self) -> Rows:
+        """An empty scratch table with just the columns that ``extremes`` and ``any_row`` read."""
+        extra = extra_columns(self.db, [NEW])
+        return Rows(self.db.catalog.scratch([*self._identity, *extra]), 0, extra)
 
     @property
     def _identity(self) -> list[Column]:
@@ -345,9 +352,13 @@ class Comparer:
         is_new = rows.c[NEW] if NEW in rows.c else Sql("1")
         return sa.select(*(rows.c[column.name] for column in self._identity), is_new.label(NEW)).select_from(rows)
 
-    def _found(self, query: Query) -> list[RowIdentity]:
-        rows = self.db.bulk.records(query, [*self._identity, Column(NEW, BIGINT)])
-        return [RowIdentity(bool(row.pop(NEW)), row, self.parse(row.get(self.layout.cursor or ""))) for row in rows]
+    def _found(self, query: Query) -> Answer[list[RowIdentity]]:
+        def identity(row: dict[str, Any]) -> RowIdentity:
+            is_new = bool(row.pop(NEW))
+            return RowIdentity(is_new, row, self.parse(row.get(self.layout.cursor or "")))
+
+        records = self.db.bulk.read_ahead(query, [*self._identity, Column(NEW, BIGINT)])
+        return records.then(lambda rows: list(map(identity, rows)))
 
     def parse(self, value: Any) -> Any:
         """Convert a stored cursor value to the source's type. None if it does not sort, as with NaN."""

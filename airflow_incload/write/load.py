@@ -21,6 +21,7 @@ from airflow_incload.write.modes.history import history
 from airflow_incload.write.modes.partition import into_partition
 from airflow_incload.write.modes.replace import replace_all
 from airflow_incload.write.modes.upsert import upsert
+from airflow_incload.write.one_statement import can_merge, plan_merge, queue_table_check
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.predecessors import with_predecessors
 from airflow_incload.write.stage import stage
@@ -48,15 +49,19 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
     run_statements(target.ledger.db, "pre_sql", options.pre_sql)
     ctx = read(target, batch.header, options)
     if _needs_one_more_replace(ctx):
-        ctx = replace(ctx, options=(options := replace(options, mode=Replace(allow_empty=True), deletes=None)))
+        options = replace(options, mode=Replace(allow_empty=True), deletes=None)
+        ctx = replace(ctx, options=options)
     guards.check_request(ctx)
     merging.check_source_keys(ctx)
+    table_allows_merge = queue_table_check(ctx)
     plan = stage(ctx, batch)
     is_outdated = bool(batch.header.reading.by_log and options.deletes and ctx.conflict.stale)
     if is_outdated:  # the later read included all of this batch's changes
         plan = plan.keeping(ctx.compare.none_of(plan.rows), "older")
     ctx, staged = with_predecessors(ctx, plan.rows), plan.rows.table
-    if ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
+    if table_allows_merge.get() and can_merge(ctx, batch, source):
+        plan = plan_merge(ctx, plan)
+    elif ctx.layout.pairs or options.mode.name == "replace":  # a source without records may not know its columns yet
         plan = MODES[options.mode.name](ctx, plan)
     if is_outdated:
         return ctx, plan

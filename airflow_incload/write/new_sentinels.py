@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow_incload.core.facts import Sentinel
 from airflow_incload.core.fingerprints import is_ordered
 from airflow_incload.core.modes import Replace
 from airflow_incload.core.watermark import StreamState
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.statements import Table, bind
-from airflow_incload.write.compare import RowIdentity
+from airflow_incload.write.compare import NEW, RowIdentity
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.sentinels import SentinelCheck, usable
@@ -19,20 +20,52 @@ _MOST_SENTINELS = 30
 """How many a stream keeps. A restore to before the oldest of them makes the stream read everything again."""
 
 
-def with_sentinels(ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck) -> StreamState:
+@dataclass(frozen=True)
+class Candidates:
+    """The written rows that may become sentinels. They are asked for along with the writes."""
+
+    rows: Table
+    top: Answer[list[RowIdentity]]
+    lowest: Answer[list[RowIdentity]]
+    any_new: Answer[list[RowIdentity]]
+    any_row: Answer[list[RowIdentity]]
+
+
+def queue_candidates(ctx: Context, plan: Plan) -> Candidates | None:
+    """Call it after the rows are written, or their statements queued. None if no row is written."""
+    if not (plan.to_merge or plan.counts.inserted or plan.counts.updated):
+        return None
+    compare = ctx.compare
+    rows = ctx.table if plan.direct else plan.rows.table
+    has_sentinels = ctx.state is not None and bool(ctx.state.sentinels)
+    top = compare.extremes(rows, 2)
+    lowest = compare.extremes(rows, 1, highest=False) if has_sentinels else Answer.of([])
+    any_row = compare.any_row(rows)
+    any_new = compare.any_row(rows, plan.rows.is_insert) if NEW in rows.c else any_row
+    return Candidates(rows, top, lowest, any_new, any_row)
+
+
+def with_sentinels(
+    ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck, candidates: Candidates | None
+) -> StreamState:
     """The state with sentinels for this load. Call it after the rows are written."""
+    counts = plan.counts
     if isinstance(ctx.options.mode, Replace) and not ctx.conflict.stale:
         state = replace(state, sentinels=())
-    if plan.counts.inserted or plan.counts.updated:
-        rows = ctx.table if plan.direct else plan.rows.table
-        top = ctx.compare.extremes(rows, 2)
+    if candidates and (counts.inserted or counts.updated):
+        top = candidates.top.get()
         if top and is_ordered(ctx.cursor_kind) and top[0].cursor is not None:
             highest = ctx.compare.parse(state.highest)
             state = replace(state, highest=top[0].cursor if highest is None else max(highest, top[0].cursor))
-            top = _below_ceiling(ctx, rows, top)
-        latest = _sentinels(ctx, plan, state, check, rows, top)
+            top = _below_ceiling(ctx, candidates.rows, top)
+        latest = _sentinels(ctx, state, check, candidates, top)
         state = replace(state, sentinels=_capped([*latest, *state.sentinels]))
-    return check.renewed(state) if plan.counts.deleted or plan.counts.updated or not state.sentinels else state
+        # A check stops at the first conclusive sentinel, and a merge writes only to tables that keep rows as given.
+        if plan.to_merge and latest and latest[0].conclusive and not counts.deleted:
+            return state
+    if counts.deleted or counts.updated or not state.sentinels:
+        return check.renewed(state)
+    return state
 
 
 def with_inherited_sentinels(state: StreamState, retired: StreamState, check: SentinelCheck) -> StreamState:
@@ -50,20 +83,21 @@ def _below_ceiling(ctx: Context, rows: Table, top: list[RowIdentity]) -> list[Ro
     ceiling = reading.cursor.ceiling(reading.read_at) if reading.cursor else None
     if ceiling is None or top[0].cursor < ceiling:
         return top
-    return ctx.compare.extremes(rows, 2, order(rows.c[ctx.layout.cursor or ""]) < order(bind(ceiling))) or top
+    is_below = order(rows.c[ctx.layout.cursor or ""]) < order(bind(ceiling))
+    return ctx.compare.extremes(rows, 2, is_below).get() or top
 
 
 def _sentinels(
-    ctx: Context, plan: Plan, state: StreamState, check: SentinelCheck, rows: Table, top: list[RowIdentity]
+    ctx: Context, state: StreamState, check: SentinelCheck, candidates: Candidates, top: list[RowIdentity]
 ) -> list[Sentinel]:
     """Pick the two highest rows and the lowest, so that little is read again if only the highest is deleted."""
-    lowest = ctx.compare.extremes(rows, 1, highest=False) if top and state.sentinels else []
+    lowest = candidates.lowest.get() if top and state.sentinels else []
     picks = [pick for pick in (*top, *lowest) if _is_conclusive(ctx, pick)]
     if not picks:
-        anything = ctx.compare.any_row(rows, plan.rows.is_insert) or ctx.compare.any_row(rows)
+        anything = candidates.any_new.get() or candidates.any_row.get()
         picks = [pick for pick in anything if _is_conclusive(ctx, pick)] or (top or anything)[:1]
     elif not state.sentinels:
-        picks += ctx.compare.any_row(rows)
+        picks += candidates.any_row.get()
     picks = [pick for place, pick in enumerate(picks) if pick not in picks[:place]]
     last = _resume(ctx, state, lowest)
     resumes = [pick.cursor if is_ordered(ctx.cursor_kind) and not ctx.header.window else last for pick in picks[1:]]
@@ -101,7 +135,7 @@ def _as_stored(ctx: Context, state: StreamState, pick: RowIdentity) -> dict[str,
     row = {column.name: pick.row[column.name] for column in columns if column.name not in state.computed}
     if (cursor := ctx.layout.cursor) and cursor in state.computed and row and not state.appends:
         same_row = [ctx.table.c[name] == bind(value) for name, value in row.items()]
-        for stored in ctx.compare.extremes(ctx.table, 1, *same_row):
+        for stored in ctx.compare.extremes(ctx.table, 1, *same_row).get():
             row[cursor] = stored.row[cursor]
     return row
 

@@ -43,6 +43,11 @@ class Plan:
     """The rows to write. Their ``NEW`` column, if they have one, tells inserts from updates."""
     direct: Callable[[Table], StageResult] | None = None
     """For a first load, streams the batch into the new table. ``rows`` is then empty."""
+    to_merge: Rows | None = None
+    """Rows that one statement compares and writes. Until it has run, they count as unchanged and ``rows`` is empty.
+
+    ``rows`` then has the rows that it wrote, but only their keys and cursors.
+    """
     left_out: Counts = field(default_factory=Counts)
     """The counts of the staged rows that will not be written."""
     set_aside: int = 0

@@ -119,7 +119,7 @@ def _of_remaining_columns(ctx: Context, tombstones: Tombstones, rows: Chunks) ->
 
 def _fingerprints_to_match(ctx: Context, rows: Rows, pages: Sequence[FingerprintPage]) -> Multiset:
     """The fingerprints of those pages that are not wholly below the new rows' cursors."""
-    lowest = ctx.compare.extremes(rows.table, 1, rows.is_insert, highest=False)
+    lowest = ctx.compare.extremes(rows.table, 1, rows.is_insert, highest=False).get()
     floor = order_of(lowest[0].cursor) if lowest and is_ordered(ctx.cursor_kind) else None
     wanted = [page for page in pages if page.highest is None or floor is None or page.highest >= floor]
     return Multiset(wanted, ctx.ledger.page)

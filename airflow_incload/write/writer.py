@@ -13,11 +13,13 @@ from airflow_incload.core.errors import PrivilegeError
 from airflow_incload.core.modes import DELETED_AT, LOAD_NUMBER, LOADED_AT, Replace
 from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.schema import BIGINT, TIMESTAMPTZ, Column, Schema
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.ledger.tables import NAME
 from airflow_incload.write import merging, verify
 from airflow_incload.write.context import Context
+from airflow_incload.write.one_statement import queue_merge
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.swaps import Parking, parkings
 
@@ -54,6 +56,7 @@ class TableWriter:
         self.parked: list[Parking] = []
         self.to_delete = plan.deletes.count if plan.deletes and self.writes else 0
         self._to_insert = plan.rows.count if plan.keeps_versions else plan.rows.inserts
+        self._merged: Answer[Plan] | None = None
 
     def prepare(self) -> None:
         """Create or alter the table.
@@ -82,6 +85,10 @@ class TableWriter:
         for owner, keys in self.plan.handovers.items():
             is_handed_over = [ctx.compare.has_key(keys, self.table), ctx.is_ours, *ctx.live(self.plan.ended_at)]
             self._set({self.table.c[STREAM]: bind(owner)}, *is_handed_over)
+        if self.plan.to_merge:
+            own_values = {column.name: value for column, value in self.on_every_write.items()}
+            self._merged = queue_merge(ctx, self.plan, own_values)
+            return
         self._update(leaving)
         self.insert()
         if self.plan.direct:
@@ -99,6 +106,8 @@ class TableWriter:
             return plan, []
         if any(column == plan.ended_at or column.name == STREAM for column in self.added):
             catalog.analyse(self.table)
+        if self._merged:  # such a table has no sequence, and nothing that could change a row
+            return self._merged.get(), []
         if ctx.existing and plan.rows.inserts:
             for name in catalog.advance_sequences(self.table, ctx.layout.names):
                 plan = plan.noting(

@@ -11,6 +11,7 @@ from airflow_incload.core.modes import DELETED_AT
 from airflow_incload.core.schema import TIMESTAMPTZ
 from airflow_incload.engines.statements import Expr, Sql, Table, flag
 from airflow_incload.write import merging
+from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
 from airflow_incload.write.edits import Edits
 from airflow_incload.write.plan import Plan
@@ -19,11 +20,16 @@ from airflow_incload.write.shared_keys import with_claims
 
 
 def upsert(ctx: Context, plan: Plan) -> Plan:
-    mark = ctx.own_column(DELETED_AT, TIMESTAMPTZ) if ctx.options.deletes == "soft" else None
-    plan = replace(plan, key=ctx.layout.keys, ended_at=mark, notes=(*plan.notes, *_key_notes(ctx)))
-    plan = with_edits(ctx, latest_per_key(ctx, plan))
+    plan = current_rows(ctx, plan)
     plan = changes_only(ctx, plan, differs(ctx, plan.rows.table))
     return without_expired(ctx, plan)
+
+
+def current_rows(ctx: Context, plan: Plan) -> Plan:
+    """Each key's latest row, with its edits."""
+    mark = ctx.own_column(DELETED_AT, TIMESTAMPTZ) if ctx.options.deletes == "soft" else None
+    plan = replace(plan, key=ctx.layout.keys, ended_at=mark, notes=(*plan.notes, *_key_notes(ctx)))
+    return with_edits(ctx, latest_per_key(ctx, plan))
 
 
 def _key_notes(ctx: Context) -> Iterator[str]:
@@ -90,9 +96,17 @@ def changes_only(ctx: Context, plan: Plan, differs: Expr, *among: Expr) -> Plan:
     if ctx.existing is None:
         return plan
     stored, newer = sa.and_(ctx.matches, *among), is_newer(ctx, plan.rows.table)
-    older = 0 if newer is sa.true() else ctx.compare.count_matches(plan.rows, stored, differs, flag(newer) == 0)
+    older = count_older(ctx, plan.rows, stored, differs)
     plan = plan.keeping(ctx.compare.changes(plan.rows, sa.and_(differs, newer), stored), "unchanged")
     return replace(plan, among=[stored], left_out=plan.left_out.plus(unchanged=-older, older=older))
+
+
+def count_older(ctx: Context, rows: Rows, *conditions: Expr) -> int:
+    """How many of the rows meet the conditions, but may not replace their stored row."""
+    newer = is_newer(ctx, rows.table)
+    if newer is sa.true():
+        return 0
+    return ctx.compare.count_matches(rows, *conditions, flag(newer) == 0)
 
 
 def is_newer(ctx: Context, rows: Table) -> Expr:
