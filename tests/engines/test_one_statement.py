@@ -78,6 +78,10 @@ UNUSUAL_TABLES = {
     "rule": [ORDERS, "create rule r as on insert to orders do also notify orders"],
     "row security": [ORDERS, "alter table orders enable row level security"],
     "partitions": [f"{ORDERS} partition by range (id)", "create table rest partition of orders default"],
+    "a partition": [
+        f"create table parent (id bigint primary key, {COLUMNS}) partition by range (id)",
+        "create table orders partition of parent default",
+    ],
     "children": [ORDERS, "create table child () inherits (orders)"],
 }
 

@@ -56,11 +56,12 @@ _SEQUENCES = """SELECT attname, seqrelid::bigint,
 
 # INSERT ... ON CONFLICT first treats each row as a new one: it fires insert triggers, checks constraints that stored
 # rows need not meet, and needs the rights to insert and to update. It matches keys by the index's own equality.
+# Before version 15, the triggers that a partition has from its parent pass for internal ones.
 _CAN_MERGE = """SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     JOIN pg_index key ON indrelid = c.oid AND indisprimary AND indimmediate
     WHERE (nspname, relname) = (%s, %s) AND relname <> 'excluded'
         AND relkind = 'r' AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap')
-        AND NOT (relhassubclass OR relhasrules OR relrowsecurity) AND relreplident <> 'n'
+        AND NOT (relhassubclass OR relispartition OR relhasrules OR relrowsecurity) AND relreplident <> 'n'
         AND has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(c.oid, 'INSERT')
         AND has_table_privilege(c.oid, 'UPDATE')
         AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal AND tgenabled <> 'D')
