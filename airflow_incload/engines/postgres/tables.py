@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, starmap
+from itertools import groupby
 from typing import Any
 
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
@@ -28,14 +28,20 @@ _TABLE_FIELDS = 6
 _UNPROVEN = """OR attnum IN (
     SELECT conkey[1] FROM pg_constraint WHERE conrelid = c.oid AND contype = 'n' AND NOT convalidated)"""
 # A domain is read as its base type. An array of enums has their labels too, so that the enum can be made.
-_TYPES = """WITH RECURSIVE base(n, oid, typmod) AS (
-        SELECT n, oid, typmod FROM unnest(%s::oid[], %s::int[]) WITH ORDINALITY asked(oid, typmod, n)
-        UNION ALL SELECT n, typbasetype, typtypmod FROM base JOIN pg_type t USING (oid) WHERE typtype = 'd')
-    SELECT format_type(oid, typmod),
+_TYPES = """WITH RECURSIVE base(asked_oid, asked_typmod, oid, typmod) AS (
+        SELECT oid, typmod, oid, typmod FROM {asked} asked(oid, typmod)
+        UNION ALL SELECT asked_oid, asked_typmod, typbasetype, typtypmod FROM base JOIN pg_type t USING (oid)
+        WHERE typtype = 'd')
+    SELECT asked_oid, asked_typmod, format_type(oid, typmod),
         array(SELECT enumlabel::text FROM pg_enum WHERE enumtypid IN (t.oid, typelem) ORDER BY enumsortorder),
         scale(0::money::numeric), (SELECT CASE WHEN datctype IN ('C', 'POSIX') THEN 'ascii' ELSE 'unicode' END
             FROM pg_database WHERE datname = current_database())
-    FROM base JOIN pg_type t USING (oid) WHERE typtype <> 'd' ORDER BY n"""
+    FROM base JOIN pg_type t USING (oid) WHERE typtype <> 'd'"""
+_LISTED_TYPES = _TYPES.format(asked="unnest(%s::oid[], %s::int[])")
+_BUILT_IN_TYPES_OF_TABLES = _TYPES.format(
+    asked=f"""(SELECT DISTINCT atttypid, atttypmod FROM pg_class c JOIN pg_attribute ON attrelid = c.oid
+        WHERE relname = ANY (%s::name[]) AND attnum > 0 AND NOT attisdropped AND atttypid < {_FIRST_USER_OID})"""
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,15 @@ class Definitions:
     def queue(self, names: Sequence[TableName]) -> Answer[dict[TableName, Definition]]:
         query = _TABLES.format(unproven=_UNPROVEN if self.sql.version >= 18 else "")
         rows = self.sql.queue_ask(query, [name.schema for name in names], [name.name for name in names])
-        return rows.then(lambda rows: self._definitions(names, rows))
+        built_in = Answer[list[Any]].of([])
+        if not self._built_in:  # this saves a new connection a round trip
+            built_in = self.sql.queue_ask(_BUILT_IN_TYPES_OF_TABLES, [name.name for name in names])
+
+        def definitions(rows: list[Any]) -> dict[TableName, Definition]:
+            self._built_in |= _parsed(built_in.get())
+            return self._definitions(names, rows)
+
+        return rows.then(definitions)
 
     def _definitions(self, names: Sequence[TableName], rows: list[Any]) -> dict[TableName, Definition]:
         typed = zip(rows, self.types([row[-2:] for row in rows]), strict=True)
@@ -77,10 +91,13 @@ class Definitions:
         """The column type for each pair of type oid and modifier."""
         known = dict(self._built_in)
         if new := list(set(asked) - known.keys()):
-            rows = self.sql.ask(_TYPES, *map(list, zip(*new, strict=True)))
-            known |= zip(new, starmap(types.parse, rows), strict=True)
+            known |= _parsed(self.sql.ask(_LISTED_TYPES, *map(list, zip(*new, strict=True))))
             self._built_in |= {each: known[each] for each in new if each[0] < _FIRST_USER_OID}
         return [known[each] for each in asked]
+
+
+def _parsed(rows: list[Any]) -> dict[tuple[int, int], ColumnType]:
+    return {(oid, modifier): types.parse(*description) for oid, modifier, *description in rows}
 
 
 def _schema(rows: list[tuple[Any, ColumnType]]) -> Schema:
