@@ -20,6 +20,7 @@ class Capabilities:
     checksums: bool = True
     triggers: bool = True
     """A table may change or drop the rows that are written to it."""
+    foreign_keys: bool = True
     checks_keys_late: bool = False
     """Foreign keys are checked at the end of a statement, so one statement may insert a row and its parent."""
     eager_keys: bool = False

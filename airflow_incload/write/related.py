@@ -60,7 +60,7 @@ class OrderedWrites:
                 f"{key.table.name} has deletes: keep, and refers to deleted rows of {key.parent.name}. Keep those too, "
                 f"or drop the foreign key {key.name}; nothing was loaded."
             )
-        if writer.ctx.options.fallback is None:
+        if writer.ctx.options.fallback is None or not self.db.can.foreign_keys:
             return
         following = {each.ctx.target.name for each in self.writers if each.plan.deletes and not each.plan.ended_at}
         keys = [key for key in self.db.survey().foreign_keys() if key.parent == writer.ctx.target.name]

@@ -108,7 +108,7 @@ class LakeBulk(DuckDBBulk):
 
 
 class LakeDatabase(Database):
-    can = Capabilities(triggers=False, runs_sql=False)
+    can = Capabilities(triggers=False, foreign_keys=False, runs_sql=False)
     parts = (LakeConnection, LakeDialect, LakeCatalog, LakeBulk)
     sql: LakeConnection
 
