@@ -24,7 +24,6 @@ from airflow_incload.pipeline.layers import (
     without_rules,
 )
 from airflow_incload.pipeline.model import PartitionBlock, PipelineFile, TableBlock, TargetBlock
-from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS
 
 T = TypeVar("T")
 FLAGS = ("ignore_case", "keep_duplicates", "allow_empty", "discard_edits")
@@ -116,6 +115,8 @@ def _column_rules(file: PipelineFile, settings: Settings, source: dict[str, Any]
 
 def _http_source(shared: dict[str, Any], own: dict[str, Any]) -> Source:
     """A parent endpoint inherits from the file's source as a table does, and takes over the table's cursor."""
+    from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS  # a run of tables starts sooner
+
     if own.keys() & {"conn_id", "url"}:
         shared = {name: value for name, value in shared.items() if name not in ("conn_id", "url")}
     arguments = shared | own
