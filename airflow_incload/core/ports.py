@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 from airflow_incload.core.batch import Batch, Chunks, Extraction, Header, Reading, Shard
 from airflow_incload.core.cursor import Window
@@ -32,6 +32,10 @@ from airflow_incload.core.watermark import Dataset, Identity, Position, Stream, 
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+T = TypeVar("T")
+Deferred: TypeAlias = Callable[[], T]
+"""Finishes a step whose query is queued. Queue the step for all tables first, and their queries go out together."""
 
 
 class Connector(ABC):
@@ -159,15 +163,16 @@ class Reader(ABC):
     def read(self, position: Position) -> Extraction:
         """Every row that is new or changed since ``position``. Some may have been read before."""
 
-    def unchanged_since(self, state: StreamState) -> Reading | None:
-        """An empty reading, if a few cheap queries prove that ``read`` would return no rows. Otherwise None."""
-        return None
+    def queue_idle_check(self, state: StreamState) -> Deferred[Reading | None]:
+        """Gives an empty reading, if a cheap query proves that ``read`` would return no rows. Otherwise None."""
+        return lambda: None
 
-    def get_ready(self, position: Position | None) -> None:  # noqa: B027
+    def queue_look_ahead(self, position: Position | None) -> Deferred[None]:
         """Prepare a read from ``position``, or ``read_all`` if it is None, so that many readers can share one wait."""
+        return lambda: None
 
     def wait_for_writers(self) -> None:  # noqa: B027
-        """Wait for the source's open transactions. Call it after ``get_ready`` and before ``snapshot``."""
+        """Wait for the source's open transactions. Call it after ``queue_look_ahead`` and before ``snapshot``."""
 
     def snapshot(self) -> AbstractContextManager[None]:
         """Inside this context, readers that share a connection read from one snapshot."""
@@ -402,9 +407,18 @@ class TargetSession(ABC):
     @abstractmethod
     def status(self, stream: Stream) -> StreamStatus: ...
 
+    def statuses(self, streams: Sequence[tuple[TargetSession, Stream]]) -> Iterator[StreamStatus]:
+        """The status of each stream, in sessions that share this one's connection. An error is raised in its turn."""
+        return (session.status(stream) for session, stream in streams)
+
     @abstractmethod
-    def idle_result(self, status: StreamStatus, options: LoadOptions, source: Reader) -> LoadResult | None:
-        """The result of the load if it is sure to change nothing, so that it can be skipped. Otherwise None."""
+    def queue_idle_check(
+        self, status: StreamStatus, options: LoadOptions, source: Reader
+    ) -> Deferred[LoadResult | None]:
+        """Gives the result of the load if it is sure to change nothing, so that it can be skipped. Otherwise None.
+
+        The session may be closed by then.
+        """
 
     @abstractmethod
     def keys(self) -> Sequence[str]:

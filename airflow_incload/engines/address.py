@@ -32,6 +32,10 @@ _LINEAGE = {
 }
 
 
+def is_file(url: URL) -> bool:
+    return url.get_backend_name() in FILE_BACKENDS
+
+
 def dataset_of(url: URL, table: TableName) -> Dataset:
     backend = url.get_backend_name()
     if backend in FILE_BACKENDS:
@@ -70,6 +74,9 @@ class SqlConnector(Connector):
             return connect(self._endpoint(run.services), run, writable=writable, portable=self.portable)
 
         return shared_or_new(run, (self.connection_key, writable), open_new)
+
+    def is_file(self, services: Services) -> bool:
+        return is_file(self._endpoint(services).url)
 
     @property
     def connection_key(self) -> Hashable:

@@ -23,13 +23,18 @@ class Answer(Generic[T]):
         answer.give(value)
         return answer
 
+    @classmethod
+    def later(cls, compute: Callable[[], T]) -> Answer[T]:
+        """An answer that is computed when it is first needed."""
+        answer: Answer[T] = cls(lambda: answer.give(compute()))
+        return answer
+
     def give(self, value: T) -> None:
         self._values.append(value)
 
     def then(self, convert: Callable[[T], U]) -> Answer[U]:
         """The answer after a conversion, which runs when it is first needed."""
-        answer: Answer[U] = Answer(lambda: answer.give(convert(self.get())))
-        return answer
+        return Answer.later(lambda: convert(self.get()))
 
     def get(self) -> T:
         if not self._values:

@@ -17,6 +17,7 @@ from airflow_incload.core.instances import Instance
 from airflow_incload.core.registry import load
 from airflow_incload.core.schema import Column, TableName
 from airflow_incload.engines import row_security, statements
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.changes import Changes, Key, KeySet, KeyStore, LogTable
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.statements import Expr, Sql
@@ -105,7 +106,10 @@ class ChangeLog(ABC):
 
     def pin(self, name: TableName) -> None:
         """Keep the table from being rewritten until the snapshot ends, so that the snapshot can show its rows."""
-        self.db.sql.rows(Sql("SELECT 1 FROM ", row_security.ACCEPTED, statements.table(name), " LIMIT 0"))
+        self._queue_pin(name).get()
+
+    def _queue_pin(self, name: TableName) -> Answer[list[Any]]:
+        return self.db.sql.queue_rows(Sql("SELECT 1 FROM ", row_security.ACCEPTED, statements.table(name), " LIMIT 0"))
 
     @abstractmethod
     def keys_as_relation(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
@@ -20,6 +20,7 @@ from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint
+from airflow_incload.core.stored import in_utc
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.statements import Expr, Query, Sql, compiled
@@ -37,6 +38,10 @@ class Connection(ABC):
     name: str
     driver_error: ClassVar[type[Exception]]
     compiler: sa.Dialect
+    clock_query: ClassVar[str | None] = None
+    """Selects the server's time as ISO text. None for a database that runs in this process."""
+    started_at: object = None
+    """When the server started, if connecting tells it. Connections that differ in this differ in ``instance_id``."""
     is_closed = False
     hides_values = False
     """Errors must not quote the values that it reads."""
@@ -158,6 +163,19 @@ class Connection(ABC):
         """Like ``rows``, but queued."""
         return Answer.of(self.rows(statement))
 
+    def queue_read(self, query: Statement) -> Answer[list[Any]]:
+        """A query that may be sent along with those of other tables. It must return only numbers and text.
+
+        In a transaction, this is ``queue_rows``. Outside one, the query runs in a transaction of its own, at the latest
+        when its answer is needed, and only that answer raises its error.
+        """
+        if self.in_transaction:
+            return self.queue_rows(query)
+        return self._read_alone(query)
+
+    def _read_alone(self, query: Statement) -> Answer[list[Any]]:
+        return Answer.later(lambda: self.rows(query))
+
     def flush(self) -> None:  # noqa: B027
         """Send whatever is queued, and wait until it has run."""
 
@@ -242,10 +260,18 @@ class Connection(ABC):
 
     def now(self) -> datetime:
         """The database's current time. Within ``snapshot``, the time at which that began."""
-        return self.keeps_snapshot or self._clock()
+        return self.keeps_snapshot or self._clock(self.queue_rows).get()
 
-    def _clock(self) -> datetime:
-        return cursors.now()
+    def queue_now(self) -> Answer[datetime]:
+        """Like ``now``, sent as by ``queue_read``."""
+        if self.keeps_snapshot:
+            return Answer.of(self.keeps_snapshot)
+        return self._clock(self.queue_read)
+
+    def _clock(self, ask: Callable[[str], Answer[list[Any]]]) -> Answer[datetime]:
+        if self.clock_query is None:
+            return Answer.of(cursors.now())
+        return ask(self.clock_query).then(lambda rows: in_utc(datetime.fromisoformat(rows[0][0])))
 
     def stream(self, query: Query) -> Any:
         """A cursor that fetches rows as they are asked for."""

@@ -13,6 +13,7 @@ from airflow_incload.core.lazy import pa
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Column
 from airflow_incload.core.services import Endpoint
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.bulk import Bulk
 from airflow_incload.engines.capabilities import Capabilities
 from airflow_incload.engines.catalog import Catalog
@@ -63,6 +64,10 @@ class Database:
 
     def survey(self, schemas: Collection[str | None] = ()) -> DatabaseSurvey:
         return self.surveyor(self.sql, self.dialect, schemas)
+
+    def queue_candidate(self, query: Query, column: Column) -> Answer[list[dict[str, Any]]] | None:
+        """Queue the query for a watermark's candidate, as by ``queue_read``, if ``look_ahead`` is going to need it."""
+        return None
 
     def look_ahead(self, scan: Scan) -> Scan:
         """Do the work that comes before the wait for open transactions, so that many scans can share one wait."""

@@ -13,8 +13,8 @@ T = TypeVar("T")
 
 class SharedConnections:
     def __init__(self) -> None:
-        self._stack = ExitStack()
         self._open: dict[Hashable, Any] = {}
+        self._stacks: dict[Hashable, ExitStack] = {}
         self.closings = 0
         """Counts the calls to ``close``. Anything that was opened before the last one can no longer be used."""
 
@@ -22,7 +22,9 @@ class SharedConnections:
     def lend(self, key: Hashable, connect: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
         with self.closed_on_error():
             if key not in self._open:
-                self._open[key] = self._stack.enter_context(connect())
+                stack = ExitStack()
+                self._open[key] = stack.enter_context(connect())
+                self._stacks[key] = stack
             yield self._open[key]
 
     @contextmanager
@@ -41,9 +43,17 @@ class SharedConnections:
             db.catalog.drop_scratch()
 
     def close(self) -> None:
-        self._open.clear()
+        self._close(list(self._open))
+
+    def close_where(self, is_done_with: Callable[[Any], bool]) -> None:
+        self._close([key for key, db in self._open.items() if is_done_with(db)])
+
+    def _close(self, keys: list[Hashable]) -> None:
         self.closings += 1
-        self._stack.close()
+        with ExitStack() as closing:
+            for key in keys:
+                del self._open[key]
+                closing.enter_context(self._stacks.pop(key))
 
 
 @contextmanager

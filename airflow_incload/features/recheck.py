@@ -34,7 +34,8 @@ def find_late(target: TargetTable, state: StreamState, keys: Extraction) -> list
         return []
     db, cursor = target.ledger.db, keys.reading.cursor
     db.sql.begin_scratch(target.name)
-    schema = db.catalog.describe(target.name)
+    described, table_state = db.catalog.queue_describe(target.name), target.ledger.queue_table_state()
+    schema = described.get()
     pairs = [(column, stored) for column in keys.schema.columns if schema and (stored := schema.find(column.name))]
     if not (schema and cursor and len(pairs) == len(keys.schema.columns)):
         db.sql.rollback()
@@ -47,7 +48,7 @@ def find_late(target: TargetTable, state: StreamState, keys: Extraction) -> list
     is_unique = keys.schema.unique_on([column.name for column, stored in pairs if stored.name in layout.keys])
     late = _lacking(compare, state, schema, Rows(*Stager(db, layout).scratch(keys.chunks)), is_unique)
     value = late.table.c[column.name]
-    cutoff = None if state.mode == History.name else target.ledger.table_state().cutoffs.get(column.name)
+    cutoff = None if state.mode == History.name else table_state.get().cutoffs.get(column.name)
     query = sa.select(value).where(flag(older(db, value, column, cutoff)) == 0 if cutoff else sa.true())
     found = db.bulk.records(query.distinct().limit(_MOST_LISTED + 1), [column]) if late.count else []
     db.sql.rollback()

@@ -76,23 +76,40 @@ class OpenStream:
     """Set once it is known that there is nothing to load."""
 
 
+@dataclass(frozen=True)
+class Stored:
+    """What earlier loads have stored about a stream that has a target.
+
+    Read the Variable before the ledger, so that it never comes from a later load than the ledger does.
+    """
+
+    checkpoint: Checkpoint | None
+    status: StreamStatus
+
+
 @contextmanager
-def opened(run: Run, config: StreamConfig, session: TargetSession | None = None, **known: Any) -> Iterator[OpenStream]:
+def opened(
+    run: Run, config: StreamConfig, session: TargetSession | None = None, stored: Stored | None = None, **known: Any
+) -> Iterator[OpenStream]:
     """Open the source, describe the target to it, and choose where its next read starts.
 
     :param session: The target, if it is open. Otherwise it is opened only briefly, since an open DuckDB file locks out
         other processes.
+    :param stored: Given if it was read along with other streams'.
     :param known: Fields of ``Destination`` that override what the target reports.
     """
-    # Read the Variable before the ledger, so that it never comes from a later load than the ledger does.
-    checkpoint, target = checkpoints.read(run, config.stream), config.target
+    checkpoint = stored.checkpoint if stored else checkpoints.read(run, config.stream)
+    target = config.target
     if target is None:
         with source_after(config.source, without_target.rules_of(checkpoint)).open(run) as reader:
             start = without_target.choose_start(checkpoint, reader.definition)
             yield OpenStream(config, reader, _restarted_if_invalid(start, reader), checkpoint)
         return
-    with nullcontext(session) if session else target.open(run) as current:
-        status = current.status(config.stream)
+    if stored:
+        status = stored.status
+    else:
+        with nullcontext(session) if session else target.open(run) as current:
+            status = current.status(config.stream)
     state = status.state
 
     def find_late(keys: Extraction) -> list[Any] | None:

@@ -1,51 +1,105 @@
-"""The first step of a load, for many tables at once: opens their streams, and finds those with nothing new."""
+"""The first step of a load, for many tables at once: opens their streams, and finds those with nothing new.
+
+Each question is queued for all the tables before any answer is needed, so it costs one exchange with each database.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import TypeVar
 
-from airflow_incload.core.ports import Connector, Turn
+from airflow_incload.core.ports import Connector, Deferred, TargetSession, Turn
 from airflow_incload.core.run import Run
-from airflow_incload.jobs.extract import OpenStream
+from airflow_incload.core.watermark import Checkpoint
+from airflow_incload.jobs import checkpoints
+from airflow_incload.jobs.extract import OpenStream, Stored
 from airflow_incload.jobs.table_load import TableLoad
+
+T = TypeVar("T")
 
 
 def inspect(run: Run, units: Sequence[Sequence[TableLoad]], stack: ExitStack, turn_of: Turn) -> list[OpenStream]:
     """Open the streams of all the units' tables, on ``stack``. Those of a unit with anything new get ready to read."""
-    loads = [load for unit in units for load in unit]
-    streams: list[OpenStream] = []
-    with ExitStack() as catalogs:
-        _cache_catalogs(run, loads, catalogs)
-        for unit in units:
-            first = len(streams)
-            for place, load in enumerate(unit, first):
-                with turn_of(place):
-                    streams.append(_opened(run, load, stack, keeps_target=len(loads) == 1))
-            is_idle = all(stream.idle for stream in streams[first:])
-            for place, load in enumerate(unit, first):
-                if not (is_idle or load.config.slot_key):
-                    with turn_of(place):
-                        load.get_ready(streams[place])
-    return streams
+    return _Inspection(run, units, stack, turn_of).streams()
 
 
-def _cache_catalogs(run: Run, loads: Sequence[TableLoad], stack: ExitStack) -> None:
-    """Read each database's catalog once, for all of these tables."""
-    by_connection = defaultdict[Hashable, list[Connector]](list)
-    for end in (end for load in loads for end in (load.target, load.config.source)):
-        if end.connection_key:
-            by_connection[end.connection_key].append(end)
-    for first, *others in by_connection.values():
-        stack.enter_context(first.inspecting(run, others))
+class _Inspection:
+    """A table is known by its place among those of all the units."""
 
+    def __init__(self, run: Run, units: Sequence[Sequence[TableLoad]], stack: ExitStack, turn_of: Turn) -> None:
+        self.run, self.stack, self.turn_of = run, stack, turn_of
+        self.loads = [load for unit in units for load in unit]
+        self._unit_of = [number for number, unit in enumerate(units) for _ in unit]
+        self._sessions: dict[int, TargetSession] = {}
+        self._stored: dict[int, Stored] = {}
 
-def _opened(run: Run, load: TableLoad, stack: ExitStack, keeps_target: bool) -> OpenStream:
-    """Of many targets, only those that share a connection stay open, since each lake table runs its own engine."""
-    if keeps_target or load.target.connection_key:
-        session = stack.enter_context(load.target.open(run))
-        return stack.enter_context(load.opened(run, session))
-    with load.target.open(run) as session:
-        return replace(stack.enter_context(load.opened(run, session)), session=None)
+    def streams(self) -> list[OpenStream]:
+        places = range(len(self.loads))
+        with ExitStack() as catalogs:
+            self._cache_catalogs(catalogs)
+            self._read_ledgers()
+            streams = self._for_all(places, self._queue_idle_check)
+            busy_units = {self._unit_of[place] for place in places if not streams[place].idle}
+            busy = [place for place in places if self._unit_of[place] in busy_units]
+            self._for_all(busy, lambda place: self.loads[place].queue_look_ahead(streams[place]))
+        return streams
+
+    def _for_all(self, places: Sequence[int], queue: Callable[[int], Deferred[T]]) -> list[T]:
+        """Queue a step for each of these tables, and then finish it for each."""
+        queued = self._for_each(places, queue)
+        by_place = dict(zip(places, queued, strict=True))
+        return self._for_each(places, lambda place: by_place[place]())
+
+    def _for_each(self, places: Iterable[int], work: Callable[[int], T]) -> list[T]:
+        results = []
+        for place in places:
+            with self.turn_of(place):
+                results.append(work(place))
+        return results
+
+    def _cache_catalogs(self, stack: ExitStack) -> None:
+        """Read each database's catalog once, for all of these tables."""
+        by_connection = defaultdict[Hashable, list[Connector]](list)
+        for end in (end for load in self.loads for end in (load.target, load.config.source)):
+            if end.connection_key:
+                by_connection[end.connection_key].append(end)
+        for first, *others in by_connection.values():
+            stack.enter_context(first.inspecting(self.run, others))
+
+    def _read_ledgers(self) -> None:
+        """Open the targets that share a connection, and read what is stored about their streams."""
+        by_connection = defaultdict[Hashable, list[int]](list)
+        for place, load in enumerate(self.loads):
+            if load.target.connection_key:
+                by_connection[load.target.connection_key].append(place)
+        for places in by_connection.values():
+            sessions = self._for_each(places, self._open_target)
+            streams = [self.loads[place].config.stream for place in places]
+            variables = self._for_each(places, self._read_variable)
+            statuses = sessions[0].statuses(list(zip(sessions, streams, strict=True)))
+            for place, session, checkpoint in zip(places, sessions, variables, strict=True):
+                with self.turn_of(place):
+                    self._sessions[place] = session
+                    self._stored[place] = Stored(checkpoint, next(statuses))
+
+    def _read_variable(self, place: int) -> Checkpoint | None:
+        return checkpoints.read(self.run, self.loads[place].config.stream)
+
+    def _open_target(self, place: int) -> TargetSession:
+        return self.stack.enter_context(self.loads[place].target.open(self.run))
+
+    def _queue_idle_check(self, place: int) -> Deferred[OpenStream]:
+        """Open the stream. Of many lake tables none stays open, since each runs its own engine."""
+        load, session = self.loads[place], self._sessions.get(place)
+        if session is None and len(self.loads) == 1:
+            session = self._open_target(place)
+        with ExitStack() as briefly:
+            asked = session or briefly.enter_context(load.target.open(self.run))
+            stream = self.stack.enter_context(load.opened(self.run, asked, self._stored.get(place)))
+            stream = replace(stream, session=session)
+            if load.config.slot_key:  # its log is read later
+                return lambda: stream
+            return load.queue_idle_check(asked, stream)

@@ -200,7 +200,7 @@ class Loader:
             return stream
         stream = replace(stream, start=table.feed.attach(table.name, stream.reader, stream.start))
         if stream.session and table.load.target.commits_together:  # only then can a commit just move its position
-            return table.load.checked_for_idle(stream.session, stream)
+            return table.load.queue_idle_check(stream.session, stream)()
         return stream
 
     def _commit(self, streams: dict[_Table, OpenStream], snapshots: ExitStack) -> None:

@@ -27,12 +27,15 @@ def load_tables(run: Run, loads: Sequence[TableLoad]) -> Iterator[Outcome]:
             target.create_schema(run)
         units = units_of(groups_of(run, targets), [load.config.slot_key for load in loads])
         inspected: list[list[OpenStream]] = []
-        closings = shared.closings
+        closings, at_once = shared.closings, _AT_ONCE
         for number, unit in enumerate(units):
             if not inspected or closings != shared.closings:
                 opened.close()
-                inspected = _inspect_ahead(run, loads, units[number : number + _AT_ONCE], opened)
+                inspected = _inspect_ahead(run, loads, units[number : number + at_once], opened)
+                has_failed = shared.closings != closings
                 closings = shared.closings
+                # A failure wastes the work on all the tables after it, so look less far ahead while tables fail.
+                at_once = max(2, at_once // 2) if has_failed else min(_AT_ONCE, at_once * 2)
             yield from Loader(run, loads, unit.groups, inspected.pop(0) if inspected else ()).outcomes()
 
 

@@ -11,12 +11,12 @@ from typing import Any
 from airflow_incload.core.batch import Batch, Header
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Target, TargetSession
+from airflow_incload.core.ports import Deferred, Target, TargetSession
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.watermark import Start
 from airflow_incload.jobs import checkpoints
-from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, idempotency_key, log_hold, opened
+from airflow_incload.jobs.extract import OpenStream, Stored, StreamConfig, begin, idempotency_key, log_hold, opened
 from airflow_incload.jobs.feed import Feed
 from airflow_incload.jobs.new_columns import log_held_columns
 
@@ -45,21 +45,30 @@ class TableLoad:
             run.caller = run.task
 
     @contextmanager
-    def opened(self, run: Run, session: TargetSession) -> Iterator[OpenStream]:
+    def opened(self, run: Run, session: TargetSession, stored: Stored | None = None) -> Iterator[OpenStream]:
         # After a transform, the target's column types say nothing about the source's.
         untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if self.transform else {}
-        with opened(run, self.config, session, mode=self.options.mode, **untyped) as stream:
+        with opened(run, self.config, session, stored, mode=self.options.mode, **untyped) as stream:
             self.config.drop_old_slots(run, stream.status)
-            yield stream if self.config.slot_key else self.checked_for_idle(session, stream)  # a log is read later
+            yield stream
 
-    def checked_for_idle(self, session: TargetSession, stream: OpenStream) -> OpenStream:
-        goes_on = not (self.transform or self.config.window or stream.start.note or stream.recognised)
-        idle = session.idle_result(stream.status, self.options, stream.reader) if stream.status and goes_on else None
-        return replace(stream, idle=idle and replace(idle, source=stream.reader.dataset))
+    def queue_idle_check(self, session: TargetSession, stream: OpenStream) -> Deferred[OpenStream]:
+        """Gives the stream, with ``idle`` set if it has nothing to load."""
+        must_read = self.transform or self.config.window or stream.start.note or stream.recognised
+        if must_read or stream.status is None:
+            return lambda: stream
+        idle_result = session.queue_idle_check(stream.status, self.options, stream.reader)
 
-    def get_ready(self, stream: OpenStream) -> None:
-        if not self.config.window:
-            stream.reader.get_ready(None if self.options.mode.reads_everything else stream.start.position)
+        def checked() -> OpenStream:
+            idle = idle_result()
+            return replace(stream, idle=idle and replace(idle, source=stream.reader.dataset))
+
+        return checked
+
+    def queue_look_ahead(self, stream: OpenStream) -> Deferred[None]:
+        if self.config.window or self.config.slot_key:
+            return lambda: None
+        return stream.reader.queue_look_ahead(None if self.options.mode.reads_everything else stream.start.position)
 
     def begin(self, run: Run, stream: OpenStream) -> Batch:
         batch = begin(run, stream, self.options.mode.reads_everything)

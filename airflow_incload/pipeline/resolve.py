@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from airflow_incload.core.changelog import PipelineLogs
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.run import Run
+from airflow_incload.engines.address import is_file
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs.feed import slot_key
 from airflow_incload.jobs.slots import review_slots
@@ -35,7 +36,9 @@ def resolve(
     run.doing("listing the tables")
     with shared_connections(run) as shared:
         found = _resolve(run, pipeline, render, only, missing_ok)
-        shared.close()  # they are read-only, and DuckDB cannot also open the same file for writing
+        shared.tidy()
+        # Files were opened read-only, and DuckDB cannot also open the same file for writing.
+        shared.close_where(lambda db: is_file(db.sql.endpoint.url))
     return found
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -34,6 +34,18 @@ class TableList:
     tables: list[TableName]
 
 
+def _opens_for_load(run: Run, end: Source | Target) -> bool:
+    """Whether to open it as writable, so that the load can take over the connection. Nothing is written here.
+
+    A file is opened read-only, since it would otherwise be created, or lock out other processes.
+    """
+    return isinstance(end, SqlTarget) and not end.is_file(run.services)
+
+
+def _connect(run: Run, end: SqlSource | SqlTarget) -> AbstractContextManager[Database]:
+    return end.connect(run, writable=_opens_for_load(run, end))
+
+
 def _with_schema(db: Database, name: TableName) -> TableName:
     return TableName(name.name, name.schema or db.catalog.default_schema)
 
@@ -45,7 +57,7 @@ def list_tables(run: Run, source: SqlSource, target: Target, schema: str | None)
     """
     home = None
     if isinstance(target, SqlTarget) and target.schema and is_pattern(schema or ""):
-        with suppress(IncloadError), target.connect(run, writable=False) as db:
+        with suppress(IncloadError), _connect(run, target) as db:
             home = (db.sql.database_id(), target.schema)
     with source.connect(run, writable=False) as db:
         default = source.schema or _with_schema(db, db.catalog.resolve(TableName("_incload"))).schema or ""
@@ -113,7 +125,7 @@ def _about_each(
     found: dict[int, T | None] = {}
     for group in by_database.values():
         names = [TableName.parse(end.table or "", end.schema) for end in group]
-        with suppress(ignored), group[0].connect(run, writable=False) as db, db.catalog.cached(names):
+        with suppress(ignored), _connect(run, group[0]) as db, db.catalog.cached(names):
             ask = asker(db, names)
             for end, name in zip(group, names, strict=True):
                 with suppress(ignored):
@@ -125,7 +137,7 @@ def _about_each(
 def may_have_key(run: Run, target: Target, source: Schema) -> bool:
     """Whether the target has a key whose columns the source has too. True if the target cannot be reached."""
     try:
-        with target.open(run, writable=False) as session:
+        with target.open(run, writable=_opens_for_load(run, target)) as session:
             return bool(keys := session.keys()) and all(map(source.find, keys))
     except IncloadError as error:
         run.check()
@@ -146,7 +158,7 @@ def unique_key(run: Run, source: Source, schema: Schema) -> list[str]:
 
 def _status(run: Run, target: Target) -> StreamStatus | None:
     """What the table's ledger knows, with all its streams as ``others``. None if it cannot be opened as it is."""
-    with suppress(PermanentError), target.open(run, writable=False) as session:
+    with suppress(PermanentError), target.open(run, writable=_opens_for_load(run, target)) as session:
         return session.status(Stream("", Identity("", ""), target.identity()))
     return None
 
@@ -178,7 +190,7 @@ class Ledgers:
         if not isinstance(target, SqlTarget):
             status = _status(self.run, target)
             return status.others if status else ()
-        with suppress(ConfigError), target.connect(self.run, writable=False) as db:  # it may not exist yet
+        with suppress(ConfigError), _connect(self.run, target) as db:  # it may not exist yet
             name = db.catalog.resolve(TableName.parse(target.table, target.schema))
             return Ledger(db, name, target.ledger_schema).all_states()
         return ()
@@ -191,21 +203,28 @@ def _table_of(target: Identity) -> str:
 
 def loaded_onto_itself(run: Run, loads: Sequence[tuple[Source, Target]]) -> TableName | None:
     """The first table that is its own target."""
-    servers: dict[object, str | None] = {}
+    is_shared: dict[object, bool] = {}
+    for source, target in loads:
+        if not (isinstance(source, SqlSource) and source.table and isinstance(target, SqlTarget)):
+            continue
+        addresses = (source.address, target.address)
+        if addresses not in is_shared:
+            is_shared[addresses] = _is_one_database(run, source, target)
+        if is_shared[addresses] and _table_in(run, source) == _table_in(run, target):
+            return _table_in(run, source)
+    return None
 
-    def server(end: SqlSource | SqlTarget) -> str | None:
-        if end.address not in servers:
-            servers[end.address] = None
-            with suppress(IncloadError), end.connect(run, writable=False) as db:  # it may not exist yet
-                servers[end.address] = db.sql.instance_id()
-        return servers[end.address]
 
-    def table(end: SqlSource | SqlTarget) -> TableName:
-        with end.connect(run, writable=False) as db:
-            return db.catalog.resolve(TableName.parse(end.table or "", end.schema))
+def _is_one_database(run: Run, source: SqlSource, target: SqlTarget) -> bool:
+    """False if either cannot be reached, as when the target does not exist yet."""
+    with suppress(IncloadError), _connect(run, source) as read, _connect(run, target) as written:
+        return read.sql.started_at == written.sql.started_at and read.sql.instance_id() == written.sql.instance_id()
+    return False
 
-    pairs = [(a, b) for a, b in loads if isinstance(a, SqlSource) and a.table and isinstance(b, SqlTarget)]
-    return next((table(a) for a, b in pairs if server(a) and server(a) == server(b) and table(a) == table(b)), None)
+
+def _table_in(run: Run, end: SqlSource | SqlTarget) -> TableName:
+    with _connect(run, end) as db:
+        return db.catalog.resolve(TableName.parse(end.table or "", end.schema))
 
 
 def gone_tables(

@@ -14,8 +14,9 @@ from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.schema import Column, Kind, Schema, TableName
 from airflow_incload.core.watermark import StreamState, earlier
 from airflow_incload.engines import statements
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.statements import Expr, Sql, Table, bind
+from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind
 from airflow_incload.write.compare import owned_or_unclaimed
 
 
@@ -25,6 +26,21 @@ def usable(columns: Sequence[Column]) -> list[Column]:
     return [
         c for c in columns if c.type.kind is not Kind.JSON and not (c.type.kind in finer and (c.type.scale or 0) > 6)
     ]
+
+
+def _as_written(sentinel: Sentinel) -> Sentinel:
+    """A higher cursor shows that the row is there, but a backup may have it too: dated in the future."""
+    return replace(sentinel, key=sentinel.key | sentinel.at_least, at_least={})
+
+
+def _enough_of(sentinels: Sequence[Sentinel]) -> list[Sentinel]:
+    """The sentinels that rule out a loss if all of them are found."""
+    enough: list[Sentinel] = []
+    for sentinel in sentinels:
+        if sentinel.conclusive:
+            return [*enough, _as_written(sentinel)]
+        enough.append(sentinel)
+    return enough
 
 
 @dataclass(frozen=True)
@@ -49,9 +65,7 @@ class SentinelCheck:
         gone: list[Sentinel] = []
         doubtful: list[Sentinel] = []
         for sentinel in state.sentinels:
-            # A higher cursor shows that the row is there, but a backup may have it too: dated in the future.
-            as_written = replace(sentinel, key=sentinel.key | sentinel.at_least, at_least={})
-            if sentinel.conclusive and self._is_there(state, as_written):
+            if sentinel.conclusive and self._is_there(state, _as_written(sentinel)):
                 break
             if not self._is_there(state, sentinel):
                 gone.append(sentinel)
@@ -72,19 +86,50 @@ class SentinelCheck:
         state, loss = self.check(state)
         return replace(state, position=state.position.after(loss), delivered=None) if loss else state
 
+    def queue_is_empty(self) -> Answer[bool]:
+        if self.schema is None:
+            return Answer.of(True)
+        return self.db.sql.queue_read(sa.select(Sql("1")).select_from(self.table).limit(1)).then(lambda rows: not rows)
+
+    def queue_is_intact(self, state: StreamState) -> Answer[bool]:
+        """True if one query shows that nothing is lost. Otherwise call ``check``."""
+        if not state.stores_rows:
+            return Answer.of(True)
+        if self.schema is None:
+            return Answer.of(not state.columns)
+        needed = _enough_of(state.sentinels)
+        if not needed:
+            return Answer.of(True)
+        counts = []
+        for sentinel in needed:
+            counting = self._counting(state, sentinel, sentinel.copies)
+            if counting is None:
+                return Answer.of(False)
+            counts.append(counting.scalar_subquery())
+
+        def has_all(rows: list[Any]) -> bool:
+            return all(count >= sentinel.copies for count, sentinel in zip(rows[0], needed, strict=True))
+
+        return self.db.sql.queue_read(sa.select(*counts)).then(has_all)
+
     def count(self, state: StreamState, sentinel: Sentinel, most: int | None = None) -> int:
+        counting = self._counting(state, sentinel, most)
+        return 0 if counting is None else int(self.db.sql.scalar(counting))
+
+    def _counting(self, state: StreamState, sentinel: Sentinel, most: int | None) -> Query | None:
+        """None if the table lacks one of the sentinel's columns."""
         assert self.schema
         conditions = self._of(state)
         for name, value in {**sentinel.key, **sentinel.at_least}.items():
             if (column := self.schema.find(name)) is None:
-                return 0
+                return None
             stored, type_, order = self.table.c[column.name], column.type, self.db.dialect.ordered
             matches = stored.is_(None) if value is None else stored == bind(value)
             if name in sentinel.at_least:
                 matches |= order(stored, type_, type_.kind) >= order(bind(value), type_, type_.kind)
             conditions.append(matches)
         found = sa.select(Sql("1").label("one")).select_from(self.table).where(*conditions).limit(most)
-        return int(self.db.sql.scalar(statements.count(found.subquery("found"))))
+        return statements.count(found.subquery("found"))
 
     def _of(self, state: StreamState) -> list[Expr]:
         """The conditions for the rows that can be the stream's sentinels.

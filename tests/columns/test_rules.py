@@ -67,7 +67,7 @@ def test_new_names_and_exclusions_keep_the_fast_paths(jobs, people, warehouse):
         assert isinstance(opened.read(Position()).chunks, QueryRows)
     jobs.load(source, target := warehouse.target("people"))
     with source.open(jobs.run()) as opened:
-        assert opened.unchanged_since(jobs.load(source, target).state)
+        assert opened.queue_idle_check(jobs.load(source, target).state)()
     result = jobs.reconcile(source, target)
     assert (result.agrees, result.fetched, warehouse.rows("people", "person")[0]) == (True, 0, (770001,))
 

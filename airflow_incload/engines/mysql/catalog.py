@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +14,15 @@ import sqlalchemy as sa
 from airflow_incload.core import errors
 from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.engines import statements
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.catalog import TRIGGER, Catalog, Check, UniqueIndex
+from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.mysql import types
 from airflow_incload.engines.mysql.connection import MySQLConnection
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
 _NO_SUCH_TABLE = 1146
+_OF_PRIMARY_KEY = " WHERE Key_name = 'PRIMARY'"
 _ROW_ID = "_incload_id"
 """The invisible primary key that a keyless table gets on a server that requires one."""
 _KEY_SETTINGS = ("sql_require_primary_key", "sql_generate_invisible_primary_key", "innodb_force_primary_key")
@@ -31,22 +35,69 @@ class MySQLCatalog(Catalog):
     sql: MySQLConnection
     scratch_kind = "TEMPORARY TABLE"
 
+    def __init__(self, sql: MySQLConnection, dialect: Dialect) -> None:
+        super().__init__(sql, dialect)
+        self._remembered: Answer[dict[TableName, Answer[Schema]]] = Answer.of({})
+
+    @contextmanager
+    def cached(self, names: Sequence[TableName]) -> Iterator[None]:
+        before = self._remembered
+        if len(names) > 1:
+            self._remembered = Answer.later(lambda: self._queue_descriptions(names))
+        try:
+            yield
+        finally:
+            self._remembered = before
+
+    def _queue_descriptions(self, names: Sequence[TableName]) -> dict[TableName, Answer[Schema]]:
+        """Missing tables are left out, since the server would stop at each of them."""
+        wanted = list(dict.fromkeys(map(self.resolve, names)))
+        listed = {schema: self._listed(schema) for schema in {name.schema for name in wanted}}
+        return {name: self._queue_description(name) for name in wanted if name.name in listed[name.schema]}
+
+    def _queue_description(self, name: TableName) -> Answer[Schema]:
+        table = statements.table(name)
+        columns = self.sql.queue_read(Sql("SHOW FULL COLUMNS FROM ", table))
+        key = self.sql.queue_read(Sql("SHOW KEYS FROM ", table, _OF_PRIMARY_KEY))
+        return columns.then(lambda rows: self._schema(rows, key.get()))
+
+    def _describe_alone(self, name: TableName) -> Schema:
+        table = statements.table(name)
+        columns = self.sql.rows(Sql("SHOW FULL COLUMNS FROM ", table))
+        return self._schema(columns, self.sql.rows(Sql("SHOW KEYS FROM ", table, _OF_PRIMARY_KEY)))
+
+    def _listed(self, schema: str | None) -> set[str]:
+        """The tables on which the user has any privilege."""
+        listing = Sql("SELECT table_name FROM information_schema.tables WHERE table_schema = ", bind(schema))
+        return {table for (table,) in self.sql.rows(listing)}
+
+    def existing_tables(self, schema: str | None, needed: str, others: Sequence[str]) -> set[str]:
+        listed = self._listed(schema) & {needed, *others}
+        if needed in listed:
+            return listed
+        return listed | super().existing_tables(schema, needed, others)  # it raises if the table is only hidden
+
+    @cached_property
+    def _database(self) -> str | None:
+        return self.sql.scalar("SELECT database()")  # type: ignore[no-any-return]
+
     def resolve(self, name: TableName) -> TableName:
-        return TableName(name.name, name.schema or self.sql.scalar("SELECT database()"))
+        return TableName(name.name, name.schema or self._database)
 
     def describe(self, name: TableName) -> Schema | None:
-        table = statements.table(name)
         try:
-            rows = self.sql.rows(Sql("SHOW FULL COLUMNS FROM ", table))
+            remembered = self._remembered.get().get(name)
+            return remembered.get() if remembered else self._describe_alone(name)
         except errors.PermanentError as error:
             if str(error).endswith(f"({_NO_SUCH_TABLE})"):
                 return None
             raise
+
+    def _schema(self, rows: list[Any], key: list[Any]) -> Schema:
         columns = []
         for field, native, collation, null, _, _, extra, *_ in (row for row in rows if row[0] != _ROW_ID):
             type_ = types.parse(native.decode() if isinstance(native, bytes) else native, collation or "")
             columns.append(Column(field, type_, null == "YES", bool(re.search("(VIRTUAL|STORED) GEN", extra))))
-        key = self.sql.rows(Sql("SHOW KEYS FROM ", table, " WHERE Key_name = 'PRIMARY'"))
         return Schema(tuple(columns), tuple(row[4] for row in key if row[4] != _ROW_ID))
 
     def describe_query(self, query: Sql) -> list[Column]:

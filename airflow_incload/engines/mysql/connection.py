@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
@@ -23,10 +23,12 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint
 from airflow_incload.core.stored import in_utc
 from airflow_incload.core.watermark import digest
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.connection import Statement
-from airflow_incload.engines.mysql import settings
+from airflow_incload.engines.mysql import scripts, settings
 from airflow_incload.engines.mysql.driver import Driver
 from airflow_incload.engines.mysql.errors import explain
+from airflow_incload.engines.reads import PendingReads
 from airflow_incload.engines.server import ServerConnection
 from airflow_incload.engines.statements import Query
 
@@ -47,10 +49,13 @@ class MySQLConnection(ServerConnection):
     name = "MySQL"
     driver_error = pymysql.Error
     compiler = MySQLDialect(paramstyle="format")
+    clock_query = "SELECT utc_timestamp(6)"
+    _is_writing = False
 
     def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
         self._lock_wait, self._lock_name = 0, ""
         self._calls, self._last_call, self._pinging = 0, time.monotonic(), threading.Lock()
+        self._reads = PendingReads(self._read_each)
         super().__init__(endpoint, run, writable)
 
     def _open(self) -> pymysql.Connection[Any]:
@@ -93,6 +98,14 @@ class MySQLConnection(ServerConnection):
         """Prefix a comment with our name, since the process list shows comments but no program name."""
         sql, parameters = super().compile(statement)
         return f"/* {self.application} */ {sql}", parameters
+
+    def _read_alone(self, query: Statement) -> Answer[list[Any]]:
+        with self.errors("SELECT"):
+            return self._reads.add(self.driver.cursor().mogrify(*self.compile(query)))
+
+    def _read_each(self, queries: Sequence[str]) -> Iterator[list[Any]]:
+        with self.statement("SELECT"):
+            yield from scripts.results_of(self.driver, queries)
 
     def _fileno(self) -> int:
         return int(self.driver._sock.fileno())
@@ -165,6 +178,7 @@ class MySQLConnection(ServerConnection):
         self.rollback()
         self.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         self.begin("SET autocommit = 0")
+        self._is_writing = True
 
     def lock(self, name: str) -> None:
         self._lock_name = f"incload_{digest(name)}"
@@ -175,8 +189,9 @@ class MySQLConnection(ServerConnection):
             )
 
     def _end(self, sql: str) -> None:
-        if self.in_transaction:
-            super()._end(sql)
+        super()._end(sql)
+        if self._is_writing:
+            self._is_writing = False
             self.execute("SET autocommit = 1")
             self.execute("DO RELEASE_ALL_LOCKS()")
 
@@ -188,9 +203,6 @@ class MySQLConnection(ServerConnection):
     def database_id(self) -> str:
         """Identifies the server alone, since a table's full name includes its database."""
         return digest(self.fingerprint.partition("/")[0] or self.rows("SELECT @@hostname, @@port"))
-
-    def _clock(self) -> datetime:
-        return in_utc(datetime.fromisoformat(self.scalar("SELECT utc_timestamp(6)")))
 
     def stream(self, query: Query) -> Any:
         cursor = self.driver.cursor(pymysql.cursors.SSCursor)

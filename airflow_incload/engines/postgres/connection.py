@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -17,14 +16,16 @@ from psycopg.sql import SQL, Composed
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from airflow_incload.core import errors
+from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
-from airflow_incload.core.stored import in_utc
+from airflow_incload.core.services import Endpoint
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import row_security
 from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.connection import Statement
 from airflow_incload.engines.postgres.errors import explain
 from airflow_incload.engines.postgres.exchange import Command, count_of, exchange, rows_of, texts_of
+from airflow_incload.engines.reads import PendingReads
 from airflow_incload.engines.server import KEEPALIVE, STOP_SECONDS, UNANSWERED_SECONDS, ServerConnection
 
 READER_MARK = 1_768_842_092
@@ -43,6 +44,8 @@ TEXT_FORMS = {
 # that has vanished.
 _KEEPALIVES = {f"tcp_keepalives_{name}": value for name, value in KEEPALIVE.items()}
 _SETTINGS = [f"SET LOCAL {name} = '{value}'" for name, value in {**TEXT_FORMS, "jit": "off", **_KEEPALIVES}.items()]
+_BEGIN_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+_MARK_AS_READER = f"SELECT pg_advisory_xact_lock_shared({READER_MARK}, 1)"
 _WRITE_SETTINGS = [
     # By its default costs, the planner would hash the whole table where looking up the batch's keys is faster.
     "SET LOCAL random_page_cost = 1.1",
@@ -56,6 +59,7 @@ _WRITE_SETTINGS = [
 _SESSION = """pg_backend_pid(), extract(epoch FROM current_setting('lock_timeout')::interval),
     (SELECT oid FROM pg_database WHERE datname = current_database()), extract(epoch FROM pg_postmaster_start_time()),
     has_function_privilege('pg_control_system()', 'EXECUTE')"""
+_CLUSTER = "SELECT system_identifier FROM pg_control_system()"
 # Only its owner and administrators see a session's state.
 _HOLDERS = """SELECT CASE WHEN holder = 0 THEN 'a prepared transaction' ELSE 'pid ' || holder || ' (' || concat_ws(', ',
         'user ' || a.usename, nullif(a.application_name, ''), host(a.client_addr),
@@ -75,12 +79,26 @@ class PostgresConnection(ServerConnection):
     name = "PostgreSQL"
     driver_error = psycopg.Error
     compiler = PGDialect(paramstyle="format")
+    clock_query = "SELECT to_json(clock_timestamp())"
     _lock_timeout = ""
     """The statement that last set lock_timeout in the open transaction."""
     refuses_hidden_rows = False
     """Set on a source's connection. ``engines/row_security.py`` explains it."""
     _row_security = ""
     """The statement that last set row_security in the open transaction."""
+
+    def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
+        self._opening: list[Command] = []
+        """BEGIN and its settings, until the transaction's first statement takes them along."""
+        self._queued: list[Command] = []
+        self._reads = PendingReads(self._read_each)
+        super().__init__(endpoint, run, writable)
+        self._cluster: int | None = None
+        if self._shows_cluster:  # it goes along with the first statement
+            self._enqueue(_CLUSTER, [], self._note_cluster)
+
+    def _note_cluster(self, result: PGresult) -> None:
+        [(self._cluster,)] = rows_of(self.driver, result)
 
     def _open(self) -> psycopg.Connection[Any]:
         url = self.endpoint.url
@@ -100,14 +118,11 @@ class PostgresConnection(ServerConnection):
         return set_for_session({"client_encoding": "UTF8", "application_name": name})
 
     def _connect(self) -> psycopg.Connection[Any]:
-        self._opening: list[Command] = []
-        """BEGIN and its settings, until the transaction's first statement takes them along."""
-        self._queued: list[Command] = []
         connection = self._open()
         self._is_named_by_user = bool(connection.info.get_parameters().get("application_name"))
         self._named = self.application
         [row] = connection.execute(self._session_settings(connection) + SQL(f", {_SESSION}"))
-        pid, lock_timeout, self._database_oid, self._started_at, self._shows_cluster = row[2:]
+        pid, lock_timeout, self._database_oid, self.started_at, self._shows_cluster = row[2:]
         self._servers_lock_wait = float(lock_timeout) or math.inf
         self._is_pooled = pid != connection.info.backend_pid
         self.pid: int | None = None if self._is_pooled else pid
@@ -216,6 +231,41 @@ class PostgresConnection(ServerConnection):
             except psycopg.Error as error:
                 raise self._converted(error, command.sql) from None
 
+    def _read_alone(self, query: Statement) -> Answer[list[Any]]:
+        return self._add_read(query).then(lambda result: rows_of(self.driver, result))
+
+    def read_texts_alone(self, query: Statement) -> Answer[list[list[str | None]]]:
+        """Like ``queue_read`` outside a transaction, with each value as the server's own text."""
+        return self._add_read(query).then(texts_of)
+
+    def _add_read(self, query: Statement) -> Answer[PGresult]:
+        with self.errors("SELECT"):
+            return self._reads.add(self.text(query))
+
+    def _read_each(self, queries: Sequence[str]) -> Iterator[PGresult]:
+        assert not self.in_transaction
+        self.flush()
+        results: list[PGresult] = []
+        commands = [command for query in queries for command in self._as_transaction(Command(query, results.append))]
+        try:
+            self._send(commands)
+        except errors.IncloadError as error:
+            if self.driver.info.transaction_status == TransactionStatus.INERROR:
+                self._send([Command("ROLLBACK")])
+            elif len(queries) > 1 and isinstance(error, errors.PermanentError):
+                # Not even the first BEGIN ran, so one of the queries has a syntax error.
+                yield from self._read_each(queries[: len(queries) // 2])
+                return
+            yield from results
+            raise
+        yield from results
+
+    def _as_transaction(self, read: Command) -> list[Command]:
+        before = [_BEGIN_READ, _MARK_AS_READER, *_SETTINGS, self._timeout()]
+        if self.refuses_hidden_rows:
+            before.append(row_security.setting_for(read.sql))
+        return [*map(Command, before), read, Command("ROLLBACK")]
+
     def cursor(self, statement: Statement) -> Any:
         """The driver's own cursor, which describes the result's columns."""
         self.flush()
@@ -271,8 +321,7 @@ class PostgresConnection(ServerConnection):
                 self.pid = None
 
     def _begin_read(self) -> None:
-        mark = f"SELECT pg_advisory_xact_lock_shared({READER_MARK}, 1)"
-        self.begin("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", [mark])
+        self.begin(_BEGIN_READ, [_MARK_AS_READER])
 
     def begin_scratch(self, table: TableName) -> None:
         # A snapshot from before the lock would not show the load that held it.
@@ -291,11 +340,12 @@ class PostgresConnection(ServerConnection):
     @cached_property
     def fingerprint(self) -> str:
         """Physical replicas share it."""
-        cluster = self.scalar("SELECT system_identifier FROM pg_control_system()") if self._shows_cluster else ""
+        if not self._shows_cluster:
+            return f"/{self._database_oid}"
+        if not self._cluster:
+            self.flush()
+        cluster = self._cluster or self.scalar(_CLUSTER)  # an error has discarded the queued query
         return f"{cluster}/{self._database_oid}"
 
     def instance_id(self) -> str:
-        return f"{self.database_id()}/{self._started_at}"
-
-    def _clock(self) -> datetime:
-        return in_utc(datetime.fromisoformat(self.scalar("SELECT to_json(clock_timestamp())")))
+        return f"{self.database_id()}/{self.started_at}"

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from airflow_incload.core.schema import Column
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.capabilities import Capabilities
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.fence import Fence, RowVersions, Scan
-from airflow_incload.engines.postgres import fence
+from airflow_incload.engines.postgres import fence, records
 from airflow_incload.engines.postgres.bulk import PostgresBulk
 from airflow_incload.engines.postgres.catalog import PostgresCatalog
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.postgres.dialect import PostgresDialect
 from airflow_incload.engines.postgres.row_versions import Xmin
 from airflow_incload.engines.postgres.survey import PostgresSurvey
-from airflow_incload.engines.statements import Table
+from airflow_incload.engines.statements import Query, Table
 
 
 class Postgres(Database):
@@ -21,8 +25,12 @@ class Postgres(Database):
     parts = (PostgresConnection, PostgresDialect, PostgresCatalog, PostgresBulk)
     surveyor = PostgresSurvey
     change_log = "airflow_incload.engines.postgres.log.changelog.PostgresLog"
+    sql: PostgresConnection
     catalog: PostgresCatalog
     _writers: fence.Writers | None = None
+
+    def queue_candidate(self, query: Query, column: Column) -> Answer[list[dict[str, Any]]]:
+        return self.sql.read_texts_alone(query).then(lambda rows: records.decode(rows, [column]))
 
     def look_ahead(self, scan: Scan) -> Scan:
         return scan if scan.since else fence.look_ahead(scan)

@@ -21,6 +21,7 @@ from airflow_incload.core.errors import ConfigError, PermanentError
 from airflow_incload.core.facts import Span
 from airflow_incload.core.stored import tag, untag
 from airflow_incload.core.watermark import earlier
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.fence import PASSED, Fence, Scan
 from airflow_incload.engines.postgres import row_versions
@@ -71,21 +72,27 @@ def writers(db: Database, scan: Scan, last: Writers | None) -> Writers:
     url, moves = scan.primary.url if scan.primary else None, scan.highest() != scan.saved.watermark
     if last and scan.since and last.at > scan.since and last.primary == url and last.waited >= moves:
         return last
-    began, is_standby = time.monotonic(), db.sql.scalar("SELECT pg_is_in_recovery()")
+    began = time.monotonic()
+    in_recovery, open_here = db.sql.queue_rows("SELECT pg_is_in_recovery()"), _queue_open(db)
+    [(is_standby,)] = in_recovery.get()
     with db.second_connection(scan.primary) if scan.primary else nullcontext(db) as primary:
         if scan.primary:
             _check_primary(db, primary, is_standby)
         elif is_standby:
             return Writers(began, url, True, None)
-        still_open = _wait_for_open(primary if is_standby else db, scan, WAIT_SECONDS * moves)
+        writer, found = (primary, _queue_open(primary)) if is_standby else (db, open_here)
+        still_open = _wait_for_open(writer, scan, found.get(), WAIT_SECONDS if moves else 0)
         return Writers(began, url, moves, still_open, not is_standby or _replayed(db, primary))
 
 
-def _wait_for_open(primary: Database, scan: Scan, seconds: float) -> dict[str, _Transaction]:
-    still_open, deadline, known = _open(primary), time.monotonic() + seconds, {id_ for id_, _ in _passed(scan)}
+def _wait_for_open(
+    primary: Database, scan: Scan, still_open: dict[str, _Transaction], seconds: float
+) -> dict[str, _Transaction]:
+    deadline, known = time.monotonic() + seconds, {id_ for id_, _ in _passed(scan)}
     while time.monotonic() < deadline and any(each.writes or id_ not in known for id_, each in still_open.items()):
         primary.run.sleep(0.02)
-        still_open = {id_: each for id_, each in _open(primary).items() if id_ in still_open or _is_recovered(id_)}
+        open_now = _queue_open(primary).get()
+        still_open = {id_: each for id_, each in open_now.items() if id_ in still_open or _is_recovered(id_)}
     return still_open
 
 
@@ -120,8 +127,9 @@ def _check_primary(db: Database, primary: Database, is_standby: bool) -> None:
         )
 
 
-def _open(primary: Database) -> dict[str, _Transaction]:
-    return {id_: _Transaction(pid, writes) for id_, pid, writes in primary.sql.rows(_OPEN)}
+def _queue_open(db: Database) -> Answer[dict[str, _Transaction]]:
+    rows = db.sql.queue_rows(_OPEN)
+    return rows.then(lambda rows: {id_: _Transaction(pid, writes) for id_, pid, writes in rows})
 
 
 def _is_recovered(id_: str) -> bool:

@@ -17,7 +17,7 @@ from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin
 from airflow_incload.core.lazy import pa
 from airflow_incload.core.masking import key_fingerprint
-from airflow_incload.core.ports import Audit, Destination, Ranges, Reader, Scope
+from airflow_incload.core.ports import Audit, Deferred, Destination, Ranges, Reader, Scope
 from airflow_incload.core.schema import Column, Schema
 from airflow_incload.core.stored import tag, untag
 from airflow_incload.core.treatments import Hashing, Treatment, Treatments
@@ -230,18 +230,23 @@ class RuledReader(Reader):
             return f"the column {released[0]} is no longer held, and earlier rows lack it"
         return self.inner.doubt(position)
 
-    def unchanged_since(self, state: StreamState) -> Reading | None:
+    def queue_idle_check(self, state: StreamState) -> Deferred[Reading | None]:
         recorded = state.rules or Treatments()
         has_same_rules = all(recorded.of(c.name) == self.treatments.of(c.name) for c in self.inner.columns)
         has_same_rules &= (recorded.seen, recorded.held) == (self.treatments.seen, self.treatments.held)
         has_same_rules &= recorded.hashing == self.treatments.hashing
         if not has_same_rules or state.columns != {column.name: column.type for column in self.columns}:
-            return None
-        reading = self.inner.unchanged_since(replace(state, columns={c.name: c.type for c in self.inner.columns}))
-        return reading and self.record_rules(reading, self.treatments)
+            return lambda: None
+        unchanged = self.inner.queue_idle_check(replace(state, columns={c.name: c.type for c in self.inner.columns}))
 
-    def get_ready(self, position: Position | None) -> None:
-        self.inner.get_ready(position)
+        def with_rules() -> Reading | None:
+            reading = unchanged()
+            return reading and self.record_rules(reading, self.treatments)
+
+        return with_rules
+
+    def queue_look_ahead(self, position: Position | None) -> Deferred[None]:
+        return self.inner.queue_look_ahead(position)
 
     def wait_for_writers(self) -> None:
         self.inner.wait_for_writers()

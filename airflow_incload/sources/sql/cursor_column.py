@@ -14,7 +14,8 @@ from airflow_incload.core.modes import LOAD_NUMBER
 from airflow_incload.core.schema import MOMENTS, NUMBERS
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import statements
-from airflow_incload.engines.statements import Expr, Query, Sql, bind
+from airflow_incload.engines.answers import Answer
+from airflow_incload.engines.statements import Expr, Query, bind
 from airflow_incload.sources.sql.relation import Relation
 from airflow_incload.sources.sql.summaries import Summaries
 
@@ -68,35 +69,52 @@ class CursorColumn:
         within = self.within(Span(start, self.cursor.ceiling(now)))
         return self.relation.select([self.column.name], within, sa.not_(self.is_null))
 
+    def queue_highest(self, query: Query) -> Answer[Any] | None:
+        """Like ``highest``, before the snapshot. None if the engine reads its candidate within the snapshot."""
+        rows = self.db.queue_candidate(self._top(query), self.column)
+        return rows and rows.then(lambda rows: self._finite(query, self._first_of(rows)))
+
     def highest(self, query: Query) -> Any:
-        top = self.first(self.db.dialect.top(query, self.value, self.column.type, self.kind))
+        return self._finite(query, self.first(self._top(query)))
+
+    def _top(self, query: Query) -> Query:
+        return self.db.dialect.top(query, self.value, self.column.type, self.kind)
+
+    def _finite(self, query: Query, top: Any) -> Any:
         if top is not None and self.kind in NUMBERS and not Decimal(top).is_finite():  # NaN sorts above every number
             return self.highest(query.where(self.value < bind(top)))
         return top
 
     def first(self, query: Query) -> Any:
-        rows = self.db.bulk.records(query.limit(1), [self.column])
+        return self._first_of(self.db.bulk.records(query.limit(1), [self.column]))
+
+    def queue_first(self, query: Query) -> Answer[Any]:
+        """Like ``first``. Call it in a snapshot."""
+        return self.db.bulk.read_ahead(query.limit(1), [self.column]).then(self._first_of)
+
+    def _first_of(self, rows: list[dict[str, Any]]) -> Any:
         value = rows[0][self.column.name] if rows else None
         is_finite = value is None or self.kind not in NUMBERS or Decimal(value).is_finite()
         return self.cursor.parse(value, f"A value of {self.column.name}") if is_finite else value
 
-    def null_count(self) -> int:
-        return int(self.db.sql.scalar(self._counting_nulls()))
+    def queue_null_count(self) -> Answer[int]:
+        return self.db.sql.queue_rows(self.counting_nulls()).then(lambda rows: int(rows[0][0]))
 
-    def _counting_nulls(self) -> Query:
+    def counting_nulls(self) -> Query:
         return statements.count(self.relation.rows, *self.relation.filters, self.is_null)
 
-    def is_highest(self, watermark: Any) -> tuple[bool, int]:
-        """Whether the watermark is still the highest cursor value, and the count of NULL cursors, in one query."""
-        reached, passed = (
-            self.relation.select([self.column.name], test) for test in (self.at_least(watermark), self.above(watermark))
-        )
-        query = Sql("SELECT EXISTS (", reached, "), EXISTS (", passed, "), (", self._counting_nulls(), ")")
-        [(is_reached, is_passed, nulls)] = self.db.sql.rows(query)
-        return bool(is_reached and not is_passed), int(nulls)
-
-    def boundary(self, watermark: Any) -> str:
+    def queue_boundary(self, watermark: Any) -> Answer[str]:
         """A summary of the rows that the next read sees again: those in the lookback and those with NULL cursors."""
-        span, schema = Span(self.start(watermark, self.floor), watermark, inclusive=True), self.relation.schema
-        summary = self.summaries.of(schema.names, sa.or_(self.within(span), self.is_null))
-        return f"{summary}/{digest(span, [(column.name, str(column.type)) for column in schema.columns], length=8)}"
+        summary = self.summaries.queue(self.relation.schema.names, self.at_boundary(watermark))
+        return summary.then(lambda summary: self.as_boundary(summary, watermark))
+
+    def at_boundary(self, watermark: Any) -> Expr:
+        return sa.or_(self.within(self._lookback(watermark)), self.is_null)
+
+    def as_boundary(self, summary: str, watermark: Any) -> str:
+        """Add what the summary depends on besides the rows."""
+        types = [(column.name, str(column.type)) for column in self.relation.schema.columns]
+        return f"{summary}/{digest(self._lookback(watermark), types, length=8)}"
+
+    def _lookback(self, watermark: Any) -> Span:
+        return Span(self.start(watermark, self.floor), watermark, inclusive=True)

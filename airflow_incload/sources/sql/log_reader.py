@@ -13,7 +13,7 @@ from airflow_incload.core.changelog import LogSettings
 from airflow_incload.core.cursor import Window
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.lazy import pa
-from airflow_incload.core.ports import Audit, Ranges
+from airflow_incload.core.ports import Audit, Deferred, Ranges
 from airflow_incload.core.run import log
 from airflow_incload.core.schema import Column, Schema, TableName
 from airflow_incload.core.spool import Spool
@@ -83,7 +83,10 @@ class LogReader(SqlReader):
     def _range(self, changes: Changes) -> str:
         return f"changes up to {changes.position.at}" if changes.position else "changes"
 
-    def unchanged_since(self, state: StreamState) -> Reading | None:
+    def queue_idle_check(self, state: StreamState) -> Deferred[Reading | None]:
+        return lambda: self._empty_reading(state)
+
+    def _empty_reading(self, state: StreamState) -> Reading | None:
         changes = self._changes
         if not (changes and self._has_all_changes(changes)) or changes.touched or changes.removed or state.transformed:
             return None

@@ -16,19 +16,22 @@ from airflow_incload.core.cursor import Cursor, Window, backfill_label
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin, Span
 from airflow_incload.core.lazy import pa
-from airflow_incload.core.ports import Audit, Reader, Scope
+from airflow_incload.core.ports import Audit, Deferred, Reader, Scope
 from airflow_incload.core.recheck import parse_horizon
 from airflow_incload.core.schema import NUMBERS, Column, Kind
 from airflow_incload.core.stored import in_utc, tag, untag
 from airflow_incload.core.watermark import Identity, Position, StreamState, digest
 from airflow_incload.engines.address import dataset_of
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.database import Database, QueryRows
 from airflow_incload.engines.fence import PASSED, CursorScan, Fence, RowVersions, Scan
 from airflow_incload.engines.statements import Expr, Query, nested
 from airflow_incload.sources.sql import key_check, last_run, lookups, origin, row_filter, sharding
 from airflow_incload.sources.sql.audit import SqlAudit
 from airflow_incload.sources.sql.cursor_column import CursorColumn
-from airflow_incload.sources.sql.recheck import Recheck, summary_of
+from airflow_incload.sources.sql.idle_check import IdleCheck
+from airflow_incload.sources.sql.look_back import LookBack
+from airflow_incload.sources.sql.recheck import queue_summary
 from airflow_incload.sources.sql.relation import Relation, SqlRequest
 
 _ROW_VERSIONS = "row_versions"
@@ -46,6 +49,8 @@ class _Prepared:
 
 class SqlReader(Reader):
     _prepared: _Prepared | None = None
+    _checked_at: datetime | None = None
+    """The source's time at the idle check."""
 
     def __init__(self, request: SqlRequest, db: Database) -> None:
         self.request, self.db, self.horizon = request, db, parse_horizon(request.recheck)
@@ -107,22 +112,30 @@ class SqlReader(Reader):
     def read_all(self) -> Extraction:
         return self._read(Position(), None)
 
-    def unchanged_since(self, state: StreamState) -> Reading | None:
-        column, position, relation = self.column, state.position, self.relation
-        is_ordinary = not (position.held or position.rewound or relation.uses_last_run or state.transformed)
-        if not (column and is_ordinary and self.db.can.checksums and position.source_state.keys() == {"boundary"}):
+    def queue_idle_check(self, state: StreamState) -> Deferred[Reading | None]:
+        if not (self.column and self._can_be_idle(state)):
+            return lambda: None
+        clock = self.db.sql.queue_now()
+        check = IdleCheck(self.column, self.destination, state.position)
+        return lambda: self._idle_reading(check, clock)
+
+    def _can_be_idle(self, state: StreamState) -> bool:
+        position = state.position
+        if position.held or position.rewound or self.relation.uses_last_run or state.transformed:
+            return False
+        if not self.db.can.checksums or position.source_state.keys() != {"boundary"}:
+            return False
+        return bool(position.watched) == bool(self.horizon) and self._is_same_source(state)
+
+    def _idle_reading(self, check: IdleCheck, clock: Answer[datetime]) -> Reading | None:
+        self._checked_at = now = clock.get()
+        column, position, null_cursors = check.column, check.position, check.null_cursors_if_idle()
+        is_recheck_due = any(each.due and each.due <= now for each in position.watched)
+        if null_cursors is None or is_recheck_due:
             return None
-        if not self._is_same_source(state) or bool(position.watched) != bool(self.horizon):
-            return None
-        watermark = column.cursor.parse(position.watermark, "The watermark")
-        with self.snapshot():
-            reading = Reading(self.db.sql.now(), position, self.cursor, start=column.start(watermark, column.floor))
-            if any(each.due and each.due <= reading.read_at for each in position.watched):
-                return None
-            is_highest, reading.null_cursors = column.is_highest(watermark)
-            if not is_highest or self._has_changed_below(column, position):
-                return None
-        return replace(reading, range=f"{column.cursor.name} >= {reading.start}")
+        start = column.start(check.watermark, column.floor)
+        range_ = f"{column.cursor.name} >= {start}"
+        return Reading(now, position, self.cursor, range_, start=start, null_cursors=null_cursors)
 
     def _is_same_source(self, state: StreamState) -> bool:
         if key_check.is_outdated(self.relation, self.destination.assumed_keys):
@@ -130,13 +143,19 @@ class SqlReader(Reader):
         return state.origin == self.origin and state.columns == {each.name: each.type for each in self.schema.columns}
 
     def _has_changed_below(self, column: CursorColumn, position: Position) -> bool:
-        return not self._has_same_boundary(column, position) or any(
-            summary_of(column, self.destination, latest.span) != latest.summary for latest in position.watched[-1:]
-        )
+        if not self._has_same_boundary(column, position):
+            return True
+        latest = position.watched[-1:]
+        return any(queue_summary(column, self.destination, each.span).get() != each.summary for each in latest)
 
-    def get_ready(self, position: Position | None) -> None:
-        if prepared := self._prepare(position or Position(), self.scope.floor if position else None):
-            self._prepared = replace(prepared, scan=self.db.look_ahead(prepared.scan))
+    def queue_look_ahead(self, position: Position | None) -> Deferred[None]:
+        prepared = self._prepare(position or Position(), self.scope.floor if position else None, is_ahead=True)
+
+        def look_ahead() -> None:
+            if prepared:
+                self._prepared = replace(prepared, scan=self.db.look_ahead(prepared.scan))
+
+        return look_ahead
 
     def wait_for_writers(self) -> None:
         if self._prepared:
@@ -155,7 +174,8 @@ class SqlReader(Reader):
             return self._by_cursor(self.column, prepared, floor)
         if prepared:  # the watermark is the time at which the last load began to read
             fence = self.db.fence(prepared.scan)
-            return self._extraction(self._reading(prepared.scan.saved, fence, "$LastRunTime", prepared.since))
+            now = self.db.sql.now()
+            return self._extraction(self._reading(prepared.scan.saved, fence, "$LastRunTime", prepared.since, now))
         if self.request.cursor:
             return self._by_row_version(self.request.cursor, saved)
         self.db.sql.begin_read()
@@ -164,22 +184,24 @@ class SqlReader(Reader):
     def _all_rows(self) -> Extraction:
         return self._extraction(Reading(self.db.sql.now(), complete=True, current=True, rereads=False))
 
-    def _prepare(self, saved: Position, floor: Any) -> _Prepared | None:
+    def _prepare(self, saved: Position, floor: Any, is_ahead: bool = False) -> _Prepared | None:
         """Prepare the fence. Returns None for a read that needs none."""
         column, relation = self.column, self.relation
         if not column and (self.request.cursor or not relation.uses_last_run):
             return None
         kept = {key: value for key, value in saved.source_state.items() if key == PASSED or not saved.rewound}
-        began, cursor = self.db.sql.now(), self.cursor or Cursor("$LastRunTime", Kind.TIMESTAMPTZ)
+        began = self._checked_at if is_ahead and self._checked_at else self.db.sql.now()
+        cursor = self.cursor or Cursor("$LastRunTime", Kind.TIMESTAMPTZ)
         saved = replace(saved, watermark=cursor.parse(saved.watermark, "The watermark"), source_state=kept)
         if column is None:
             return _Prepared(self._scan(saved, lambda: began), began, self._bind_last_run(saved.watermark))
         since = self._bind_last_run(untag(saved.source_state.get("last_run")))
         candidates = column.candidates(column.start(saved.watermark, floor), began)
+        queued_top = column.queue_highest(candidates) if is_ahead else None
 
         def highest() -> Any:
             """The candidate for the watermark. A saved watermark above all of the source's rows is lowered to them."""
-            top = column.highest(candidates)
+            top = queued_top.get() if queued_top else column.highest(candidates)
             if top is None and saved.watermark is not None and not relation.uses_last_run:
                 top = column.highest(column.candidates(floor, began))
             return next((each for each in (top, saved.watermark) if each is not None), floor)
@@ -197,15 +219,22 @@ class SqlReader(Reader):
         )
         if was_lowered and not saved.rewound:  # a watermark that was set by hand may be above the last row
             start = column.start(watermark, floor)
-        reading = self._reading(saved, replace(fence, watermark=watermark), cursor.name, start)
-        reading.start, reading.null_cursors = start, column.null_count()
+        clock, null_count = self.db.sql.queue_now(), column.queue_null_count()
+        planned, look_back = self.destination.planned, None
+        has_ranges = watermark is not None and not relation.uses_last_run  # a last-run filter changes with every run
+        if has_ranges and not planned:
+            look_back = LookBack(column, self.destination, self.horizon, saved, start, watermark)
+        reading = self._reading(saved, replace(fence, watermark=watermark), cursor.name, start, clock.get())
+        reading.start, reading.null_cursors = start, null_count.get()
         reading.complete &= prepared.since is None
-        if relation.uses_last_run:  # the filter changes with every run, so ranges cannot be rechecked
+        if relation.uses_last_run:
             last = saved.source_state.get("last_run") if fence.held else tag(prepared.began)
             reading.position = replace(reading.position, source_state={**fence.source_state, "last_run": last})
-        elif watermark is not None:
-            self._look_back(column, saved, reading, was_lowered)
-            if fence.overdue and start is not None and not self.destination.planned:
+        if has_ranges and planned:
+            reading.skips_boundary, reading.late = planned.skips_boundary, planned.late
+        if look_back:
+            look_back.complete(reading, was_lowered)
+            if fence.overdue and start is not None:
                 reading.late += (Span(column.start(fence.overdue.start, floor), start),)
         new = column.above(saved.watermark) if reading.skips_boundary else column.read_from(start)
         also = [*map(column.within, reading.late), *([] if fence.also is None else [fence.also])]
@@ -215,32 +244,6 @@ class SqlReader(Reader):
         if isinstance(one, str):  # only the source knows how its text sorts
             return self.relation.exists(column.within(Span(one, one, inclusive=True)), column.above(other))
         return bool(one > other)
-
-    def _look_back(self, column: CursorColumn, saved: Position, reading: Reading, was_lowered: bool) -> None:
-        """Decide which rows at or below the saved watermark to read again, and record summaries for the next run."""
-        watermark, known, destination = reading.position.watermark, saved.source_state.get("boundary"), self.destination
-        if planned := destination.planned:
-            reading.skips_boundary, reading.late = planned.skips_boundary, planned.late
-            return
-        boundary = column.boundary(watermark)
-        is_same = known is not None and known == (
-            boundary if watermark == saved.watermark else column.boundary(saved.watermark)
-        )
-        reading.skips_boundary = is_same and self.db.can.checksums and not (was_lowered or destination.wants_boundary)
-        reading.skips_boundary |= was_lowered and saved.rewound
-        position = replace(reading.position, source_state={**reading.position.source_state, "boundary": boundary})
-        if self.horizon and destination.rechecks:
-            watched = saved.watched if saved.watermark is not None else ()
-            if watched and saved.rewound and (isinstance(watermark, str) or reading.start > watched[-1].span.end):
-                watched = ()  # a watermark that was set by hand may skip rows on purpose
-            recheck = Recheck(column, destination, self.horizon, reading.read_at)
-            next_start, moved = column.start(watermark, column.floor), watermark != saved.watermark
-            position = replace(position, watched=recheck.look_back(watched, reading.start, next_start, moved))
-            # A new row that reuses a deleted row's id has the same key and cursor, so the recheck cannot see it.
-            may_reuse_ids = self.db.can.reuses_ids and self.schema.key == (column.column.name,)
-            reused = [watched[-1].span] if watched and may_reuse_ids and known and not is_same else []
-            reading.late = tuple(dict.fromkeys([*recheck.late, *reused]))
-        reading.position = position
 
     def _is_pending(self, saved: Position) -> Expr:
         """A condition that is true for the rows that the next load will read."""
@@ -257,7 +260,9 @@ class SqlReader(Reader):
 
     def _has_same_boundary(self, column: CursorColumn, saved: Position) -> bool:
         known = None if saved.rewound else saved.source_state.get("boundary")
-        return known is not None and known == column.boundary(column.cursor.parse(saved.watermark, "The watermark"))
+        if known is None:
+            return False
+        return bool(known == column.queue_boundary(column.cursor.parse(saved.watermark, "The watermark")).get())
 
     def _since_last_run(self, saved: Position) -> Expr:
         if last_run.mentioned(self.request.query):
@@ -302,7 +307,7 @@ class SqlReader(Reader):
     def _by_row_version(self, name: str, saved: Position) -> Extraction:
         versions, start = self._versions, Cursor(name, Kind.INTEGER).parse(saved.watermark, "The watermark")
         fence = Fence(versions.begin(), source_state={_ROW_VERSIONS: versions.basis})
-        reading = replace(self._reading(saved, fence, name, start), by_row_version=True)
+        reading = replace(self._reading(saved, fence, name, start, self.db.sql.now()), by_row_version=True)
         return self._extraction(reading, sa.true() if start is None else versions.since(start))
 
     def _bind_last_run(self, last: datetime | None) -> datetime | None:
@@ -322,8 +327,7 @@ class SqlReader(Reader):
         can_go_back = cursors is not None and self.destination.rechecks and not self.relation.uses_last_run
         return Scan(saved, highest, self.relation.table, cursors, primary, can_go_back)
 
-    def _reading(self, saved: Position, fence: Fence, name: str, start: Any) -> Reading:
-        now = self.db.sql.now()
+    def _reading(self, saved: Position, fence: Fence, name: str, start: Any, now: datetime) -> Reading:
         still_held = saved.held_since if fence.watermark == saved.watermark else None
         position = Position(
             fence.watermark, fence.held, (still_held or now) if fence.held else None, fence.source_state

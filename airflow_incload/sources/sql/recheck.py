@@ -12,7 +12,9 @@ from airflow_incload.core.facts import Span, Watched
 from airflow_incload.core.ports import Destination
 from airflow_incload.core.recheck import LATEST_ROWS, SOON, joined, rescheduled
 from airflow_incload.core.schema import Schema
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.database import QueryRows
+from airflow_incload.engines.statements import Query
 from airflow_incload.sources.sql.cursor_column import CursorColumn
 
 
@@ -22,45 +24,70 @@ def _keys(column: CursorColumn, destination: Destination) -> list[str]:
     return list(schema.key) or [each.name for name in destination.late_keys or () if (each := schema.find(name))]
 
 
-def summary_of(column: CursorColumn, destination: Destination, span: Span) -> str:
+def summarised_columns(column: CursorColumn, destination: Destination) -> list[str]:
+    return list(dict.fromkeys([*_keys(column, destination), column.column.name]))
+
+
+def queue_summary(column: CursorColumn, destination: Destination, span: Span) -> Answer[str]:
     """A checksum of the keys and cursors in a range. It changes when a row enters or leaves the range."""
-    names = list(dict.fromkeys([*_keys(column, destination), column.column.name]))
+    names = summarised_columns(column, destination)
     if column.db.can.checksums:
-        return column.summaries.of(names, column.within(span))
-    return column.summaries.of_fetched(names, column.within(span))
+        return column.summaries.queue(names, column.within(span))
+    return Answer.of(column.summaries.of_fetched(names, column.within(span)))
 
 
 class Recheck:
-    """Runs in the read's own snapshot, so the summaries that it records match the rows that are loaded."""
+    """Runs in the read's own snapshot, so the summaries that it records match the rows that are loaded.
 
-    def __init__(self, column: CursorColumn, destination: Destination, horizon: timedelta, now: datetime) -> None:
+    Making it queues its first queries.
+
+    :param start: The cursor value at which this read starts.
+    :param next_start: The cursor value at which the next read will start.
+    """
+
+    def __init__(
+        self,
+        column: CursorColumn,
+        destination: Destination,
+        horizon: timedelta,
+        watched: Sequence[Watched],
+        start: Any,
+        next_start: Any,
+    ) -> None:
         self.column, self.relation, self.destination = column, column.relation, destination
-        self.horizon, self.now, self.has_keys = horizon, now, bool(_keys(column, destination))
+        self.horizon, self.has_keys = horizon, bool(_keys(column, destination))
         self.late: list[Span] = []
         """The ranges with late rows, which the read must include."""
-
-    def look_back(self, watched: Sequence[Watched], start: Any, next_start: Any, moved: bool) -> tuple[Watched, ...]:
-        """Recheck the ranges that are due, and return the ranges to watch from now on.
-
-        :param start: The cursor value at which this read starts.
-        :param next_start: The cursor value at which the next read will start.
-        :param moved: Whether this read moves the watermark.
-        """
-        *older, latest = watched or [Watched(Span(start, start))]
-        ranges = [replace(self._check_if_due(each), latest=each.latest and not moved) for each in older]
-        summary = summary_of(self.column, self.destination, latest.span) if watched else ""
-        if summary != latest.summary:
-            self._compare(latest.span)
-        low = latest.span.start
+        *self._older, self._latest = watched or [Watched(Span(start, start))]
+        self._has_moved = not watched or self._latest.span.end != next_start
+        low = self._latest.span.start
         if low is not None and not isinstance(low, str):
             low = min(low, next_start)
-        if not watched or latest.span.end != next_start or summary != latest.summary:
-            if (cut := self._start_of_latest_rows(Span(low, next_start))) is not None:
-                count = "" if self.has_keys else self._count(Span(low, cut))
-                ranges.append(Watched(Span(low, cut), count, self.now + min(SOON, self.horizon), latest=True))
-                low = cut
-            summary = summary_of(self.column, self.destination, Span(low, next_start))
-        return (*joined(ranges, self.horizon), Watched(Span(low, next_start), summary))
+        self._extended = Span(low, next_start)
+        """The latest range, up to where the next read starts."""
+        self._summary = queue_summary(column, destination, self._latest.span) if watched else Answer.of("")
+        self._too_old = self._queue_too_old() if self._has_moved else None
+
+    def look_back(self, now: datetime, moves_watermark: bool) -> tuple[Watched, ...]:
+        """Recheck the ranges that are due, and return the ranges to watch from now on."""
+        self.now = now
+        ranges = [replace(self._check_if_due(each), latest=each.latest and not moves_watermark) for each in self._older]
+        span, summary = self._extended, self._summary
+        has_changed = summary.get() != self._latest.summary
+        if self._has_moved or has_changed:
+            cut = self._start_of_latest_rows()
+            if cut is not None:
+                ranges.append(self._newly_aged(Span(span.start, cut)))
+                span = Span(cut, span.end)
+            summary = queue_summary(self.column, self.destination, span)
+        if has_changed:
+            self._compare(self._latest.span)
+        return (*joined(ranges, self.horizon), Watched(span, summary.get()))
+
+    def _newly_aged(self, span: Span) -> Watched:
+        """A range that has just left the latest rows."""
+        count = "" if self.has_keys else self._count(span)
+        return Watched(span, count, self.now + min(SOON, self.horizon), latest=True)
 
     def _check_if_due(self, each: Watched) -> Watched:
         """Recheck a range if it is due.
@@ -78,14 +105,20 @@ class Recheck:
     def _count(self, span: Span) -> str:
         return self.column.summaries.of((), self.column.within(span))
 
-    def _start_of_latest_rows(self, span: Span) -> Any:
-        """The cursor value at which the last ``LATEST_ROWS`` rows of a range begin, or None if it has no more rows."""
-        column = self.column
-        cursors = self.relation.select([column.column.name], column.within(span))
-        if (too_old := column.first(cursors.order_by(column.value.desc()).offset(LATEST_ROWS))) is None:
+    def _cursors(self) -> Query:
+        return self.relation.select([self.column.column.name], self.column.within(self._extended))
+
+    def _queue_too_old(self) -> Answer[Any]:
+        """The highest cursor value that is not among the last ``LATEST_ROWS`` rows, if there is one."""
+        return self.column.queue_first(self._cursors().order_by(self.column.value.desc()).offset(LATEST_ROWS))
+
+    def _start_of_latest_rows(self) -> Any:
+        """The cursor value at which the last ``LATEST_ROWS`` rows begin, or None if the range has no more rows."""
+        too_old = (self._too_old or self._queue_too_old()).get()
+        if too_old is None:
             return None
-        cut = column.first(cursors.where(column.above(too_old)).order_by(column.value))
-        return span.end if cut is None else cut
+        cut = self.column.first(self._cursors().where(self.column.above(too_old)).order_by(self.column.value))
+        return self._extended.end if cut is None else cut
 
     def _compare(self, span: Span) -> bool:
         """Compare a range with the target, and add what the target lacks to ``late``. True if it lacks any rows."""

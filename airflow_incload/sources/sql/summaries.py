@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import cached_property
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -11,7 +13,8 @@ from airflow_incload.core.fingerprints import fingerprints
 from airflow_incload.core.schema import BIGINT, Kind
 from airflow_incload.core.treatments import Mask
 from airflow_incload.engines import checksums, statements
-from airflow_incload.engines.statements import Expr
+from airflow_incload.engines.answers import Answer
+from airflow_incload.engines.statements import Expr, Query, Sql
 from airflow_incload.sources.column_rules.checksums import keyed
 from airflow_incload.sources.sql.relation import Relation
 
@@ -32,11 +35,32 @@ class Summaries:
 
     def of(self, names: Sequence[str], *conditions: Expr) -> str:
         """The count of the matching rows and, if the database can compute one, a checksum of the named columns."""
-        query = statements.count(self.relation.rows, *self.relation.filters, *conditions)
+        return self.queue(names, *conditions).get()
+
+    def queue(self, names: Sequence[str], *conditions: Expr) -> Answer[str]:
+        rows = self.db.sql.queue_rows(self._query(self._totals(names), conditions))
+        return rows.then(lambda rows: self._from_totals(rows[0], names))
+
+    def as_subquery(self, names: Sequence[str], *conditions: Expr) -> Expr:
+        """The count and the checksum as one text, with ``|`` between them. ``from_texts`` makes them a summary."""
+        dialect = self.db.dialect
+        texts = [dialect.as_text(Sql("coalesce(", total, ", 0)"), BIGINT) for total in self._totals(names)]
+        return Sql("(", self._query([dialect.joined(texts)], conditions), ")")
+
+    def from_texts(self, totals: Sequence[str], names: Sequence[str]) -> str:
+        return self._from_totals([Decimal(total) for total in totals], names)
+
+    def _totals(self, names: Sequence[str]) -> list[Expr]:
+        totals: list[Expr] = [Sql("count(*)")]
         if names and self.db.can.checksums:
-            query = query.add_columns(sa.func.sum(checksums.checksum(self.db, list(map(self._cell, names)))))
-        [numbers] = self.db.sql.rows(query)
-        return self._storable("/".join(str(int(number or 0)) for number in numbers), names)
+            totals.append(Sql("sum(", checksums.checksum(self.db, list(map(self._cell, names))), ")"))
+        return totals
+
+    def _query(self, values: Sequence[Expr], conditions: Sequence[Expr]) -> Query:
+        return sa.select(*values).select_from(self.relation.rows).where(*self.relation.filters, *conditions)
+
+    def _from_totals(self, totals: Sequence[Any], names: Sequence[str]) -> str:
+        return self._storable("/".join(str(int(total or 0)) for total in totals), names)
 
     def of_fetched(self, names: Sequence[str], *conditions: Expr) -> str:
         """A checksum of the named columns, computed here for a database that cannot."""

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
-from airflow_incload.core.batch import Batch, Extraction, Header
+from airflow_incload.core.batch import Batch, Extraction, Header, Reading
 from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.errors import NoSuchTableError, RefusedError
 from airflow_incload.core.modes import DedupeOn, LoadOptions
 from airflow_incload.core.partition import Partition
-from airflow_incload.core.ports import Commit, DedupeResult, Destination, Reader, Retention, StreamStatus, TargetSession
+from airflow_incload.core.ports import (
+    Commit,
+    DedupeResult,
+    Deferred,
+    Destination,
+    Reader,
+    Retention,
+    StreamStatus,
+    TargetSession,
+)
 from airflow_incload.core.results import CompactResult, Counts, LoadResult, ReconcileResult, RetentionResult
 from airflow_incload.core.run import new_id
 from airflow_incload.core.schema import ForeignKey, Kind, Schema, TableName
@@ -25,13 +34,12 @@ from airflow_incload.features.edits import Editor
 from airflow_incload.features.reconcile import reconcile
 from airflow_incload.ledger.edits import saved_edits
 from airflow_incload.ledger.partitions import Partitions
-from airflow_incload.ledger.rejects import listed_rejects
 from airflow_incload.ledger.tables import EVENTS
 from airflow_incload.targets.sql.commit import SqlCommit
+from airflow_incload.targets.sql.status import Findings, examine, examine_together
 from airflow_incload.write import context
 from airflow_incload.write.context import TargetTable
 from airflow_incload.write.idle import is_settled
-from airflow_incload.write.sentinels import SentinelCheck
 
 
 class SqlSession(TargetSession):
@@ -44,31 +52,36 @@ class SqlSession(TargetSession):
         return self._table
 
     def status(self, stream: Stream) -> StreamStatus:
-        self.db.sql.begin_read()
-        others, schema = self.ledger.states(), self.db.catalog.describe(self.name)
-        state, sentinels = others.pop(stream.name, None), SentinelCheck(self.db, self.name, schema)
-        loss = sentinels.check(state)[1] if state else None
+        return self._status(stream, examine(self._table, stream))
+
+    def statuses(self, streams: Sequence[tuple[TargetSession, Stream]]) -> Iterator[StreamStatus]:
+        ours = [(cast("SqlSession", session), stream) for session, stream in streams]
+        examined = examine_together([(session._table, stream) for session, stream in ours])
+        for (session, stream), findings in zip(ours, examined, strict=True):
+            yield session._status(stream, findings)
+
+    def _status(self, stream: Stream, findings: Findings) -> StreamStatus:
+        schema, others = findings.schema, dict(findings.states)
+        state = others.pop(stream.name, None)
         appenders = [each for each in others.values() if each.appends and not each.retired]
         is_recorded = state.appends if state else bool(appenders)
-        is_empty = not (state and state.stores_rows and state.sentinels and not loss) and sentinels.is_empty()
         destination = Destination(
             appenders=appenders,
             keys=self._table.keys,
             assumed_keys=self._assumed_keys(schema, state, others),
             columns=frozenset(schema.names if schema else ()),
             rules=(state and state.rules) or Treatments(),
-            is_empty=is_empty,
-            unrecorded_rows=not (is_recorded or is_empty),
+            is_empty=findings.is_empty,
+            unrecorded_rows=not (is_recorded or findings.is_empty),
             wants_boundary=bool(state and state.appends and not state.delivered),
-            rejects=self._rejected_rows(state) if state else {},
+            rejects=findings.rejects,
             rechecks=state.stores_rows if state else True,
             late_keys=(state.keys or self._table.keys) if state and recheck.can_compare(state) else None,
         )
-        self.db.sql.rollback()
         if schema and not (state and state.transformed):
             loaded = state.columns if state else {}
             destination = replace(destination, text_columns=self._text_columns(schema, loaded), loaded=loaded)
-        return StreamStatus(state, loss, list(others.values()), destination)
+        return StreamStatus(state, findings.loss, list(others.values()), destination)
 
     def _assumed_keys(
         self, schema: Schema | None, state: StreamState | None, others: Mapping[str, StreamState]
@@ -90,19 +103,17 @@ class SqlSession(TargetSession):
         }
         return frozenset(texts - stand_ins)
 
-    def _rejected_rows(self, state: StreamState) -> dict[str, dict[str, str | None]]:
-        """The key or fields of each rejected row. Corrected rows are left out: they no longer match the source."""
-        rows: dict[str, dict[str, Any]] = {}
-        for entry in listed_rejects(self.ledger, state.stream.name):
-            fields = {name: value for name, value in entry.fields.items() if name not in state.derived}
-            key = {name: value for name, value in fields.items() if name in state.keys and value is not None}
-            if not entry.is_corrected(state.stream.name):
-                rows[entry.id] = key if key and len(key) == len(state.keys) else fields
-        return rows
-
-    def idle_result(self, status: StreamStatus, options: LoadOptions, source: Reader) -> LoadResult | None:
+    def queue_idle_check(
+        self, status: StreamStatus, options: LoadOptions, source: Reader
+    ) -> Deferred[LoadResult | None]:
         state = status.state
-        if not (state and is_settled(self._table, status, options) and (reading := source.unchanged_since(state))):
+        if not (state and is_settled(self._table, status, options)):
+            return lambda: None
+        unchanged = source.queue_idle_check(state)
+        return lambda: self._idle_result(state, unchanged())
+
+    def _idle_result(self, state: StreamState, reading: Reading | None) -> LoadResult | None:
+        if reading is None:
             return None
         counts = Counts(null_cursors=reading.null_cursors)
         return LoadResult(

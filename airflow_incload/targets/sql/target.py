@@ -15,7 +15,7 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import ForeignKey, TableName
 from airflow_incload.core.services import Services
 from airflow_incload.core.watermark import Dataset, Identity
-from airflow_incload.engines.address import FILE_BACKENDS, SqlConnector, dataset_of
+from airflow_incload.engines.address import SqlConnector, dataset_of, is_file
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
@@ -76,12 +76,11 @@ class SqlTarget(SqlConnector, Target):
         return self._dataset(services, TableName.parse(self.table, self.schema))
 
     def lock_key(self, services: Services) -> str:
-        is_file = self._endpoint(services).url.get_backend_name() in FILE_BACKENDS
-        return self.identity().database if is_file else super().lock_key(services)
+        return self.identity().database if self.is_file(services) else super().lock_key(services)
 
     def instance(self, run: Run) -> Instance:
         url = self._endpoint(run.services).url
-        if url.get_backend_name() in FILE_BACKENDS:
+        if is_file(url):
             file = Path(url.database or "").resolve()
             return Instance.in_folder(file.parent, (file.name, self.schema))
         with self.connect(run, writable=True) as db:

@@ -17,7 +17,13 @@ from airflow_incload.engines.mysql.log.events import place_of
 from airflow_incload.engines.mysql.log.failover import offset_after_failover
 from airflow_incload.engines.mysql.log.keys import listed
 from airflow_incload.engines.mysql.log.server import Offset, Server
-from airflow_incload.engines.mysql.log.tables import PLAIN_DEFINITIONS, Cascade, MySQLTable, described
+from airflow_incload.engines.mysql.log.tables import (
+    PLAIN_DEFINITIONS,
+    Cascade,
+    MySQLTable,
+    described_together,
+    described_without_key,
+)
 from airflow_incload.engines.statements import Expr, Sql, bind
 
 _KEY_HIDING_MODES = ("TRADITIONAL", "NO_ZERO_DATE", "NO_ZERO_IN_DATE", "PAD_CHAR_TO_FULL_LENGTH")
@@ -45,7 +51,7 @@ class MySQLLog(ChangeLog):
     def describe_tables(self, names: Sequence[TableName]) -> None:
         sql, mode = self.db.sql, self.db.sql.scalar("SELECT @@sql_mode")
         sql.execute(PLAIN_DEFINITIONS)
-        self._found = {name: described(self.db, name) for name in names}
+        self._found = described_together(self.db, names)
         self._cascades = {name: list(self._cascades_to(name)) for name in names}
         kept = [each for each in mode.split(",") if each and each not in _KEY_HIDING_MODES]
         sql.execute(Sql("SET sql_mode = ", bind(",".join([*kept, "ALLOW_INVALID_DATES"]))))
@@ -60,7 +66,7 @@ class MySQLLog(ChangeLog):
         for child in reached:
             for cascade in self._found[child].cascades:
                 if cascade.parent not in self._found:
-                    self._found[cascade.parent] = described(self.db, cascade.parent, with_key=False)
+                    self._found[cascade.parent] = described_without_key(self.db, cascade.parent)
                 reached += [cascade.parent] * (cascade.parent not in reached)
                 yield cascade, self._found[cascade.parent]
 

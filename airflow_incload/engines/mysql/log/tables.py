@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from airflow_incload.core.errors import PermanentError, PrivilegeError
 from airflow_incload.core.schema import Column, TableName
 from airflow_incload.core.watermark import digest
 from airflow_incload.engines import statements
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.changes import LogTable
 from airflow_incload.engines.database import Database
 from airflow_incload.engines.mysql.log.keys import key_type
@@ -101,10 +102,27 @@ class MySQLTable:
         )
 
 
-def described(db: Database, name: TableName, with_key: bool = True) -> MySQLTable:
+def described_together(db: Database, names: Sequence[TableName]) -> dict[TableName, MySQLTable]:
+    asked = {name: _queue_definition(db, name) for name in names}
+    with db.catalog.cached(names):
+        return {name: _table(db, name, definition, with_key=True) for name, definition in asked.items()}
+
+
+def described_without_key(db: Database, name: TableName) -> MySQLTable:
+    return _table(db, name, _queue_definition(db, name), with_key=False)
+
+
+def _queue_definition(db: Database, name: TableName) -> Answer[list[Any]]:
+    query = Sql("SHOW CREATE TABLE ", statements.table(name))
+    if db.sql.in_transaction:  # it would run at once, and raise its error here
+        return Answer.later(lambda: db.sql.rows(query))
+    return db.sql.queue_read(query)
+
+
+def _table(db: Database, name: TableName, asked: Answer[list[Any]], with_key: bool) -> MySQLTable:
     """The key is the first unique index without NULLs, which is also what a MINIMAL image holds."""
     try:
-        definition = str(db.sql.rows(Sql("SHOW CREATE TABLE ", statements.table(name)))[0][1])
+        definition = str(asked.get()[0][1])
     except PermanentError as error:
         return MySQLTable(name, is_hidden=isinstance(error, PrivilegeError))
     schema = db.catalog.describe(name) if with_key else None

@@ -24,9 +24,9 @@ from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.postgres.log.ownership import SlotList, SlotNames
 from airflow_incload.engines.postgres.log.pgoutput import Decoder, Follower, Snapshot
 from airflow_incload.engines.postgres.log.publication import Publication
-from airflow_incload.engines.postgres.log.slot import Slot, lsn_of, lsn_text
+from airflow_incload.engines.postgres.log.slot import Slot, lsn_of, lsn_text, queue_slot
 from airflow_incload.engines.postgres.log.stream import StuckSlotError, streaming
-from airflow_incload.engines.postgres.log.tables import PostgresTable, tables_of
+from airflow_incload.engines.postgres.log.tables import PostgresTable, queue_tables
 from airflow_incload.engines.statements import Expr, Sql, bind
 
 _EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
@@ -52,12 +52,16 @@ class PostgresLog(ChangeLog):
     def _listed(self) -> SlotList:
         return SlotList(self.sql, self._names)
 
+    @property
+    def _slot_name(self) -> str:
+        return self.settings.slot_name or self._names.in_format_2
+
     @cached_property
     def slot(self) -> Slot:
-        return Slot(self.sql, self.settings.slot_name or self._names.in_format_2)
+        return Slot(self.sql, self._slot_name)
 
     def _publication(self) -> Publication:
-        return Publication(self.sql, self.settings.publication or self.slot.name, self.slot.name)
+        return Publication(self.sql, self.settings.publication or self._slot_name, self._slot_name)
 
     def _own_publication(self) -> Publication:
         return Publication(self.sql, self.slot.name, self.slot.name)
@@ -90,10 +94,13 @@ class PostgresLog(ChangeLog):
         return None
 
     def describe_tables(self, names: Sequence[TableName]) -> None:
+        slot, tables = queue_slot(self.sql, self._slot_name), queue_tables(self.sql, names)
+        publication = self._publication()
+        self.slot = Slot(self.sql, self._slot_name, slot)
         self._slot_range = self.slot.range
         """Noted before the ledger is read, since another run may advance both the slot and the ledger in between."""
-        self._found = tables_of(self.sql, names)
-        self._use_publication(self._publication())
+        self._found = tables.get()
+        self._use_publication(publication)
 
     def _use_publication(self, publication: Publication) -> None:
         self.publication = publication
@@ -155,7 +162,7 @@ class PostgresLog(ChangeLog):
                 if not self.settings.publication:
                     problem += " To create it, the role needs CREATE on the database and must own the tables."
             yield problem, (statement := publication.adding(unpublished)) and f"{statement};"
-        read = {**self._found, **tables_of(self.sql, also_read)} if is_first else {}
+        read = {**self._found, **queue_tables(self.sql, also_read).get()} if is_first else {}
         asked = [table.parts[0] for table in read.values() if table.parts]
         if closed := ", ".join(sorted({schema for part in asked for schema in part.closed_schemas})):
             yield f"The role {role} may not use the schema {closed}.", f"GRANT USAGE ON SCHEMA {closed} TO {role};"
@@ -209,10 +216,11 @@ class PostgresLog(ChangeLog):
         ):
             return
         self.db.run.doing(f"reading the log through {self.slot.name}")
-        snapshot, now = Snapshot.parse(self.sql.scalar("SELECT txid_current_snapshot()::text")), self.sql.now()
+        shown, clock = self.sql.queue_rows("SELECT txid_current_snapshot()::text"), self.sql.queue_now()
         oids = {each: [part.oid for part in self._found[each.table.name].parts] for each in changes}
         confirmed = self.slot.confirmed
         self.slot.wait_for_turn()
+        snapshot, now = Snapshot.parse(shown.get()[0][0]), clock.get()
         with streaming(self.db) as stream:
             end = stream.end()
             for each in changes:
@@ -251,8 +259,9 @@ class PostgresLog(ChangeLog):
 
     def pin(self, name: TableName) -> None:
         """After TRUNCATE or a rewrite, a table looks empty to an earlier snapshot."""
-        super().pin(name)
-        if (before := self._found.get(name)) and tables_of(self.sql, [name])[name].files != before.files:
+        self._queue_pin(name)
+        before, pinned = self._found.get(name), queue_tables(self.sql, [name]).get()[name]
+        if before and pinned.files != before.files:
             raise LockTimeoutError(f"PostgreSQL: {name} was truncated or rewritten as this read began.")
 
     def keys_as_relation(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
@@ -273,7 +282,6 @@ class PostgresLog(ChangeLog):
         return Lag.of(position, end - lsn_of(position.at), self.sql.now())
 
     def acknowledge(self, positions: Sequence[LogPosition]) -> None:
-        self.slot.refresh()
         starts = [lsn_of(each.at) for each in positions]
         if reachable := [start for start in starts if start >= (self.slot.confirmed or 0)]:
             self.slot.advance(min(reachable))

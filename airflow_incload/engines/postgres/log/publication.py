@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from airflow_incload.core.watermark import digest
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.postgres.log.slot import retryable_races
 from airflow_incload.engines.postgres.log.tables import Part, PostgresTable
@@ -15,13 +17,15 @@ MARK = "Made by airflow-incload, which keeps its tables in step. incload drop re
 _PUBLICATION = """SELECT oid::int8, xmin::text, pubinsert AND pubupdate AND pubdelete AND pubtruncate,
     obj_description(oid, 'pg_publication') = %s AND pg_has_role(pubowner, 'USAGE')
     FROM pg_publication WHERE pubname = %s"""
-_ENTRIES = """SELECT prrelid::int8, r.oid::int8, format('%%I.%%I', nspname, relname), pg_has_role(relowner, 'USAGE')
+_OID = "(SELECT oid FROM pg_publication WHERE pubname = %s)"
+_ENTRIES = f"""SELECT prrelid::int8, r.oid::int8, format('%%I.%%I', nspname, relname), pg_has_role(relowner, 'USAGE')
     FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE prpubid = %s"""
-_SCHEMAS = "SELECT pnnspid::int8, oid::int8 FROM pg_publication_namespace WHERE pnpubid = %s"
+    WHERE prpubid = {_OID}"""
+_SCHEMAS = f"SELECT pnnspid::int8, oid::int8 FROM pg_publication_namespace WHERE pnpubid = {_OID}"
 # SET SCHEMA writes a new version of this row. The table's row in pg_class would change with every GRANT too.
-_ARRIVALS = """SELECT objid::int8, xmin::text FROM pg_depend
-    WHERE (classid, refclassid) = ('pg_class'::regclass, 'pg_namespace'::regclass) AND refobjid = ANY (%s::oid[])"""
+_ARRIVALS = f"""SELECT objid::int8, xmin::text FROM pg_depend
+    WHERE (classid, refclassid) = ('pg_class'::regclass, 'pg_namespace'::regclass)
+        AND refobjid = ANY (array(SELECT pnnspid FROM pg_publication_namespace WHERE pnpubid = {_OID}))"""
 _COVERED = """SELECT c.oid::int8 FROM pg_publication_tables JOIN pg_namespace n ON nspname = schemaname
     JOIN pg_class c ON (relnamespace, relname) = (n.oid, tablename) WHERE pubname = %s"""
 
@@ -37,14 +41,20 @@ class Publication:
     def __init__(self, sql: PostgresConnection, name: str, own_name: str) -> None:
         """Only the publication named ``own_name`` can be ours. One that another pipeline's load created is not."""
         self.sql, self.name, self.quoted = sql, name, quote(name)
-        found = sql.ask(_PUBLICATION, MARK, name) or [(None, "", True, False)]
-        self.oid, self._version, self.has_all_changes, is_marked = found[0]
+        found = sql.queue_ask(_PUBLICATION, MARK, name)
+        entries = sql.queue_ask(_ENTRIES, name)
+        if sql.version >= 15:
+            schemas, arrivals = sql.queue_ask(_SCHEMAS, name), sql.queue_ask(_ARRIVALS, name)
+            covered = sql.queue_ask(f"{_COVERED} AND rowfilter IS NULL", name)
+        else:
+            schemas = arrivals = Answer[list[Any]].of([])
+            covered = sql.queue_ask(_COVERED, name)
+        [(self.oid, self._version, self.has_all_changes, is_marked)] = found.get() or [(None, "", True, False)]
         self.is_ours = bool(is_marked) and name == own_name
-        self._entries = {row[0]: row[1:] for row in sql.ask(_ENTRIES, self.oid)}
-        self._schemas = dict(sql.ask(_SCHEMAS, self.oid)) if sql.version >= 15 else {}
-        self._arrivals = dict(sql.ask(_ARRIVALS, list(self._schemas))) if self._schemas else {}
-        unfiltered = " AND rowfilter IS NULL" * (sql.version >= 15)
-        self._covered = {oid for (oid,) in sql.ask(_COVERED + unfiltered, name)}
+        self._entries = {row[0]: row[1:] for row in entries.get()}
+        self._schemas = dict(schemas.get())
+        self._arrivals = dict(arrivals.get())
+        self._covered = {oid for (oid,) in covered.get()}
 
     def covers(self, table: PostgresTable) -> bool:
         has_leaves = all(self._covered.intersection(leaf.line) for leaf in table.leaves)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from airflow_incload.core.errors import ConfigError, IncloadError, LockTimeoutError
 from airflow_incload.core.run import log
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.changelog import WAIT_SECONDS
 from airflow_incload.engines.postgres.connection import PostgresConnection
 
@@ -66,13 +67,21 @@ class SlotRange(NamedTuple):
         return None
 
 
+def queue_slot(sql: PostgresConnection, name: str) -> Answer[list[Any]]:
+    return sql.queue_ask(_SLOT, name)
+
+
 class Slot:
-    def __init__(self, sql: PostgresConnection, name: str) -> None:
+    def __init__(self, sql: PostgresConnection, name: str, asked: Answer[list[Any]] | None = None) -> None:
+        """``asked`` is from ``queue_slot``, if the slot was asked about along with other things."""
         self.sql, self.name = sql, name
-        self.refresh()
+        self._note(asked or queue_slot(sql, name))
 
     def refresh(self) -> None:
-        found = self.sql.ask(_SLOT, self.name)
+        self._note(queue_slot(self.sql, self.name))
+
+    def _note(self, asked: Answer[list[Any]]) -> None:
+        found = asked.get()
         [(confirmed, reader, is_lost, has_our_plugin, other_database)] = found or [(None, None, False, True, None)]
         if not has_our_plugin:
             raise ConfigError(f"The slot {self.name} does not use pgoutput. Drop it, or set slot to another name.")
@@ -122,8 +131,11 @@ class Slot:
 
     def wait_for_turn(self) -> None:
         """A slot has one reader at a time, and the server takes a moment to notice that ours has left."""
-        deadline = time.monotonic() + WAIT_SECONDS
         self.refresh()
+        self._wait_while_read()
+
+    def _wait_while_read(self) -> None:
+        deadline = time.monotonic() + WAIT_SECONDS
         while self.reader:
             if time.monotonic() > deadline:
                 raise LockTimeoutError(f"PostgreSQL: the slot {self.name} is being read by pid {self.reader}.")
@@ -131,10 +143,13 @@ class Slot:
             self.refresh()
 
     def advance(self, lsn: int) -> None:
-        self.wait_for_turn()
+        self._wait_while_read()
+        if self.confirmed is None or self.confirmed > lsn:
+            return
         # The first call confirms the position. The server frees the WAL only when a second call passes over it again.
-        for _ in range(2) if self.confirmed is not None and self.confirmed <= lsn else ():
-            self.sql.execute(sa.select(sa.func.pg_replication_slot_advance(self.name, lsn_text(lsn))))
+        advance = sa.select(sa.func.pg_replication_slot_advance(self.name, lsn_text(lsn)))
+        self.sql.queue(advance)
+        self.sql.execute(advance)
 
     def drop(self) -> bool:
         self.wait_for_turn()

@@ -10,6 +10,7 @@ from typing import Any
 
 import psycopg
 from psycopg.pq import ExecStatus
+from psycopg.sql import SQL
 
 from airflow_incload.core.errors import ConfigError, LockTimeoutError, TransientError
 from airflow_incload.core.services import Endpoint
@@ -24,6 +25,7 @@ HEADER = 25
 # Keys come as text, and are read back in these same forms. Before version 14 the server locks indexes as it decodes,
 # where it could queue behind a REINDEX that waits for our snapshot.
 _SETTINGS = TEXT_FORMS | {"synchronous_commit": "local", "statement_timeout": "0", "lock_timeout": f"{WAIT_SECONDS}s"}
+_POSITIONS = "pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text"
 _KEEPALIVE = struct.Struct(">xq8x?")
 _ANSWER = b"r" + bytes(32)
 """A status update that confirms no position. One more byte says whether the server should reply."""
@@ -36,24 +38,20 @@ class StuckSlotError(LockTimeoutError):
 class Stream:
     def __init__(self, sql: PostgresConnection) -> None:
         self.sql = sql
-        sql.driver.execute(set_for_session(_SETTINGS))
+        [row] = sql.driver.execute(set_for_session(_SETTINGS) + SQL(f", {_POSITIONS}"))
+        self._inserted, self._flushed = map(lsn_of, row[-2:])
         [(_, self.timeline, *_)] = sql.driver.execute("IDENTIFY_SYSTEM")
 
-    def _ask(self, sql: str) -> list[Any]:
-        """An older server takes only one statement at a time on this connection, so no settings go with it."""
-        with self.sql.errors("SELECT"):
-            return list(self.sql.driver.execute(sql))
-
     def end(self) -> int:
-        """An LSN after every commit so far.
+        """An LSN after every commit from before this connection was made.
 
         With synchronous_commit off, a commit is visible before its WAL can be read, so a message is written to flush
         it.
         """
-        [(inserted, flushed)] = self._ask("SELECT pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text")
-        if lsn_of(flushed) < lsn_of(inserted):
-            self._ask("SELECT pg_logical_emit_message(true, 'incload', '')")
-        return lsn_of(inserted)
+        if self._flushed < self._inserted:
+            with self.sql.errors("SELECT"):  # an older server takes one statement at a time here, so no settings
+                self.sql.driver.execute("SELECT pg_logical_emit_message(true, 'incload', '')")
+        return self._inserted
 
     def messages(self, slot: str, publication: str, end: int) -> Iterator[bytes]:
         """From the slot's confirmed position until the server has passed ``end``."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.watermark import digest
+from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.changes import LogTable
 from airflow_incload.engines.postgres.connection import PostgresConnection
 
@@ -137,7 +138,9 @@ class PostgresTable:
         return LogTable(self.name, tuple(self.key), shape, self.unsupported_reason or unsupported_reason)
 
 
-def tables_of(sql: PostgresConnection, names: Sequence[TableName]) -> dict[TableName, PostgresTable]:
-    rows = sql.ask(_PARTS, [name.schema for name in names], [name.name for name in names])
-    found = {place: [Part(*row[1:]) for row in some] for place, some in groupby(rows, lambda row: row[0])}
-    return {name: PostgresTable(name, found.get(place, []), sql.version) for place, name in enumerate(names, 1)}
+def queue_tables(sql: PostgresConnection, names: Sequence[TableName]) -> Answer[dict[TableName, PostgresTable]]:
+    def tables(rows: list[Any]) -> dict[TableName, PostgresTable]:
+        found = {place: [Part(*row[1:]) for row in some] for place, some in groupby(rows, lambda row: row[0])}
+        return {name: PostgresTable(name, found.get(place, []), sql.version) for place, name in enumerate(names, 1)}
+
+    return sql.queue_ask(_PARTS, [name.schema for name in names], [name.name for name in names]).then(tables)

@@ -1,0 +1,85 @@
+"""Tells what a SQL target knows of a stream: for one table by itself, or for many in two exchanges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from airflow_incload.core.errors import IncloadError
+from airflow_incload.core.facts import Loss
+from airflow_incload.core.schema import Schema
+from airflow_incload.core.watermark import Stream, StreamState
+from airflow_incload.engines.answers import Answer
+from airflow_incload.ledger.overview import TableEntry, entries_of
+from airflow_incload.ledger.rejects import listed_rejects
+from airflow_incload.write.context import TargetTable
+from airflow_incload.write.sentinels import SentinelCheck
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the catalog, the ledger and the table itself show of one stream."""
+
+    schema: Schema | None
+    states: Mapping[str, StreamState]
+    """Of all the table's streams."""
+    is_empty: bool
+    loss: Loss | None = None
+    rejects: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
+
+
+def examine(table: TargetTable, stream: Stream) -> Findings:
+    """Read everything from one snapshot, so that a load which commits meanwhile cannot look like a loss."""
+    db = table.ledger.db
+    db.sql.begin_read()
+    states, schema = table.ledger.states(), db.catalog.describe(table.name)
+    state, sentinels = states.get(stream.name), SentinelCheck(db, table.name, schema)
+    loss = sentinels.check(state)[1] if state else None
+    has_found_rows = _has_sentinels(state) and not loss
+    is_empty = not has_found_rows and sentinels.is_empty()
+    rejects = _rejected_rows(table, state) if state else {}
+    db.sql.rollback()
+    return Findings(schema, states, is_empty, loss, rejects)
+
+
+def examine_together(streams: Sequence[tuple[TargetTable, Stream]]) -> Iterator[Findings]:
+    """Read the ledger once, and look for all the sentinels at once. A table's error is raised in its turn.
+
+    That settles every table that has lost no rows and has no rejected ones. The others are examined one by one.
+    """
+    entries = entries_of([table.ledger for table, _ in streams])
+    asked = [_queue_findings(table, stream, entry) for (table, stream), entry in zip(streams, entries, strict=True)]
+    for (table, stream), findings in zip(streams, asked, strict=True):
+        yield findings.get() or examine(table, stream)
+
+
+def _queue_findings(table: TargetTable, stream: Stream, entry: TableEntry) -> Answer[Findings | None]:
+    """The answer is None if the table must be examined by itself."""
+    db = table.ledger.db
+    try:
+        states, schema = entry.states(), db.catalog.describe(table.name)
+    except (IncloadError, ValueError):  # it is raised again in the table's turn
+        return Answer.of(None)
+    state, sentinels = states.get(stream.name), SentinelCheck(db, table.name, schema)
+    is_taken_over = schema is not None and not states
+    if is_taken_over or stream.name in entry.streams_with_rejects:
+        return Answer.of(None)
+    is_intact = sentinels.queue_is_intact(state) if state else Answer.of(True)
+    is_empty = Answer.of(False) if _has_sentinels(state) else sentinels.queue_is_empty()
+    return is_intact.then(lambda intact: Findings(schema, states, is_empty.get()) if intact else None)
+
+
+def _has_sentinels(state: StreamState | None) -> bool:
+    return bool(state and state.stores_rows and state.sentinels)
+
+
+def _rejected_rows(table: TargetTable, state: StreamState) -> dict[str, dict[str, str | None]]:
+    """The key or fields of each rejected row. Corrected rows are left out: they no longer match the source."""
+    rows: dict[str, dict[str, Any]] = {}
+    for entry in listed_rejects(table.ledger, state.stream.name):
+        fields = {name: value for name, value in entry.fields.items() if name not in state.derived}
+        key = {name: value for name, value in fields.items() if name in state.keys and value is not None}
+        if not entry.is_corrected(state.stream.name):
+            rows[entry.id] = key if key and len(key) == len(state.keys) else fields
+    return rows
