@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from airflow_incload import PythonSource, list_partitions
-from airflow_incload.core.errors import DataError, TransientError
+from airflow_incload.core.errors import DataError, RefusedError, TransientError
 from airflow_incload.core.partition import IntoPartition
 from airflow_incload.jobs import maintain
 from airflow_incload.targets.lake import scan
@@ -101,7 +101,9 @@ def test_partitions_that_store_no_rows_have_an_empty_table(jobs, warehouse, sour
 def test_the_keys_of_earlier_loads_come_before_the_sources(jobs, shop, warehouse, source, target):
     jobs.load(source, warehouse.target(keys=["status"]))
     shop.insert("orders", (4, "new", at(200)))
-    jobs.load(source, target)
+    with pytest.raises(RefusedError, match="its rows are matched by status, but the source's primary key is id"):
+        jobs.load(source, target)
+    jobs.load(source, warehouse.target(keys=["status"]))
     assert warehouse.rows("orders", "id") == [(4,)]
 
 

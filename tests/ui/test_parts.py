@@ -22,12 +22,13 @@ from airflow_incload.ui.catalog import Entry
 from airflow_incload.ui.row_pages import as_plain_text
 
 STREAM = Stream("orders", Identity("shop.orders", "shop/orders"), Identity("dw.orders", "dw/orders"))
+COLLECTED_AT = now()
 STATE = StreamState(STREAM, "", "", "", Position(7), now(), "upsert")
 DETAIL = {"class": "DataError", "error": "the value 42 does not fit"}
 
 
 def ago(hours):
-    return now() - timedelta(hours=hours)
+    return COLLECTED_AT - timedelta(hours=hours)
 
 
 def attempt(state, hours, **more):
@@ -85,7 +86,8 @@ GOOD = attempt("success", 1)
         (health(attempt("failed", 9), known={"superseded": True}), "retired", "another source"),
     ],
 )
-def test_a_streams_status(found, status, reason):
+def test_a_streams_status(found, status, reason, monkeypatch):
+    monkeypatch.setattr("airflow_incload.jobs.health.now", lambda: COLLECTED_AT)  # the cases were made back then
     assert found.status == status
     assert reason in found.reason
     assert "42" not in found.reason
