@@ -28,6 +28,12 @@ from airflow_incload.jobs.inspection import inspect
 from airflow_incload.jobs.retries import result_or_error, with_retries
 from airflow_incload.jobs.table_load import TableLoad, feeds_of, finish, turn_of
 
+MOST_COMMITS = 3
+"""How often one run commits tables whose deletes are postponed. A busy source may postpone them every time."""
+_DELETES_WAIT = (
+    "some deletes wait for the next run: the target's foreign keys allow them only in a commit that writes no rows"
+)
+
 Outcome = tuple[TableLoad, LoadResult | Exception]
 
 
@@ -41,6 +47,8 @@ class _Table:
     result: LoadResult | None = None
     error: Exception | None = None
     is_pending: bool = True
+    commits: int = 0
+    has_postponed_deletes: bool = False
 
     @property
     def name(self) -> str:
@@ -231,7 +239,9 @@ class Loader:
             results = commit.apply(lambda place: self._turn_of(planned[place]), snapshots.close)
         for table, read, result in (*zip(planned, headers.values(), results, strict=True), *done):
             self._note_commit(table, read, result)
-            table.is_pending = commit.has_postponed_deletes
+            table.commits += 1
+            table.has_postponed_deletes = commit.has_postponed_deletes
+            table.is_pending = table.has_postponed_deletes and table.commits < MOST_COMMITS
 
     def _lock(self, commit: Commit, sessions: dict[_Table, TargetSession], streams: dict[_Table, OpenStream]) -> None:
         """Lock the tables. They must be as they were inspected, or they may have rows that the snapshot lacks."""
@@ -262,6 +272,8 @@ class Loader:
         committed, self._committed = self._committed, []
         for table, read, result in committed:
             result = table.result.followed_by(result) if table.result else result
+            if table.has_postponed_deletes and table.group.keys and not table.is_pending:
+                result = replace(result, notes=(*result.notes, _DELETES_WAIT))
             with table.load.as_caller(self.run):
                 try:
                     table.result = finish(self.run, read, replace(result, seconds=time.monotonic() - self.began))

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
-from airflow_incload.core.errors import DifferenceError
+from airflow_incload.core.errors import DifferenceError, TransientError
 from airflow_incload.core.results import ReconcileResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import ForeignKey
 from airflow_incload.jobs.extract import StreamConfig
 from airflow_incload.jobs.failures import failure_recorded
+from airflow_incload.jobs.loader import MOST_COMMITS
 from airflow_incload.jobs.new_columns import source_for
 from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.table_load import TableLoad, turn_of
@@ -39,8 +40,16 @@ def repair_related(run: Run, loads: Sequence[TableLoad], keys: Sequence[ForeignK
     """Make the tables that foreign keys join equal to their sources, from one snapshot and in one commit."""
     attempt = partial(with_retries, run, loads[0].config.stream.name, partial(_repair_together, run, loads, keys))
     results, has_postponed_deletes = attempt()
-    while has_postponed_deletes:
+    commits = 1
+    while has_postponed_deletes and commits < MOST_COMMITS:
         _, has_postponed_deletes = attempt()
+        commits += 1
+    if has_postponed_deletes:
+        raise TransientError(
+            "The missing and different rows were repaired, but extra rows are left: the target's foreign keys allow "
+            "their deletes only in a commit that writes no rows, and the source kept changing. Repair again when it "
+            "is quiet."
+        )
     for load, result in zip(loads, results, strict=True):
         with load.target.open(run) as session:
             session.record("reconciliation", load.config.stream, result.as_json())
