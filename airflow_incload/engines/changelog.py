@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any, ClassVar
 
@@ -58,6 +59,22 @@ class ChangeLog(ABC):
             )
         found: ChangeLog = load(db.change_log)(db, settings)
         return found
+
+    @property
+    def database_id(self) -> str:
+        return self.db.sql.database_id()
+
+    def resolve(self, names: Sequence[TableName]) -> dict[TableName, TableName]:
+        """Each name with its schema, as the log has it."""
+        with self.db.catalog.cached(names):
+            return {name: self.db.catalog.resolve(name) for name in names}
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        return self.db.sql.snapshot()
+
+    def now(self) -> datetime:
+        """The server's time. Within ``snapshot``, the time at which that began."""
+        return self.db.sql.now()
 
     @abstractmethod
     def describe_tables(self, names: Sequence[TableName]) -> None:

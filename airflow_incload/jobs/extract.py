@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from airflow_incload.core.batch import Batch, Chunks, Extraction, Header
 from airflow_incload.core.changelog import PipelineLogs
@@ -26,7 +26,6 @@ from airflow_incload.jobs.new_columns import log_held_columns, source_after, sou
 from airflow_incload.jobs.retries import with_retries
 from airflow_incload.jobs.slots import drop_abandoned
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
-from airflow_incload.sources.sql.source import SqlSource
 
 
 @dataclass(frozen=True)
@@ -198,8 +197,7 @@ def extract(run: Run, config: StreamConfig, everything: bool = False) -> Staged:
 def feed_of(run: Run, config: StreamConfig) -> Feed:
     """The feed of a stream that shares its slot with no other."""
     assert config.target
-    source = cast("SqlSource", config.source)
-    feed = Feed(run, source, config.default_slot, [config.target])
+    feed = Feed(run, config.source, config.default_slot, [config.target])
     feed.add(config.stream.name, config.source)
     return feed
 

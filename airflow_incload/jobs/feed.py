@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import cast
 
-from airflow_incload.core.changelog import LogPosition, LogSettings
+from airflow_incload.core.changelog import LogPosition
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.ports import Reader, Source, Target
 from airflow_incload.core.run import Run, log
@@ -17,23 +17,16 @@ from airflow_incload.core.watermark import Position, Start, Stream
 from airflow_incload.engines.changelog import ChangeLog
 from airflow_incload.engines.changes import Changes
 from airflow_incload.jobs.slot_owner import use_own_slot
-from airflow_incload.sources.sql.log_reader import LogReader
-from airflow_incload.sources.sql.source import SqlSource
+from airflow_incload.sources.change_log import ChangeLogSource, LogFollower
 
 CLEANUP_SECONDS = 10
 
 
 def slot_key(source: Source, default_slot: str) -> Hashable:
     """Equal for the sources that share a slot. None for a source that follows no change log."""
-    if not (isinstance(source, SqlSource) and source.is_log_based):
+    if not (isinstance(source, ChangeLogSource) and source.is_log_based):
         return None
     return source.address, source.log_settings(default_slot).slot
-
-
-@contextmanager
-def change_log(run: Run, source: SqlSource, settings: LogSettings) -> Iterator[ChangeLog]:
-    with source.connect(run, writable=False) as db:
-        yield ChangeLog.of(db, settings)
 
 
 class Feed:
@@ -46,7 +39,7 @@ class Feed:
         :param targets: The tables whose ledgers may name the slot, whether or not this job loads them.
         :param has_all_tables: This job loads every table of the slot. Only then may it acknowledge.
         """
-        assert isinstance(source, SqlSource)
+        assert isinstance(source, ChangeLogSource)
         self.run, self.source, self.targets, self.has_all_tables = run, source, targets, has_all_tables
         self.settings = source.log_settings(default_slot)
         self.tables: dict[str, TableName] = {}
@@ -58,8 +51,8 @@ class Feed:
         """Whether this job created the slot."""
 
     def add(self, stream: str, source: Source, is_replaced: bool = False) -> None:
-        assert isinstance(source, SqlSource)
-        name = TableName.parse(source.table or "", source.schema)
+        assert isinstance(source, ChangeLogSource) and source.table_name
+        name = source.table_name
         if is_replaced:
             self._replaced.append(name)
         else:
@@ -68,11 +61,11 @@ class Feed:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Connect to the change log and inspect the tables. Enter this before opening the streams."""
-        with change_log(self.run, self.source, self.settings) as self.log:
+        with self.source.change_log(self.run, self.settings) as self.log:
             self._use_own_slot(self.run, self.log)
-            with (catalog := self.log.db.catalog).cached([*self.tables.values(), *self._replaced]):
-                self._names = {stream: catalog.resolve(name) for stream, name in self.tables.items()}
-                self._replaced = list(map(catalog.resolve, self._replaced))
+            resolved = self.log.resolve([*self.tables.values(), *self._replaced])
+            self._names = {stream: resolved[name] for stream, name in self.tables.items()}
+            self._replaced = [resolved[name] for name in self._replaced]
             self.log.describe_tables(list(dict.fromkeys(self._names.values())))
             yield
 
@@ -105,10 +98,10 @@ class Feed:
 
     def snapshot(self) -> AbstractContextManager[None]:
         """A snapshot of the source. Within it, call ``pin`` for each stream, and then ``read``."""
-        return self.log.db.sql.snapshot()
+        return self.log.snapshot()
 
     def snapshot_time(self) -> datetime:
-        return self.log.db.sql.now()
+        return self.log.now()
 
     def pin(self, stream: str) -> None:
         """Keep a table from being rewritten while the log is read, if an earlier attempt had to read it in full.
@@ -129,7 +122,7 @@ class Feed:
         """Give the reader its table's changes. Returns its start: the beginning, if the change log has a gap."""
         if (changes := self.changes.get(stream)) is None:
             return start
-        cast("LogReader", reader.innermost).follow(self.log, changes)
+        cast("LogFollower", reader.innermost).follow(self.log, changes)
         if changes.table.unsupported_reason and (start.position.log or not start.revision):
             log.warning("%s is read in full on every run, as %s.", changes.table.name, changes.table.unsupported_reason)
         return (
@@ -151,7 +144,7 @@ class Feed:
         """
         holds: dict[str, str] = {}
         try:
-            with self._cleanup_run() as run, change_log(run, self.source, self.settings) as changes:
+            with self._cleanup_run() as run, self.source.change_log(run, self.settings) as changes:
                 unknown = self.tables.keys() - self.positions.keys()
                 if unknown and changes.slot_names():
                     holds = dict.fromkeys(unknown, "as its ledger cannot be read")

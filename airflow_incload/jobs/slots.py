@@ -12,16 +12,16 @@ from airflow_incload.core.errors import ConfigError, IncloadError
 from airflow_incload.core.ports import Source, StreamStatus, Target
 from airflow_incload.core.run import Run, log
 from airflow_incload.engines.changelog import ChangeLog
-from airflow_incload.jobs.feed import CLEANUP_SECONDS, change_log
+from airflow_incload.jobs.feed import CLEANUP_SECONDS
 from airflow_incload.jobs.slot_owner import positions_in, use_own_slot
-from airflow_incload.sources.sql.source import SqlSource
+from airflow_incload.sources.change_log import ChangeLogSource
 
 
 def lag_of(run: Run, source: Source, position: LogPosition) -> Lag | None:
     """How far the position is behind the source's change log, or None if the source cannot say."""
     with suppress(IncloadError):
-        if isinstance(source, SqlSource):
-            with change_log(run, source, LogSettings(position.slot).following(position)) as changes:
+        if isinstance(source, ChangeLogSource):
+            with source.change_log(run, LogSettings(position.slot).following(position)) as changes:
                 return Lag(0, 0, gap) if (gap := changes.position_mismatch(position)) else changes.lag(position)
     return None
 
@@ -30,12 +30,16 @@ def review_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list
     """Refuse two connections that would read one slot. Returns a warning for each slot that no table reads."""
     readers = defaultdict[tuple[str, str], set[Hashable]](set)
     made: dict[tuple[str, str], list[str]] = {}
-    ways = {(each.address, each.slot, each.is_log_based): each for each in sources if isinstance(each, SqlSource)}
+    able = [source for source in sources if isinstance(source, ChangeLogSource)]
+    ways = {(source.address, source.slot, source.is_log_based): source for source in able}
     for source in ways.values():
-        with suppress(IncloadError), source.connect(run, writable=False) as db:
-            changes = db.change_log and ChangeLog.of(db, source.log_settings(default_slot))
-            if changes and changes.has_slots:
-                place = (db.sql.fingerprint, changes.settings.slot)
+        with suppress(IncloadError):
+            if not source.has_change_log(run):
+                continue
+            with source.change_log(run, source.log_settings(default_slot)) as changes:
+                if not changes.has_slots:
+                    continue
+                place = (changes.database_id, changes.settings.slot)
                 if source.is_log_based:
                     readers[place].add(source.address)
                 else:
@@ -59,17 +63,17 @@ class Dropped:
 
 def drop_slots(run: Run, tables: Iterable[tuple[Source, Target]], default_slot: str) -> Dropped:
     """Drop these tables' slots and publications, even if they no longer follow a change log."""
-    sources: dict[Hashable, SqlSource] = {}
+    sources: dict[Hashable, ChangeLogSource] = {}
     targets = []
     for source, target in tables:
         targets.append(target)
-        if isinstance(source, SqlSource):
+        if isinstance(source, ChangeLogSource):
             sources[source.address, source.slot] = source
     result = Dropped()
     for source in sources.values():
-        with source.connect(run, writable=False) as db:
-            if db.change_log:
-                _drop_own_slot(run, ChangeLog.of(db, source.log_settings(default_slot)), targets, result)
+        if source.has_change_log(run):
+            with source.change_log(run, source.log_settings(default_slot)) as changes:
+                _drop_own_slot(run, changes, targets, result)
     return result
 
 
@@ -94,13 +98,13 @@ def drop_abandoned(
     run: Run, source: Source, target: Target, status: StreamStatus, in_use: Collection[Hashable]
 ) -> None:
     """Drop the slot through which this task used to read the table, if none of its tables uses that slot now."""
-    if not isinstance(source, SqlSource):
+    if not isinstance(source, ChangeLogSource):
         return
     earlier = [*filter(None, [status.state]), *(other for other in status.others if other.retired)]
     slots = {each.position.log.slot for each in earlier if each.position.log and each.was_loaded_by(run.caller)}
     for slot in (slot for slot in slots if (source.address, slot) not in in_use):
         try:
-            with run.briefly(CLEANUP_SECONDS) as brief, change_log(brief, source, LogSettings(slot)) as changes:
+            with run.briefly(CLEANUP_SECONDS) as brief, source.change_log(brief, LogSettings(slot)) as changes:
                 changes.use_slot_of(target.instance(brief), positions_in(status, target))
                 changes.drop()
                 for message in _kept_slots(changes):

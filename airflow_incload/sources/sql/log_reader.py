@@ -45,7 +45,6 @@ class LogReader(SqlReader):
         return self.relation.name
 
     def follow(self, change_log: ChangeLog, changes: Changes) -> None:
-        """Use the changes that a load has read. Call this inside the snapshot that the log was read up to."""
         self._log, self._changes = change_log, changes
 
     def _changes_since(self, position: Position | None) -> Changes:

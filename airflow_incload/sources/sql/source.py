@@ -21,14 +21,17 @@ from airflow_incload.core.services import Services
 from airflow_incload.core.treatments import Mask, WhenNew
 from airflow_incload.core.watermark import Dataset, Identity
 from airflow_incload.engines.address import SqlConnector
+from airflow_incload.sources.change_log import ChangeLogSource
 from airflow_incload.sources.column_rules.rules import ColumnRules
 from airflow_incload.sources.column_rules.source import RuledSource
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
 
+    from airflow_incload.engines.changelog import ChangeLog
 
-class SqlSource(SqlConnector, RuledSource):
+
+class SqlSource(SqlConnector, RuledSource, ChangeLogSource):
     """A table, a view or a query in a SQL database. Reading by a cursor needs only SELECT.
 
     :param conn_id: An Airflow connection. Give this or ``url``.
@@ -154,6 +157,17 @@ class SqlSource(SqlConnector, RuledSource):
 
     def log_settings(self, default_slot: str) -> LogSettings:
         return LogSettings(str(self.slot or default_slot), self.publication, self.allow_unlimited_wal)
+
+    def has_change_log(self, run: Run) -> bool:
+        with self.connect(run, writable=False) as db:
+            return db.change_log is not None
+
+    @contextmanager
+    def change_log(self, run: Run, settings: LogSettings) -> Iterator[ChangeLog]:
+        from airflow_incload.engines.changelog import ChangeLog
+
+        with self.connect(run, writable=False) as db:
+            yield ChangeLog.of(db, settings)
 
     def identity(self) -> Identity:
         table = str(TableName.parse(self.table, self.schema)) if self.table else "query"
