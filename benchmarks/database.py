@@ -21,6 +21,8 @@ from tests.support.databases import Db
 TABLES, ROWS, CHANGED, CHANGES = 200, 1000, 20, 100
 SETTINGS = {"max_connections": 400}  # dlt opens one for each table
 PHASES = ("first load", "nothing new", f"{CHANGED} tables changed")
+TARGETS = (4, 5, 4)
+"""How many times as fast as dlt each phase is meant to be."""
 
 
 class DatabaseLoader(Loader):
@@ -91,7 +93,7 @@ def main():
         for name in names[:-1]:
             for place, phase in enumerate(PHASES):
                 ratio = results["dlt pyarrow"][place] / results[name][place]
-                judge(f"{name}, {phase}, times faster than dlt", ratio, 2, at_least=True)
+                judge(f"{name}, {phase}, times faster than dlt", ratio, TARGETS[place], at_least=True)
         if "scale" in arguments.only:
             large, more_connections = measure(server, Path(folder), arguments, ["incload"], 10 * TABLES, 1)
             show(f"{10 * TABLES:,} tables", large, PHASES)

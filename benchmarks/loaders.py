@@ -13,17 +13,22 @@ from deltalake import DeltaTable
 from pyiceberg.table import StaticTable
 
 from benchmarks import workload
+from benchmarks.isolation import is_isolated
 from tests.support.databases import LAKES, Db
 from tests.support.servers import program
 
 MOST_SECONDS = int(os.environ.get("BENCH_MOST_SECONDS", 180))
-NO_TELEMETRY = {"RUNTIME__DLTHUB_TELEMETRY": "false", "DLT_DISABLE_TELEMETRY": "1"}
+IMPORTS = "imports alone"
+"""No loader: Python with the libraries that any run needs."""
+NO_TELEMETRY = {"RUNTIME__DLTHUB_TELEMETRY": "false", "DLT_DISABLE_TELEMETRY": "1", "INGESTR_DISABLE_TELEMETRY": "true"}
 
 
 class Loader:
-    def __init__(self, name, source, target: Db, folder, peers):
-        self.name, self.source, self.target, self.peers = name, source, target, peers
+    def __init__(self, name, source, target: Db, folder, peers, route=str):
+        """``route`` gives the address at which the loader reaches a database."""
+        self.name, self.source, self.target, self.peers = name, route(source), target, peers
         self.is_lake = target.engine in LAKES
+        self.target_url = None if self.is_lake else route(target.url)
         self.folder = folder / (f"{target.path.name}-work" if self.is_lake else target.name)
         self.folder.mkdir()
         self.table = "loaded.orders" if name.startswith("dlt") else "orders"
@@ -35,22 +40,57 @@ class Loader:
         if self.name == "COPY pipe":
             return ["bash", "-o", "pipefail", "-c", self._pipe()]
         if self.name == "psql":
-            return self._psql(self.target.url, *self._first_load(f"\\copy orders FROM '{self.source}' CSV HEADER"))
+            return self._psql(self.target_url, *self._first_load(f"\\copy orders FROM '{self.source}' CSV HEADER"))
+        if self.name == "ingestr":
+            return self._ingestr()
+        if self.name == IMPORTS:
+            return [sys.executable, "-c", "import psycopg, sqlalchemy, yaml; from pydantic import BaseModel"]
         if not self.name.startswith("incload"):
-            to = f"{self.target.engine}:{self.target.path}" if self.is_lake else self.target.url
+            to = f"{self.target.engine}:{self.target.path}" if self.is_lake else self.target_url
             urls = [url.partition("?")[0].replace("postgres@", "postgres:unused@") for url in (self.source, to)]
             return [self.peers, Path(__file__).with_name("peers.py"), self.name, *urls, self.folder]
         from_file = self.source.endswith(".csv")
         table = {"name": "orders", "primaryKeys": ["id"]} | ({} if from_file else {"replication_key": "updated_at"})
         table |= {"replication_method": "LOG_BASED"} if self.name == "incload by log" else {}
         source = {"path" if from_file else "url": self.source}
+        target = self.target.block if self.is_lake else {"url": self.target_url}
         file = self.folder / "pipeline.yaml"
-        file.write_text(json.dumps({"name": "bench", "source": source, "target": self.target.block, "tables": [table]}))
+        file.write_text(json.dumps({"name": "bench", "source": source, "target": target, "tables": [table]}))
         return [
             sys.executable,
             "-m",
             *(["airflow_incload", "run"] if "steps" not in self.name else ["benchmarks.steps"]),
             file,
+        ]
+
+    def _ingestr(self):
+        """It keeps no cursor, so it is told where to start."""
+        assert is_isolated()
+        table = "public.orders" if self.source.startswith("postgres") else "orders"
+        urls = [url.partition("?")[0] for url in (self.source, self.target_url)]
+        source, target = (f"{url}?sslmode=disable" if url.startswith("postgres") else url for url in urls)
+        command = [Path(self.peers).with_name("ingestr"), "ingest", "--yes", "--primary-key", "id"]
+        command += [
+            "--source-uri",
+            source,
+            "--source-table",
+            table,
+            "--dest-uri",
+            target,
+            "--dest-table",
+            "public.orders",
+        ]
+        if self.watermark is None:
+            return [*command, "--incremental-strategy", "replace"]
+        start = f"{self.watermark:%Y-%m-%dT%H:%M:%S}"
+        return [
+            *command,
+            "--incremental-strategy",
+            "merge",
+            "--incremental-key",
+            "updated_at",
+            "--interval-start",
+            start,
         ]
 
     @staticmethod
@@ -75,7 +115,7 @@ class Loader:
                 DO UPDATE SET ({workload.COLUMNS}) = ({new}) WHERE o IS DISTINCT FROM excluded"""
             ]
         read = self._psql(self.source, f"COPY {rows} TO STDOUT (FORMAT binary)")
-        write = self._psql(self.target.url, *steps)
+        write = self._psql(self.target_url, *steps)
         return f"{shlex.join(read)} | {shlex.join(write)}"
 
     def run(self):
@@ -95,7 +135,7 @@ class Loader:
             return math.inf, 0
         if done.returncode:
             sys.exit(f"{self.name} failed, or took over {MOST_SECONDS} s:\n{log.read_text()[-3000:]}")
-        if self.name == "COPY pipe":
+        if self.name in ("COPY pipe", "ingestr"):
             self.watermark = self.target.one("SELECT max(updated_at) FROM orders")
         return seconds, kilobytes / 1024
 

@@ -1,6 +1,6 @@
 """Loads one workload with each loader on throwaway servers, checks the rows, and prints medians.
 
-python -m benchmarks.speed --peers PYTHON [--only postgres,csv,routes,scale,lakes] [--repeats 3] [--chart FILE]
+python -m benchmarks.speed --peers PYTHON [--only postgres,latency,csv,routes,scale,lakes] [--repeats 3] [--chart FILE]
 """
 
 import argparse
@@ -16,12 +16,16 @@ from statistics import median
 import airflow_incload
 from benchmarks import workload
 from benchmarks.chart import chart
-from benchmarks.loaders import Loader
+from benchmarks.isolation import is_isolated, isolate
+from benchmarks.loaders import IMPORTS, Loader
 from tests.support import servers
 from tests.support.databases import Db
 from tests.support.lakes import LAKES
+from tests.support.proxy import Proxy
 
 ROWS, CHANGES = 1_000_000, 100_000
+PHASES = ("first load", "change", "nothing new", "every second row")
+DELAY_SECONDS = 0.02
 SLOW = ("pandas", "dlt default")
 """Run once, since each takes a minute or so."""
 ROUTES = {
@@ -65,24 +69,36 @@ class Bench:
         mariadb.sql(*workload.LONG_COLUMNS * (kind == "mysql_long"))
         return mariadb, mariadb.url
 
-    def measure(self, names, from_="postgres", to="postgres", rows=ROWS, changes=CHANGES, repeats=None):
-        """By loader: median seconds of the first load, the change and a run with nothing new, and peak megabytes."""
+    def available(self, *names):
+        return [name for name in names if name not in self.arguments.without and (name != "ingestr" or is_isolated())]
+
+    def measure(
+        self, names, from_="postgres", to="postgres", rows=ROWS, changes=CHANGES, repeats=None, large=False, route=str
+    ):
+        """By loader: median seconds of the first load, the change and a run with nothing new, and peak megabytes.
+
+        With ``large``, the seconds of an update of every second row come before the megabytes.
+        """
         runs = defaultdict(lambda: defaultdict(list))
         for repeat in range(repeats or self.arguments.repeats):
             source, address = self.source(from_, rows)
             racing = [name for name in names if not (repeat and name in SLOW)]
-            loaders = [Loader(name, address, self.db(to), self.folder, self.arguments.peers) for name in racing]
-            for phase in range(1 if from_ == "csv" else 3):
+            loaders = [Loader(name, address, self.db(to), self.folder, self.arguments.peers, route) for name in racing]
+            for phase in range(1 if from_ == "csv" else 4 if large else 3):
                 if phase == 1:
                     source.sql(
                         *workload.change(rows, changes, mariadb=source.engine == "mysql", long=from_ == "mysql_long")
                     )
+                if phase == 3:
+                    source.sql(*workload.large_change(mariadb=source.engine == "mysql"))
                 expected = workload.sums(source, "orders")
                 for loader in loaders:
                     self.settle()
                     has_failed = phase and runs[loader.name][phase - 1][-1][0] == math.inf
+                    has_failed = has_failed or (phase == 3 and loader.name in SLOW)  # it would take minutes
                     runs[loader.name][phase].append(run := (math.inf, 0) if has_failed else loader.run())
-                    assert run[0] == math.inf or loader.sums() == expected, f"{loader.name} loaded other rows"
+                    has_rows = run[0] != math.inf and loader.name != IMPORTS
+                    assert not has_rows or loader.sums() == expected, f"{loader.name} loaded other rows"
             for loader in loaders:
                 loader.close()
             source.drop()
@@ -101,7 +117,7 @@ class Bench:
         os.sync()
 
 
-def show(title, results, heads=("first load", "change", "nothing new")):
+def show(title, results, heads=PHASES[:3]):
     print(f"\n| {title} | {' | '.join(heads)} | peak MB |\n|---|{'---:|' * (len(heads) + 1)}")
     for name, (*seconds, peak) in results.items():
         print(f"| {name} | {' | '.join(f'{each:.2f}' for each in seconds)} | {peak:,.0f} |", flush=True)
@@ -115,27 +131,51 @@ def judge(what, found, target, at_least=False):
     )
 
 
+def judge_against(results, peer, targets):
+    """``targets`` says, for each phase that has one, how many times as fast as the peer we mean to be."""
+    for phase, target in targets.items() if peer in results else ():
+        place = PHASES.index(phase)
+        ratio = results[peer][place] / results["incload"][place]
+        judge(f"{phase}, times as fast as {peer}", ratio, target, at_least=True)
+
+
 def postgres(bench):
-    names = ["COPY pipe", "incload", "incload in three steps", "dlt tuned", *SLOW]
-    results = bench.measure([name for name in names if name not in bench.arguments.without])
-    show("PostgreSQL to PostgreSQL", results)
-    ours, pipe, steps, dlt = (results[name] for name in ("incload", "COPY pipe", "incload in three steps", "dlt tuned"))
-    for phase, (name, faster) in enumerate({"first load": 2.5, "change": 2.25}.items()):
-        judge(f"{name}, times faster than tuned dlt", dlt[phase] / ours[phase], faster, at_least=True)
+    names = bench.available("COPY pipe", IMPORTS, "incload", "incload in three steps", "ingestr", "dlt tuned", *SLOW)
+    results = bench.measure(names, large=True)
+    show("PostgreSQL to PostgreSQL", results, PHASES)
+    judge_against(results, "ingestr", {"first load": 2, "change": 0.8, "every second row": 1.1})
+    judge_against(results, "dlt tuned", {"first load": 2.5, "change": 2.25})
+    ours, pipe, steps = (results[name] for name in ("incload", "COPY pipe", "incload in three steps"))
+    for phase, name in enumerate(PHASES[:2]):
         judge(
             f"{name}, times the pipe, each less its nothing-new time",
             (ours[phase] - ours[2]) / (pipe[phase] - pipe[2]),
             1.5,
         )
         judge(f"{name}, three steps against one", steps[phase] / ours[phase], 1.4)
+    judge("nothing new, times the imports alone", ours[2] / results.pop(IMPORTS)[2], 1.35)
     judge("peak MB", ours[-1], 300)
     if bench.arguments.chart:
         bench.arguments.chart.write_text(chart(results))
 
 
+def latency(bench):
+    """A small table, so that the round trips decide."""
+    server = bench.servers["postgres"]
+    with Proxy(server.port, delay=DELAY_SECONDS) as proxy:
+        names = bench.available("incload", "ingestr", "dlt tuned")
+        results = bench.measure(
+            names,
+            rows=ROWS // 100,
+            changes=CHANGES // 100,
+            route=lambda url: url.replace(f":{server.port}/", f":{proxy.port}/"),
+        )
+    show(f"10,000 rows, with {DELAY_SECONDS * 1000:.0f} ms to each server", results)
+
+
 def csv(bench):
     """psql is told the types, and runs \\copy and then adds the key."""
-    names = [name for name in ("psql", "incload", "dlt tuned") if name not in bench.arguments.without]
+    names = bench.available("psql", "incload", "dlt tuned")
     results = bench.measure(names, "csv")
     show("CSV to PostgreSQL", results, ("first load",))
     (seconds, peak), (baseline, _) = results["incload"], results["psql"]
@@ -148,11 +188,11 @@ def csv(bench):
 def routes(bench):
     for route, (title, faster) in ROUTES.items():
         if route not in bench.arguments.without:
-            names = [name for name in ("incload", "dlt tuned") if name not in bench.arguments.without]
-            show(title, results := bench.measure(names, *route.split("-"), repeats=bench.arguments.route_repeats))
-            for phase, name in enumerate(("first load", "change") if len(names) > 1 else ()):
-                ratio = results["dlt tuned"][phase] / results["incload"][phase]
-                judge(f"{name}, times faster than tuned dlt", ratio, faster, at_least=True)
+            names = bench.available("incload", "dlt tuned", *(["ingestr"] if route == "mysql-postgres" else []))
+            results = bench.measure(names, *route.split("-"), repeats=bench.arguments.route_repeats)
+            show(title, results)
+            judge_against(results, "dlt tuned", {"first load": faster, "change": faster})
+            judge_against(results, "ingestr", {"first load": 1.5, "change": 0.9})
 
 
 def lakes(bench):
@@ -175,7 +215,7 @@ def scale(bench):
 
 
 def main():
-    parts = {part.__name__: part for part in (postgres, csv, routes, scale, lakes)}
+    parts = {part.__name__: part for part in (postgres, latency, csv, routes, scale, lakes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(parts))
@@ -186,6 +226,7 @@ def main():
     parser.add_argument("--route-repeats", type=int, default=1)
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
+    isolate("benchmarks.speed")
     compileall.compile_dir(Path(airflow_incload.__file__).parent, quiet=1)  # as pip did for the peers
     with (
         tempfile.TemporaryDirectory(prefix="incload-bench-") as folder,

@@ -44,6 +44,15 @@ def change(rows, changes, *, year=2025, mariadb=False, long=False):
     ]
 
 
+def large_change(mariadb=False):
+    """Updates every second row. Its times are later than those of ``change``."""
+    stamp = "'2026-01-01' + INTERVAL id SECOND" if mariadb else "timestamptz '2026-01-01' + id * interval '1 s'"
+    return [
+        f"UPDATE orders SET status = 'again', updated_at = {stamp} WHERE id % 2 = 0",
+        "ANALYZE TABLE orders" if mariadb else "ANALYZE orders",
+    ]
+
+
 def sums(db, table):
     return [int(total) for total in db.sql(fingerprint(table, db.engine.replace("mysql", "mariadb")))[0]]
 
