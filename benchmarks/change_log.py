@@ -13,7 +13,6 @@ from pathlib import Path
 import airflow_incload
 from airflow_incload.core.changelog import LogSettings
 from airflow_incload.core.schema import TableName
-from airflow_incload.jobs.feed import change_log
 from benchmarks import workload
 from benchmarks.loaders import Loader
 from benchmarks.speed import CHANGES, ROWS, Bench, judge, show
@@ -62,7 +61,7 @@ def _rate(bench, shop, write):
     name = TableName("orders", shop.schema)
 
     def read(since):
-        with change_log(Harness(bench.folder).run(), shop.logged(), LogSettings("reading")) as log:
+        with shop.logged().change_log(Harness(bench.folder).run(), LogSettings("reading")) as log:
             log.describe_tables([name])
             log.prepare(is_first=since is None, has_all_tables=True, also_read=())
             log.get_ready([found := log.changes(name, since)])

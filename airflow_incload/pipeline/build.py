@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
+from functools import cache
 from typing import Any, TypeVar
 
 from airflow_incload.core import modes
@@ -54,10 +55,15 @@ def mode_takes(block: TableBlock, key: str) -> bool:
     return mode is not modes.Replace if block.deletes == "keep" else mode in (modes.Upsert, modes.History)
 
 
+@cache
+def _parameters_of(kind: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind).parameters)
+
+
 def _make(kind: Callable[..., T], what: str, arguments: dict[str, Any]) -> T:
     """Call a constructor with the arguments that are set. An argument that it does not take is a ``ConfigError``."""
     given = {name: value for name, value in arguments.items() if value is not None and value != []}
-    taken = inspect.signature(kind).parameters
+    taken = _parameters_of(kind)
     if unknown := next((name for name in given if name not in taken), None):
         raise ConfigError(f"{what} takes no {unknown}. {nearest(unknown, taken) if taken else ''}".strip())
     try:
