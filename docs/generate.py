@@ -11,7 +11,7 @@ from airflow_incload import operators
 from airflow_incload.cli.main import parser
 from airflow_incload.operators.load import BaseLoadOperator
 from airflow_incload.pipeline import model
-from airflow_incload.pipeline.parse import json_schema
+from airflow_incload.pipeline.parse import descriptions, json_schema
 from airflow_incload.sources.column_rules.source import RuledSource
 from airflow_incload.sources.record_source.source import RecordSource
 
@@ -141,12 +141,13 @@ def pipeline_page():
     for heading, block in BLOCKS.items():
         rows = []
         own = block.__annotations__
+        described = descriptions(block)
         for name, field in sorted(block.model_fields.items(), key=lambda item: item[0] not in own):
-            if not field.description:
+            if name not in described:
                 raise SystemExit(f"{block.__name__}.{name} has no docstring.")
             spellings = getattr(field.validation_alias, "choices", [field.alias or name])
             shown = "required" if field.is_required() else "" if field.default_factory else default(field.default)
-            rows.append([code(spellings), shown.replace('"', "").lower(), field.description])
+            rows.append([code(spellings), shown.replace('"', "").lower(), described[name]])
         yield from (f"## {heading}", table(["key", "default", "meaning"], rows))
 
 

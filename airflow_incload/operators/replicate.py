@@ -146,9 +146,9 @@ def _sharded_tasks(
         )
     )
     if block.retention:
-        tasks.append(RetentionOperator(task_id="expire", target=target, **block.retention.model_dump(), **shared))
+        tasks.append(RetentionOperator(task_id="expire", target=target, **block.retention.values(), **shared))
     if block.compact:
-        tasks.append(CompactOperator(task_id="compact", target=target, **block.compact.model_dump(), **shared))
+        tasks.append(CompactOperator(task_id="compact", target=target, **block.compact.values(), **shared))
     return tasks
 
 

@@ -35,9 +35,9 @@ _MODES: dict[str, type[Mode]] = {
 
 
 def build_options(settings: Settings) -> LoadOptions:
-    keys = {"on_schema_change", "deletes", "max_delete_share", "max_rejects", "pre_sql", "post_sql"}
+    keys = ("on_schema_change", "deletes", "max_delete_share", "max_rejects", "pre_sql", "post_sql")
     block = settings.block
-    return LoadOptions(mode=_mode(block), fallback=settings.fallback, **block.model_dump(include=keys))
+    return LoadOptions(mode=_mode(block), fallback=settings.fallback, **block.values(*keys))
 
 
 def mode_class(block: TableBlock) -> type[Mode]:
@@ -112,7 +112,7 @@ def _column_rules(file: PipelineFile, settings: Settings, source: dict[str, Any]
     table = settings.block
     if table.types and source.get("types"):
         raise ConfigError("source.types gives every column one type, so types cannot name columns as well.")
-    rules = table.model_dump(include={*COLUMN_RULES, "naming", "new_columns", "allow_columns"})
+    rules = table.values(*COLUMN_RULES, "naming", "new_columns", "allow_columns")
     rules["optional_columns"] = [*names(source.get("optional_columns")), *settings.optional_columns]
     if "hash" in table.mask.values():
         rules |= {"mask_key": file.mask_key, "mask_conn_id": file.mask_conn_id}
@@ -147,8 +147,9 @@ def build_target(block: TargetBlock, table: TableBlock) -> Target:
     name = (theirs or TableName.parse(table.name)).name if own_schema else table.name
     name = name.replace(theirs.name, theirs.name.replace(".", "_")) if theirs and not own_schema else name
     name = table.target_table or (".".join(map(snake_case, name.split("."))) if table.naming else name)
-    own = table.model_dump(include={"track_changes", "show_rows", "loaded_at"})
-    arguments = _given(**block.model_dump(by_alias=True), **own, partition_by=table.partition_by or None)
+    own = table.values("track_changes", "show_rows", "loaded_at")
+    shared = {key.removesuffix("_"): value for key, value in block.values().items()}
+    arguments = _given(**shared, **own, partition_by=table.partition_by or None)
     arguments |= {"table": name, "keys": table.keys} | _given(exclusive=name not in (table.target_table, table.name))
     if block.delta:
         return _make_target("delta", "a Delta target", {**arguments, "uri": block.delta, "delta": None})
@@ -161,7 +162,7 @@ def build_target(block: TargetBlock, table: TableBlock) -> Target:
 
 def _mode(table: TableBlock) -> Mode:
     method = table.load_method or modes.Upsert.name
-    flags = _given(**table.model_dump(include={*FLAGS}))
+    flags = _given(**table.values(*FLAGS))
     flags |= {"fields": table.higher_fields} if table.higher_fields else {}
     if table.partition or table.level:
         if table.load_method:

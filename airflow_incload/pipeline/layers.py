@@ -79,7 +79,7 @@ def _rules_in(source: Mapping[str, Any]) -> dict[str, Any]:
 def _checked(rules: dict[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in rules.items() if value is not None}
     try:
-        return TableOptions.model_validate(given).model_dump(include=set(given))
+        return TableOptions.model_validate(given).values(*given) if given else {}
     except ValidationError as error:
         problem = error.errors()[0]
         raise ConfigError(f"source.{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}.") from None
@@ -88,7 +88,7 @@ def _checked(rules: dict[str, Any]) -> dict[str, Any]:
 def hiding_only(name: str, layers: Sequence[Layer]) -> Layer:
     """What some layers hide and allow, for a table that takes none of their other keys."""
     block = merged(TableBlock(name=name), layers).block
-    rules = _with_source_names(block.model_dump(include=set(HIDING_RULES)), renames_in(layers))
+    rules = _with_source_names(block.values(*HIDING_RULES), renames_in(layers))
     rules["allow_columns"] = block.allow_columns
     return Layer(name, {key: value for key, value in rules.items() if value}, is_borrowed=True)
 

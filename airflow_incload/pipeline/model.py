@@ -63,9 +63,11 @@ def _also(*spellings: str, default: Any = None) -> Any:
 
 
 class Block(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+    def values(self, *keys: str) -> dict[str, Any]:
+        """Like ``model_dump``, without the 25 ms that building a class's serializer adds to every run."""
+        return {key: getattr(self, key) for key in keys or type(self).model_fields}
 
     @model_validator(mode="before")
     @classmethod
@@ -297,7 +299,7 @@ class PipelineFile(Block):
     """A connection whose password is that key."""
     load_method: LoadMethod | None = _also("load_method", "mode")
     """The mode of the tables that set none. The default is `upsert`."""
-    defaults: TableOptions = Field(default_factory=TableOptions)
+    defaults: TableOptions = Field(default_factory=dict, validate_default=True)
     """A table's keys, for every table that they suit."""
     tables: list[Entry] = Field(min_length=1)
     """Names, patterns, and entries with a table's keys."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 from collections.abc import Callable
-from itertools import starmap
-from typing import Any, get_args
+from itertools import pairwise
+from typing import Any, cast, get_args
 
 from pydantic import AliasChoices, BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -86,13 +88,29 @@ def _models(base: type[BaseModel]) -> list[type[BaseModel]]:
     return [model for child in base.__subclasses__() for model in (child, *_models(child))]
 
 
+def descriptions(model: type[BaseModel]) -> dict[str, str]:
+    """The docstring of each key. pydantic can collect them, but it would do so at the start of every run."""
+    found = {}
+    for cls in (cls for cls in reversed(model.__mro__) if issubclass(cls, Block)):
+        [definition] = ast.parse(inspect.getsource(cls)).body
+        for field, after in pairwise(cast("ast.ClassDef", definition).body):
+            match field, after:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[name] = " ".join(text.split())
+    return found
+
+
 def json_schema() -> dict[str, Any]:
     """The JSON Schema for editors. It lists every alias of a key, and each choice in capitals too."""
     schema = PipelineFile.model_json_schema()
     models = {model.__name__: model for model in _models(Block)}
     for name, block in [(PipelineFile.__name__, schema), *schema["$defs"].items()]:
         keys = block["properties"]
-        for first, *others in starmap(_spellings, models[name].model_fields.items()):
+        described = descriptions(models[name])
+        for field_name, field in models[name].model_fields.items():
+            first, *others = _spellings(field_name, field)
+            if field_name in described:
+                keys[first] = dict(sorted({**keys[first], "description": described[field_name]}.items()))
             keys |= {other: dict(keys[first]) for other in others}
             if others and first in block.get("required", ()):
                 block["required"].remove(first)

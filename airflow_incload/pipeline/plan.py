@@ -140,7 +140,7 @@ def plan_table(name: str, file: PipelineFile, entry: TableBlock, facts: TableFac
     settings = effective_settings(file, entry, facts)
     table = settings.block
     if table.retention:
-        maintain.retention(**table.retention.model_dump())
+        maintain.retention(**table.retention.values())
     if table.compact and table.compact.min_interval:
         parse_duration(table.compact.min_interval, "min_interval")
     options = build_options(settings)

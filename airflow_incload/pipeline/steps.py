@@ -53,7 +53,7 @@ def why_no_backfill(source: Source, reads_everything: bool) -> str | None:
 
 def after_load(run: Run, plan: TablePlan) -> Outcomes:
     if rules := plan.block.retention:
-        expired = maintain.expire(run, plan.target, maintain.retention(**rules.model_dump()))
+        expired = maintain.expire(run, plan.target, maintain.retention(**rules.values()))
         yield Outcome(str(expired), {"retention": expired.as_json()})
     if compact := plan.block.compact:
         compacted = maintain.compact(run, plan.target, compact.full, compact.min_interval)
