@@ -70,12 +70,15 @@ class _Inspection:
             stack.enter_context(first.inspecting(self.run, others))
 
     def _read_ledgers(self) -> None:
-        """Open the targets that share a connection, and read what is stored about their streams."""
-        by_connection = defaultdict[Hashable, list[int]](list)
+        """Open the targets that share a connection, and read what is stored about their streams.
+
+        Each schema has a ledger of its own, and one that cannot be read must fail only its own tables.
+        """
+        by_ledger = defaultdict[Hashable, list[int]](list)
         for place, load in enumerate(self.loads):
             if load.target.connection_key:
-                by_connection[load.target.connection_key].append(place)
-        for places in by_connection.values():
+                by_ledger[load.target.connection_key, load.target.schema_key].append(place)
+        for places in by_ledger.values():
             sessions = self._for_each(places, self._open_target)
             streams = [self.loads[place].config.stream for place in places]
             variables = self._for_each(places, self._read_variable)

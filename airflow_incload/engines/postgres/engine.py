@@ -29,7 +29,9 @@ class Postgres(Database):
     catalog: PostgresCatalog
     _writers: fence.Writers | None = None
 
-    def queue_candidate(self, query: Query, column: Column) -> Answer[list[dict[str, Any]]]:
+    def queue_candidate(self, query: Query, column: Column) -> Answer[list[dict[str, Any]]] | None:
+        if self.sql.in_transaction:
+            return None
         return self.sql.read_texts_alone(query).then(lambda rows: records.decode(rows, [column]))
 
     def look_ahead(self, scan: Scan) -> Scan:
