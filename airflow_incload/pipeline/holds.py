@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from airflow_incload.core.schema import Schema
 from airflow_incload.pipeline.facts import TableFacts
-from airflow_incload.pipeline.layers import Settings, column_rules, matches
+from airflow_incload.pipeline.layers import Settings, column_rules
 from airflow_incload.pipeline.model import MatchedTable, PipelineFile, TableBlock
 
 _WAYS_OUT = (
@@ -63,7 +63,7 @@ def _unsettled(block: TableBlock, schema: Schema) -> list[str]:
 
 def _likeness(entry: TableBlock, block: TableBlock, facts: TableFacts) -> str | None:
     """How the table may be a copy of one that hides columns, with their values under other names."""
-    originals = [each for each in facts.originals() if not matches(each.table, entry.source_table)]
+    originals = [each for each in facts.originals() if each.table != entry.source_table]
     if not originals or (schema := facts.schema()) is None:
         return None
     unsettled = _unsettled(block, schema)

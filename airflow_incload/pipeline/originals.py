@@ -21,12 +21,8 @@ def original_of(plan: TablePlan, schema: Schema | None, earlier: Treatments | No
     ruled = rules.covered(rules.hidden, schema.names)
     held = rules.held(schema.names)
     dropped = [name for name in earlier.hidden if not schema.find(name)]
-    read = (
-        rules.covered([*selected, *rules.hidden, *filter(None, [plan.source.cursor])], schema.names)
-        if selected
-        else None
-    )
-    unselected = [name for name in schema.names if read is not None and name not in read]
+    read = rules.covered([*(selected or ["*"]), *rules.hidden, *filter(None, [plan.source.cursor])], schema.names)
+    unselected = [name for name in schema.names if name not in read]
     if not (ruled or held or dropped or unselected):
         return None
     copied = [name for name in schema.names if name not in (*ruled, *held, *unselected)]

@@ -170,6 +170,15 @@ def test_a_shadow_table_is_held_when_the_migration_moves_the_hidden_values(
     assert copies(warehouse) == {"orders", "people", "cities"}
 
 
+@pytest.mark.parametrize("engine", ["postgres"])
+def test_a_copy_of_the_same_name_in_another_schema_is_held(incload, pipeline, shop, warehouse):
+    shop.sql("create schema archive")
+    shadow(shop, "archive.people", "id, email as address, password, city")
+    tables = '- {name: people, target_table: persons, mask: {email: redact}}\n- "archive.*"'
+    assert "may be a copy of people" in incload("run", pipeline(tables))
+    assert copies(warehouse) == {"persons"}
+
+
 def test_a_renamed_table_does_not_show_what_its_entry_left_unselected(incload, pipeline, shop, warehouse):
     incload("run", file := pipeline('- "*"\n- {name: people, columns: [id, city]}'))
     shop.sql("alter table people rename to persons")
