@@ -365,8 +365,8 @@ class Commit(ABC):
     def lock(self) -> None:  # noqa: B027
         """Wait for other loads of these tables, and keep them out. Otherwise the first ``plan`` does it."""
 
-    def is_at(self, session: TargetSession, stream: Stream, revision: str | None) -> bool:
-        """Whether the stream's state still has this revision. A target that has no lock checks as it commits."""
+    def is_as_inspected(self, session: TargetSession, stream: Stream, status: StreamStatus) -> bool:
+        """Whether no stream of this source has loaded the table since. A target without a lock checks as it commits."""
         return True
 
     @abstractmethod

@@ -62,6 +62,10 @@ class Catalog(ABC):
     @abstractmethod
     def describe(self, name: TableName) -> Schema | None: ...
 
+    def describe_again(self, name: TableName) -> Schema | None:
+        """Like ``describe``, but finds a table that was created after the cache was filled."""
+        return self.describe(name)
+
     def queue_describe(self, name: TableName) -> Answer[Schema | None]:
         return Answer.of(self.describe(name))
 

@@ -251,7 +251,8 @@ class Loader:
                     commit.create_types(sessions[table], stream.reader.columns)
         commit.lock()
         for table, stream in streams.items():
-            if not commit.is_at(sessions[table], table.load.config.stream, stream.start.revision):
+            assert stream.status
+            if not commit.is_as_inspected(sessions[table], table.load.config.stream, stream.status):
                 raise LockTimeoutError(f"Another run has loaded {table.load.target.identity().label} meanwhile.")
 
     def _advance(self, commit: Commit, session: TargetSession, table: _Table, idle: LoadResult) -> LoadResult:

@@ -191,11 +191,8 @@ class Ledger:
 
     def save(self, state: StreamState, replacing: StreamState | None) -> StreamState:
         """Give the state a new revision and store it, unless another writer got there first."""
-        try:
-            saved, confirmation = self.queue_save(state, replacing)
-            confirmation.get()
-        except DataError:
-            raise _lost_race(state) from None
+        saved, confirmation = self.queue_save(state, replacing)
+        confirmation.get()
         return saved
 
     def queue_save(self, state: StreamState, replacing: StreamState | None) -> tuple[StreamState, Answer[None]]:
@@ -207,7 +204,11 @@ class Ledger:
         values = {"revision": state.revision, "state": stored.dump(state), "updated_at": now()}
         values["watermark"] = None if watermark is None else str(watermark)
         if replacing is None:
-            self.insert(STREAMS, stream=name, target_table=self.target_table, **values)
+            self.db.sql.flush()  # so that no earlier statement's error is taken for a duplicate
+            try:
+                self.insert(STREAMS, stream=name, target_table=self.target_table, **values)
+            except DataError:
+                raise _lost_race(state) from None
             return state, Answer.of(None)
 
         def confirm(updated: int) -> None:

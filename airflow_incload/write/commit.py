@@ -49,6 +49,8 @@ def commit_together(
     for place, writer in enumerate(writers):
         with turn_of(place):
             results.append(_record(writer))
+            if len(writers) > 1:  # a statement that fails must do so in its own table's turn
+                db.sql.flush()
     for place, (ctx, _) in enumerate(planned):
         with turn_of(place):
             run_statements(db, "post_sql", ctx.options.post_sql)

@@ -8,7 +8,8 @@ import pytest
 from airflow_incload.core.errors import LockTimeoutError, PermanentError
 from airflow_incload.engines import connection
 from airflow_incload.engines.registry import connect
-from tests.pipeline.conftest import incload, pipeline  # noqa: F401
+from airflow_incload.jobs import checkpoints
+from tests.pipeline.conftest import incload, pipeline, run_elsewhere  # noqa: F401
 from tests.support.databases import at
 from tests.support.servers import wait_until
 
@@ -104,3 +105,25 @@ def test_tables_that_fail_their_idle_check_stop_no_other(shop, warehouse, pipeli
     assert [table["name"] for table in report["tables"] if not table["ok"]] == ["b", "e"]
     for table in TABLES:
         assert warehouse.rows(table) == shop.rows(table)
+
+
+@pytest.mark.parametrize("engine", ["mysql"])
+def test_a_binary_key_can_be_looked_for(shop, warehouse, pipeline, incload):  # noqa: F811
+    shop.sql("create table tokens (id binary(2) primary key, updated_at <timestamp>)")
+    shop.insert("tokens", (b"\xff\x01", at(0)))
+    incload("run", file := pipeline("- tokens\ndefaults: {cursor: updated_at}"))
+    [report] = incload("run", file, "--json")["tables"]
+    assert (report["read"], warehouse.rows("tokens")) == (0, shop.rows("tokens"))
+
+
+def test_a_first_load_that_commits_meanwhile_is_no_loss(shop, warehouse, pipeline, incload, monkeypatch):  # noqa: F811
+    file, read = pipeline("- a\ndefaults: {cursor: updated_at}"), checkpoints.read
+
+    def overtaken(run, stream):
+        monkeypatch.setattr(checkpoints, "read", read)
+        run_elsewhere(file)
+        return read(run, stream)
+
+    monkeypatch.setattr(checkpoints, "read", overtaken)
+    assert "lost rows" not in incload("run", file)
+    assert warehouse.one("select sum(rows_inserted) from _incload_loads") == 1

@@ -56,6 +56,17 @@ def test_a_failing_table_holds_the_log_and_only_what_changed_with_it(incload, pi
     )
 
 
+@pytest.mark.parametrize(("engine", "into"), [("postgres", "postgres")])
+@pytest.mark.parametrize("refused", ["items", "users"])
+def test_a_log_entry_that_is_refused_fails_only_its_own_table(incload, pipeline, shop, new_db, into, refused):
+    warehouse = new_db(into)
+    incload("run", path := pipeline(target=warehouse.block))
+    warehouse.sql(f"alter table _incload_loads add check (target_table <> '{refused}') not valid")
+    shop.sql("delete from items where id = 1", "delete from orders where id = 1", "insert into users values (1)")
+    incload("run", path, status=1)
+    assert {*agree(shop, warehouse)} == {"items", "orders", "users"} - {refused}
+
+
 def test_a_table_that_cannot_be_opened_keeps_its_place(incload, pipeline, shop, warehouse):
     incload("run", pipeline())
     shop.sql("delete from items where id = 1", "insert into users values (1)")

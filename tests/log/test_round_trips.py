@@ -17,7 +17,7 @@ LIMITS = {
     ("postgres", "cursor", 1): (15, 34),
     ("postgres", "cursor", 200): (20, 343),
     ("postgres", "log", 1): (36, 50),
-    ("postgres", "log", 200): (48, 235),
+    ("postgres", "log", 200): (48, 255),
     ("mysql", "cursor", 1): (22, 57),
     ("mysql", "cursor", 50): (31, 187),
     ("mysql", "log", 1): (54, 70),

@@ -1,9 +1,17 @@
 import json
+import subprocess
+import sys
 import textwrap
 
 import pytest
 
 from airflow_incload.cli.main import main
+
+
+def run_elsewhere(file):
+    """Run the pipeline in another process, as a run that overlaps this one would."""
+    command = [sys.executable, "-c", "from airflow_incload.cli.main import main; exit(main())", "run", file]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 @pytest.fixture

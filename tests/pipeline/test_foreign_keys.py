@@ -3,6 +3,8 @@
 import pytest
 
 from airflow_incload.jobs.table_load import TableLoad
+from airflow_incload.targets.sql.commit import SqlCommit
+from tests.pipeline.conftest import run_elsewhere
 from tests.support.databases import PORTABLE, at
 
 ALL = pytest.mark.parametrize("engine", ["postgres", "mysql", "sqlite", "duckdb", PORTABLE])
@@ -83,6 +85,26 @@ def test_a_family_that_commits_during_the_read_is_left_whole_for_the_next(
     assert [len(table) for table in rows(warehouse)] == [1, 1, 1]
     incload("run", file)
     assert [len(table) for table in rows(warehouse)] == [2, 2, 2]
+
+
+@SERVERS
+def test_rows_that_another_stream_loads_after_the_snapshot_stay(incload, pipeline, shop, warehouse, monkeypatch):
+    family(shop)
+    family(warehouse)
+    add_family(shop, 1, 0)
+    incload("run", file := pipeline(TABLES))
+    other = pipeline("- {name: zones, cursor: updated_at, where: id > 1}", name="other")
+    lock = SqlCommit.lock
+
+    def overtaken(commit):
+        monkeypatch.setattr(SqlCommit, "lock", lock)
+        shop.insert("zones", (2, "z2", at(10)))
+        run_elsewhere(other)
+        lock(commit)
+
+    monkeypatch.setattr(SqlCommit, "lock", overtaken)
+    incload("run", file)
+    assert rows(warehouse)[0] == [(1, "z1"), (2, "z2")]
 
 
 @pytest.mark.parametrize("engine", ["postgres", "mysql", "duckdb"])

@@ -19,7 +19,8 @@ _MULTI_STATEMENTS_ON, _MULTI_STATEMENTS_OFF = 0, 1
 
 def results_of(driver: pymysql.Connection[Any], queries: Sequence[str]) -> Iterator[list[Any]]:
     """The rows of one or more of the leading queries. The server stops at the first that fails."""
-    sizes = accumulate(len(query.encode()) for query in queries)
+    # PyMySQL 1.1 writes binary values into the text as surrogates.
+    sizes = accumulate(len(query.encode(errors="surrogateescape")) for query in queries)
     fitting = [query for query, size in zip(queries, sizes, strict=True) if size <= _SCRIPT_BYTES]
     cursor = driver.cursor()
     if len(fitting) <= _TRIPS_OF_A_SCRIPT or not _allows_scripts(driver):

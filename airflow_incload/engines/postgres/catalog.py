@@ -128,6 +128,9 @@ class PostgresCatalog(Catalog):
     def describe(self, name: TableName) -> Schema | None:
         return self.queue_describe(name).get()
 
+    def describe_again(self, name: TableName) -> Schema | None:
+        return self._as_target(self._reader.of([name]).get(name))
+
     def queue_describe(self, name: TableName) -> Answer[Schema | None]:
         if name in self._remembered:
             return Answer.of(self._as_target(self._remembered[name]))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol, cast
 
 from airflow_incload.core.batch import Batch
 from airflow_incload.core.modes import LoadOptions
-from airflow_incload.core.ports import Commit, Reader, TargetSession, Turn
+from airflow_incload.core.ports import Commit, Reader, StreamStatus, TargetSession, Turn
 from airflow_incload.core.results import LoadResult, ReconcileResult
 from airflow_incload.core.schema import Column, ForeignKey
 from airflow_incload.core.watermark import Dataset, Stream, StreamState
@@ -57,9 +57,17 @@ class SqlCommit(Commit):
             table.queue_lock_too()
         self._is_locked = True
 
-    def is_at(self, session: TargetSession, stream: Stream, revision: str | None) -> bool:
-        state = self._states[session].get().get(stream.name)
-        return revision == (state.revision if state else None)
+    def is_as_inspected(self, session: TargetSession, stream: Stream, status: StreamStatus) -> bool:
+        owner = status.state.owner_name if status.state else stream.name
+
+        def revisions(states: Iterable[StreamState | None]) -> set[str | None]:
+            return {
+                state.revision
+                for state in filter(None, states)
+                if state.owner_name == owner or state.stream.source.place == stream.source.place
+            }
+
+        return revisions(self._states[session].get().values()) == revisions([status.state, *status.others])
 
     def advance(self, session: TargetSession, state: StreamState) -> StreamState:
         saved, confirmation = self._tables[session].ledger.queue_save(state, state)

@@ -33,7 +33,7 @@ def examine(table: TargetTable, stream: Stream) -> Findings:
     """Read everything from one snapshot, so that a load which commits meanwhile cannot look like a loss."""
     db = table.ledger.db
     db.sql.begin_read()
-    states, schema = table.ledger.states(), db.catalog.describe(table.name)
+    states, schema = table.ledger.states(), db.catalog.describe_again(table.name)
     state, sentinels = states.get(stream.name), SentinelCheck(db, table.name, schema)
     loss = sentinels.check(state)[1] if state else None
     has_found_rows = _has_sentinels(state) and not loss
@@ -49,7 +49,12 @@ def examine_together(streams: Sequence[tuple[TargetTable, Stream]]) -> Iterator[
     That settles every table that has lost no rows and has no rejected ones. The others are examined one by one.
     """
     entries = entries_of([table.ledger for table, _ in streams])
-    asked = [_queue_findings(table, stream, entry) for (table, stream), entry in zip(streams, entries, strict=True)]
+    asked: list[Answer[Findings | None]] = []
+    for (table, stream), entry in zip(streams, entries, strict=True):
+        try:
+            asked.append(_queue_findings(table, stream, entry))
+        except (IncloadError, ValueError):  # it is raised again in the table's turn
+            asked.append(Answer.of(None))
     for (table, stream), findings in zip(streams, asked, strict=True):
         yield findings.get() or examine(table, stream)
 
@@ -57,10 +62,7 @@ def examine_together(streams: Sequence[tuple[TargetTable, Stream]]) -> Iterator[
 def _queue_findings(table: TargetTable, stream: Stream, entry: TableEntry) -> Answer[Findings | None]:
     """The answer is None if the table must be examined by itself."""
     db = table.ledger.db
-    try:
-        states, schema = entry.states(), db.catalog.describe(table.name)
-    except (IncloadError, ValueError):  # it is raised again in the table's turn
-        return Answer.of(None)
+    states, schema = entry.states(), db.catalog.describe(table.name)
     state, sentinels = states.get(stream.name), SentinelCheck(db, table.name, schema)
     is_taken_over = schema is not None and not states
     if is_taken_over or stream.name in entry.streams_with_rejects:
