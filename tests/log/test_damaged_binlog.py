@@ -12,7 +12,7 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.engines.changelog import ChangeLog
 from airflow_incload.engines.mysql.log import events
 from airflow_incload.engines.mysql.log.dump import dump
-from airflow_incload.engines.mysql.log.tables import described
+from airflow_incload.engines.mysql.log.tables import described_together
 from tests.log.fuzz import decode
 from tests.log.test_mysql import setting
 
@@ -28,7 +28,7 @@ def test_random_damage(jobs, shop, source, tmp_path):
         with setting(shop, "log_bin_compress" if shop.is_mariadb else "binlog_transaction_compression", 1):
             shop.sql(f"insert into t values {row(4)}", "delete from t where a = 2", "create index i on orders (id)")
         with dump(db, *start) as stream:
-            raw, table = list(stream), described(db, TableName("t", shop.name))
+            raw, [table] = list(stream), described_together(db, [TableName("t", shop.name)]).values()
     whole = decode(table, raw)
     assert (whole.incomplete_reason, [len(*keys.batches(2**20)) for keys in (whole.touched, whole.removed)]) == (
         None,
