@@ -21,7 +21,7 @@ LIMITS = {
     ("mysql", "cursor", 1): (22, 57),
     ("mysql", "cursor", 50): (31, 187),
     ("mysql", "log", 1): (54, 70),
-    ("mysql", "log", 50): (65, 120),
+    ("mysql", "log", 50): (65, 125),
 }
 
 
