@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from airflow_incload.core.errors import IncloadError
@@ -44,13 +44,19 @@ def commit_together(
     Returns each plan's result, and how many deletes must wait for another commit.
     """
     writers = [TableWriter(ctx, plan) for ctx, plan in planned]
-    postponed = OrderedWrites(db, writers, keys, turn_of).write()
-    results = []
-    for place, writer in enumerate(writers):
+
+    @contextmanager
+    def flushed_turn(place: int) -> Iterator[None]:
         with turn_of(place):
-            results.append(_record(writer))
+            yield
             if len(writers) > 1:  # a statement that fails must do so in its own table's turn
                 db.sql.flush()
+
+    postponed = OrderedWrites(db, writers, keys, flushed_turn).write()
+    results = []
+    for place, writer in enumerate(writers):
+        with flushed_turn(place):
+            results.append(_record(writer))
     for place, (ctx, _) in enumerate(planned):
         with turn_of(place):
             run_statements(db, "post_sql", ctx.options.post_sql)

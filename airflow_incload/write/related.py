@@ -47,8 +47,6 @@ class OrderedWrites:
         for place, writer in reversed(order) if children_first else order:
             with self.turn_of(place):
                 step(writer)
-                if len(self.writers) > 1:  # a statement that fails must do so in its own table's turn
-                    self.db.sql.flush()
 
     def _check_no_cascade(self, writer: TableWriter) -> None:
         """Keep deletes from a table with ``deletes: keep``, and default ones from any table that keeps its rows."""
