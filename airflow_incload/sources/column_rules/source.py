@@ -70,8 +70,8 @@ class RuledSource(Source):
         mask_key: str | None,
         mask_conn_id: str | None,
         optional_columns: Sequence[str] | None,
-        new_columns: WhenNew | None = None,
-        allow_columns: Sequence[str] | None = None,
+        new_columns: WhenNew | None,
+        allow_columns: Sequence[str] | None,
     ) -> None:
         self.exclude_columns = list(map(str, names(exclude_columns)))
         self.rename = mapping(rename, "rename")
