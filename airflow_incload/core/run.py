@@ -92,7 +92,7 @@ class Run:
         self._range_limits: dict[str, int] = {}
         """By stream, the largest size of range to try after a time-out."""
         self._may_split: dict[str, bool] = {}
-        """By stream, whether its changes may still take several commits. It lists only streams that asked to."""
+        """For each stream that has tried to split its changes into several commits, whether it still may."""
         self._cancelled = threading.Event()
         self._interrupts: list[Callable[[], None]] = []
 
@@ -142,11 +142,8 @@ class Run:
         self._range_limits[self.subject] = limit
         return limit
 
-    def may_split(self) -> bool:
-        """Whether the current stream's changes may take several commits.
-
-        This records that they are being split, so call it only if they otherwise would be.
-        """
+    def try_to_split(self) -> bool:
+        """Record that the current stream's changes take several commits. Returns False if that has failed before."""
         return self._may_split.setdefault(self.subject, True)
 
     def stop_splitting(self) -> bool:

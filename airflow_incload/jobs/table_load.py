@@ -81,7 +81,7 @@ class TableLoad:
         """
         if gives_up_sweep(state, self.options, self.transform is not None):
             return True
-        return state.sweep is not None and not run.may_split()
+        return state.sweep is not None and not run.try_to_split()
 
     def result_if_skipped(self, stream: OpenStream) -> LoadResult | None:
         """The result for a table that is not to be read, as while its first load goes on in ranges."""

@@ -64,7 +64,7 @@ def sweep_range(target: TargetTable, request: RangeRequest, audit: Aim | None) -
         sql.rollback()
         return RangeResult(state)
     # A range that broke a constraint is tried again with the whole table, and then parents must come first.
-    result = commit(ctx, plan, () if ctx.db.run.may_split() else keys_to_itself(ctx))
+    result = commit(ctx, plan, () if ctx.db.run.try_to_split() else keys_to_itself(ctx))
     return RangeResult(result.state, plan.sweep, result)
 
 

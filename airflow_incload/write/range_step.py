@@ -35,7 +35,7 @@ class RangeStep:
         self._began = time.monotonic()
         self.ctx = ctx
         self.source = source
-        self._may_split = ctx.db.run.may_split()
+        self._may_split = ctx.db.run.try_to_split()
         ranges = source.key_ranges
         assert ranges
         self.sweep = self._with_next_range(sweep, ranges)

@@ -22,7 +22,7 @@ def choose_strategy(ctx: Context, batch: Batch, source: Reader | None) -> Strate
     reads = _reads(ctx, ranges) if ranges else Reads.BATCH
     deletes = _deletes(ctx, batch, source)
     if deletes is DeletesBy.ALL_KEYS and ranges and (reads is Reads.DIFFERENCES or _is_large(ctx, ranges)):
-        deletes = DeletesBy.SWEEP if ctx.db.run.may_split() else deletes
+        deletes = DeletesBy.SWEEP if ctx.db.run.try_to_split() else deletes
     mode = ctx.options.mode
     return Strategy(
         schema_changes=_schema_changes(ctx),
