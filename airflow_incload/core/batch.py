@@ -116,6 +116,12 @@ class Header:
         """Whether this is a backfill, a repair or a replay. None of them moves the watermark."""
         return bool(self.window or self.replays or self.repairs)
 
+    @property
+    def rereads_table(self) -> bool:
+        """Whether this is a repair or a restart, which brings rows whether or not the source has updated them."""
+        skips_log = self.reading.complete and self.reading.position.log is not None
+        return self.repairs or skips_log or not self.start.continues
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -71,6 +71,11 @@ class Start:
     """The load must get all of the stream's rows in one batch, as when it fills the columns of a new key."""
 
     @property
+    def continues(self) -> bool:
+        """Whether the read goes on from where the last load ended."""
+        return not (self.note or self.position.rewound)
+
+    @property
     def at_beginning(self) -> bool:
         position = self.position
         return position.watermark is None and not position.log and (position.rewound or not position.source_state)

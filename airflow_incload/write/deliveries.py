@@ -31,7 +31,7 @@ def usable_record(ctx: Context) -> Delivered | None:
     """The record of deliveries, if the batch continues directly from it. With None, rows are looked up in the table."""
     state = ctx.state
     start = ctx.header.start
-    if not (_keeps_record(ctx) and state and state.delivered) or start.note or start.position.rewound:
+    if not (_keeps_record(ctx) and state and state.delivered and start.continues):
         return None
     if not ctx.options.mode.stores_rows:
         return state.delivered

@@ -228,10 +228,8 @@ class TableWriter:
     @property
     def _reads_again(self) -> bool:
         """Whether rows may be written that the source has not updated. Those keep their values in a dropped column."""
-        header = self.ctx.header
         is_catching_up = self.plan.sweep is not None and self.plan.sweep.aim is Aim.CATCH_UP
-        skips_log = header.reading.complete and header.reading.position.log is not None
-        return bool(header.repairs or header.start.note or header.start.position.rewound or is_catching_up or skips_log)
+        return is_catching_up or self.ctx.header.rereads_table
 
     def _update(self, leaving: Collection[str]) -> None:
         ctx = self.ctx
