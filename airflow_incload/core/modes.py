@@ -52,6 +52,16 @@ class Mode:
     ignore_case = False
     """Whether text keys match in any letter case. A mode offers that by declaring it as a field."""
 
+    @classmethod
+    def adds_every_row(cls) -> bool:
+        """Whether the table gets each of the source's rows, and keeps the values that the row first had."""
+        return cls.only_adds and cls.mirrors_rows
+
+    @classmethod
+    def skips_rows(cls) -> bool:
+        """Whether the mode leaves some new rows out on purpose, so that a missing row is no sign of a late commit."""
+        return cls.only_adds and not cls.mirrors_rows
+
     @property
     def updates_in_place(self) -> bool:
         """Whether a changed row overwrites the stored one."""

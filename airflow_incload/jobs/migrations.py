@@ -121,8 +121,8 @@ def _has_unloaded_column(reader: Reader, state: StreamState) -> bool:
 def _needs_all_rows(change: SchemaChange, table: SourceTable, state: StreamState, reader: Reader) -> bool:
     if change.event is ChangeKind.REKEYED:
         return not state.appends and reader.target_facts.assumed_keys is not None
-    mode = state.mode_class
-    if change.event in (ChangeKind.ADDED, ChangeKind.INCLUDED) and table.key and mode.only_adds and mode.mirrors_rows:
+    is_new_column = change.event in (ChangeKind.ADDED, ChangeKind.INCLUDED)
+    if is_new_column and table.key and state.mode_class.adds_every_row():
         return reader.has_loaded_values(change.column, state.position)  # no sweep updates an appended row
     if change.event is ChangeKind.CONVERTED:
         return True

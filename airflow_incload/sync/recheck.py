@@ -23,7 +23,7 @@ _MOST_LISTED = 300
 
 def find_late(target: TargetTable, state: StreamState, keys: Extraction) -> list[Any] | None:
     mode = state.mode_class
-    if mode.only_adds and not mode.mirrors_rows:  # such a mode skips rows on purpose, as append_higher does
+    if mode.skips_rows():
         return []
     db = target.ledger.db
     cursor = keys.reading.cursor

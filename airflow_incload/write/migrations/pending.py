@@ -197,9 +197,9 @@ class Pending:
     @cached_property
     def unfilled(self) -> list[Column]:
         """The new columns of a table whose rows no load updates. They are filled where the source has the same row."""
-        mode = self.options.mode
-        is_append = mode.only_adds and mode.mirrors_rows
-        if not (is_append and self.header.start.needs_all_rows and self.has_all_rows) or self.is_shared:
+        if self.is_shared or not self.options.mode.adds_every_row():
+            return []
+        if not (self.header.start.needs_all_rows and self.has_all_rows):
             return []
         if not (self.header.schema.key and all(map(self.renamed.find, self.version))):
             return []
