@@ -12,9 +12,14 @@ _UNIQUE_VIOLATION = re.compile(r"duplicate (key|entry)|unique constraint", re.IG
 class IncloadError(Exception):
     """The root of all errors raised here."""
 
+    headline = "The task failed."
+    """What the UI shows in place of a message that may quote rows."""
+
 
 class TransientError(IncloadError):
     """Trying again may work: a lost connection, a lock, a deadlock."""
+
+    headline = "A connection was lost, or a lock was not granted."
 
 
 class LockTimeoutError(TransientError):
@@ -24,6 +29,8 @@ class LockTimeoutError(TransientError):
 class StatementTimeoutError(TransientError):
     """The server ended a statement that ran too long. A shorter range may work."""
 
+    headline = "A statement ran too long."
+
 
 class OutOfLocksError(TransientError):
     """The server has no room for another lock. A transaction on fewer tables may work."""
@@ -32,9 +39,13 @@ class OutOfLocksError(TransientError):
 class ConflictError(TransientError):
     """Another writer committed first, so the work must be repeated on the new version."""
 
+    headline = "Another writer committed first."
+
 
 class CancelledError(TransientError):
     """The run was stopped from outside, and committed nothing more."""
+
+    headline = "The task was stopped."
 
 
 class PermanentError(IncloadError):
@@ -44,6 +55,8 @@ class PermanentError(IncloadError):
 class ConfigError(PermanentError, ValueError):
     """An argument, setting or stored checkpoint is wrong."""
 
+    headline = "A setting is wrong."
+
 
 class NoSuchTableError(ConfigError):
     """The table does not exist. The message holds only names, never row values."""
@@ -52,6 +65,8 @@ class NoSuchTableError(ConfigError):
 class CannotOpenError(ConfigError):
     """The source could not be opened to list its tables. The pipeline file itself may be right."""
 
+    headline = "The source could not be opened."
+
 
 class SchemaError(PermanentError):
     """The source's columns are not compatible with the target's."""
@@ -59,6 +74,8 @@ class SchemaError(PermanentError):
 
 class DataError(PermanentError):
     """The rows themselves cannot be loaded."""
+
+    headline = "Some rows could not be loaded."
 
 
 class OtherRowError(DataError):
@@ -79,9 +96,13 @@ class OutOfMemoryError(PermanentError):
 class PrivilegeError(PermanentError):
     """The database role lacks a privilege."""
 
+    headline = "The database role lacks a privilege."
+
 
 class RefusedError(PermanentError):
     """The request is unsafe, or the target cannot honour it."""
+
+    headline = "The task was refused as unsafe."
 
 
 class DifferenceError(PermanentError):
@@ -99,6 +120,11 @@ def described(error: BaseException) -> dict[str, str]:
     """Describe an error for the ledger and XCom. Other packages' messages are omitted: they may hold credentials."""
     kind = type(error).__name__
     return {"error": str(error) if isinstance(error, IncloadError) else kind, "class": kind}
+
+
+def headline_of(kind: str) -> str:
+    """The headline of the error class named ``kind``, which may be another package's."""
+    return getattr(globals().get(kind), "headline", IncloadError.headline)
 
 
 def may_quote_rows(kind: str) -> bool:

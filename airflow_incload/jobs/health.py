@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from airflow_incload.core.activity import Activity, Attempt
 from airflow_incload.core.changelog import Lag
 from airflow_incload.core.cursor import now
-from airflow_incload.core.errors import DifferenceError, may_quote_rows
+from airflow_incload.core.errors import DifferenceError, headline_of, may_quote_rows
 from airflow_incload.core.start import Checkpoint, StandaloneCheckpoint
 from airflow_incload.core.summary import Record, Summary
 from airflow_incload.core.sweep import Aim, Progress
@@ -23,16 +23,6 @@ GRACE = timedelta(minutes=30)
 """A stream is stale once a run is overdue by this much."""
 MAINTENANCE_JOBS = ("reconciliation", "retention", "compaction")
 
-_CAUSES = {
-    "CancelledError": "The task was stopped.",
-    "ConfigError": "A setting is wrong.",
-    "DataError": "Some rows could not be loaded.",
-    "CollisionError": "Some rows could not be loaded.",
-    "OtherRowError": "Some rows could not be loaded.",
-    "PrivilegeError": "The database role lacks a privilege.",
-    "RefusedError": "The task was refused as unsafe.",
-    "TransientError": "A connection was lost, or a lock was not granted.",
-}
 _STATES = {"up_for_retry": "failed and will be retried", "upstream_failed": "did not run, as a task before it failed"}
 
 
@@ -69,7 +59,7 @@ def failure_text(detail: Mapping[str, Any] | None, show_rows: bool) -> str:
         return "The task failed. Its log says why."
     if "error" in detail and (show_rows or not may_quote_rows(detail["class"])):
         return str(detail["error"])
-    return f"{_CAUSES.get(detail['class'], 'The task failed.')} The task's log has the details."
+    return f"{headline_of(detail['class'])} The task's log has the details."
 
 
 @dataclass(kw_only=True)
