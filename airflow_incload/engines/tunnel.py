@@ -180,5 +180,7 @@ def _host_keys(text: str, conn_id: str) -> list[asyncssh.SSHKey]:
     except ValueError:
         keys = []
     if not keys:
-        raise ConfigError(f"The host_key of the connection {conn_id} is no public key, such as 'ssh-ed25519 AAAA...'.")
+        raise ConfigError(
+            f"The host_key of the connection {conn_id} is not a public key. Give one such as 'ssh-ed25519 AAAA...'."
+        )
     return keys

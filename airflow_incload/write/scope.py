@@ -179,9 +179,9 @@ def refusal_to_delete(ctx: Context, rows: int) -> RefusedError:
     if ctx.state and not ctx.state.transformed:
         delete = "run incload check --repair, or ReconcileOperator with repair=True"
     else:
-        delete = "load it once with deletes set to keep, and then as now"
+        delete = "load it once with deletes set to keep, and then set deletes back"
     return RefusedError(
-        f"{ctx.name} has {rows:,} rows that have changed so as to leave where. Earlier releases kept such rows, and "
+        f"{ctx.name} has {rows:,} rows that no longer match where in the source. Earlier releases kept them, and "
         f"they now count as deleted. To delete them, {delete}. To keep them, widen where to match them, or set deletes "
         "to keep, which follows no deletes at all; nothing was loaded."
     )

@@ -112,7 +112,7 @@ def test_each_failure_names_its_cause(jobs, shop, warehouse, source, target, con
     for extras, words in [
         ({"private_key": None, "key_file": str(tmp_path / "other")}, "refused the login"),
         ({"private_key": "hunter2"}, "private key of the connection bastion cannot be read"),
-        ({"host_key": "hunter2"}, "is no public key"),
+        ({"host_key": "hunter2"}, "is not a public key"),
     ]:
         connect(**extras)
         with pytest.raises(ConfigError, match=words) as refusal:

@@ -137,7 +137,7 @@ def test_a_stream_that_already_holds_such_rows_asks_once(jobs, shop, warehouse, 
     jobs.load(source, target, deletes="hard")
     shop.sql(REFUND)
     as_released(warehouse)
-    with pytest.raises(RefusedError, match=r"has 1 rows that have changed so as to leave where.*check --repair"):
+    with pytest.raises(RefusedError, match=r"has 1 rows that no longer match where.*check --repair"):
         jobs.load(source, target, deletes="hard")
     assert (ids(warehouse), jobs.reconcile(source, target).extra.rows) == ([1, 2, 3], 1)
 
@@ -157,7 +157,7 @@ def test_a_stream_that_cannot_be_repaired_has_another_way_out(jobs, shop, wareho
     load("hard")
     shop.sql(REFUND)
     as_released(warehouse)
-    with pytest.raises(RefusedError, match="load it once with deletes set to keep, and then as now"):
+    with pytest.raises(RefusedError, match="load it once with deletes set to keep, and then set deletes back"):
         load("hard")
     load("keep")
     load("hard")
