@@ -25,6 +25,7 @@ from airflow_incload.core.stored import in_utc
 from airflow_incload.core.stream import digest
 from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.sql_log import sql_log, without_values
+from airflow_incload.engines.sql_syntax import syntax_of
 from airflow_incload.engines.statements import Expr, Query, Sql, compiled
 from airflow_incload.engines.urls import secrets_in
 
@@ -153,7 +154,7 @@ class Connection(ABC):
         """Log a statement without its values, if the run asks for that. Call it for each one that is sent."""
         if self.run.logs_sql:
             role = "writer" if self.writable else "reader"
-            sql_log.info("%s %s: %s", self.name, role, without_values(sql, self.compiler.name))
+            sql_log.info("%s %s: %s", self.name, role, without_values(sql, syntax_of(self.compiler.name)))
 
     def cursor(self, statement: Statement) -> Any:
         sql, parameters = self.compile(statement)

@@ -1,9 +1,4 @@
-r"""Finds strings, comments, names and words in SQL that an author or a catalog gives as text.
-
-It does not use sqlparse, whose lexer has one set of rules for all dialects. That takes ``\'`` for an escaped quote, so
-``'C:\'`` runs on into the next string, though only MySQL reads it so. It also takes PostgreSQL's operator ``#`` for the
-start of a comment. Either would hide a part of a filter from us.
-"""
+"""Finds names and words in SQL that an author or a catalog gives as text."""
 
 from __future__ import annotations
 
@@ -11,24 +6,27 @@ import re
 from collections.abc import Iterable
 
 from airflow_incload.core.schema import TableName
+from airflow_incload.engines.sql_syntax import Syntax
 
 NAME = r"""(?:[A-Za-z_]\w*|"(?:[^"]|"")+"|`[^`]+`|\[[^\]]+\])"""
 """A pattern for one name, bare or in any dialect's quotes."""
-QUOTED_OR_COMMENT = r"""(?:'(?:[^']|'')*'|"(?:[^"]|"")*"|--[^\n]*|(?s:/\*.*?\*/))"""
-"""A pattern for the parts that must be passed over whole, since a quote or a keyword in them means nothing."""
 
 _WORD = re.compile(r'"([^"]+)"|`([^`]+)`|\b([^\W\d]\w*)')
 _FROM = re.compile(rf"\b(?:from|join)\s+(?:{NAME}\.)??(?:({NAME})\.)?({NAME})(?![\w.])", re.IGNORECASE)
 _QUOTES = '"`[]'
 
 
-def code_in(sql: str) -> str:
-    """The SQL without its strings and line comments. Block comments stay, since MySQL runs some of them."""
+def code_in(sql: str, syntax: Syntax) -> str:
+    """The SQL without its strings and line comments.
+
+    Whatever may be code stays: MySQL runs some block comments, and may read double quotes as a name's.
+    """
 
     def kept(found: re.Match[str]) -> str:
-        return "" if found[0].startswith(("'", "--")) else found[0]
+        is_value = found["string"] and not found[0].startswith('"')
+        return " " if is_value or found["line_comment"] else found[0]
 
-    return re.sub(QUOTED_OR_COMMENT, kept, sql)
+    return re.sub(syntax.opaque, kept, sql)
 
 
 def words_in(sql: str) -> set[str]:

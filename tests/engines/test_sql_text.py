@@ -1,6 +1,7 @@
 import pytest
 
 from airflow_incload.core.schema import TableName
+from airflow_incload.engines.sql_syntax import MYSQL, STANDARD
 from airflow_incload.engines.sql_text import code_in, tables_in, words_in
 
 
@@ -13,11 +14,27 @@ from airflow_incload.engines.sql_text import code_in, tables_in, words_in
         ("/* ' */ day < now() and kind = 'new'", {"day", "now", "and", "kind"}),
         ("/* -- */ day < now()", {"day", "now"}),
         ("\"Owner's Day\" < now() and kind = 'new'", {"owner's day", "now", "and", "kind"}),
+        ("kind = $$it's$$ and day < now() and kind <> $x$ -- $x$", {"kind", "and", "day", "now"}),
+        (r"kind = E'it\'s' and day < now() and kind = 'new'", {"kind", "and", "day", "now"}),
         ("kind = 'new' /*! and day < now() */", {"kind", "and", "day", "now"}),
     ],
 )
 def test_only_strings_and_line_comments_hide_words(where, words):
-    assert words_in(code_in(where)) == words
+    assert words_in(code_in(where, STANDARD)) == words
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        r"kind = 'it\'s' and day < now() and kind = 'new'",
+        "kind = 1 # it's one\n and day < now() and kind = 'new'",
+        "kind = 2--1 and day < now()",
+        "kind = 1 --\n and day < now()",
+        """"kind" = 'new' and `day` < now()""",
+    ],
+)
+def test_mysql_has_its_own_strings_and_comments(where):
+    assert words_in(code_in(where, MYSQL)) == {"kind", "and", "day", "now"}
 
 
 def test_tables_are_found_as_stored_origins_have_them():

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from airflow_incload.engines.sql_log import without_values
+from airflow_incload.engines.sql_syntax import MYSQL, SNOWFLAKE, STANDARD
 from tests.support.databases import ENGINES, PORTABLE, at
 
 
@@ -26,15 +27,16 @@ def test_statements_are_logged_without_values(incload, pipeline, shop, warehouse
 
 
 @pytest.mark.parametrize(
-    ("dialect", "sql", "shown"),
+    ("syntax", "sql", "shown"),
     [
-        ("postgresql", """select "it's", 'a''b', c1 from t2""", """select "it's", ?, c1 from t2"""),
-        ("postgresql", r"select E'a\'b', 'c\', 'd'", "select ?, ?, ?"),
-        ("postgresql", "do $x$ a $$ b $x$; select $$c$$, 1.5e3", "do ?; select ?, ?"),
-        ("postgresql", "select /* a */ x -- it's\n, 'd' /* e /* f */ g */", "select x , ?"),
-        ("postgresql", "select x in (1, 2, 3, 4, 5), 'never ends", "select x in (?, ...), ?"),
-        ("mysql", r"""select `it's`, 'a\'b', "c", 0x1F # d""", "select `it's`, ?, ?, ?"),
+        (STANDARD, """select "it's", 'a''b', c1 from t2""", """select "it's", ?, c1 from t2"""),
+        (STANDARD, r"select E'a\'b', 'c\', 'd'", "select ?, ?, ?"),
+        (STANDARD, "do $x$ a $$ b $x$; select $$c$$, 1.5e3", "do ?; select ?, ?"),
+        (STANDARD, "select /* a */ x -- it's\n, 'd' /* e /* f */ g */", "select x , ?"),
+        (STANDARD, "select x in (1, 2, 3, 4, 5), 'never ends", "select x in (?, ...), ?"),
+        (SNOWFLAKE, r"""select "it's", 'a\'b', $$c$$""", """select "it's", ?, ?"""),
+        (MYSQL, r"""select `it's`, 'a\'b', "c", 0x1F # d""", "select `it's`, ?, ?, ?"),
     ],
 )
-def test_every_kind_of_literal_is_hidden(dialect, sql, shown):
-    assert without_values(sql, dialect) == shown
+def test_every_kind_of_literal_is_hidden(syntax, sql, shown):
+    assert without_values(sql, syntax) == shown

@@ -8,23 +8,29 @@ from datetime import UTC, datetime
 from airflow_incload.core.cursor import Cursor
 from airflow_incload.core.schema import Kind
 from airflow_incload.engines.database import Database
-from airflow_incload.engines.sql_text import NAME, QUOTED_OR_COMMENT
+from airflow_incload.engines.sql_text import NAME
 from airflow_incload.engines.statements import Expr, Sql, bind
 
 BEGINNING = datetime(1000, 1, 2, tzinfo=UTC)
 """The value of both variables until a load has succeeded. It is about the earliest time that every engine supports."""
 
-_TOKENS = re.compile(
-    rf"""(?P<lead>(?:^|\(|\b(?:where|and|or|on|having)\b)\s*)(?P<column>{NAME}(?:\.{NAME})*)\s*>=?\s*
-            \$LastRun(?P<plain>Date|Time)(?=\s*(?:$|\)|--)|\s+(?!at\b)[A-Za-z])
-      | {QUOTED_OR_COMMENT}
-      | (?P<above>(?<!<)>\s*)?\$LastRun(?P<unit>Date|Time)\b(?P<below>\s*<(?![=>]))?""",
-    re.VERBOSE | re.IGNORECASE,
-)
+_PLAIN_COMPARISON = rf"""
+    (?P<lead>(?:^|\(|\b(?:where|and|or|on|having)\b)\s*)
+    (?P<column>{NAME}(?:\.{NAME})*) \s*>=?\s* \$LastRun(?P<plain>Date|Time)
+    (?=\s*(?:$|\)|--|[#]) | \s+(?!at\b)[A-Za-z])
+"""
+_ANY_OTHER_USE = r"(?P<above>(?<!<)>\s*)? \$LastRun(?P<unit>Date|Time)\b (?P<below>\s*<(?![=>]))?"
 
 
-def mentioned(text: str | None) -> bool:
-    return any(match["plain"] or match["unit"] for match in _TOKENS.finditer(text or ""))
+def _uses(db: Database, text: str) -> list[re.Match[str]]:
+    """Each use of either variable that is not in a string or a comment."""
+    pattern = f"{_PLAIN_COMPARISON}|{db.dialect.syntax_for(text).opaque}|{_ANY_OTHER_USE}"
+    found = re.finditer(pattern, text, re.VERBOSE | re.IGNORECASE)
+    return [match for match in found if match["plain"] or match["unit"]]
+
+
+def mentioned(db: Database, text: str | None) -> bool:
+    return bool(text and _uses(db, text))
 
 
 def bound(db: Database, text: str, moment: datetime, timezone: str | None) -> Sql:
@@ -36,9 +42,8 @@ def bound(db: Database, text: str, moment: datetime, timezone: str | None) -> Sq
     text = text.strip().rstrip(";")
     parts: list[str | Expr] = []
     done = 0
-    for match in _TOKENS.finditer(text):
-        if not (unit := match["plain"] or match["unit"]):
-            continue
+    for match in _uses(db, text):
+        unit = match["plain"] or match["unit"]
         if unit.lower() == "date":
             kind = Kind.DATE
         elif timezone:

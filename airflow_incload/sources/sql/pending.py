@@ -25,7 +25,7 @@ def by_cursor(column: CursorColumn, saved: Position) -> Expr:
 
 def since_last_run(relation: Relation, saved: Position) -> Expr:
     """Like ``by_cursor``, for a source that has no cursor and filters by ``$LastRunTime``."""
-    if last_run.mentioned(relation.request.query):
+    if last_run.mentioned(relation.db, relation.request.query):
         raise RefusedError(
             "A check cannot tell which rows a query with $LastRun has yet to load. Move that condition from "
             "query to where."

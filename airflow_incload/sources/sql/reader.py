@@ -303,7 +303,7 @@ class SqlReader(Reader):
 
     def _extraction(self, reading: Reading, *conditions: Expr) -> Extraction:
         self.relation.check_unmigrated()
-        if not last_run.mentioned(self.request.query):
+        if not last_run.mentioned(self.db, self.request.query):
             reading.gone_rejects = lookups.missing_rows(self.relation, self.column, self.target_facts.rejects)
         query = self.relation.select(self.schema.names, *conditions)
         reading.key_check = self._check_keys(reading, query)

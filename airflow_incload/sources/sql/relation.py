@@ -73,7 +73,7 @@ class Relation:
             self.available = replace(self.available, key=())
         make_table = row_security.accepting_table if request.row_security else statements.table
         self.table = make_table(self.name, self.available.names) if self.name else None
-        self.uses_last_run = last_run.mentioned(request.query) or last_run.mentioned(request.where)
+        self.uses_last_run = last_run.mentioned(db, request.query) or last_run.mentioned(db, request.where)
         self.bind(last_run.BEGINNING)
         self.by_row_version = bool(request.cursor and db.is_row_version(self.table, request.cursor))
         self.schema = self._selected_schema()

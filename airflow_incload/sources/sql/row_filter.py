@@ -12,7 +12,7 @@ from airflow_incload.engines.sql_text import code_in, names_in, words_in
 from airflow_incload.engines.statements import Expr, Query, flag
 from airflow_incload.sources.sql.relation import Relation
 
-_RELATIVE_TIMES = re.compile(r"'\s*(now|today|yesterday|tomorrow)\b", re.IGNORECASE)
+_RELATIVE_TIMES = re.compile(r"['$]\s*(now|today|yesterday|tomorrow)\b", re.IGNORECASE)
 _TIMELESS_WORDS = {
     *("and", "or", "not", "in", "is", "null", "true", "false", "like", "ilike", "between", "distinct", "from"),
     *("case", "when", "then", "else", "end", "coalesce", "nullif", "lower", "upper", "trim", "length", "abs", "mod"),
@@ -20,7 +20,8 @@ _TIMELESS_WORDS = {
 
 
 def _filter_code(relation: Relation) -> str:
-    return code_in(relation.request.where or "")
+    where = relation.request.where
+    return code_in(where, relation.db.dialect.syntax_for(where)) if where else ""
 
 
 def named_columns(relation: Relation) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from airflow_incload.core.errors import IncloadError, PrivilegeError, RefusedErr
 from airflow_incload.core.run import Run, new_id
 from airflow_incload.core.schema import ColumnType
 from airflow_incload.core.services import Endpoint
+from airflow_incload.engines.sql_syntax import SNOWFLAKE
 from airflow_incload.targets.snowflake import inspection, types, values
 from airflow_incload.targets.snowflake.client import SnowflakeClient, TooManyShownError, query_tag
 from airflow_incload.targets.snowflake.inspection import MOST_SHOWN
@@ -31,7 +32,7 @@ _RESERVED = {"CURRENT_DATE", "CURRENT_TIME", "CURRENT_TIMESTAMP", "CURRENT_USER"
 class Snowflake(TransactionalWarehouse):
     name = "Snowflake"
     natives = tuple(types.DECLARED)
-    quoting = "standard"
+    syntax = SNOWFLAKE
     longest = types.LONGEST
     sql: SnowflakeSql
 

@@ -15,6 +15,7 @@ from airflow_incload.core.run import Run
 from airflow_incload.core.schema import ColumnType
 from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.sql_log import sql_log, without_values
+from airflow_incload.engines.sql_syntax import MYSQL, Syntax
 from airflow_incload.targets.warehouse.filters import Filter
 from airflow_incload.targets.warehouse.requests import Read, StoredTable, TableChange
 from airflow_incload.targets.working_copy import types
@@ -36,8 +37,8 @@ class Warehouse(ABC):
     """Whether an array can be NULL. If not, a second column distinguishes NULL from an empty array."""
     has_null_elements: ClassVar[bool] = True
     """Whether an array can contain NULL. If not, a row with such an array is rejected."""
-    quoting: ClassVar[str] = "warehouse"
-    """How the log tells values from names: ``warehouse`` for names in backticks, ``standard`` for double quotes."""
+    syntax: ClassVar[Syntax] = MYSQL
+    """How the log tells values from names. ClickHouse and BigQuery quote as MySQL does."""
     moments = (datetime.min, datetime.max)
     """The range of its dates and times. It is read after the first inspection."""
 
@@ -61,7 +62,7 @@ class Warehouse(ABC):
     def log(self, sql: str) -> None:
         """Log a statement. Call this for each statement that is sent."""
         if self.run.logs_sql:
-            sql_log.info("%s writer: %s", self.name, without_values(sql, self.quoting))
+            sql_log.info("%s writer: %s", self.name, without_values(sql, self.syntax))
 
     def stored_name(self, name: str) -> str:
         """The name that a table or a column gets here. Raises SchemaError if it cannot have one."""

@@ -194,3 +194,26 @@ def test_a_row_that_leaves_is_marked_or_closed_once(jobs, shop, warehouse, targe
     shop.sql(REFUND)
     assert [jobs.in_steps(source, target, mode=mode, deletes="soft").counts.deleted for _ in range(2)] == [1, 0]
     assert warehouse.rows("orders", f"id, {ended_at} is null") == [(1, 0), (2, 1), (3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("engine", "sql_mode", "condition"),
+    [
+        ("postgres", None, "status <> $$it's$$"),
+        ("postgres", None, r"status <> E'it\'s'"),
+        ("postgres", None, "id # 8 > 0"),
+        ("mysql", None, r"status <> 'it\'s'"),
+        ("mysql", None, "id > 0 # it's any order\n"),
+        ("mysql", None, "id > 0--0"),
+        ("mysql", "NO_BACKSLASH_ESCAPES", r"status <> 'C:\'"),
+    ],
+)
+def test_last_run_is_found_after_the_engines_own_strings_and_comments(
+    jobs, shop, warehouse, target, sql_mode, condition
+):
+    if sql_mode:
+        shop.url += f"{'&' if '?' in shop.url else '?'}sql_mode={sql_mode}"
+    source = shop.source(where=f"{condition} and updated_at > $LastRunTime and status = 'new'")
+    jobs.load(source, target)
+    assert ids(warehouse) == [1, 2, 3]
+    assert jobs.load(source, target).counts.read == 0
