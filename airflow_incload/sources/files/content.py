@@ -173,7 +173,7 @@ class Content:
             whole = lines[:-1] if self._fill() else lines  # the last may go on in the next block
             self.take(sum(map(len, whole[: count - self.line + 1])))
 
-    def goes_on_to(self, prefix: Prefix) -> bool:
+    def matches_up_to(self, prefix: Prefix) -> bool:
         """Consume up to the prefix's end, and tell whether the file begins with it."""
         self._skip_to(prefix.length)
         return self.prefix == prefix
@@ -192,7 +192,7 @@ class Content:
     def lines(self) -> Iterator[bytes]:
         """Blocks of whole lines. Whatever the caller does not ``take`` from a block begins the next one."""
         if self.start:
-            if not self.goes_on_to(self.start):
+            if not self.matches_up_to(self.start):
                 raise TransientError(f"{self.file.name} was rewritten while it was being read; nothing was loaded.")
             self.is_tail = self._last in _LINE_ENDS
         self._fill()

@@ -119,7 +119,7 @@ class RowPrefixes:
         content = Content(self.run, parsed.file, self.options, waits=True)
         content.skip_lines(lines)
         prefix = content.prefix
-        if not content.goes_on_to(parsed.prefix):
+        if not content.matches_up_to(parsed.prefix):
             raise TransientError(f"{parsed.file.name} was rewritten while it was being read; nothing was loaded.")
         return prefix
 
@@ -180,7 +180,7 @@ class RowPrefixes:
         """The checksum and the number of the lines in a prefix of bytes, or None if the file no longer has it."""
         parsed = self._parse(file)
         content = Content(self.run, file, self.options, waits=True)
-        if not (parsed and content.goes_on_to(in_bytes)):
+        if not (parsed and content.matches_up_to(in_bytes)):
             return None
         return parsed.checksum(content.lines_taken), content.lines_taken
 

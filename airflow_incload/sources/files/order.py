@@ -33,7 +33,7 @@ class Order:
                 return max(bound, names.gone_until, key=name_order)
         return names.gone_until
 
-    def overtaken(self) -> list[FileChange]:
+    def later_files(self) -> list[FileChange]:
         """The loaded files that sort after an unread file, so that their rows must be applied again."""
         unread = sorted(self.changes.unread, key=_sort_key)
         if not unread:

@@ -177,7 +177,7 @@ class FileReader(Reader):
         can_match_rows = all(each.rows_have_id for each in reads) or traced or (mode and mode.needs_keys)
         if order and not from_scratch and self._orders_by_name:
             files.why_order_is_unknown = order.why_order_is_unknown()
-            reads = self._with_overtaken(reading, reads, order)
+            reads = self._with_later_files(reading, reads, order)
         if from_scratch:
             reads = [*changes.loaded, *changes.unread]
         elif changes.repeats and not can_match_rows:
@@ -217,19 +217,19 @@ class FileReader(Reader):
             return facts.unrecorded_rows and bool(facts.keys or facts.assumed_keys)
         return facts.mode.follows_changes
 
-    def _with_overtaken(self, reading: Reading, unread: list[FileChange], order: Order) -> list[FileChange]:
-        overtaken = order.overtaken()
-        if not overtaken:
+    def _with_later_files(self, reading: Reading, unread: list[FileChange], order: Order) -> list[FileChange]:
+        later = order.later_files()
+        if not later:
             return unread
         log.warning(
             "%s sorts before %s, which was loaded earlier. The rows of later names win, so %s read again. If the "
             "names do not give the order, set cursor, or set file_order to arrival.",
             unread[0].file.name,
-            overtaken[-1].file.name,
-            "1 file is" if len(overtaken) == 1 else f"{len(overtaken):,} files are",
+            later[-1].file.name,
+            "1 file is" if len(later) == 1 else f"{len(later):,} files are",
         )
         reading.rereads = True
-        return [*unread, *(each for each in overtaken if each.state == "loaded")]
+        return [*unread, *(each for each in later if each.state == "loaded")]
 
     def _read_file(self, buffer: FileBuffer, changes: FileChanges, change: FileChange, incremental: bool) -> Content:
         """Add the file's rows to the buffer."""

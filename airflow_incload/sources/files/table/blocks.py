@@ -72,7 +72,7 @@ class RowBlock:
     def matches(self, at: int, pattern: str) -> pa.Array:
         return pc.match_substring_regex(self.text(at), pattern).fill_null(False)
 
-    def has_twice_running(self, at: int, characters: bytes) -> bool:
+    def has_doubled(self, at: int, characters: bytes) -> bool:
         data = self._text_bytes(at).to_pybytes()
         return any(each in data and bytes([each, each]) in data for each in characters)
 

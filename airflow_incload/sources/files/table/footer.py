@@ -64,7 +64,7 @@ class FooterFinder:
         if self._is_trailer(row):
             return True
         lacks_amounts = bool(shape.summed) and not shape.amounts(row)
-        return self._is_large(row) or (shape.has_gaps(row) and (lacks_amounts or labels.names_a_balance(row)))
+        return self._is_large(row) or (shape.lacks_cells(row) and (lacks_amounts or labels.names_a_balance(row)))
 
     def _is_header(self, row: Row) -> bool:
         if len(row.filled) < 2 or len(row.words) < len(row.filled) or labels.is_labelled(row):
@@ -123,13 +123,13 @@ class FooterFinder:
     def _is_out_of_place(self, row: Row, follows_blank: bool) -> bool:
         """Whether the row is a labelled line or a balance, with a word or a blank where the others have a value."""
         shape = self.shape
-        has_gaps = shape.has_gaps(row)
+        lacks_cells = shape.lacks_cells(row)
         if shape.is_displaced(row):
             is_caption = follows_blank and len(row.filled) * 2 <= len(shape.columns)
-            return labels.is_labelled(row) or is_caption or (has_gaps and labels.begins_as_statistic(row))
+            return labels.is_labelled(row) or is_caption or (lacks_cells and labels.begins_as_statistic(row))
         lacks_date = shape.lacks_first(row) and shape.holds_values(min(shape.columns))
         if labels.names_a_balance(row):
-            return has_gaps and (follows_blank or lacks_date)
+            return lacks_cells and (follows_blank or lacks_date)
         return lacks_date and follows_blank and labels.is_labelled(row)
 
     def _is_total(self, row: Row, follows_blank: bool) -> bool:
@@ -166,7 +166,7 @@ class FooterFinder:
         is_labelled = labels.is_labelled(row) or labels.begins_as_statistic(row)
         if shape.is_displaced(row):
             return follows_blank or is_labelled
-        return shape.has_gaps(row) and (labels.names_a_balance(row) or (follows_blank and is_labelled))
+        return shape.lacks_cells(row) and (labels.names_a_balance(row) or (follows_blank and is_labelled))
 
     def _label_recurs(self, row: Row, at: int, text: str) -> bool:
         """Whether an earlier row has this label too. It is then a category, as in many tables of statistics."""

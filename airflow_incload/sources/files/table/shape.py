@@ -50,7 +50,7 @@ class Shape:
         return [at for place, at in enumerate(sorted(self.columns)) if not place or at not in self._numeric]
 
     @cached_property
-    def labelled(self) -> list[int]:
+    def label_columns(self) -> list[int]:
         """The columns in which a total's label is looked for."""
         return sorted({0, *self.descriptive[:_MOST_LABELS], *self.descriptive[-1:]})
 
@@ -65,10 +65,10 @@ class Shape:
         at = min(row.filled)
         return row.looks[at] is Look.WORD and self.holds_values(at)
 
-    def has_gaps(self, row: Row) -> bool:
+    def lacks_cells(self, row: Row) -> bool:
         return not self.columns <= row.filled.keys()
 
-    def has_rare_gap(self, row: Row) -> bool:
+    def lacks_required_cell(self, row: Row) -> bool:
         """Whether the row lacks a text or a date that all the usual rows have."""
         lacking = (at for at in self.descriptive if at not in row.filled)
         return any(all(at in other.filled for other in self._typical) for at in lacking)

@@ -23,9 +23,9 @@ def may_be_total(shape: Shape, row: Row, found: Sum) -> bool:
     if found.is_close and (shape.is_misshapen(row) or (found.rows_above > 1 and not found.may_be_chance)):
         return bool(row.words) or found.rows_above > 1
     if shape.is_displaced(row):
-        return labels.begins_as_total(row) or shape.has_gaps(row)
+        return labels.begins_as_total(row) or shape.lacks_cells(row)
     if labels.names_only_a_total(row) or labels.begins_as_total(row):
-        return shape.has_rare_gap(row) or _may_total_rows_below(shape, row)
+        return shape.lacks_required_cell(row) or _may_total_rows_below(shape, row)
     return bool(labels.total_word(row)) and _may_total_rows_below(shape, row)
 
 
@@ -37,15 +37,15 @@ def _may_total_rows_below(shape: Shape, row: Row) -> bool:
     return shape.outweighs(row, below, fewest=2)
 
 
-def others_among(shape: Shape, block: RowBlock) -> Iterator[tuple[Row, str]]:
+def other_strays(shape: Shape, block: RowBlock) -> Iterator[tuple[Row, str]]:
     """The rows that lack a usual cell and do not read like data, each with what it may be, such as "a heading"."""
     filled = [block.columns[at].array.is_valid() for at in shape.columns if at in block.columns]
     if not any(each.false_count for each in filled):
         return
-    has_gaps = pc.invert(reduce(pc.and_, filled))
+    lacks_cells = pc.invert(reduce(pc.and_, filled))
     is_lone = pc.equal(reduce(pc.add, (each.cast("int16") for each in filled)), 1)
-    is_labelled = block.mentions(shape.labelled, labels.ANY_BALANCE_OR_MEAN, labels.ANY_BALANCE_OR_MEAN)
-    places = pc.indices_nonzero(pc.and_(has_gaps, pc.or_(is_lone, is_labelled)))
+    is_labelled = block.mentions(shape.label_columns, labels.ANY_BALANCE_OR_MEAN, labels.ANY_BALANCE_OR_MEAN)
+    places = pc.indices_nonzero(pc.and_(lacks_cells, pc.or_(is_lone, is_labelled)))
     for row in block.rows(places[:_MOST_EXAMINED].to_pylist()):
         if row.filled and (what := _possible_role(shape, row)):
             yield row, what

@@ -23,7 +23,7 @@ from airflow_incload.sources.files.table.header import MOST_ROWS_ABOVE, is_units
 from airflow_incload.sources.files.table.late_header import late_header
 from airflow_incload.sources.files.table.rows import SAMPLE_ROWS, Row
 from airflow_incload.sources.files.table.shape import Shape
-from airflow_incload.sources.files.table.strays import may_be_total, others_among
+from airflow_incload.sources.files.table.strays import may_be_total, other_strays
 from airflow_incload.sources.files.table.totals import Totals
 from airflow_incload.sources.names import header_names, is_made_from
 from airflow_incload.sources.records import Records
@@ -73,15 +73,15 @@ class FileTable:
         self._names: dict[int, str] = {}
         check_width(sum(map(bool, self.cells)))
 
-    def read(self, blocks: Iterable[RowBlock], again: Callable[[], Iterable[RowBlock]], records: Records) -> None:
+    def read(self, blocks: Iterable[RowBlock], reread: Callable[[], Iterable[RowBlock]], records: Records) -> None:
         """Add the table's rows.
 
-        ``again`` reads the file from its beginning, which is needed to check a row of totals.
+        ``reread`` reads the file from its beginning, which is needed to check a row of totals.
         """
         if not self.content.start:
             self._log("above the header", self._preamble)
             self._log("the units below the header", self._units)
-        with closing(Totals(Shape(self._sample), lambda: map(self._without_blanks_and_headers, again()))) as totals:
+        with closing(Totals(Shape(self._sample), lambda: map(self._without_blanks_and_headers, reread()))) as totals:
             self._read(map(self._without_blanks_and_headers, blocks), totals, records)
 
     def _read(self, blocks: Iterable[RowBlock], totals: Totals, records: Records) -> None:
@@ -114,7 +114,7 @@ class FileTable:
         self._log("the totals among the rows", sure)
         block = block.without_lines([row.number for row in sure])
         doubtful = ((row, "a total") for row, found in sums if not found.is_sure and may_be_total(shape, row, found))
-        if doubt := next(chain(doubtful, others_among(shape, block)), None):
+        if doubt := next(chain(doubtful, other_strays(shape, block)), None):
             row, what = doubt
             raise DataError(
                 f"{self.file}: {row.shown(self._shows_text)} may be {what} or a row of the table. Set footer to 0 to "
@@ -133,7 +133,7 @@ class FileTable:
     def _without_drawn_lines(self, block: RowBlock, first: int) -> RowBlock:
         if self.options.footer == 0:
             return block
-        has_strokes = block.has_twice_running(first, b"-=_")
+        has_strokes = block.has_doubled(first, b"-=_")
         rows = block.rows_where(block.matches(first, "^[-=_+ ]+$")) if has_strokes else []
         drawn = [row.number for row in rows if _is_drawn_line(row)]
         broken = [each for each in block.broken if not _is_drawn_line(each.row)]

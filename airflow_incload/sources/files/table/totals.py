@@ -47,7 +47,7 @@ class Sum:
 
 
 @dataclass(frozen=True)
-class _Suspect:
+class _Candidate:
     """A row that may be a total. Each array has a value for every summed column and decimal mark."""
 
     row: Row
@@ -69,12 +69,12 @@ class _Suspect:
 class Totals:
     """Compares rows with the sums above them. The file is added up only as far as its last possible total.
 
-    :param again: Reads the file's rows from its beginning.
+    :param reread: Reads the file's rows from its beginning.
     """
 
-    def __init__(self, shape: Shape, again: Callable[[], Iterable[RowBlock]]) -> None:
+    def __init__(self, shape: Shape, reread: Callable[[], Iterable[RowBlock]]) -> None:
         self.shape = shape
-        self._again = again
+        self._reread = reread
         self._remaining_sums = self._sums(())
         self._reached = 0, Sum()
 
@@ -99,50 +99,50 @@ class Totals:
         misses = 0
         starts = [np.zeros((len(self.shape.summed), len(_DECIMAL_MARKS)))]  # the running sums where each group begins
         earlier_totals = starts[0]
-        for suspect in self._suspects(lines):
-            above = suspect.sums_above - earlier_totals
-            found, group = self._compared(suspect, above - np.array(starts))
-            yield suspect.row.number, found
+        for candidate in self._candidates(lines):
+            above = candidate.sums_above - earlier_totals
+            found, group = self._compared(candidate, above - np.array(starts))
+            yield candidate.row.number, found
             if found.share or found.is_close:
                 starts = [starts[0], *starts[1 : group + 1][-_MOST_GROUPS:], above]
-                earlier_totals = earlier_totals + np.nan_to_num(suspect.values)
+                earlier_totals = earlier_totals + np.nan_to_num(candidate.values)
             if not found.is_sure:
                 misses += 1
             if misses > _MOST_MISSES:
                 return
 
-    def _compared(self, suspect: _Suspect, groups: np.ndarray) -> tuple[Sum, int]:
+    def _compared(self, candidate: _Candidate, groups: np.ndarray) -> tuple[Sum, int]:
         """Compare the row with ``groups``, the sums since each earlier total.
 
         Also returns the index of the best fit.
         """
-        row = suspect.row
+        row = candidate.row
         amounts = max(len(self.shape.amounts(row)), 1)
-        is_equal = suspect.equals(groups)
+        is_equal = candidate.equals(groups)
         exact = is_equal.any(axis=2).sum(axis=1)
-        close = suspect.equals(groups, _CLOSE).any(axis=2).sum(axis=1)
+        close = candidate.equals(groups, _CLOSE).any(axis=2).sum(axis=1)
         group = int(exact.argmax() if exact.any() else close.argmax())
         share = exact[group] / amounts
-        are_round = all(map(_has_one_digit, suspect.values[is_equal[group]]))
-        may_be_chance = are_round and suspect.rows_above < _ROWS_BEYOND_CHANCE
+        are_round = all(map(_has_one_digit, candidate.values[is_equal[group]]))
+        may_be_chance = are_round and candidate.rows_above < _ROWS_BEYOND_CHANCE
         stands_out = labels.names_a_total(row) and self.shape.is_misshapen(row) and not may_be_chance
         found = Sum(
-            suspect.rows_above,
+            candidate.rows_above,
             share,
             is_of_all=group == 0,
             is_sure=(stands_out or labels.names_only_a_total(row)) and share >= 0.5,
             is_close=close[group] * 2 >= amounts,
             may_be_chance=may_be_chance,
-            is_mean=bool(suspect.equals(suspect.sums_above / np.maximum(suspect.counts_above, 1)).any()),
+            is_mean=bool(candidate.equals(candidate.sums_above / np.maximum(candidate.counts_above, 1)).any()),
         )
         return found, group
 
-    def _suspects(self, lines: Collection[int]) -> Iterator[_Suspect]:
+    def _candidates(self, lines: Collection[int]) -> Iterator[_Candidate]:
         series = list(product(self.shape.summed, _DECIMAL_MARKS))
         by_column = len(self.shape.summed), len(_DECIMAL_MARKS)
         carried = np.zeros((len(series), 2))  # the sum and the count of each series
         rows_above = 0
-        for block in self._again():
+        for block in self._reread():
             is_given = pc.is_in(block.numbers, pa.array(lines, pa.int64()))
             places = pc.indices_nonzero(pc.or_(self._may_be_totals(block), is_given)).to_pylist()
             texts = []
@@ -157,12 +157,12 @@ class Totals:
             for index, row in enumerate(block.rows(places)):
                 if row.number in lines or _looks_like_a_total(row):
                     sums, counts = above[:, index].reshape(2, *by_column)
-                    yield _Suspect(row, rows_above + places[index], [each[index] for each in texts], sums, counts)
+                    yield _Candidate(row, rows_above + places[index], [each[index] for each in texts], sums, counts)
             rows_above += len(block.numbers)
 
     def _may_be_totals(self, block: RowBlock) -> pa.Array:
         """True for the rows that have a word for a total, and for those that have only numbers."""
-        mentions = block.mentions(self.shape.labelled, labels.ANY_SUM, labels.ANY_SUM_AS_WORD)
+        mentions = block.mentions(self.shape.label_columns, labels.ANY_SUM, labels.ANY_SUM_AS_WORD)
         bare = block.equals(dict.fromkeys(self.shape.descriptive, "")) if self.shape.descriptive else None
         return mentions if bare is None else pc.or_(mentions, bare)
 
