@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 import pyarrow.compute as pc
 
 from airflow_incload.sources.files.table.blocks import RowBlock
-from airflow_incload.sources.files.table.header import MOST_ROWS_ABOVE, begins_a_table
-from airflow_incload.sources.files.table.rows import Row
+from airflow_incload.sources.files.table.header import MOST_ROWS_ABOVE
+from airflow_incload.sources.files.table.header_signs import common_names, words_above_values
+from airflow_incload.sources.files.table.rows import Row, has_gap, holds_values, usual_columns, usual_step
 
 _ROWS_SEARCHED = 10_000
 _MOST_COLUMNS = 10
@@ -28,6 +30,21 @@ def late_header(block: RowBlock) -> Row | None:
     # The table goes on to the end, so its header is among the last of these.
     for at in places[places >= MOST_ROWS_ABOVE - 1][-_MOST_EXAMINED:].tolist():
         rows = block.rows(range(at - _ROWS_COMPARED, min(at + _ROWS_COMPARED, count)))
-        if begins_a_table(rows[:_ROWS_COMPARED], rows[_ROWS_COMPARED], rows[_ROWS_COMPARED + 1 :]):
+        if _begins_a_table(rows[:_ROWS_COMPARED], rows[_ROWS_COMPARED], rows[_ROWS_COMPARED + 1 :]):
             return rows[_ROWS_COMPARED]
     return None
+
+
+def _begins_a_table(above: Sequence[Row], row: Row, below: Sequence[Row]) -> bool:
+    """Whether a row far down the file looks like a header.
+
+    A row of data may also have words where the others have values, so at least three signs are required.
+    """
+    headed_columns = words_above_values(row, below)
+    if not headed_columns or len(row.words) < len(usual_columns(below)):
+        return False
+    named_columns = common_names(row, [*above, *below])
+    follows_gap = has_gap(above[-1], row, usual_step(above))
+    values_begin_here = any(not holds_values(above, at) for at in headed_columns)
+    signs = len(headed_columns) + len(named_columns) + sum([follows_gap, values_begin_here])
+    return signs > 2 and (follows_gap or values_begin_here or len(named_columns) > 1)

@@ -107,3 +107,8 @@ def usual_step(rows: Sequence[Row]) -> int:
     """The usual distance from one row to the next, in lines. It is 2 if a blank line follows every row."""
     steps = [below.number - above.last_line for above, below in pairwise(rows)]
     return median_low(steps) if steps else 1
+
+
+def has_gap(above: Row, below: Row, step: int) -> bool:
+    """Whether the rows are further apart than ``step``, the file's usual distance between rows."""
+    return below.number - above.last_line > step

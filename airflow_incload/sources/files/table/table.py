@@ -19,7 +19,8 @@ from airflow_incload.sources.field_spool import check_width
 from airflow_incload.sources.files.content import Content
 from airflow_incload.sources.files.table.blocks import RowBlock
 from airflow_incload.sources.files.table.footer import FooterFinder
-from airflow_incload.sources.files.table.header import MOST_ROWS_ABOVE, is_units
+from airflow_incload.sources.files.table.header import MOST_ROWS_ABOVE
+from airflow_incload.sources.files.table.header_signs import is_units
 from airflow_incload.sources.files.table.late_header import late_header
 from airflow_incload.sources.files.table.rows import SAMPLE_ROWS, Row
 from airflow_incload.sources.files.table.shape import Shape
