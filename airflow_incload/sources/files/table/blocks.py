@@ -50,8 +50,7 @@ class RowBlock:
         """True for the rows that have this text in this column, in any letter case."""
         if not text:
             return pc.equal(pc.ascii_trim_whitespace(self.text(at)), "").fill_null(True)
-        cells, wanted = (pc.ascii_lower(pc.utf8_trim(each, _AROUND_NAMES)) for each in (self.text(at), text))
-        return pc.equal(cells, wanted).fill_null(False)
+        return pc.equal(_folded(self.text(at)), _folded(text)).fill_null(False)
 
     def mentions(self, columns: Iterable[int], part: str, pattern: str) -> pa.Array:
         """True for the rows that match ``pattern`` in one of these columns.
@@ -64,8 +63,7 @@ class RowBlock:
             data = self._text_bytes(at)
             if not _has_letters(data):
                 continue
-            whole = pa.Array.from_buffers(pa.string(), 1, [None, pa.py_buffer(np.array([0, len(data)], "i4")), data])
-            if pc.match_substring_regex(whole, part).true_count:
+            if pc.match_substring_regex(_as_one_text(data), part).true_count:
                 found.append(self.matches(at, pattern))
         return reduce(pc.or_, found)
 
@@ -73,13 +71,15 @@ class RowBlock:
         return pc.match_substring_regex(self.text(at), pattern).fill_null(False)
 
     def has_doubled(self, at: int, characters: bytes) -> bool:
+        """Whether the column's text has one of these characters twice in a row."""
         data = self._text_bytes(at).to_pybytes()
         return any(each in data and bytes([each, each]) in data for each in characters)
 
     def _text_bytes(self, at: int) -> pa.Buffer:
         """The column's text cells, run together."""
         has_text = at in self.columns and is_text(self.columns[at].array)
-        return (has_text and self.columns[at].array.buffers()[2]) or pa.py_buffer(b"")
+        data = self.columns[at].array.buffers()[2] if has_text else None
+        return data or pa.py_buffer(b"")
 
     def rows_where(self, wanted: pa.Array) -> list[Row]:
         return self.rows(pc.indices_nonzero(wanted).to_pylist()) if wanted.true_count else []
@@ -134,6 +134,16 @@ class RowBlock:
     def above(self, line: int) -> RowBlock:
         block = self.without(pc.greater_equal(self.numbers, line))
         return replace(block, broken=[each for each in self.broken if each.row.number < line])
+
+
+def _folded(texts: pa.Array | str) -> pa.Array | pa.Scalar:
+    return pc.ascii_lower(pc.utf8_trim(texts, _AROUND_NAMES))
+
+
+def _as_one_text(data: pa.Buffer) -> pa.Array:
+    """An array whose one string is these bytes, which are not copied."""
+    offsets = pa.py_buffer(np.array([0, len(data)], "i4"))
+    return pa.Array.from_buffers(pa.string(), 1, [None, offsets, data])
 
 
 def _has_letters(data: pa.Buffer) -> bool:

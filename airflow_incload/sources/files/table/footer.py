@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from airflow_incload.core.errors import DataError
 from airflow_incload.sources.files.table import labels
-from airflow_incload.sources.files.table.rows import Row, usual_step
+from airflow_incload.sources.files.table.rows import Row, has_gap, usual_step
 from airflow_incload.sources.files.table.shape import Shape
 from airflow_incload.sources.files.table.totals import Sum, Totals
 
@@ -23,20 +23,27 @@ class FooterFinder:
     """A row is left out only if it cannot be data. If it may be either, the user is asked.
 
     :param last_rows: The file's last rows, without blank ones.
+    :param with_text: Whether an error may quote cells.
     """
 
     file: str
-    shape: Shape
     last_rows: Sequence[Row]
     totals: Totals
     with_text: bool
+
+    @property
+    def shape(self) -> Shape:
+        return self.totals.shape
 
     def footer(self) -> Sequence[Row]:
         unusual = self._unusual
         for row in self.last_rows[: len(self.last_rows) - len(unusual)]:
             if row.number in self._lines_after_blank and self._is_header(row):
                 raise self._ambiguity_error(row, "the header of another table")
-        return next((unusual[at:] for at, row in enumerate(unusual) if self._begins_footer(row)), ())
+        for at, row in enumerate(unusual):
+            if self._begins_footer(row):
+                return unusual[at:]
+        return ()
 
     @cached_property
     def _lines_after_blank(self) -> set[int]:
@@ -45,7 +52,7 @@ class FooterFinder:
         step = usual_step(sample)
         # In a file that has grown, only the sample can show what stands above the first new row.
         pairs = [*pairwise(self.last_rows), *pairwise(sample)]
-        return {row.number for above, row in pairs if row.number - above.last_line > step}
+        return {row.number for above, row in pairs if has_gap(above, row, step)}
 
     @cached_property
     def _unusual(self) -> Sequence[Row]:
@@ -59,34 +66,40 @@ class FooterFinder:
         shape = self.shape
         if row.is_broken or shape.is_lone_cell(row) or shape.is_displaced(row) or shape.lacks_first(row):
             return True
-        if labels.is_labelled(row) or labels.begins_as_statistic(row) or labels.total_word(row):
+        if labels.begins_as_footer(row) or labels.total_word(row):
             return True
         if self._is_trailer(row):
             return True
+        if self._is_large(row):
+            return True
         lacks_amounts = bool(shape.summed) and not shape.amounts(row)
-        return self._is_large(row) or (shape.lacks_cells(row) and (lacks_amounts or labels.names_a_balance(row)))
+        return shape.lacks_cells(row) and (lacks_amounts or labels.names_a_balance(row))
 
     def _is_header(self, row: Row) -> bool:
-        if len(row.filled) < 2 or len(row.words) < len(row.filled) or labels.is_labelled(row):
+        is_all_words = len(row.words) == len(row.filled)
+        if len(row.filled) < 2 or not is_all_words or labels.is_labelled(row):
             return False
-        return sum(map(self.shape.holds_values, row.words)) > 1
+        headed_columns = [at for at in row.words if self.shape.holds_values(at)]
+        return len(headed_columns) > 1
 
     def _begins_footer(self, row: Row) -> bool:
         follows_blank = row.number in self._lines_after_blank
         if row.is_broken:  # otherwise it is a bad row, and is reported as one
-            is_labelled = labels.is_labelled(row) or labels.begins_as_statistic(row)
-            return is_labelled or self._is_prose(row, follows_blank) or (follows_blank and self.shape.is_displaced(row))
+            is_set_apart = follows_blank and self.shape.is_displaced(row)
+            return labels.begins_as_footer(row) or self._is_prose(row, follows_blank) or is_set_apart
         if self.shape.is_lone_cell(row) and row.words:
             begins = self._is_remark(row, follows_blank)
         else:
             begins = self._is_out_of_place(row, follows_blank) or self._is_total(row, follows_blank)
         if not begins:
             return False
-        data = [other for other in self._unusual if other.number > row.number and self._may_be_data(other)]
-        is_subtotal = bool(data) and all(map(self.shape.amounts, data)) and self._sum(row).is_sure
-        if data and not is_subtotal:
-            raise self._ambiguity_error(row, "the start of a footer")
-        return not data
+        data_below = [other for other in self._unusual if other.number > row.number and self._may_be_data(other)]
+        if not data_below:
+            return True
+        is_subtotal = all(map(self.shape.amounts, data_below)) and self._sum(row).is_sure
+        if is_subtotal:
+            return False
+        raise self._ambiguity_error(row, "the start of a footer")
 
     def _may_be_data(self, row: Row) -> bool:
         """Whether the row could belong to the table even below a total or a remark."""
@@ -97,7 +110,9 @@ class FooterFinder:
             return False
         if shape.is_displaced(row):
             return len(row.filled) > 2 and not labels.is_labelled(row)
-        return not (shape.is_misshapen(row) and (labels.is_labelled(row) or not shape.amounts(row)))
+        if shape.is_misshapen(row):
+            return bool(shape.amounts(row)) and not labels.is_labelled(row)
+        return True
 
     def _is_prose(self, row: Row, follows_blank: bool) -> bool:
         words = len(row.first.split())
@@ -154,7 +169,8 @@ class FooterFinder:
         if found.is_mean and labels.begins_as_mean(row):
             return True
         if self._is_trailer(row):
-            return found.share > 0 or str(found.rows_above) in (text.lstrip("0") for text in row.filled.values())
+            counts_rows = any(text.lstrip("0") == str(found.rows_above) for text in row.filled.values())
+            return found.share > 0 or counts_rows
         if found.share:
             return labels.names_a_total(row) or self.shape.is_misshapen(row) or found.share == 1
         if labels.begins_as_total(row):
@@ -163,7 +179,7 @@ class FooterFinder:
 
     def _may_be_remark(self, row: Row, follows_blank: bool) -> bool:
         shape = self.shape
-        is_labelled = labels.is_labelled(row) or labels.begins_as_statistic(row)
+        is_labelled = labels.begins_as_footer(row)
         if shape.is_displaced(row):
             return follows_blank or is_labelled
         return shape.lacks_cells(row) and (labels.names_a_balance(row) or (follows_blank and is_labelled))
@@ -174,7 +190,9 @@ class FooterFinder:
         return any(other.filled.get(at) == text for other in above)
 
     def _sum(self, row: Row) -> Sum:
-        return self._sums.get(row.number, Sum()) if self._is_worth_summing(row) else Sum()
+        if not self._is_worth_summing(row):
+            return Sum()
+        return self._sums.get(row.number, Sum())
 
     @cached_property
     def _sums(self) -> dict[int, Sum]:
@@ -202,10 +220,14 @@ class FooterFinder:
         if not labels.begins_as_trailer(row):
             return False
         types = [other.first for other in self.last_rows if other.number < row.number]
-        return len(types) > 1 and len(set(types[1:])) == 1 and types[-1] == types[-2] != row.first
+        if len(types) < 2:
+            return False
+        detail_type = types[-1]
+        details = types[1:] if len(types) > 2 else types  # the first may be a header record
+        return row.first != detail_type and all(each == detail_type for each in details)
 
     def _ambiguity_error(self, row: Row, what: str) -> DataError:
-        count = sum(other.number >= row.number for other in self.last_rows)
+        count = len([other for other in self.last_rows if other.number >= row.number])
         return DataError(
             f"{self.file}: {row.shown(self.with_text)} may be {what} or a row of the table. Set footer to {count} to "
             "leave out the rows from there on, or to 0 to load them; nothing was loaded."

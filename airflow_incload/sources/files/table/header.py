@@ -24,7 +24,7 @@ def find_header(file: str, rows: Sequence[Row], options: Options) -> Row | None:
         return None
     if options.header_line or options.column_names:
         return rows[0]
-    return known_header(rows, options.known_names) or _guess_header(file, rows, not options.columns.hidden)
+    return known_header(rows, options.known_names) or _guess_header(file, rows, with_text=not options.columns.hidden)
 
 
 def known_header(rows: Sequence[Row], names: Collection[str]) -> Row | None:
@@ -33,10 +33,11 @@ def known_header(rows: Sequence[Row], names: Collection[str]) -> Row | None:
     def count_known(row: Row) -> int:
         return len({text.lower() for text in row.filled.values()}.intersection(names))
 
-    best = max(rows[:MOST_ROWS_ABOVE], key=count_known, default=None) if names else None
-    if best and count_known(best) * 2 > max(len(best.filled), len(names)):
-        return best
-    return None
+    if not names or not rows:
+        return None
+    best = max(rows[:MOST_ROWS_ABOVE], key=count_known)
+    names_most = count_known(best) * 2 > max(len(best.filled), len(names))
+    return best if names_most else None
 
 
 def _guess_header(file: str, rows: Sequence[Row], with_text: bool) -> Row:

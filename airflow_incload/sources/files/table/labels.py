@@ -55,7 +55,10 @@ def names_only_a_total(row: Row) -> bool:
 
 def total_word(row: Row) -> tuple[int, str] | None:
     """The column and the text of a cell that says ``Total`` and no more."""
-    return next(((at, text) for at, text in row.filled.items() if _TOTAL.fullmatch(text[:_LONGEST])), None)
+    for at, text in row.filled.items():
+        if _TOTAL.fullmatch(text[:_LONGEST]):
+            return at, text
+    return None
 
 
 def begins_as_total(row: Row) -> bool:
@@ -87,3 +90,8 @@ def begins_as_trailer(row: Row) -> bool:
 def is_labelled(row: Row) -> bool:
     """Whether the row begins as totals, balances and remarks do."""
     return any(_begins_with(pattern, row) for pattern in (_SOME_TOTAL, _BALANCE, _REMARK))
+
+
+def begins_as_footer(row: Row) -> bool:
+    """Whether the row begins as totals, balances and remarks do, or with a word such as ``Average``."""
+    return is_labelled(row) or begins_as_statistic(row)

@@ -25,13 +25,17 @@ def late_header(block: RowBlock) -> Row | None:
     if count < MOST_ROWS_ABOVE or not block.columns:
         return None
     texts = [block.text(at)[:count].fill_null("") for at in list(block.columns)[:_MOST_COLUMNS]]
-    has_number = np.array(reduce(pc.or_, (pc.match_substring_regex(each, r"^\W{0,3}\d") for each in texts)))
-    places = np.flatnonzero(~has_number[:-1] & has_number[1:])
+    numbers_by_column = (pc.match_substring_regex(each, r"^\W{0,3}\d") for each in texts)
+    has_number = np.array(reduce(pc.or_, numbers_by_column))
+    before_numbers = np.flatnonzero(~has_number[:-1] & has_number[1:])
+    far_down = before_numbers[before_numbers >= MOST_ROWS_ABOVE - 1]
     # The table goes on to the end, so its header is among the last of these.
-    for at in places[places >= MOST_ROWS_ABOVE - 1][-_MOST_EXAMINED:].tolist():
+    for at in far_down[-_MOST_EXAMINED:].tolist():
         rows = block.rows(range(at - _ROWS_COMPARED, min(at + _ROWS_COMPARED, count)))
-        if _begins_a_table(rows[:_ROWS_COMPARED], rows[_ROWS_COMPARED], rows[_ROWS_COMPARED + 1 :]):
-            return rows[_ROWS_COMPARED]
+        above = rows[:_ROWS_COMPARED]
+        row, *below = rows[_ROWS_COMPARED:]
+        if _begins_a_table(above, row, below):
+            return row
     return None
 
 
@@ -46,5 +50,5 @@ def _begins_a_table(above: Sequence[Row], row: Row, below: Sequence[Row]) -> boo
     named_columns = common_names(row, [*above, *below])
     follows_gap = has_gap(above[-1], row, usual_step(above))
     values_begin_here = any(not holds_values(above, at) for at in headed_columns)
-    signs = len(headed_columns) + len(named_columns) + sum([follows_gap, values_begin_here])
+    signs = len(headed_columns) + len(named_columns) + [follows_gap, values_begin_here].count(True)
     return signs > 2 and (follows_gap or values_begin_here or len(named_columns) > 1)

@@ -47,7 +47,9 @@ class Shape:
     @cached_property
     def descriptive(self) -> list[int]:
         """The columns that say what a row is about: the first, and those without numbers."""
-        return [at for place, at in enumerate(sorted(self.columns)) if not place or at not in self._numeric]
+        columns = sorted(self.columns)
+        without_numbers = [at for at in columns[1:] if at not in self._numeric]
+        return [*columns[:1], *without_numbers]
 
     @cached_property
     def label_columns(self) -> list[int]:
@@ -66,7 +68,7 @@ class Shape:
         return row.looks[at] is Look.WORD and self.holds_values(at)
 
     def lacks_cells(self, row: Row) -> bool:
-        return not self.columns <= row.filled.keys()
+        return any(at not in row.filled for at in self.columns)
 
     def lacks_required_cell(self, row: Row) -> bool:
         """Whether the row lacks a text or a date that all the usual rows have."""
@@ -77,7 +79,8 @@ class Shape:
         return bool(self.columns) and min(self.columns) not in row.filled
 
     def is_misshapen(self, row: Row) -> bool:
-        return self.is_displaced(row) or not row.filled.keys() >= set(self.descriptive)
+        """Whether the row is displaced, or lacks a cell that says what it is about."""
+        return self.is_displaced(row) or any(at not in row.filled for at in self.descriptive)
 
     def is_lone_cell(self, row: Row) -> bool:
         return len(row.filled) == 1 and len(self.columns) > 1
@@ -86,8 +89,10 @@ class Shape:
         """Whether each of the row's numbers is large enough to be a total of at least ``fewest`` of the others."""
 
         def is_large(at: int, point: str) -> bool:
-            sizes = [size for other in others if (size := _magnitude(other.filled.get(at, ""), point))]
-            return len(sizes) >= fewest and _magnitude(row.filled[at], point) >= max(sum(sizes) * 0.99, _LEAST_TOTAL)
+            magnitudes = (_magnitude(other.filled.get(at, ""), point) for other in others)
+            sizes = [size for size in magnitudes if size]
+            least = max(sum(sizes) * 0.99, _LEAST_TOTAL)
+            return len(sizes) >= fewest and _magnitude(row.filled[at], point) >= least
 
         amounts = self.amounts(row)
         return bool(amounts) and all(is_large(at, ".") or is_large(at, ",") for at in amounts)

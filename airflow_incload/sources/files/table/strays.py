@@ -20,7 +20,8 @@ _MOST_EXAMINED = 200
 
 def may_be_total(shape: Shape, row: Row, found: Sum) -> bool:
     """Whether the row may be a total. Total is also a company's name, so its numbers or empty cells must agree."""
-    if found.is_close and (shape.is_misshapen(row) or (found.rows_above > 1 and not found.may_be_chance)):
+    is_beyond_chance = found.rows_above > 1 and not found.may_be_chance
+    if found.is_close and (shape.is_misshapen(row) or is_beyond_chance):
         return bool(row.words) or found.rows_above > 1
     if shape.is_displaced(row):
         return labels.begins_as_total(row) or shape.lacks_cells(row)
@@ -43,7 +44,8 @@ def other_strays(shape: Shape, block: RowBlock) -> Iterator[tuple[Row, str]]:
     if not any(each.false_count for each in filled):
         return
     lacks_cells = pc.invert(reduce(pc.and_, filled))
-    is_lone = pc.equal(reduce(pc.add, (each.cast("int16") for each in filled)), 1)
+    cell_counts = reduce(pc.add, (each.cast("int16") for each in filled))
+    is_lone = pc.equal(cell_counts, 1)
     is_labelled = block.mentions(shape.label_columns, labels.ANY_BALANCE_OR_MEAN, labels.ANY_BALANCE_OR_MEAN)
     places = pc.indices_nonzero(pc.and_(lacks_cells, pc.or_(is_lone, is_labelled)))
     for row in block.rows(places[:_MOST_EXAMINED].to_pylist()):
@@ -54,7 +56,10 @@ def other_strays(shape: Shape, block: RowBlock) -> Iterator[tuple[Row, str]]:
 def _possible_role(shape: Shape, row: Row) -> str | None:
     if shape.is_lone_cell(row) and row.words:
         return "a heading" if shape.is_displaced(row) or row.first.endswith(":") else None
-    lacks_amount = not row.filled.keys() >= shape.columns.intersection(shape.summed)
-    if (lacks_amount or shape.lacks_first(row) or shape.is_displaced(row)) and labels.names_a_balance(row):
+    lacks_amount = any(at not in row.filled for at in shape.columns.intersection(shape.summed))
+    is_unusual = lacks_amount or shape.lacks_first(row) or shape.is_displaced(row)
+    if is_unusual and labels.names_a_balance(row):
         return "a balance"
-    return "a mean" if shape.is_displaced(row) and labels.begins_as_mean(row) else None
+    if shape.is_displaced(row) and labels.begins_as_mean(row):
+        return "a mean"
+    return None

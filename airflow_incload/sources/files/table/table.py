@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, count
+from itertools import count
 
 import pyarrow as pa
 
@@ -61,6 +61,7 @@ class FileTable:
         self.options = content.options
         self.file = content.file.name
         self.cells = [cell.strip() for cell in self.options.column_names or header.cells]
+        self._filled_cells = {at: cell for at, cell in enumerate(self.cells) if cell}
         self.header_end = 0 if self.options.column_names else header.last_line
         """The header's last line, or 0 if the file has no header."""
         self._is_sheet = header.fields is None
@@ -72,7 +73,7 @@ class FileTable:
             self._units = [self._sample.pop(0)]
             self.header_end = self._units[0].last_line
         self._names: dict[int, str] = {}
-        check_width(sum(map(bool, self.cells)))
+        check_width(len(self._filled_cells))
 
     def read(self, blocks: Iterable[RowBlock], reread: Callable[[], Iterable[RowBlock]], records: Records) -> None:
         """Add the table's rows.
@@ -82,7 +83,8 @@ class FileTable:
         if not self.content.start:
             self._log("above the header", self._preamble)
             self._log("the units below the header", self._units)
-        with closing(Totals(Shape(self._sample), lambda: map(self._without_blanks_and_headers, reread()))) as totals:
+        totals = Totals(Shape(self._sample), lambda: map(self._without_blanks_and_headers, reread()))
+        with closing(totals):
             self._read(map(self._without_blanks_and_headers, blocks), totals, records)
 
     def _read(self, blocks: Iterable[RowBlock], totals: Totals, records: Records) -> None:
@@ -91,8 +93,9 @@ class FileTable:
         for block in blocks:
             if not waiting:
                 self._check_no_later_header(block)
-            waiting.append(block.without(self._is_beside(block)))
-            beside += len(block) - len(waiting[-1])
+            within = block.without(self._is_beside(block))
+            beside += len(block) - len(within)
+            waiting.append(within)
             while len(waiting) > 1 and self._is_above_footer(waiting):
                 self._add(self._without_totals(waiting.popleft(), totals), records)
         if beside:
@@ -114,22 +117,28 @@ class FileTable:
         sure = [row for row, found in sums if found.is_sure]
         self._log("the totals among the rows", sure)
         block = block.without_lines([row.number for row in sure])
-        doubtful = ((row, "a total") for row, found in sums if not found.is_sure and may_be_total(shape, row, found))
-        if doubt := next(chain(doubtful, other_strays(shape, block)), None):
-            row, what = doubt
-            raise DataError(
-                f"{self.file}: {row.shown(self._shows_text)} may be {what} or a row of the table. Set footer to 0 to "
-                "load every row, and filter out the unwanted ones in a transform; nothing was loaded."
-            )
+        for row, found in sums:
+            if not found.is_sure and may_be_total(shape, row, found):
+                raise self._stray_error(row, "a total")
+        if stray := next(other_strays(shape, block), None):
+            raise self._stray_error(*stray)
         return block
+
+    def _stray_error(self, row: Row, what: str) -> DataError:
+        return DataError(
+            f"{self.file}: {row.shown(self._shows_text)} may be {what} or a row of the table. Set footer to 0 to "
+            "load every row, and filter out the unwanted ones in a transform; nothing was loaded."
+        )
 
     def _without_blanks_and_headers(self, block: RowBlock) -> RowBlock:
         block = block.without(block.equals(dict.fromkeys(block.columns, "")))
-        names = {at: cell for at, cell in enumerate(self.cells) if cell}
+        names = self._filled_cells
         if len(self.cells) == 1:  # one word that equals the header may well be a value
             return block
         block = self._without_drawn_lines(block, min(names, default=0))
-        return block.without(block.equals(names | {at: "" for at in block.columns if at not in names}))
+        unnamed = {at: "" for at in block.columns if at not in names}
+        repeats_header = block.equals(names | unnamed)
+        return block.without(repeats_header)
 
     def _without_drawn_lines(self, block: RowBlock, first: int) -> RowBlock:
         if self.options.footer == 0:
@@ -143,7 +152,7 @@ class FileTable:
     @cached_property
     def _right_edge(self) -> int:
         """The first empty column after the last name. Anything further right stands beside the table."""
-        last_name = max((at for at, cell in enumerate(self.cells) if cell), default=0)
+        last_name = max(self._filled_cells, default=0)
         used = {at for row in self._sample for at in row.filled}
         return next(at for at in count(last_name + 1) if at not in used)
 
@@ -164,7 +173,7 @@ class FileTable:
         if self.options.footer is not None:
             return self._last_rows(waiting, self.options.footer)
         last_rows = self._last_rows(waiting, SAMPLE_ROWS)
-        return FooterFinder(self.file, totals.shape, last_rows, totals, self._shows_text).footer()
+        return FooterFinder(self.file, last_rows, totals, self._shows_text).footer()
 
     def _last_rows(self, blocks: Sequence[RowBlock], wanted: int) -> list[Row]:
         rows: list[Row] = []
@@ -173,7 +182,9 @@ class FileTable:
                 break
             rows += block.rows(range(len(block.numbers))[-wanted:], counts_lines=not self._is_sheet)
             rows += (each.row for each in block.broken[-wanted:])
-        return sorted((row for row in rows if any(map(str.strip, row.cells))), key=lambda row: row.number)[-wanted:]
+        not_blank = [row for row in rows if row.filled]
+        not_blank.sort(key=lambda row: row.number)
+        return not_blank[-wanted:]
 
     def _add(self, block: RowBlock, records: Records) -> None:
         unit = "row" if self._is_sheet else "line"
@@ -187,7 +198,7 @@ class FileTable:
 
     def _names_for(self, block: RowBlock) -> dict[int, str]:
         """The column names by index, without columns that have had neither a name nor a value so far."""
-        places = {at for at, cell in enumerate(self.cells) if cell} | self._names.keys()
+        places = self._filled_cells.keys() | self._names.keys()
         places |= {at for at in block.columns if at not in places and block.has(at, "").false_count}
         if len(places) > len(self._names):
             check_width(len(places))
@@ -240,7 +251,7 @@ class FileTable:
         if not self._header_may_be_further_down:
             return
         used = {at for row in self._sample[: MOST_ROWS_ABOVE - 1] for at in row.filled}
-        if width >= 2 * max(len(used), sum(map(bool, self.cells))):
+        if width >= 2 * max(len(used), len(self._filled_cells)):
             raise DataError(
                 f"{self.file} has more columns further down than in its first {MOST_ROWS_ABOVE} rows, where the header "
                 "is looked for. Set header to its line; nothing was loaded."
@@ -251,11 +262,9 @@ class FileTable:
         return not self.options.columns.hidden
 
     def _log(self, where: str, rows: Sequence[Row]) -> None:
-        if rows:
-            log.info("%s: left out %s: %s", self.file, where, self._shown(rows))
-
-    def _shown(self, rows: Sequence[Row]) -> str:
+        if not rows:
+            return
         shown = [row.shown(self._shows_text) for row in rows[:_MOST_SHOWN]]
         if len(rows) > _MOST_SHOWN:
             shown.append(f"{len(rows) - _MOST_SHOWN} more up to line {rows[-1].number}")
-        return ", ".join(shown)
+        log.info("%s: left out %s: %s", self.file, where, ", ".join(shown))

@@ -60,10 +60,47 @@ class _Candidate:
     def values(self) -> np.ndarray:
         return np.array([float(text or "nan") for text in self.texts]).reshape(self.sums_above.shape)
 
+    @property
+    def means_above(self) -> np.ndarray:
+        return np.asarray(self.sums_above / np.maximum(self.counts_above, 1))
+
     def equals(self, numbers: np.ndarray, tolerance: float = 0) -> np.ndarray:
-        rounding = np.array(list(map(_rounding, self.texts))).reshape(self.values.shape) + abs(self.sums_above) * 1e-11
-        is_equal = abs(numbers - self.values) <= rounding + abs(self.values) * tolerance
+        """True where the row's values equal these numbers, apart from rounding. A zero equals nothing."""
+        rounding = np.array(list(map(_rounding, self.texts))).reshape(self.values.shape)
+        float_error = abs(self.sums_above) * 1e-11
+        allowed = rounding + float_error + abs(self.values) * tolerance
+        is_equal = abs(numbers - self.values) <= allowed
         return np.asarray(is_equal & (self.values != 0))
+
+
+@dataclass(frozen=True)
+class _SumsAtRows:
+    """One column's number in some rows of a block, and the sum and the count of its numbers above each of them."""
+
+    texts: Sequence[str | None]
+    sums_above: np.ndarray
+    counts_above: np.ndarray
+
+
+class _RunningSum:
+    """Adds up the column ``at`` block by block, with ``point`` as the decimal mark."""
+
+    def __init__(self, at: int, point: str) -> None:
+        self._at = at
+        self._point = point
+        self._sum = 0.0
+        self._count = 0.0
+
+    def add(self, block: RowBlock, places: list[int]) -> _SumsAtRows:
+        """Add the next block, and return the sums above its rows at ``places``."""
+        plain = _plain(block.text(self._at), self._point)
+        values = plain.cast(pa.float64()).fill_null(0)
+        sums = np.cumsum(np.append(self._sum, values))
+        counts = np.cumsum(np.append(self._count, plain.is_valid()))
+        self._sum = sums[-1]
+        self._count = counts[-1]
+        texts = plain.take(pa.array(places, pa.int64())).to_pylist()
+        return _SumsAtRows(texts, sums[places], counts[places])
 
 
 class Totals:
@@ -76,7 +113,8 @@ class Totals:
         self.shape = shape
         self._reread = reread
         self._remaining_sums = self._sums(())
-        self._reached = 0, Sum()
+        self._reached_line = 0
+        self._reached_sum = Sum()
 
     def close(self) -> None:
         self._remaining_sums.close()
@@ -87,24 +125,31 @@ class Totals:
         return [(row, self._sum_on(row.number)) for row in rows if _looks_like_a_total(row)]
 
     def _sum_on(self, line: int) -> Sum:
-        while self._reached[0] < line:
-            self._reached = next(self._remaining_sums, (sys.maxsize, Sum()))
-        return self._reached[1] if self._reached[0] == line else Sum()
+        while self._reached_line < line:
+            self._reached_line, self._reached_sum = next(self._remaining_sums, (sys.maxsize, Sum()))
+        return self._reached_sum if self._reached_line == line else Sum()
 
     def on_lines(self, lines: Collection[int]) -> dict[int, Sum]:
-        """Compare the rows on these lines with the sums above them, even if they do not look like totals."""
+        """Compare the rows on these lines with the sums above them, even if they do not look like totals.
+
+        This adds up the file anew. A line that proves to be a total is left out of the sums below it, and ``among``
+        must still count that line as data.
+        """
         return {line: found for line, found in self._sums(lines) if line in lines}
 
     def _sums(self, lines: Collection[int]) -> Generator[tuple[int, Sum]]:
+        """Each possible total's line, and how it compares. The rows on ``lines`` count as possible totals."""
         misses = 0
-        starts = [np.zeros((len(self.shape.summed), len(_DECIMAL_MARKS)))]  # the running sums where each group begins
-        earlier_totals = starts[0]
+        zeros = np.zeros((len(self.shape.summed), len(_DECIMAL_MARKS)))
+        starts = [zeros]  # the running sums where each group begins
+        earlier_totals = zeros
         for candidate in self._candidates(lines):
-            above = candidate.sums_above - earlier_totals
-            found, group = self._compared(candidate, above - np.array(starts))
+            data_above = candidate.sums_above - earlier_totals
+            found, group = self._compared(candidate, data_above - np.array(starts))
             yield candidate.row.number, found
             if found.share or found.is_close:
-                starts = [starts[0], *starts[1 : group + 1][-_MOST_GROUPS:], above]
+                open_groups = starts[1 : group + 1]  # this total closes the groups that it spans
+                starts = [zeros, *open_groups[-_MOST_GROUPS:], data_above]
                 earlier_totals = earlier_totals + np.nan_to_num(candidate.values)
             if not found.is_sure:
                 misses += 1
@@ -119,8 +164,8 @@ class Totals:
         row = candidate.row
         amounts = max(len(self.shape.amounts(row)), 1)
         is_equal = candidate.equals(groups)
-        exact = is_equal.any(axis=2).sum(axis=1)
-        close = candidate.equals(groups, _CLOSE).any(axis=2).sum(axis=1)
+        exact = _matching_columns(is_equal)
+        close = _matching_columns(candidate.equals(groups, _CLOSE))
         group = int(exact.argmax() if exact.any() else close.argmax())
         share = exact[group] / amounts
         are_round = all(map(_has_one_digit, candidate.values[is_equal[group]]))
@@ -133,38 +178,43 @@ class Totals:
             is_sure=(stands_out or labels.names_only_a_total(row)) and share >= 0.5,
             is_close=close[group] * 2 >= amounts,
             may_be_chance=may_be_chance,
-            is_mean=bool(candidate.equals(candidate.sums_above / np.maximum(candidate.counts_above, 1)).any()),
+            is_mean=bool(candidate.equals(candidate.means_above).any()),
         )
         return found, group
 
     def _candidates(self, lines: Collection[int]) -> Iterator[_Candidate]:
-        series = list(product(self.shape.summed, _DECIMAL_MARKS))
+        """The rows that look like totals or are on ``lines``. Each column is added up once for each decimal mark."""
+        series = [_RunningSum(at, point) for at, point in product(self.shape.summed, _DECIMAL_MARKS)]
         by_column = len(self.shape.summed), len(_DECIMAL_MARKS)
-        carried = np.zeros((len(series), 2))  # the sum and the count of each series
         rows_above = 0
         for block in self._reread():
             is_given = pc.is_in(block.numbers, pa.array(lines, pa.int64()))
-            places = pc.indices_nonzero(pc.or_(self._may_be_totals(block), is_given)).to_pylist()
-            texts = []
-            above = np.zeros((2, len(places), len(series)))
-            for index, (at, point) in enumerate(series):
-                plain = _plain(block.text(at), point)
-                texts.append(plain.take(pa.array(places, pa.int64())).to_pylist())
-                for kind, added in enumerate((plain.cast(pa.float64()).fill_null(0), plain.is_valid())):
-                    running = np.cumsum(np.append(carried[index, kind], added))
-                    above[kind, :, index] = running[places]
-                    carried[index, kind] = running[-1]
+            is_wanted = pc.or_(self._may_be_totals(block), is_given)
+            places = pc.indices_nonzero(is_wanted).to_pylist()
+            added = [each.add(block, places) for each in series]
             for index, row in enumerate(block.rows(places)):
                 if row.number in lines or _looks_like_a_total(row):
-                    sums, counts = above[:, index].reshape(2, *by_column)
-                    yield _Candidate(row, rows_above + places[index], [each[index] for each in texts], sums, counts)
+                    yield _Candidate(
+                        row,
+                        rows_above + places[index],
+                        texts=[each.texts[index] for each in added],
+                        sums_above=np.reshape([each.sums_above[index] for each in added], by_column),
+                        counts_above=np.reshape([each.counts_above[index] for each in added], by_column),
+                    )
             rows_above += len(block.numbers)
 
     def _may_be_totals(self, block: RowBlock) -> pa.Array:
         """True for the rows that have a word for a total, and for those that have only numbers."""
         mentions = block.mentions(self.shape.label_columns, labels.ANY_SUM, labels.ANY_SUM_AS_WORD)
-        bare = block.equals(dict.fromkeys(self.shape.descriptive, "")) if self.shape.descriptive else None
-        return mentions if bare is None else pc.or_(mentions, bare)
+        if not self.shape.descriptive:
+            return mentions
+        has_only_numbers = block.equals(dict.fromkeys(self.shape.descriptive, ""))
+        return mentions if has_only_numbers is None else pc.or_(mentions, has_only_numbers)
+
+
+def _matching_columns(is_equal: np.ndarray) -> np.ndarray:
+    """For each group, how many columns match with either decimal mark."""
+    return np.asarray(is_equal.any(axis=2).sum(axis=1))
 
 
 def _looks_like_a_total(row: Row) -> bool:
