@@ -76,22 +76,24 @@ class FileBuffer:
     def _known(self, types: Mapping[str, ColumnType | None]) -> tuple[KnownColumn, ...]:
         records = self.records
         shows_gone_columns = records.rows > records.broken and self._all_declare_columns
-        return tuple(
-            KnownColumn(
-                name,
-                t and replace(t, inferred=False),
-                not records.fields[name] and (shows_gone_columns or name in self._gone),
-            )
-            for name, t in types.items()
-        )
+        known = []
+        for name, type_ in types.items():
+            stored_type = replace(type_, inferred=False) if type_ else None
+            is_gone = not records.fields[name] and (shows_gone_columns or name in self._gone)
+            known.append(KnownColumn(name, stored_type, is_gone))
+        return tuple(known)
 
     @property
     def schema(self) -> Schema:
         present = [known for known in self._known(self.records.types) if not known.gone]
-        typed = any(known.type for known in present)  # a table needs one column at least
+        any_has_type = any(known.type for known in present)
         sparse = {column.name for column in self.records.schema.columns if column.sparse}
-        columns = (Column(k.name, replace(k.type or TEXT, inferred=True), blank=typed and not k.type) for k in present)
-        return Schema(tuple(replace(column, sparse=column.name in sparse) for column in columns))
+        columns = []
+        for known in present:
+            type_ = replace(known.type or TEXT, inferred=True)
+            is_blank = any_has_type and not known.type  # a table needs one column at least
+            columns.append(Column(known.name, type_, blank=is_blank, sparse=known.name in sparse))
+        return Schema(tuple(columns))
 
     def with_key(self, schema: Schema, keys: Sequence[str]) -> Schema:
         """The schema, with ``keys`` as its key if no two rows share one. A first load then needs no dedupe."""
@@ -103,14 +105,18 @@ class FileBuffer:
         for chunk in self.records.chunks(columns):
             if BROKEN in chunk.schema.names:
                 continue
-            some = hashes[count : count + len(chunk)]
+            chunk_hashes = hashes[count : count + len(chunk)]
             count += len(chunk)
             for column in columns:
                 array = chunk[column.name]
                 if array.null_count or array.type != arrow_type(column.type):
                     return schema
                 array = array if pa.types.is_integer(array.type) else as_text(array)
-                some[:] = some * 1_000_003 + hash_array(array.to_numpy(zero_copy_only=False), categorize=False)
+                column_hashes = hash_array(array.to_numpy(zero_copy_only=False), categorize=False)
+                chunk_hashes[:] = chunk_hashes * 1_000_003 + column_hashes
         hashes = hashes[:count]
         hashes.sort()
-        return schema if (hashes[1:] == hashes[:-1]).any() else replace(schema, key=tuple(c.name for c in columns))
+        has_repeats = (hashes[1:] == hashes[:-1]).any()
+        if has_repeats:
+            return schema
+        return replace(schema, key=tuple(column.name for column in columns))

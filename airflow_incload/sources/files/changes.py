@@ -51,7 +51,8 @@ class FileChanges:
 
     def as_all_new(self) -> FileChanges:
         """Treat every file as new, and keep only the ids from earlier loads."""
-        return FileChanges({}, False, [replace(each, state="new", start=None) for each in (*self.loaded, *self.unread)])
+        unread = [replace(each, state="new", start=None) for each in (*self.loaded, *self.unread)]
+        return FileChanges(entries={}, gone=False, unread=unread)
 
     def with_rewritten_as_new(self, stores_ids: bool) -> FileChanges:
         """Treat a rewritten file as a new file of the same name. A new id tells its rows apart from the old file's."""
@@ -96,7 +97,7 @@ def find_changes(
     displaced = {key for key, (prefix, _) in matches.items() if prefix is None}
     renames = _Renames(before, listed, displaced, rewound, knows_sizes)
     for key, file in listed.items():
-        if matches.get(key, (None, True))[0] is None:
+        if key not in matches or key in displaced:
             matches[key] = renames.claim(key, file, longest_match)
 
     entries = {key: entry for key, entry in before.items() if key not in renames.claimed}
@@ -107,17 +108,19 @@ def find_changes(
         prefix, more = matches[key]
         own = result.entries.get(key)
         earlier = renamed.get(key, own)
-        ids = (earlier.id, earlier.rows_have_id) if earlier else (_unused_id(key, taken), stores_ids)
+        id_ = earlier.id if earlier else _unused_id(key, taken)
+        rows_have_id = earlier.rows_have_id if earlier else stores_ids
+        was_rewritten = own is not None and own.rewritten
         if prefix is None:
-            result.unread.append(FileChange(file, "rewritten" if own else "new", *ids))
-        elif more and own and own.rewritten:
-            result.unread.append(FileChange(file, "resumed", *ids, prefix))
+            result.unread.append(FileChange(file, "rewritten" if own else "new", id_, rows_have_id))
+        elif more and was_rewritten:
+            result.unread.append(FileChange(file, "resumed", id_, rows_have_id, prefix))
         else:
-            result.entries[key] = FileEntry(file.signature, file.version, prefix, bool(own and own.rewritten), *ids)
+            result.entries[key] = FileEntry(file.signature, file.version, prefix, was_rewritten, id_, rows_have_id)
             if more:
-                result.unread.append(FileChange(file, "grown", *ids, prefix))
+                result.unread.append(FileChange(file, "grown", id_, rows_have_id, prefix))
             else:
-                result.loaded.append(FileChange(file, "loaded", *ids))
+                result.loaded.append(FileChange(file, "loaded", id_, rows_have_id))
     return result
 
 
@@ -156,12 +159,11 @@ class _Renames:
                 self._alike[before[key].prefix.length].append(key)
 
     def claim(self, key: str, file: File, longest_match: LongestMatch) -> tuple[Prefix | None, bool]:
+        """Match the file to a loaded one that had another name. No later file can match the same one."""
         unzipped = self.gone & {key_of(file.path.removesuffix(".gz"))}
-        candidates = (
-            {*self._alike[file.signature], *self._alike[file.size], *self._of_any_size, *unzipped, *self.displaced}
-            - self.claimed.keys()
-            - {key}
-        )
+        alike = [*self._alike[file.signature], *self._alike[file.size]]
+        possible = {*alike, *self._of_any_size, *unzipped, *self.displaced}
+        candidates = possible - self.claimed.keys() - {key}
         owners = {self.before[other].prefix: other for other in candidates}
         prefix, more = longest_match(file, owners)
         if prefix:

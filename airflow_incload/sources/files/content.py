@@ -63,7 +63,7 @@ class Content:
         self.start = start
         self.waits = waits
         self._keys = replaced_by
-        self.needed_columns = [*replaced_by, *filter(None, [cursor])]
+        self.needed_columns = [*replaced_by, cursor] if cursor else list(replaced_by)
         self._is_replaceable = False
         self.format = options.format_of(file.name)
         self.line = 1
@@ -201,7 +201,8 @@ class Content:
                 raise self.too_long()
             ready = len(self._buffer)
             self.at_end = not self._fill()
-            end = ready if self.at_end and not self._ends_in_mid_line() else _end_of_lines(self._buffer, ready)
+            takes_all = self.at_end and not self._ends_in_mid_line()
+            end = ready if takes_all else _end_of_lines(self._buffer, ready)
             if end:
                 yield self._buffer[:end]
 
@@ -209,12 +210,17 @@ class Content:
         """Whether to leave a last line that has no line end for a later run. The parser may also decide so."""
         if self._buffer[-1:] in (b"", *_LINE_ENDS):
             return False
-        last = self._buffer[_end_of_lines(self._buffer, len(self._buffer)) :]
-        full_buffers = (self._length + len(self._buffer)) % _WRITE_BUFFER == 0
         # A JSON object shows where it ends. A CSV line that is cut in its last field looks whole.
-        only_line = len(last) == len(self._buffer) + self._length and not self.options.column_names
-        suspect = self.is_tail or full_buffers or only_line or (self.file.may_look_whole and not self._is_replaceable)
-        return (self._mid_character or (self.format != "jsonl" and suspect)) and self.may_grow
+        may_be_cut = self.format != "jsonl" and self._last_line_may_be_cut()
+        return (self._mid_character or may_be_cut) and self.may_grow
+
+    def _last_line_may_be_cut(self) -> bool:
+        size = self._length + len(self._buffer)
+        ends_on_full_buffer = size % _WRITE_BUFFER == 0
+        is_only_line = not self._length and not _end_of_lines(self._buffer, len(self._buffer))
+        is_header = is_only_line and not self.options.column_names
+        would_stay_cut = self.file.may_look_whole and not self._is_replaceable
+        return self.is_tail or ends_on_full_buffer or is_header or would_stay_cut
 
     def too_long(self) -> DataError:
         return DataError(
@@ -240,5 +246,8 @@ class Content:
 
 
 def _end_of_lines(text: bytes, before: int) -> int:
-    # A CR at the very end may be half of a CR LF.
-    return text.rfind(b"\n", 0, before) + 1 or text.rfind(b"\r", 0, max(before - 1, 0)) + 1
+    """The place after the last line end in ``text[:before]``, or 0 if there is none."""
+    last = text.rfind(b"\n", 0, before)
+    if last < 0:
+        last = text.rfind(b"\r", 0, max(before - 1, 0))  # a CR at the very end may be half of a CR LF
+    return last + 1

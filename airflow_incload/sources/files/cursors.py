@@ -29,7 +29,8 @@ def track_cursor(chunks: Chunks, reading: Reading, column: Column, floor: Any) -
         if (ceiling := cursor.ceiling(reading.read_at)) is not None:
             values = values.filter(pc.invert(_at_least(values, ceiling, cursor)))
         if values.null_count < len(values):
-            top = cursor.parse(as_text(pa.array([pc.max(values)]))[0].as_py(), "The cursor")
+            highest = as_text(pa.array([pc.max(values)]))
+            top = cursor.parse(highest[0].as_py(), "The cursor")
             saved = cursor.parse(reading.position.watermark, "The watermark")
             reading.position = replace(reading.position, watermark=top if saved is None else max(top, saved))
         yield chunk

@@ -44,8 +44,9 @@ class _Parsed:
     fingerprints: np.ndarray
 
     def checksum(self, lines: int) -> int:
-        is_within = self.lines <= lines if self.content.is_by_line else slice(None)
-        return int(self.fingerprints[is_within].sum())
+        if not self.content.is_by_line:
+            return int(self.fingerprints.sum())
+        return int(self.fingerprints[self.lines <= lines].sum())
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class RowPrefixes:
         if parsed is None:
             return None, True
         all_lines = parsed.content.lines_taken
-        for lines in sorted({prefix.length for prefix in wanted if prefix.length <= all_lines}, reverse=True):
+        lengths = {prefix.length for prefix in wanted if prefix.length <= all_lines}
+        for lines in sorted(lengths, reverse=True):
             checksum = parsed.checksum(lines)
             prefix = self._prefix(checksum, lines)
             if prefix in wanted:
@@ -174,7 +176,8 @@ class RowPrefixes:
         found = self._rows_within(file, start)
         if found is None:
             raise TransientError(f"{file.name} was rewritten while it was being read; nothing was loaded.")
-        return found[0]
+        checksum, _lines = found
+        return checksum
 
     def _rows_within(self, file: File, in_bytes: Prefix) -> tuple[int, int] | None:
         """The checksum and the number of the lines in a prefix of bytes, or None if the file no longer has it."""

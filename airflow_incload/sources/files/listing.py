@@ -168,7 +168,8 @@ def _file(fs: Any, path: str, name: str, info: dict[str, Any]) -> File:
     version = digest(signature, versions, length=10) if any((*times, *versions)) else ""
     counters = [info.get(key) for key in _VERSIONS if key not in _CHECKSUMS]
     time_version = digest(times, counters, length=10) if any((*times, *counters)) else ""
-    return File(fs, path, name, info.get("size"), signature, version, (digest(times, length=8), time_version))
+    time_signature = digest(times, length=8)
+    return File(fs, path, name, info.get("size"), signature, version, by_time=(time_signature, time_version))
 
 
 @contextmanager

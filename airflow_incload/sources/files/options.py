@@ -56,9 +56,13 @@ class Options(Conventions):
 
     def format_of(self, name: str) -> str:
         """The ``format`` option, or else the file's last known suffix, as in ``orders.jsonl.1.gz``."""
-        by_suffix = (_FORMATS.get(suffix) for suffix in reversed(name.lower().rpartition("/")[2].split(".")[1:]))
-        if found := self.format or next(filter(None, by_suffix), None):
-            return found
+        if self.format:
+            return self.format
+        base_name = name.lower().rpartition("/")[2]
+        _stem, *suffixes = base_name.split(".")
+        for suffix in reversed(suffixes):
+            if suffix in _FORMATS:
+                return _FORMATS[suffix]
         if name.lower().endswith((".xls", ".xlsb", ".ods", ".numbers")):
             raise ConfigError(f"{name}: this kind of workbook cannot be read. Save it as .xlsx, or narrow path.")
         raise ConfigError(

@@ -56,9 +56,8 @@ class Order:
     def recorded_in(self, state: FilesState) -> FilesState:
         listed = [key for key in self._listed if key in state.files]
         last = self._listed[listed[-1]].file.name if listed else ""
-        return replace(
-            state, files=_moved_to_end(state.files, listed), names=NameRange(len(listed), last, self._gone_until)
-        )
+        names = NameRange(len(listed), last, self._gone_until)
+        return replace(state, files=_moved_to_end(state.files, listed), names=names)
 
 
 def _sort_key(change: FileChange) -> str:

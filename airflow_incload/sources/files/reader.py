@@ -72,7 +72,8 @@ class FileReader(Reader):
         if cursor and starts_at_watermark and position.watermark is not None:
             floor = position.watermark
         reading = Reading(now(), Position(position.watermark, source_state=position.source_state), start=floor)
-        order = Order(before, changes) if changes.unread or changes.entries != before.files else None
+        has_changes = bool(changes.unread) or changes.entries != before.files
+        order = Order(before, changes) if has_changes else None
         reads = self._choose_files(reading, changes, order, from_scratch, traced)
 
         buffer = new_buffer()
@@ -96,7 +97,8 @@ class FileReader(Reader):
         if after != before or position.rewound:
             # Without a cursor, the watermark is the time at which files were last read.
             moved = not cursor and (reads or position.watermark is None)
-            reading.position = Position(reading.read_at if moved else position.watermark, source_state=after.dump())
+            watermark = reading.read_at if moved else position.watermark
+            reading.position = Position(watermark, source_state=after.dump())
         return self._extraction(buffer, schema, reading)
 
     def _known_names(self, before: FilesState) -> frozenset[str]:
@@ -201,7 +203,9 @@ class FileReader(Reader):
         """
         is_checked = reading.file_ids is FileIds.ALL and self.source.on_rewrite is None
         needs_all = from_scratch or self.options.footer
-        return change.start if change.state == "resumed" and is_checked and not needs_all else None
+        if change.state == "resumed" and is_checked and not needs_all:
+            return change.start
+        return None
 
     def _is_subject_to_on_rewrite(self, change: FileChange) -> bool:
         if change.state == "resumed":
@@ -235,7 +239,8 @@ class FileReader(Reader):
         """Add the file's rows to the buffer."""
         file = change.file
         facts = self.target_facts
-        keys = (facts.keys or facts.assumed_keys or ()) if facts.mode and facts.mode.updates_in_place else ()
+        keys = facts.keys or facts.assumed_keys or ()
+        updates_in_place = facts.mode and facts.mode.updates_in_place
         self.run.doing(f"reading {file.name}")
         content = Content(
             self.run,
@@ -243,7 +248,7 @@ class FileReader(Reader):
             self.options,
             start=change.start,
             waits=incremental,
-            replaced_by=keys,
+            replaced_by=keys if updates_in_place else (),
             cursor=self.source.cursor,
         )
         buffer.add(content, change.id)
@@ -252,7 +257,9 @@ class FileReader(Reader):
             log.warning(
                 "%s line %s may be half written. It will be loaded when it has a line end, or when the file has not "
                 "changed for %s minutes.",
-                *(file.name, content.line, QUIET_MINUTES),
+                file.name,
+                content.line,
+                QUIET_MINUTES,
             )
         return content
 

@@ -153,12 +153,16 @@ class FileSource(RuledSource):
     def identity(self) -> Identity:
         label = "/".join(self.location.rstrip("/").split("/")[-2:])
         part = self.sheet or self.records
-        return Identity(label, f"{self.conn_id or ''}/{self.location}{f'#{part}' if part else ''}")
+        fragment = f"#{part}" if part else ""
+        return Identity(label, f"{self.conn_id or ''}/{self.location}{fragment}")
 
     def dataset(self, services: Services) -> Dataset:
         scheme, _, rest = self.location.rpartition("://")
+        if not scheme:
+            return Dataset("file", rest)
         authority, _, key = rest.partition("/")
-        return Dataset(f"{scheme}://{authority.rpartition('@')[2]}", key) if scheme else Dataset("file", rest)
+        host = authority.rpartition("@")[2]
+        return Dataset(f"{scheme}://{host}", key)
 
     def column_rules(self) -> ColumnRules:
         flatten = Flatten.of(self.flatten)

@@ -100,9 +100,9 @@ class FilesState:
             id_ = record.ids.get(key.hex(), key.hex())
             prefix = Prefix(content.hex(), length)
             version = version.hex() if any(version) else ""
-            files[key.hex()] = FileEntry(
-                signature.hex(), version, prefix, bool(flags & _REWRITTEN), id_, bool(flags & _STORED_ID)
-            )
+            rewritten = bool(flags & _REWRITTEN)
+            rows_have_id = bool(flags & _STORED_ID)
+            files[key.hex()] = FileEntry(signature.hex(), version, prefix, rewritten, id_, rows_have_id)
         return cls(files, record.columns, record.traced, record.by_rows, record.names)
 
     def dump(self) -> dict[str, Any]:

@@ -147,7 +147,10 @@ class _Parser:
         """Whether every field is quoted, even numbers. Such a file can write NULL only as an empty quoted field."""
         gap = self._gap.decode()
         bare = rf"(?m)^{gap}|{gap}{gap}|{gap}\r?$|{gap}\d|^\d"
-        return bool(re.search(r'"-?[\d.,]*\d"', sample)) and not re.search(bare, re.sub(r'"[^"]*"', "q", sample))
+        if not re.search(r'"-?[\d.,]*\d"', sample):  # no number is quoted
+            return False
+        without_quoted = re.sub(r'"[^"]*"', "q", sample)
+        return not re.search(bare, without_quoted)
 
     def blocks(self, content: Content) -> Iterator[RowBlock]:
         for block in content.lines():
@@ -197,7 +200,7 @@ class _Parser:
         if not records:
             return [pa.array([], pa.string())] * self.width
         # Arrow parses faster with quoting turned off.
-        quote = b'"' in records and '"'
+        quote = '"' if b'"' in records else False
         table = arrow_csv.read_csv(
             pa.BufferReader(b"\n" + records),  # the blank line keeps Arrow from dropping a leading byte-order mark
             arrow_csv.ReadOptions(column_names=names, skip_rows=1, use_threads=False, block_size=len(records) + 2),
@@ -280,7 +283,9 @@ class _Parser:
         """The start of a broken record as a row, which is enough to tell whether it is a footer."""
         start = raw[:1000].replace("\r", " ").replace("\n", " ")
         cells = next(csv.reader([start], delimiter=self.delimiter), [])
-        return Row(line, cells if "".join(cells).strip() else ["?"], line + raw.count("\n"), is_broken=True)
+        if not "".join(cells).strip():
+            cells = ["?"]  # a blank row would be passed over
+        return Row(line, cells, last_line=line + raw.count("\n"), is_broken=True)
 
     def _cells(self, record: bytes) -> list[bytes]:
         cells = []
@@ -296,7 +301,9 @@ class _Parser:
         return self._joined(self._cells(record)) if self.padded or has_escapes else record
 
     def _joined(self, cells: Sequence[bytes]) -> bytes:
-        return self.delimiter.encode().join(map(self._unescaped, cells) if self._escape else cells)
+        if self._escape:
+            cells = [self._unescaped(cell) for cell in cells]
+        return self.delimiter.encode().join(cells)
 
     def _unescaped(self, cell: bytes) -> bytes:
         """The cell with standard CSV quoting.

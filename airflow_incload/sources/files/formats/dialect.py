@@ -83,10 +83,11 @@ def _lines(sample: str, options: Options) -> list[str]:
     """The first lines that are not blank, with quoted text replaced so that its delimiters do not count."""
     if options.escape:
         sample = re.sub(f"{re.escape(options.escape)}.", "x", sample)
-    lines = re.split(
-        r"\r\n?|\n", re.sub(r'"[^"]*"', '""', sample), maxsplit=2 * SAMPLE_ROWS + (options.header_line or 0)
-    )
-    lines = lines[(options.header_line or 1) - 1 :]
+    unquoted = re.sub(r'"[^"]*"', '""', sample)
+    most_lines = 2 * SAMPLE_ROWS + (options.header_line or 0)
+    lines = re.split(r"\r\n?|\n", unquoted, maxsplit=most_lines)
+    if options.header_line:
+        lines = lines[options.header_line - 1 :]
     return [line for line in lines if line.strip()][:SAMPLE_ROWS]
 
 
@@ -119,7 +120,8 @@ def _likeliest(file: str, splits: list[_Split], lines: Sequence[str], options: O
         splits = [split for split in splits if split.fields == len(options.column_names)] or splits
     # Prose above the table has commas too, but a space follows each of those.
     unspaced = [split for split in splits if not all(_is_punctuation(split.delimiter, lines[at]) for at in split.lines)]
-    best = max([split for split in unspaced if len(split.lines) > 1] or splits, key=lambda split: split.cells)
+    recurring = [split for split in unspaced if len(split.lines) > 1]
+    best = max(recurring or splits, key=lambda split: split.cells)
     rivals = [split for split in splits if len(split.lines & best.lines) * 2 >= len(best.lines)]
     shared = frozenset.intersection(*(split.lines for split in rivals))
     if len(rivals) == 1 or not shared or len(lines) == 1:
@@ -133,7 +135,8 @@ def _likeliest(file: str, splits: list[_Split], lines: Sequence[str], options: O
             break
     rivals = [split for split in rivals if split.delimiter in _SELDOM_IN_VALUES] or rivals
     rivals = [split for split in rivals if not _is_punctuation(split.delimiter, lines[first])] or rivals
-    rivals = [split for split in rivals if len(split.lines) == max(len(each.lines) for each in rivals)]
+    most_lines = max(len(split.lines) for split in rivals)
+    rivals = [split for split in rivals if len(split.lines) == most_lines]
     if len(rivals) > 1:
         choices = " or ".join(repr(split.delimiter) for split in rivals)
         raise _ambiguity_error(file, f"may be separated by {choices}", lines[first], options)
@@ -157,7 +160,8 @@ def _check_one_column(file: str, lines: Sequence[str], options: Options) -> None
         has_values = any(all(look_of(cell) is not Look.WORD for cell in column) for column in columns)
         is_words = all(look_of(name) is Look.WORD for name in names)
         may_be_prose = delimiter == " " or (delimiter in DELIMITERS and _is_punctuation(delimiter, lines[0]))
-        if not is_words or (may_be_prose and not (has_values and len(names) > 2)):
+        is_clearly_table = has_values and len(names) > 2
+        if not is_words or (may_be_prose and not is_clearly_table):
             continue
         if delimiter in DELIMITERS or not delimiter.isascii():
             cause = "is inside quotes around each whole line" if delimiter.isascii() else "is not ASCII"

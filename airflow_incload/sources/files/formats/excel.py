@@ -79,7 +79,8 @@ def _chosen_sheet(content: Content, reader: SheetReader) -> Sheet:
 
 def _has_table(rows: Iterable[SheetRow]) -> bool:
     """Whether at least two rows have several cells. A cover sheet has only a few lines of text."""
-    return sum(len(row.filled) > 1 for row in _sample(rows, SAMPLE_ROWS)) > 1
+    wide_rows = [row for row in _sample(rows, SAMPLE_ROWS) if len(row.filled) > 1]
+    return len(wide_rows) > 1
 
 
 def _sample(rows: Iterable[SheetRow], count: int) -> list[Row]:
@@ -102,7 +103,8 @@ def _blocks(rows: Iterable[SheetRow], width: int) -> Iterator[RowBlock]:
         waiting.append(row)
         columns.update(row.values)
         size += row.size
-        if size + _CELL_BYTES * len(waiting) * max(width, len(columns)) >= CHUNK_BYTES:
+        cell_count = len(waiting) * max(width, len(columns))
+        if size + _CELL_BYTES * cell_count >= CHUNK_BYTES:
             yield _block(waiting, columns)
             waiting = []
             columns = set()

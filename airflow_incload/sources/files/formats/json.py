@@ -103,8 +103,9 @@ class _Document:
             if not self._peek():
                 self._check_is_record(first[0])
             yield first
+        steps = path.split(".") if path and path != _TOP else []
         while self._peek():  # some writers put one document after another
-            yield from self._descend(path.split(".") if path and path != _TOP else [])
+            yield from self._descend(steps)
 
     def _check_is_record(self, document: dict[str, Any]) -> None:
         options = self.content.options
@@ -112,7 +113,8 @@ class _Document:
         known = {*options.known_names, *(name.lower() for name in named)}
         separator = options.flatten.separator if options.flatten else "."
         known |= {name.partition(mark)[0] for name in known for mark in (".", separator)}
-        if paths := wrapped_lists(document, known, {name.lower() for name in self.content.needed_columns}):
+        keys = {name.lower() for name in self.content.needed_columns}
+        if paths := wrapped_lists(document, known, keys):
             example = "" if options.columns.hidden else f", such as {paths[0]!r}"
             raise DataError(
                 f"{self.content.file.name} may be one record, or an object around a list of records. Set records to "

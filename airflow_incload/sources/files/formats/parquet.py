@@ -17,6 +17,10 @@ from airflow_incload.sources.files.content import Content, numbered
 from airflow_incload.sources.names import header_names
 from airflow_incload.sources.records import Records
 
+_BATCH_BYTES = CHUNK_BYTES // 32
+_FEWEST_BATCH_ROWS = 4
+_MOST_BATCH_ROWS = 512
+
 
 def read(content: Content, records: Records) -> None:
     with content.copy() as copy:
@@ -34,8 +38,9 @@ def _batches(parquet: pq.ParquetFile, columns: list[str] | None) -> Iterator[pa.
     """Batches far smaller than a chunk, because a file states only its mean row size and large rows may cluster."""
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
-        rows = min(512, 1 + CHUNK_BYTES // 32 * group.num_rows // (group.total_byte_size + 1))
-        yield from parquet.iter_batches(max(rows, 4), [number], columns, use_threads=False)
+        rows_that_fit = 1 + _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1)
+        rows = min(max(rows_that_fit, _FEWEST_BATCH_ROWS), _MOST_BATCH_ROWS)
+        yield from parquet.iter_batches(rows, [number], columns, use_threads=False)
 
 
 def _read(content: Content, copy: IO[bytes], records: Records) -> None:
@@ -64,4 +69,6 @@ def _cells(array: pa.Array, nanoseconds: pa.Array | None) -> Cells:
             text = pc.binary_join_element_wise(as_text(array), pc.utf8_lpad(as_text(rest), 3, "0"), "")
             return Cells(text, ColumnType(Kind.TIMESTAMP, scale=9))
     found = of_array(array, inferred=False)
-    return Cells(found.array.cast(pa.int64()), BIGINT) if found.type and BIGINT.holds(found.type) else found
+    if found.type and BIGINT.holds(found.type):
+        return Cells(found.array.cast(pa.int64()), BIGINT)
+    return found

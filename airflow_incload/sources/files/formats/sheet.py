@@ -163,7 +163,7 @@ class _Style:
         try:
             if self._shows_time and serial >= _FIRST_REGULAR_DAY and not self._is_duration:
                 days, fraction = divmod(serial, 1)
-                return self._epoch + timedelta(days, 0, 0, round(fraction * 86_400 * 1000))
+                return self._epoch + timedelta(days=days, milliseconds=round(fraction * 86_400 * 1000))
             return self._shown(self._serials.from_excel(serial, self._epoch, timedelta=self._is_duration))
         except (OverflowError, ValueError):
             return "#VALUE!"
@@ -173,7 +173,8 @@ class _Style:
         if text.startswith("P"):
             return plain(self._serials.from_ISO8601(text))
         is_time = "-" not in text[:5]
-        exact = datetime.fromisoformat(f"{_DAY_ZERO[0]}T{text.lstrip('T')}" if is_time else text).replace(tzinfo=None)
+        with_date = f"{_DAY_ZERO[0]}T{text.lstrip('T')}" if is_time else text
+        exact = datetime.fromisoformat(with_date).replace(tzinfo=None)
         moment = exact.replace(microsecond=0) + timedelta(milliseconds=round(exact.microsecond / 1000))
         if moment.date() in _DAY_ZERO:
             return moment.time()

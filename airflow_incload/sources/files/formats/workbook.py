@@ -97,7 +97,9 @@ class Workbook:
         for relation in self._elements(posixpath.join(folder, "_rels", f"{name}.rels"), "Relationship"):
             given = relation.attrib
             target = posixpath.join("/", folder, unquote(given["Target"]).replace("\\", "/"))
-            found[given["Id"]] = posixpath.basename(given["Type"]), posixpath.normpath(target).lstrip("/").lower()
+            kind = posixpath.basename(given["Type"])
+            target_part = posixpath.normpath(target).lstrip("/").lower()
+            found[given["Id"]] = kind, target_part
         return found
 
     @staticmethod
@@ -111,7 +113,8 @@ class Workbook:
             id_ = next((value for name, value in sheet.items() if name.endswith("}id")), "")
             kind, part = self._related.get(id_, ("", ""))
             if kind == "worksheet":
-                by_part.setdefault(part, Sheet(sheet.attrib["name"], sheet.get("state", "visible") == "visible", part))
+                is_visible = sheet.get("state", "visible") == "visible"
+                by_part.setdefault(part, Sheet(sheet.attrib["name"], is_visible, part))
         return list(by_part.values())
 
     @cached_property

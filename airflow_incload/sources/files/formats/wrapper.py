@@ -20,8 +20,10 @@ def wrapped_lists(document: dict[str, Any], known: Collection[str], keys: Collec
         return []
     paths = list(_lists_of_records(document, ""))
     heads = {path.partition(".")[0].lower() for path in paths}
-    is_familiar = sum(name.lower() in known for name in document) * 2 > len(document)
-    return [] if is_familiar or not heads.isdisjoint(known) else paths
+    known_fields = [name for name in document if name.lower() in known]
+    is_mostly_known = len(known_fields) * 2 > len(document)
+    has_known_list = not heads.isdisjoint(known)
+    return [] if is_mostly_known or has_known_list else paths
 
 
 def _lists_of_records(fields: dict[str, Any], above: str) -> Iterator[str]:
@@ -29,6 +31,8 @@ def _lists_of_records(fields: dict[str, Any], above: str) -> Iterator[str]:
         if isinstance(value, dict):
             yield from _lists_of_records(value, f"{above}{name}.")
         elif isinstance(value, list):
-            may_be_empty = name.lower() in _USUAL_WRAPPERS or (len(fields) == 1 and not above)
-            if isinstance(value[0], dict) if value else may_be_empty:
+            is_only_field = len(fields) == 1 and not above
+            may_be_empty = name.lower() in _USUAL_WRAPPERS or is_only_field
+            may_be_records = isinstance(value[0], dict) if value else may_be_empty
+            if may_be_records:
                 yield above + name
