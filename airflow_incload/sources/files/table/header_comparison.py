@@ -237,9 +237,8 @@ class HeaderComparison:
         if self.signs > 1 and is_under_preamble:
             return HeaderChoice.LOWER
         if self.signs > 1 and self.follows_gap:
-            return (
-                HeaderChoice.UNCLEAR if self._may_be_one_table() or self._upper_has_own_table() else HeaderChoice.LOWER
-            )
+            upper_may_be_header = self._may_be_one_table() or self._upper_has_own_table()
+            return HeaderChoice.UNCLEAR if upper_may_be_header else HeaderChoice.LOWER
         if self.between and not is_under_preamble:
             return HeaderChoice.UNCLEAR if self.signs > 1 and self._values_begin_below() else HeaderChoice.UPPER
         # The lower row may be the header below a wide title, a row of units, or data with a word in place of a value.
