@@ -34,6 +34,7 @@ from airflow_incload.pipeline.model import (
 )
 
 T = TypeVar("T")
+_CONNECTION_KEYS = ("conn_id", "url")
 FLAGS = ("ignore_case", "keep_duplicates", "allow_empty", "discard_edits")
 
 
@@ -84,21 +85,36 @@ def _make_target(name: str, what: str, arguments: dict[str, Any]) -> Target:
 
 def source_arguments(file: PipelineFile, settings: TableSettings) -> dict[str, Any]:
     table = settings.block
-    replaced = {"conn_id", "url"} if table.source.keys() & {"conn_id", "url"} else set()
-    block = {key: value for key, value in without_rules(file.source).items() if key not in replaced} | table.source
+    arguments = _inherited(without_rules(file.source), table.source) | table.source
+    is_sql = not arguments.keys() & NOT_SQL
     if table.replication_method != "full_table":
-        block |= _given(cursor=table.replication_key, initial_value=table.replication_value, lookback=table.lookback)
-    looks_again = {"recheck": table.recheck, "audit": table.audit, "audit_share": table.audit_share}
-    for name, value in looks_again.items():
-        is_for_other_tables = bool(block.keys() & NOT_SQL) and not settings.is_own(name)
-        if value is not None and not is_for_other_tables:
-            block[name] = value
-    block |= _given(query=table.query, where=table.where, columns=table.columns, cursor_timezone=table.cursor_timezone)
-    block |= _given(child_tables=table.child_tables or None, on_rewrite=table.on_rewrite)
-    block |= _column_rules(file, settings, block)
-    if table.replication_method not in (None, "full_table") and not block.keys() & NOT_SQL:
-        block["replication_method"] = table.replication_method
-    return {"table": table.name, **block} if file.reads_a_table(table) else block
+        arguments |= _given(
+            cursor=table.replication_key, initial_value=table.replication_value, lookback=table.lookback
+        )
+    for name, value in table.values("recheck", "audit", "audit_share").items():
+        if value is not None and (is_sql or settings.is_own(name)):
+            arguments[name] = value
+    arguments |= _given(
+        query=table.query,
+        where=table.where,
+        columns=table.columns,
+        cursor_timezone=table.cursor_timezone,
+        child_tables=table.child_tables or None,
+        on_rewrite=table.on_rewrite,
+    )
+    arguments |= _column_rules(file, settings, arguments)
+    if is_sql and table.replication_method not in (None, "full_table"):
+        arguments["replication_method"] = table.replication_method
+    if file.reads_a_table(table):
+        return {"table": table.name, **arguments}
+    return arguments
+
+
+def _inherited(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The file's arguments that a table inherits. With a ``conn_id`` or a ``url`` of its own, it inherits neither."""
+    if own.keys() & _CONNECTION_KEYS:
+        return {name: value for name, value in shared.items() if name not in _CONNECTION_KEYS}
+    return shared
 
 
 def names_one_table(file: PipelineFile, settings: TableSettings) -> bool:
@@ -148,14 +164,13 @@ def _http_source(shared: dict[str, Any], own: dict[str, Any]) -> Source:
     """A parent endpoint inherits from the file's source as a table does, and takes over the table's cursor."""
     from airflow_incload.sources.http.source import CHILD_ARGUMENTS, CURSOR_ARGUMENTS  # late, to speed up SQL runs
 
-    if own.keys() & {"conn_id", "url"}:
-        shared = {name: value for name, value in shared.items() if name not in ("conn_id", "url")}
+    shared = _inherited(shared, own)
     arguments = shared | own
     if (parent := arguments.get("parent")) is not None:
         if not isinstance(parent, dict):
             raise ConfigError("source.http.parent takes keys with values, such as endpoint and records.")
         moved = {name: arguments.pop(name) for name in CURSOR_ARGUMENTS if name in arguments}
-        place = {name: value for name, value in arguments.items() if name in ("conn_id", "url")}
+        place = {name: value for name, value in arguments.items() if name in _CONNECTION_KEYS}
         rules = [*rules_under_source("source", shared), *rules_under_source("parent", parent)]
         parent = {**parent, **hiding_only("parent", rules).keys}
         arguments["parent"] = _http_source({**shared, **place, **dict.fromkeys(CHILD_ARGUMENTS)}, moved | parent)
@@ -167,25 +182,39 @@ def _given(**values: Any) -> dict[str, Any]:
 
 
 def build_target(block: TargetBlock, table: TableBlock) -> Target:
-    own_schema = block.schema_ or block.delta
-    theirs = TableName(table.source["table"]) if "table" in table.source and "schema" in table.source else None
-    name = (theirs or TableName.parse(table.name)).name if own_schema else table.name
-    name = name.replace(theirs.name, theirs.name.replace(".", "_")) if theirs and not own_schema else name
-    name = table.target_table or (".".join(map(snake_case, name.split("."))) if table.naming else name)
+    name = _target_name(block, table)
     own = table.values("track_changes", "indexes", "show_rows", "loaded_at")
     shared = {key.removesuffix("_"): value for key, value in block.values().items()}
     arguments = _given(**shared, **own, partition_by=table.partition_by or None, cluster_by=table.cluster_by or None)
-    arguments |= {"table": name, "keys": table.keys} | _given(exclusive=name not in (table.target_table, table.name))
+    arguments |= {"table": name, "keys": table.keys}
+    if name not in (table.target_table, table.name):
+        arguments["exclusive"] = True
     if isinstance(block, InstalledTargetBlock):
         arguments |= {"type": None, **(block.model_extra or {})}
         return _make_target(block.type, f"a target of type {block.type}", arguments)
     if block.delta:
         return _make_target("delta", "a Delta target", {**arguments, "uri": block.delta, "delta": None})
     if (catalog := arguments.pop("iceberg", None)) is not None:
-        return _make_target(
-            "iceberg", "an Iceberg target", arguments | ({} if catalog is True else {"catalog": catalog})
-        )
+        if catalog is not True:
+            arguments["catalog"] = catalog
+        return _make_target("iceberg", "an Iceberg target", arguments)
     return _make_target("sql", "a SQL target", arguments)
+
+
+def _target_name(block: TargetBlock, table: TableBlock) -> str:
+    """The target table's name. It keeps the source's schema only if the target has none of its own."""
+    has_own_schema = block.schema_ or block.delta
+    name = table.name
+    if "table" in table.source and "schema" in table.source:  # a dot is then part of the table's name
+        bare = table.source["table"]
+        name = bare if has_own_schema else name.replace(bare, bare.replace(".", "_"))
+    elif has_own_schema:
+        name = TableName.parse(name).name
+    if table.target_table:
+        return table.target_table
+    if table.naming:
+        return ".".join(map(snake_case, name.split(".")))
+    return name
 
 
 def _mode(table: TableBlock) -> Mode:

@@ -66,17 +66,18 @@ def sources(run: Run, name: str, plans: Sequence[TablePlan], warn: timedelta, er
     taken = {table.name.name for table in tables}
     for table in tables:
         by_schema[table.name.schema or ""].append(_table(table, taken))
-    freshness = {"config": {"freshness": {"warn_after": _period(warn), "error_after": _period(error)}}}
-    listed = [
-        {
+    config = {"freshness": {"warn_after": _period(warn), "error_after": _period(error)}}
+    listed = []
+    for schema, entries in by_schema.items():
+        source: dict[str, Any] = {
             "name": _dbt_name(name if len(by_schema) == 1 else f"{name}_{schema}"),
             "schema": _as_text(schema),
             "quoting": {"schema": True, "identifier": True},
-            **(freshness if tables[0].current_at else {}),
-            "tables": entries,
         }
-        for schema, entries in by_schema.items()
-    ]
+        if tables[0].current_at:
+            source["config"] = config
+        source["tables"] = entries
+        listed.append(source)
     return {"version": 2, "sources": listed}
 
 

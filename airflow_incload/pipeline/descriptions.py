@@ -44,7 +44,9 @@ class Description:
             return None
         columns = result.state.schema.columns.keys()
         is_new = is_new or result.before is None or not columns <= result.before.schema.columns.keys()
-        return cls(source, target, result.state.rules or Treatments(), is_new) if is_new or target.indexes else None
+        if not (is_new or target.indexes):
+            return None
+        return cls(source, target, result.state.rules or Treatments(), wants_comments=is_new)
 
     def column_in(self, schema: Schema, name: str) -> str | None:
         """What the target calls a source column, if it has it."""
@@ -76,11 +78,11 @@ def read_sources(run: Run, tables: Sequence[Description]) -> None:
     by_source = defaultdict[Hashable, list[Description]](list)
     for table in tables:
         by_source[table.source.address].append(table)
-    for some in by_source.values():
-        with some[0].source.connect(run, writable=False) as db:
+    for group in by_source.values():
+        with group[0].source.connect(run, writable=False) as db:
             survey = db.survey()
-            comments = [(each, survey.queue_comments(_name(each.source))) for each in some if each.wants_comments]
-            indexes = [(each, survey.queue_indexes(_name(each.source))) for each in some if each.target.indexes]
+            comments = [(table, survey.queue_comments(_name(table.source))) for table in group if table.wants_comments]
+            indexes = [(table, survey.queue_indexes(_name(table.source))) for table in group if table.target.indexes]
             for table, texts in comments:
                 table.comments = texts.get()
             for table, listed in indexes:
@@ -92,12 +94,13 @@ def copy_descriptions(run: Run, tables: Sequence[Description]) -> None:
     with _only_warning(run, "the tables"):
         read_sources(run, tables)
     by_target = defaultdict[Hashable, list[Description]](list)
-    for table in (table for table in tables if table.comments or table.indexes):
-        by_target[table.target.address].append(table)
-    for some in by_target.values():
+    for table in tables:
+        if table.comments or table.indexes:
+            by_target[table.target.address].append(table)
+    for group in by_target.values():
         run.doing("copying comments and indexes")
-        with _only_warning(run, "the tables"), some[0].target.connect(run, writable=True) as db:
-            _copy_into(db, some)
+        with _only_warning(run, "the tables"), group[0].target.connect(run, writable=True) as db:
+            _copy_into(db, group)
 
 
 def _copy_into(db: Database, tables: Sequence[Description]) -> None:

@@ -46,9 +46,16 @@ class Document:
             raise ConfigError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
 
     def error(self, place: KeyPath, problem: str) -> ConfigError:
-        line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), 1)
         key = f", {dotted(place)}" if place else ""
-        return ConfigError(f"{self.path}, line {line}{key}: {problem}")
+        return ConfigError(f"{self.path}, line {self._line_of(place)}{key}: {problem}")
+
+    def _line_of(self, place: KeyPath) -> int:
+        """The key's line or, if the file lacks that key, the line of the nearest one that encloses it."""
+        while place:
+            if place in self._lines:
+                return self._lines[place]
+            place = place[:-1]
+        return 1
 
     def _value(self, node: yaml.Node, place: KeyPath) -> Any:
         self._lines.setdefault(place, node.start_mark.line + 1)
@@ -107,7 +114,8 @@ def _plain(text: str) -> Any:
 
 def did_you_mean(key: str, valid: Iterable[str]) -> str:
     by_fold = {name.lower(): name for name in valid}
-    return "".join(f"Did you mean {by_fold[name]}?" for name in get_close_matches(key.lower(), by_fold, 1, 0.5))
+    closest = get_close_matches(key.lower(), by_fold, n=1, cutoff=0.5)
+    return f"Did you mean {by_fold[closest[0]]}?" if closest else ""
 
 
 def nearest(key: str, valid: Collection[str]) -> str:

@@ -39,7 +39,9 @@ def _parts(settings: TableSettings, key: str) -> Iterator[Setting]:
     """A cumulative key, such as ``mask``, gets a line for each name, since each may come from a different layer."""
     layers = {name: layer.name for layer in settings.layers for name in layer.keys.get(key, ())}
     value = getattr(settings.block, key)
-    for name in (name for name in value if name in layers):
+    for name in value:
+        if name not in layers:
+            continue
         if key == "source":
             yield Setting(f"source.{name}", "set", layers[name])  # the value may be a credential
         else:

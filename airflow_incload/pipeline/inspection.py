@@ -13,7 +13,7 @@ from airflow_incload.core.stream_state import StreamState
 from airflow_incload.jobs.new_columns import earlier_columns
 from airflow_incload.pipeline import survey
 from airflow_incload.pipeline.facts import Hidden, Original, TableFacts
-from airflow_incload.pipeline.layers import HIDING_RULES, renames_in, spellings
+from airflow_incload.pipeline.layers import renames_in, spellings
 from airflow_incload.pipeline.originals import original_of, recorded_original
 from airflow_incload.pipeline.patterns import Expansion
 from airflow_incload.pipeline.plan import TablePlan
@@ -73,7 +73,7 @@ class Inspection:
             renames = renames_in(plan.settings.layers)
             for layer in plan.settings.layers:
                 place = f"the entry of {plan.name}" if layer.is_own else layer.name
-                for name in (name for rule in HIDING_RULES for name in layer.keys.get(rule, ())):
+                for name in layer.hidden_columns:
                     names |= dict.fromkeys(spellings(name, renames), place)
         return Hidden(names)
 
@@ -83,16 +83,19 @@ class Inspection:
 
     @cached_property
     def originals(self) -> list[Original]:
-        found = []
+        originals = []
         for plan in (*self.plans, *self.expansion.gone):
             stream = Stream.between(plan.source.identity(), plan.target.identity(), plan.block.stream)
-            earlier = earlier_columns(stream, self.ledgers.states(plan.target) if self.has_copy(plan) else ())
-            found.append(original_of(plan, self.schema(plan), earlier))
+            states = self.ledgers.states(plan.target) if self.has_copy(plan) else ()
+            earlier = earlier_columns(stream, states)
+            if original := original_of(plan, self.schema(plan), earlier):
+                originals.append(original)
         for state in self.other_states:
             earlier = earlier_columns(state.stream, [state])
             table = TableName(state.stream.source.label.rpartition(".")[2])
-            found.append(recorded_original(table, earlier) if earlier else None)
-        return [each for each in found if each]
+            if earlier and (original := recorded_original(table, earlier)):
+                originals.append(original)
+        return originals
 
     @cached_property
     def other_states(self) -> list[StreamState]:
@@ -102,8 +105,9 @@ class Inspection:
         states: list[StreamState] = []
         for target in targets.values():
             beside = self._beside(target) if isinstance(target, LakeTarget) else {"": target}
-            for other in (other for place, other in beside.items() if place not in loaded):
-                states += [state for some in self.ledgers.beside(other).values() for state in some]
+            for place, other in beside.items():
+                if place not in loaded:
+                    states += self.ledgers.all_states(other)
         ours = (state for state in states if state.loaded_by.dag_id == self.run.caller.dag_id)
         return [state for state in ours if state.stream.target and state.stream.target.place not in loaded]
 
@@ -150,14 +154,16 @@ class _InspectedTable(TableFacts):
         return schema.names if schema else ()
 
     def earlier_column_names(self) -> Sequence[str]:
-        own = self.inspection.ledgers.states(self.plan.target)
+        ledgers = self.inspection.ledgers
+        own = ledgers.states(self.plan.target)
         names = list(self.target_schema().names) if own else []
-        gone = [
-            state for plan in self.inspection.expansion.gone for state in self.inspection.ledgers.states(plan.target)
-        ]
+        gone = [state for plan in self.inspection.expansion.gone for state in ledgers.states(plan.target)]
         for state in (*own, *self.inspection.other_states, *gone):
-            names += [*state.schema.columns, *(state.rules.columns if state.rules else ())]
-            names += state.source_table.lost_names if state.source_table else ()
+            names += state.schema.columns
+            if state.rules:
+                names += state.rules.columns
+            if state.source_table:
+                names += state.source_table.lost_names
         return names
 
     def parents(self) -> Sequence[TableName]:

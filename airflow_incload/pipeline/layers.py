@@ -45,6 +45,10 @@ class Layer:
         return self.name == ENTRY
 
     @property
+    def hidden_columns(self) -> list[str]:
+        return [name for rule in HIDING_RULES for name in self.keys.get(rule, ())]
+
+    @property
     def ruled_columns(self) -> list[str]:
         return [name for rule in COLUMN_RULES for name in self.keys.get(rule, ())]
 
@@ -150,7 +154,10 @@ def merged(entry: TableBlock, layers: Sequence[Layer]) -> TableSettings:
                 values.pop(key, None)
                 given_by.pop(key, None)
         for key, value in layer.keys.items():
-            values[key] = _added(values[key], value) if key in _CUMULATIVE and key in values else value
+            if key in _CUMULATIVE and key in values:
+                values[key] = _added(values[key], value)
+            else:
+                values[key] = value
             given_by[key] = layer.name
     overridden = [(old, new) for old, new in renames_in(layers) if values["rename"][old] != new]
     values |= _with_source_names(values, overridden)

@@ -25,7 +25,10 @@ def original_of(plan: TablePlan, schema: Schema | None, earlier: Treatments | No
     ruled = rules.covered(rules.hidden, schema.names)
     held = rules.held(schema.names)
     dropped = [name for name in earlier.hidden if not schema.find(name)]
-    read = rules.covered([*(selected or ["*"]), *rules.hidden, *filter(None, [plan.source.cursor])], schema.names)
+    wanted = [*(selected or ["*"]), *rules.hidden]
+    if plan.source.cursor:
+        wanted.append(plan.source.cursor)
+    read = rules.covered(wanted, schema.names)
     unselected = [name for name in schema.names if name not in read]
     if not (ruled or held or dropped or unselected):
         return None

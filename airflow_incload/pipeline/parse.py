@@ -27,15 +27,15 @@ def parse_data(data: Any, error: Callable[[KeyPath, str], ConfigError]) -> Pipel
     """``error`` builds the exception for a problem at a given key."""
     try:
         file = PipelineFile.model_validate(data)
-    except ValidationError as found:
+    except ValidationError as invalid:
         # Unknown keys come first, since a misspelt key also causes a "missing" error and explains it.
-        problems = sorted(found.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        problems = sorted(invalid.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         messages = [str(error(problem["loc"], _message(problem))) for problem in problems[:5]]
         raise ConfigError("\n".join(messages)) from None
-    for key in ("timezone", "retry_delay", "timeout"):
+    for key, check in (("timezone", parse_zone), ("retry_delay", parse_duration), ("timeout", parse_duration)):
         try:
             if (value := getattr(file, key)) is not None:
-                parse_zone(value, "it") if key == "timezone" else parse_duration(value, "it")
+                check(value, "it")
         except ConfigError as problem:
             raise error((key,), str(problem)) from None
     return file
@@ -45,15 +45,7 @@ def _message(problem: Any) -> str:
     *block, key = problem["loc"] or [""]
     match problem["type"]:
         case "extra_forbidden":
-            valid = keys_of(_model_at(tuple(block)))
-            if key in valid:
-                return "this key is already given under another name. Keep one of the two."
-            if block == ["defaults"] and key in keys_of(TableBlock):
-                return "this key names one table, so it cannot be a default."
-            if key in keys_of(TableBlock) or key in keys_of(PipelineFile):
-                home = "a table" if key in keys_of(TableBlock) else "the top level"
-                return f"this key belongs to {home}. Check its indentation."
-            return f"unknown key. {nearest(str(key), valid)}"
+            return _about_extra_key(tuple(block), key)
         case "missing":
             return "this key is missing."
         case "model_type" | "dict_type":
@@ -65,6 +57,19 @@ def _message(problem: Any) -> str:
         case "list_type":
             return "expected a list, with a '-' before each item."
     return f"{problem['msg'][0].lower()}{problem['msg'][1:]}."
+
+
+def _about_extra_key(block: KeyPath, key: str | int) -> str:
+    valid = keys_of(_model_at(block))
+    if key in valid:
+        return "this key is already given under another name. Keep one of the two."
+    if key in keys_of(TableBlock):
+        if block == ("defaults",):
+            return "this key names one table, so it cannot be a default."
+        return "this key belongs to a table. Check its indentation."
+    if key in keys_of(PipelineFile):
+        return "this key belongs to the top level. Check its indentation."
+    return f"unknown key. {nearest(str(key), valid)}"
 
 
 def _spellings(name: str, field: FieldInfo) -> list[str]:
@@ -92,14 +97,16 @@ def _models(base: type[BaseModel]) -> list[type[BaseModel]]:
 
 def descriptions(model: type[BaseModel]) -> dict[str, str]:
     """The docstring of each key. pydantic can collect them, but it would do so at the start of every run."""
-    found = {}
-    for cls in (cls for cls in reversed(model.__mro__) if issubclass(cls, Block)):
+    docstrings = {}
+    for cls in reversed(model.__mro__):
+        if not issubclass(cls, Block):
+            continue
         [definition] = ast.parse(inspect.getsource(cls)).body
         for field, after in pairwise(cast("ast.ClassDef", definition).body):
             match field, after:
                 case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                    found[name] = " ".join(text.split())
-    return found
+                    docstrings[name] = " ".join(text.split())
+    return docstrings
 
 
 def json_schema() -> dict[str, Any]:
@@ -107,19 +114,28 @@ def json_schema() -> dict[str, Any]:
     schema = PipelineFile.model_json_schema()
     models = {model.__name__: model for model in _models(Block)}
     for name, block in [(PipelineFile.__name__, schema), *schema["$defs"].items()]:
-        keys = block["properties"]
-        described = descriptions(models[name])
-        for field_name, field in models[name].model_fields.items():
-            first, *others = _spellings(field_name, field)
-            if field_name in described:
-                keys[first] = dict(sorted({**keys[first], "description": described[field_name]}.items()))
-            keys |= {other: dict(keys[first]) for other in others}
-            if others and first in block.get("required", ()):
-                block["required"].remove(first)
-        for key in keys.values():
-            for form in key.get("anyOf", [key]):
-                if "enum" in form:
-                    form["enum"] = list(dict.fromkeys([*form["enum"], *map(str.upper, form["enum"])]))
-                elif form.get("type") == "string":
-                    form["type"] = ["string", "number"]
+        _add_descriptions_and_aliases(block, models[name])
+        for key in block["properties"].values():
+            _allow_capitals_and_numbers(key)
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _add_descriptions_and_aliases(block: dict[str, Any], model: type[BaseModel]) -> None:
+    keys = block["properties"]
+    described = descriptions(model)
+    for name, field in model.model_fields.items():
+        first, *aliases = _spellings(name, field)
+        if name in described:
+            keys[first] = dict(sorted({**keys[first], "description": described[name]}.items()))
+        for alias in aliases:
+            keys[alias] = dict(keys[first])
+        if aliases and first in block.get("required", ()):
+            block["required"].remove(first)
+
+
+def _allow_capitals_and_numbers(key: dict[str, Any]) -> None:
+    for form in key.get("anyOf", [key]):
+        if "enum" in form:
+            form["enum"] = list(dict.fromkeys([*form["enum"], *map(str.upper, form["enum"])]))
+        elif form.get("type") == "string":
+            form["type"] = ["string", "number"]

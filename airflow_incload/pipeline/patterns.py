@@ -65,27 +65,43 @@ class Expansion:
         return replace(listing, tables=tables)
 
     def _expand(self) -> None:
+        matched = self._matched()
+        named = self._add_entries(matched)
+        self._add_matches({table_id: found_by for table_id, found_by in matched.items() if table_id not in named})
+        check_distinct_targets(self.tables)
+
+    def _matched(self) -> dict[survey.TableId, list[_Match]]:
         matched: dict[survey.TableId, list[_Match]] = {}
         for pattern, listing in zip(self.pipeline.patterns, self._listings, strict=True):
             for table in listing.tables:
                 matched.setdefault((listing.database, table), []).append(_Match(pattern.entry, listing))
+        return matched
+
+    def _add_entries(self, matched: dict[survey.TableId, list[_Match]]) -> set[survey.TableId | None]:
+        """Add the file's entries, each with the patterns that match its table. Returns the tables that they name."""
         named = set()
         for plan in map(self.render, self.pipeline.tables):
             table_id, exists = survey.locate(self.run, plan.source)
             named.add(table_id)
             if table_id in matched:
                 plan = self._plan(plan.name, plan.entry, matched[table_id])
-            (self.tables if exists else self.gone).append(plan)
+            if exists:
+                self.tables.append(plan)
+            else:
+                self.gone.append(plan)
+        return named
+
+    def _add_matches(self, matched: dict[survey.TableId, list[_Match]]) -> None:
+        """Add the tables that only a pattern names."""
         # An entry overrides the table of its name even if it reads a query, or another database.
         taken = {plan.entry.name for plan in self.pipeline.tables}
         queried = {plan.entry.name.casefold() for plan in self.pipeline.tables if plan.entry.query}
-        for (database, table), found_by in matched.items():
-            if (database, table) in named or any(matches(each, table) for each in self._excluded):
+        for (_, table), found_by in matched.items():
+            if any(matches(pattern, table) for pattern in self._excluded):
                 continue
             entry = _entry_for(table, found_by)
             if not any(name in taken or name.casefold() in queried for name in (entry.name, str(table))):
                 self.tables.append(self._plan(entry.name, entry, found_by))
-        check_distinct_targets(self.tables)
 
     def _plan(self, name: str, entry: TableBlock, found_by: list[_Match]) -> TablePlan:
         facts = TableFacts([each.pattern for each in found_by])

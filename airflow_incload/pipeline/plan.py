@@ -94,7 +94,9 @@ def plan_pipeline(file: PipelineFile, error: Callable[[KeyPath, str], ConfigErro
     patterns: list[TablePlan] = []
     first_into: dict[str, TableBlock] = {}
     for number, entry in enumerate(file.tables):
-        name = entry.name if counts[entry.name] == 1 else entry.stream or entry.target_table or entry.name
+        name = entry.name
+        if counts[name] > 1:
+            name = entry.stream or entry.target_table or entry.name
         try:
             if name in plans:
                 raise ConfigError(f"{name} is listed twice. Give each entry its own target_table or stream.")
@@ -102,7 +104,8 @@ def plan_pipeline(file: PipelineFile, error: Callable[[KeyPath, str], ConfigErro
                 patterns.append(_plan_pattern(file, entry))
                 continue
             plans[name] = plan_table(name, file, entry, TableFacts())
-            _check_not_merged(entry, first_into.setdefault(plans[name].target.identity().place, entry))
+            first = first_into.setdefault(plans[name].target.identity().place, entry)
+            _check_not_merged(entry, first)
         except ConfigError as problem:
             raise error(("tables", number), str(problem)) from None
     if len(patterns) <= 1:  # only the catalog shows which tables several patterns have in common
@@ -118,8 +121,11 @@ def _plan_pattern(file: PipelineFile, entry: TableBlock) -> TablePlan:
         raise ConfigError(f"{entry.name} is a pattern, and only a database's tables can be matched.")
     plan = plan_table(entry.name, file, entry, TableFacts())
     for_one = {"target_table": entry.target_table, "stream": entry.stream, "shards": plan.block.shards > 1}
-    if key := next((key for key, is_set in for_one.items() if is_set), None):
-        raise ConfigError(f"{entry.name} is a pattern, and {key} is for one table. Give that one an entry of its own.")
+    for key, is_set in for_one.items():
+        if is_set:
+            raise ConfigError(
+                f"{entry.name} is a pattern, and {key} is for one table. Give that one an entry of its own."
+            )
     return plan
 
 
@@ -127,7 +133,8 @@ def check_distinct_targets(plans: Iterable[TablePlan]) -> None:
     """Refuse two tables with one target. Letter case is ignored, as many databases ignore it."""
     first_into: dict[str, TableBlock] = {}
     for plan in plans:
-        _check_not_merged(plan.entry, first_into.setdefault(plan.target.identity().place.casefold(), plan.entry))
+        first = first_into.setdefault(plan.target.identity().place.casefold(), plan.entry)
+        _check_not_merged(plan.entry, first)
 
 
 def _check_not_merged(table: TableBlock, other: TableBlock) -> None:

@@ -19,11 +19,11 @@ from airflow_incload.targets.sql.target import SqlTarget
 def with_renames(expansion: Expansion, plans: Sequence[TablePlan]) -> list[TablePlan]:
     """Set ``renamed_from`` on each table that looks new, but is an already loaded table under a new name."""
     has_entry = {plan.target.identity().place for plan in expansion.gone}
-    gone = {
-        (state.origin.database, state.origin.table_id): state
-        for state in expansion.gone_states
-        if state.origin and state.origin.table_id and state.stream.target and state.stream.target.place not in has_entry
-    }
+    gone = {}
+    for old in expansion.gone_states:
+        copy = old.stream.target
+        if old.origin and old.origin.table_id and copy and copy.place not in has_entry:
+            gone[old.origin.database, old.origin.table_id] = old
     if not gone:
         return list(plans)
     marked = []
@@ -56,15 +56,17 @@ def _can_take_over(expansion: Expansion, plan: TablePlan, state: StreamState) ->
     assert old.target
     if state.sharing.took_over or state.sharing.found_rows or old.is_named or plan.block.target_table:
         return False
-    states = [each for some in expansion.ledgers.beside(plan.target).values() for each in some]
+    states = expansion.ledgers.all_states(plan.target)
     is_shared = any(each.stream.target == old.target and each is not state and not each.retired for each in states)
     is_loaded_alike = (state.mode.label, old.source.scope) == (plan.options.mode.label, plan.source.identity().scope)
     return is_loaded_alike and not is_shared and table_of(old.target).schema == table_of(new).schema
 
 
 def rename_notice(plan: TablePlan) -> str | None:
-    old = plan.renamed_from and plan.renamed_from.stream.target
-    return f"table {table_of(old).name} renamed to {table_of(plan.target.identity()).name}" if old else None
+    state = plan.renamed_from
+    if not (state and state.stream.target):
+        return None
+    return f"table {table_of(state.stream.target).name} renamed to {table_of(plan.target.identity()).name}"
 
 
 def rename_copy(run: Run, plan: TablePlan) -> str | None:

@@ -38,11 +38,11 @@ def resolve(
     """``only`` limits the result to the tables of those names, which must all exist unless ``missing_ok`` is set."""
     run.doing("listing the tables")
     with shared_connections(run) as shared:
-        found = _resolve(run, pipeline, render, only, missing_ok)
+        resolution = _resolve(run, pipeline, render, only, missing_ok)
         shared.tidy()
         # Files were opened read-only, and DuckDB cannot also open the same file for writing.
         shared.close_where(lambda db: db.is_file)
-    return found
+    return resolution
 
 
 def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], missing_ok: bool) -> Resolution:
@@ -57,7 +57,8 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
     inspection = Inspection(expansion, chosen)
     plans = {plan.name: plan for plan in listed}
     by_log = [plan for plan in listed if slot_key(plan.source, slot)]  # a slot must know all the tables that it serves
-    for name, plan in {each.name: each for each in (*chosen, *by_log)}.items():
+    to_inspect = {plan.name: plan for plan in (*chosen, *by_log)}
+    for name, plan in to_inspect.items():
         plans[name] = render(plan_table(name, pipeline.file, plan.entry, inspection.facts(plan)))
     check_keys_suit([(plans[plan.name].settings, inspection.facts(plan)) for plan in inspection.chosen_first()])
 

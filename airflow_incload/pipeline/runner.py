@@ -56,16 +56,18 @@ def each_table(run: Run, plans: Sequence[TablePlan], step: Step) -> Iterator[Tab
 
 def repair(run: Run, plans: Sequence[TablePlan]) -> Iterator[TableReport]:
     """Repair each table by itself. Those that a foreign key blocks are then repaired together."""
+    repair_alone = partial(steps.check, repair=True)
     with shared_connections(run):
         for group in groups_of(run, [plan.target for plan in plans]):
-            reports = [
-                _run_step(run, TableReport(plans[index]), partial(steps.check, repair=True)) for index in group.members
-            ]
-            is_joined = bool(group.keys and not group.refusal)
-            blocked = [each.plan for each in reports if is_joined and isinstance(each.error, DataError)]
-            yield from (each for each in reports if each.plan not in blocked)
+            reports = [_run_step(run, TableReport(plans[index]), repair_alone) for index in group.members]
+            blocked = []
+            if group.keys and not group.refusal:
+                blocked = [report.plan for report in reports if isinstance(report.error, DataError)]
+            yield from (report for report in reports if report.plan not in blocked)
+            if not blocked:
+                continue
             loads = list(map(steps.table_load, blocked))
-            results = result_or_error(run, partial(repair_together, run, loads, group.keys)) if blocked else []
+            results = result_or_error(run, partial(repair_together, run, loads, group.keys))
             for index, plan in enumerate(blocked):
                 if isinstance(results, Exception):
                     yield TableReport(plan, error=results)
@@ -107,16 +109,21 @@ def replicate(run: Run, plans: Sequence[TablePlan], window: Window | None = None
                 yield TableReport(plan, error=result)
                 continue
             loaded.append(Loaded(plan.source, plan.target, result))
-            for note in plan.settings.notes:
-                log.info("%s: %s", plan.name, note)
-            result = replace(result, notes=(*plan.settings.notes, *renamed.get(plan.name, ()), *result.notes))
-            text = "\n".join(map(_with_notes, (result, *result.children)))
-            report = TableReport(plan, [Outcome(text, result.as_json())], load=result)
-            if plan.block.retention or plan.block.compact:
-                report = _run_step(run, report, steps.after_load)
-            yield report
+            yield _after_load(run, plan, result, renamed.get(plan.name, ()))
         if window is None:
             mark_current(run, loaded, began)
+
+
+def _after_load(run: Run, plan: TablePlan, result: LoadResult, rename_notes: Sequence[str]) -> TableReport:
+    """Report a committed load with its notes, and expire and compact its table."""
+    for note in plan.settings.notes:
+        log.info("%s: %s", plan.name, note)
+    result = replace(result, notes=(*plan.settings.notes, *rename_notes, *result.notes))
+    text = "\n".join(map(_with_notes, (result, *result.children)))
+    report = TableReport(plan, [Outcome(text, result.as_json())], load=result)
+    if plan.block.retention or plan.block.compact:
+        return _run_step(run, report, steps.after_load)
+    return report
 
 
 def _prepared(run: Run, plan: TablePlan, window: Window | None, renamed: dict[str, list[str]]) -> TableLoad:

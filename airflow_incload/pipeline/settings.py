@@ -62,10 +62,14 @@ def _layers(file: PipelineFile, entry: TableBlock, facts: TableFacts) -> list[La
     for parent in facts.parents():
         left_out = Layer("", {"exclude_columns": _left_out_of(parent, entry, facts)})
         layers.append(hiding_only(f"its parent {parent.name}", [*_layers_naming(file, parent), left_out]))
-    for pattern in facts.patterns or [each for each in file.patterns if _may_match(each, entry)]:
+    patterns = facts.patterns or [pattern for pattern in file.patterns if _may_match(pattern, entry)]
+    for pattern in patterns:
         name = f"the pattern {pattern.name}"
         given = layers_of(name, pattern)
-        layers += given if file.reads_a_table(entry) else [hiding_only(name, given)]
+        if file.reads_a_table(entry):
+            layers += given
+        else:
+            layers.append(hiding_only(name, given))
     layers += layers_of(ENTRY, entry)
     if metadata := file.metadata.get(entry.name):
         if entry.keys and entry.keys != metadata.keys:
@@ -76,16 +80,22 @@ def _layers(file: PipelineFile, entry: TableBlock, facts: TableFacts) -> list[La
 
 def _layers_naming(file: PipelineFile, table: TableName) -> list[Layer]:
     """The layers of the patterns and entries that name a table."""
-    entries = [each for each in file.tables if not each.is_pattern]
-    naming = [each for each in (*file.patterns, *entries) if matches(each.source_table, table)]
-    return [layer for each in naming for layer in layers_of(each.name, each)]
+    entries = [entry for entry in file.tables if not entry.is_pattern]
+    layers = []
+    for entry in (*file.patterns, *entries):
+        if matches(entry.source_table, table):
+            layers += layers_of(entry.name, entry)
+    return layers
 
 
 def _left_out_of(parent: TableName, child: TableBlock, facts: TableFacts) -> list[str]:
     """The columns that the parent holds or does not select, unless the child's entry names them."""
     named = {name.lower() for name in (*child.allow_columns, *(child.columns or ()), *child.mask)}
-    originals = [each for each in facts.originals() if matches(each.table, parent)]
-    return [name for each in originals for name in (*each.held, *each.unselected) if name.lower() not in named]
+    left_out: list[str] = []
+    for original in facts.originals():
+        if matches(original.table, parent):
+            left_out += [*original.held, *original.unselected]
+    return [name for name in left_out if name.lower() not in named]
 
 
 def _may_match(pattern: TableBlock, entry: TableBlock) -> bool:

@@ -67,11 +67,13 @@ class Draft:
     def warnings(self) -> list[str]:
         if not (self.cursor and self.key and self.can_be_named):
             return []
-        found = {
-            "has no index, so each run scans the table": not self.is_indexed,
-            "allows NULL, and rows without it are read on every run": self.cursor.nullable,
-        }
-        return [f"{quoted(self.cursor.name)} {text}" for text, applies in found.items() if applies]
+        cursor = quoted(self.cursor.name)
+        warnings = []
+        if not self.is_indexed:
+            warnings.append(f"{cursor} has no index, so each run scans the table")
+        if self.cursor.nullable:
+            warnings.append(f"{cursor} allows NULL, and rows without it are read on every run")
+        return warnings
 
 
 def quoted(text: str) -> str:
@@ -85,13 +87,16 @@ def look_at(run: Run, source: SqlSource, schemas: Sequence[str], views: Sequence
     run.doing("looking at the source")
     with source.connect(run, writable=False) as db:
         default = db.catalog.resolve(TableName(OWN_PREFIX)).schema or db.catalog.default_schema
-        found = [each for each in db.survey(schemas or [default]).tables() if not each.name.startswith(OWN_PREFIX)]
+        wanted = schemas or [default]
+        listed = [table for table in db.survey(wanted).tables() if not table.name.startswith(OWN_PREFIX)]
         named: dict[str, TableName] = {}
-        for schema in schemas or [default]:
-            tables = sorted((each for each in found if (each.schema or default).lower() == schema.lower()), key=str)
+        for schema in wanted:
+            tables = [table for table in listed if (table.schema or default).lower() == schema.lower()]
             if not tables:
                 raise ConfigError(f"The source has no table in the schema {schema}. Name another with --schema.")
-            named |= {f"{each.schema or default}.{each.name}" if schemas else each.name: each for each in tables}
+            for table in sorted(tables, key=str):
+                name = f"{table.schema or default}.{table.name}" if schemas else table.name
+                named[name] = table
         others = {name: db.catalog.resolve(TableName.parse(name)) for name in views if name not in named}
         with db.catalog.cached([*named.values(), *others.values()]):
             return [_draft(db, name, table, name in others) for name, table in (named | others).items()]
@@ -126,7 +131,8 @@ def entries(drafts: Sequence[Draft], into_one_schema: bool) -> Iterator[str]:
                 yield f"  {_exclusion(draft)}"
             continue
         key = ", ".join(map(quoted, draft.key))
-        yield f"- name: {quoted(draft.name)}  # {f'key: {key}' if key else _why_replaced(draft)}"
+        remark = f"key: {key}" if key else _why_replaced(draft)
+        yield f"- name: {quoted(draft.name)}  # {remark}"
         if names[draft.table.name.casefold()] > 1 and "." in draft.name:
             yield f"  target_table: {quoted(draft.name.replace('.', '_'))}  # another schema has a table of this name"
         yield from (f"  {line}" for line in _choices(draft))
@@ -157,8 +163,8 @@ def _choices(draft: Draft) -> Iterator[str]:
     elif draft.key:
         yield "# No column looks like a cursor, so each run reads it in full."
         counters = [each for each in columns if (each.name,) == draft.key and each.type.kind is Kind.INTEGER]
-        for column in [*created, *counters][:1]:
-            yield f"# replication_key: {quoted(column.name)}  # if its rows never change"
+        if candidates := created or counters:
+            yield f"# replication_key: {quoted(candidates[0].name)}  # if its rows never change"
     if draft.secrets:
         yield _exclusion(draft)
 

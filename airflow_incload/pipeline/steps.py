@@ -76,21 +76,24 @@ def dry_run(run: Run, plan: TablePlan, window: Window | None = None) -> Outcomes
     if notice := rename_notice(plan):
         yield Outcome(f"{plan.name}: would be swept\n  {notice}", {"schema_changes": [notice]})
         return
-    found = probe.preview(run, stream_config(plan, window), plan.options)
+    preview = probe.preview(run, stream_config(plan, window), plan.options)
     settings = explain(plan.settings)
-    notes = [*plan.settings.notes, *filter(None, [found.note, found.held_notice])]
-    strategy = found.strategy
-    steps = strategy.lines() if strategy else []
-    lines = [*notes, *(found.schema_changes or ["no schema change"]), *steps, *map(str, settings)]
+    strategy = preview.strategy
+    lines = [f"{plan.name}: would read {preview.range}", *plan.settings.notes]
+    lines += [note for note in (preview.note, preview.held_notice) if note]
+    lines += preview.schema_changes or ["no schema change"]
+    if strategy:
+        lines += strategy.lines()
+    lines += map(str, settings)
     fields = {
-        "range": found.range,
-        "note": found.note,
-        "schema_changes": list(found.schema_changes),
-        "held_notice": found.held_notice,
-        "plan": strategy and strategy.as_json(),
-        "settings": {each.key: {"value": each.value, "from": each.layer} for each in settings},
+        "range": preview.range,
+        "note": preview.note,
+        "schema_changes": list(preview.schema_changes),
+        "held_notice": preview.held_notice,
+        "plan": strategy.as_json() if strategy else None,
+        "settings": {setting.key: {"value": setting.value, "from": setting.layer} for setting in settings},
     }
-    yield Outcome("\n  ".join([f"{plan.name}: would read {found.range}", *lines]), fields)
+    yield Outcome("\n  ".join(lines), fields)
 
 
 def held(plan: TablePlan) -> Outcome:
@@ -114,18 +117,22 @@ def status(run: Run, plan: TablePlan) -> Outcomes:
     if log := state.position.log:
         lag = health.log_lag
         position = f"at {log.at} in the log, {_lag(lag)}"
-        fields |= {"log_position": log.at, **(lag.as_json() if lag else {})}
+        fields["log_position"] = log.at
+        if lag:
+            fields |= lag.as_json()
     loaded = f"last loaded {state.read_at:%Y-%m-%d %H:%M:%SZ}"
     text = f"{plan.name}: {health.status}, {state.mode.label}, {position}, {loaded}"
     verified_at = health.verified_at
-    progress = health.catching_up
+    catching_up = None
+    if progress := health.catching_up:
+        catching_up = {"rows": progress.rows, "estimate": progress.estimate, "share": progress.share}
     not_audited = plan.source.audit_settings.off or health.not_audited
     if state.position.is_unset:
         not_audited = None
     fields |= {
-        "verified_at": verified_at and verified_at.isoformat(),
+        "verified_at": verified_at.isoformat() if verified_at else None,
         "not_audited": not_audited,
-        "catching_up": progress and {"rows": progress.rows, "estimate": progress.estimate, "share": progress.share},
+        "catching_up": catching_up,
     }
     text += f", last verified {verified_at:%Y-%m-%d %H:%M:%SZ}" if verified_at else ", never verified"
     if not_audited:

@@ -13,13 +13,18 @@ def summary(reports: Sequence[TableReport]) -> str:
     """A line for each table, with the failures last, and one for the total."""
     loads = [report.load for report in reports if report.load]
     totals = [f"{sum(getattr(load.counts, name) for load in loads):,}" for name in _COUNTS]
+    failed = sum(not report.ok for report in reports)
+    in_order = sorted(reports, key=lambda report: (not report.ok, report.plan.name))
     rows = [
         ["table", *_COUNTS, "seconds", "result"],
-        *map(_row, sorted(reports, key=lambda report: (not report.ok, report.plan.name))),
-        ["total", *totals, "", f"{sum(not report.ok for report in reports)} of {len(reports)} failed"],
+        *map(_row, in_order),
+        ["total", *totals, "", f"{failed} of {len(reports)} failed"],
     ]
-    first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:-1], widths), row[-1]]) for row in rows)
+    name_width, *number_widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = []
+    for name, *numbers, result in rows:
+        lines.append("  ".join([name.ljust(name_width), *map(str.rjust, numbers, number_widths), result]))
+    return "\n".join(lines)
 
 
 def _row(report: TableReport) -> list[str]:

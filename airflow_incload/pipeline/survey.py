@@ -184,8 +184,12 @@ def unique_key(run: Run, source: Source, schema: Schema) -> list[str]:
     with suppress(PermanentError), source.connect(run, writable=False) as db:
         name = db.catalog.resolve(TableName.parse(source.table or "", source.schema))
         indexes = db.catalog.unique_indexes(name, schema.names) if required else []
-    keys = (list(each.columns) for each in indexes if each.plain and not each.where and {*each.columns} <= required)
-    return min(filter(None, keys), key=lambda key: (len(key), key), default=[])
+    keys = []
+    for index in indexes:
+        covers_every_row = index.plain and not index.where and set(index.columns) <= required
+        if covers_every_row and index.columns:
+            keys.append(list(index.columns))
+    return min(keys, key=lambda key: (len(key), key), default=[])
 
 
 def _status(run: Run, target: Target) -> StreamStatus | None:
@@ -204,10 +208,13 @@ class Ledgers:
 
     def states(self, target: Target) -> Sequence[StreamState]:
         """The states of the streams that load this table."""
-        return self.beside(target).get(_table_of(target.identity()), ())
+        return self._by_table(target).get(_table_of(target.identity()), ())
 
-    def beside(self, target: Target) -> dict[str, list[StreamState]]:
-        """All the states in the target's ledger, by table."""
+    def all_states(self, target: Target) -> list[StreamState]:
+        """All the states in the target's ledger, those of other tables too."""
+        return [state for states in self._by_table(target).values() for state in states]
+
+    def _by_table(self, target: Target) -> dict[str, list[StreamState]]:
         key: object = target.identity().place
         if isinstance(target, SqlTarget):
             key = target.address, target.ledger_schema or TableName.parse(target.table, target.schema).schema
@@ -267,25 +274,35 @@ def gone_tables(
 ) -> dict[str, StreamState]:
     """The states of this DAG's streams whose source table no longer exists, by the ``place`` of their target."""
     sources = {source.identity().database: source for source, _ in loaded if isinstance(source, SqlSource)}
-    current = {target.identity().place for _, target in loaded}
-    gone = {}
-    for target in _other_ledgers(run, [*(target for _, target in loaded), *others], current):
-        states = [state for some in ledgers.beside(target).values() for state in some]
-        for state in (state for state in states if state.loaded_by.dag_id == run.caller.dag_id):
+    targets = [target for _, target in loaded]
+    current = {target.identity().place for target in targets}
+    not_loaded = {}
+    for target in _other_ledgers(run, [*targets, *others], current):
+        for state in ledgers.all_states(target):
             stream = state.stream
-            source = sources.get(state.stream.source.database)
-            if source and stream.target and stream.target.place not in current and not stream.source.is_query:
-                gone[stream.target.place] = (state, source)
-    return {place: state for place, (state, source) in gone.items() if not _source_exists(run, source, state.stream)}
+            if state.loaded_by.dag_id != run.caller.dag_id or stream.source.is_query:
+                continue
+            if stream.source.database in sources and stream.target and stream.target.place not in current:
+                not_loaded[stream.target.place] = state
+    gone = {}
+    for place, state in not_loaded.items():
+        source = sources[state.stream.source.database]
+        if not _source_exists(run, source, state.stream):
+            gone[place] = state
+    return gone
 
 
 def _other_ledgers(run: Run, targets: Sequence[Target], current: Collection[str]) -> Iterator[Target]:
     """A target for each ledger that may know of tables besides the ``current`` ones. Each lake table has its own."""
-    in_databases = [target for target in targets if isinstance(target, SqlTarget)]
-    yield from {(each.address, TableName.parse(each.table, each.schema).schema): each for each in in_databases}.values()
-    for lake in {each.schema_key: each for each in targets if isinstance(each, LakeTarget)}.values():
+    by_schema = {}
+    for target in targets:
+        if isinstance(target, SqlTarget):
+            by_schema[target.address, TableName.parse(target.table, target.schema).schema] = target
+    yield from by_schema.values()
+    lakes = {target.schema_key: target for target in targets if isinstance(target, LakeTarget)}
+    for lake in lakes.values():
         with suppress(PermanentError):  # the catalog does not exist yet, or may not be listed
-            yield from [each for each in lake.beside(run) if each.identity().place not in current]
+            yield from [table for table in lake.beside(run) if table.identity().place not in current]
 
 
 def _source_exists(run: Run, source: SqlSource, stream: Stream) -> bool:

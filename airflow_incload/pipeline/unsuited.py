@@ -36,7 +36,9 @@ def check_keys_suit(tables: Sequence[tuple[TableSettings, TableFacts]]) -> None:
     tests: dict[_Use, list[_Test]] = {}
     written: dict[_Use, None] = {}
     for settings, facts in tables:
-        for layer in (layer for layer in settings.layers if not layer.is_own):
+        for layer in settings.layers:
+            if layer.is_own:
+                continue
             for use, test in _uses(layer, settings, facts):
                 tests.setdefault(use, []).append(test)
                 if not layer.is_borrowed:
