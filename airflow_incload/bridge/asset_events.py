@@ -43,7 +43,10 @@ class Event:
         return cls(signals.asset_of(target).name, result.as_json(), changes, is_late=not result.has_changed_rows)
 
     def is_owed(self, announced: Mapping[str, str]) -> bool:
-        return not (self.is_late and self.changes.items() <= announced.items())
+        if not self.is_late:
+            return True
+        was_announced = self.changes.items() <= announced.items()
+        return not was_announced
 
     def emit(self, context: Context) -> None:
         context["outlet_events"][signals.LOADS].add(Asset(self.uri), extra=self.extra)
@@ -114,13 +117,14 @@ class Outbox:
         keys = own
         if hasattr(Variable, "keys"):  # from Airflow 3.3 on
             keys = sorted(Variable.keys(_prefix(loads.dag_id, loads.task_id)), key=own.__contains__)
-        self._found = {key: text for key in keys if (text := TaskVariables().get(key))}
+        self._texts = {key: text for key in keys if (text := TaskVariables().get(key))}
         self._events: list[Event] = []
-        known = self._announced.read() if self._found else {}
-        for event in (event for text in self._found.values() for event in _parsed(text)):
-            if event.is_owed(known):  # a later run may have noted the same change
-                self._events.append(event)
-                known |= event.changes
+        known = self._announced.read() if self._texts else {}
+        for text in self._texts.values():
+            for event in _parsed(text):
+                if event.is_owed(known):  # a later run may have noted the same change
+                    self._events.append(event)
+                    known |= event.changes
 
     def send(self, context: Context, pipeline: str) -> None:
         for event in self._events:
@@ -133,6 +137,6 @@ class Outbox:
     def clear(self) -> None:
         self._announced.add(self._events)
         variables = TaskVariables()
-        for key, text in self._found.items():
+        for key, text in self._texts.items():
             if variables.get(key) == text:  # otherwise an overlapping run has added events to it
                 variables.delete(key)

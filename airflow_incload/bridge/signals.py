@@ -45,7 +45,9 @@ def pipeline_asset(name: str) -> Asset:
 def lag(watermark: Any) -> timedelta | None:
     if not isinstance(watermark, date):
         return None
-    return now() - in_utc(watermark if isinstance(watermark, datetime) else datetime.combine(watermark, time()))
+    if not isinstance(watermark, datetime):
+        watermark = datetime.combine(watermark, time())
+    return now() - in_utc(watermark)
 
 
 def send_metrics(result: LoadResult) -> None:

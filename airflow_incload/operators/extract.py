@@ -74,7 +74,10 @@ class IncrementalExtractOperator(BaseExtractOperator):
     @property
     def roots(self) -> list[BaseOperator]:
         """The plan task if there are shards, since upstream tasks must run before them."""
-        return [cast("BaseOperator", self.dag.get_task(self._shard_tasks[0]))] if self._shard_tasks else [self]
+        if self._shard_tasks is None:
+            return [self]
+        plan, _ = self._shard_tasks
+        return [cast("BaseOperator", self.dag.get_task(plan))]
 
     def set_upstream(self, *args: Any, **kwargs: Any) -> None:
         BaseOperator.set_upstream(self.roots[0], *args, **kwargs)
@@ -90,8 +93,10 @@ class IncrementalExtractOperator(BaseExtractOperator):
         pull = context["ti"].xcom_pull
         plan, shard = self._shard_tasks
         planned = pull(plan)
-        found = [pull(shard, map_indexes=number) for number in range(len(planned))]
-        return BatchRef.of(gather(run, open_batch(run, planned[0]), [open_batch(run, ref) for ref in found if ref]))
+        outputs = [pull(shard, map_indexes=number) for number in range(len(planned))]
+        plan_batch = open_batch(run, planned[0])
+        shard_batches = [open_batch(run, output) for output in outputs if output]
+        return BatchRef.of(gather(run, plan_batch, shard_batches))
 
 
 class AntiJoinDedupeOperator(JobOperator):

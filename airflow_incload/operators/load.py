@@ -101,7 +101,7 @@ class BaseLoadOperator(JobOperator):
             copy_descriptions(run, [description])
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
-        return self._lineage and signals.lineage([self._lineage])
+        return signals.lineage([self._lineage]) if self._lineage else None
 
 
 def _note_announced(context: Any) -> None:
@@ -158,9 +158,13 @@ class LoadOperator(BaseLoadOperator):
 
     @property
     def loaded_source(self) -> Source | None:
-        declared = self.header and self.header.source
-        is_ours = declared and not declared["type"].startswith("custom:")
-        return self.source or (rebuild("source", declared) if is_ours else None)
+        if self.source:
+            return self.source
+        declared = self.header.source if self.header else None
+        if not declared or declared["type"].startswith("custom:"):
+            return None
+        source: Source = rebuild("source", declared)
+        return source
 
     def load(self, run: Run, context: Context) -> LoadResult:
         from airflow_incload.jobs.load import load_staged

@@ -108,7 +108,9 @@ class SaveEditsOperator(JobOperator):
 
     def job(self, run: Run, context: Context) -> dict[str, int]:
         dag_run = context["dag_run"]
-        edits = (dag_run.conf or {}).get("edits", []) if self.edits is None else self.edits
+        edits = self.edits
+        if edits is None:
+            edits = (dag_run.conf or {}).get("edits", [])
         if isinstance(edits, _Withheld):
             edits = edits.value
         if isinstance(edits, BatchRef):

@@ -29,6 +29,8 @@ from airflow_incload.pipeline.plan import Pipeline, TablePlan, airflow_id, plan_
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_incload.pipeline.resolve import Resolution
+
 _LISTING_TASK_ONLY = ("task_id", "trigger_rule", "task_display_name")
 _LOAD_TASKS_ONLY = ("outlets", "on_success_callback")
 
@@ -49,9 +51,8 @@ class PipelineOperator(JobOperator):
         self.backfill = backfill
         self.listed: list[tuple[Stream, int, Listed]] = []
         offer_form(self, backfill)
-        self._add_tasks(
-            kwargs["task_id"], {key: value for key, value in kwargs.items() if key not in _LISTING_TASK_ONLY}
-        )
+        load_arguments = {key: value for key, value in kwargs.items() if key not in _LISTING_TASK_ONLY}
+        self._add_tasks(kwargs["task_id"], load_arguments)
 
     def _refuse_misplaced(self, unknown: dict[str, Any]) -> None:
         if name := next((name for name in unknown if name in keys_of(TableOptions)), None):
@@ -96,29 +97,36 @@ class PipelineOperator(JobOperator):
 
     def job(self, run: Run, context: Context) -> list[list[str]]:
         from airflow_incload.engines.sharing import shared_connections
-        from airflow_incload.pipeline.patterns import gone_notice
         from airflow_incload.pipeline.runner import assign_to_tasks
 
         window(self.backfill, context)  # so that a bad range fails this task, and not every load
         with shared_connections(run):
-            found = self.tables.resolve(run, self, context)
-            plans = {plan.name: plan for plan in found.tables}
-            shares = assign_to_tasks(run, list(plans.values()), self.tables.pipeline.file.max_tasks)
-        for warning in found.warnings:
+            resolution = self.tables.resolve(run, self, context)
+            shares = assign_to_tasks(run, resolution.tables, self.tables.pipeline.file.max_tasks)
+        for warning in resolution.warnings:
             log.warning("%s", warning)
+        self._list_tables(resolution, shares)
+        return shares or [[]]  # an empty list would skip the tasks downstream
+
+    def _list_tables(self, resolution: Resolution, shares: list[list[str]]) -> None:
+        """List the tables in the log and for the UI. Held and dropped ones get a map index that no load has."""
+        from airflow_incload.pipeline.patterns import gone_notice
+
+        plans = {plan.name: plan for plan in resolution.tables}
         self.listed = []
         for index, names in enumerate(shares):
             log.info("%s[%d] loads %s", self._last_id, index, ", ".join(names))
             self.listed += [self._list_for_ui(plans[name], index, number) for number, name in enumerate(names)]
-        for number, plan in enumerate(found.held):
+        for number, plan in enumerate(resolution.held):
             log.warning("%s: %s", plan.name, plan.settings.hold)
             self.listed.append(self._list_for_ui(plan, len(shares), number))
-        for state in found.gone:
+        for state in resolution.gone:
             listed = Listed(state.stream.source.label, self.task_id, "", gone=gone_notice(state))
             self.listed.append((state.stream, len(shares), listed))
-        fields = (name for *_, listed in self.listed for name in (listed.field, listed.source_field) if name)
-        self.template_fields = (*type(self).template_fields, *fields)
-        return shares or [[]]  # an empty list would skip the tasks downstream
+        fields = list(type(self).template_fields)
+        for _, _, listed in self.listed:
+            fields += [name for name in (listed.field, listed.source_field) if name]
+        self.template_fields = tuple(fields)
 
     def _list_for_ui(self, plan: TablePlan, index: int, number: int) -> tuple[Stream, int, Listed]:
         """Make the table's target a rendered field. Each table has its own, since Airflow truncates a long field."""
@@ -181,15 +189,13 @@ class ReplicateOperator(PipelineOperator):
         def error(place: KeyPath, problem: str) -> ConfigError:
             return ConfigError(f"{kwargs.get('task_id')}, {dotted(place)}: {problem}")
 
+        method = {"replication_method": replication_method} if replication_method else {}
         choices = {
             "name": airflow_id(kwargs.get("task_id") or "replicate"),
             "source": source,
             "target": target,
             "tables": [tables] if isinstance(tables, str) else tables,
-            "defaults": {
-                **({"replication_method": replication_method} if replication_method else {}),
-                **(defaults or {}),
-            },
+            "defaults": {**method, **(defaults or {})},
             "exclude_tables": exclude_tables,
             "new_tables": new_tables,
             "mode": mode,

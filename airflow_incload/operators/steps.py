@@ -43,8 +43,10 @@ def extract_of(batch: Any) -> BaseExtractOperator | None:
 def target_of(task_id: str, batch: Any, given: Target | None) -> Target:
     """The step's own target, or else its extract's."""
     extract = extract_of(batch)
-    if target := given or (extract and extract.target):
-        return target
+    if given:
+        return given
+    if extract and extract.target:
+        return extract.target
     if extract:
         raise _no_target(task_id, extract)
     raise ConfigError(f"{task_id}: its batch is not straight from an extract, so it needs target=, as the extract has.")

@@ -64,7 +64,7 @@ class BaseExtractOperator(StreamOperator):
     def config(self, context: Context) -> StreamConfig:
         from airflow_incload.pipeline.steps import why_no_backfill
 
-        found = window(self.backfill, context)
-        if found and self.backfill == "params" and (why := why_no_backfill(self.source, self.full)):
+        range_ = window(self.backfill, context)
+        if range_ and self.backfill == "params" and (why := why_no_backfill(self.source, self.full)):
             raise AirflowSkipException(f"{self.source.identity().label}: left out of the backfill, as {why}.")
-        return replace(super().config(context), window=found)
+        return replace(super().config(context), window=range_)

@@ -125,9 +125,9 @@ def arrive_exactly(columns: Sequence[Samples], trial: Trial) -> None:
     records = trial.records()
     arrived = {record["id"]: record for record in records}
     expect_equal("the count of rows, against that of their keys", len(records), len(arrived))
-    problems = [
-        problem for id_, value in sent.items() for problem in _problems(value, arrived.get(id_), columns=columns)
-    ]
+    problems = []
+    for id_, value in sent.items():
+        problems += _problems(value, arrived.get(id_), columns)
     if problems:
         raise WrongResultError("; ".join(dict.fromkeys(problems)))
     missing = [str(value) for id_, value in sent.items() if id_ not in arrived]
