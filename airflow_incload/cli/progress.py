@@ -29,8 +29,10 @@ class ProgressBar(logging.Handler):
             self.say(f"still {doing}", sys.stderr)
             return
         number = min(self.done + 1, self.tables)
-        share = run.ranges and run.ranges.progress.share
-        filled = int(_WIDTH * (share or max(number - 1, 0) / max(self.tables, 1)))
+        share = run.ranges.progress.share if run.ranges else None
+        if not share:
+            share = max(number - 1, 0) / max(self.tables, 1)
+        filled = int(_WIDTH * share)
         # A moving mark in the unfilled part shows that work continues.
         mark = filled + int(seconds * 10) % (_WIDTH - filled)
         bar = "".join("#" if cell < filled or cell == mark else "." for cell in range(_WIDTH))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import logging
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Literal, TextIO, get_args
 
-from airflow_incload.cli.runs import new_run, warnings_to
+from airflow_incload.cli.runs import explained, new_run, warnings_to
 from airflow_incload.core.destination import Target
 from airflow_incload.core.errors import ConfigError, IncloadError, RefusedError
 from airflow_incload.core.run import Run
@@ -138,9 +137,4 @@ def _run_case(run: Run, begin: Callable[[str], Trial], case: str, warnings: _War
 
 
 def _explained(error: Exception) -> str:
-    """The error's message. Another package's message is left out, since it may hold a credential."""
-    if os.environ.get("INCLOAD_DEBUG"):
-        raise error
-    if isinstance(error, IncloadError | WrongResultError):
-        return str(error)
-    return f"an unexpected {type(error).__name__}. Set INCLOAD_DEBUG=1 to see where."
+    return explained(error, ours=(IncloadError, WrongResultError))

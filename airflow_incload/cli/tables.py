@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
@@ -13,9 +12,8 @@ from functools import partial
 from typing import Any, TextIO
 
 from airflow_incload.cli.progress import ProgressBar
-from airflow_incload.cli.runs import new_run, warnings_to
+from airflow_incload.cli.runs import explained, new_run, warnings_to
 from airflow_incload.core.cursor import Window
-from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.engines.sharing import shared_connections
@@ -38,17 +36,20 @@ def for_each_table(arguments: argparse.Namespace) -> int:
 
     def job() -> dict[str, Any]:
         with shared_connections(run):
-            found = _tables(run, pipeline, arguments)
-            bar.tables = len(found.tables) + len(found.held)
-            for warning in found.warnings:
+            resolution = _tables(run, pipeline, arguments)
+            bar.tables = len(resolution.tables) + len(resolution.held)
+            for warning in resolution.warnings:
                 log.warning("%s", warning)
-            shown = partial(_shown, bar=bar, out=out, first_failed={})
-            reports = {report.plan.name: shown(report) for report in _reports(run, found.tables, arguments)}
-            reports |= {plan.name: shown(runner.TableReport(plan, [steps.held(plan)])) for plan in found.held}
-        tables = [reports[plan.name] for plan in (*found.tables, *found.held)]
+            show = partial(_shown, bar=bar, out=out, first_failed={})
+            by_name = {}
+            for report in _reports(run, resolution.tables, arguments):
+                by_name[report.plan.name] = show(report)
+            for plan in resolution.held:
+                by_name[plan.name] = show(runner.TableReport(plan, [steps.held(plan)]))
+        tables = [by_name[plan.name] for plan in (*resolution.tables, *resolution.held)]
         if arguments.command == "status" and not arguments.tables:
-            tables += [_gone(state, bar, out) for state in found.gone]
-        return {"ok": all(table["ok"] for table in tables), "tables": tables, "warnings": found.warnings}
+            tables += [_gone(state, bar, out) for state in resolution.gone]
+        return {"ok": all(table["ok"] for table in tables), "tables": tables, "warnings": resolution.warnings}
 
     with warnings_to(bar), redirect_stdout(sys.stderr):  # Airflow logs to stdout, once a conn_id has it imported
         outcome = supervise(run, job, bar.show, bar.every)
@@ -106,17 +107,16 @@ def _shown(
     ``first_failed`` maps each error message to the first table that had it, so that a long one is printed only once.
     """
     shown = {"name": report.plan.name, **report.fields, "ok": report.ok}
-    error = report.error
     bar.done += 1
     for outcome in report.outcomes:
         bar.say(outcome.text, out)
-    if error and os.environ.get("INCLOAD_DEBUG"):
-        raise error
-    if error:
-        unexpected = f"an unexpected {type(error).__name__}. Set INCLOAD_DEBUG=1 to see where."
-        shown["error"] = str(error) if isinstance(error, IncloadError) else unexpected
+    if report.error:
         name = report.plan.name
-        text = shown["error"]
-        is_repeat = first_failed.setdefault(text, name) != name and "\n" in text
-        bar.say(f"{name} failed as {first_failed[text]} did." if is_repeat else f"{name} failed: {text}", sys.stderr)
+        text = explained(report.error)
+        shown["error"] = text
+        first = first_failed.setdefault(text, name)
+        if first != name and "\n" in text:
+            bar.say(f"{name} failed as {first} did.", sys.stderr)
+        else:
+            bar.say(f"{name} failed: {text}", sys.stderr)
     return shown

@@ -74,10 +74,12 @@ def _notes(pipeline: Pipeline, document: Document) -> Iterator[str]:
     if unset := sorted({name for names in document.unset.values() for name in names}):
         yield f"Not set here, so not checked: {', '.join(unset)}."
     functions = {plan.block.transform: "transform" for plan in (*pipeline.tables, *pipeline.patterns)}
-    for path, what in (functions | {pipeline.file.on_failure_callback: "callback"}).items():
+    functions[pipeline.file.on_failure_callback] = "callback"
+    for path, what in functions.items():
+        if not path:
+            continue
         try:
-            if path:
-                import_from_beside(document.path)
-                imported(path, what)
+            import_from_beside(document.path)
+            imported(path, what)
         except ConfigError as problem:
             yield str(problem)
