@@ -125,7 +125,8 @@ def rewind(visitor: CurrentVisitor, entry: Editable, body: Rewind) -> dict[str, 
 @router.post("/rewind/undo")
 def undo_rewind(visitor: CurrentVisitor, entry: Editable, body: Confirmed) -> dict[str, str]:
     report = _loaded(entry)
-    if not (before := report.position and report.position.undo):
+    before = report.position.undo if report.position else None
+    if not before:
         raise RefusedError("The stream has run since the rewind, so it can no longer be undone.")
     job = partial(maintain.undo_reset, stream=entry.stream, by=visitor.name)
     _move(visitor, report, "undo_rewind", before.watermark, job)
@@ -140,7 +141,7 @@ def resync_table(visitor: CurrentVisitor, entry: Editable, body: Confirmed) -> d
 
 
 def _earlier(report: Report, typed: str) -> Any:
-    was = report.position.watermark if report.position else None
+    was = report.watermark
     if was is None or report.watermark_kind is None:
         raise ConfigError("This stream has no watermark, so it can only be rewound to the beginning.")
     if not typed:
@@ -193,7 +194,12 @@ def _correct(
     length = max((len(each or "") for each in typed), default=0)
     if length > LONGEST_VALUE:
         raise ConfigError(f"The value has {length:,} characters. Up to {LONGEST_VALUE:,} can be saved here.")
-    return _change(entry, job, lambda done: None if done == [] else visitor.audit(event, entry, **detail))
+
+    def audit(result: T) -> None:
+        if result != []:
+            visitor.audit(event, entry, **detail)
+
+    return _change(entry, job, audit)
 
 
 @router.post("/edits")

@@ -44,20 +44,26 @@ def activities(entries: Sequence[Entry]) -> list[Activity]:
     latest = sa.select(sa.func.max(DagRun.id)).where(DagRun.dag_id == DagModel.dag_id, ~_IS_BACKFILL)
     ended = latest.where(DagRun.state.in_(["success", "failed"]))
     query = sa.select(
-        *(DagModel.dag_id, DagModel.is_paused, DagModel.has_import_errors, DagModel.next_dagrun_create_after),
-        *(DagModel.asset_expression, latest.scalar_subquery().label("latest"), ended.scalar_subquery().label("ended")),
+        DagModel.dag_id,
+        DagModel.is_paused,
+        DagModel.has_import_errors,
+        DagModel.next_dagrun_create_after,
+        DagModel.asset_expression,
+        latest.scalar_subquery().label("latest"),
+        ended.scalar_subquery().label("ended"),
     )
     with create_session(scoped=False) as session:
         dags = session.execute(query.where(DagModel.dag_id.in_({entry.dag_id for entry in entries}))).all()
-        found = _tasks(session, DagRun.id.in_({run for dag in dags for run in (dag.latest, dag.ended) if run}))
+        instances = _tasks(session, DagRun.id.in_({run for dag in dags for run in (dag.latest, dag.ended) if run}))
         announced = {(entry.dag_id, each.run_id) for entry in entries for each in entry.announcements}
-        if older := announced - {(task.dag_id, task.run_id) for task in found}:
+        if older := announced - {(task.dag_id, task.run_id) for task in instances}:
             among = DagRun.dag_id.in_({dag_id for dag_id, _ in older})  # lets every database use its index
-            found += _tasks(session, among, sa.tuple_(DagRun.dag_id, DagRun.run_id).in_(older))
-        assignments = Assignments(session, entries, {task.run_id for task in found})
-        failures = _failures(session, [dag.dag_id for dag in dags], {task.run_id for task in found})
+            instances += _tasks(session, among, sa.tuple_(DagRun.dag_id, DagRun.run_id).in_(older))
+        run_ids = {task.run_id for task in instances}
+        assignments = Assignments(session, entries, run_ids)
+        failures = _failures(session, [dag.dag_id for dag in dags], run_ids)
     tasks: Tasks = defaultdict(list)
-    for task in found:
+    for task in instances:
         failure = failures.get((task.dag_id, task.run_id, task.task_id, task.map_index))
         tasks[task.dag_id, task.task_id].append(replace(task, failure=failure) if failure else task)
     by_id = {dag.dag_id: dag for dag in dags}
@@ -67,18 +73,28 @@ def activities(entries: Sequence[Entry]) -> list[Activity]:
 def _activity(entry: Entry, dag: Any, tasks: Tasks, assignments: Assignments) -> Activity:
     attempts = list(_attempts(entry, tasks, assignments))
     last = max((each.run_after for each in attempts if each.has_ended and not each.is_backfill), default=None)
-    next_runs = [dag.next_dagrun_create_after, last and declared.run_after(entry.dag, last)]
-    maintenance = (tasks.get((entry.dag_id, name), ()) for name in entry.dag.maintainers.get(entry.stream.target, ()))
-    # A task that an upstream failure kept from running has not failed itself.
-    ran = ([each for each in tries if each.state in ("success", "failed", "up_for_retry")] for tries in maintenance)
+    next_runs = [dag.next_dagrun_create_after]
+    if last:
+        next_runs.append(declared.run_after(entry.dag, last))
     return Activity(
         dag.is_paused,
         dag.has_import_errors,
         min(filter(None, next_runs), default=None),
         bool(dag.asset_expression),
         attempts,
-        [max(tries, key=lambda each: each.ended) for tries in ran if tries],
+        _last_maintenance(entry, tasks),
     )
+
+
+def _last_maintenance(entry: Entry, tasks: Tasks) -> list[TaskRun]:
+    """The last run of each task that works on the stream's table without loading it."""
+    last_runs = []
+    for task_id in entry.dag.maintainers.get(entry.stream.target, ()):
+        instances = tasks.get((entry.dag_id, task_id), ())
+        # A task that an upstream failure kept from running has not failed itself.
+        if ran := [task for task in instances if task.state in ("success", "failed", "up_for_retry")]:
+            last_runs.append(max(ran, key=lambda task: task.ended))
+    return last_runs
 
 
 def _tasks(session: Session, *runs: sa.ColumnElement[bool]) -> list[TaskRun]:
@@ -105,10 +121,15 @@ def _attempts(entry: Entry, tasks: Tasks, assignments: Assignments) -> Iterator[
     """For each DAG run, the task instance that decides the stream's outcome."""
     own_runs = {each.run_id for each in entry.announcements}
     by_run = defaultdict(list)
-    for each in (each for task_id in entry.task_ids for each in tasks.get((entry.dag_id, task_id), ())):
-        if (each.run_id in own_runs or not entry.superseded) and assignments.has(entry, each.run_id, each.map_index):
-            has_loaded = each.failed and assignments.failed_for_others(entry, each.run_id, each.map_index)
-            by_run[each.run_id].append(replace(each, state="success", failure=None) if has_loaded else each)
+    for task_id in entry.task_ids:
+        for task in tasks.get((entry.dag_id, task_id), ()):
+            if entry.superseded and task.run_id not in own_runs:
+                continue
+            if not assignments.has(entry, task.run_id, task.map_index):
+                continue
+            if task.failed and assignments.failed_for_others(entry, task.run_id, task.map_index):
+                task = replace(task, state="success", failure=None)
+            by_run[task.run_id].append(task)
     for own in by_run.values():
         decisive = min(own, key=lambda task: (_precedence(entry, task), -task.ended.timestamp()))
         yield _traced_upstream(entry, decisive, tasks)
@@ -137,7 +158,9 @@ def _traced_upstream(entry: Entry, task: Attempt, tasks: Tasks) -> Attempt:
     if task.state not in ("upstream_failed", "skipped"):
         return task
     for name in entry.dag.upstream_of(task.task_id):
-        for earlier in (each for each in tasks.get((entry.dag_id, name), ()) if each.run_id == task.run_id):
+        for earlier in tasks.get((entry.dag_id, name), ()):
+            if earlier.run_id != task.run_id:
+                continue
             if (task.state, earlier.state) == ("upstream_failed", "failed"):
                 return replace(earlier, blocked=task.task_id)
             if earlier.state == task.state == "skipped" and entry.dag.tasks[name].kind == declared.SENSOR:
@@ -170,9 +193,13 @@ def with_try_numbers(entries: Sequence[Record]) -> list[Record]:
 
     def try_of(entry: Record) -> int | None:
         tries = starts[entry["dag_id"], entry["run_id"], entry["task_id"], entry["map_index"]]
-        earlier = [(began, number) for began, number in tries if began <= entry["finished_at"]]
+        earlier = [began for began, _ in tries if began <= entry["finished_at"]]
+        if not earlier:
+            return None
+        last_start = max(earlier)
         # A try that awaits its start keeps the date of the one before.
-        return max(earlier, key=lambda each: (each[0], -each[1]))[1] if earlier else None
+        number: int = min(number for began, number in tries if began == last_start)
+        return number
 
     return [{**each, "try_number": try_of(each)} for each in entries]
 
@@ -182,29 +209,36 @@ def failed_tries(entry: Entry, limit: int, before: datetime | None, run_id: str 
 
     The ledger has no record of a failed extract, a killed worker or its own outage.
     """
-    found: list[Any] = []
+    rows: list[Any] = []
     with create_session(scoped=False) as session:
         for model in task_records.tables_of_tries():
-            ended = model.end_date.label("finished_at")
-            query = sa.select(model.dag_id, model.run_id, model.task_id, model.map_index, model.start_date, ended)
-            query = query.add_columns(model.try_number).where(
-                model.dag_id == entry.dag_id,
-                model.task_id.in_(entry.task_ids),
-                sa.true() if entry.listed else model.map_index == entry.map_index,
-                model.state.in_(["failed", "up_for_retry"]),
-                model.end_date < before if before else model.end_date.is_not(None),
-                model.run_id == run_id if run_id else sa.true(),
-            )
-            query = query.order_by(ended.desc()).limit(limit).execution_options(**task_records.ALL_TRIES)
-            found += session.execute(query).all()
-        assignments = Assignments(session, [entry], {row.run_id for row in found})
-        failures = {} if entry.listed else _failures(session, [entry.dag_id], {row.run_id for row in found})
-    found = [row for row in found if assignments.has(entry, row.run_id, row.map_index)]
-    found = [row for row in found if not assignments.failed_for_others(entry, row.run_id, row.map_index)]
-    # A try that awaits its retry is in both tables.
-    tries = {(row.run_id, row.task_id, row.start_date): row for row in found}
-    return [
+            rows += session.execute(_failed_tries_in(model, entry, before, run_id).limit(limit)).all()
+        run_ids = {row.run_id for row in rows}
+        assignments = Assignments(session, [entry], run_ids)
+        failures = {} if entry.listed else _failures(session, [entry.dag_id], run_ids)
+    tries = {}
+    for row in rows:
+        is_own = assignments.has(entry, row.run_id, row.map_index)
+        if is_own and not assignments.failed_for_others(entry, row.run_id, row.map_index):
+            tries[row.run_id, row.task_id, row.start_date] = row  # a try that awaits its retry is in both tables
+    events = []
+    for row in sorted(tries.values(), key=lambda row: row.finished_at, reverse=True):
         # XCom holds only the last try's failure, so the first match takes it.
-        {**row._asdict(), "kind": "failure", "detail": failures.pop((*row[:2], row.task_id, row.map_index), {})}
-        for row in sorted(tries.values(), key=lambda row: row.finished_at, reverse=True)
-    ]
+        detail = failures.pop((row.dag_id, row.run_id, row.task_id, row.map_index), {})
+        events.append({**row._asdict(), "kind": "failure", "detail": detail})
+    return events
+
+
+def _failed_tries_in(model: Any, entry: Entry, before: datetime | None, run_id: str | None) -> sa.Select[Any]:
+    """A query for the failed tries of the stream's tasks in one of Airflow's tables, the latest first."""
+    ended = model.end_date.label("finished_at")
+    instance = (model.dag_id, model.run_id, model.task_id, model.map_index)
+    query = sa.select(*instance, model.start_date, ended, model.try_number)
+    query = query.where(model.dag_id == entry.dag_id, model.task_id.in_(entry.task_ids))
+    if not entry.listed:
+        query = query.where(model.map_index == entry.map_index)
+    query = query.where(model.state.in_(["failed", "up_for_retry"]))
+    query = query.where(model.end_date < before if before else model.end_date.is_not(None))
+    if run_id:
+        query = query.where(model.run_id == run_id)
+    return query.order_by(ended.desc()).execution_options(**task_records.ALL_TRIES)

@@ -96,11 +96,14 @@ class BackgroundCall(Generic[T]):
 @contextmanager
 def _turn(run: Run, target: Connector, team: str | None) -> Iterator[None]:
     # Lake tables share one limit, since each opens a database in this process's memory.
-    with _holding(run, _calls[database_of(target, team) if isinstance(target, SqlConnector) else None]):
+    database = database_of(target, team) if isinstance(target, SqlConnector) else None
+    with _holding(run, _calls[database]):
         dataset = target.dataset(run.services)
         # One process cannot have a DuckDB file open for reading and for writing at once.
-        is_exclusive = dataset and dataset.namespace.startswith("duckdb:")
-        with _holding(run, _files[dataset.namespace] if dataset and is_exclusive else threading.Semaphore()):
+        if dataset and dataset.namespace.startswith("duckdb:"):
+            with _holding(run, _files[dataset.namespace]):
+                yield
+        else:
             yield
 
 

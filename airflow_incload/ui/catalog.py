@@ -95,29 +95,40 @@ def entries(dag_ids: Collection[str]) -> list[Entry]:
         stalled = _failed_starters(session, dag_ids)
         dags = declared.dags(session, {each.dag_id for each in (*announced, *stalled)})
         announced = [each for each in announced if each.dag_id in dags and each.task_id in dags[each.dag_id].tasks]
-        known = {(each.dag_id, each.listed.by if each.listed else each.task_id) for each in announced}
+        known = {(each.dag_id, _rendering_task(each)) for each in announced}
         unknown = [each for each in stalled if (each.dag_id, each.task_id) not in known]
-        announced = [*sorted(announced, key=lambda each: each.at, reverse=True), *_with_declared_streams(unknown, dags)]
-        latest: dict[tuple[str, str, int, Listed | None], Announcement] = {}
-        streams = defaultdict(list)
-        for each in announced:
-            latest.setdefault((each.dag_id, each.task_id, each.map_index, each.listed), each)
-            streams[each.dag_id, each.stream.name].append(each)
-        current = {(each.dag_id, each.stream.name) for each in latest.values()}
-        teams = {dag_id: team_of(dag_id) for dag_id in dags}
-        found = [
-            Entry(announcements, (dag_id, name) not in current, dags[dag_id], team=teams[dag_id])
-            for (dag_id, name), announcements in streams.items()
-        ]
-        need_rendering = [each for each in found if each.superseded or not _task(each).is_fixed]
-        rendered = _rendered_fields(session, [each.announcements[0] for each in need_rendering])
-    return [entry for entry in found if _fill_in(entry, rendered)]
+        announced.sort(key=lambda each: each.at, reverse=True)
+        announced += _with_declared_streams(unknown, dags)
+        streams = _by_stream(announced, dags)
+        need_rendering = [entry for entry in streams if entry.superseded or not _task(entry).is_fixed]
+        rendered = _rendered_fields(session, [entry.announcements[0] for entry in need_rendering])
+    return [entry for entry in streams if _fill_in(entry, rendered)]
+
+
+def _by_stream(announcements: list[Announcement], dags: dict[str, Dag]) -> list[Entry]:
+    """An entry for each stream of each DAG. ``announcements`` has the latest first."""
+    latest: dict[tuple[str, str, int, Listed | None], Announcement] = {}
+    by_stream = defaultdict(list)
+    for each in announcements:
+        latest.setdefault((each.dag_id, each.task_id, each.map_index, each.listed), each)
+        by_stream[each.dag_id, each.stream.name].append(each)
+    current = {(each.dag_id, each.stream.name) for each in latest.values()}
+    teams = {dag_id: team_of(dag_id) for dag_id in dags}
+    return [
+        Entry(own, superseded=(dag_id, name) not in current, dag=dags[dag_id], team=teams[dag_id])
+        for (dag_id, name), own in by_stream.items()
+    ]
+
+
+def _rendering_task(announcement: Announcement) -> str:
+    """The task whose rendered fields hold the target. For a pipeline's table, that is the task that listed it."""
+    return announcement.listed.by if announcement.listed else announcement.task_id
 
 
 def declared_target(dag_id: str, task_id: str) -> Identity | None:
     with create_session(scoped=False) as session:
         dag = declared.dags(session, {dag_id}).get(dag_id)
-    task = dag and dag.tasks.get(task_id)
+    task = dag.tasks.get(task_id) if dag else None
     return identity_of("target", task.target) if task and task.is_fixed else None
 
 
@@ -165,15 +176,17 @@ def _with_declared_streams(stalled: list[Announcement], dags: dict[str, Dag]) ->
 
     Otherwise it keeps the task's id.
     """
-    for each in stalled:
-        if task := each.dag_id in dags and dags[each.dag_id].tasks.get(each.task_id):
-            source = identity_of("source", task.source)
-            target = identity_of("target", task.target)
-            is_known = target and not is_template(f"{task.source} {task.target} {task.stream}")
-            if source and is_known:
-                with suppress(IncloadError):
-                    each = replace(each, stream=Stream.between(source, target, task.stream))
-            yield each
+    for stand_in in stalled:
+        dag = dags.get(stand_in.dag_id)
+        task = dag.tasks.get(stand_in.task_id) if dag else None
+        if task is None:
+            continue
+        source = identity_of("source", task.source)
+        target = identity_of("target", task.target)
+        if source and target and not is_template(f"{task.source} {task.target} {task.stream}"):
+            with suppress(IncloadError):
+                stand_in = replace(stand_in, stream=Stream.between(source, target, task.stream))
+        yield stand_in
 
 
 def _rendered_at(each: Announcement) -> tuple[str, str, str, int, str]:
@@ -189,7 +202,7 @@ def _rendered_fields(session: Session, announcements: list[Announcement]) -> dic
         return {}
     query = task_records.rendered_fields(
         dag_ids={each.dag_id for each in announcements},
-        task_ids={each.listed.by if each.listed else each.task_id for each in announcements},
+        task_ids=set(map(_rendering_task, announcements)),
         run_ids={each.run_id for each in announcements},
     )
     return {
@@ -243,5 +256,9 @@ def _fill_in(entry: Entry, rendered: dict[tuple[Any, ...], str]) -> bool:
 def _log_source(last: Announcement, task: declared.Task, rendered: dict[tuple[Any, ...], str]) -> SqlSource | None:
     name = last.listed.source_field if last.listed else "source"
     text = rendered.get((*_rendered_at(last)[:-1], name), task.source) or ""
-    source = rebuilt("source", text) if "LOG_BASED" in text and not is_template(text) else None
-    return source if isinstance(source, SqlSource) and source.is_log_based and MASK not in (source.url or "") else None
+    if "LOG_BASED" not in text or is_template(text):
+        return None
+    source = rebuilt("source", text)
+    if isinstance(source, SqlSource) and source.is_log_based and MASK not in (source.url or ""):
+        return source
+    return None

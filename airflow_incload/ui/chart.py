@@ -54,21 +54,25 @@ def _chart(
     *rest, highest = sorted(sum(each.values()) for each in values)
     # A first load of everything would flatten all the others.
     is_outlier = len(rest) >= 3 and highest > 4 * rest[-1] > 0
-    top = _round_up(max(rest[-1] * 1.2 if is_outlier else highest, least))
-    bars = []
-    for load, value in zip(loads, values, strict=True):
-        total = sum(value.values())
-        scale = 100 / max(top, total)
-        edge = 100.0
-        parts = []
-        for name, amount in value.items():
-            if amount:
-                height = max(amount * scale, 1)  # one rejected row in a million must still show
-                edge -= height
-                parts.append((name, round(max(edge, 0), 2), round(height, 2)))
-        label = ", ".join(f"{name} {say(amount)}" for name, amount in value.items() if amount) or "no change"
-        bars.append(Bar(load, label, parts, total > top))
+    if is_outlier:
+        highest = rest[-1] * 1.2
+    top = _round_up(max(highest, least))
+    bars = [_bar(load, amounts, top, say) for load, amounts in zip(loads, values, strict=True)]
     return Chart(title, list(values[0]), [say(top), say(top / 2), "0"], max(len(bars), _FEWEST_SLOTS), bars)
+
+
+def _bar(load: Record, amounts: dict[str, float], top: float, say: Callable[[float], str]) -> Bar:
+    total = sum(amounts.values())
+    scale = 100 / max(top, total)
+    edge = 100.0
+    parts = []
+    for name, amount in amounts.items():
+        if amount:
+            height = max(amount * scale, 1)  # one rejected row in a million must still show
+            edge -= height
+            parts.append((name, round(max(edge, 0), 2), round(height, 2)))
+    label = ", ".join(f"{name} {say(amount)}" for name, amount in amounts.items() if amount)
+    return Bar(load, label or "no change", parts, cut=total > top)
 
 
 def _round_up(value: float) -> float:

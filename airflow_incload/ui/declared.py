@@ -47,9 +47,8 @@ class Task:
     def of(cls, fields: dict[str, Any]) -> Task:
         kind = fields["task_type"]
         stream = fields.get("stream")
-        source, target = (
-            None if fields.get(name) is None else json.dumps(fields[name]) for name in ("source", "target")
-        )
+        source = _as_json(fields.get("source"))
+        target = _as_json(fields.get("target"))
         commits = str(fields.get("batch")) if kind == "CommitWatermarkOperator" else ""
         return cls(kind, source, target, stream, commits, fields.get("downstream_task_ids") or ())
 
@@ -61,6 +60,10 @@ class Task:
         """False only if the task is known to have another source."""
         own = None if is_template(self.source or "") else identity_of("source", self.source)
         return own is None or own.place == source.place
+
+
+def _as_json(value: Any) -> str | None:
+    return None if value is None else json.dumps(value)
 
 
 @dataclass(eq=False)
@@ -103,16 +106,17 @@ class Dag:
 @lru_cache(maxsize=4096)
 def run_after(dag: Dag, last: datetime) -> datetime | None:
     """When the first run after ``last`` is due. Airflow's own date keeps advancing while a DAG is paused."""
-    start, end = (each and pendulum.from_timestamp(each) for each in (dag._start, dag._end))
+    start = pendulum.from_timestamp(dag._start) if dag._start else None
+    end = pendulum.from_timestamp(dag._end) if dag._end else None
     try:
-        found = decode_timetable(dag._timetable).next_dagrun_info(
+        next_run = decode_timetable(dag._timetable).next_dagrun_info(
             last_automated_data_interval=DataInterval.exact(pendulum.instance(last)),
-            restriction=TimeRestriction(start or pendulum.instance(last), end or None, catchup=True),
+            restriction=TimeRestriction(start or pendulum.instance(last), end, catchup=True),
         )
     except Exception as error:  # an author's own timetable
         log.debug("Could not ask the timetable: %s", error)
         return None
-    return found.run_after if found and found.run_after > last else None
+    return next_run.run_after if next_run and next_run.run_after > last else None
 
 
 _dags: dict[str, Dag] = {}

@@ -79,8 +79,10 @@ class Frame:
             self.counts = browser.counts()
             return work(browser)
 
+        if not self.entry.target or self.report.read_error:
+            return None
         try:
-            return read(self.entry, with_counts) if self.entry.target and not self.report.read_error else None
+            return read(self.entry, with_counts)
         except IncloadError as error:
             self.error = str(error)
             self._status = 503 if isinstance(error, TransientError) else 422

@@ -128,7 +128,9 @@ class Listing:
 
         def address(**changes: object) -> str:
             query = {"q": self.q, "status": self.status, "sort": self.sort, "desc": self.desc or None} | changes
-            return paths.page(*(("dags", dag_id) if dag_id else ()), **query)
+            if dag_id:
+                return paths.page("dags", dag_id, **query)
+            return paths.page(**query)
 
         return html(
             "streams.html",

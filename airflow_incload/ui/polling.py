@@ -38,7 +38,6 @@ _lock = threading.Lock()
 
 def reports_for(entries: Sequence[Entry], seconds: float = SECONDS) -> list[Report]:
     """A report for each entry. Those whose target has not answered after ``seconds`` are left pending."""
-    groups = _by_database(entries)
     reports = [
         Report(
             entry=each,
@@ -51,32 +50,39 @@ def reports_for(entries: Sequence[Entry], seconds: float = SECONDS) -> list[Repo
         )
         for each, activity in zip(entries, activities(entries), strict=True)
     ]
-    calls = [_ask_target([reports[index] for index in group], len(groups) > _MANY_DATABASES) for group in groups]
+    _ask_targets(reports, seconds)
+    _read_variables([each for each in reports if not (each.summary.state or each.read_error or each.pending)])
+    _ask_logs(reports, seconds)
+    return reports
+
+
+def _ask_targets(reports: Sequence[Report], seconds: float) -> None:
+    groups = _by_database(reports)
+    calls = [_ask_target(group, reuse=len(groups) > _MANY_DATABASES) for group in groups]
     _wait(calls, seconds)
     for call, group in zip(calls, groups, strict=True):
-        for report in (reports[index] for index in group):
+        for report in group:
             report.pending = call.pending
             try:
                 if not report.pending:
                     report.summary = call.result().get(report.entry.stream.name, report.summary)
             except IncloadError as error:
                 report.read_error = str(error)
-    _read_variables([each for each in reports if not (each.summary.state or each.read_error or each.pending)])
-    _ask_logs(reports, seconds)
-    return reports
 
 
-def _by_database(entries: Sequence[Entry]) -> list[list[int]]:
-    """The indexes of the entries that one call can ask about.
+def _by_database(reports: Sequence[Report]) -> list[list[Report]]:
+    """The groups of reports that one call can ask about.
 
     A call's answers are by stream name, so streams of one name into different tables need separate calls.
     """
-    groups = defaultdict[Hashable, list[int]](list)
-    tables_by_name = Counter(name for name, _ in {(entry.stream.name, entry.stream.target) for entry in entries})
-    for index, entry in enumerate(entries):
+    groups = defaultdict[Hashable, list[Report]](list)
+    tables = {(report.entry.stream.name, report.entry.stream.target) for report in reports}
+    tables_by_name = Counter(name for name, _ in tables)
+    for report in reports:
+        entry = report.entry
         if entry.target:
             own_table = entry.stream.target if tables_by_name[entry.stream.name] > 1 else None
-            groups[database_of(entry.target, entry.team), own_table].append(index)
+            groups[database_of(entry.target, entry.team), own_table].append(report)
     return list(groups.values())
 
 
@@ -130,8 +136,11 @@ def _ask_logs(reports: Sequence[Report], seconds: float) -> None:
         at = report.position.log if report.position else None
         if (source := entry.log_source) is None or not (at or report.read_error):
             continue
-        slot = (entry.listed and entry.listed.slot) or entry.stream.name
-        key = (database_of(source, entry.team), (at.slot, at.slot_name, at.at) if at else source.slot or slot)
+        slot = entry.stream.name
+        if entry.listed and entry.listed.slot:
+            slot = entry.listed.slot
+        question = (at.slot, at.slot_name, at.at) if at else source.slot or slot
+        key = (database_of(source, entry.team), question)
         if key not in calls:
             calls[key] = _call(
                 key, source, entry.team, partial(log_status, source=source, default_slot=slot, position=at)

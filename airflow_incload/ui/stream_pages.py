@@ -16,6 +16,7 @@ from airflow_incload.targets.sql.browse import Browser
 from airflow_incload.ui import catalog, chart, paths
 from airflow_incload.ui.access import CurrentVisitor, Readable
 from airflow_incload.ui.attempts import failed_tries, with_try_numbers
+from airflow_incload.ui.catalog import Entry
 from airflow_incload.ui.frame import STREAM, Frame, Text
 
 router = APIRouter()
@@ -27,14 +28,21 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 @router.get("/dags/{dag_id}/tasks/{task_id}")
 def stream_of_task(visitor: CurrentVisitor, dag_id: str, task_id: str, run: Text = "", map_index: int = -1) -> Response:
     """Redirect to the task's stream or, if there is not exactly one, to the DAG's list."""
-    entries = visitor.entries(dag_id)
+    likely = _likely_streams(visitor.entries(dag_id), dag_id, task_id, run, map_index)
+    address = likely[0].url(run=run) if len(likely) == 1 else paths.page("dags", dag_id)
+    return RedirectResponse(address, 303)
+
+
+def _likely_streams(entries: list[Entry], dag_id: str, task_id: str, run: str, map_index: int) -> list[Entry]:
+    """The task's streams in that run, or else its current ones, those of its target, or all of the DAG's."""
     own = [entry for entry in entries if task_id in entry.task_ids and entry.map_index == map_index]
-    found = [entry for entry in own if any(each.run_id == run for each in entry.announcements)]
-    found = found or [entry for entry in own if not entry.superseded]
-    if not found and (target := catalog.declared_target(dag_id, task_id)):
-        found = [entry for entry in entries if entry.stream.target == target and not entry.superseded]
-    found = found or entries
-    return RedirectResponse(found[0].url(run=run) if len(found) == 1 else paths.page("dags", dag_id), 303)
+    if in_run := [entry for entry in own if any(each.run_id == run for each in entry.announcements)]:
+        return in_run
+    if current := [entry for entry in own if not entry.superseded]:
+        return current
+    if target := catalog.declared_target(dag_id, task_id):
+        return [entry for entry in entries if entry.stream.target == target and not entry.superseded] or entries
+    return entries
 
 
 @dataclass
@@ -54,7 +62,8 @@ def loads(
     before: Annotated[datetime | None, Query(gt=_EPOCH)] = None,
 ) -> Response:
     frame = Frame(visitor, entry)
-    before = before and in_utc(before)
+    if before:
+        before = in_utc(before)
     history = frame.read(lambda browser: _history(browser, run, before)) or LoadHistory()
     log = _with_tries(history.log, failed_tries(entry, _LOG_ROWS + 1, before, run))
     if (last := frame.report.activity.last) and last.blocked and run in ("", last.run_id) and not before:
@@ -72,11 +81,11 @@ def loads(
 
 
 def _history(browser: Browser, run: str, before: datetime | None) -> LoadHistory:
-    kinds = [
-        *_LOGGED,
-        *(f"{job}_failure" for job in (*MAINTENANCE_JOBS, "audit")),
-        *(MAINTENANCE_JOBS if run else ["reconciliation"]),
-    ]
+    kinds = [*_LOGGED, *(f"{job}_failure" for job in (*MAINTENANCE_JOBS, "audit"))]
+    if run:
+        kinds += MAINTENANCE_JOBS
+    else:
+        kinds.append("reconciliation")
     events = browser.events(kinds, _LOG_ROWS + 1, before, run)
     return LoadHistory(
         recent=browser.loads(chart.BARS),

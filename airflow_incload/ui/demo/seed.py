@@ -86,7 +86,10 @@ class Shop:
 
     def sql(self, statement: str, *rows: tuple[Any, ...], database: str = "shop") -> None:
         with closing(sqlite3.connect(self.home / f"{database}.db")) as connection, connection:
-            connection.executemany(statement, rows) if rows else connection.execute(statement)
+            if rows:
+                connection.executemany(statement, rows)
+            else:
+                connection.execute(statement)
 
     def config(self, table: str, source: Source | None = None) -> StreamConfig:
         source = source or SqlSource(conn_id="shop", table=table, cursor="updated_at")
