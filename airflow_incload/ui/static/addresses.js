@@ -10,7 +10,10 @@ if (parent !== window && frameElement) {
   const isOurs = (url) => url.origin === location.origin && url.pathname.startsWith(home);
 
   // Airflow changes its address some time before it removes the frame, or gives it to another DAG.
-  const viewOfAddress = () => (entry() ? "nav" : outer.pathname.endsWith("/plugin/incload-streams") && "tab");
+  function viewOfAddress() {
+    if (entry()) return "nav";
+    return outer.pathname.endsWith("/plugin/incload-streams") ? "tab" : null;
+  }
   const view = (frameElement.dataset.view ||= viewOfAddress() || "");
   const start = () => new URL(view === "tab" ? frameElement.src : home, location.origin);
   const dagOf = (path) => decodeURIComponent(path.match(/\/dags\/([^/]+)/)?.[1] ?? "");
@@ -34,7 +37,10 @@ if (parent !== window && frameElement) {
   // The frame's name remembers the last address that it followed, since that may have led on to another.
   function follow() {
     if (!isShown()) return;
-    if (isInPath()) return (window.name = "");
+    if (isInPath()) {
+      window.name = "";
+      return;
+    }
     const asked = new URL(new URLSearchParams(outer.search).get("at") ?? start(), location.origin);
     const wanted = belongsHere(asked) ? asked : start();
     if (window.name === wanted.href) return;
@@ -46,7 +52,8 @@ if (parent !== window && frameElement) {
     const link = event.target.closest("a[href]:not([download])");
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    link.matches("[data-airflow]") ? route(link.href) : go(new URL(link.href));
+    if (link.matches("[data-airflow]")) route(link.href);
+    else go(new URL(link.href));
   });
 
   document.addEventListener("submit", (event) => {

@@ -14,7 +14,10 @@ async function catchUp(td) {
   const main = await fetched().catch(() => null);
   const twin = main && twinOf(td, main);
   if (!twin?.dataset.value) return;
-  for (const name of ["value", "seen", "source"]) name in twin.dataset ? (td.dataset[name] = twin.dataset[name]) : delete td.dataset[name];
+  for (const name of ["value", "seen", "source"]) {
+    if (name in twin.dataset) td.dataset[name] = twin.dataset[name];
+    else delete td.dataset[name];
+  }
   td.textContent = twin.textContent;
 }
 
@@ -44,7 +47,8 @@ function edit(td) {
   if (!td?.dataset.value) return;
   const dialog = $("#editor");
   const fields = $("form", dialog).elements;
-  const [value, { column, nullable, masked }] = [JSON.parse(td.dataset.value), headOf(td).dataset];
+  const value = JSON.parse(td.dataset.value);
+  const { column, nullable, masked } = headOf(td).dataset;
   const key = Object.entries(JSON.parse(td.parentElement.dataset.key)).map((pair) => pair.join(" = "));
   open(dialog, td, `${column} of ${key.join(", ")}`, td.title);
   fields.text.value = value ?? "";
@@ -73,15 +77,23 @@ function fillRecord(dialog, from) {
 // A field that the record omits stays omitted, unless the record is broken and so has none.
 function changedFields(dialog, from) {
   const fields = JSON.parse(from.dataset.fields);
-  const values = $$("[data-field]", dialog).map((area) => [area.dataset.field, typed(area, nullOf(area), fields[area.dataset.field])]);
-  return Object.fromEntries(values.filter(([name, value]) => !Object.keys(fields).length || value !== (fields[name] ?? null)));
+  const isBroken = Object.keys(fields).length === 0;
+  const changed = [];
+  for (const area of $$("[data-field]", dialog)) {
+    const name = area.dataset.field;
+    const value = typed(area, nullOf(area), fields[name]);
+    if (isBroken || value !== (fields[name] ?? null)) changed.push([name, value]);
+  }
+  return Object.fromEntries(changed);
 }
 
 const steps = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
 document.addEventListener("click", ({ target }) => focusCell(target.closest("#grid td")));
 document.addEventListener("dblclick", ({ target }) => edit(target.closest("#grid td")));
-document.addEventListener("input", ({ target }) => target.matches("dialog textarea") && (nullOf(target).checked = false));
+document.addEventListener("input", ({ target }) => {
+  if (target.matches("dialog textarea")) nullOf(target).checked = false;
+});
 
 document.addEventListener("keydown", (event) => {
   const { target, key } = event;

@@ -12,7 +12,10 @@ function showTimes() {
   const clock = new Intl.DateTimeFormat("sv-SE", { timeZone, dateStyle: "short", timeStyle: "medium" });
   const zone = new Intl.DateTimeFormat("en-GB", { timeZone, timeZoneName: "short" });
   const local = (text) => `${clock.format(new Date(text))} ${zone.formatToParts(new Date(text)).at(-1).value}`;
-  for (const time of $$("time")) time[time.matches(".local") ? "textContent" : "title"] = local(time.dateTime);
+  for (const time of $$("time")) {
+    if (time.matches(".local")) time.textContent = local(time.dateTime);
+    else time.title = local(time.dateTime);
+  }
   for (const title of $$("title[data-time]")) title.textContent = local(title.dataset.time) + title.dataset.rest;
 }
 
@@ -45,7 +48,9 @@ async function refresh(url) {
   isOutdated = Boolean($("dialog[open]")); // what is being typed there must stay
   if (isOutdated) return;
   if (!main) return location.reload(); // the login has expired
-  const [search, scrolled, cell] = [$("input[type=search]:focus"), $(".scroll")?.scrollLeft, $("#grid td:focus")];
+  const search = $("input[type=search]:focus");
+  const scrolled = $(".scroll")?.scrollLeft;
+  const cell = $("#grid td:focus");
   const twin = cell && twinOf(cell, main);
   $("main").replaceWith(main);
   $(".scroll")?.scrollTo({ left: scrolled });
@@ -87,7 +92,8 @@ const bodies = {
 
 // The dialog may be closed and opened for something else before the answer comes.
 async function submit(form, button) {
-  const [mine, body] = [form.closest("dialog") && opened, bodies[form.dataset.kind](form.elements, button)];
+  const mine = form.closest("dialog") ? opened : null;
+  const body = bodies[form.dataset.kind](form.elements, button);
   if (!body) return mine.dialog.close();
   const headers = { "Content-Type": "application/json", "X-CSRF-Token": $("meta[name=csrf-token]").content };
   form.ariaBusy = "true";
