@@ -99,7 +99,7 @@ def announce(context: Context, stream: Stream) -> None:
     is_mapped = map_index >= 0
     what = f"the streams of {ti.dag_id}"
     with _only_warning(what):
-        if not any(each.stream.name == stream.name for each in _read_roster(new.variable)):
+        if not any(old.stream.name == stream.name for old in _read_roster(new.variable)):
             with suppress(Exception):
                 Variable.delete(new.variable_in_format_1)
         # Mapped instances can overwrite each other's entries, so each checks a moment later that its own is there.
@@ -107,8 +107,8 @@ def announce(context: Context, stream: Stream) -> None:
             listed = _read_roster(new.variable)
             if new in listed:
                 break
-            own = [each for each in listed if each.map_index == map_index and each.stream.name != stream.name]
-            others = [each for each in listed if each.map_index != map_index]
+            own = [old for old in listed if old.map_index == map_index and old.stream.name != stream.name]
+            others = [old for old in listed if old.map_index != map_index]
             _write_roster(new.variable, Roster([new, *own[: _MAX_STREAMS - 1], *others]), what)
             if is_mapped:
                 time.sleep(random.uniform(0.1, 0.3))
@@ -127,13 +127,13 @@ def announce_tables(context: Context, task_id: str, tables: Sequence[tuple[Strea
     """Replace a pipeline's roster. Each stream comes with the map index of ``task_id`` that is to load it."""
     ti = context["ti"]
     at = now()
-    found = [
+    announcements = [
         Announcement(_without_query(stream), ti.dag_id, task_id, ti.run_id, map_index, at, listed)
         for stream, map_index, listed in tables
     ]
     what = f"the tables of {ti.dag_id}"
     with _only_warning(what):
-        _write_roster(roster_of(ti.dag_id, task_id), Roster(found), what)
+        _write_roster(roster_of(ti.dag_id, task_id), Roster(announcements), what)
 
 
 def push_failure(context: Context, error: Exception, shows_rows: bool) -> None:

@@ -38,7 +38,7 @@ class Event:
 
     @classmethod
     def of(cls, target: Target, result: LoadResult) -> Event:
-        states = [each.state for each in (result, *result.children)]
+        states = [load.state for load in (result, *result.children)]
         changes = {state.stream.name: state.changed_by for state in states if state.changed_by}
         return cls(signals.asset_of(target).name, result.as_json(), changes, is_late=not result.has_changed_rows)
 
@@ -82,8 +82,10 @@ def _key(task: Caller) -> str:
 def _parsed(text: str | None) -> list[Event]:
     try:
         return [
-            Event(str(each["uri"]), dict(each["extra"]), dict(each.get("changes", {})), bool(each.get("is_late")))
-            for each in json.loads(text or "[]")
+            Event(
+                str(fields["uri"]), dict(fields["extra"]), dict(fields.get("changes", {})), bool(fields.get("is_late"))
+            )
+            for fields in json.loads(text or "[]")
         ]
     except (ValueError, TypeError, KeyError):
         log.warning("An _incload_events Variable cannot be read, so the next run sends its asset events.")
@@ -104,7 +106,7 @@ class PendingEvents:
         event = Event.of(target, result)
         if event.is_owed(self._known):
             self._events.append(event)
-            text = json.dumps([asdict(each) for each in self._events])
+            text = json.dumps([asdict(event) for event in self._events])
             Variable.set(self._key, text, description="Asset events of committed loads, until they are sent.")
 
 

@@ -41,12 +41,12 @@ def _of_team(conn_id: str, team: str) -> Connection:
 
     check_has_teams(team)
     try:
-        found = models.Connection.get_connection_from_secrets(conn_id, team_name=team)
+        stored = models.Connection.get_connection_from_secrets(conn_id, team_name=team)
     except AirflowNotFoundException:
         raise TransientError(f"Airflow found no connection named {conn_id} for the team {team}.") from None
-    if found.password:
-        mask_secret(found.password)
-    return _as_in_a_task(found)
+    if stored.password:
+        mask_secret(stored.password)
+    return _as_in_a_task(stored)
 
 
 def _as_in_a_task(stored: Any) -> Connection:
@@ -66,14 +66,14 @@ def _from_metadata_database(conn_id: str) -> Connection | None:
     from cryptography.fernet import InvalidToken
 
     try:
-        found = MetastoreBackend().get_connection(conn_id)
+        stored = MetastoreBackend().get_connection(conn_id)
     except SQLAlchemyError:  # this machine has no Airflow database
         return None
     except (ValueError, InvalidToken):
         raise ConfigError(
             f"The connection {conn_id} cannot be decrypted. Set [core] fernet_key here as it is set for Airflow."
         ) from None
-    return _as_in_a_task(found) if found else None
+    return _as_in_a_task(stored) if stored else None
 
 
 def endpoint(connection: Connection) -> Endpoint:

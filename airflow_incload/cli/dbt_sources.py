@@ -38,13 +38,13 @@ def dbt_sources(arguments: argparse.Namespace) -> int:
 
     def job() -> dict[str, Any]:
         with shared_connections(run):
-            found = resolve(run, pipeline, partial(rendered, render=outside_airflow(run)), arguments.tables)
-            for plan in found.held:
+            resolution = resolve(run, pipeline, partial(rendered, render=outside_airflow(run)), arguments.tables)
+            for plan in resolution.held:
                 log.warning("%s is left out, as it is held.", plan.name)
-            gone = [] if arguments.tables else found.gone
+            gone = [] if arguments.tables else resolution.gone
             for state in gone:
                 log.warning("%s is left out, as it is gone from the source.", state.stream.source.label)
-            return dbt.sources(run, pipeline.file.name, found.tables, warn, error)
+            return dbt.sources(run, pipeline.file.name, resolution.tables, warn, error)
 
     with warnings_to(ProgressBar()), redirect_stdout(sys.stderr):  # Airflow logs to stdout
         document = supervise(run, job)

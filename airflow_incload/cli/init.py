@@ -112,8 +112,8 @@ def _report(path: Path, drafts: Sequence[Draft], variables: dict[str, str], as_j
     warnings = [f"{draft.name}: {warning}." for draft in drafts for warning in draft.warnings]
     excluded = [f"{draft.name}.{name}" for draft in drafts for name in draft.secrets]
     if as_json:
-        found = {"file": str(path), "tables": [draft.name for draft in drafts], "variables": variables}
-        print(json.dumps({"ok": True, **found, "excluded": excluded, "warnings": warnings}, indent=2))
+        written = {"file": str(path), "tables": [draft.name for draft in drafts], "variables": variables}
+        print(json.dumps({"ok": True, **written, "excluded": excluded, "warnings": warnings}, indent=2))
         return
     incremental = sum(1 for draft in drafts if draft.cursor and draft.key and draft.can_be_named)
     print(f"Wrote {path}. Tables: {len(drafts)}. With a cursor: {incremental}. Warnings in it: {len(warnings)}.")

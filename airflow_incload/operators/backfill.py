@@ -42,9 +42,9 @@ def window(backfill: Backfill | None, context: Context) -> Window | None:
         start = context.get("data_interval_start")
         end = context.get("data_interval_end")
         if start is None or start == end:
-            found = "has no data interval" if start is None else f"has a data interval of zero width, at {start}"
+            problem = "has no data interval" if start is None else f"has a data interval of zero width, at {start}"
             raise ConfigError(
-                f"backfill='data_interval', but this run {found}. Schedule the DAG with CronDataIntervalTimetable "
+                f"backfill='data_interval', but this run {problem}. Schedule the DAG with CronDataIntervalTimetable "
                 "and give the run a logical date, or set backfill=(start, end)."
             )
         return Window(start, end)

@@ -63,7 +63,7 @@ def _dag(path: Path) -> DAG:
     pipeline = plan_pipeline(file, document.error)
     if file.schedule and (problem := schedule_problem(file.schedule)):
         raise document.error(("schedule",), problem)
-    if file.on_failure_callback or any(each.block.transform for each in (*pipeline.tables, *pipeline.patterns)):
+    if file.on_failure_callback or any(plan.block.transform for plan in (*pipeline.tables, *pipeline.patterns)):
         import_from_beside(path)
     default_args = _task_arguments(file, document)
     try:

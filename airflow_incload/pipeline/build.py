@@ -55,7 +55,7 @@ def mode_takes(block: TableBlock, key: str) -> bool:
     """Whether the table's mode takes ``deletes`` or one of the flags."""
     mode = mode_class(block)
     if key != "deletes":
-        return key in {each.name for each in fields(mode)}
+        return key in {field.name for field in fields(mode)}
     if block.deletes == "keep":
         return not mode.replaces_table
     return mode.follows_changes

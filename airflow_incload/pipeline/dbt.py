@@ -95,13 +95,13 @@ def _loaded_in_warehouse(run: Run, ledgers: Ledgers, plan: TablePlan) -> list[_L
     warehouse = cast("SqlTarget", plan.target).in_warehouse(run)
     assert warehouse
     stream = stream_config(plan).stream.name
-    state = next((each for each in ledgers.states(plan.target) if each.stream.name == stream), None)
+    state = next((state for state in ledgers.states(plan.target) if state.stream.name == stream), None)
     stored = warehouse.as_stored(run)
     if stored is None or state is None:
         log.warning(_NOT_LOADED, plan.name)
         return []
     name, schema = stored
-    key = [schema.get(each, "The key").name for each in _key(schema, state)]
+    key = [schema.get(column, "The key").name for column in _key(schema, state)]
     needs_no_quotes = all(map(str.isidentifier, key))
     return [_LoadedTable(name, schema, key, key if needs_no_quotes else (), None, _description(plan, state))]
 
@@ -122,7 +122,7 @@ def _loaded(db: Database, plans: Sequence[TablePlan]) -> list[_LoadedTable]:
     if schema is None or state is None:
         log.warning(_NOT_LOADED, plan.name)
         return []
-    current_at = _current_at(db, target, [stream_config(each).stream.name for each in plans])
+    current_at = _current_at(db, target, [stream_config(plan).stream.name for plan in plans])
 
     def loaded(name: str, columns: Schema, key: Sequence[str]) -> _LoadedTable:
         full_name = TableName(name, session.name.schema or db.catalog.default_schema)

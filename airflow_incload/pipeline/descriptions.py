@@ -109,10 +109,10 @@ def _copy_into(db: Database, tables: Sequence[Description]) -> None:
     with db.catalog.cached(names):
         schemas = [db.catalog.describe(name) for name in names]
         names = [db.catalog.resolve(name) for name in names]
-    found = [(table, name, schema) for table, name, schema in zip(tables, names, schemas, strict=True) if schema]
-    asked = [(survey.queue_comments(name), survey.queue_indexes(name)) for _, name, _ in found]
+    existing = [(table, name, schema) for table, name, schema in zip(tables, names, schemas, strict=True) if schema]
+    asked = [(survey.queue_comments(name), survey.queue_indexes(name)) for _, name, _ in existing]
     present = [(comments.get(), indexes.get()) for comments, indexes in asked]
-    for (table, name, schema), (has_comments, has_indexes) in zip(found, present, strict=True):
+    for (table, name, schema), (has_comments, has_indexes) in zip(existing, present, strict=True):
         comments = {column: text for column, text in table.comments_for(schema).items() if column not in has_comments}
         indexes = _missing(table.indexes_for(schema), has_indexes)
         if comments and survey.takes_comments:

@@ -24,15 +24,15 @@ class Setting(NamedTuple):
 
 
 def explain(settings: TableSettings) -> list[Setting]:
-    found = []
+    explained = []
     if not settings.given_by.keys() & {"load_method", "partition", "level"}:
-        found.append(Setting("load_method", "upsert", "the default"))
+        explained.append(Setting("load_method", "upsert", "the default"))
     for key in (*TableOptions.model_fields, "target_table", "query", "stream"):
         if key in (*COLUMN_RULES, "allow_columns", "source"):
-            found += _parts(settings, key)
+            explained += _parts(settings, key)
         elif key in settings.given_by:
-            found.append(Setting(key, _shown(key, getattr(settings.block, key)), settings.given_by[key]))
-    return found
+            explained.append(Setting(key, _shown(key, getattr(settings.block, key)), settings.given_by[key]))
+    return explained
 
 
 def _parts(settings: TableSettings, key: str) -> Iterator[Setting]:

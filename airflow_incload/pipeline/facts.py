@@ -101,11 +101,11 @@ class TableFacts:
 
 def source_column(block: TableOptions, schema: Schema, name: str) -> str | None:
     """The source column that has this name, either in the source or after renaming."""
-    if found := schema.find(name):
-        return found.name
+    if column := schema.find(name):
+        return column.name
     renamed = (old for old, new in block.rename.items() if new == name)
-    converted = (each for each in schema.names if block.naming and snake_case(each) == name)
+    converted = (old for old in schema.names if block.naming and snake_case(old) == name)
     for old in (*renamed, *converted):
-        if found := schema.find(old):
-            return found.name
+        if column := schema.find(old):
+            return column.name
     return None

@@ -63,7 +63,7 @@ def _columns_without_rule(block: TableBlock, schema: Schema) -> list[str]:
 
 def _why_may_be_copy(entry: TableBlock, block: TableBlock, facts: TableFacts) -> str | None:
     """Why the table may be a copy of one that hides columns, and so expose their values. None if it seems not to be."""
-    originals = [each for each in facts.originals() if each.table != entry.source_table]
+    originals = [original for original in facts.originals() if original.table != entry.source_table]
     if not originals or (schema := facts.schema()) is None:
         return None
     without_rule = _columns_without_rule(block, schema)

@@ -45,20 +45,20 @@ class Inspection:
 
     def _batch_of(self, plan: TablePlan) -> list[TablePlan]:
         is_chosen = plan.name in self._chosen
-        return [each for each in self.plans if (each.name in self._chosen) == is_chosen]
+        return [other for other in self.plans if (other.name in self._chosen) == is_chosen]
 
     def schema(self, plan: TablePlan) -> Schema | None:
         if plan.name not in self._schemas:
             batch = self._batch_of(plan)
-            found = survey.source_schemas(self.run, [each.source for each in batch])
-            self._schemas |= {each.name: found.get(id(each.source)) for each in batch}
+            schemas = survey.source_schemas(self.run, [other.source for other in batch])
+            self._schemas |= {other.name: schemas.get(id(other.source)) for other in batch}
         return self._schemas.get(plan.name)
 
     def target_schema(self, plan: TablePlan) -> Schema:
         if plan.name not in self._target_schemas:
             batch = self._batch_of(plan) if plan.target.connection_key else [plan]
-            found = survey.target_schemas(self.run, [each.target for each in batch])
-            self._target_schemas |= {each.name: found.get(id(each.target), Schema(())) for each in batch}
+            schemas = survey.target_schemas(self.run, [other.target for other in batch])
+            self._target_schemas |= {other.name: schemas.get(id(other.target), Schema(())) for other in batch}
         return self._target_schemas[plan.name]
 
     @cached_property
@@ -124,7 +124,7 @@ class Inspection:
                 tables = target.beside(self.run)
             except PermanentError:  # the catalog does not exist yet, or may not be listed
                 tables = [plan.target for plan in self.plans if self.ledgers.states(plan.target)]
-            self._lake_tables[target.schema_key] = {each.identity().place: each for each in tables}
+            self._lake_tables[target.schema_key] = {table.identity().place: table for table in tables}
         return self._lake_tables[target.schema_key]
 
 

@@ -177,8 +177,8 @@ def _with_source_names(values: Mapping[str, Any], renames: Sequence[tuple[str, s
 
     A rule that names a column by a rename which no longer applies also gets the column's name in the source.
     """
-    excluded = [each for name in values.get("exclude_columns", ()) for each in spellings(name, renames)]
-    masks = {each: mask for name, mask in values.get("mask", {}).items() for each in spellings(name, renames)}
+    excluded = [spelling for name in values.get("exclude_columns", ()) for spelling in spellings(name, renames)]
+    masks = {spelling: mask for name, mask in values.get("mask", {}).items() for spelling in spellings(name, renames)}
     return {"exclude_columns": excluded, "mask": masks}
 
 

@@ -104,7 +104,7 @@ class Expansion:
                 self.tables.append(self._plan(entry.name, entry, found_by))
 
     def _plan(self, name: str, entry: TableBlock, found_by: list[_Match]) -> TablePlan:
-        facts = TableFacts([each.pattern for each in found_by])
+        facts = TableFacts([match.pattern for match in found_by])
         try:
             return self.render(plan_table(name, self.pipeline.file, entry, facts))
         except ConfigError as error:
@@ -119,7 +119,7 @@ class Expansion:
         gone = survey.gone_tables(self.run, self.ledgers, loaded, [plan.target for plan in self.gone])
         for plan in self.gone:
             if plan.target.identity().place not in gone:
-                hint = did_you_mean(plan.entry.name, (each.name for each in self.tables))
+                hint = did_you_mean(plan.entry.name, (table.name for table in self.tables))
                 hint = hint or "Check its spelling and schema."
                 raise NoSuchTableError(f"The source has no table {plan.entry.name}, so nothing was loaded. {hint}")
         self.gone_states = list(gone.values())
@@ -152,7 +152,7 @@ def _entry_for(table: TableName, found_by: list[_Match]) -> MatchedTable:
     It gets the name that an explicit entry would have, so the table keeps its stream if the author adds one.
     """
     listing = found_by[0].listing
-    is_bare = table.schema == listing.default_schema and any("." not in each.pattern.name for each in found_by)
+    is_bare = table.schema == listing.default_schema and any("." not in match.pattern.name for match in found_by)
     name = table.name if is_bare else str(table)
     if "." in table.name or (listing.names_schema and not is_bare):
         return MatchedTable(name=name, source={"table": table.name, "schema": table.schema})

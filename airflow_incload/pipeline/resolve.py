@@ -51,7 +51,7 @@ def _resolve(run: Run, pipeline: Pipeline, render: Render, only: Sequence[str], 
     slot = pipeline.file.name
     wanted = set(only)
     chosen = [plan for plan in listed if plan.name in wanted] if missing_ok else pipeline.only(only, listed)
-    if table := survey.loaded_onto_itself(run, [(each.source, each.target) for each in chosen]):
+    if table := survey.loaded_onto_itself(run, [(plan.source, plan.target) for plan in chosen]):
         raise ConfigError(f"{table} would be loaded onto itself. Set the target's schema, or use another database.")
 
     inspection = Inspection(expansion, chosen)

@@ -55,8 +55,8 @@ class Draft:
     @property
     def secrets(self) -> list[str]:
         """The columns whose names suggest that they must not be copied."""
-        may_be_secret = (each for each in self.schema.columns if each.type.kind not in (*MOMENTS, Kind.BOOLEAN))
-        return [each.name for each in may_be_secret if _SECRET.search(snake_case(each.name))]
+        may_be_secret = (column for column in self.schema.columns if column.type.kind not in (*MOMENTS, Kind.BOOLEAN))
+        return [column.name for column in may_be_secret if _SECRET.search(snake_case(column.name))]
 
     @property
     def key(self) -> Sequence[str]:
@@ -106,8 +106,8 @@ def _draft(db: Database, name: str, table: TableName, is_view: bool) -> Draft:
     if (schema := db.catalog.describe_source(table)) is None:
         raise ConfigError(f"The source has no table or view {name}.")
     automatic = [] if is_view else db.catalog.self_updating(table)
-    times = [each for each in schema.columns if each.type.kind in MOMENTS]
-    likely = [each for each in times if each.name in automatic or _CHANGED.fullmatch(snake_case(each.name))]
+    times = [column for column in schema.columns if column.type.kind in MOMENTS]
+    likely = [column for column in times if column.name in automatic or _CHANGED.fullmatch(snake_case(column.name))]
     indexed = db.catalog.indexed_columns(statements.table(table)) if likely and not is_view else set()
 
     def drawbacks(column: Column) -> tuple[bool, ...]:
@@ -119,7 +119,7 @@ def _draft(db: Database, name: str, table: TableName, is_view: bool) -> Draft:
 
 def entries(drafts: Sequence[Draft], into_one_schema: bool) -> Iterator[str]:
     """The lines under ``tables``."""
-    names = Counter((each.table.name if into_one_schema else each.name).casefold() for each in drafts)
+    names = Counter((draft.table.name if into_one_schema else draft.name).casefold() for draft in drafts)
     for draft in drafts:
         if len(draft.secrets) == len(draft.schema.columns):
             yield f"# {quoted(draft.name)} is left out, since all its columns may hold secrets."
@@ -148,13 +148,15 @@ def _why_replaced(draft: Draft) -> str:
 
 def secret_tables(drafts: Sequence[Draft]) -> list[str]:
     """The tables that have nothing but secrets, for ``exclude_tables``."""
-    return [each.pattern for each in drafts if not each.is_view and len(each.secrets) == len(each.schema.columns)]
+    return [draft.pattern for draft in drafts if not draft.is_view and len(draft.secrets) == len(draft.schema.columns)]
 
 
 def _choices(draft: Draft) -> Iterator[str]:
     """A table's options. Any that could miss a change is written as a comment."""
     columns = draft.schema.columns
-    created = [each for each in columns if each.type.kind in MOMENTS and _CREATED.fullmatch(snake_case(each.name))]
+    created = [
+        column for column in columns if column.type.kind in MOMENTS and _CREATED.fullmatch(snake_case(column.name))
+    ]
     if draft.key and draft.cursor:
         yield f"replication_key: {quoted(draft.cursor.name)}"
         yield from (f"# Warning: {warning}." for warning in draft.warnings)
@@ -162,7 +164,7 @@ def _choices(draft: Draft) -> Iterator[str]:
         yield f"# replication_key: {quoted(draft.cursor.name)}  # with primary_key, to read only what changed"
     elif draft.key:
         yield "# No column looks like a cursor, so each run reads it in full."
-        counters = [each for each in columns if (each.name,) == draft.key and each.type.kind is Kind.INTEGER]
+        counters = [column for column in columns if (column.name,) == draft.key and column.type.kind is Kind.INTEGER]
         if candidates := created or counters:
             yield f"# replication_key: {quoted(candidates[0].name)}  # if its rows never change"
     if draft.secrets:

@@ -107,7 +107,9 @@ def status(run: Run, plan: TablePlan) -> Outcomes:
     stream = stream_config(plan).stream
     health = probe.health(run, stream_config(plan))
     verdict = {"status": health.status, "reason": health.reason}
-    lines = [f"  {each.reason}" for each in health.findings if each.reason and each.status is not Status.WAITING]
+    lines = [
+        f"  {finding.reason}" for finding in health.findings if finding.reason and finding.status is not Status.WAITING
+    ]
     if (state := health.summary.state) is None:
         text = "\n".join([f"{plan.name}: {health.status}, not loaded yet", *lines])
         yield Outcome(text, {"stream": stream.name, "watermark": None, "load_id": None, **verdict})

@@ -120,11 +120,13 @@ def described_alone(run: Run, source: Source) -> Schema | None:
 
 def target_schemas(run: Run, targets: Sequence[Target]) -> dict[int, Schema]:
     """The columns of each target table that exists, by ``id(target)``. Those in a lake or a warehouse have no types."""
-    found = _about_each(run, [each for each in targets if in_database(each, run)], lambda db, _: db.catalog.describe)
+    schemas = _about_each(
+        run, [target for target in targets if in_database(target, run)], lambda db, _: db.catalog.describe
+    )
     for target in targets:
         if not in_database(target, run) and (status := _status(run, target)):
-            found[id(target)] = Schema(tuple(Column(name, TEXT) for name in status.target_facts.columns))
-    return found
+            schemas[id(target)] = Schema(tuple(Column(name, TEXT) for name in status.target_facts.columns))
+    return schemas
 
 
 def parents(run: Run, sources: Sequence[Source]) -> dict[int, list[TableName]]:
@@ -153,16 +155,16 @@ def _about_each(
         if isinstance(end, SqlSource | SqlTarget) and end.table:
             by_database[end.address].append(end)
     ignored = PermanentError if strict else IncloadError
-    found: dict[int, T | None] = {}
+    answers: dict[int, T | None] = {}
     for group in by_database.values():
         names = [TableName.parse(end.table or "", end.schema) for end in group]
         with suppress(ignored), _connect(run, group[0]) as db, db.catalog.cached(names):
             ask = asker(db, names)
             for end, name in zip(group, names, strict=True):
                 with suppress(ignored):
-                    found[id(end)] = ask(db.catalog.resolve(name))
+                    answers[id(end)] = ask(db.catalog.resolve(name))
         run.check()
-    return {key: answer for key, answer in found.items() if answer is not None}
+    return {key: answer for key, answer in answers.items() if answer is not None}
 
 
 def may_have_key(run: Run, target: Target, source: Schema) -> bool:

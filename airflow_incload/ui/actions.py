@@ -159,7 +159,7 @@ def _sort_keys(value: Any) -> list[Callable[[Any], Any]]:
     The source's collation is unknown, so text is compared in each of the usual ways.
     """
     if not isinstance(value, str):
-        return [lambda each: each]
+        return [lambda same: same]
     return [
         str,
         str.casefold,
@@ -191,7 +191,7 @@ def _correct(
     _loaded(entry)
     if not takes_corrections(entry):
         raise RefusedError("A lake table is read-only here. Use SaveEditsOperator or ReplayRejectsOperator.")
-    length = max((len(each or "") for each in typed), default=0)
+    length = max((len(text or "") for text in typed), default=0)
     if length > LONGEST_VALUE:
         raise ConfigError(f"The value has {length:,} characters. Up to {LONGEST_VALUE:,} can be saved here.")
 

@@ -77,7 +77,7 @@ def _error_response(request: Request, error: Exception) -> Response:
             text = error.detail
         case RequestValidationError():
             status = 422
-            text = "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+            text = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
         case _:
             status = _status_of(error)
             text = str(error)

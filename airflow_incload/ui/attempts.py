@@ -55,7 +55,7 @@ def activities(entries: Sequence[Entry]) -> list[Activity]:
     with create_session(scoped=False) as session:
         dags = session.execute(query.where(DagModel.dag_id.in_({entry.dag_id for entry in entries}))).all()
         instances = _tasks(session, DagRun.id.in_({run for dag in dags for run in (dag.latest, dag.ended) if run}))
-        announced = {(entry.dag_id, each.run_id) for entry in entries for each in entry.announcements}
+        announced = {(entry.dag_id, announcement.run_id) for entry in entries for announcement in entry.announcements}
         if older := announced - {(task.dag_id, task.run_id) for task in instances}:
             among = DagRun.dag_id.in_({dag_id for dag_id, _ in older})  # lets every database use its index
             instances += _tasks(session, among, sa.tuple_(DagRun.dag_id, DagRun.run_id).in_(older))
@@ -72,7 +72,9 @@ def activities(entries: Sequence[Entry]) -> list[Activity]:
 
 def _activity(entry: Entry, dag: Any, tasks: Tasks, assignments: Assignments) -> Activity:
     attempts = list(_attempts(entry, tasks, assignments))
-    last = max((each.run_after for each in attempts if each.has_ended and not each.is_backfill), default=None)
+    last = max(
+        (attempt.run_after for attempt in attempts if attempt.has_ended and not attempt.is_backfill), default=None
+    )
     next_runs = [dag.next_dagrun_create_after]
     if last:
         next_runs.append(declared.run_after(entry.dag, last))
@@ -119,7 +121,7 @@ def _as_failure(stored: Any) -> dict[str, str]:
 
 def _attempts(entry: Entry, tasks: Tasks, assignments: Assignments) -> Iterator[Attempt]:
     """For each DAG run, the task instance that decides the stream's outcome."""
-    own_runs = {each.run_id for each in entry.announcements}
+    own_runs = {announcement.run_id for announcement in entry.announcements}
     by_run = defaultdict(list)
     for task_id in entry.task_ids:
         for task in tasks.get((entry.dag_id, task_id), ()):
@@ -181,7 +183,7 @@ def last_success(dag_id: str, task_id: str) -> datetime | None:
 
 def with_try_numbers(entries: Sequence[Record]) -> list[Record]:
     """Give each of the ledger's entries the number of the try that wrote it, which is the last to begin before it."""
-    dag_ids, run_ids, task_ids = ({each[name] for each in entries} for name in ("dag_id", "run_id", "task_id"))
+    dag_ids, run_ids, task_ids = ({entry[name] for entry in entries} for name in ("dag_id", "run_id", "task_id"))
     starts = defaultdict(list)
     with create_session(scoped=False) as session:
         for model in task_records.tables_of_tries():
@@ -201,7 +203,7 @@ def with_try_numbers(entries: Sequence[Record]) -> list[Record]:
         number: int = min(number for began, number in tries if began == last_start)
         return number
 
-    return [{**each, "try_number": try_of(each)} for each in entries]
+    return [{**entry, "try_number": try_of(entry)} for entry in entries]
 
 
 def failed_tries(entry: Entry, limit: int, before: datetime | None, run_id: str | None) -> list[dict[str, Any]]:

@@ -142,20 +142,20 @@ def _announcements(session: Session, dag_ids: Collection[str]) -> list[Announcem
     A Variable of format 1 is deleted here once its task has a roster, since only the API server can list Variables.
     """
     prefix = prefix_of(*dag_ids) if len(dag_ids) == 1 else PREFIX
-    found = []
+    announcements = []
     variables = session.scalars(sa.select(Variable).where(Variable.key.startswith(prefix, autoescape=True))).all()
     keys = {variable.key for variable in variables}
     for variable in variables:
         with suppress(ValueError, IncloadError):  # the next run writes it again
             if variable.key.endswith(ROSTER):
-                found += stored.parse(Roster, variable.val or "").announcements
+                announcements += stored.parse(Roster, variable.val or "").announcements
                 continue
             old = stored.parse(Announcement, variable.val or "")
             if old.variable in keys:
                 session.execute(sa.delete(Variable).where(Variable.key == variable.key))
             else:
-                found.append(old)
-    return [each for each in found if each.dag_id in dag_ids]
+                announcements.append(old)
+    return [announcement for announcement in announcements if announcement.dag_id in dag_ids]
 
 
 def _failed_starters(session: Session, dag_ids: Collection[str]) -> list[Announcement]:
@@ -201,9 +201,9 @@ def _rendered_fields(session: Session, announcements: list[Announcement]) -> dic
     if not announcements:
         return {}
     query = task_records.rendered_fields(
-        dag_ids={each.dag_id for each in announcements},
+        dag_ids={announcement.dag_id for announcement in announcements},
         task_ids=set(map(_rendering_task, announcements)),
-        run_ids={each.run_id for each in announcements},
+        run_ids={announcement.run_id for announcement in announcements},
     )
     return {
         (*instance, name): json.dumps(value)
@@ -218,7 +218,7 @@ def _fill_in(entry: Entry, rendered: dict[tuple[Any, ...], str]) -> bool:
     last = entry.announcements[0]
     task = _task(entry)
     as_run = rendered.get(_rendered_at(last))
-    entry.task_ids = {each.task_id for each in entry.announcements}
+    entry.task_ids = {announcement.task_id for announcement in entry.announcements}
     if last.listed:
         entry.task_ids.add(last.listed.by)
     if last.listed and last.listed.gone:

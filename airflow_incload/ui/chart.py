@@ -51,7 +51,7 @@ def _duration(seconds: float) -> str:
 def _chart(
     title: str, loads: Sequence[Record], values: list[dict[str, float]], say: Callable[[float], str], least: float
 ) -> Chart:
-    *rest, highest = sorted(sum(each.values()) for each in values)
+    *rest, highest = sorted(sum(amounts.values()) for amounts in values)
     # A first load of everything would flatten all the others.
     is_outlier = len(rest) >= 3 and highest > 4 * rest[-1] > 0
     if is_outlier:

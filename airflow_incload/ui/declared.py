@@ -77,11 +77,11 @@ class Dag:
     @cached_property
     def maintainers(self) -> dict[Identity | None, set[str]]:
         """By target, the tasks that work on a table without loading it."""
-        found = defaultdict[Identity | None, set[str]](set)
+        by_target = defaultdict[Identity | None, set[str]](set)
         for name, task in self.tasks.items():
             if task.kind in _MAINTAINERS and task.is_fixed and (identity := identity_of("target", task.target)):
-                found[identity].add(name)
-        return found
+                by_target[identity].add(name)
+        return by_target
 
     @cached_property
     def preparers(self) -> set[str]:
@@ -89,18 +89,18 @@ class Dag:
 
     @cached_property
     def _upstream(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
+        upstream = defaultdict(list)
         for name, task in self.tasks.items():
             for later in task.downstream:
-                found[later].append(name)
-        return found
+                upstream[later].append(name)
+        return upstream
 
     def upstream_of(self, task_id: str) -> list[str]:
         """All the tasks that this one waits for, the nearest first."""
-        found = [task_id]
-        for each in found:
-            found += [name for name in self._upstream.get(each, ()) if name not in found]
-        return found[1:]
+        reached = [task_id]
+        for task in reached:
+            reached += [name for name in self._upstream.get(task, ()) if name not in reached]
+        return reached[1:]
 
 
 @lru_cache(maxsize=4096)

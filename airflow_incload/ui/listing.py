@@ -26,14 +26,14 @@ _FIRST_WAIT_SECONDS = 0.3
 _MOST_IN_TROUBLE = 10
 Order = Literal["status", "name", "dag", "mode", "watermark", "lag", "loaded", "checked"]
 _ORDERS: dict[Order, Callable[[PipelineGroup | Report], Any]] = {
-    "status": lambda each: each.status.rank,
-    "name": lambda each: each.label.casefold(),
-    "dag": lambda each: each.dag_id.casefold(),
-    "mode": lambda each: each.mode or None,
-    "watermark": lambda each: _sortable(each.watermark),
-    "lag": lambda each: each.lag,
-    "loaded": lambda each: each.loaded_at,
-    "checked": lambda each: each.checked_at,
+    "status": lambda line: line.status.rank,
+    "name": lambda line: line.label.casefold(),
+    "dag": lambda line: line.dag_id.casefold(),
+    "mode": lambda line: line.mode or None,
+    "watermark": lambda line: _sortable(line.watermark),
+    "lag": lambda line: line.lag,
+    "loaded": lambda line: line.loaded_at,
+    "checked": lambda line: line.checked_at,
 }
 """Each sorts by the value that its column shows."""
 
@@ -68,7 +68,7 @@ class PipelineGroup:
 
     @property
     def worst(self) -> Report:
-        return min(self.reports, key=lambda each: each.status.rank)
+        return min(self.reports, key=lambda report: report.status.rank)
 
     @property
     def status(self) -> Status:
@@ -77,8 +77,8 @@ class PipelineGroup:
     @property
     def furthest_behind(self) -> Report | None:
         """The table that is furthest behind in the change log."""
-        following = [each for each in self.reports if each.entry.log_source]
-        return max(following, key=lambda each: (each.lag or timedelta(), each.log_bytes or 0), default=None)
+        following = [report for report in self.reports if report.entry.log_source]
+        return max(following, key=lambda report: (report.lag or timedelta(), report.log_bytes or 0), default=None)
 
     @property
     def lag(self) -> timedelta | None:
@@ -86,12 +86,12 @@ class PipelineGroup:
 
     @property
     def loaded_at(self) -> datetime | None:
-        return max(filter(None, (each.loaded_at for each in self.reports)), default=None)
+        return max(filter(None, (report.loaded_at for report in self.reports)), default=None)
 
     @property
     def last_checked(self) -> Report:
         """The table with the worst status among those that runs load. Held and dropped tables are not among them."""
-        return min(self.reports, key=lambda each: (each.checked_at is None, each.status.rank))
+        return min(self.reports, key=lambda report: (report.checked_at is None, report.status.rank))
 
     @property
     def checked_at(self) -> datetime | None:
@@ -123,7 +123,7 @@ class Listing:
         reports = reports_for(
             [entry for entry in entries if self._matches(entry)], SECONDS if self.wait else _FIRST_WAIT_SECONDS
         )
-        chosen = [each for each in reports if self.status in (None, each.status)]
+        chosen = [report for report in reports if self.status in (None, report.status)]
         lines = self._lines(chosen, is_open=bool(dag_id or self.status or self.q.strip()))
 
         def address(**changes: object) -> str:
@@ -154,21 +154,21 @@ class Listing:
     def _sorted(self, lines: Iterable[Line]) -> list[Line]:
         """Lines without a value in the sorted column come last in both directions."""
         key = _ORDERS[self.sort or "status"]
-        lines = sorted(lines, key=lambda each: (each.status.rank, each.label, each.dag_id))
-        having = sorted((each for each in lines if key(each) is not None), key=key, reverse=self.desc)
-        return [*having, *(each for each in lines if key(each) is None)]
+        lines = sorted(lines, key=lambda line: (line.status.rank, line.label, line.dag_id))
+        having = sorted((line for line in lines if key(line) is not None), key=key, reverse=self.desc)
+        return [*having, *(line for line in lines if key(line) is None)]
 
     def _lines(self, reports: list[Report], is_open: bool) -> list[PipelineGroup | Report]:
         """Each pipeline's line is followed by its tables. Unless ``is_open``, only by those in trouble."""
-        heads: list[PipelineGroup | Report] = [each for each in reports if not each.entry.pipeline]
+        heads: list[PipelineGroup | Report] = [report for report in reports if not report.entry.pipeline]
         members = defaultdict[Hashable, list[Report]](list)
-        for report in self._sorted(each for each in reports if each.entry.pipeline):
+        for report in self._sorted(report for report in reports if report.entry.pipeline):
             members[report.entry.pipeline].append(report)
         lines: list[PipelineGroup | Report] = []
         for head in self._sorted([*heads, *map(PipelineGroup, members.values())]):
             lines.append(head)
             if isinstance(head, PipelineGroup):
-                in_trouble = [each for each in head.reports if each.status.rank < Status.CHECKING.rank]
+                in_trouble = [report for report in head.reports if report.status.rank < Status.CHECKING.rank]
                 lines += head.reports if is_open else in_trouble[:_MOST_IN_TROUBLE]
         return lines
 

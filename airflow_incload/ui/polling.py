@@ -51,7 +51,7 @@ def reports_for(entries: Sequence[Entry], seconds: float = SECONDS) -> list[Repo
         for each, activity in zip(entries, activities(entries), strict=True)
     ]
     _ask_targets(reports, seconds)
-    _read_variables([each for each in reports if not (each.summary.state or each.read_error or each.pending)])
+    _read_variables([report for report in reports if not (report.summary.state or report.read_error or report.pending)])
     _ask_logs(reports, seconds)
     return reports
 
@@ -118,7 +118,7 @@ def _read_variables(reports: list[Report]) -> None:
     keys = [report.entry.stream.variable for report in reports]
     with create_session(scoped=False) as session:
         variables = session.scalars(sa.select(Variable).where(Variable.key.in_(keys)))
-        texts = {(each.team_name, each.key): each.val or "" for each in variables}
+        texts = {(variable.team_name, variable.key): variable.val or "" for variable in variables}
     for report, key in zip(reports, keys, strict=True):
         text = texts.get((report.entry.team, key), texts.get((None, key)))
         try:

@@ -31,16 +31,16 @@ _CHILDREN = 5
 
 
 def _partitions(browser: Browser, found: list[Partition], children: int) -> list[tuple[Partition, list[Record]]]:
-    loads = browser.loads_into([each.name for each in found], children)
-    return [(each, [load for load in loads if load["partition_name"] == each.name]) for each in found]
+    loads = browser.loads_into([partition.name for partition in found], children)
+    return [(partition, [load for load in loads if load["partition_name"] == partition.name]) for partition in found]
 
 
 @router.get("/partitions")
 def partitions(visitor: CurrentVisitor, entry: Readable, page: PageNumber = 1) -> Response:
     frame = Frame(visitor, entry)
     paging = Pager(page, 20)
-    found = frame.read(lambda browser: _partitions(browser, browser.partitions(*paging.window), _CHILDREN + 1))
-    return frame.page("partitions.html", partitions=found or [], paging=paging, children=_CHILDREN)
+    with_loads = frame.read(lambda browser: _partitions(browser, browser.partitions(*paging.window), _CHILDREN + 1))
+    return frame.page("partitions.html", partitions=with_loads or [], paging=paging, children=_CHILDREN)
 
 
 @router.get("/partition")

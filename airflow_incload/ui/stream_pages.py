@@ -68,7 +68,7 @@ def loads(
     log = _with_tries(history.log, failed_tries(entry, _LOG_ROWS + 1, before, run))
     if (last := frame.report.activity.last) and last.blocked and run in ("", last.run_id) and not before:
         log.append({**vars(last), "kind": "failure", "finished_at": last.ended, "detail": last.failure})
-    log.sort(key=lambda each: each["finished_at"], reverse=True)
+    log.sort(key=lambda record: record["finished_at"], reverse=True)
     return frame.page(
         "loads.html",
         history=history,
@@ -98,7 +98,7 @@ def _history(browser: Browser, run: str, before: datetime | None) -> LoadHistory
 
 def _with_tries(log: list[Record], tries: list[Record]) -> list[Record]:
     """The ledger's log, plus the failed tries from Airflow that the ledger has no record of."""
-    unrecorded = [failed for failed in tries if not any(_is_failure_of(each, failed) for each in log)]
+    unrecorded = [failed for failed in tries if not any(_is_failure_of(record, failed) for record in log)]
     return [*with_try_numbers(log), *unrecorded]
 
 
