@@ -83,7 +83,10 @@ def _parsed(text: str | None) -> list[Event]:
     try:
         return [
             Event(
-                str(fields["uri"]), dict(fields["extra"]), dict(fields.get("changes", {})), bool(fields.get("is_late"))
+                uri=str(fields["uri"]),
+                extra=dict(fields["extra"]),
+                changes=dict(fields.get("changes", {})),
+                is_late=bool(fields.get("is_late")),
             )
             for fields in json.loads(text or "[]")
         ]

@@ -154,9 +154,8 @@ def secret_tables(drafts: Sequence[Draft]) -> list[str]:
 def _choices(draft: Draft) -> Iterator[str]:
     """A table's options. Any that could miss a change is written as a comment."""
     columns = draft.schema.columns
-    created = [
-        column for column in columns if column.type.kind in MOMENTS and _CREATED.fullmatch(snake_case(column.name))
-    ]
+    times = [column for column in columns if column.type.kind in MOMENTS]
+    created = [column for column in times if _CREATED.fullmatch(snake_case(column.name))]
     if draft.key and draft.cursor:
         yield f"replication_key: {quoted(draft.cursor.name)}"
         yield from (f"# Warning: {warning}." for warning in draft.warnings)

@@ -107,9 +107,10 @@ def status(run: Run, plan: TablePlan) -> Outcomes:
     stream = stream_config(plan).stream
     health = probe.health(run, stream_config(plan))
     verdict = {"status": health.status, "reason": health.reason}
-    lines = [
-        f"  {finding.reason}" for finding in health.findings if finding.reason and finding.status is not Status.WAITING
-    ]
+    lines = []
+    for finding in health.findings:
+        if finding.reason and finding.status is not Status.WAITING:
+            lines.append(f"  {finding.reason}")
     if (state := health.summary.state) is None:
         text = "\n".join([f"{plan.name}: {health.status}, not loaded yet", *lines])
         yield Outcome(text, {"stream": stream.name, "watermark": None, "load_id": None, **verdict})

@@ -120,9 +120,8 @@ def described_alone(run: Run, source: Source) -> Schema | None:
 
 def target_schemas(run: Run, targets: Sequence[Target]) -> dict[int, Schema]:
     """The columns of each target table that exists, by ``id(target)``. Those in a lake or a warehouse have no types."""
-    schemas = _about_each(
-        run, [target for target in targets if in_database(target, run)], lambda db, _: db.catalog.describe
-    )
+    in_databases = [target for target in targets if in_database(target, run)]
+    schemas = _about_each(run, in_databases, lambda db, _: db.catalog.describe)
     for target in targets:
         if not in_database(target, run) and (status := _status(run, target)):
             schemas[id(target)] = Schema(tuple(Column(name, TEXT) for name in status.target_facts.columns))

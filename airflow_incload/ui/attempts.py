@@ -72,9 +72,8 @@ def activities(entries: Sequence[Entry]) -> list[Activity]:
 
 def _activity(entry: Entry, dag: Any, tasks: Tasks, assignments: Assignments) -> Activity:
     attempts = list(_attempts(entry, tasks, assignments))
-    last = max(
-        (attempt.run_after for attempt in attempts if attempt.has_ended and not attempt.is_backfill), default=None
-    )
+    ordinary = [attempt for attempt in attempts if attempt.has_ended and not attempt.is_backfill]
+    last = max((attempt.run_after for attempt in ordinary), default=None)
     next_runs = [dag.next_dagrun_create_after]
     if last:
         next_runs.append(declared.run_after(entry.dag, last))
