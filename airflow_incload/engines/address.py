@@ -117,13 +117,14 @@ class SqlConnector(Connector):
         return dataset_of(self.endpoint(services).url, table)
 
     def _identity(self, table: str) -> Identity:
-        place = self.conn_id or ""
-        label = place
-        if not self.conn_id:
+        if self.conn_id:
+            place = self.conn_id
+            label = place
+        else:
             url = parse_url(self.url or "")
             place = url.database or url.get_backend_name()
             label = place
-            if url.get_backend_name() in FILE_BACKENDS:
+            if is_file(url):
                 label = Path(place).stem
                 place = str(Path(place).resolve())
         return Identity(f"{label}.{table}", f"{place}/{table}", database=place)
@@ -135,4 +136,6 @@ class SqlConnector(Connector):
         url = re.sub(r"(?s)://.*@", f"://{MASK}@", address)
         if query:
             url += f"?{MASK}"
-        return {**super().shown(), "url": MASK if "@" in query or secrets_in(url) else url}
+        if "@" in query or secrets_in(url):
+            url = MASK
+        return {**super().shown(), "url": url}

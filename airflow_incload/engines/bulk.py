@@ -22,8 +22,12 @@ from airflow_incload.engines.statements import Expr, Query, Sql, Table
 
 
 def as_records(chunks: Chunks, columns: Sequence[Column]) -> list[dict[str, Any]]:
-    rows = (row for chunk in chunks for row in zip(*map(to_python, chunk.columns), strict=True))
-    return [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
+    names = [column.name for column in columns]
+    records = []
+    for chunk in chunks:
+        rows = zip(*map(to_python, chunk.columns), strict=True)
+        records += [dict(zip(names, row, strict=True)) for row in rows]
+    return records
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,9 @@ class Bulk(ABC):
         self.dialect = dialect
 
     def _for_reading(self, query: Query, columns: Sequence[Column]) -> Query:
-        pairs = enumerate(zip(query.selected_columns, columns, strict=True))
-        readable = [self.dialect.readable(value, each.type).label(f"_incload_{n}") for n, (value, each) in pairs]
+        readable = []
+        for number, (value, column) in enumerate(zip(query.selected_columns, columns, strict=True)):
+            readable.append(self.dialect.readable(value, column.type).label(f"_incload_{number}"))
         return query.with_only_columns(*readable, maintain_column_froms=True)
 
     def _array(self, values: Sequence[Any], type_: ColumnType) -> pa.Array:
@@ -81,7 +86,7 @@ class Bulk(ABC):
         An engine that can queue statements sends the query with its next statement. Other engines run the query only
         when the answer is needed.
         """
-        return Answer.of(query).then(lambda query: self.records(query, columns))
+        return Answer.later(lambda: self.records(query, columns))
 
     @abstractmethod
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:

@@ -184,8 +184,8 @@ class Catalog(ABC):
 
     def scratch(self, columns: Sequence[Column]) -> Table:
         """An empty table that only this connection sees."""
-        table = statements.table(TableName(SCRATCH_PREFIX + new_id()[:12]), [each.name for each in columns])
-        parts = ", ".join(self._definitions([Column(each.name, each.type) for each in columns]))
+        table = statements.table(TableName(SCRATCH_PREFIX + new_id()[:12]), [column.name for column in columns])
+        parts = ", ".join(self._definitions([Column(column.name, column.type) for column in columns]))
         self.sql.queue(Sql("CREATE TEMPORARY TABLE ", table, f" ({parts}){self.scratch_suffix}"))
         self._scratch.append(table)
         return table
@@ -221,7 +221,7 @@ class Catalog(ABC):
         self.sql.execute(Sql("ALTER TABLE ", table, f" ADD {self.dialect.declare(column)}{filled}"))
 
     def quoted(self, table: Table) -> str:
-        return ".".join(map(self.dialect.quote, filter(None, [table.schema, table.name])))
+        return self.dialect.qualified(table)
 
     def rename_table(self, table: Table, name: str) -> None:
         self.sql.execute(Sql("ALTER TABLE ", table, f" RENAME TO {self.dialect.quote(name)}"))

@@ -64,8 +64,8 @@ class ChangeLog(ABC):
                 f"LOG_BASED reads the change log of PostgreSQL, MySQL or MariaDB, without portable. {db.sql.name} has "
                 "none that a load can read: use a cursor."
             )
-        found: ChangeLog = load(db.change_log)(db, settings)
-        return found
+        change_log: ChangeLog = load(db.change_log)(db, settings)
+        return change_log
 
     @property
     def database_id(self) -> str:
@@ -118,7 +118,8 @@ class ChangeLog(ABC):
     def changes(self, name: TableName, since: LogPosition | None) -> Changes:
         """The object in which ``read`` will collect the table's changed keys."""
         table = self.tables.get(name, LogTable(name))
-        changes = Changes(table, None if table.unsupported_reason else since, KeySet(self._store), KeySet(self._store))
+        start = None if table.unsupported_reason else since
+        changes = Changes(table, start, touched=KeySet(self._store), removed=KeySet(self._store))
         if since and (why := self.position_mismatch(since)):
             changes.mark_gap(why)
         if changes.since and (why := self._catalog_change(changes, changes.since)):

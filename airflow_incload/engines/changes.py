@@ -142,10 +142,11 @@ class Changes:
 def join(changed: Iterable[Changes]) -> None:
     """Record that one source transaction changed the tables of all these streams."""
     first, *others = changed
-    if not first.together.issuperset(others):
-        together = {first, *others}.union(first.together, *(each.together for each in others))
-        for each in together:
-            each.together = together
+    if first.together.issuperset(others):
+        return
+    together = {first, *others}.union(first.together, *(other.together for other in others))
+    for member in together:
+        member.together = together
 
 
 def as_columns(keys: list[Key]) -> list[list[Any]]:

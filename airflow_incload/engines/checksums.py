@@ -26,7 +26,11 @@ _FREE_FORM = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.OTHER)
 
 
 def checksum(db: Database, cells: Sequence[Cell]) -> Expr:
-    parts: list[Expr] = [Sql("coalesce(", _as_text(db, *cell), ", '-')") for cell in cells]
+    return _hash_texts(db, [_as_text(db, *cell) for cell in cells])
+
+
+def _hash_texts(db: Database, texts: Sequence[Expr]) -> Expr:
+    parts: list[Expr] = [Sql("coalesce(", text, ", '-')") for text in texts]
     return db.dialect.hash(nested(parts or [Sql("''")], db.dialect.joined))
 
 
@@ -47,7 +51,9 @@ def bucket(db: Database, key: Sequence[Cell]) -> Expr:
 def in_buckets(db: Database, key: Sequence[Cell], buckets: Sequence[int] | None) -> Expr:
     if buckets is None:
         return sa.true()
-    return Sql("(", bucket(db, key), f" IN ({', '.join(map(str, buckets))}))") if buckets else sa.false()
+    if not buckets:
+        return sa.false()
+    return Sql("(", bucket(db, key), f" IN ({', '.join(map(str, buckets))}))")
 
 
 def best_method(db: Database) -> Method | None:
@@ -65,17 +71,16 @@ def by_bucket(
 ) -> dict[int, Checksum]:
     """The checksum of each bucket that has rows."""
     mark = _row_hash(db, cells, method)
-    each = rows.with_only_columns(bucket(db, key).label("bucket"), mark.label("mark"), maintain_column_froms=True)
-    marks = each.subquery("marks")
+    marked = rows.with_only_columns(bucket(db, key).label("bucket"), mark.label("mark"), maintain_column_froms=True)
+    marks = marked.subquery("marks")
     query = sa.select(marks.c.bucket, sa.func.count(), sa.func.sum(marks.c.mark)).group_by(marks.c.bucket)
-    return {int(number): Checksum(int(count), int(marks)) for number, count, marks in db.sql.rows(query)}
+    return {int(number): Checksum(int(count), int(sum_)) for number, count, sum_ in db.sql.rows(query)}
 
 
 def _row_hash(db: Database, cells: Sequence[Cell], method: Method) -> Expr:
     if method is not Method.PORTABLE:
         return db.dialect.hash_row([value for value, _, _ in cells])
-    parts: list[Expr] = [Sql("coalesce(", _as_short_text(db, *cell), ", '-')") for cell in cells]
-    return db.dialect.hash(nested(parts or [Sql("''")], db.dialect.joined))
+    return _hash_texts(db, [_as_short_text(db, *cell) for cell in cells])
 
 
 def _as_short_text(db: Database, value: Expr, type_: ColumnType, kind: Kind) -> Expr:

@@ -103,7 +103,9 @@ class Connection(ABC):
         ALTER TABLE, which in turn blocks this statement and the application's. The server cannot detect this deadlock,
         because it does not know that both connections belong to one client.
         """
-        return min(GIVE_WAY_SECONDS, self.run.lock_wait) if self.run.transactions - {self} else self.run.lock_wait
+        if self.run.transactions - {self}:
+            return min(GIVE_WAY_SECONDS, self.run.lock_wait)
+        return self.run.lock_wait
 
     def waits_for(self, holder: str) -> None:
         self.holder = holder
@@ -143,7 +145,9 @@ class Connection(ABC):
 
     def compile(self, statement: Statement) -> tuple[str, Any]:
         if isinstance(statement, str):
-            return statement if self.compiler.paramstyle == "qmark" else statement.replace("%", "%%"), []
+            if self.compiler.paramstyle == "qmark":
+                return statement, []
+            return statement.replace("%", "%%"), []
         sql, values = compiled(statement, self.compiler)
         return sql, [self._adapt(value) for value in values]
 

@@ -35,10 +35,18 @@ class Locator(NamedTuple):
     @classmethod
     def by_key(cls, table: Table, schema: Schema) -> Locator | None:
         """The first column of the primary key, if that is an integer."""
-        if not schema.key or schema.get(schema.key[0], "The key").type.kind is not Kind.INTEGER or not schema.unique:
+        if not schema.key:
+            return None
+        first = schema.get(schema.key[0], "The key")
+        if first.type.kind is not Kind.INTEGER or not schema.unique:
             return None
         place = table.c[schema.key[0]]
-        return cls(place, lambda places: Sql(place, f" IN ({', '.join(map(str, sorted(set(places))))})"))
+
+        def among(places: Sequence[Any]) -> Expr:
+            listed = ", ".join(map(str, sorted(set(places))))
+            return Sql(place, f" IN ({listed})")
+
+        return cls(place, among)
 
 
 class Database:

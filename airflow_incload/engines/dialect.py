@@ -13,11 +13,11 @@ from airflow_incload.core.checksums import Method
 from airflow_incload.core.errors import PermanentError
 from airflow_incload.core.fit import Misfits, Refusals
 from airflow_incload.core.lazy import pa
-from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind
+from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind, TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import Connection
 from airflow_incload.engines.sql_syntax import Syntax, syntax_of
-from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind, case
+from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind, case, separated
 
 
 class Dialect(ABC):
@@ -56,13 +56,18 @@ class Dialect(ABC):
     def quote(self, *names: str) -> str:
         return statements.quote(*names)
 
+    def qualified(self, table: Table | TableName) -> str:
+        """The table's quoted name, after its schema if it has one."""
+        return ".".join(self.quote(part) for part in (table.schema, table.name) if part)
+
     def declare(self, column: Column) -> str:
         if self.longest_name and len(column.name.encode()) > self.longest_name:
             raise PermanentError(
                 f"{self.sql.name} would cut the name {column.name} to {self.longest_name} bytes. "
                 "Give the column a shorter name in the query."
             )
-        return f"{self.quote(column.name)} {column.type.native}{'' if column.nullable else ' NOT NULL'}"
+        rule = "" if column.nullable else " NOT NULL"
+        return f"{self.quote(column.name)} {column.type.native}{rule}"
 
     def readable(self, value: Expr, type_: ColumnType) -> Expr:
         """The value in a form that reaches the client unchanged."""
@@ -101,7 +106,9 @@ class Dialect(ABC):
         """A stored value in a form that sorts as a cursor of ``kind`` does."""
         if kind in MOMENTS and type_.kind is Kind.TEXT:  # a cast to a time would fail on any other text
             return sa.func.replace(self.as_text(value, type_), Sql("'T'"), Sql("' '"))
-        return sa.cast(value, sa.Double) if kind in NUMBERS and type_.kind is Kind.TEXT else value
+        if kind in NUMBERS and type_.kind is Kind.TEXT:
+            return sa.cast(value, sa.Double)
+        return value
 
     def at_least(self, value: Expr, kind: Kind, bound: Any) -> Expr:
         return value >= bind(bound)
@@ -125,7 +132,9 @@ class Dialect(ABC):
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:
         """A value as text: bytes in capital hex, booleans as digits, times in UTC with no zone."""
         plain = {Kind.BOOLEAN: "integer", Kind.FLOAT: "double precision", Kind.TIMESTAMPTZ: "timestamp"}
-        return self._cast_to_text(Sql("CAST(", value, f" AS {plain[type_.kind]})") if type_.kind in plain else value)
+        if type_.kind in plain:
+            value = Sql("CAST(", value, f" AS {plain[type_.kind]})")
+        return self._cast_to_text(value)
 
     def _cast_to_text(self, value: Expr) -> Expr:
         return Sql("CAST(", value, " AS TEXT)")
@@ -135,7 +144,7 @@ class Dialect(ABC):
 
     def joined(self, texts: Sequence[Expr]) -> Expr:
         """Concatenate the texts, with ``|`` between them."""
-        return Sql(texts[0], *(part for text in texts[1:] for part in (" || '|' || ", text)))
+        return separated(" || '|' || ", texts)
 
     def length(self, text: Expr) -> Expr:
         """The text's length in characters."""

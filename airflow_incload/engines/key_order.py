@@ -48,8 +48,9 @@ class KeyOrder:
             conditions.append(self._compared(">=", keys.low))
         if keys.high:
             below = self._compared("<", keys.high)
-            has_nulls = not keys.low and self.columns[0].nullable
-            conditions.append(sa.or_(below, self.values[0].is_(None)) if has_nulls else below)
+            if not keys.low and self.columns[0].nullable:  # the first range also has the NULLs
+                below = sa.or_(below, self.values[0].is_(None))
+            conditions.append(below)
         return sa.and_(sa.true(), *conditions)
 
     def has_rows(self, keys: KeyRange) -> bool:
@@ -59,12 +60,18 @@ class KeyOrder:
         """Where to split the range, so that about ``rows`` rows come first. Empty if it has no more than that."""
         if not self.columns or self._has_fewer_integers(keys, rows):
             return ()
-        after = self._compared(">", keys.low) if keys.low else self.values[0].is_not(None)
-        skipped = rows - 1 if keys.low else rows
+        if keys.low:
+            after = self._compared(">", keys.low)
+            skipped = rows - 1
+        else:
+            after = self.values[0].is_not(None)
+            skipped = rows
         query = sa.select(*self.values).where(after, self.within(KeyRange(high=keys.high)), *conditions)
         found = self.db.bulk.records(query.order_by(*self.values).offset(skipped).limit(1), self.columns)
-        bound = tuple(found[0].values()) if found else ()
-        return bound if bound and self._is_stored(bound) else ()
+        if not found:
+            return ()
+        bound = tuple(found[0].values())
+        return bound if self._is_stored(bound) else ()
 
     def _has_fewer_integers(self, keys: KeyRange, rows: int) -> bool:
         """Whether an integer key's range is too narrow to split. The ends of its index show that without a scan."""
@@ -79,13 +86,14 @@ class KeyOrder:
 
     def _is_stored(self, bound: Bound) -> bool:
         """Whether a row has exactly this key. A bound that was altered by reading it could make ranges overlap."""
-        is_equal = [value == untyped(each) for value, each in zip(self.values, bound, strict=True)]
+        is_equal = [value == untyped(part) for value, part in zip(self.values, bound, strict=True)]
         return None not in bound and self.db.sql.exists(self.rows, *is_equal)
 
     def _compared(self, operator: str, bound: Bound) -> Expr:
-        pairs = [(value, untyped(each)) for value, each in zip(self.values, bound, strict=True)]
+        limits = [untyped(part) for part in bound]
+        pairs = list(zip(self.values, limits, strict=True))
         if len(pairs) > 1 and self.db.can.seeks_by_row:
-            return Sql("(", sa.tuple_(*self.values), f" {operator} ", sa.tuple_(*(each for _, each in pairs)), ")")
+            return Sql("(", sa.tuple_(*self.values), f" {operator} ", sa.tuple_(*limits), ")")
         value, limit = pairs.pop()
         condition: Expr = _COMPARISONS[operator](value, limit)
         strictly = _COMPARISONS[operator[0]]

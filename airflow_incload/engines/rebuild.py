@@ -30,13 +30,18 @@ def rebuild(
     dialect = catalog.dialect
     schema = catalog.describe(TableName(table.name, table.schema))
     assert schema
-    key = schema.key if key is None else key
+    if key is None:
+        key = schema.key
     new = {column.name: column for column in changed}
     parts = []
     for old in schema.columns:
         column = new.get(old.name, old)
-        declared = dialect.declare(replace(column, nullable=False) if column.name in key else column)
-        parts.append(f"{declared} DEFAULT ({defaults[old.name]})" if old.name in defaults else declared)
+        if column.name in key:
+            column = replace(column, nullable=False)
+        declared = dialect.declare(column)
+        if old.name in defaults:
+            declared += f" DEFAULT ({defaults[old.name]})"
+        parts.append(declared)
     if key:
         parts.append(f"PRIMARY KEY ({dialect.quote(*key)})")
     copy = SCRATCH_PREFIX + new_id()[:12]

@@ -21,9 +21,11 @@ def connect(
     if endpoint.portable:
         endpoint = replace(endpoint.portable(), tunnel=endpoint.tunnel)
     backend = endpoint.url.get_backend_name().replace("mariadb", "mysql")
-    if backend in _DRIVERS and not portable:
+    if portable or backend not in TYPES["engine"]:
+        backend = "portable"
+    if backend in _DRIVERS:
         require(*_DRIVERS[backend])
-    engine: type[Database] = lookup("engine", backend if backend in TYPES["engine"] and not portable else "portable")
+    engine: type[Database] = lookup("engine", backend)
     return engine.open(endpoint, run, writable=writable)
 
 

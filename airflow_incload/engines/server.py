@@ -70,13 +70,19 @@ class ServerConnection(Connection):
     def _watch(self) -> None:
         while not self._closed.wait(0.25):
             with suppress(Exception):  # if the server is full or gone, the statement itself reports that
-                if (due := self._next_look) is None:
+                due = self._next_look
+                if due is None:
                     self._while_idle()
                 elif due <= time.monotonic():
-                    due = time.monotonic() + _NEXT_LOOK_SECONDS
-                    self._next_look = due
-                    if (holder := self._find_holder()) and self._next_look == due:
-                        self.waits_for(holder)
+                    self._look_for_holder()
+
+    def _look_for_holder(self) -> None:
+        next_look = time.monotonic() + _NEXT_LOOK_SECONDS
+        self._next_look = next_look
+        holder = self._find_holder()
+        is_same_statement = self._next_look == next_look
+        if holder and is_same_statement:
+            self.waits_for(holder)
 
     def is_same(self, other: Connection) -> bool:
         return False  # the write's transaction would hold the source's table until it commits, long after the read

@@ -29,9 +29,12 @@ class Sql(Executable, ColumnElement[Any]):
 
     def __init__(self, *parts: str | ClauseElement) -> None:
         # Nested parts are flattened, because each level of nesting is slow to compile.
-        self.parts: list[str | ClauseElement] = [
-            each for part in parts for each in (part.parts if isinstance(part, Sql) else [part])
-        ]
+        self.parts: list[str | ClauseElement] = []
+        for part in parts:
+            if isinstance(part, Sql):
+                self.parts += part.parts
+            else:
+                self.parts.append(part)
 
     @property
     def _from_objects(self) -> list[sa.FromClause]:
@@ -65,6 +68,14 @@ def compiled(statement: ClauseElement, dialect: sa.Dialect, **options: Any) -> t
 @cache
 def _by_name(dialect: Any) -> Any:
     return type(dialect)(paramstyle="pyformat")
+
+
+def separated(separator: str, expressions: Iterable[ClauseElement]) -> Sql:
+    """The expressions, with the separator between them."""
+    parts: list[str | ClauseElement] = []
+    for expression in expressions:
+        parts += [separator, expression]
+    return Sql(*parts[1:])
 
 
 def bind(value: Any) -> Expr:
@@ -108,7 +119,8 @@ def nested(parts: Sequence[Expr], join: Callable[[Sequence[Expr]], Expr]) -> Exp
     """Join the parts in groups of 50. One flat chain over a wide table would exceed some parsers' depth limit."""
     if len(parts) <= 50:
         return join(parts)
-    return nested([Sql("(", join(parts[at : at + 50]), ")") for at in range(0, len(parts), 50)], join)
+    groups = [Sql("(", join(parts[at : at + 50]), ")") for at in range(0, len(parts), 50)]
+    return nested(groups, join)
 
 
 def case(condition: Expr, then: Expr, otherwise: Expr) -> Expr:

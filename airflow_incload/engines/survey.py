@@ -68,7 +68,7 @@ class DatabaseSurvey(ABC):
         return Answer.of([])
 
     def quoted(self, name: TableName) -> str:
-        return ".".join(self.dialect.quote(part) for part in (name.schema, name.name) if part)
+        return self.dialect.qualified(name)
 
     def text(self, value: str) -> str:
         """A literal, for a statement that takes no parameters."""

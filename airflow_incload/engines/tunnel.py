@@ -131,7 +131,8 @@ def _reason(error: Exception) -> str:
 def _address(url: URL) -> tuple[str, int]:
     """The database's address, as the bastion sees it."""
     port = url.port or _USUAL_PORTS.get(url.get_backend_name())
-    if not (url.host and port) or url.host.startswith("/") or {"host", "port", "unix_socket"} & set(url.query):
+    has_address_in_query = not {"host", "port", "unix_socket"}.isdisjoint(url.query)
+    if not (url.host and port) or url.host.startswith("/") or has_address_in_query:
         raise ConfigError("With ssh_conn_id, the database needs a host and a port, as the bastion sees them.")
     return url.host, port
 

@@ -53,6 +53,8 @@ def database_file(url: URL, must_exist: bool) -> Path:
     if not url.database or url.database.startswith(":memory:"):
         raise ConfigError(f"The {url.get_backend_name()} connection names no file, so its rows would be lost.")
     path = Path(url.database.removeprefix("file:")).expanduser().absolute()
-    if not (path if must_exist else path.parent).exists():
-        raise ConfigError(f"There is no {'database file' if must_exist else 'folder for the file'} {path}.")
+    if must_exist and not path.exists():
+        raise ConfigError(f"There is no database file {path}.")
+    if not must_exist and not path.parent.exists():
+        raise ConfigError(f"There is no folder for the file {path}.")
     return path
