@@ -22,12 +22,13 @@ class DuckDBBulk(Bulk):
     def read(self, query: Query, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
         readable = self._for_reading(query, columns)
         if (table := slices.sliceable(self.sql, query)) is not None:
-            size = sizes.row_bytes(zip(query.selected_columns, (each.type for each in columns), strict=True))
+            size = sizes.row_bytes(zip(query.selected_columns, (column.type for column in columns), strict=True))
             pieces: Chunks = slices.Slices(self.sql, table, readable, size)
         else:
             pieces = self.sql.batches(*self.sql.compile(readable))
         for chunk in split(joined(pieces)):
-            yield chunk_of(columns, [from_engine(a, c.type) for a, c in zip(chunk.columns, columns, strict=True)])
+            arrays = zip(chunk.columns, columns, strict=True)
+            yield chunk_of(columns, [from_engine(array, column.type) for array, column in arrays])
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
         written = 0
@@ -39,7 +40,7 @@ class DuckDBBulk(Bulk):
             arrays = [as_text(array) if pa.types.is_decimal256(array.type) else array for array in chunk.columns]
             releasable = _ReleasableRows(pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
             self.sql.driver.register("_incload_chunk", releasable)
-            written += self.insert_from(table, [each.name for each in columns], Sql("FROM _incload_chunk"))
+            written += self.insert_from(table, [column.name for column in columns], Sql("FROM _incload_chunk"))
             self.sql.driver.unregister("_incload_chunk")
             del releasable.rows
         return written

@@ -45,7 +45,9 @@ class DuckDBCatalog(Catalog):
         return {name for name in (needed, *others) if name.lower() in found}
 
     def resolve(self, name: TableName) -> TableName:
-        return next((TableName(*row) for row in self._find(name)), TableName(name.name, name.schema or "main"))
+        if stored := self._find(name):
+            return TableName(*stored[0])
+        return TableName(name.name, name.schema or "main")
 
     def describe(self, name: TableName) -> Schema | None:
         if not self._find(name):
@@ -53,12 +55,17 @@ class DuckDBCatalog(Catalog):
         rows = self.sql.rows(Sql("DESCRIBE ", statements.table(name)))
         # DuckDB 1 has no flag for a generated column, but only DESCRIBE leaves its expression out of the defaults.
         computed = self._listed("column_name", "duckdb_columns()", name, "column_default IS NOT NULL")
-        generated = {row[0] for row in rows if row[0] in computed and row[4] is None}
-        columns = tuple(Column(row[0], types.parse(row[1]), row[2] == "YES", row[0] in generated) for row in rows)
-        return Schema(columns, tuple(row[0] for row in rows if row[3] == "PRI"))
+        columns = []
+        key = []
+        for column, native, null, role, default, *_ in rows:
+            is_generated = column in computed and default is None
+            columns.append(Column(column, types.parse(native), null == "YES", is_generated))
+            if role == "PRI":
+                key.append(column)
+        return Schema(tuple(columns), tuple(key))
 
     def describe_query(self, query: Sql) -> list[Column]:
-        return [Column(row[0], types.parse(row[1])) for row in self.sql.rows(Sql("DESCRIBE ", query))]
+        return [Column(name, types.parse(native)) for name, native, *_ in self.sql.rows(Sql("DESCRIBE ", query))]
 
     def _listed(self, what: str, function: str, name: TableName, condition: str = "true") -> list[Any]:
         where = Sql("schema_name = ", bind(name.schema or "main"), " AND table_name = ", bind(name.name))
@@ -78,10 +85,9 @@ class DuckDBCatalog(Catalog):
         is_unique = "constraint_type IN ('UNIQUE', 'PRIMARY KEY')"
         constraints = self._listed("constraint_column_names", "duckdb_constraints()", name, is_unique)
         indexes = self._listed("expressions", "duckdb_indexes()", name, "is_unique")
-        return [
-            *(UniqueIndex(tuple(names)) for names in constraints),
-            *(UniqueIndex(names_in(text, columns), "(" not in text) for text in indexes),
-        ]
+        unique = [UniqueIndex(tuple(names)) for names in constraints]
+        unique += [UniqueIndex(names_in(text, columns), plain="(" not in text) for text in indexes]
+        return unique
 
     def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
         for name, type_, *_, default, _ in self.sql.rows(Sql("DESCRIBE ", table)):
@@ -116,8 +122,7 @@ class DuckDBCatalog(Catalog):
 
     def widen_column(self, table: Table, column: Column) -> None:
         """DuckDB cannot change the type of a key's column, so the table is made again."""
-        schema = self.describe(TableName(table.name, table.schema))
-        if not (schema and column.name in schema.key):
+        if not self._is_in_key(table, column):
             super().widen_column(table, column)
             return
         if not self._can_rebuild(table):
@@ -137,14 +142,18 @@ class DuckDBCatalog(Catalog):
         self.sql.execute(Sql("ALTER TABLE ", table, f" ALTER {name} TYPE {native} USING CAST(NULL AS {native})"))
 
     def type_statements(self, table: Table, column: Column) -> list[str]:
+        return [] if self._is_in_key(table, column) else super().type_statements(table, column)
+
+    def _is_in_key(self, table: Table, column: Column) -> bool:
         schema = self.describe(TableName(table.name, table.schema))
-        return [] if schema and column.name in schema.key else super().type_statements(table, column)
+        return schema is not None and column.name in schema.key
 
     def change_key(self, table: Table, key: Sequence[Column], former: Sequence[Column], is_primary: bool) -> None:
         if not self._can_rebuild(table):
             super().change_key(table, key, former, is_primary)
             return
-        self._rebuild(table, [*key, *former], [column.name for column in key] if is_primary else None)
+        names = [column.name for column in key]
+        self._rebuild(table, [*key, *former], names if is_primary else None)
 
     def _can_rebuild(self, table: Table) -> bool:
         """Whether ``rebuild`` would keep everything that the table declares, and no foreign key refers to the table."""
@@ -173,19 +182,22 @@ class DuckDBCatalog(Catalog):
     def compact(self, table: Table, full: bool) -> str:
         """A checkpoint merges only row groups that have lost many rows, so a full compaction rewrites the table."""
         if full:
-            name = TableName(table.name, table.schema)
-            self.sql.begin_write(name)
-            columns = (self.describe(name) or Schema(())).columns
-            stored = self.dialect.quote(*(each.name for each in columns if not each.generated))
-            self.sql.execute(Sql(f"CREATE TEMPORARY TABLE _incload_copy AS SELECT {stored} FROM ", table))
-            emptying = [sa.delete(table)] if _SINCE_2 else self._recreate_statements(name)
-            for statement in emptying:
-                self.sql.execute(statement)
-            self.sql.execute(Sql("INSERT INTO ", table, f" ({stored}) FROM _incload_copy"))
-            self.sql.execute("DROP TABLE _incload_copy")
-            self.sql.commit()
+            self._rewrite(table)
         self.sql.execute("CHECKPOINT")
         return "rewrite and CHECKPOINT" if full else "CHECKPOINT"
+
+    def _rewrite(self, table: Table) -> None:
+        name = TableName(table.name, table.schema)
+        self.sql.begin_write(name)
+        columns = (self.describe(name) or Schema(())).columns
+        stored = self.dialect.quote(*(column.name for column in columns if not column.generated))
+        self.sql.execute(Sql(f"CREATE TEMPORARY TABLE _incload_copy AS SELECT {stored} FROM ", table))
+        emptying = [sa.delete(table)] if _SINCE_2 else self._recreate_statements(name)
+        for statement in emptying:
+            self.sql.execute(statement)
+        self.sql.execute(Sql("INSERT INTO ", table, f" ({stored}) FROM _incload_copy"))
+        self.sql.execute("DROP TABLE _incload_copy")
+        self.sql.commit()
 
     def _recreate_statements(self, name: TableName) -> list[Sql]:
         """Statements that make the table anew. DuckDB 1 never frees the deleted rows of a table with an index."""

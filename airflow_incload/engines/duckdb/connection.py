@@ -103,13 +103,14 @@ class DuckDBConnection(Connection):
 
     def limit_memory(self, size: int) -> None:
         """Set DuckDB's memory limit, unless the connection's settings have one."""
-        if not self._sets_memory and size != self._memory:
-            with self.errors("SET"):
-                if size < self.usual_memory:  # otherwise the allocator holds on to as much freed memory again
-                    for name in ("allocator_flush_threshold", "allocator_bulk_deallocation_flush_threshold"):
-                        self.driver.execute(f"SET {name} = '{size // 16:d}B'")
-                self.driver.execute(f"SET memory_limit = '{size:d}B'")
-            self._memory = size
+        if self._sets_memory or size == self._memory:
+            return
+        with self.errors("SET"):
+            if size < self.usual_memory:  # otherwise the allocator holds on to as much freed memory again
+                for name in ("allocator_flush_threshold", "allocator_bulk_deallocation_flush_threshold"):
+                    self.driver.execute(f"SET {name} = '{size // 16:d}B'")
+            self.driver.execute(f"SET memory_limit = '{size:d}B'")
+        self._memory = size
 
     def close(self) -> None:
         super().close()

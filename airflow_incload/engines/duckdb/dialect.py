@@ -28,8 +28,10 @@ class DuckDBDialect(Dialect):
 
     def readable(self, value: Expr, type_: ColumnType) -> Expr:
         """Most types are read as text. In Arrow, an infinite date would become an ordinary distant one."""
-        native = type_.kind in _NATIVE_IN_ARROW or (type_.native.startswith("DECIMAL(") and type_.kind is Kind.DECIMAL)
-        return value if native else sa.cast(value, sa.Text)
+        is_plain_decimal = type_.kind is Kind.DECIMAL and type_.native.startswith("DECIMAL(")
+        if type_.kind in _NATIVE_IN_ARROW or is_plain_decimal:
+            return value
+        return sa.cast(value, sa.Text)
 
     def constant(self, value: Any, type_: ColumnType) -> Expr:
         return Sql("CAST(", bind(value), f" AS {type_.native})")
@@ -40,7 +42,9 @@ class DuckDBDialect(Dialect):
 
     def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
         """NULL or ``-infinity``. The year 1 is not tested, since it is out of range for a nanosecond timestamp."""
-        return sa.or_(value.is_(None), value == Sql("'-infinity'")) if column.type.kind in MOMENTS else value.is_(None)
+        if column.type.kind in MOMENTS:
+            return sa.or_(value.is_(None), value == Sql("'-infinity'"))
+        return value.is_(None)
 
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:
         if type_.element:

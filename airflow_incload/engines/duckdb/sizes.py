@@ -25,12 +25,15 @@ _BULKY_BYTES = 32 * 2**20
 
 def row_bytes(values: Iterable[tuple[Expr, ColumnType]]) -> Expr:
     """The total size of a row's variable-length values."""
-    lengths = [
-        sa.func.octet_length(value) if type_.kind is Kind.BINARY else sa.func.strlen(sa.cast(value, sa.Text))
-        for value, type_ in values
-        if type_.kind in LONG_KINDS
-    ]
-    terms = [Sql("0"), *(sa.func.coalesce(length, Sql("0")) for length in lengths)]
+    terms: list[Expr] = [Sql("0")]
+    for value, type_ in values:
+        if type_.kind not in LONG_KINDS:
+            continue
+        if type_.kind is Kind.BINARY:
+            length = sa.func.octet_length(value)
+        else:
+            length = sa.func.strlen(sa.cast(value, sa.Text))
+        terms.append(sa.func.coalesce(length, Sql("0")))
     return nested(terms, lambda group: sum(group[1:], group[0]))
 
 
@@ -40,6 +43,6 @@ def is_bulky(rows: int, size: int) -> bool:
 
 
 def holds_bulky_rows(sql: Connection, table: Table | Sql) -> bool:
-    columns = [(column(row[0]), types.parse(row[1])) for row in sql.rows(Sql("DESCRIBE ", table))]
+    columns = [(column(name), types.parse(native)) for name, native, *_ in sql.rows(Sql("DESCRIBE ", table))]
     [(rows, size)] = sql.rows(Sql("SELECT count(*), sum(", row_bytes(columns), ") FROM ", table))
     return is_bulky(rows, size or 0)

@@ -34,15 +34,17 @@ def sliceable(sql: DuckDBConnection, query: Query) -> Table | None:
     if "rowid" in map(str.lower, table.c.keys()) or not sql.rows(Sql("FROM duckdb_tables() WHERE ", *where)):
         return None
     longest = r"TRY_CAST(regexp_extract(stats::VARCHAR, 'max.string.length\D*(\d+)', 1, 'i') AS BIGINT)"
-    found = sql.scalar(Sql(f"SELECT max({longest}) FROM pragma_storage_info(", name, ")"))
-    return table if (found or 0) > _LONG_VALUE_BYTES else None
+    longest_bytes = sql.scalar(Sql(f"SELECT max({longest}) FROM pragma_storage_info(", name, ")")) or 0
+    return table if longest_bytes > _LONG_VALUE_BYTES else None
 
 
 def _only_filters(query: Query, table: Table) -> bool:
     if not all(isinstance(value, sa.ColumnClause) and value.table is table for value in query.selected_columns):
         return False
     plain = sa.select(*query.selected_columns)
-    return str(query) == str(plain if query.whereclause is None else plain.where(query.whereclause))
+    if query.whereclause is not None:
+        plain = plain.where(query.whereclause)
+    return str(query) == str(plain)
 
 
 class Slices:
@@ -96,7 +98,8 @@ class Slices:
         places, lengths = (column.to_numpy() for column in rows.sort_by(rows.column_names[0]).columns)
         totals = (lengths + _CELL_BYTES * len(self.query.selected_columns)).cumsum()
         numbers = totals // (self.memory // _SLICES_IN_MEMORY)
-        return [*places[1:][numbers[1:] != numbers[:-1]].tolist(), end]
+        starts_a_slice = numbers[1:] != numbers[:-1]
+        return [*places[1:][starts_a_slice].tolist(), end]
 
     def _fetch(self, query: Query, start: int, end: int) -> pa.Table:
         sql, parameters = self.sql.compile(query.where(Sql(f"rowid >= {start:d} AND rowid < {end:d}")))

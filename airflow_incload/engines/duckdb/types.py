@@ -66,5 +66,7 @@ def store(type_: ColumnType) -> ColumnType:
     if type_.kind is Kind.DECIMAL:
         fits = type_.size and 0 <= (type_.scale or 0) <= type_.size <= 38
         return parse(f"DECIMAL({type_.size},{type_.scale})" if fits else "VARCHAR")
-    candidates = (each for each in map(parse, _TYPES) if each.kind is type_.kind and each.holds(type_))
-    return next(candidates, parse("VARCHAR"))
+    for candidate in map(parse, _TYPES):
+        if candidate.kind is type_.kind and candidate.holds(type_):
+            return candidate
+    return parse("VARCHAR")

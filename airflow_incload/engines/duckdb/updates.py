@@ -21,7 +21,11 @@ _PLACE = "_incload_rowid"
 def new_values(update: Any, names: Sequence[str]) -> list[Expr]:
     """The value of each named column after the update."""
     values = {getattr(key, "name", key): value for key, value in update._values.items()}
-    return [values.get(each, Sql(update.table, f".{quote(each)}")).label(f"c{n}") for n, each in enumerate(names)]
+    labelled = []
+    for number, name in enumerate(names):
+        stored = Sql(update.table, f".{quote(name)}")
+        labelled.append(values.get(name, stored).label(f"c{number}"))
+    return labelled
 
 
 def by_replacing(sql: Connection, update: Any) -> int | None:

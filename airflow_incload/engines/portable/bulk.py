@@ -38,24 +38,24 @@ class PortableBulk(Bulk):
         return from_python(values, type_)
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
+        names = [f"v{number}" for number in range(len(columns))]
         values: dict[Any, Expr] = {
-            table.c[each.name]: sa.bindparam(f"v{number}", type_=self._bound_as(each.type))
-            for number, each in enumerate(columns)
+            table.c[column.name]: sa.bindparam(name, type_=self._bound_as(column.type))
+            for name, column in zip(names, columns, strict=True)
         }
         written = 0
         sent: Counter[str] = Counter()
         for chunk in chunks:
-            cells = [
-                to_python(from_engine(array, each.type)) for array, each in zip(chunk.columns, columns, strict=True)
-            ]
-            names = [f"v{number}" for number in range(len(columns))]
+            arrays = zip(chunk.columns, columns, strict=True)
+            cells = [to_python(from_engine(array, column.type)) for array, column in arrays]
             if rows := [dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True)]:
                 with self.sql.errors(""):
                     self.sql.driver.execute(sa.insert(table).values(values), rows)
             written += len(rows)
-            sent.update({each.name: _checksum(column) for each, column in zip(columns, cells, strict=True)})
+            for column, its_cells in zip(columns, cells, strict=True):
+                sent[column.name] += _checksum(its_cells)
         if written and table.name.startswith(SCRATCH_PREFIX):
-            self._read_back(table, [each for each in columns if _has_one_form(each.type)], sent)
+            self._read_back(table, [column for column in columns if _has_one_form(column.type)], sent)
         return written
 
     def _bound_as(self, type_: ColumnType) -> types.Declared:
@@ -69,13 +69,15 @@ class PortableBulk(Bulk):
         if not columns:
             return
         kept: Counter[str] = Counter()
-        for chunk in self.read(sa.select(*(table.c[each.name] for each in columns)), columns):
-            kept.update({each.name: _checksum(to_python(chunk[each.name])) for each in columns})
-        if altered := next((each for each in columns if kept[each.name] != sent[each.name]), None):
-            raise DataError(
-                f"This {self.sql.compiler.name} database rounds, cuts or replaces some values of {altered.name} as it "
-                f"stores them in {altered.type}. Give that column a type that holds them; nothing was loaded."
-            )
+        for chunk in self.read(sa.select(*(table.c[column.name] for column in columns)), columns):
+            for column in columns:
+                kept[column.name] += _checksum(to_python(chunk[column.name]))
+        for column in columns:
+            if kept[column.name] != sent[column.name]:
+                raise DataError(
+                    f"This {self.sql.compiler.name} database rounds, cuts or replaces some values of {column.name} as "
+                    f"it stores them in {column.type}. Give that column a type that holds them; nothing was loaded."
+                )
 
     def insert_from(self, table: Table, names: Sequence[str], query: Any) -> int:
         insert = sa.insert(table).from_select([table.c[name] for name in names], query)

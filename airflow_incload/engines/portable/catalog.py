@@ -42,11 +42,12 @@ class PortableCatalog(Catalog):
         with self.sql.inspecting() as inspector:
             if not inspector.has_table(name.name, name.schema):
                 return None
-            columns = tuple(
-                Column(each["name"], types.parse(each["type"], self.sql.compiler), each["nullable"], "computed" in each)
-                for each in inspector.get_columns(name.name, name.schema)
-            )
-            return Schema(columns, tuple(inspector.get_pk_constraint(name.name, name.schema)["constrained_columns"]))
+            columns = []
+            for reflected in inspector.get_columns(name.name, name.schema):
+                type_ = types.parse(reflected["type"], self.sql.compiler)
+                columns.append(Column(reflected["name"], type_, reflected["nullable"], "computed" in reflected))
+            key = inspector.get_pk_constraint(name.name, name.schema)["constrained_columns"]
+            return Schema(tuple(columns), tuple(key))
 
     @cached_property
     def _knows_row_security(self) -> bool:
@@ -87,21 +88,22 @@ class PortableCatalog(Catalog):
                 type_ = type_of(pa.array([row[number] for row in rows]).type)
             except (pa.ArrowException, OverflowError):
                 type_ = ColumnType(Kind.OTHER)
-            unbounded = ColumnType(Kind.DECIMAL) if type_.kind is Kind.DECIMAL else type_
-            columns.append(Column(name, replace(unbounded, inferred=True)))
+            if type_.kind is Kind.DECIMAL:  # later rows may have more digits
+                type_ = ColumnType(Kind.DECIMAL)
+            columns.append(Column(name, replace(type_, inferred=True)))
         return columns
 
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
         with self.sql.inspecting() as inspector:
-            found: list[Any] = [index for index in inspector.get_indexes(name.name, name.schema) if index["unique"]]
+            unique: list[Any] = [index for index in inspector.get_indexes(name.name, name.schema) if index["unique"]]
             with suppress(NotImplementedError):
-                found += inspector.get_unique_constraints(name.name, name.schema)
-        return [UniqueIndex(tuple(filter(None, each["column_names"]))) for each in found]
+                unique += inspector.get_unique_constraints(name.name, name.schema)
+        return [UniqueIndex(tuple(filter(None, index["column_names"]))) for index in unique]
 
     def self_updating(self, name: TableName) -> list[str]:
         with self.sql.inspecting() as inspector:
             columns = inspector.get_columns(name.name, name.schema)
-        return [each["name"] for each in columns if " ON UPDATE " in (each["default"] or "").upper()]
+        return [column["name"] for column in columns if " ON UPDATE " in (column["default"] or "").upper()]
 
     def check_target(self, name: TableName) -> None:
         """Test for transactions by rolling a row back, since SQLAlchemy does not say whether a database has them."""
@@ -119,9 +121,9 @@ class PortableCatalog(Catalog):
     def scratch(self, columns: Sequence[Column]) -> Table:
         """An ordinary table, since temporary ones are declared differently everywhere."""
         name = TableName(SCRATCH_PREFIX + new_id()[:12], self.sql.scratch_schema)
-        table = statements.table(name, [each.name for each in columns])
+        table = statements.table(name, [column.name for column in columns])
         self.sql.scratch_tables.append(table)
-        self.create_table(table, [Column(each.name, each.type) for each in columns])
+        self.create_table(table, [Column(column.name, column.type) for column in columns])
         return table
 
     def drop_scratch(self) -> None:
@@ -139,4 +141,5 @@ class PortableCatalog(Catalog):
     def delete_some(self, table: Table, column: Expr, condition: Expr, limit: int) -> int:
         """Rows that tie with the last one are deleted too."""
         last = self.sql.scalar(sa.select(column).where(condition).order_by(column).offset(limit - 1).limit(1))
-        return self.sql.execute(sa.delete(table).where(condition, sa.true() if last is None else column <= last))
+        up_to_last = sa.true() if last is None else column <= last
+        return self.sql.execute(sa.delete(table).where(condition, up_to_last))

@@ -64,7 +64,9 @@ class PortableDialect(Dialect):
 
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
         value = self.readable(value, type_)
-        return self._exact_text(value) if type_.kind in (Kind.TEXT, *AS_TEXT) and self._exact_text else value
+        if type_.kind in (Kind.TEXT, *AS_TEXT) and self._exact_text:
+            return self._exact_text(value)
+        return value
 
     def differs(self, left: Expr, right: Expr, type_: ColumnType) -> Expr:
         if type_.kind in (Kind.TEXT, *AS_TEXT) and self._exact_text is None:
@@ -78,8 +80,9 @@ class PortableDialect(Dialect):
 
     def at_least(self, value: Expr, kind: Kind, bound: Any) -> Expr:
         # Where times are kept as text, 10:00:00 sorts below the bound 10:00:00.000000.
-        just_before = kind in MOMENTS and isinstance(bound, datetime) and bound.year > 1
-        return value > bind(bound - datetime.resolution) if just_before else value >= bind(bound)
+        if kind in MOMENTS and isinstance(bound, datetime) and bound.year > 1:
+            return value > bind(bound - datetime.resolution)
+        return value >= bind(bound)
 
     def below(self, value: Expr, kind: Kind, bound: Any) -> Expr:
         return sa.not_(self.at_least(value, kind, bound))

@@ -79,19 +79,22 @@ def parse(declared: Any, database: sa.Dialect) -> ColumnType:
         type_ = replace(type_, size=declared.length)
     elif type_.kind in (Kind.TIME, Kind.TIMESTAMP):
         digits = _DIGITS_OF_SECONDS.get((_family(database), native), getattr(declared, "precision", None))
-        digits = (getattr(declared, "fsp", 6) or 0) if digits is None else digits
-        is_zoned = type_.kind is Kind.TIMESTAMP and declared.timezone
-        type_ = replace(type_, kind=Kind.TIMESTAMPTZ if is_zoned else type_.kind, scale=min(digits, 6))
+        if digits is None:
+            digits = getattr(declared, "fsp", 6) or 0
+        if type_.kind is Kind.TIMESTAMP and declared.timezone:
+            type_ = replace(type_, kind=Kind.TIMESTAMPTZ)
+        type_ = replace(type_, scale=min(digits, 6))
     return replace(type_, native=native)
 
 
 def declared(type_: ColumnType, database: sa.Dialect, index_width: int = 0) -> Declared:
     """The type that a new column gets."""
     usual = _GENERIC | _WIDER_TYPES.get(_family(database), {})
+    most_digits = 38 if database.supports_native_decimal else 15
     match type_.kind:
         case Kind.INTEGER:
             return sa.BigInteger() if BIGINT.holds(type_) else sa.Numeric(20, 0)
-        case Kind.DECIMAL if type_.size and type_.size <= (38 if database.supports_native_decimal else 15):
+        case Kind.DECIMAL if type_.size and type_.size <= most_digits:
             return sa.Numeric(type_.size, type_.scale)
         case Kind.TEXT if type_.size and type_.size <= _INDEX_CHARACTERS:
             return sa.Unicode(type_.size)

@@ -18,13 +18,13 @@ class SQLiteBulk(Bulk):
         return types.from_cells(values, type_)
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
-        names = self.dialect.quote(*(each.name for each in columns))
+        names = self.dialect.quote(*(column.name for column in columns))
         marks = ", ".join("?" * len(columns))
         sql = f"INSERT INTO {self.dialect.quote(table.name)} ({names}) VALUES ({marks})"
         written = 0
         self.sql.log(sql)
         for chunk in chunks:
-            cells = [types.to_cells(array, each.type) for array, each in zip(chunk.columns, columns, strict=True)]
+            cells = [types.to_cells(array, column.type) for array, column in zip(chunk.columns, columns, strict=True)]
             with self.sql.errors(sql):
                 written += self.sql.driver.executemany(sql, zip(*cells, strict=True)).rowcount
         return written

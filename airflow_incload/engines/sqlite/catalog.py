@@ -34,15 +34,24 @@ class SQLiteCatalog(Catalog):
 
     def describe(self, name: TableName) -> Schema | None:
         about = Sql('SELECT name, type, "notnull", pk, hidden FROM pragma_table_xinfo(', bind(name.name), ")")
-        rows = [row for row in self.sql.rows(about) if row[4] != 1]
-        columns = tuple(Column(row[0], types.parse(row[1]), not row[2], row[4] > 1) for row in rows)
-        key = tuple(row[0] for row in sorted(rows, key=lambda row: row[3]) if row[3])
-        return Schema(columns, key) if rows else None
+        columns = []
+        key = []
+        for column, native, is_required, place_in_key, hidden in self.sql.rows(about):
+            if hidden == 1:  # a hidden column of a virtual table
+                continue
+            columns.append(Column(column, types.parse(native), nullable=not is_required, generated=hidden > 1))
+            if place_in_key:
+                key.append((place_in_key, column))
+        if not columns:
+            return None
+        return Schema(tuple(columns), tuple(column for _, column in sorted(key)))
 
     def describe_source(self, name: TableName) -> Schema | None:
         schema = self.describe(name)
+        if schema is None:
+            return None
         table = statements.table(name)
-        return schema and replace(schema, columns=tuple(self._observed(table, each) for each in schema.columns))
+        return replace(schema, columns=tuple(self._observed(table, column) for column in schema.columns))
 
     def _observed(self, table: Table, column: Column) -> Column:
         if not column.type.inferred:
@@ -64,11 +73,14 @@ class SQLiteCatalog(Catalog):
         text, _ = statements.compiled(query, self.sql.compiler, literal_binds=True)
         self.sql.execute(f"CREATE TEMPORARY VIEW {view} AS {text}")
         try:
-            # An expression is listed with its affinity, or as BLOB if it has none.
             schema = self.describe(TableName(view)) or Schema(())
-            loose = types.parse("")
-            columns = [replace(c, type=loose) if c.type.native == "BLOB" else c for c in schema.columns]
-            return [self._observed(statements.table(TableName(view)), column) for column in columns]
+            table = statements.table(TableName(view))
+            columns = []
+            for column in schema.columns:
+                if column.type.native == "BLOB":  # an expression is listed with its affinity, or as BLOB if it has none
+                    column = replace(column, type=types.parse(""))
+                columns.append(self._observed(table, column))
+            return columns
         finally:
             self.sql.execute(f"DROP VIEW {view}")
 
@@ -98,7 +110,10 @@ class SQLiteCatalog(Catalog):
         """SQLite cannot change a type, so the table is made again, or else a new column takes the old one's place."""
         if self._can_rebuild(table):
             self._rebuild(table, [column])
-            return
+        else:
+            self._replace_column(table, column)
+
+    def _replace_column(self, table: Table, column: Column) -> None:
         old = self.dialect.quote(column.name)
         new = self.dialect.quote(f"{SCRATCH_PREFIX}wider")
         about = Sql(

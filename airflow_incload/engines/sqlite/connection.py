@@ -64,9 +64,9 @@ class SQLiteConnection(Connection):
             return errors.LockTimeoutError(f"another connection keeps {self.path} locked")
         if code in _TRANSIENT:
             return errors.TransientError(f"{message}, in {self.path} or a temporary file")
-        return (
-            errors.data_error(message) if isinstance(error, sqlite3.IntegrityError) else errors.PermanentError(message)
-        )
+        if isinstance(error, sqlite3.IntegrityError):
+            return errors.data_error(message)
+        return errors.PermanentError(message)
 
     def cursor(self, statement: Statement) -> Any:
         deadline = clock.monotonic() + self.lock_wait

@@ -39,8 +39,9 @@ class SQLiteDialect(Dialect):
         return Sql("(", value, " COLLATE BINARY)") if type_.kind is Kind.TEXT else value
 
     def grouped(self, value: Expr, type_: ColumnType) -> Expr:
-        is_time = type_.kind in MOMENTS and (type_.scale or 0) <= 6
-        return sa.func.coalesce(sa.func.incload_instant(value), value) if is_time else self.exact(value, type_)
+        if type_.kind in MOMENTS and (type_.scale or 0) <= 6:
+            return _as_instant(value)
+        return self.exact(value, type_)
 
     def key_prefilter(self, stored: Sequence[Expr], listed: Sequence[Expr]) -> Expr:
         return sa.tuple_(*stored).in_(sa.select(*listed).correlate(None))
@@ -64,15 +65,15 @@ class SQLiteDialect(Dialect):
             return Kind.TIMESTAMP if kind is Kind.TEXT else kind
         if kind is Kind.TEXT:
             return kind
-        some = self.sql.scalar(sa.select(sa.func.max(value)))
-        if some in (None, ""):
+        highest = self.sql.scalar(sa.select(sa.func.max(value)))
+        if highest in (None, ""):
             return kind
-        if isinstance(some, str):
+        if isinstance(highest, str):
             raise errors.ConfigError(
-                f"{column.name} holds times such as {some!r}, which SQLite cannot order. "
+                f"{column.name} holds times such as {highest!r}, which SQLite cannot order. "
                 "Turn them into the form 2026-03-01 10:00:00 in a query."
             )
-        return Kind.INTEGER if isinstance(some, int) else Kind.FLOAT
+        return Kind.INTEGER if isinstance(highest, int) else Kind.FLOAT
 
     def ordered(self, value: Expr, type_: ColumnType, kind: Kind) -> Expr:
         if kind in NUMBERS and "TEXT" in type_.native.upper():
@@ -94,11 +95,12 @@ class SQLiteDialect(Dialect):
         return sa.cast(value, sa.Numeric) if isinstance(bound, Decimal) else value  # it may be kept as text
 
     def null_cursor(self, value: Expr, column: Column, kind: Kind) -> Expr:
+        conditions: list[Expr] = [value.is_(None)]
         if kind in MOMENTS:
-            others = [value < _YEARS[0], value >= _YEARS[1]]
-        else:
-            others = [value >= ""] if column.type.kind is Kind.INTEGER else []
-        return sa.or_(*map(_rare, [value.is_(None), *others]))
+            conditions += [value < _YEARS[0], value >= _YEARS[1]]
+        elif column.type.kind is Kind.INTEGER:
+            conditions.append(value >= "")  # any text sorts above every number
+        return sa.or_(*map(_rare, conditions))
 
     def top(self, query: Query, value: Expr, type_: ColumnType, kind: Kind) -> Query:
         if kind in MOMENTS:  # only the last days need the slow, exact order
@@ -108,11 +110,17 @@ class SQLiteDialect(Dialect):
         return super().top(query, value, type_, kind)
 
     def as_text(self, value: Expr, type_: ColumnType) -> Expr:
-        is_time = type_.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and (type_.scale or 0) <= 6
-        return sa.func.incload_spelling(sa.func.coalesce(sa.func.incload_instant(value), value) if is_time else value)
+        if type_.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and (type_.scale or 0) <= 6:
+            value = _as_instant(value)
+        return sa.func.incload_spelling(value)
 
     def hash(self, text: Expr) -> Expr:
         return sa.func.incload_hash(text)
+
+
+def _as_instant(value: Expr) -> Expr:
+    """An ISO time in UTC and in one format. Any other value stays as it is."""
+    return sa.func.coalesce(sa.func.incload_instant(value), value)
 
 
 def _rare(condition: Expr) -> Expr:

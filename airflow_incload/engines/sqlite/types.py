@@ -71,7 +71,8 @@ def store(type_: ColumnType) -> ColumnType:
     if type_.kind is Kind.DECIMAL:
         if not type_.size or not 0 <= (type_.scale or 0) <= type_.size:
             return parse("DECIMAL_TEXT")
-        return parse(f"{'NUMERIC' if type_.size <= _REAL_DIGITS else 'DECIMAL_TEXT'}({type_.size},{type_.scale})")
+        name = "NUMERIC" if type_.size <= _REAL_DIGITS else "DECIMAL_TEXT"
+        return parse(f"{name}({type_.size},{type_.scale})")
     finer = f"({type_.scale})" if (type_.scale or 0) > 6 else ""
     return parse(_DECLARED.get(type_.kind, type_.kind.upper()) + finer)
 
@@ -79,19 +80,22 @@ def store(type_: ColumnType) -> ColumnType:
 def _reads_numbers(type_: ColumnType) -> bool:
     """Whether the column's affinity turns text that looks like a number into one."""
     native = type_.native.upper()
-    return "INT" in native or not (native in ("", "ANY") or re.search("CHAR|CLOB|TEXT|BLOB", native))
+    if "INT" in native:
+        return True
+    return native not in ("", "ANY") and not re.search("CHAR|CLOB|TEXT|BLOB", native)
 
 
 def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
     if not _reads_numbers(type_):
         return
     if type_.kind is Kind.DECIMAL and (type_.size or 99) > _REAL_DIGITS:
-        rounded = each(
-            as_text(array), lambda text: Decimal(str(_number(text))) != Decimal(text) and text != "NaN", pa.bool_()
-        )
-        yield rounded, f"would be rounded by {type_}; DECIMAL_TEXT keeps it"
+        yield each(as_text(array), _is_rounded, pa.bool_()), f"would be rounded by {type_}; DECIMAL_TEXT keeps it"
     elif is_text(array) and type_.kind not in NUMBERS:
         yield pc.match_substring_regex(array, _NUMBER), f"would be stored as a number by {type_}"
+
+
+def _is_rounded(text: str) -> bool:
+    return Decimal(str(_number(text))) != Decimal(text) and text != "NaN"
 
 
 def from_cells(values: Sequence[Any], type_: ColumnType) -> pa.Array:
@@ -99,8 +103,9 @@ def from_cells(values: Sequence[Any], type_: ColumnType) -> pa.Array:
     expected = _STORAGE_CLASSES.get(type_.kind, {int, float})
     strict = type_.inferred or bytes in classes or type_.kind is Kind.BINARY
     if strict and not classes <= expected:
-        raise TypeError(f"it mixes {' and '.join(sorted(each.__name__ for each in classes | expected))} values")
-    if classes <= {str} and type_.kind is not Kind.BINARY and classes:
+        names = sorted(class_.__name__ for class_ in classes | expected)
+        raise TypeError(f"it mixes {' and '.join(names)} values")
+    if classes == {str} and type_.kind is not Kind.BINARY:
         return pa.array(values, pa.string())
     # Times stay as they were written, so that another SQLite file gets the same text.
     if str in classes or type_.kind in MOMENTS or type_.kind is Kind.TIME:
@@ -121,8 +126,10 @@ def to_cells(array: pa.Array, type_: ColumnType) -> list[Any]:
 
 def _number(text: str) -> int | float | str:
     """Python rounds correctly where SQLite's own parser may be off by a bit."""
-    if re.fullmatch(r"-?\d+(\.0*)?", text) and -(2**63) <= (whole := int(text.partition(".")[0])) < 2**63:
-        return whole
+    if re.fullmatch(r"-?\d+(\.0*)?", text):
+        whole = int(text.partition(".")[0])
+        if -(2**63) <= whole < 2**63:
+            return whole
     return float(text) if re.match(_NUMBER, text) or text in ("inf", "-inf") else text
 
 
@@ -132,7 +139,9 @@ def instant(value: object) -> str | None:
         return None
     try:
         moment = datetime.fromisoformat(value.removesuffix(" UTC"))
-        return (in_utc(moment).replace(tzinfo=None) if moment.tzinfo else moment).isoformat(" ", "microseconds")
+        if moment.tzinfo:
+            moment = in_utc(moment).replace(tzinfo=None)
+        return moment.isoformat(" ", "microseconds")
     except (ValueError, OverflowError):
         return None
 
