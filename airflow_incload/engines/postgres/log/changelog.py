@@ -28,7 +28,7 @@ from airflow_incload.engines.postgres.log.publication import Publication
 from airflow_incload.engines.postgres.log.slot import Slot, lsn_of, lsn_text, queue_slot
 from airflow_incload.engines.postgres.log.stream import ReplicationStream, StuckSlotError, present_end, streaming
 from airflow_incload.engines.postgres.log.tables import PostgresTable, TreeMember, queue_tables
-from airflow_incload.engines.statements import Expr, Sql, bind
+from airflow_incload.engines.statements import Expr, Sql, bind, separated
 
 _EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
 # Every role may read pg_locks. It shows prepared transactions too, and those that wait for a standby.
@@ -184,23 +184,36 @@ class PostgresLog(ChangeLog):
         if not publication.has_all_changes:
             everything = f"ALTER PUBLICATION {publication.quoted} SET (publish = 'insert, update, delete, truncate');"
             yield f"The publication {publication.name} leaves out some kinds of change.", everything
-        unpublished = [table for table in tables if not publication.covers(table)]
         if publication.oid and not is_first:
             return
         [(role, may_create)] = self.sql.ask(
             "SELECT quote_ident(current_user), has_database_privilege(current_database(), 'CREATE')"
         )
-        may_alter = publication.is_ours or (may_create and not (publication.oid or self.settings.publication))
-        if unpublished and not (may_alter and all(map(_is_owned, unpublished))):
+        yield from self._missing_from_publication(tables, may_create)
+        if is_first:
+            yield from self._missing_grants(role, also_read)
+
+    def _missing_from_publication(self, tables: Sequence[PostgresTable], may_create: bool) -> Iterator[tuple[str, str]]:
+        """Report the unpublished tables, unless the load can publish them itself."""
+        publication = self.publication
+        unpublished = [table for table in tables if not publication.covers(table)]
+        if not unpublished:
+            return
+        can_create_ours = may_create and not publication.oid and not self.settings.publication
+        if (publication.is_ours or can_create_ours) and all(map(_is_owned, unpublished)):
+            return
+        if publication.oid:
             names = ", ".join(str(table.name) for table in unpublished)
             problem = f"The publication {publication.name} lacks {names}, or filters their rows."
-            if not publication.oid:
-                problem = f"There is no publication {publication.name}."
-                if not self.settings.publication:
-                    problem += " To create it, the role needs CREATE on the database and must own the tables."
-            statement = publication.adding(unpublished)
-            yield problem, f"{statement};" if statement else ""
-        read = {**self._found, **queue_tables(self.sql, also_read).get()} if is_first else {}
+        else:
+            problem = f"There is no publication {publication.name}."
+            if not self.settings.publication:
+                problem += " To create it, the role needs CREATE on the database and must own the tables."
+        statement = publication.adding(unpublished)
+        yield problem, f"{statement};" if statement else ""
+
+    def _missing_grants(self, role: str, also_read: Sequence[TableName]) -> Iterator[tuple[str, str]]:
+        read = self._found | queue_tables(self.sql, also_read).get()
         asked = [table.parts[0] for table in read.values() if table.parts]
         if closed := ", ".join(sorted({schema for part in asked for schema in part.closed_schemas})):
             yield f"The role {role} may not use the schema {closed}.", f"GRANT USAGE ON SCHEMA {closed} TO {role};"
@@ -219,15 +232,29 @@ class PostgresLog(ChangeLog):
 
     def get_ready(self, changes: Sequence[Changes]) -> None:
         for each in changes:
-            if each.since and (why := self._slot_range.gap(lsn_of(each.since.at))):
-                was_unpublished = each.since.shape["published"] != each.table.shape["published"]
-                each.mark_gap(_UNPUBLISHED if was_unpublished and self._slot_range.confirmed is not None else why)
-            if each.is_complete and each in self._drifts and not self._drifts[each].was_only_copied():
-                each.mark_incomplete(SHAPE_CHANGES["files"])
+            self._check_for_gap(each)
+            self._check_data_files(each)
         self._awaited = self._early_writers([each for each in changes if not each.table.unsupported_reason])
         for each in changes:
             if each.since and each.since.facts["awaits"]:
                 each.mark_incomplete(f"the last run could not wait for {_EARLY_WRITER}")
+
+    def _check_for_gap(self, changes: Changes) -> None:
+        since = changes.since
+        if since is None:
+            return
+        why = self._slot_range.gap(lsn_of(since.at))
+        if why is None:
+            return
+        was_unpublished = since.shape["published"] != changes.table.shape["published"]
+        if was_unpublished and self._slot_range.confirmed is not None:
+            why = _UNPUBLISHED
+        changes.mark_gap(why)
+
+    def _check_data_files(self, changes: Changes) -> None:
+        drift = self._drifts.get(changes)
+        if changes.is_complete and drift and not drift.was_only_copied():
+            changes.mark_incomplete(SHAPE_CHANGES["files"])
 
     def _early_writers(self, changes: Sequence[Changes]) -> dict[Changes, set[str]]:
         """Wait for transactions that wrote to a table before it was published, and return those still open.
@@ -272,10 +299,13 @@ class PostgresLog(ChangeLog):
         stream = self._until_read.enter_context(streaming(self.db))
         end = stream.end()
         for each in changes:
-            if each.since and (each.since.facts["timeline"] != stream.timeline or lsn_of(each.since.at) > end):
+            if each.since is None:
+                continue
+            if each.since.facts["timeline"] != stream.timeline or lsn_of(each.since.at) > end:
                 each.mark_gap("the source has failed over, or was restored")
         oids = {each: [part.oid for part in self._found[each.table.name].parts] for each in changes}
-        return _Pass(stream, WalDecoder(oids, Snapshot.parse(shown.get()[0][0]), end), confirmed)
+        [(snapshot,)] = shown.get()
+        return _Pass(stream, WalDecoder(oids, Snapshot.parse(snapshot), end), confirmed)
 
     def _decode(self, current: _Pass, will_go_on: bool = False) -> None:
         stream, decoder, confirmed = current
@@ -297,29 +327,33 @@ class PostgresLog(ChangeLog):
                 snapshot = Snapshot.parse(self.sql.scalar(_SNAPSHOT))
                 paused.decoder.extend(snapshot, present_end(self.db))
             current = paused or self._begin_pass(changes)
-            stream, decoder, confirmed = current
             self._decode(current)
-        self._check_slot_unchanged(confirmed, None)
+        self._check_slot_unchanged(current.confirmed, None)
         now = clock.get()
-        end = decoder.end
-        unseen_at = _EPOCH + timedelta(microseconds=decoder.unseen_since or 0)
-        is_stuck = decoder.unseen_since is not None and (now - unseen_at).total_seconds() > WAIT_SECONDS
-        for follower in decoder.followers:
-            each = follower.changes
-            awaits = sorted(self._awaited[follower.changes])
-            last = follower.last or (each.since and each.since.facts["last"])
-            if each.is_complete and _has_diverged(follower, confirmed):
-                each.mark_gap("the source was restored")
-            if each.is_complete and each in self._drifts:
-                self._add_new_partitions(each, self._drifts[each])
-            each.lag = Lag.of(each.since, end - lsn_of(each.since.at), now) if each.since else None
-            catalog = Recorded.of(self._found[each.table.name])._asdict()
-            facts = {"timeline": stream.timeline, "awaits": awaits, "last": last, "catalog": catalog}
-            each.position = self._position(lsn_text(decoder.position), now, each.table, facts)
-            if is_stuck:
-                each.held = "a commit is waiting for a synchronous standby"
-            else:
-                each.held = f"{_EARLY_WRITER} is still open" if awaits else None
+        for follower in current.decoder.followers:
+            self._finish(follower, current, now)
+
+    def _finish(self, follower: WalFollower, ended: _Pass, now: datetime) -> None:
+        """Make the last checks of one table's changes, and set their lag and next position."""
+        stream, decoder, confirmed = ended
+        changes = follower.changes
+        awaits = sorted(self._awaited[changes])
+        last = follower.last or _recorded_last(changes)
+        if changes.is_complete and _has_diverged(follower, confirmed):
+            changes.mark_gap("the source was restored")
+        if changes.is_complete and changes in self._drifts:
+            self._add_new_partitions(changes, self._drifts[changes])
+        since = changes.since
+        changes.lag = Lag.of(since, decoder.end - lsn_of(since.at), now) if since else None
+        catalog = Recorded.of(self._found[changes.table.name])._asdict()
+        facts = {"timeline": stream.timeline, "awaits": awaits, "last": last, "catalog": catalog}
+        changes.position = self._position(lsn_text(decoder.position), now, changes.table, facts)
+        if _has_stuck_commit(decoder, now):
+            changes.held = "a commit is waiting for a synchronous standby"
+        elif awaits:
+            changes.held = f"{_EARLY_WRITER} is still open"
+        else:
+            changes.held = None
 
     def _add_new_partitions(self, changes: Changes, drift: Drift) -> None:
         """Add the keys in new partitions, which may have had rows before they were attached.
@@ -359,13 +393,10 @@ class PostgresLog(ChangeLog):
 
     def keys_as_relation(self, columns: Sequence[Column], keys: list[Key]) -> list[Expr]:
         names = [f"_incload_key{number}" for number in range(len(columns))]
-        casts = ", ".join(f"{name}::{each.type.native} AS {name}" for name, each in zip(names, columns, strict=True))
-        lists = [
-            part
-            for values in as_columns(keys)
-            for part in (", ", "json_array_elements_text(", bind(json.dumps(values, ensure_ascii=False)), ")")
-        ]
-        query = Sql(f"SELECT {casts} FROM ROWS FROM (", *lists[1:], f") texts({', '.join(names)})")
+        casts = [f"{name}::{column.type.native} AS {name}" for name, column in zip(names, columns, strict=True)]
+        arrays = [bind(json.dumps(values, ensure_ascii=False)) for values in as_columns(keys)]
+        lists = separated(", ", [Sql("json_array_elements_text(", array, ")") for array in arrays])
+        query = Sql(f"SELECT {', '.join(casts)} FROM ROWS FROM (", lists, f") texts({', '.join(names)})")
         return list(statements.subquery(query, "_incload_keys", names).c)
 
     def lag(self, position: LogPosition) -> Lag:
@@ -388,7 +419,7 @@ class PostgresLog(ChangeLog):
         return limit is not None and limit >= 0 and lsn_of(end) - start > limit / 2
 
     def acknowledge(self, positions: Sequence[LogPosition]) -> None:
-        starts = [lsn_of(each.at) for each in positions]
+        starts = [lsn_of(position.at) for position in positions]
         if reachable := [start for start in starts if start >= (self.slot.confirmed or 0)]:
             self.slot.advance(min(reachable))
 
@@ -409,10 +440,25 @@ def _is_owned(table: PostgresTable) -> bool:
     return all(part.is_owned for part in table.publishable)
 
 
+def _has_stuck_commit(decoder: WalDecoder, now: datetime) -> bool:
+    """Whether a commit has been in the log for some time, and the snapshot still does not see it."""
+    if decoder.unseen_since is None:
+        return False
+    committed_at = _EPOCH + timedelta(microseconds=decoder.unseen_since)
+    return (now - committed_at).total_seconds() > WAIT_SECONDS
+
+
+def _recorded_last(changes: Changes) -> list[int] | None:
+    """The LSN and xid of the last transaction that changed the table before its saved position."""
+    return changes.since.facts["last"] if changes.since else None
+
+
 def _has_diverged(follower: WalFollower, confirmed: int) -> bool:
     """Whether the log's history differs from what the last run read.
 
     A server restored from a copy of its files keeps the slot and the timeline, so only the history reveals it.
     """
-    last = follower.changes.since and follower.changes.since.facts["last"]
-    return follower.last_read != (last if last and last[0] >= confirmed else None)
+    last = _recorded_last(follower.changes)
+    is_still_in_slot = last and last[0] >= confirmed
+    expected = last if is_still_in_slot else None
+    return follower.last_read != expected

@@ -60,10 +60,14 @@ class Drift:
         kept = [column for column in self.table.columns if column.number in self._before]
         has_same_values = all(_keeps_values(self._before[column.number], column) for column in kept)
         numbers = {column.name: column.number for column in self._before.values()}
-        reuses_a_name = any(numbers.get(each.name, each.number) != each.number for each in self.table.columns)
+        reuses_a_name = any(
+            column.name in numbers and numbers[column.name] != column.number for column in self.table.columns
+        )
         if self.table.key != self.recorded.key or reuses_a_name or not has_same_values:
             return SHAPE_CHANGES["columns"]
-        return None if all(map(self._is_null, self.new_columns)) else SHAPE_CHANGES["columns"]
+        if not all(map(self._is_null, self.new_columns)):
+            return SHAPE_CHANGES["columns"]
+        return None
 
     def _is_null(self, column: Attribute) -> bool:
         """Whether a new column is NULL in the older rows. A rewrite stores its default in them, and leaves no trace."""
@@ -105,8 +109,10 @@ class Drift:
     def _rows_of(self, leaf: TreeMember) -> str | None:
         """SQL for one partition's rows, or None if the role cannot read them without scanning the others."""
         root = self.table.parts[0]
-        found = cast("PostgresConnection", self.db.sql).ask(_ACCESS, root.oid, leaf.oid)
-        [(is_readable, is_root_readable, bounds)] = found or [(False, False, "")]
+        access = cast("PostgresConnection", self.db.sql).ask(_ACCESS, root.oid, leaf.oid)
+        if not access:
+            return None
+        [(is_readable, is_root_readable, bounds)] = access
         if is_readable:
             return leaf.quoted
         if is_root_readable and "satisfies_hash_partition" not in bounds:

@@ -49,10 +49,13 @@ class WalDecoder:
     def __init__(self, oids: Mapping[Changes, Sequence[int]], snapshot: Snapshot, end: int) -> None:
         self.snapshot = snapshot
         self.end = end
-        self.followers = [WalFollower(each, lsn_of(each.since.at) if each.since else None) for each in oids]
+        self.followers: list[WalFollower] = []
         self._by_oid = defaultdict[bytes, list[WalFollower]](list)
-        for follower in self.followers:
-            for oid in oids[follower.changes]:
+        for changes, its_oids in oids.items():
+            start = lsn_of(changes.since.at) if changes.since else None
+            follower = WalFollower(changes, start)
+            self.followers.append(follower)
+            for oid in its_oids:
                 self._by_oid[oid.to_bytes(4)].append(follower)
         self.position = end
         """The next read's start: the first commit that the snapshot does not see."""
@@ -116,7 +119,8 @@ class WalDecoder:
             is_identity = message[at] & 1
             names.append(message[at + 1 : end].decode() if is_identity else None)
             at = end + 9
-        for changes in (follower.changes for follower in self._by_oid.get(oid, ())):
+        for follower in self._by_oid.get(oid, ()):
+            changes = follower.changes
             self._places[oid, changes] = [names.index(name) for name in changes.table.key if name in names]
 
     def _readers(self, oid: bytes, lsn: int, time: int, xid: int) -> list[Changes]:
@@ -131,9 +135,11 @@ class WalDecoder:
         for follower in followers:
             if lsn < self.position:
                 follower.last = [lsn, xid]
-            if follower.start is not None and lsn < follower.start:
+            if follower.start is None:
+                continue
+            if lsn < follower.start:
                 follower.last_read = [lsn, xid]
-            elif follower.start is not None:
+            else:
                 readers.append(follower.changes)
         self._changed.update(readers)
         return readers

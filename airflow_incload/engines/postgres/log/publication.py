@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_incload.core.stream import digest
 from airflow_incload.engines.answers import Answer
@@ -36,6 +36,15 @@ def _in_batches(tables: list[str]) -> list[str]:
     return [", ".join(tables[at : at + _TABLES_AT_ONCE]) for at in range(0, len(tables), _TABLES_AT_ONCE)]
 
 
+class _Entry(NamedTuple):
+    """A table that the publication names."""
+
+    oid: int
+    """The oid of the entry itself, which changes if the table is taken out and added again."""
+    quoted: str
+    is_owned: bool
+
+
 class Publication:
     """A publication's state at the time when this object was created."""
 
@@ -56,7 +65,7 @@ class Publication:
             covered = sql.queue_ask(_COVERED, name)
         [(self.oid, self._version, self.has_all_changes, is_marked)] = found.get() or [(None, "", True, False)]
         self.is_ours = bool(is_marked) and name == own_name
-        self._entries = {row[0]: row[1:] for row in entries.get()}
+        self._entries = {oid: _Entry(*fields) for oid, *fields in entries.get()}
         self._schemas = dict(schemas.get())
         self._arrivals = dict(arrivals.get())
         self._covered = {oid for (oid,) in covered.get()}
@@ -68,7 +77,10 @@ class Publication:
     def membership(self, table: PostgresTable) -> str:
         """A digest of the catalog rows that publish the table. It changes if the table was ever taken out."""
         through = [*((part.oid, part.namespace) for part in table.parts), *table.ancestors]
-        entries = [(oid, self._entries.get(oid, [0])[0], self._schemas.get(schema)) for oid, schema, *_ in through]
+        entries = []
+        for oid, schema, *_ in through:
+            entry_oid = self._entries[oid].oid if oid in self._entries else 0
+            entries.append((oid, entry_oid, self._schemas.get(schema)))
         return digest(self.oid, self._version, entries)
 
     def arrivals(self, table: PostgresTable) -> str:
@@ -87,8 +99,9 @@ class Publication:
     def adding(self, tables: Iterable[PostgresTable]) -> str:
         parts = ", ".join(self._missing(tables))
         if self.oid:
-            return parts and f"ALTER PUBLICATION {self.quoted} ADD TABLE {parts}"
-        return f"CREATE PUBLICATION {self.quoted}" + (parts and f" FOR TABLE {parts}")
+            return f"ALTER PUBLICATION {self.quoted} ADD TABLE {parts}" if parts else ""
+        create = f"CREATE PUBLICATION {self.quoted}"
+        return f"{create} FOR TABLE {parts}" if parts else create
 
     def sync_tables(
         self, add: Collection[PostgresTable], keep: Collection[int] | None, harmful: Collection[int]
@@ -98,17 +111,18 @@ class Publication:
         :param keep: The oids of all the tables that are read through it, if they are known.
         :param harmful: The oids of tables to drop even if ``keep`` is not known.
         """
-        unwanted = [
-            f"ONLY {quoted}"
-            for oid, (_, quoted, is_owned) in self._entries.items()
-            if is_owned and (oid in harmful or (keep is not None and oid not in keep))
-        ]
-        changes = [f"ADD TABLE {some}" for some in _in_batches(self._missing(add))]
-        changes += [f"DROP TABLE {some}" for some in _in_batches(unwanted)]
+        unwanted = []
+        for oid, entry in self._entries.items():
+            is_unread = keep is not None and oid not in keep
+            if entry.is_owned and (oid in harmful or is_unread):
+                unwanted.append(f"ONLY {entry.quoted}")
+        changes = [f"ADD TABLE {batch}" for batch in _in_batches(self._missing(add))]
+        changes += [f"DROP TABLE {batch}" for batch in _in_batches(unwanted)]
         statements = [f"ALTER PUBLICATION {self.quoted} {change}" for change in changes]
         if add and not self.oid:
             comment = f"COMMENT ON PUBLICATION {self.quoted} IS {literal(MARK)}"
-            statements[:1] = ["; ".join([f"CREATE PUBLICATION {self.quoted}", comment, *statements[:1]])]
+            first_transaction = [f"CREATE PUBLICATION {self.quoted}", comment, *statements[:1]]
+            statements = ["; ".join(first_transaction), *statements[1:]]
         for statement in statements:
             self._commit(statement)
         return bool(statements)

@@ -99,7 +99,9 @@ class Slot:
         """Set if the slot is not in the source's database. A slot stays with its database when that is renamed."""
         self.confirmed: int | None = None if self.is_lost or other_database else confirmed
         """The earliest LSN that can be read, or None if the slot is missing, lost or in another database."""
-        self.backlog_bytes: int = 0 if self.confirmed is None else backlog or 0
+        self.backlog_bytes = 0
+        if self.confirmed is not None and backlog:
+            self.backlog_bytes = backlog
 
     @property
     def range(self) -> SlotRange:
@@ -121,11 +123,16 @@ class Slot:
             more = f"ALTER SYSTEM SET max_replication_slots = {most + 10};{_RESTART}"
             yield f"All {most} of max_replication_slots are in use.", more
         if self.confirmed is None and limit in (None, "-1") and not allow_unlimited_wal:
-            problem = "max_slot_wal_keep_size sets no limit" if limit else "Version 12 has no max_slot_wal_keep_size"
+            if limit:
+                problem = "max_slot_wal_keep_size sets no limit"
+                fix = "ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; SELECT pg_reload_conf();"
+            else:
+                problem = "Version 12 has no max_slot_wal_keep_size"
+                fix = ""
             yield (
                 f"{problem}, so the slot of a paused DAG would fill the server's disk. "
                 "To accept that risk, set allow_unlimited_wal on the source.",
-                "ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; SELECT pg_reload_conf();" if limit else "",
+                fix,
             )
 
     def make(self) -> None:
@@ -172,7 +179,9 @@ class Slot:
             log.warning(
                 "Dropped the slot %s of the database %s, which is no longer the source. If you keep that database, "
                 "run this in it: DROP PUBLICATION IF EXISTS %s;",
-                *(self.name, self.other_database, self.name),
+                self.name,
+                self.other_database,
+                self.name,
             )
         self.refresh()
         return True

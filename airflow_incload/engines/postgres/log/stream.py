@@ -95,9 +95,10 @@ class ReplicationStream:
                 if not poller.poll(20):  # the server may be going through other tables' changes, far past the end
                     self._answer(ask=True)
                 raw.consume_input()
-            elif (ending := raw.get_result()) and ending.status == ExecStatus.FATAL_ERROR:
-                raise psycopg.errors.error_from_result(ending)
             else:
+                ending = raw.get_result()
+                if ending and ending.status == ExecStatus.FATAL_ERROR:
+                    raise psycopg.errors.error_from_result(ending)
                 raise TransientError("PostgreSQL: the server ended the log's stream, as it does when it shuts down.")
 
     def _answer(self, ask: bool) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from airflow_incload.core.schema import TableName
@@ -115,8 +114,11 @@ class PostgresTable:
 
         From version 13, publishing a partitioned table publishes later partitions too, so they must inherit its key.
         """
-        partitions_inherit_key = all(root.identity in "df" and root.key == self.key for root in self.parts[:1])
-        return self.parts[:1] if self.version >= 13 and partitions_inherit_key else self.leaves
+        if not self.parts:
+            return []
+        root = self.parts[0]
+        partitions_inherit_key = root.identity in "df" and root.key == self.key
+        return [root] if self.version >= 13 and partitions_inherit_key else self.leaves
 
     @property
     def ancestors(self) -> list[list[int]]:
@@ -132,10 +134,11 @@ class PostgresTable:
 
     @property
     def columns(self) -> list[Attribute]:
-        return [
-            Attribute(number, name, type_, makeup, [digest(label, length=12) for label in zip(*enum, strict=True)])
-            for _, number, name, type_, makeup, *enum in self._described_columns
-        ]
+        columns = []
+        for _, number, name, type_, makeup, label_ids, labels in self._described_columns:
+            digests = [digest(label, length=12) for label in zip(label_ids, labels, strict=True)]
+            columns.append(Attribute(number, name, type_, makeup, digests))
+        return columns
 
     @property
     def columns_digest(self) -> str:
@@ -160,7 +163,9 @@ class PostgresTable:
         if not self.key or any(part.key != self.key for part in self.leaves):
             return "it has no primary key to identify its rows in the log, or only a deferrable one"
         for part in self.leaves:
-            if {*part.generated} & {*part.key} or (part.generated and part.identity == "f" and self.version >= 18):
+            has_generated_key = not set(part.generated).isdisjoint(part.key)
+            identity_has_every_column = part.identity == "f" and self.version >= 18
+            if has_generated_key or (part.generated and identity_has_every_column):
                 return "its replica identity has a generated column"
         return None
 
@@ -178,7 +183,9 @@ class PostgresTable:
 
 def queue_tables(sql: PostgresConnection, names: Sequence[TableName]) -> Answer[dict[TableName, PostgresTable]]:
     def tables(rows: list[Any]) -> dict[TableName, PostgresTable]:
-        found = {place: [TreeMember(*row[1:]) for row in some] for place, some in groupby(rows, lambda row: row[0])}
-        return {name: PostgresTable(name, found.get(place, []), sql.version) for place, name in enumerate(names, 1)}
+        parts: dict[int, list[TreeMember]] = {}
+        for place, *fields in rows:
+            parts.setdefault(place, []).append(TreeMember(*fields))
+        return {name: PostgresTable(name, parts.get(place, []), sql.version) for place, name in enumerate(names, 1)}
 
     return sql.queue_ask(_PARTS, [name.schema for name in names], [name.name for name in names]).then(tables)
