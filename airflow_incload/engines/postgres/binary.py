@@ -37,7 +37,8 @@ def _fields(array: pa.Array, type_: ColumnType) -> list[pa.Array]:
     """Each value is its length and its bytes. NULL is a length of -1 alone."""
     if type_.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON):
         data = array.cast(pa.binary())
-        data = pc.binary_replace_slice(data, 0, 0, b"\1") if type_.native == "jsonb" else data  # jsonb's format version
+        if type_.native == "jsonb":
+            data = pc.binary_replace_slice(data, 0, 0, b"\1")  # jsonb's format version
         lengths = _cells(_numbers(pc.binary_length(data), "i4").astype(">i4"))
         return [_or_null(lengths, array, _NULL), data]
     values = _fixed(array, type_)
@@ -57,9 +58,12 @@ def _fixed(array: pa.Array, type_: ColumnType) -> np.ndarray:
             digits = _or_null(array.cast(pa.binary()), array, b"0" * 32)
             text = b"".join(digits.to_pylist()).replace(b"-", b"").decode()
             return np.frombuffer(bytes.fromhex(text), "V16")
-    code = f"{'f' if type_.kind is Kind.FLOAT else 'i'}{array.type.byte_width}"
+    letter = "f" if type_.kind is Kind.FLOAT else "i"
+    code = f"{letter}{array.type.byte_width}"
     numbers = _numbers(array, code)
-    return (numbers - _EPOCHS[type_.kind] if type_.kind in _EPOCHS else numbers).astype(f">{code}")
+    if type_.kind in _EPOCHS:
+        numbers = numbers - _EPOCHS[type_.kind]
+    return numbers.astype(f">{code}")
 
 
 def _decimals(array: pa.Array) -> np.ndarray:

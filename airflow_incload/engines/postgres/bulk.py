@@ -17,7 +17,7 @@ from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.bulk import Bulk, Merge
 from airflow_incload.engines.postgres import binary, copy, records
 from airflow_incload.engines.postgres.connection import PostgresConnection
-from airflow_incload.engines.statements import Query, Sql, Table
+from airflow_incload.engines.statements import Query, Sql, Table, separated
 
 
 class PostgresBulk(Bulk):
@@ -53,7 +53,7 @@ class PostgresBulk(Bulk):
         return self.sql.queue_texts(query).then(lambda rows: records.decode(rows, columns))
 
     def _copy_in(self, table: Table, columns: Sequence[Column], form: str, blocks: Iterator[Any]) -> int:
-        names = self.dialect.quote(*(each.name for each in columns))
+        names = self.dialect.quote(*(column.name for column in columns))
         statement = Sql("COPY ", table, f" ({names}) FROM STDIN {form}")
         self.sql.start_copy(statement)
         with self.sql.errors(self.sql.text(statement)):
@@ -68,13 +68,14 @@ class PostgresBulk(Bulk):
         with prefetched(encoded(chunk) for chunk in chunks if chunk.num_rows) as pairs:
             for form, run in groupby(pairs, lambda pair: pair[0]):
                 blocks: Iterator[Any] = (block for _, block in run)
-                blocks = chain([binary.HEADER], blocks, [binary.TRAILER]) if form == copy.BINARY else blocks
+                if form == copy.BINARY:
+                    blocks = chain([binary.HEADER], blocks, [binary.TRAILER])
                 written += self._copy_in(table, columns, form, blocks)
         return written
 
     def pipe(self, source: Bulk, query: Query, table: Table, columns: Sequence[Column]) -> int | None:
         # The binary form of an array or composite holds type ids, which differ between databases.
-        if not isinstance(source, PostgresBulk) or any(each.type.kind is Kind.OTHER for each in columns):
+        if not isinstance(source, PostgresBulk) or any(column.type.kind is Kind.OTHER for column in columns):
             return None
 
         def blocks() -> Iterator[bytearray]:
@@ -103,7 +104,5 @@ class PostgresBulk(Bulk):
     def _on_conflict(self, merge: Merge) -> Sql:
         if not merge.updates:
             return Sql("NOTHING")
-        parts: list[str | ClauseElement] = []
-        for name, value in merge.updates.items():
-            parts += [", ", f"{self.dialect.quote(name)} = ", value]
-        return Sql("UPDATE SET ", *parts[1:], " WHERE ", merge.replaces)
+        assignments = [Sql(f"{self.dialect.quote(name)} = ", value) for name, value in merge.updates.items()]
+        return Sql("UPDATE SET ", separated(", ", assignments), " WHERE ", merge.replaces)

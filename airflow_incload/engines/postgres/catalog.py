@@ -109,14 +109,25 @@ class PostgresCatalog(Catalog):
     @contextmanager
     def cached(self, names: Sequence[TableName]) -> Iterator[None]:
         before = self._remembered
-        if not before.keys() >= {*names}:
-            found = self._reader.of(names)
-            missing = (each for name in names if name not in found for each in (name, self._in_schema(name)))
-            self._remembered = dict.fromkeys(missing) | found | {each.name: each for each in found.values()}
+        if not before.keys() >= set(names):
+            self._remembered = self._look_up(names)
         try:
             yield
         finally:
             self._remembered = before
+
+    def _look_up(self, names: Sequence[TableName]) -> dict[TableName, TableDefinition | None]:
+        """Each table's definition, or None if it is missing, under both the given name and the qualified one."""
+        existing = self._reader.of(names)
+        definitions: dict[TableName, TableDefinition | None] = {}
+        for name in names:
+            if name not in existing:
+                definitions[name] = None
+                definitions[self._in_schema(name)] = None
+        definitions.update(existing)
+        for definition in existing.values():
+            definitions[definition.name] = definition
+        return definitions
 
     def _definition(self, name: TableName) -> TableDefinition | None:
         return self._remembered[name] if name in self._remembered else self._reader.of([name]).get(name)
@@ -158,8 +169,11 @@ class PostgresCatalog(Catalog):
     def _as_target(self, found: TableDefinition | None) -> Schema | None:
         if found is None:
             return None
-        columns = (replace(each, type=types.as_on(self.sql.version, each.type)) for each in found.schema.columns)
-        return found.schema if self.sql.version >= 14 else replace(found.schema, columns=tuple(columns))
+        version = self.sql.version
+        if version >= 14:
+            return found.schema
+        columns = tuple(replace(column, type=types.as_on(version, column.type)) for column in found.schema.columns)
+        return replace(found.schema, columns=columns)
 
     def describe_source(self, name: TableName) -> Schema | None:
         found = self._definition(name)
@@ -167,7 +181,7 @@ class PostgresCatalog(Catalog):
             return None
         if found.is_enforced:
             return found.schema
-        columns = tuple(replace(each, nullable=True) for each in found.schema.columns)
+        columns = tuple(replace(column, nullable=True) for column in found.schema.columns)
         return Schema(columns, found.schema.key, unique=False)
 
     def refuse_hidden_rows(self) -> None:
@@ -203,8 +217,11 @@ class PostgresCatalog(Catalog):
         return bool(self.sql.ask("SELECT FROM pg_publication LIMIT 1"))
 
     def _ensure_replica_identity(self, table: Table) -> None:
+        if not self._has_publications:
+            return
         name = self.quoted(table)
-        if self._has_publications and (keyless := self.sql.ask(_KEYLESS, name)) and self.sql.ask(_IS_PUBLISHED, name):
+        keyless = self.sql.ask(_KEYLESS, name)
+        if keyless and self.sql.ask(_IS_PUBLISHED, name):
             for (part,) in keyless:
                 self.sql.execute(f"ALTER TABLE {part} REPLICA IDENTITY FULL")
 
@@ -277,7 +294,11 @@ class PostgresCatalog(Catalog):
 
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
         rows = self.sql.rows(Sql(_UNIQUE, self._name(statements.table(name)), "::regclass"))
-        return [UniqueIndex((*plain, *names_in(text or "", columns)), not text, where) for plain, text, where in rows]
+        indexes = []
+        for plain_columns, expressions, where in rows:
+            mentioned = (*plain_columns, *names_in(expressions or "", columns))
+            indexes.append(UniqueIndex(mentioned, plain=not expressions, where=where))
+        return indexes
 
     def indexed_columns(self, table: Table) -> set[str]:
         first = "pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]"
@@ -287,16 +308,20 @@ class PostgresCatalog(Catalog):
     def advance_sequences(self, table: Table, columns: Sequence[str]) -> list[str]:
         denied = []
         for name, sequence, allowed in self.sql.rows(Sql(_SEQUENCES, self._name(table), "::regclass")):
-            if name in columns and allowed:
-                top = Sql("(SELECT max(", table.c[name], ") FROM ", table, ") highest(top)")
-                is_behind = Sql("top > coalesce(pg_sequence_last_value(seqrelid), seqstart - 1) AND top <= seqmax")
-                ours = Sql("seqincrement > 0 AND seqrelid = ", bind(sequence), "::oid")
-                self.sql.execute(
-                    Sql("SELECT setval(seqrelid, top) FROM pg_sequence, ", top, " WHERE ", ours, " AND ", is_behind)
-                )
-            elif name in columns:
+            if name not in columns:
+                continue
+            if allowed:
+                self._advance(sequence, table, name)
+            else:
                 denied.append(name)
         return denied
+
+    def _advance(self, sequence: int, table: Table, column: str) -> None:
+        top = Sql("(SELECT max(", table.c[column], ") FROM ", table, ") highest(top)")
+        is_behind = Sql("top > coalesce(pg_sequence_last_value(seqrelid), seqstart - 1) AND top <= seqmax")
+        ours = Sql("seqincrement > 0 AND seqrelid = ", bind(sequence), "::oid")
+        advance = Sql("SELECT setval(seqrelid, top) FROM pg_sequence, ", top, " WHERE ", ours, " AND ", is_behind)
+        self.sql.execute(advance)
 
     def ensure_enums(self, name: TableName, columns: Sequence[Column]) -> None:
         if any(column.type.labels for column in columns):
@@ -323,10 +348,11 @@ class PostgresCatalog(Catalog):
 
     def compact(self, table: Table, full: bool) -> str:
         # Without the privilege, VACUUM only warns.
-        skipped: list[str] = []
-        self.sql.driver.add_notice_handler(lambda notice: skipped.append(notice.message_primary or ""))
+        notices: list[str] = []
+        self.sql.driver.add_notice_handler(lambda notice: notices.append(notice.message_primary or ""))
         method = "VACUUM (FULL, ANALYZE)" if full else "VACUUM (ANALYZE)"
         self.sql.execute_alone(Sql(f"{method} ", table))
-        if refusal := next((text for text in skipped if "skipping" in text), None):
-            raise errors.PrivilegeError(f"PostgreSQL: {refusal}. The role needs to own the table, or MAINTAIN.")
+        for text in notices:
+            if "skipping" in text:
+                raise errors.PrivilegeError(f"PostgreSQL: {text}. The role needs to own the table, or MAINTAIN.")
         return method

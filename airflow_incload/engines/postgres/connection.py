@@ -82,7 +82,7 @@ _HOLDERS = """SELECT CASE WHEN holder = 0 THEN 'a prepared transaction' ELSE 'pi
 
 def set_for_session(settings: Mapping[str, str]) -> Composed:
     """Apply all the settings in one statement. The replication connection of an older server takes only one."""
-    calls = [SQL("set_config({}, {}, false)").format(*each) for each in settings.items()]
+    calls = [SQL("set_config({}, {}, false)").format(name, value) for name, value in settings.items()]
     return SQL("SELECT ") + SQL(", ").join(calls)
 
 
@@ -286,7 +286,9 @@ class PostgresConnection(ServerConnection):
         assert not self.in_transaction
         self.flush()
         results: list[PGresult] = []
-        commands = [command for query in queries for command in self._as_transaction(Command(query, results.append))]
+        commands = []
+        for query in queries:
+            commands += self._as_transaction(Command(query, results.append))
         try:
             self._send(commands)
         except errors.IncloadError as error:
@@ -336,7 +338,7 @@ class PostgresConnection(ServerConnection):
         settings = [*first, *_SETTINGS]
         if self.application != self._named and not self._is_named_by_user:  # the job has moved on to another table
             settings.append(f"SET LOCAL application_name = '{self.application}'")
-        self._opening = [Command(each) for each in (sql, *settings)]
+        self._opening = [Command(sql), *map(Command, settings)]
         if self._is_pooled:
             self._opening.append(Command("SELECT pg_backend_pid()", self._note_pid))
         self.in_transaction = True

@@ -17,7 +17,7 @@ from airflow_incload.engines.postgres.connection import PostgresConnection
 from airflow_incload.engines.postgres.dialect import PostgresDialect
 from airflow_incload.engines.postgres.row_versions import Xmin
 from airflow_incload.engines.postgres.survey import PostgresSurvey
-from airflow_incload.engines.statements import Query, Sql, Table, literal, quote
+from airflow_incload.engines.statements import Query, Sql, Table, literal
 
 _SHOWS_CTID = """SELECT FROM pg_class c WHERE oid = %s::regclass AND has_table_privilege(oid, 'SELECT')
     AND relkind IN ('r', 'm') AND NOT relhassubclass AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap')"""
@@ -59,8 +59,7 @@ class Postgres(Database):
         return fence.fence(self, scan, self._writers)
 
     def locator(self, table: Table, schema: Schema) -> Locator | None:
-        name = ".".join(map(quote, filter(None, [table.schema, table.name])))
-        if not self.sql.ask(_SHOWS_CTID, name):
+        if not self.sql.ask(_SHOWS_CTID, self.dialect.qualified(table)):
             return Locator.by_key(table, schema)
         return Locator(Sql("ctid::text"), _at_ctids)
 

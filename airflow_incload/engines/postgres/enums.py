@@ -111,7 +111,10 @@ class Enums:
             return enum
         if enum.has_labels_of(column.type) or self._is_ours(enum):
             return enum
-        return next((each for each in self._candidates(column.type) if each.name == enum.name), None)
+        for candidate in self._candidates(column.type):
+            if candidate.name == enum.name:
+                return candidate
+        return None
 
     def _is_ours(self, enum: _Enum) -> bool:
         """Whether a load created the type. Such a type stays in use after the source's type is renamed."""

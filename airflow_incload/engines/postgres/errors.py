@@ -50,7 +50,8 @@ def explain(error: psycopg.Error, sql: str) -> errors.IncloadError:
     parts = [diag.message_primary or str(error).strip(), diag.message_detail, diag.context]
     message = "; ".join(" ".join(part[:300].split()) for part in parts if part)
     if sql == "connect" and state is None:
-        is_refused = not isinstance(error, psycopg.OperationalError) or any(map(message.__contains__, _REFUSALS))
+        names_a_refusal = any(refusal in message for refusal in _REFUSALS)
+        is_refused = names_a_refusal or not isinstance(error, psycopg.OperationalError)
         return errors.ConfigError(message) if is_refused else errors.TransientError(message)
     if state is None:  # raised by the client, not the server
         if isinstance(error, psycopg.DataError | psycopg.ProgrammingError):

@@ -61,6 +61,12 @@ class Writers:
     """None on a replica that cannot ask its primary."""
     replayed: bool = True
 
+    def can_fence(self, scan: Scan, primary: sa.URL | None, must_wait: bool) -> bool:
+        """Whether these were listed on the same server, after the scan read its candidate, with any needed wait."""
+        if not scan.since or self.at <= scan.since:
+            return False
+        return self.primary == primary and (self.waited or not must_wait)
+
 
 def look_ahead(scan: Scan) -> Scan:
     candidate = scan.highest()
@@ -71,7 +77,7 @@ def writers(db: Database, scan: Scan, last: Writers | None) -> Writers:
     """Wait briefly for open transactions, unless ``last`` is recent enough. Call ``look_ahead`` first."""
     url = scan.primary.url if scan.primary else None
     moves = scan.highest() != scan.saved.watermark
-    if last and scan.since and last.at > scan.since and last.primary == url and last.waited >= moves:
+    if last and last.can_fence(scan, url, must_wait=moves):
         return last
     began = time.monotonic()
     in_recovery = db.sql.queue_rows("SELECT pg_is_in_recovery()")
@@ -82,9 +88,11 @@ def writers(db: Database, scan: Scan, last: Writers | None) -> Writers:
             _check_primary(db, primary, is_standby)
         elif is_standby:
             return Writers(began, url, True, None)
-        writer, found = (primary, _queue_open(primary)) if is_standby else (db, open_here)
-        still_open = _wait_for_open(writer, scan, found.get(), WAIT_SECONDS if moves else 0)
-        return Writers(began, url, moves, still_open, not is_standby or _replayed(db, primary))
+        seconds = WAIT_SECONDS if moves else 0
+        if is_standby:
+            still_open = _wait_for_open(primary, scan, _queue_open(primary).get(), seconds)
+            return Writers(began, url, moves, still_open, _replayed(db, primary))
+        return Writers(began, url, moves, _wait_for_open(db, scan, open_here.get(), seconds))
 
 
 def _wait_for_open(
@@ -92,10 +100,12 @@ def _wait_for_open(
 ) -> dict[str, _Transaction]:
     deadline = time.monotonic() + seconds
     known = {id_ for id_, _ in _passed(scan)}
-    while time.monotonic() < deadline and any(each.writes or id_ not in known for id_, each in still_open.items()):
+    while time.monotonic() < deadline:
+        if not any(transaction.writes or id_ not in known for id_, transaction in still_open.items()):
+            break
         primary.run.sleep(0.02)
         open_now = _queue_open(primary).get()
-        still_open = {id_: each for id_, each in open_now.items() if id_ in still_open or _is_recovered(id_)}
+        still_open = {id_: open_now[id_] for id_ in open_now if id_ in still_open or _is_recovered(id_)}
     return still_open
 
 
@@ -109,7 +119,9 @@ def fence(db: Database, scan: Scan, found: Writers) -> Fence:
         also = scan.table.c[name].in_(late)
     if found.open is None and scan.cursors and db.is_row_version(scan.table, "xmin"):
         state = {"xmin": row_versions.begin(db)}
-        return Fence(scan.highest(), source_state=state, also=also, overdue=_ended(scan, {})[1])
+        candidate = scan.highest()
+        _, overdue = _ended(scan, {})
+        return Fence(candidate, source_state=state, also=also, overdue=overdue)
     db.sql.begin_read()
     if found.open is None:
         held = "a replica hides open transactions, and this source has no xmin; set primary_conn_id"
@@ -147,8 +159,15 @@ def _fence_behind(scan: Scan, still_open: dict[str, _Transaction], replayed: boo
     moves = candidate != saved.watermark
     known = {id_ for id_, _ in _passed(scan)}
     can_tell_ended = replayed and not any(map(_is_recovered, still_open))
-    passed, overdue = _ended(scan, still_open) if can_tell_ended else (_passed(scan), None)
-    holders = {id_: each.pid for id_, each in still_open.items() if each.writes or not scan.can_go_back}
+    if can_tell_ended:
+        passed, overdue = _ended(scan, still_open)
+    else:
+        passed = _passed(scan)
+        overdue = None
+    holders = {}
+    for id_, transaction in still_open.items():
+        if transaction.writes or not scan.can_go_back:
+            holders[id_] = transaction.pid
     if moves:
         passed += [[id_, tag(saved.watermark)] for id_ in still_open if id_ not in holders and id_ not in known]
     if not moves or (replayed and not holders):
@@ -160,14 +179,17 @@ def _fence_behind(scan: Scan, still_open: dict[str, _Transaction], replayed: boo
             watermark = untag(before["candidate"])
         else:  # keep the older candidate, or a steady overlap of transactions would hold it for ever
             pending = before
-    return Fence(watermark, _reason(holders), {**_passed_state(passed, watermark), "pending": pending}, overdue=overdue)
+    state = {**_passed_state(passed, watermark), "pending": pending}
+    return Fence(watermark, _reason(holders), state, overdue=overdue)
 
 
 def _passed(scan: Scan) -> list[list[Any]]:
     """The transactions that the watermark has passed, the oldest first, each with the watermark before it."""
     record = scan.saved.source_state.get(PASSED)
     saved = scan.saved.watermark
-    if not record or (scan.saved.rewound and earlier(saved, untag(record["as_of"])) != saved):
+    if not record:
+        return []
+    if scan.saved.rewound and earlier(saved, untag(record["as_of"])) != saved:
         return []  # someone has moved the watermark forward by hand
     return list(record["transactions"])
 

@@ -17,8 +17,8 @@ from airflow_incload.engines.postgres import copy
 def decode(rows: Sequence[Sequence[str | None]], columns: Sequence[Column]) -> list[dict[str, Any]]:
     if not rows:
         return []
-    texts = zip(*rows, strict=True)
-    values = [_values(each, column.type) for each, column in zip(texts, columns, strict=True)]
+    by_column = zip(*rows, strict=True)
+    values = [_values(texts, column.type) for texts, column in zip(by_column, columns, strict=True)]
     names = [column.name for column in columns]
     return [dict(zip(names, row, strict=True)) for row in zip(*values, strict=True)]
 

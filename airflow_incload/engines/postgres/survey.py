@@ -62,8 +62,7 @@ class PostgresSurvey(DatabaseSurvey):
         )
 
     def _oid_of(self, name: TableName) -> Sql:
-        quoted = ".".join(map(self.dialect.quote, filter(None, [name.schema, name.name])))
-        return Sql("to_regclass(", bind(quoted), ")::oid")
+        return Sql("to_regclass(", bind(self.quoted(name)), ")::oid")
 
     def foreign_keys(self) -> list[ForeignKey]:
         return [
@@ -72,10 +71,10 @@ class PostgresSurvey(DatabaseSurvey):
         ]
 
     def parents(self) -> dict[TableName, list[TableName]]:
-        found: dict[TableName, list[TableName]] = {}
+        parents: dict[TableName, list[TableName]] = {}
         for schema, name, parent_schema, parent in self.sql.rows(_PARENTS):
-            found.setdefault(TableName(name, schema), []).append(TableName(parent, parent_schema))
-        return found
+            parents.setdefault(TableName(name, schema), []).append(TableName(parent, parent_schema))
+        return parents
 
     def has_schema(self, name: str) -> bool:
         return bool(self.sql.rows(Sql("SELECT 1 FROM pg_namespace WHERE nspname = ", bind(name))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_incload.core.schema import Column, ColumnType, Schema, TableName
 from airflow_incload.engines.answers import Answer
@@ -63,6 +63,20 @@ class TableDefinition:
     ids: TableIds
 
 
+class _ColumnRow(NamedTuple):
+    """The fields of a row of ``_TABLES`` that describe one column."""
+
+    name: str
+    nullable: bool
+    generated: bool
+    fixed: bool
+    place_in_key: int | None
+    number: str
+    version: str | None
+    type_oid: int
+    modifier: int
+
+
 class TableDefinitions:
     def __init__(self, sql: PostgresConnection) -> None:
         self.sql = sql
@@ -87,46 +101,50 @@ class TableDefinitions:
 
     def _definitions(self, names: Sequence[TableName], rows: list[Any]) -> dict[TableName, TableDefinition]:
         typed = zip(rows, self.types([row[-2:] for row in rows]), strict=True)
-        found = {}
-        for (place, schema, oid, *traits, file), parts in groupby(typed, lambda pair: pair[0][:_TABLE_FIELDS]):
+        definitions = {}
+        for table_fields, its_rows in groupby(typed, lambda pair: pair[0][:_TABLE_FIELDS]):
+            place, schema, oid, is_enforced, is_view, has_row_security, file = table_fields
             name = names[place - 1]
-            columns = [(row[_TABLE_FIELDS:], type_) for row, type_ in parts]
-            is_enforced, is_view, has_row_security = traits
+            columns = [(_ColumnRow(*row[_TABLE_FIELDS:]), type_) for row, type_ in its_rows]
             ids = TableIds() if is_view else _ids(oid, file, [row for row, _ in columns])
-            found[name] = TableDefinition(
+            definitions[name] = TableDefinition(
                 TableName(name.name, schema), oid, _schema(columns), is_enforced, is_view, has_row_security, ids
             )
-        return found
+        return definitions
 
     def types(self, asked: Sequence[tuple[int, int]]) -> list[ColumnType]:
         """The column type for each pair of type oid and modifier."""
         known = dict(self._built_in)
         if new := list(set(asked) - known.keys()):
-            known |= _parsed(self.sql.ask(_LISTED_TYPES, *map(list, zip(*new, strict=True))))
-            self._built_in |= {each: known[each] for each in new if each[0] < _FIRST_USER_OID}
-        return [known[each] for each in asked]
+            oids = [oid for oid, _ in new]
+            modifiers = [modifier for _, modifier in new]
+            known |= _parsed(self.sql.ask(_LISTED_TYPES, oids, modifiers))
+            for oid, modifier in new:
+                if oid < _FIRST_USER_OID:
+                    self._built_in[oid, modifier] = known[oid, modifier]
+        return [known[pair] for pair in asked]
 
 
 def _parsed(rows: list[Any]) -> dict[tuple[int, int], ColumnType]:
     return {(oid, modifier): types.parse(*description) for oid, modifier, *description in rows}
 
 
-def _ids(oid: int, file: str, rows: list[Any]) -> TableIds:
+def _ids(oid: int, file: str, rows: list[_ColumnRow]) -> TableIds:
     """The table's ids, with the versions of the catalog rows that can reveal a rewrite.
 
     A partitioned table has no data file, so only its columns' catalog rows show that it was rewritten. In any table,
     the key columns' catalog rows distinguish a migration of the key from a TRUNCATE or a VACUUM FULL.
     """
-    numbers = {name: number for name, *_, number, _version, _type, _modifier in rows}
-    versions = {name: version for name, *_, version, _type, _modifier in rows if version}
+    numbers = {row.name: row.number for row in rows}
+    versions = {row.name: row.version for row in rows if row.version}
     return TableIds(str(oid), file, numbers, versions)
 
 
-def _schema(rows: list[tuple[Any, ColumnType]]) -> Schema:
+def _schema(rows: list[tuple[_ColumnRow, ColumnType]]) -> Schema:
     columns = []
     key = []
-    for (name, nullable, generated, fixed, place_in_key, *_), type_ in rows:
-        columns.append(Column(name, type_, nullable, generated, fixed))
-        if place_in_key is not None:
-            key.append((place_in_key, name))
+    for row, type_ in rows:
+        columns.append(Column(row.name, type_, row.nullable, row.generated, row.fixed))
+        if row.place_in_key is not None:
+            key.append((row.place_in_key, row.name))
     return Schema(tuple(columns), tuple(name for _, name in sorted(key)))

@@ -69,14 +69,21 @@ def as_on(version: int, type_: ColumnType) -> ColumnType:
 def store(type_: ColumnType) -> ColumnType:
     """The PostgreSQL type that stores a type of another engine."""
     match type_.kind:
-        case Kind.INTEGER | Kind.FLOAT:
-            names = ("smallint", "integer", "bigint", "numeric(20,0)")
-            candidates = map(parse, names if type_.kind is Kind.INTEGER else ("real", "double precision"))
-            return next(each for each in candidates if each.holds(type_))
+        case Kind.INTEGER:
+            return _first_that_holds(type_, ["smallint", "integer", "bigint", "numeric(20,0)"])
+        case Kind.FLOAT:
+            return _first_that_holds(type_, ["real", "double precision"])
         case Kind.DECIMAL if type_.size:
             return parse(f"numeric({type_.size},{type_.scale})")
         case Kind.TEXT if type_.size and type_.size < 65_535 and not type_.labels:
             return parse(f"character varying({type_.size})")
         case Kind.TIME | Kind.TIMESTAMP | Kind.TIMESTAMPTZ if (type_.scale or 0) <= 6:
             return parse(next(name for name, kind in _CLOCKS.items() if kind is type_.kind))
-    return parse(next((name for name, (kind, _) in _PLAIN.items() if kind is type_.kind), "text"))
+    for name, (kind, _) in _PLAIN.items():
+        if kind is type_.kind:
+            return parse(name)
+    return parse("text")
+
+
+def _first_that_holds(type_: ColumnType, names: Sequence[str]) -> ColumnType:
+    return next(candidate for candidate in map(parse, names) if candidate.holds(type_))
