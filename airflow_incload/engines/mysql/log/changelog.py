@@ -108,7 +108,7 @@ class MySQLLog(ChangeLog):
         mode = self.db.sql.scalar("SELECT @@sql_mode")
         sql.execute(PLAIN_DEFINITIONS)
         yield
-        kept = [each for each in mode.split(",") if each and each not in _KEY_HIDING_MODES]
+        kept = [name for name in mode.split(",") if name and name not in _KEY_HIDING_MODES]
         sql.execute(Sql("SET sql_mode = ", bind(",".join([*kept, "ALLOW_INVALID_DATES"]))))
 
     def _columns_to_record(self, changes: Changes) -> Any:
@@ -135,10 +135,12 @@ class MySQLLog(ChangeLog):
         self._starts: dict[Changes, Offset] = {}
         files = server.files()
         for each in changes:
-            start = each.since and self._start(each.since, files)
+            if each.since is None:
+                continue
+            start = self._start(each.since, files)
             if isinstance(start, str):
                 each.mark_gap(start)
-            elif start:
+            else:
                 self._starts[each] = start
         # MariaDB reports a snapshot's binlog position. MySQL does not, so take the log's end before the snapshot
         # starts, and wait until the commits up to there are visible.
@@ -158,7 +160,8 @@ class MySQLLog(ChangeLog):
         end = self.server.end()
         if self._shown:
             self.server.wait_for_commits()
-        self._paused = self._decoded(self._followers(self._starts), _earliest(self._starts), end), end
+        decoder = self._decoded(self._followers(self._starts), _earliest(self._starts), end)
+        self._paused = decoder, end
 
     def _start(self, since: LogPosition, files: dict[str, int]) -> Offset | str:
         """The offset in this server's binlog at which to resume, or the reason why there is none."""
@@ -169,14 +172,15 @@ class MySQLLog(ChangeLog):
             may_lack_changes = facts["unlogged"] != server.unlogged
         else:  # no earlier value of this server is recorded
             may_lack_changes = bool(server.unlogged)
-        if is_same_server and may_lack_changes:
+        if not is_same_server:
+            start = None if may_lack_changes else self._after_failover(facts["server"], facts["gtids"], facts["seen"])
+            return start or "the source is another server, whose binlog may not continue from the last load"
+        if may_lack_changes:
             return "the server may have applied changes as a replica while log_slave_updates was off"
-        if is_same_server:
-            file, offset = _offset(since)
-            is_there = files.get(file, 0) >= offset and server.created_at(file) == facts["stamp"]
-            return (file, offset) if is_there else f"the binlog {file} is purged, or the server's logs were reset"
-        found = None if may_lack_changes else self._after_failover(facts["server"], facts["gtids"], facts["seen"])
-        return found or "the source is another server, whose binlog may not continue from the last load"
+        file, offset = _offset(since)
+        if files.get(file, 0) < offset or server.created_at(file) != facts["stamp"]:
+            return f"the binlog {file} is purged, or the server's logs were reset"
+        return file, offset
 
     def read(self, changes: Sequence[Changes]) -> None:
         changes = [each for each in changes if not each.table.unsupported_reason]
@@ -190,7 +194,8 @@ class MySQLLog(ChangeLog):
         files = server.files()
         if end != shown:  # MySQL counts a commit into its log's end at once, but sends it only after it is synced
             server.wait_for_commits()
-        alterations = self._decode({each: start for each, start in self._starts.items() if start != end}, end)
+        behind = {each: start for each, start in self._starts.items() if start != end}
+        alterations = self._decode(behind, end)
         seen = server.executed()
         if server.sql.is_mariadb:  # the current GTIDs match the snapshot only if nothing was logged since
             if server.end() != end:
@@ -214,8 +219,8 @@ class MySQLLog(ChangeLog):
                 each.held = "a commit is waiting for a replica's acknowledgement"
 
     def _snapshot_offset(self) -> Offset:
-        found = dict(self.db.sql.rows("SHOW STATUS LIKE 'binlog_snapshot_%'"))
-        return found["Binlog_snapshot_file"], int(found["Binlog_snapshot_position"])
+        status = dict(self.db.sql.rows("SHOW STATUS LIKE 'binlog_snapshot_%'"))
+        return status["Binlog_snapshot_file"], int(status["Binlog_snapshot_position"])
 
     def _decode(self, starts: dict[Changes, Offset], end: Offset) -> dict[Changes, Alterations]:
         if self._paused:
@@ -277,6 +282,7 @@ class MySQLLog(ChangeLog):
 
 
 def _bytes_between(files: dict[str, int], start: Offset, end: Offset) -> int:
-    first = place_of(*start)[0]
-    last = place_of(*end)[0]
-    return sum(size for file, size in files.items() if first <= place_of(file, 0)[0] < last) - start[1] + end[1]
+    first, start_offset = place_of(*start)
+    last, end_offset = place_of(*end)
+    whole_files = sum(size for file, size in files.items() if first <= place_of(file, 0)[0] < last)
+    return whole_files - start_offset + end_offset

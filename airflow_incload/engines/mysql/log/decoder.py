@@ -107,7 +107,8 @@ class BinlogDecoder:
             elif kind in events.BEGINNINGS:
                 self._commit()
                 *_, size, following = events.header_of(event)
-                if (place := (self._file, following - size)) >= self._end:
+                place = (self._file, following - size)
+                if place >= self._end:
                     return
                 self._reach(place)
             elif kind == events.PAYLOAD:
@@ -171,8 +172,8 @@ class BinlogDecoder:
     def _key_handler(self, follower: BinlogFollower, fields: list[StoredColumn]) -> Handler:
         changes = follower.changes
         key = follower.table.key
-        places = follower.table.places([each.name for each in key])
-        kinds = [key_type(each.type) for each in key]
+        places = follower.table.places([column.name for column in key])
+        kinds = [key_type(column.type) for column in key]
         if not all(kind and fields[place].code in kind.codes for place, kind in zip(places, kinds, strict=True)):
             raise UnreadableError("its key had another type")
         decoder = RowDecoder(fields, places)
@@ -226,10 +227,11 @@ class BinlogDecoder:
 
     def _statement(self, statement: Statement) -> None:
         if xa := statement.xa:
-            if xa[0] == "END":
-                self._prepared[xa[1]] = len(self._reading)
+            step, transaction = xa
+            if step == "END":
+                self._prepared[transaction] = len(self._reading)
             else:
-                late = self._reading[self._prepared.pop(xa[1], 0) :]
+                late = self._reading[self._prepared.pop(transaction, 0) :]
                 self._mark_incomplete("an XA transaction has committed, which was prepared before the last run", late)
         elif statement.writes_rows:
             self._write(statement)
@@ -260,17 +262,18 @@ class BinlogDecoder:
     def give_up_on_writes(self) -> None:
         """Mark the keys as incomplete, since the catalog no longer shows which triggers the written tables had."""
         while self.writes:
-            self._mark_incomplete(*self.writes.popitem()[1])
+            _, write = self.writes.popitem()
+            self._mark_incomplete(write.why, write.followers)
 
     def _alteration(self, statement: Statement, follower: BinlogFollower) -> None:
-        found = statement.alterations
+        alterations = statement.alterations
         why = f"the log has a statement {statement.verb} that names"
         if statement.may_alter(follower.table.name):
-            if found:
-                self.alterations[follower.changes].extend(found)
+            if alterations:
+                self.alterations[follower.changes].extend(alterations)
             else:
                 follower.changes.mark_incomplete(f"{why} {follower.table.name.name}")
-        if found is None or found.moves_columns:  # otherwise the parent's events are still read rightly
+        if alterations is None or alterations.moves_columns:  # otherwise the parent's events are still read rightly
             for _, parent in follower.cascades:
                 if statement.may_alter(parent.name):
                     follower.changes.mark_incomplete(f"{why} {parent.name.name}")
@@ -291,7 +294,7 @@ def _parent_collector(
     """
     table = follower.table.name
     column, parents_column = cascade.first_pair
-    is_own_ancestor = any(each.parent == table for each, _ in follower.cascades)
+    is_own_ancestor = any(other.parent == table for other, _ in follower.cascades)
     [place] = parent.places([parents_column])
     integer = _INTEGER.match(parent.column_texts[place])
     if cascade.child != table or is_own_ancestor or integer is None:

@@ -38,16 +38,21 @@ class Alterations:
     @classmethod
     def of(cls, tokens: Sequence[str]) -> Alterations | None:
         """Parse the tokens after the table's name. None if the statement may change rows in any other way."""
-        found = cls()
-        clauses = (list(some) for is_comma, some in groupby(outermost(tokens), ",".__eq__) if not is_comma)
-        return found if all(map(found._take, clauses)) else None
+        alterations = cls()
+        for is_comma, clause in groupby(outermost(tokens), lambda token: token == ","):
+            if not is_comma and not alterations._take(list(clause)):
+                return None
+        return alterations
 
     def _take(self, clause: list[str]) -> bool:
+        """Record one clause. Returns False if it may change rows in a way that is not recorded."""
         if _LEAVES_ROWS.fullmatch(outline(clause)):
             return True
         head = _OF_A_COLUMN.match(outline(clause))
-        words = clause[head[0].count(" ") :] if head else []
-        if head is None or len(words) < 2:
+        if head is None:
+            return False
+        words = clause[head[0].count(" ") :]
+        if len(words) < 2:
             return False
         name = unquoted(words[0]).lower()
         definition = outline(words[1:])

@@ -52,13 +52,15 @@ def dump_after(db: Database, gtids: str) -> Iterator[Iterator[bytes]]:
 
 
 def _encoded(gtids: str) -> bytes:
-    servers = [each.strip().split(":") for each in gtids.split(",") if each.strip()]
+    servers = [text.strip().split(":") for text in gtids.split(",") if text.strip()]
     parts = [struct.pack("<Q", len(servers))]
     for server, *ranges in servers:
-        if not all(each[0].isdigit() for each in ranges):
+        if not all(range_[0].isdigit() for range_ in ranges):
             raise GoneError("tagged GTIDs are not followed")
         parts.append(uuid.UUID(server).bytes + struct.pack("<Q", len(ranges)))
-        parts += [struct.pack("<QQ", int(each.split("-")[0]), int(each.split("-")[-1]) + 1) for each in ranges]
+        for range_ in ranges:
+            ends = range_.split("-")  # one number, or the first and the last
+            parts.append(struct.pack("<QQ", int(ends[0]), int(ends[-1]) + 1))
     return b"".join(parts)
 
 

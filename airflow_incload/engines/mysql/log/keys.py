@@ -47,12 +47,14 @@ def key_type(type_: ColumnType) -> KeyType | None:
         labels = types.labels_of(type_.native)
         if any("?" in label for label in labels):  # the catalog shows ? for a character that it cannot encode
             return None
-        choose = partial(_label if base == "enum" else _members, labels)
-        return KeyType([247 if base == "enum" else 248], choose, "text CHARACTER SET utf8mb4", converted)
+        declared = "text CHARACTER SET utf8mb4"
+        if base == "enum":
+            return KeyType([247], partial(_label, labels), declared, converted)
+        return KeyType([248], partial(_members, labels), declared, converted)
     if base == "bit":
         return KeyType([16], lambda raw: str(int.from_bytes(raw)), "bigint unsigned")
     if base == "year":
-        return KeyType([13], lambda raw: str(raw[0] and raw[0] + 1900), "int")
+        return KeyType([13], _year, "int")
     if base in ("uuid", "inet6", "inet4"):
         padded = partial(_padded, 4 if base == "inet4" else 16)
         return KeyType(_STRINGS, padded, "char(32)", f"CAST(UNHEX({{}}) AS {base})")
@@ -108,17 +110,25 @@ def _decimal(digits: int, scale: int, raw: bytes) -> str:
     """Groups of nine digits on either side of the point. A negative number has every bit flipped."""
     is_negative = raw[0] < 0x80
     data = bytes([raw[0] ^ 0x80]) + raw[1:]
-    data = bytes(byte ^ 0xFF for byte in data) if is_negative else data
+    if is_negative:
+        data = bytes(byte ^ 0xFF for byte in data)
     whole = digits - scale
     text = ""
     at = 0
-    for group in filter(None, [whole % 9, *[9] * (whole // 9 + scale // 9), scale % 9]):
+    full_groups = [9] * (whole // 9 + scale // 9)
+    for group in (whole % 9, *full_groups, scale % 9):
+        if not group:
+            continue
         end = at + decimal_bytes(group)
         text += str(int.from_bytes(data[at:end])).zfill(group)
         at = end
     sign = "-" if is_negative else ""
     point = "." if scale else ""
     return f"{sign}{text[:whole].lstrip('0') or 0}{point}{text[whole:]}"
+
+
+def _year(raw: bytes) -> str:
+    return str(raw[0] + 1900) if raw[0] else "0"
 
 
 def _date(raw: bytes) -> str:
@@ -130,7 +140,9 @@ def _with_fraction(number: int, scale: int) -> tuple[int, str]:
     """Split a number into its whole part and its fraction of a second, which takes a byte for every two digits."""
     size = (scale + 1) // 2
     whole, fraction = divmod(number, 256**size)
-    return whole, f".{fraction:0{2 * size}}"[: scale + 1] if scale else ""
+    if not scale:
+        return whole, ""
+    return whole, f".{fraction:0{2 * size}}"[: scale + 1]
 
 
 def _signed(raw: bytes) -> int:
@@ -154,4 +166,6 @@ def _datetime(scale: int, raw: bytes) -> str:
 def _timestamp(scale: int, raw: bytes) -> str:
     number = int.from_bytes(raw)
     seconds, fraction = _with_fraction(number, scale)
-    return f"{_EPOCH + timedelta(seconds=seconds) if number else '0000-00-00 00:00:00'}{fraction}"
+    if not number:
+        return f"0000-00-00 00:00:00{fraction}"
+    return f"{_EPOCH + timedelta(seconds=seconds)}{fraction}"

@@ -58,7 +58,8 @@ def table_of(table_map: bytes) -> tuple[bytes, bytes, int]:
 
 def fields_of(table_map: bytes, at: int) -> list[StoredColumn]:
     count, at = packed(table_map, at)
-    details = iter(table_map[packed(table_map, at + count)[1] :])
+    _, details_at = packed(table_map, at + count)
+    details = iter(table_map[details_at:])
     try:
         return [_field(code, details) for code in table_map[at : at + count]]
     except StopIteration:
@@ -84,7 +85,10 @@ def _field(code: int, details: Iterator[int]) -> StoredColumn:
         return StoredColumn(code, decimal_bytes(max(first - second, 0)) + decimal_bytes(second))
     if code == _STRING and first in (_ENUM, _SET):
         return StoredColumn(first, second)
-    is_long = first & 0x30 != 0x30 if code == _STRING else second > 0
+    if code == _STRING:
+        is_long = first & 0x30 != 0x30
+    else:
+        is_long = second > 0
     return StoredColumn(code, prefix=2 if is_long else 1)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeAlias, cast
 
@@ -63,7 +64,10 @@ class Server:
 
     @cached_property
     def _has_new_syntax(self) -> bool:
-        return not self.sql.is_mariadb and list(map(int, self.variables["version"].split(".")[:2])) >= [8, 2]
+        if self.sql.is_mariadb:
+            return False
+        version = [int(number) for number in self.variables["version"].split(".")[:2]]
+        return version >= [8, 2]
 
     def _status(self) -> Any:
         rows = self.sql.rows("SHOW BINARY LOG STATUS" if self._has_new_syntax else "SHOW MASTER STATUS")
@@ -84,14 +88,16 @@ class Server:
     def created_at(self, file: str) -> int | None:
         """When the file was created, which tells it from a later file of the same name."""
         if file not in self._created_at:
-            try:
-                with dump(self.db, file, FIRST_OFFSET) as stream:
-                    self._created_at[file] = next(
-                        events.header_of(each)[0] for each in stream if each[4] == events.FORMAT
-                    )
-            except (GoneError, StopIteration):
-                self._created_at[file] = None
+            self._created_at[file] = self._read_creation_time(file)
         return self._created_at[file]
+
+    def _read_creation_time(self, file: str) -> int | None:
+        with suppress(GoneError), dump(self.db, file, FIRST_OFFSET) as stream:
+            for event in stream:
+                if event[4] == events.FORMAT:
+                    created_at: int = events.header_of(event)[0]
+                    return created_at
+        return None
 
     def missing(self) -> Iterator[tuple[str, str]]:
         """Each problem in the server's setup, with the statement that fixes it."""
@@ -101,8 +107,11 @@ class Server:
         if variables["log_bin"] != "ON":
             yield "log_bin is off. Set it in the server's configuration, and restart the server.", ""
         if variables["binlog_format"] != "ROW":
-            scope, also = ("GLOBAL", "  -- and in the configuration") if self.sql.is_mariadb else ("PERSIST", "")
-            yield f"binlog_format is {variables['binlog_format']}.", f"SET {scope} binlog_format = 'ROW';{also}"
+            if self.sql.is_mariadb:
+                fix = "SET GLOBAL binlog_format = 'ROW';  -- and in the configuration"
+            else:
+                fix = "SET PERSIST binlog_format = 'ROW';"
+            yield f"binlog_format is {variables['binlog_format']}.", fix
         try:
             status = self._status()
         except PrivilegeError:

@@ -102,7 +102,9 @@ class Statement:
             return None
         names = []
         place = 0
-        while place < len(tokens) and not (new and tokens[place].upper() == "LIKE"):
+        while place < len(tokens):
+            if new and tokens[place].upper() == "LIKE":
+                break
             name, place = table_at(tokens, place, self.schema)
             names.append(name)
         return names
@@ -139,5 +141,5 @@ class Statement:
 
 def _mentions(text: str, name: str) -> bool:
     """A name with quotes or non-ASCII letters always counts as mentioned, since the client's encoding is unknown."""
-    is_plain = name.isascii() and not {*'`"'} & {*name}
+    is_plain = name.isascii() and "`" not in name and '"' not in name
     return not is_plain or bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE))

@@ -71,14 +71,15 @@ class MySQLTable:
     @property
     def cascades(self) -> Iterator[Cascade]:
         for own_columns, parent, columns, actions in _FOREIGN.findall(self.definition):
+            on_delete = bool(re.search("ON DELETE (CASCADE|SET)", actions))
+            on_update = bool(re.search("ON UPDATE (CASCADE|SET)", actions))
+            if not (on_delete or on_update):
+                continue
             *schema, name = _names(parent)
-            on_delete, on_update = (
-                bool(re.search(f"ON {what} (CASCADE|SET)", actions)) for what in ("DELETE", "UPDATE")
-            )
-            if on_delete or on_update:
-                parent_name = TableName(name, [*schema, self.name.schema][0])
-                first_pair = _names(own_columns)[0], _names(columns)[0]
-                yield Cascade(parent_name, on_delete, _names(columns) if on_update else [], self.name, first_pair)
+            parent_name = TableName(name, schema[0] if schema else self.name.schema)
+            referenced = _names(columns)
+            first_pair = _names(own_columns)[0], referenced[0]
+            yield Cascade(parent_name, on_delete, referenced if on_update else [], self.name, first_pair)
 
     @property
     def is_versioned(self) -> bool:
@@ -107,8 +108,9 @@ class MySQLTable:
             return "it is system-versioned"
         if not self.key:
             return "it has no primary key to identify its rows in the log"
-        if odd := next((column for column in self.key if not key_type(column.type)), None):
-            return f"its key {odd.name} is of type {odd.type}, which is not read from the log"
+        for column in self.key:
+            if not key_type(column.type):
+                return f"its key {column.name} is of type {column.type}, which is not read from the log"
         return None
 
     def as_log_table(self, unsupported_reason: str | None) -> LogTable:

@@ -31,7 +31,8 @@ def only_table(text: str, tokens: Sequence[str], schema: str) -> TableName | Non
         return None
     table, end = table_at(tokens, head[0].count(" "), schema)
     rest = outline([*tokens[end:], ";"])
-    if not rest.startswith(_AFTER_THE_NAME.get(head[2] or head[3], "")):
+    verb = head[1] or head[2] or head[3]
+    if verb in _AFTER_THE_NAME and not rest.startswith(_AFTER_THE_NAME[verb]):
         return None
     words = rest.split()
     if _READS_TABLES.intersection(words) or re.search(r"\. \S+ \(", rest):
