@@ -26,9 +26,8 @@ class MySQLBulk(Bulk):
                 self.sql.run.check()
 
     def write(self, table: Table, columns: Sequence[Column], chunks: Chunks) -> int:
-        sql, _ = self.sql.compile(
-            Sql("INSERT INTO ", table, f" ({self.dialect.quote(*(c.name for c in columns))}) VALUES ")
-        )
+        names = self.dialect.quote(*(column.name for column in columns))
+        sql, _ = self.sql.compile(Sql("INSERT INTO ", table, f" ({names}) VALUES "))
         start = (sql % ()).encode()
         written = 0
         self.sql.log(f"{sql}...")

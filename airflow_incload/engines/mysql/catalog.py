@@ -23,6 +23,10 @@ from airflow_incload.engines.statements import Expr, Sql, Table, bind
 
 _NO_SUCH_TABLE = 1146
 _OF_PRIMARY_KEY = " WHERE Key_name = 'PRIMARY'"
+_KEY_NAME = 2
+_PLACE_IN_KEY = 3
+_COLUMN_IN_KEY = 4
+"""These three are the places of fields in a row of SHOW KEYS."""
 _ROW_ID = "_incload_id"
 """The invisible primary key that a keyless table gets on a server that requires one."""
 _KEY_SETTINGS = ("sql_require_primary_key", "sql_generate_invisible_primary_key", "innodb_force_primary_key")
@@ -107,10 +111,15 @@ class MySQLCatalog(Catalog):
 
     def _schema(self, rows: list[Any], key: list[Any]) -> Schema:
         columns = []
-        for field, native, collation, null, _, _, extra, *_ in (row for row in rows if row[0] != _ROW_ID):
-            type_ = types.parse(native.decode() if isinstance(native, bytes) else native, collation or "")
-            columns.append(Column(field, type_, null == "YES", bool(re.search("(VIRTUAL|STORED) GEN", extra))))
-        return Schema(tuple(columns), tuple(row[4] for row in key if row[4] != _ROW_ID))
+        for field, native, collation, null, _, _, extra, *_ in rows:
+            if field == _ROW_ID:
+                continue
+            if isinstance(native, bytes):
+                native = native.decode()
+            is_generated = bool(re.search("(VIRTUAL|STORED) GEN", extra))
+            columns.append(Column(field, types.parse(native, collation or ""), null == "YES", is_generated))
+        key_names = [row[_COLUMN_IN_KEY] for row in key]
+        return Schema(tuple(columns), tuple(name for name in key_names if name != _ROW_ID))
 
     def describe_query(self, query: Sql) -> list[Column]:
         # The DB-API description says neither what is unsigned nor what is binary.
@@ -139,9 +148,9 @@ class MySQLCatalog(Catalog):
     def unique_indexes(self, name: TableName, columns: Sequence[str]) -> list[UniqueIndex]:
         parts = defaultdict[str, list[str]](list)
         for row in self.sql.rows(Sql("SHOW KEYS FROM ", statements.table(name), " WHERE Non_unique = 0")):
-            index_parts = parts[row[2]]  # an index on expressions alone is listed too, with no column
-            if row[4]:
-                index_parts.append(row[4])
+            index_parts = parts[row[_KEY_NAME]]  # an index on expressions alone is listed too, with no column
+            if column := row[_COLUMN_IN_KEY]:
+                index_parts.append(column)
         return [UniqueIndex(tuple(names)) for names in parts.values()]
 
     def checks(self, name: TableName, columns: Sequence[str]) -> list[Check]:
@@ -161,7 +170,7 @@ class MySQLCatalog(Catalog):
 
     def self_updating(self, name: TableName) -> list[str]:
         rows = self.sql.rows(Sql("SHOW COLUMNS FROM ", statements.table(name)))
-        return [row[0] for row in rows if "on update" in row[5].lower()]
+        return [field for field, _, _, _, _, extra, *_ in rows if "on update" in extra.lower()]
 
     def check_target(self, name: TableName) -> None:
         atomic = "(SELECT transactions FROM information_schema.engines e WHERE e.engine = t.engine)"
@@ -179,7 +188,8 @@ class MySQLCatalog(Catalog):
             self.sql.execute(f"SET {', '.join(values)}")
 
     def indexed_columns(self, table: Table) -> set[str]:
-        return {row[4] for row in self.sql.rows(Sql("SHOW KEYS FROM ", table)) if int(row[3]) == 1}
+        rows = self.sql.rows(Sql("SHOW KEYS FROM ", table))
+        return {row[_COLUMN_IN_KEY] for row in rows if int(row[_PLACE_IN_KEY]) == 1}
 
     def _indexed(self, table: Table, names: Sequence[str]) -> str:
         """Text and blobs can be indexed only by a prefix."""

@@ -84,6 +84,10 @@ class MySQLConnection(ServerConnection):
         self.is_mariadb = "MariaDB" in connection.get_server_info()
         # The default collations treat "abc", "ABC" and "abc " as the same key.
         self.collation = "utf8mb4_nopad_bin" if self.is_mariadb else "utf8mb4_0900_bin"
+        connection.cursor().execute(f"SET {', '.join(self._session_settings())}")
+        return connection
+
+    def _session_settings(self) -> list[str]:
         # The long net_write_timeout keeps the server from dropping a read while a slow target catches up.
         session = ["time_zone = '+00:00'", "net_write_timeout = 3600", "max_sort_length = 4096"]
         session.append(f"wait_timeout = {IDLE_SECONDS}")
@@ -95,8 +99,7 @@ class MySQLConnection(ServerConnection):
             session += ["idle_transaction_timeout = 0", "idle_readonly_transaction_timeout = 0"]
         if self.writable:
             session.append("sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES'")
-        connection.cursor().execute(f"SET {', '.join(session)}")
-        return connection
+        return session
 
     def close(self) -> None:
         # An unfinished streaming result would otherwise be read to its end.
@@ -142,7 +145,9 @@ class MySQLConnection(ServerConnection):
         """Ping the server while idle, so that it does not end the session after ``IDLE_SECONDS``."""
         with self._pinging:
             is_streaming = self.driver._result and self.driver._result.unbuffered_active
-            if not (self._calls or is_streaming) and time.monotonic() - self._last_call > IDLE_SECONDS / 10:
+            if self._calls or is_streaming:
+                return
+            if time.monotonic() - self._last_call > IDLE_SECONDS / 10:
                 self._last_call = time.monotonic()
                 self.driver.cursor().execute("DO 0")
 
@@ -154,15 +159,16 @@ class MySQLConnection(ServerConnection):
                 return list(cursor.fetchall())
 
             def described(id_: int) -> str:
-                return f"connection {id_}" + "".join(
-                    f" (user {user}, {host}, {command.lower()} for {seconds} s)"
-                    for _, user, host, command, seconds in ask(_SESSION, id_)
-                )
+                text = f"connection {id_}"
+                for _, user, host, command, seconds in ask(_SESSION, id_):
+                    text += f" (user {user}, {host}, {command.lower()} for {seconds} s)"
+                return text
 
             ours = self.driver.thread_id()
             state = ask(_SESSION, ours)[0][0] or ""
             if state == "User lock":
-                return f"another load, in {described(ask('SELECT is_used_lock(%s)', self._lock_name)[0][0])}"
+                [(holder,)] = ask("SELECT is_used_lock(%s)", self._lock_name)
+                return f"another load, in {described(holder)}"
             suspects = []
             is_blocked = "lock" in state.lower()
             with suppress(pymysql.Error):
@@ -172,7 +178,8 @@ class MySQLConnection(ServerConnection):
             return f"a lock of {whose}" if is_blocked else None
 
     def _limit_lock_wait(self) -> None:
-        if self._lock_wait != (seconds := math.ceil(self.lock_wait)):
+        seconds = math.ceil(self.lock_wait)
+        if seconds != self._lock_wait:
             names = ("lock_wait_timeout", "innodb_lock_wait_timeout")
             limits = (f"{name} = CAST(LEAST(@@global.{name}, {seconds}) AS UNSIGNED)" for name in names)
             self.driver.cursor().execute(f"SET {', '.join(limits)}")

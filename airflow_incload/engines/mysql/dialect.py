@@ -15,7 +15,7 @@ from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.mysql import inserts, types
 from airflow_incload.engines.mysql.connection import MySQLConnection
 from airflow_incload.engines.sql_syntax import MYSQL, MYSQL_WITHOUT_ESCAPES, Syntax
-from airflow_incload.engines.statements import Expr, Sql, Table, case
+from airflow_incload.engines.statements import Expr, Sql, Table, case, separated
 
 STRINGS = (Kind.TEXT, Kind.JSON, Kind.OTHER)
 
@@ -39,7 +39,8 @@ class MySQLDialect(Dialect):
 
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
         native = types.store(type_, index_width, self.sql.driver.get_server_info())
-        return types.parse(native, self.sql.collation if re.match(r"\w*(char|text|enum|set)\b", native) else "")
+        is_text = re.match(r"\w*(char|text|enum|set)\b", native)
+        return types.parse(native, self.sql.collation if is_text else "")
 
     def within_row_limit(self, columns: Sequence[Column], indexed: Collection[str | None]) -> Sequence[Column]:
         return types.within_row_limit(columns, indexed)
@@ -51,7 +52,8 @@ class MySQLDialect(Dialect):
         if self.largest_row is None:
             return
         for array, column in zip(rows.columns, columns, strict=True):
-            yield from ((column.name, mask, reason) for mask, reason in types.unwritable(array, column.type))
+            for mask, reason in types.unwritable(array, column.type):
+                yield column.name, mask, reason
         for name, mask in inserts.too_large(rows, self.largest_row):
             yield name, mask, "makes its row too large for the server's max_allowed_packet"
 
@@ -71,14 +73,16 @@ class MySQLDialect(Dialect):
             return Sql("(", value, " + 0e0)")
         if type_.native.startswith("vector"):  # the driver would decode a vector as text
             return Sql("CAST(", value, " AS BINARY)")
-        return Sql("CAST(", value, " AS UNSIGNED)") if type_.unsigned or type_.native.startswith("year") else value
+        if type_.unsigned or type_.native.startswith("year"):
+            return Sql("CAST(", value, " AS UNSIGNED)")
+        return value
 
     def exact(self, value: Expr, type_: ColumnType) -> Expr:
         return Sql("CAST(", value, " AS BINARY)") if type_.kind in STRINGS else value
 
     def delete(self, table: Table, *conditions: Expr) -> sa.Delete:
         """Use the multi-table form of DELETE. In the plain form, MariaDB runs a subquery once for every row."""
-        name = ".".join(map(self.quote, filter(None, [table.schema, table.name])))
+        name = self.qualified(table)
         return super().delete(table, *conditions).prefix_with(name.replace(":", r"\:"))
 
     def grouped(self, value: Expr, type_: ColumnType) -> Expr:
@@ -100,7 +104,7 @@ class MySQLDialect(Dialect):
         return case(Sql(text, " LIKE '%.%'"), trimmed, text)
 
     def joined(self, texts: Sequence[Expr]) -> Expr:
-        return Sql("CONCAT(", texts[0], *(part for text in texts[1:] for part in (", '|', ", text)), ")")
+        return Sql("CONCAT(", separated(", '|', ", texts), ")")
 
     def length(self, text: Expr) -> Expr:
         return Sql("CHAR_LENGTH(", text, ")")

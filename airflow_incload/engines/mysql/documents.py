@@ -38,20 +38,26 @@ def _as_parsed(number: str) -> float:
     whole, _, fraction = mantissa.partition(".")
     value: float = 0
     for digit in map(int, whole):
-        value = (value if value * 10 + digit < 2**64 else float(value)) * 10 + digit
+        if value * 10 + digit >= 2**64:
+            value = float(value)
+        value = value * 10 + digit
     power = int(exponent or 0)
     significant = len(whole) - 1
     for digit in map(int, fraction):
-        if value >= 2**53 and significant >= 17:
-            break
-        value = (value if value < 2**53 else float(value)) * 10 + digit
+        if value >= 2**53:
+            if significant >= 17:
+                break
+            value = float(value)
+        value = value * 10 + digit
         power -= 1
         if value:
             significant += 1
     if power < -308:
         value = float(value) / 1e308
         power += 308
-    return float(value) * float(f"1e{power}") if power >= 0 else float(value) / float(f"1e{-power}")
+    if power >= 0:
+        return float(value) * float(f"1e{power}")
+    return float(value) / float(f"1e{-power}")
 
 
 def _no_constant(name: str) -> None:
@@ -68,4 +74,5 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _depth(document: Any) -> int:
     if not isinstance(document, dict | list):
         return 0
-    return 1 + max(map(_depth, document.values() if isinstance(document, dict) else document), default=0)
+    children = document.values() if isinstance(document, dict) else document
+    return 1 + max(map(_depth, children), default=0)

@@ -6,6 +6,7 @@ cursor where it sees something that the snapshot does not. ``innodb_trx`` is cac
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 from typing import Any
@@ -22,7 +23,8 @@ from airflow_incload.engines.statements import Query, bind
 def fence(db: Database, scan: Scan) -> Fence:
     db.sql.begin_read()
     candidate = scan.highest()
-    if (cursors := scan.cursors) is None or candidate in (None, scan.saved.watermark):
+    cursors = scan.cursors
+    if cursors is None or candidate in (None, scan.saved.watermark):
         return Fence(candidate)
     cursor = cursors.query.selected_columns[0]
     row = sa.func.concat_ws("|", *(sa.func.hex(sa.func.concat(part)) for part in cursors.key), cursor)
@@ -34,9 +36,9 @@ def fence(db: Database, scan: Scan) -> Fence:
         by_cursor = passed.with_only_columns(cursor, mark).group_by(cursor).order_by(cursor)
         try:
             with ThreadPoolExecutor(2) as pool:
-                agree = len(set(pool.map(lambda side: side.sql.scalar(overall), (db, dirty)))) == 1
+                in_snapshot, uncommitted = pool.map(lambda side: side.sql.scalar(overall), (db, dirty))
             columns = [cursors.column, Column("_incload_mark", TEXT)]
-            lowest = None if agree else _lowest_difference(db, dirty, by_cursor, columns)
+            lowest = None if in_snapshot == uncommitted else _lowest_difference(db, dirty, by_cursor, columns)
         except LockTimeoutError:
             return Fence(scan.saved.watermark, "a change to the table's definition was waiting for this read")
     if lowest is None:
@@ -49,11 +51,13 @@ def _lowest_difference(db: Database, dirty: Database, query: Query, columns: lis
 
     Below that cursor, the uncommitted read has no row that the snapshot lacks.
     """
-    seen, written = (
-        (row for chunk in side.bulk.read(query, columns) for row in chunk.to_pylist()) for side in (db, dirty)
-    )
+
+    def rows_of(side: Database) -> Iterator[dict[str, Any]]:
+        for chunk in side.bulk.read(query, columns):
+            yield from chunk.to_pylist()
+
     lowest = None
-    for theirs, ours in zip_longest(written, seen):  # read both to the end, which frees the connections
-        if lowest is None and theirs is not None and ours != theirs:
-            lowest = theirs[columns[0].name]
+    for written, seen in zip_longest(rows_of(dirty), rows_of(db)):  # read both to the end, which frees the connections
+        if lowest is None and written is not None and seen != written:
+            lowest = written[columns[0].name]
     return lowest

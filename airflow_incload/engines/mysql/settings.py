@@ -24,7 +24,9 @@ def arguments(url: URL) -> dict[str, Any]:
     tls: dict[str, Any] = json.loads(text) if text.startswith("{") else {}
     if text.lower() in ("true", "1", "yes"):
         tls["mode"] = "REQUIRED"
-    tls |= {name[4:]: given.pop(name) for name in list(given) if name.startswith(("ssl_", "ssl-"))}
+    for name in list(given):
+        if name.startswith(("ssl_", "ssl-")):
+            tls[name[4:]] = given.pop(name)
     _refuse_unknown([name for name in given if name not in _TEXTS + _NUMBERS])
     return {
         **url.translate_connect_args(username="user"),
@@ -35,21 +37,8 @@ def arguments(url: URL) -> dict[str, Any]:
 
 
 def _tls_arguments(tls: dict[str, Any]) -> dict[str, Any]:
-    def says(name: str) -> bool | None:
-        return str(tls.pop(name)).lower() in ("true", "1", "yes") if name in tls else None
-
     files = {name: tls.pop(name) for name in _TLS_FILES if name in tls}
-    certificate = says("verify_cert")
-    disabled = says("disabled")
-    identity = says("verify_identity") if "verify_identity" in tls else says("check_hostname")
-    if identity:
-        implied = "VERIFY_IDENTITY"
-    elif certificate or (certificate is None and files.keys() & {"ca", "capath"}):
-        implied = "VERIFY_CA"
-    elif disabled:
-        implied = "DISABLED"
-    else:
-        implied = "REQUIRED" if files else "PREFERRED"
+    implied = _take_implied_mode(tls, files)
     mode = str(tls.pop("mode", implied)).upper()
     unknown = [f"ssl_{name}" for name in tls]
     if mode not in _MODES:
@@ -58,6 +47,30 @@ def _tls_arguments(tls: dict[str, Any]) -> dict[str, Any]:
     if mode in ("DISABLED", "PREFERRED") and not files:
         return {"ssl_disabled": mode == "DISABLED"}
     return {"ssl": _context(files, mode)}
+
+
+def _take_implied_mode(tls: dict[str, Any], files: dict[str, str]) -> str:
+    """Remove the yes-or-no settings from ``tls``, and return the ssl_mode that they and the files stand for."""
+
+    def take(name: str) -> bool | None:
+        if name not in tls:
+            return None
+        return str(tls.pop(name)).lower() in ("true", "1", "yes")
+
+    verifies_certificate = take("verify_cert")
+    if verifies_certificate is None:
+        verifies_certificate = "ca" in files or "capath" in files
+    is_disabled = take("disabled")
+    verifies_identity = take("verify_identity")
+    if verifies_identity is None:
+        verifies_identity = take("check_hostname")
+    if verifies_identity:
+        return "VERIFY_IDENTITY"
+    if verifies_certificate:
+        return "VERIFY_CA"
+    if is_disabled:
+        return "DISABLED"
+    return "REQUIRED" if files else "PREFERRED"
 
 
 def _context(files: dict[str, str], mode: str) -> ssl.SSLContext:

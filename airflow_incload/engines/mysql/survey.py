@@ -35,10 +35,11 @@ class MySQLSurvey(DatabaseSurvey):
         return {TableName(name, schema): int(size or 0) for schema, name, size in self._rows(_TABLES)}
 
     def size_of(self, name: TableName) -> TableSize:
-        sizes = [
-            TableSize(int(rows or 0), int(size or 0)) for rows, size in self._about("table_rows, data_length", name)
-        ]
-        return sizes[0] if sizes else TableSize()
+        sizes = self._about("table_rows, data_length", name)
+        if not sizes:
+            return TableSize()
+        rows, size = sizes[0]
+        return TableSize(int(rows or 0), int(size or 0))
 
     def is_view(self, name: TableName) -> bool:
         return any(kind == "VIEW" for (kind,) in self._about("table_type", name))
@@ -69,11 +70,16 @@ class MySQLSurvey(DatabaseSurvey):
         """A column's comment can be set only with its whole definition, which is taken from the server's own text."""
         [(_, created)] = self.sql.rows(f"SHOW CREATE TABLE {self.quoted(name)}")
         lines = [line.strip().removesuffix(",") for line in created.split("\n")]
-        changes = [f"COMMENT = {self.text(comments[None])}"] if None in comments else []
+        changes = []
+        if None in comments:
+            changes.append(f"COMMENT = {self.text(comments[None])}")
         for column, comment in comments.items():
-            for line in (line for line in lines if column and line.startswith(f"{self.dialect.quote(column)} ")):
-                definition, check, condition = line.partition(" CHECK (")
-                changes.append(f"MODIFY {definition} COMMENT {self.text(comment)}{check}{condition}")
+            if not column:
+                continue
+            for line in lines:
+                if line.startswith(f"{self.dialect.quote(column)} "):
+                    definition, check, condition = line.partition(" CHECK (")
+                    changes.append(f"MODIFY {definition} COMMENT {self.text(comment)}{check}{condition}")
         self.sql.execute(f"ALTER TABLE {self.quoted(name)} {', '.join(changes)}")
 
     def text(self, value: str) -> str:

@@ -160,12 +160,22 @@ def within_row_limit(columns: Sequence[Column], indexed: Collection[str | None])
 
     A row's varchars may take 65,535 bytes together, at four per character. A text column is stored outside the row.
     """
-    sizes = {c.name: 4 * (c.type.size or 0) for c in columns if c.type.native.startswith(("varchar", "char"))}
+    sizes = {}
+    for column in columns:
+        if column.type.native.startswith(("varchar", "char")):
+            sizes[column.name] = 4 * (column.type.size or 0)
+    row_bytes = sum(sizes.values())
     as_longtext = set()
     for name in sorted(sizes.keys() - indexed, key=lambda name: (-sizes[name], name)):
-        if sum(size for other, size in sizes.items() if other not in as_longtext) > _ROW_BYTES:
+        if row_bytes > _ROW_BYTES:
             as_longtext.add(name)
-    return [replace(c, type=parse("longtext", c.type.collation)) if c.name in as_longtext else c for c in columns]
+            row_bytes -= sizes[name]
+    fitting = []
+    for column in columns:
+        if column.name in as_longtext:
+            column = replace(column, type=parse("longtext", column.type.collation))
+        fitting.append(column)
+    return fitting
 
 
 def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
@@ -191,7 +201,8 @@ def misfits(array: pa.Array, type_: ColumnType) -> Misfits:
     elif base == "set":
         yield each(array, lambda value: not _is_set(value, type_), pa.bool_()), f"is not a value of {type_}"
     elif base == "vector":
-        lengths = pa.array(range(4, 4 * int(re.findall(r"\d+", type_.native)[0]) + 1, 4), pa.int32())
+        dimensions = int(re.findall(r"\d+", type_.native)[0])
+        lengths = pa.array(range(4, 4 * dimensions + 1, 4), pa.int32())
         is_vector = pc.is_in(pc.binary_length(array), lengths)
         yield pc.and_not(array.is_valid(), is_vector), f"is not the 4-byte floats of a {type_}"
     elif base in _SHAPES:
