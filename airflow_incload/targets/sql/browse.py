@@ -84,7 +84,9 @@ def browse(run: Run, target: Target, stream: str) -> Iterator[Browser]:
 
 
 def records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
-    rows = [ledger.decode(which, row) for row in ledger.db.sql.rows(query)] if ledger.has(which) else []
+    if not ledger.has(which):
+        return []
+    rows = [ledger.decode(which, row) for row in ledger.db.sql.rows(query)]
     return [{**row, "detail": json.loads(row["detail"])} if "detail" in row else row for row in rows]
 
 
@@ -101,14 +103,15 @@ def _spellings(text: str) -> set[str]:
 
 def _as_number(text: str, type_: ColumnType) -> str | None:
     """The number without needless zeros, or None if the text is no number that the type has digits for."""
-    if not (found := _NUMBER.fullmatch(text)):
+    number = _NUMBER.fullmatch(text)
+    if not number:
         return None
-    whole = found["whole"].lstrip("0")
-    fraction = found["fraction"].rstrip("0")
+    whole = number["whole"].lstrip("0")
+    fraction = number["fraction"].rstrip("0")
     is_bounded = type_.kind is Kind.INTEGER or type_.size
     if is_bounded and (len(whole) > type_.whole_digits or len(fraction) > max(type_.scale or 0, 0)):
         return None
-    return f"{found['sign']}{whole or 0}.{fraction}".removesuffix(".")
+    return f"{number['sign']}{whole or 0}.{fraction}".removesuffix(".")
 
 
 class Browser:
@@ -134,15 +137,19 @@ class Browser:
 
     def dags(self) -> set[str]:
         """The DAGs that have loaded the table, or tried to."""
-        found = {state.loaded_by.dag_id for state in self.ledger.states().values()}
-        for table, query in (self._select(which) for which in (LOADS, EVENTS) if self.ledger.has(which)):
+        dag_ids = {state.loaded_by.dag_id for state in self.ledger.states().values()}
+        for which in (LOADS, EVENTS):
+            if not self.ledger.has(which):
+                continue
+            table, query = self._select(which)
             loading = query.where(table.c.stream.is_not(None)).with_only_columns(table.c.dag_id).distinct()
-            found.update(dag_id for (dag_id,) in self.db.sql.rows(loading))
-        return set(filter(None, found))
+            dag_ids.update(dag_id for (dag_id,) in self.db.sql.rows(loading))
+        return set(filter(None, dag_ids))
 
     def loads(self, limit: int, before: datetime | None = None, **equal: str | None) -> list[Record]:
         """The stream's loads, newest first. The other listings use the same order."""
-        return self._newest(LOADS, *self._select(LOADS, stream=self.stream, **equal), limit, before)
+        table, query = self._select(LOADS, stream=self.stream, **equal)
+        return self._newest(LOADS, table, query, limit, before)
 
     def events(
         self, kinds: Sequence[str], limit: int, before: datetime | None = None, run_id: str | None = None
@@ -221,8 +228,8 @@ class Browser:
         query = sa.select(table).order_by(*order)
         if view.search:
             query = query.where(self._matches(table, schema, view))
-        found = list(self._as_text(query.limit(limit).offset(offset), schema.columns))
-        rows = [GridRow(cells, {name: cells[name] for name in keys}, {}) for cells in found]
+        page = self._as_text(query.limit(limit).offset(offset), schema.columns)
+        rows = [GridRow(cells, {name: cells[name] for name in keys}, {}) for cells in page]
         self._mark_edits(rows)
         live = [state for state in states.values() if not state.retired]
         fixed = [*keys, *(state.schema.cursor for state in live if state.schema.cursor)]
@@ -249,11 +256,11 @@ class Browser:
         return [each.desc() for each in order] if view.descending else order
 
     def _matches(self, table: Table, schema: Schema, view: View) -> Expr:
-        found: list[Expr] = []
+        tests: list[Expr] = []
         searched = [schema.get(view.column, "The column to search")] if view.column else schema.columns
         for column in searched:
-            found += self._tests(table.c[column.name], column.type, view)
-        return sa.or_(sa.false(), *found)
+            tests += self._tests(table.c[column.name], column.type, view)
+        return sa.or_(sa.false(), *tests)
 
     def _tests(self, value: Expr, type_: ColumnType, view: View) -> list[Expr]:
         """The SQL conditions under which a cell of this type matches the search."""
@@ -269,7 +276,7 @@ class Browser:
         if kind in (Kind.TEXT, Kind.UUID) or (view.column and kind is not Kind.FLOAT):
             written = self.db.dialect.as_text(value, type_) if kind is Kind.BINARY else sa.cast(value, sa.Text)
             literal = text.replace("/", "//").replace("%", "/%").replace("_", "/_")
-            tests += (written.ilike(bind(f"%{each}%"), escape="/") for each in _spellings(literal))
+            tests += (written.ilike(bind(f"%{spelling}%"), escape="/") for spelling in _spellings(literal))
         return tests
 
     def _as_shown(self, value: Expr, type_: ColumnType, text: str) -> list[Expr]:
@@ -298,6 +305,6 @@ class Browser:
         if not by_key:
             return
         table, query = self._select(EDITS)
-        for found in records(self.ledger, EDITS, query.where(table.c.row_key.in_(list(by_key)))):
-            if row := by_key.get(found["row_key"]):  # the ledger's collation may ignore case
-                row.edits[found["column_name"]] = saved_edit(found)
+        for edit in records(self.ledger, EDITS, query.where(table.c.row_key.in_(list(by_key)))):
+            if row := by_key.get(edit["row_key"]):  # the ledger's collation may ignore case
+                row.edits[edit["column_name"]] = saved_edit(edit)

@@ -37,8 +37,8 @@ def summaries(run: Run, targets: Mapping[str, Target]) -> dict[str, Summary]:
             if ledger.schema in asked:
                 continue
             asked.add(ledger.schema)
-            names = [each for each in targets if each not in found]
-            for start in range(0, len(names), _NAMES_PER_QUERY):
-                some = {each: targets[each] for each in names[start : start + _NAMES_PER_QUERY]}
-                found |= LedgerReader(ledger, some, session_of).summaries()
+            missing = [stream for stream in targets if stream not in found]
+            for start in range(0, len(missing), _NAMES_PER_QUERY):
+                in_query = {stream: targets[stream] for stream in missing[start : start + _NAMES_PER_QUERY]}
+                found |= LedgerReader(ledger, in_query, session_of).summaries()
     return found

@@ -83,7 +83,8 @@ class SqlSession(TargetSession):
         schema = findings.schema
         others = dict(findings.states)
         state = others.pop(stream.name, None)
-        appenders = [each for each in others.values() if each.appends and not each.retired]
+        appenders = [other for other in others.values() if other.appends and not other.retired]
+        any_state = state or next(iter(others.values()), None)
         is_recorded = state.appends if state else bool(appenders)
         target_facts = TargetFacts(
             appenders=appenders,
@@ -91,7 +92,7 @@ class SqlSession(TargetSession):
             assumed_keys=self._assumed_keys(schema, state, others),
             columns=frozenset(schema.names if schema else ()),
             rules=(state and state.rules) or Treatments(),
-            children=next((each.schema.children for each in (state, *others.values()) if each), ()),
+            children=any_state.schema.children if any_state else (),
             is_empty=findings.is_empty,
             unrecorded_rows=not (is_recorded or findings.is_empty),
             wants_boundary=bool(state and state.appends and not state.delivered),
@@ -106,7 +107,9 @@ class SqlSession(TargetSession):
     def _recheck_facts(self, state: StreamState | None) -> RecheckFacts:
         if state is None:
             return RecheckFacts(has_table=True)
-        keys = (state.schema.keys or self._table.keys) if can_compare(state) else None
+        keys = None
+        if can_compare(state):
+            keys = state.schema.keys or self._table.keys
         return RecheckFacts(state.mode.stores_rows, keys)
 
     def _assumed_keys(
@@ -122,13 +125,15 @@ class SqlSession(TargetSession):
 
     def _text_columns(self, schema: Schema, loaded: Mapping[str, Any]) -> frozenset[str]:
         """The target's text columns, except those that stand in for a type it lacks, such as a very long decimal."""
-        texts = {c.name.lower() for c in schema.columns if c.type.kind is Kind.TEXT and not c.type.inferred}
-        store = self.db.dialect.store_type
-        stand_ins = {
-            name.lower()
-            for name, type_ in loaded.items()
-            if name.lower() in texts and type_.kind is not Kind.TEXT and store(type_).kind is Kind.TEXT
-        }
+        texts = set()
+        for column in schema.columns:
+            if column.type.kind is Kind.TEXT and not column.type.inferred:
+                texts.add(column.name.lower())
+        stand_ins = set()
+        for name, type_ in loaded.items():
+            is_stored_as_text = name.lower() in texts and type_.kind is not Kind.TEXT
+            if is_stored_as_text and self.db.dialect.store_type(type_).kind is Kind.TEXT:
+                stand_ins.add(name.lower())
         return frozenset(texts - stand_ins)
 
     def queue_idle_check(
@@ -295,7 +300,9 @@ class SqlSession(TargetSession):
     def expire(self, retention: Retention) -> RetentionResult:
         from airflow_incload.maintenance.retention import Expiry
 
-        return Expiry(self.table, None if self._has_no_table() else self._schema(), retention).run()
+        table = self.table
+        schema = None if self._has_no_table() else self._schema()
+        return Expiry(table, schema, retention).run()
 
     def compacted_at(self) -> datetime | None:
         return self.ledger.table_state().compacted_at

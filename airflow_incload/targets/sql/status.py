@@ -74,7 +74,8 @@ def _queue_findings(table: TargetTable, stream: Stream, entry: TableEntry) -> An
     state = states.get(stream.name)
     sentinels = SentinelCheck(db, table.name, schema)
     is_taken_over = schema is not None and not states
-    if is_taken_over or stream.name in entry.streams_with_rejects or (state and state.schema.children):
+    has_children = state and state.schema.children
+    if is_taken_over or has_children or stream.name in entry.streams_with_rejects:
         return Answer.of(None)
     is_intact = sentinels.queue_is_intact(state) if state else Answer.of(True)
     is_empty = Answer.of(False) if _has_sentinels(state) else sentinels.queue_is_empty()
@@ -89,8 +90,10 @@ def _rejected_rows(table: TargetTable, state: StreamState) -> dict[str, dict[str
     """The key or fields of each rejected row. Corrected rows are left out: they no longer match the source."""
     rows: dict[str, dict[str, Any]] = {}
     for entry in listed_rejects(table.ledger, state.stream.name):
+        if entry.is_corrected(state.stream.name):
+            continue
         fields = {name: value for name, value in entry.fields.items() if name not in state.transform.derived}
         key = {name: value for name, value in fields.items() if name in state.schema.keys and value is not None}
-        if not entry.is_corrected(state.stream.name):
-            rows[entry.id] = key if key and len(key) == len(state.schema.keys) else fields
+        has_whole_key = key and len(key) == len(state.schema.keys)
+        rows[entry.id] = key if has_whole_key else fields
     return rows

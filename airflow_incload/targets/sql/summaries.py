@@ -55,31 +55,40 @@ class LedgerReader:
         """Each stream's table, as the ledger names it."""
 
     def summaries(self) -> dict[str, Summary]:
-        ledger = self.ledger
-        found = self.found
-        names = list(self.targets)
-        streams, loads, rejects = map(ledger.table, (STREAMS, LOADS, REJECTS))
-        for row in records(ledger, STREAMS, sa.select(streams).where(streams.c.stream.in_(names))):
-            self.tables[row["stream"]] = row["target_table"]
-            found[row["stream"]].state = _parsed(row["stream"], row["state"])
-
-        newest = sa.select(sa.func.max(loads.c.finished_at)).where(loads.c.stream == streams.c.stream).scalar_subquery()
-        last = sa.select(streams.c.stream, newest.label("finished_at")).where(_among(streams.c.stream, names))
+        self._add_states()
         if self.tables:
-            for row in records(ledger, LOADS, _matching(loads, last)):
-                if row["stream"] in found:
-                    is_correction = "corrected_by" in row["detail"]
-                    found[row["stream"]].load = self._last_run(row) if is_correction else row
-
-        counts = sa.select(rejects.c.stream, sa.func.count()).where(_among(rejects.c.stream, names))
-        if ledger.has(REJECTS):
-            for name, count in ledger.db.sql.rows(counts.group_by(rejects.c.stream)):
-                if name in found:
-                    found[name].rejects = count
+            self._add_last_loads()
+        self._add_reject_counts()
         self._add_events()
-        self.found = {name: summary for name, summary in found.items() if self._belongs_to(self.targets[name], summary)}
+        self.found = {name: each for name, each in self.found.items() if self._belongs_to(self.targets[name], each)}
         self._check_tables()
         return self.found
+
+    def _add_states(self) -> None:
+        streams = self.ledger.table(STREAMS)
+        query = sa.select(streams).where(streams.c.stream.in_(list(self.targets)))
+        for row in records(self.ledger, STREAMS, query):
+            self.tables[row["stream"]] = row["target_table"]
+            self.found[row["stream"]].state = _parsed(row["stream"], row["state"])
+
+    def _add_last_loads(self) -> None:
+        streams = self.ledger.table(STREAMS)
+        loads = self.ledger.table(LOADS)
+        newest = sa.select(sa.func.max(loads.c.finished_at)).where(loads.c.stream == streams.c.stream).scalar_subquery()
+        last = sa.select(streams.c.stream, newest.label("finished_at")).where(_among(streams.c.stream, self.targets))
+        for row in records(self.ledger, LOADS, _matching(loads, last)):
+            if row["stream"] in self.found:
+                is_correction = "corrected_by" in row["detail"]
+                self.found[row["stream"]].load = self._last_run(row) if is_correction else row
+
+    def _add_reject_counts(self) -> None:
+        if not self.ledger.has(REJECTS):
+            return
+        rejects = self.ledger.table(REJECTS)
+        counts = sa.select(rejects.c.stream, sa.func.count()).where(_among(rejects.c.stream, self.targets))
+        for name, count in self.ledger.db.sql.rows(counts.group_by(rejects.c.stream)):
+            if name in self.found:
+                self.found[name].rejects = count
 
     def _last_run(self, correction: Record) -> Record | None:
         """The stream's last load by a run. Manual corrections are skipped, since they say nothing about its runs."""
@@ -102,7 +111,8 @@ class LedgerReader:
                 self.found[row["stream"]].events[row["kind"]] = row
         by_table: dict[str, dict[str, Record]] = {table: {} for table in self.tables.values()}
         for row in latest(events.c.target_table, events.c.stream.is_(None), _among(events.c.target_table, by_table)):
-            by_table.get(row["target_table"], {})[row["kind"]] = row
+            if row["target_table"] in by_table:
+                by_table[row["target_table"]][row["kind"]] = row
         for name, table in self.tables.items():
             self.found[name].events |= by_table[table]
 
@@ -114,7 +124,10 @@ class LedgerReader:
         return bool(failure and failure["target_table"] == self.session_of(target).ledger.target_table)
 
     def _check_tables(self) -> None:
-        states = {name: state for name, each in self.found.items() if (state := each.state) and state.mode.stores_rows}
+        states = {}
+        for name, summary in self.found.items():
+            if summary.state and summary.state.mode.stores_rows:
+                states[name] = summary.state
         for name in self._suspects(states):
             session = self.session_of(self.targets[name])
             summary = self.found[name]
@@ -133,7 +146,7 @@ class LedgerReader:
         for name, state in states.items():
             table = self.tables[name]
             if streams_by_table[table] == 1 and "." not in table:
-                wanted += [(name, each) for each in lookups(TableName(table, self.ledger.schema), state)]
+                wanted += [(name, lookup) for lookup in lookups(TableName(table, self.ledger.schema), state)]
             else:
                 suspects.add(name)
         for start in range(0, len(wanted), _LOOKUPS_PER_QUERY):

@@ -94,17 +94,20 @@ class SqlTarget(SqlConnector, Target):
         backend = self.endpoint_url(run).get_backend_name()
         if self.portable or backend not in registry.TYPES["warehouse"]:
             return None
-        found: InWarehouse = registry.load(IMPLEMENTATION)(self, backend)
-        return found
+        warehouse: InWarehouse = registry.load(IMPLEMENTATION)(self, backend)
+        return warehouse
 
     def commits_together(self, run: Run) -> bool:
         return not self.in_warehouse(run)
 
+    def _name(self) -> TableName:
+        return TableName.parse(self.table, self.schema)
+
     def identity(self) -> Identity:
-        return self._identity(str(TableName.parse(self.table, self.schema)))
+        return self._identity(str(self._name()))
 
     def dataset(self, services: Services) -> Dataset:
-        return self._dataset(services, TableName.parse(self.table, self.schema))
+        return self._dataset(services, self._name())
 
     def lock_key(self, services: Services) -> str:
         return self.identity().database if self.is_file(services) else super().lock_key(services)
@@ -126,16 +129,17 @@ class SqlTarget(SqlConnector, Target):
         with self.connect(run, writable=True) as db:
             schema = self.schema or db.catalog.resolve(TableName("_incload")).schema  # the role's search path
             address = (url.host, url.port, url.query.get("host"), url.query.get("port"))
-            return Instance.of(
-                (db.sql.fingerprint or url.database, db.sql.database_id(), schema), address, db.sql.instance_id()
-            )
+            database = (db.sql.fingerprint or url.database, db.sql.database_id(), schema)
+            return Instance.of(database, address, db.sql.instance_id())
 
     @property
     def schema_key(self) -> Hashable:
-        return self.address, TableName.parse(self.table, self.schema).schema, self.ledger_schema
+        return self.address, self._name().schema, self.ledger_schema
 
     def create_schema(self, run: Run) -> None:
-        for schema in filter(None, [TableName.parse(self.table, self.schema).schema, self.ledger_schema]):
+        for schema in (self._name().schema, self.ledger_schema):
+            if not schema:
+                continue
             with suppress(IncloadError):  # another task may just have made it
                 self._create_schema(run, schema)
             run.check()
@@ -161,15 +165,15 @@ class SqlTarget(SqlConnector, Target):
 
         with shared_connections(run), self.connect(run, writable=True) as db:
             is_known = any(db.known_tables.values())
-            found = None if is_known else db.queue_search([table.name for table in ALL])
+            search = None if is_known else db.queue_search([table.name for table in ALL])
             with self._with_cached_catalog(run, others):
-                ledger_tables = found.get() if found else []
-                for schema, name in ledger_tables:
-                    db.known_tables[schema].add(name)
+                if search:
+                    for schema, name in search.get():
+                        db.known_tables[schema].add(name)
                 yield
 
     def foreign_keys(self, run: Run, others: Sequence[Target]) -> tuple[list[ForeignKey], list[TableName]]:
-        names = [TableName.parse(each.table, each.schema) for each in (self, *others) if isinstance(each, SqlTarget)]
+        names = [target._name() for target in (self, *others) if isinstance(target, SqlTarget)]
         with self.connect(run, writable=True) as db:
             keys = db.survey({name.schema for name in names}).foreign_keys()
             if not keys:
@@ -203,7 +207,7 @@ class SqlTarget(SqlConnector, Target):
         if warehouse := self.in_warehouse(run):
             return warehouse.read_rows(run)
         with self.connect(run, writable=False) as db:
-            return select_all(db, TableName.parse(self.table, self.schema))
+            return select_all(db, self._name())
 
     def open(self, run: Run, *, writable: bool = True) -> AbstractContextManager[TargetSession]:
         if warehouse := self.in_warehouse(run):
@@ -221,7 +225,7 @@ class SqlTarget(SqlConnector, Target):
         from airflow_incload.ledger.ledger import Ledger
         from airflow_incload.targets.sql.session import SqlSession
 
-        name = db.catalog.resolve(TableName.parse(self.table, self.schema))
+        name = db.catalog.resolve(self._name())
         table = self.table_with(Ledger(db, name, self.ledger_schema), name)
         return SqlSession(table, dataset_of(db.sql.endpoint.url, name))
 
