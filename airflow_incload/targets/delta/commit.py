@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -99,10 +98,12 @@ class DeltaChange(Change):
 
     def _refuse_null_lookalikes(self, rows: pa.Table) -> None:
         """Refuse partition values that would be read back as NULL. Only edits and defaults can still have them."""
-        texts = (each.name for each in self.columns if each.name in self.partitioned_by and each.type.kind is Kind.TEXT)
-        for name, (text, reason) in product(texts, NULL_IN_PARTITIONS.items()):
-            if pc.any(pc.equal(rows[name], text)).as_py():
-                raise DataError(f"{self.storage.name}.{name}: {text!r} {reason}; nothing was loaded.")
+        for column in self.columns:
+            if column.name not in self.partitioned_by or column.type.kind is not Kind.TEXT:
+                continue
+            for text, reason in NULL_IN_PARTITIONS.items():
+                if pc.any(pc.equal(rows[column.name], text)).as_py():
+                    raise DataError(f"{self.storage.name}.{column.name}: {text!r} {reason}; nothing was loaded.")
 
     def commit(self, contents: CommitContents) -> None:
         before = ledgers.number_in(self.table)
@@ -136,7 +137,8 @@ class DeltaChange(Change):
         added = [field for field in self.schema.fields if field.name not in (*self.stored, *self.widened)]
         if added:
             self.table.alter.add_columns(added, commit_properties=_without_retries())
-        if any(each.name in self.widened and types.has_naive_timestamps(each.type) for each in self.columns):
+        widened = [column for column in self.columns if column.name in self.widened]
+        if any(types.has_naive_timestamps(column.type) for column in widened):
             # An overwrite would not declare the feature, and would leave a table that nothing can open.
             self.table.alter.add_feature(
                 TableFeatures.TimestampWithoutTimezone, True, commit_properties=_without_retries()

@@ -20,7 +20,18 @@ def parse(text: str) -> timedelta | None:
     parts = text.strip().lower().removeprefix("interval")
     if not re.fullmatch(f"(?:{_PART})+", parts):
         return None
-    return sum((timedelta(**{f"{unit}s": float(count)}) for count, unit in re.findall(_PART, parts)), timedelta())
+    length = timedelta()
+    for count, unit in re.findall(_PART, parts):
+        length += timedelta(**{f"{unit}s": float(count)})
+    return length
+
+
+def _as_interval(length: timedelta) -> str:
+    if not length % timedelta(days=1):
+        return f"interval {length.days} days"
+    if not length % timedelta(hours=1):
+        return f"interval {length // timedelta(hours=1)} hours"
+    return f"interval {math.ceil(length.total_seconds())} seconds"
 
 
 def normalise(table: DeltaTable, properties: CommitProperties | None = None) -> None:
@@ -32,8 +43,10 @@ def normalise(table: DeltaTable, properties: CommitProperties | None = None) -> 
     changes = {}
     for name in _ALL:
         text = settings.get(name, "")
-        if not re.fullmatch(rf"interval \d+ {_UNIT}", text) and (length := parse(text)) is not None:
-            unit = next((each for each in ("days", "hours") if not length % timedelta(**{each: 1})), "seconds")
-            changes[name] = f"interval {math.ceil(length / timedelta(**{unit: 1}))} {unit}"
+        if re.fullmatch(rf"interval \d+ {_UNIT}", text):
+            continue
+        length = parse(text)
+        if length is not None:
+            changes[name] = _as_interval(length)
     if changes:
         table.alter.set_table_properties(changes, raise_if_not_exists=False, commit_properties=properties)

@@ -18,9 +18,9 @@ _UNESCAPED = "!$&'()+,/:;=@"
 
 
 def check(name: str, table: DeltaTable) -> None:
-    if found := ", ".join(dict.fromkeys(_unsupported(table))):
+    if unsupported := ", ".join(dict.fromkeys(_unsupported(table))):
         raise RefusedError(
-            f"{name} uses Delta features that this target does not support: {found}. "
+            f"{name} uses Delta features that this target does not support: {unsupported}. "
             "Drop them or load another table; nothing was changed."
         )
 
@@ -31,9 +31,11 @@ def check_paths(name: str, files: Iterable[DataFile]) -> None:
     Readers match a remove action to its file by the path's text, and deltalake always encodes that text itself. Such a
     file would stay in the table beside the one that replaces it.
     """
-    if odd := next((file for file in files if quote(file.path, _UNESCAPED) != file.entry), None):
+    for file in files:
+        if quote(file.path, _UNESCAPED) == file.entry:
+            continue
         raise RefusedError(
-            f"{name} has the file {odd.path}, whose path in the Delta log is not percent-encoded as deltalake would "
+            f"{name} has the file {file.path}, whose path in the Delta log is not percent-encoded as deltalake would "
             "encode it. deltalake cannot remove that file, so rewriting it would double its rows. Copy the rows to a "
             "new table with deltalake, or load another table; nothing was changed."
         )
@@ -43,7 +45,8 @@ def _unsupported(table: DeltaTable) -> Iterator[str]:
     protocol = table.protocol()
     settings = table.metadata().configuration
     partitioned_by = table.metadata().partition_columns
-    yield from sorted({*(protocol.reader_features or ()), *(protocol.writer_features or ())} - _HARMLESS)
+    declared = {*(protocol.reader_features or ()), *(protocol.writer_features or ())}
+    yield from sorted(declared - _HARMLESS)
     yield from (name for name in settings if name.startswith("delta.constraints."))
     if settings.get("delta.columnMapping.mode", "none") != "none":
         yield "columnMapping"

@@ -36,6 +36,10 @@ def new_number(version: int) -> int:
     return version << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
 
 
+def _version_of(number: int) -> int:
+    return number >> _RANDOM_BITS
+
+
 def path_of(number: int) -> str:
     """The prefix keeps readers of the log from taking the number for a version."""
     return f"{_FOLDER}/ledger-{number:020}.parquet"
@@ -43,8 +47,11 @@ def path_of(number: int) -> str:
 
 def find(storage: Storage, table: DeltaTable) -> list[LedgerFile]:
     number = number_in(table)
-    is_trusted = bool(number and _is_intact(storage, table, since=number >> _RANDOM_BITS))
-    number = number or _expired_number(storage, table)
+    if number:
+        is_trusted = _is_intact(storage, table, since=_version_of(number))
+    else:
+        is_trusted = False
+        number = _expired_number(storage, table)
     if not number:
         return []
     return [
@@ -55,8 +62,11 @@ def find(storage: Storage, table: DeltaTable) -> list[LedgerFile]:
 
 def _stored(storage: Storage) -> dict[str, int]:
     """Each ledger file's number."""
-    paths = [*storage.list(_FOLDER), *storage.list(LEDGER_FOLDER)]
-    return {path: int(found[1]) for path in paths if (found := re.search(r"(\d{20})\.parquet$", path))}
+    numbers = {}
+    for path in [*storage.list(_FOLDER), *storage.list(LEDGER_FOLDER)]:
+        if match := re.search(r"(\d{20})\.parquet$", path):
+            numbers[path] = int(match[1])
+    return numbers
 
 
 def _expired_number(storage: Storage, table: DeltaTable) -> int | None:
@@ -64,7 +74,7 @@ def _expired_number(storage: Storage, table: DeltaTable) -> int | None:
     if TRANSACTION_RETENTION not in table.metadata().configuration:
         return None
     numbers = _stored(storage).values()
-    return max((each for each in numbers if each and each >> _RANDOM_BITS <= table.version()), default=None)
+    return max((number for number in numbers if number and _version_of(number) <= table.version()), default=None)
 
 
 def _is_intact(storage: Storage, table: DeltaTable, since: int) -> bool:
@@ -91,10 +101,13 @@ def _actions(storage: Storage, version: int, kind: str) -> list[dict[str, Any]] 
 
 def _follows_overwritten_commit(storage: Storage, ours: int) -> bool:
     """Whether our previous commit was overwritten, as a writer without conditional writes (Spark on S3) can do."""
-    previous = max((int(info.get(PREVIOUS, 0)) for info in _actions(storage, ours, "commitInfo") or ()), default=0)
-    version = previous >> _RANDOM_BITS
-    transactions = _actions(storage, version, "txn") if previous else None
-    if transactions is None or any(each["version"] == previous for each in transactions):
+    infos = _actions(storage, ours, "commitInfo") or []
+    previous = max((int(info.get(PREVIOUS, 0)) for info in infos), default=0)
+    if not previous:
+        return False
+    version = _version_of(previous)
+    transactions = _actions(storage, version, "txn")
+    if transactions is None or any(transaction["version"] == previous for transaction in transactions):
         return False
     log.warning(
         "%s: another writer has overwritten version %s, which a load had committed. Everything is read again. "
@@ -114,10 +127,10 @@ def tidy(storage: Storage, previous: int, latest: int) -> None:
     for path, number in _stored(storage).items():
         if number < previous:
             storage.delete(path)
-        elif previous and previous >> _RANDOM_BITS < number >> _RANDOM_BITS < latest >> _RANDOM_BITS:
+        elif previous and _version_of(previous) < _version_of(number) < _version_of(latest):
             log.warning(
                 "%s: a worker died just before its commit, or another writer has overwritten version %s. This load "
                 "went on from the commit before it. Let only writers that use conditional writes commit to this table.",
                 storage.name,
-                number >> _RANDOM_BITS,
+                _version_of(number),
             )

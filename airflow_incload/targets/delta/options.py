@@ -35,7 +35,8 @@ _OPTIONS = {
 
 
 def gather(connection: Connection | None, own: Mapping[str, Any]) -> dict[str, str]:
-    given = [*(_of(connection) if connection else {}).items(), *own.items()]
+    of_connection = _of(connection) if connection else {}
+    given = [*of_connection.items(), *own.items()]
     options = {name.lower(): value if isinstance(value, str) else json.dumps(value) for name, value in given}
     if options.get("aws_s3_allow_unsafe_rename", "false").lower() != "false":
         raise ConfigError(
@@ -52,9 +53,9 @@ def _of(connection: Connection) -> dict[str, Any]:
     known = _OPTIONS.get(connection.conn_type or "")
     login = other_login(extras)
     if known is None or login:
-        found = f"logs in by {login}" if login else f"is of type {connection.conn_type}"
+        obstacle = f"logs in by {login}" if login else f"is of type {connection.conn_type}"
         raise ConfigError(
-            f"The connection {connection.conn_id} {found}, which a Delta target cannot use. "
+            f"The connection {connection.conn_id} {obstacle}, which a Delta target cannot use. "
             'Give deltalake\'s own options in its extras, as {"storage_options": {...}}.'
         )
     fields = {"login": connection.login, "password": connection.password, **extras}

@@ -117,7 +117,7 @@ class DeltaLake(LakeTable):
         return self.storage.open(path)
 
     def local_path(self, path: str) -> Path | None:
-        return self.storage.local and self.storage.local / path
+        return self.storage.local / path if self.storage.local else None
 
     def copy_ledger(self, path: str, copy: BinaryIO) -> None:
         self.storage.download(path, copy)

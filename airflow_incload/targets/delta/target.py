@@ -73,7 +73,13 @@ class DeltaTarget(LakeTarget):
         parts = urlsplit(self.uri)
         if parts.scheme not in _SCHEMES:
             raise ConfigError(f"uri is {self.uri}. Give a path, or a URI of one of: {', '.join(_SCHEMES)}.")
-        return Path(unquote(parts.netloc + parts.path)).resolve() if parts.scheme == "file" else self.uri.rstrip("/")
+        if parts.scheme == "file":
+            return Path(unquote(parts.netloc + parts.path)).resolve()
+        return self.uri.rstrip("/")
+
+    def _options(self, run: Run) -> dict[str, str]:
+        connection = run.services.connection(self.conn_id) if self.conn_id else None
+        return options.gather(connection, self.storage_options)
 
     def identity(self) -> Identity:
         folder = str(self._folder())
@@ -90,8 +96,7 @@ class DeltaTarget(LakeTarget):
         folder = self._folder()
         if isinstance(folder, Path):
             return Instance.in_folder(folder, "delta")
-        connection = run.services.connection(self.conn_id) if self.conn_id else None
-        given = sorted(options.gather(connection, self.storage_options).items())
+        given = sorted(self._options(run).items())
         store = [without_login(value) for name, value in given if "endpoint" in name or name.endswith("account_name")]
         return Instance.of(folder, tuple(store))
 
@@ -104,8 +109,7 @@ class DeltaTarget(LakeTarget):
         from airflow_incload.targets.delta.storage import Storage
         from airflow_incload.targets.delta.table import DeltaLake
 
-        connection = run.services.connection(self.conn_id) if self.conn_id else None
-        yield DeltaLake(Storage(self._folder(), self.table, options.gather(connection, self.storage_options)))
+        yield DeltaLake(Storage(self._folder(), self.table, self._options(run)))
 
     @contextmanager
     def scratch(self, run: Run, name: str) -> Iterator[Callable[[str], Target]]:
@@ -125,7 +129,8 @@ class DeltaTarget(LakeTarget):
                     place.storage.delete_all()
 
     def shown(self) -> dict[str, Any]:
-        shown = {**super().shown(), "uri": MASK if secrets_in(self.uri) or "?" in self.uri else self.uri}
+        may_hold_secret = secrets_in(self.uri) or "?" in self.uri
+        shown = {**super().shown(), "uri": MASK if may_hold_secret else self.uri}
         if self.storage_options:
             shown["storage_options"] = dict.fromkeys(self.storage_options, MASK)
         return shown

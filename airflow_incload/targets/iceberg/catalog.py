@@ -132,7 +132,8 @@ class CatalogEntry:
         return metadata
 
     def _adopted(self, table: Table) -> Table:
-        if {*"?#"} & {*table.location()}:  # pyiceberg would cut each file's path there, so all would collide
+        location = table.location()
+        if "?" in location or "#" in location:  # pyiceberg would cut each file's path there, so all would collide
             raise ConfigError(f"The location of {self.name} has a '?' or a '#', which pyiceberg cannot write to.")
         self.io = table.io
         return table

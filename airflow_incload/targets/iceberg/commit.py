@@ -31,6 +31,11 @@ def file_bytes(table: Table | None) -> int:
     return min(int(asked), FILE_BYTES) if asked.isdigit() else FILE_BYTES
 
 
+def _new_field(column: Column, new_ids: Iterator[int], is_required: bool, doc: str | None) -> NestedField:
+    field_id = next(new_ids)
+    return NestedField(field_id, column.name, types.of(column.type, new_ids), required=is_required, doc=doc)
+
+
 class IcebergChange(Change):
     def __init__(
         self,
@@ -67,25 +72,22 @@ class IcebergChange(Change):
         new_ids: Iterator[int] = count(self.table.metadata.last_column_id + 1 if self.table else 1)
         for column in columns:
             field = stored.pop(renamed.get(column.name, column.name), None)
-            if field:
-                stays_required = field.required and not column.nullable
-                field = field.model_copy(update={"name": column.name, "required": stays_required})
-            if field and widened.get(column.name):
+            if field is None:
+                is_required = not column.nullable and not old.fields
+                fields.append(_new_field(column, new_ids, is_required, doc=None))
+                continue
+            stays_required = field.required and not column.nullable
+            field = field.model_copy(update={"name": column.name, "required": stays_required})
+            if widened.get(column.name):
                 field = field.model_copy(update={"field_type": types.of(column.type, new_ids)})
-            elif not field or column.name in widened:  # a widened column gets a new field id, which no old file has
+            elif column.name in widened:  # it gets a new field id, which no old file has
                 self._refuse_if_in_use(field, column)
-                field_id = next(new_ids)
-                doc = field.doc if field else None
-                is_required = field.required if field else not column.nullable and not old.fields
-                field = NestedField(
-                    field_id, column.name, types.of(column.type, new_ids), required=is_required, doc=doc
-                )
+                field = _new_field(column, new_ids, field.required, field.doc)
             fields.append(field)
         return Schema(*fields, identifier_field_ids=old.identifier_field_ids)
 
-    def _refuse_if_in_use(self, field: NestedField | None, column: Column) -> None:
-        if not (field and self.table):
-            return
+    def _refuse_if_in_use(self, field: NestedField, column: Column) -> None:
+        assert self.table
         uses = [*self.table.metadata.partition_specs, *self.table.metadata.sort_orders]
         ids = {each.source_id for use in uses for each in use.fields}  # type: ignore[attr-defined]
         if field.field_id in ids.union(self.table.schema().identifier_field_ids):
@@ -119,7 +121,7 @@ class IcebergChange(Change):
                 )
         files = data_files.write(self.entry, self.metadata, rows)
         assert sum(file.record_count for file in files) == rows.num_rows
-        return [DataFile(each.file_path, each.file_size_in_bytes, each.record_count, entry=each) for each in files]
+        return [DataFile(file.file_path, file.file_size_in_bytes, file.record_count, entry=file) for file in files]
 
     def commit(self, contents: CommitContents) -> None:
         writer = SnapshotWriter(self.metadata, self.before)
@@ -142,7 +144,8 @@ class IcebergChange(Change):
         try:
             self._commit(snapshot, ledger)
         except Exception as error:
-            if (table := self.entry.load()) and table.snapshot_by_id(writer.id):  # only the response was lost
+            table = self.entry.load()
+            if table and table.snapshot_by_id(writer.id):  # only the response was lost
                 return
             if not self._is_conflict(error, table):
                 raise  # the commit may still reach the catalog, so its files must stay

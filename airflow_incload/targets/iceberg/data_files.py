@@ -40,8 +40,8 @@ def write(entry: CatalogEntry, metadata: TableMetadata, rows: pa.Table) -> list[
 
 
 def _parquet_options(properties: Mapping[str, str]) -> dict[str, Any]:
-    def number(name: str, default: int | None = None) -> int | None:
-        return property_as_int(dict(properties), name, default)
+    def number(name: str) -> int | None:
+        return property_as_int(dict(properties), name)
 
     codec = properties.get(TableProperties.PARQUET_COMPRESSION, TableProperties.PARQUET_COMPRESSION_DEFAULT)
     return {

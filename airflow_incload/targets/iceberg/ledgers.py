@@ -55,7 +55,8 @@ def find(metadata: TableMetadata) -> list[LedgerFile]:
             break
         at = snapshot.parent_snapshot_id
     if latest := metadata.properties.get(KEY):
-        found.append(_ledger_file(latest, is_trusted=files.name_of(latest).startswith((f"{at}-", f"{at}."))))
+        is_of_last_ancestor = files.name_of(latest).startswith((f"{at}-", f"{at}."))
+        found.append(_ledger_file(latest, is_trusted=is_of_last_ancestor))
     return found
 
 

@@ -11,7 +11,7 @@ from pyiceberg.exceptions import CommitFailedException
 from pyiceberg.io import FileIO
 from pyiceberg.manifest import ManifestFile
 from pyiceberg.table import Table, update
-from pyiceberg.table.refs import MAIN_BRANCH
+from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRef
 from pyiceberg.table.snapshots import Snapshot, ancestors_of
 from pyiceberg.utils.properties import property_as_bool, property_as_int
 
@@ -66,27 +66,44 @@ def _expired(table: Table) -> list[Snapshot]:
     """
     metadata = table.metadata
     main = table.refs().get(MAIN_BRANCH)
-    age = (main and main.max_snapshot_age_ms) or property_as_int(table.properties, "history.expire.max-snapshot-age-ms")
-    least = (main and main.min_snapshots_to_keep) or property_as_int(
-        table.properties, "history.expire.min-snapshots-to-keep", 1
-    )
-    max_age = _DEFAULT_AGE if age is None else age * _MILLISECOND
-    cutoff = (now() - max(max_age, _LEAST_AGE)).timestamp() * 1000
-    kept = {each.snapshot_id for each in list(ancestors_of(table.current_snapshot(), metadata))[:least]}
+    cutoff = (now() - _max_age(table, main)).timestamp() * 1000
+    newest_first = list(ancestors_of(table.current_snapshot(), metadata))
+    kept = {snapshot.snapshot_id for snapshot in newest_first[: _least_snapshots(table, main)]}
     for name, ref in table.refs().items():
-        line = ancestors_of(table.snapshot_by_id(ref.snapshot_id), metadata)
-        is_branch = ref.snapshot_ref_type == "branch" and name != MAIN_BRANCH
-        kept.update([each.snapshot_id for each in line] if is_branch else [ref.snapshot_id])
-    history = metadata.snapshot_log
-    kept.update(was.snapshot_id for was, then in pairwise(history) if then.timestamp_ms >= cutoff)
-    return [each for each in table.snapshots() if each.timestamp_ms < cutoff and each.snapshot_id not in kept]
+        if ref.snapshot_ref_type == "branch" and name != MAIN_BRANCH:
+            line = ancestors_of(table.snapshot_by_id(ref.snapshot_id), metadata)
+            kept.update(snapshot.snapshot_id for snapshot in line)
+        else:
+            kept.add(ref.snapshot_id)
+    for replaced, successor in pairwise(metadata.snapshot_log):
+        if successor.timestamp_ms >= cutoff:
+            kept.add(replaced.snapshot_id)
+    old = [snapshot for snapshot in table.snapshots() if snapshot.timestamp_ms < cutoff]
+    return [snapshot for snapshot in old if snapshot.snapshot_id not in kept]
+
+
+def _max_age(table: Table, main: SnapshotRef | None) -> timedelta:
+    age = main.max_snapshot_age_ms if main else None
+    if not age:
+        age = property_as_int(table.properties, "history.expire.max-snapshot-age-ms")
+    if age is None:
+        return _DEFAULT_AGE
+    return max(age * _MILLISECOND, _LEAST_AGE)
+
+
+def _least_snapshots(table: Table, main: SnapshotRef | None) -> int | None:
+    if main and main.min_snapshots_to_keep:
+        return main.min_snapshots_to_keep
+    return property_as_int(table.properties, "history.expire.min-snapshots-to-keep", 1)
 
 
 def _files(snapshots: Iterable[Snapshot], io: FileIO) -> set[str]:
     paths = set[str]()
     manifests = dict[str, ManifestFile]()
     for snapshot in snapshots:
-        paths.update(filter(None, [snapshot.manifest_list, ledgers.path_in(snapshot)]))
-        manifests |= {each.manifest_path: each for each in snapshot.manifests(io)}
+        paths.add(snapshot.manifest_list)
+        if ledger := ledgers.path_in(snapshot):
+            paths.add(ledger)
+        manifests |= {manifest.manifest_path: manifest for manifest in snapshot.manifests(io)}
     entries = (entry for manifest in manifests.values() for entry in manifest.fetch_manifest_entry(io))
     return paths.union(manifests, (entry.data_file.file_path for entry in entries))

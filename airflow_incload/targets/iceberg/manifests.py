@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pyiceberg.io import FileIO
 from pyiceberg.manifest import (
     DataFile,
+    DataFileContent,
     ManifestContent,
     ManifestEntry,
     ManifestEntryStatus,
@@ -56,8 +57,9 @@ class SnapshotWriter:
     ) -> Snapshot:
         metadata = self.metadata
         gone = {file.file_path for file in removed}
-        listed = [each.data_file for _, entries in self.before.manifests for each in entries]
-        live = [*added, *(file for file in listed if not file.content and file.file_path not in gone)]
+        listed = [entry.data_file for _, entries in self.before.manifests for entry in entries]
+        kept = [file for file in listed if _holds_rows(file) and file.file_path not in gone]
+        live = [*added, *kept]
         deletes, obsolete = self._deletes({file.file_path for file in live})
         sequence = metadata.next_sequence_number()
         parent = metadata.current_snapshot_id
@@ -66,22 +68,14 @@ class SnapshotWriter:
             metadata.format_version, io.new_output(path), self.id, parent, sequence, "deflate"
         ) as writer:
             writer.add_manifests([*self._data_manifests(io, added, gone), *deletes])
-        if keeps_rows:
-            operation = Operation.REPLACE
-        elif not removed:
-            operation = Operation.APPEND
-        elif added:
-            operation = Operation.OVERWRITE
-        else:
-            operation = Operation.DELETE
-        live_deletes = [file for file in listed if file.content and file not in obsolete]
+        live_deletes = [file for file in listed if not _holds_rows(file) and file not in obsolete]
         counts = self._counts(added, [*removed, *obsolete], [*live, *live_deletes])
         return Snapshot(
             snapshot_id=self.id,
             parent_snapshot_id=parent,
             sequence_number=sequence,
             manifest_list=path,
-            summary=Summary(operation, **counts, **facts),
+            summary=Summary(_operation(added, removed, keeps_rows), **counts, **facts),
             schema_id=metadata.current_schema_id,
         )
 
@@ -96,7 +90,9 @@ class SnapshotWriter:
         obsolete = list[DataFile]()
         targets = self.before.delete_targets
         for manifest, entries in self.before.manifests:
-            deletes = [each.data_file for each in entries if manifest.content == ManifestContent.DELETES]
+            if manifest.content != ManifestContent.DELETES:
+                continue
+            deletes = [entry.data_file for entry in entries]
             if any(live.intersection(targets[file.file_path]) for file in deletes):
                 kept.append(manifest)
             else:
@@ -116,7 +112,8 @@ class SnapshotWriter:
                 manifests.append(manifest)
             elif entries:
                 by_spec[manifest.partition_spec_id] += (self._carried(each, gone) for each in entries)
-        return [*(self._manifest(io, spec_id, entries) for spec_id, entries in by_spec.items()), *manifests]
+        written = [self._manifest(io, spec_id, entries) for spec_id, entries in by_spec.items()]
+        return [*written, *manifests]
 
     def _carried(self, entry: ManifestEntry, gone: set[str]) -> ManifestEntry:
         is_gone = entry.data_file.file_path in gone
@@ -153,8 +150,8 @@ class SnapshotWriter:
             collector.add_file(file, schemas[metadata.default_spec_id], metadata.spec())
         for file in removed:
             collector.remove_file(file, schemas[file.spec_id], by_id[file.spec_id])
-        data = [file for file in now if not file.content]
-        deletes = [file for file in now if file.content]
+        data = [file for file in now if _holds_rows(file)]
+        deletes = [file for file in now if not _holds_rows(file)]
         totals = {
             "data-files": len(data),
             "delete-files": len(deletes),
@@ -164,3 +161,16 @@ class SnapshotWriter:
             "equality-deletes": 0,
         }
         return collector.build() | {f"total-{name}": str(count) for name, count in totals.items()}
+
+
+def _holds_rows(file: DataFile) -> bool:
+    """False for a delete file."""
+    return file.content == DataFileContent.DATA
+
+
+def _operation(added: Sequence[DataFile], removed: Sequence[DataFile], keeps_rows: bool) -> Operation:
+    if keeps_rows:
+        return Operation.REPLACE
+    if not removed:
+        return Operation.APPEND
+    return Operation.OVERWRITE if added else Operation.DELETE

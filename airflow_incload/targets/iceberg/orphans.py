@@ -36,7 +36,8 @@ def candidates(table: Table, before: datetime) -> list[str]:
     # A folder that the table's properties name may be shared with tables whose metadata is elsewhere.
     strays = [path for path in old if files.mark_in(path) not in (None, own_mark) and path.startswith(f"{location}/")]
     unmarked = [path for path in old if path.startswith(f"{ledgers}/") and path.endswith(".parquet")]  # format 2
-    if not (strays or unmarked) or not locations.metadata_path.startswith(f"{location}/"):
+    has_metadata_inside = locations.metadata_path.startswith(f"{location}/")
+    if not (strays or unmarked) or not has_metadata_inside:
         return ours
     neighbours = _marks_of_tables(table, found) - {own_mark}
     ours += [path for path in strays if files.mark_in(path) not in neighbours]
@@ -54,5 +55,9 @@ def _marks_of_tables(table: Table, found: Iterable[ListedFile]) -> set[str]:
     """The marks of the tables that have a metadata file among these."""
     paths = [table.metadata_location, *(entry.metadata_file for entry in table.metadata.metadata_log)]
     known = set(map(files.name_of, paths))
-    others = [file.path for file in found if ".metadata.json" in file.path and files.name_of(file.path) not in known]
-    return {files.mark_of(FromInputFile.table_metadata(table.io.new_input(path)).table_uuid) for path in others}
+    marks = set()
+    for file in found:
+        if ".metadata.json" in file.path and files.name_of(file.path) not in known:
+            metadata = FromInputFile.table_metadata(table.io.new_input(file.path))
+            marks.add(files.mark_of(metadata.table_uuid))
+    return marks

@@ -28,7 +28,8 @@ _AWS = {
 
 
 def gather(connection: Connection | None, own: Mapping[str, Any]) -> dict[str, Any]:
-    given = {**(_of(connection) if connection else {}), **own}
+    given = _of(connection) if connection else {}
+    given.update(own)
     properties: dict[str, Any] = {
         name: value if isinstance(value, str | dict) else str(value) for name, value in given.items()
     }
@@ -68,7 +69,10 @@ def _of_aws(connection: Connection) -> dict[str, Any]:
             "Give it a key pair, or no credentials so that the worker's own are used."
         )
     fields = {"login": connection.login, "password": connection.password, **extras}
-    properties = {name: fields[field] for field, names in _AWS.items() if fields.get(field) for name in names}
+    properties: dict[str, Any] = {}
+    for field, names in _AWS.items():
+        if fields.get(field):
+            properties |= dict.fromkeys(names, fields[field])
     own = {name: value for name, value in extras.items() if "." in name or name in _HARMLESS}
     return {"name": connection.conn_id, "type": "glue", **properties, **own}
 
@@ -77,6 +81,6 @@ def shown(properties: Mapping[str, Any], mask: str) -> dict[str, Any]:
     """The properties, with every value masked that could hold a credential."""
 
     def is_plain(name: str, value: Any) -> bool:
-        return name in _HARMLESS and not {*"@?"} & {*str(value)}
+        return name in _HARMLESS and set(str(value)).isdisjoint("@?")
 
     return {name: value if is_plain(name, value) else mask for name, value in properties.items()}

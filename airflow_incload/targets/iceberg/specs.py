@@ -42,7 +42,8 @@ def new_spec(
         if not (source.field_type.is_primitive and transform.can_transform(source.field_type)):
             raise refusal(f"{text} does not apply to {source.name}, which is of type {source.field_type}")
         name = _field_name(source.name, text)
-        if name in (field.name for field in fields) or (name != source.name and name in by_name):
+        names_another_column = name != source.name and name in by_name
+        if names_another_column or any(field.name == name for field in fields):
             raise refusal(f"the name {name} is taken")
         earlier = [field.transform for field in fields if field.source_id == source.field_id]
         if isinstance(transform, TimeTransform) and any(isinstance(each, TimeTransform) for each in earlier):

@@ -104,8 +104,9 @@ class IcebergLake(LakeTable):
 
     def _text(self, error: Exception) -> str:
         text = str(getattr(error, "orig", None) or error)  # SQLAlchemy's own text has the statement's values
-        for secret in secret_values(self._entry.io.properties if self._entry else {}):  # those that the catalog issued
-            text = text.replace(secret, MASK)
+        if self._entry:
+            for secret in secret_values(self._entry.io.properties):  # those that the catalog issued
+                text = text.replace(secret, MASK)
         return text
 
     def _kind(self, error: Exception) -> type[errors.IncloadError]:

@@ -68,7 +68,8 @@ class IcebergTarget(LakeTarget):
         name = TableName.parse(self.table, self.schema)
         name = TableName(name.name, name.schema or "default")
         # Both are part of each file's URI, which pyiceberg does not escape.
-        if {*"/?#"} & {*str(name)} or name.name in ("", ".", "..") or name.name.lower().startswith("_incload"):
+        breaks_uri = any(character in str(name) for character in "/?#")
+        if breaks_uri or name.name in ("", ".", "..") or name.name.lower().startswith("_incload"):
             raise ConfigError(f"An Iceberg table cannot be named {str(name)!r}. Give another table, or target_table.")
         return name
 
@@ -84,15 +85,22 @@ class IcebergTarget(LakeTarget):
 
     def identity(self) -> Identity:
         """The last part of the warehouse tells apart catalogs of one name, and shows no host or login."""
-        warehouse = [] if self.conn_id else Path(str(self.catalog.get("warehouse", "")).partition("?")[0]).parts[-1:]
-        place = "/".join(["iceberg", self._catalog_name(), *(part.rpartition("@")[2] for part in warehouse)])
+        place = f"iceberg/{self._catalog_name()}"
+        if not self.conn_id:
+            warehouse = Path(str(self.catalog.get("warehouse", "")).partition("?")[0])
+            if warehouse.parts:
+                place += "/" + warehouse.parts[-1].rpartition("@")[2]
         return Identity(str(self._name()), f"{place}/{self._name()}")
 
     def dataset(self, services: Services) -> Dataset:
         return Dataset(f"iceberg://{self._catalog_name()}", str(self._name()))
 
+    def _properties(self, run: Run) -> dict[str, Any]:
+        connection = run.services.connection(self.conn_id) if self.conn_id else None
+        return properties.gather(connection, self.catalog)
+
     def instance(self, run: Run) -> Instance:
-        given = properties.gather(run.services.connection(self.conn_id) if self.conn_id else None, self.catalog)
+        given = self._properties(run)
         warehouse = str(given.get("warehouse", ""))
         name = (self._catalog_name(), self.schema)
         if warehouse.startswith("file://"):
@@ -108,7 +116,7 @@ class IcebergTarget(LakeTarget):
         require("pyiceberg", "iceberg")
         from airflow_incload.targets.iceberg.table import IcebergLake
 
-        given = properties.gather(run.services.connection(self.conn_id) if self.conn_id else None, self.catalog)
+        given = self._properties(run)
         return IcebergLake(self._name(), given, self._partition_fields)
 
     @contextmanager
@@ -126,4 +134,7 @@ class IcebergTarget(LakeTarget):
             yield tables_like(self, schema=name)
 
     def shown(self) -> dict[str, Any]:
-        return super().shown() | ({"catalog": properties.shown(self.catalog, MASK)} if self.catalog else {})
+        shown = super().shown()
+        if self.catalog:
+            return shown | {"catalog": properties.shown(self.catalog, MASK)}
+        return shown

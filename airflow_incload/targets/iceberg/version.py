@@ -8,6 +8,7 @@ from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyiceberg import manifest
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.manifest import DataFileContent, FileFormat, ManifestEntry, ManifestFile
 from pyiceberg.table import StagedTable, Table, TableProperties
@@ -50,16 +51,17 @@ class IcebergVersion(Version):
             lambda io: [(each, each.fetch_manifest_entry(io)) for each in snapshot.manifests(io)]
         )
 
-    def _entries(self, content: DataFileContent) -> list[ManifestEntry]:
-        return [each for _, entries in self._manifests for each in entries if each.data_file.content == content]
+    def _listed_files(self) -> list[manifest.DataFile]:
+        """The data files and the delete files."""
+        return [entry.data_file for _, entries in self._manifests for entry in entries]
 
     @property
     def schema(self) -> pa.Schema:
         if self.table is None:
             return pa.schema([])
-        if found := ", ".join(dict.fromkeys(self._unsupported(self.table))):
+        if unsupported := ", ".join(dict.fromkeys(self._unsupported(self.table))):
             raise RefusedError(
-                f"{self.entry.name} uses Iceberg features that this target does not support: {found}. "
+                f"{self.entry.name} uses Iceberg features that this target does not support: {unsupported}. "
                 "Rewrite its data files with another engine, or load another table; nothing was changed."
             )
         return schema_to_pyarrow(self.table.schema(), include_field_ids=False)
@@ -68,7 +70,7 @@ class IcebergVersion(Version):
         if table.format_version > 2:
             yield f"format version {table.format_version}"
             return
-        for file in (each.data_file for _, entries in self._manifests for each in entries):
+        for file in self._listed_files():
             if file.content == DataFileContent.EQUALITY_DELETES:
                 yield "equality deletes"
             if file.file_format != FileFormat.PARQUET:
@@ -78,27 +80,35 @@ class IcebergVersion(Version):
         if self._has_files_without_ids(table):
             yield "imported files without field ids"
         nested = {field.field_id: field for field in table.schema().fields if not field.field_type.is_primitive}
-        for old in (field for schema in table.metadata.schemas for field in schema.fields):
-            if (field := nested.get(old.field_id)) and field.field_type != old.field_type:
-                yield f"a nested column whose fields have changed ({field.name})"
+        for schema in table.metadata.schemas:
+            for old in schema.fields:
+                current = nested.get(old.field_id)
+                if current and current.field_type != old.field_type:
+                    yield f"a nested column whose fields have changed ({current.name})"
 
     def _has_files_without_ids(self, table: Table) -> bool:
         """Only a table with a name mapping can have such files, so no other table's footers are read."""
         if TableProperties.DEFAULT_NAME_MAPPING not in table.properties:
             return False
-        first = (pq.read_schema(RemoteFile(self.entry, file.path)).field(0) for file in self.files())
-        return not all(b"PARQUET:field_id" in (field.metadata or ()) for field in first)
+        for file in self.files():
+            first_field = pq.read_schema(RemoteFile(self.entry, file.path)).field(0)
+            if b"PARQUET:field_id" not in (first_field.metadata or ()):
+                return True
+        return False
 
     def files(self) -> list[DataFile]:
-        files = (each.data_file for each in self._entries(DataFileContent.DATA))
-        return [DataFile(each.file_path, each.file_size_in_bytes, each.record_count, entry=each) for each in files]
+        files = [file for file in self._listed_files() if file.content == DataFileContent.DATA]
+        return [DataFile(file.file_path, file.file_size_in_bytes, file.record_count, entry=file) for file in files]
 
     def field_id(self, name: str) -> int:
         assert self.table
         return next(field.field_id for field in self.table.schema().fields if field.name == name)
 
     def deleted_rows(self) -> Iterator[pa.Table]:
-        for path in (each.data_file.file_path for each in self._entries(DataFileContent.POSITION_DELETES)):
+        for file in self._listed_files():
+            if file.content != DataFileContent.POSITION_DELETES:
+                continue
+            path = file.file_path
             rows = pq.ParquetFile(RemoteFile(self.entry, path)).read(["file_path", "pos"])
             self._delete_targets[path].update(rows["file_path"].unique().to_pylist())
             yield rows

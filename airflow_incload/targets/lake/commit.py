@@ -38,7 +38,8 @@ def peak_row_bytes(rows: pa.Table) -> float:
 
 def varied_columns(rows: pa.Table) -> set[str]:
     """The columns whose values seldom repeat. Trying a dictionary on them doubles the time to write a file."""
-    sample = rows.slice(0, min(_SAMPLE_ROWS, CHUNK_BYTES * rows.num_rows // (rows.nbytes + 1) + 1))
+    rows_in_a_chunk = CHUNK_BYTES * rows.num_rows // (rows.nbytes + 1) + 1
+    sample = rows.slice(0, min(_SAMPLE_ROWS, rows_in_a_chunk))
     varied = set()
     for name, values in zip(sample.column_names, sample.columns, strict=True):
         can_count = not (pa.types.is_nested(values.type) or isinstance(values.type, pa.BaseExtensionType))
@@ -62,7 +63,9 @@ class PendingCommit:
     def write_directly(self, chunks: Chunks) -> int:
         """Stream a new table's first rows straight into data files, without storing them in the draft."""
         self._write(self._rows_per_file([chunks]))
-        fields = {each.name: Field(self.change.field_id(each.name), each.type.native) for each in self.copy.columns}
+        fields = {}
+        for column in self.copy.columns:
+            fields[column.name] = Field(self.change.field_id(column.name), column.type.native)
         self.copy.add_files(self._written, fields)
         return sum(file.rows for file in self._written)
 

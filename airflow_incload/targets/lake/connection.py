@@ -66,10 +66,10 @@ class LakeConnection(CopyConnection):
         self.ledger_tables = []
         self._has_exposed_ledger = False
         ledgers = version.ledgers()
-        for found in ledgers:
+        for ledger_file in ledgers:
             with suppress(FileNotFoundError):
-                self.ledger_tables = ledger.read(self.driver, self.table, found, self.path)
-                self._has_exposed_ledger = found.is_exposed
+                self.ledger_tables = ledger.read(self.driver, self.table, ledger_file, self.path)
+                self._has_exposed_ledger = ledger_file.is_exposed
                 return LakeCopy(self.driver, self.table, version)
             if self.table.has_moved(version):
                 return None

@@ -29,10 +29,11 @@ class LakeCopy(WorkingCopy):
         if schema := version.schema:
             natives = list(map(str, connection.from_arrow(pa.Table.from_batches([], schema)).types))
             self.files = version.files()
-            self.fields = {
-                name: Field(version.field_id(name), t) for name, t in zip(schema.names, natives, strict=True)
-            }
-            self.create([Column(f.name, types.parse(t), f.nullable) for f, t in zip(schema, natives, strict=True)])
+            columns = []
+            for field, native in zip(schema, natives, strict=True):
+                self.fields[field.name] = Field(version.field_id(field.name), native)
+                columns.append(Column(field.name, types.parse(native), field.nullable))
+            self.create(columns)
             self._mark_position_deletes()
 
     def _mark_position_deletes(self) -> None:

@@ -75,7 +75,8 @@ class _SharedFile:
 
     def read(self, size: int) -> bytes:
         with self._reading:
-            self._file = self._file or self._table.open(self._path)
+            if not self._file:
+                self._file = self._table.open(self._path)
             self._file.seek(self.tell())
             data: bytes = self._file.read(size)
         self.seek(self.tell() + len(data))

@@ -29,7 +29,9 @@ class LakeSession(CopySession):
 
     def _has_no_table(self) -> bool:
         with self.db.sql.table.errors():
-            return super()._has_no_table() or (not self.db.sql.copy.columns and self.db.sql.table.had_empty_start())
+            if super()._has_no_table():
+                return True
+            return not self.db.sql.copy.columns and self.db.sql.table.had_empty_start()
 
     def expire(self, retention: Retention) -> RetentionResult:
         result = super().expire(retention)
@@ -45,4 +47,5 @@ class LakeSession(CopySession):
     def _vacuum(self) -> None:
         self.db.run.doing(f"vacuuming {self.name}")
         with self.db.sql.table.errors():
-            log.info("%s: vacuumed %s files", self.name, f"{self._retrying(self.db.sql.table.vacuum):,}")
+            deleted = self._retrying(self.db.sql.table.vacuum)
+        log.info("%s: vacuumed %s files", self.name, f"{deleted:,}")

@@ -61,10 +61,10 @@ class WorkingCopy(ABC):
     def create(self, columns: Sequence[Column], defaulted: Collection[str] = ()) -> None:
         """A new row may be NULL in the ``defaulted`` columns, until the commit gives them their defaults."""
         self.columns = list(columns)
-        declared = [
-            f"{quote(each.name)} {each.type.native}{'' if each.nullable or each.name in defaulted else ' NOT NULL'}"
-            for each in columns
-        ]
+        declared = []
+        for column in columns:
+            constraint = "" if column.nullable or column.name in defaulted else " NOT NULL"
+            declared.append(f"{quote(column.name)} {column.type.native}{constraint}")
         self.connection.execute(
             f"CREATE TABLE {self.draft} ({_OLD_FILE} BIGINT, {_OLD_ROW} BIGINT, {', '.join(declared)});"
             f"CREATE TABLE {self.marks} (file BIGINT, place BIGINT, is_ours BOOLEAN)"
@@ -72,7 +72,9 @@ class WorkingCopy(ABC):
         self._replace_view()
 
     def _replace_view(self) -> None:
-        rows = " UNION ALL ".join(filter(None, [self._drafted(), self._stored_rows()]))
+        rows = self._drafted()
+        if stored := self._stored_rows():
+            rows += f" UNION ALL {stored}"
         view = f"CREATE OR REPLACE TEMPORARY VIEW {quote(self.name)} AS FROM ({rows})"
         if self._has_marks:
             view += f" ANTI JOIN {self.marks} marks ON {FILE} = marks.file AND {ROW} = marks.place"
@@ -121,8 +123,8 @@ class WorkingCopy(ABC):
         self._replace_view()
 
     def column(self, name: str) -> Column:
-        [found] = (each for each in self.columns if each.name == name)
-        return found
+        [named] = (column for column in self.columns if column.name == name)
+        return named
 
     def add(self, column: Column) -> None:
         self.columns.append(column)

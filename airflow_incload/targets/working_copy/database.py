@@ -80,7 +80,9 @@ class CopyCatalog(DuckDBCatalog):
 
     def change_key(self, table: Table, key: Sequence[Column], former: Sequence[Column], is_primary: bool) -> None:
         """Only the ledger knows the table's key. Its old columns must no longer be required."""
-        for column in (column for column in former if column not in self.sql.copy.columns):
+        for column in former:
+            if column in self.sql.copy.columns:
+                continue
             with self.sql.copy.drafting():
                 self.sql.execute(Sql("ALTER TABLE ", table, f" ALTER {quote(column.name)} DROP NOT NULL"))
                 self.sql.copy.widen(column)

@@ -51,7 +51,8 @@ class CopySession(SqlSession):
         if declared.keys:
             return declared
         keyed = (state for state in self.ledger.states().values() if _has_one_row_for_each_key(state))
-        return replace(declared, keys=next((state.schema.keys for state in keyed), ()), keys_are_inferred=True)
+        keys = next((state.schema.keys for state in keyed), ())
+        return replace(declared, keys=keys, keys_are_inferred=True)
 
     def _retrying(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         for tried in range(TRIES):

@@ -12,7 +12,8 @@ from airflow_incload.engines.duckdb import types as duckdb_types
 def parse(native: str) -> ColumnType:
     """The type is not marked as DuckDB's, so that values from DuckDB, such as infinite dates, are still checked."""
     type_ = duckdb_types.parse(native)
-    return replace(type_, engine="lake", element=type_.element and parse(type_.element.native))
+    element = parse(type_.element.native) if type_.element else None
+    return replace(type_, engine="lake", element=element)
 
 
 def store(type_: ColumnType, natives: Sequence[str]) -> ColumnType:
@@ -20,5 +21,7 @@ def store(type_: ColumnType, natives: Sequence[str]) -> ColumnType:
         return parse(f"{store(type_.element, natives).native}[]")
     if type_.kind is Kind.DECIMAL:
         return parse(duckdb_types.store(replace(type_, engine="")).native)
-    candidates = (each for each in map(parse, natives) if each.kind is type_.kind and each.holds(type_))
-    return next(candidates, parse("DECIMAL(20,0)" if type_.kind is Kind.INTEGER else "VARCHAR"))
+    for candidate in map(parse, natives):
+        if candidate.kind is type_.kind and candidate.holds(type_):
+            return candidate
+    return parse("DECIMAL(20,0)" if type_.kind is Kind.INTEGER else "VARCHAR")
