@@ -44,7 +44,9 @@ def parse(data_type: str) -> ColumnType | None:
         return types.parse(_PARSED[data_type])
     if array := re.fullmatch(r"ARRAY<(.*)>", data_type):
         element = parse(array[1])
-        return element and replace(types.parse(f"{element.native}[]"), element=element)
+        if element is None:
+            return None
+        return replace(types.parse(f"{element.native}[]"), element=element)
     if limited := re.fullmatch(r"(STRING|BYTES)\((\d+)\)", data_type):
         return replace(types.parse(_PARSED[limited[1]]), size=int(limited[2]))
     decimal = re.fullmatch(r"(?:BIG)?NUMERIC\((\d+)(?:, ?(\d+))?\)", data_type)

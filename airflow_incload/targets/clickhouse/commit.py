@@ -151,9 +151,9 @@ class ClickHouseCommit:
         change = self.change
         name = self.name
         revision = change.table.revision
-        outdated = [each for each in self.details.attempts if each.revision < revision]
+        outdated = [attempt for attempt in self.details.attempts if attempt.revision < revision]
         rows = [LedgerRow(name, "state", revision + 1, self.id, change.ledger, self.details.uuid)]
-        rows += [LedgerRow(name, "state", each.revision, each.id, "") for each in outdated]
+        rows += [LedgerRow(name, "state", attempt.revision, attempt.id, "") for attempt in outdated]
         rows += [LedgerRow(name, "log", 0, id_, entry) for id_, entry in change.archived.items()]
         rows += [LedgerRow(name, "log", 0, id_, "") for id_ in change.forgotten]
         return upload_of(rows, self._ledger_file)

@@ -170,22 +170,29 @@ def _details(found: dict[str, list[Any]], names: Sequence[str]) -> dict[str, Det
 
 
 def _stored_table(database: str, database_engine: str, name: str, details: Details) -> StoredTable:
-    parsed = {column: types.parse_column(column, *declared) for column, declared in details.declarations.items()}
-    unknown = next((column for column, each in parsed.items() if each is None), None)
-    ranges = {column: types.short_range(declared) for column, (declared, _) in details.declarations.items()}
-    columns = list(filter(None, parsed.values()))
+    columns = []
+    unknown = []
+    short_ranges = {}
+    for column_name, (declared, comment) in details.declarations.items():
+        if column := types.parse_column(column_name, declared, comment):
+            columns.append(column)
+        else:
+            unknown.append(column_name)
+        if limits := types.short_range(declared):
+            short_ranges[column_name] = limits
     required = {column.name for column in columns if not (column.nullable or column.type.element)}
     last = last_commit(details)
+    last_attempted = max((attempt.revision for attempt in details.attempts), default=0)
     return StoredTable(
         name,
         columns,
-        last.revision if last else max((each.revision for each in details.attempts), default=0),
-        last.contents if last else None,
-        _refusal(database, database_engine, name, details, unknown),
-        {column: limits for column, limits in ranges.items() if limits},
-        required & details.with_defaults,
-        details.size,
-        details,
+        revision=last.revision if last else last_attempted,
+        ledger=last.contents if last else None,
+        refusal=_refusal(database, database_engine, name, details, unknown[0] if unknown else None),
+        moments=short_ranges,
+        defaulted=required & details.with_defaults,
+        size=details.size,
+        details=details,
     )
 
 
@@ -195,7 +202,10 @@ def last_commit(details: Details) -> CommitRow | None:
     def rank(attempt: CommitRow) -> tuple[int, bool, bool, str]:
         return attempt.revision, attempt.new_uuid == details.uuid, not attempt.new_uuid, attempt.id
 
-    made = [each for each in details.attempts if not (each.new_uuid and each.old_uuid == details.uuid)]
+    def has_failed(attempt: CommitRow) -> bool:
+        return bool(attempt.new_uuid) and attempt.old_uuid == details.uuid
+
+    made = [attempt for attempt in details.attempts if not has_failed(attempt)]
     return max(made, key=rank, default=None)
 
 

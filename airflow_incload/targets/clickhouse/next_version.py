@@ -89,10 +89,11 @@ class NextVersion:
         change = self.change
         if change.creates_table:
             yield f"CREATE TABLE {self.next} ({', '.join(map(SQL.definition, change.columns))}) {self._engine()}"
-        elif any(each.old and each.old.name in self.details.key_columns for each in change.alterations):
+        elif any(old and old.name in self.details.key_columns for old, _ in change.alterations):
             yield from self._rebuild_statements()
         else:
-            yield f"CREATE TABLE {self.next} {'AS' if change.dropped == EVERYTHING else 'CLONE AS'} {self.table}"
+            copying = "AS" if change.dropped == EVERYTHING else "CLONE AS"
+            yield f"CREATE TABLE {self.next} {copying} {self.table}"
             for alteration in change.alterations:
                 yield from self._alter_statements(alteration)
 
@@ -133,13 +134,16 @@ class NextVersion:
                 "its indexes, defaults, codecs or TTL. Make the table again with the source's columns; nothing was "
                 "loaded."
             )
-        origins = {each.name: each for each in change.table.columns} | {
-            new.name: old for old, new in change.alterations
-        }
-        kept = {column: origin for column in change.columns if (origin := origins[column.name])}
-        definitions = [
-            self._definition(kept[each], each) if each in kept else SQL.definition(each) for each in change.columns
-        ]
+        origins: dict[str, Column | None] = {column.name: column for column in change.table.columns}
+        origins |= {new.name: old for old, new in change.alterations}
+        kept = {}
+        definitions = []
+        for column in change.columns:
+            if origin := origins[column.name]:
+                kept[column] = origin
+                definitions.append(self._definition(origin, column))
+            else:
+                definitions.append(SQL.definition(column))
         engine = self._with_new_names(self.details.definition, {old.name: new.name for new, old in kept.items()})
         comment = SQL.text(self.details.comment)
         yield f"CREATE TABLE {self.next} ({', '.join(definitions)}) ENGINE = {engine} COMMENT {comment}"
@@ -150,7 +154,11 @@ class NextVersion:
 
     def _with_new_names(self, definition: str, names: dict[str, str]) -> str:
         """ClickHouse writes a name bare or in backticks. A word before a parenthesis is a function."""
-        renamed = {spelt: SQL.quote(new) for old, new in names.items() if old != new for spelt in (old, SQL.quote(old))}
+        renamed = {}
+        for old, new in names.items():
+            if old != new:
+                renamed[old] = SQL.quote(new)
+                renamed[SQL.quote(old)] = SQL.quote(new)
         keys, settings, rest = definition.partition(" SETTINGS ")
         keys = re.sub(rf"{QUOTED}|\w+\b(?!\()", lambda word: renamed.get(word[0], word[0]), keys)
         return keys + settings + rest

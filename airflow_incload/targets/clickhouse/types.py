@@ -61,22 +61,29 @@ def parse_column(name: str, declaration: str, comment: str) -> Column | None:
     is_bytes = comment.startswith(BYTES_COMMENT)
     plain, nullable = _unwrapped(declaration)
     type_ = _parse(plain, is_bytes)
-    if (array := re.fullmatch(r"Array\((.*)\)", plain)) and not short_range(array[1]):
-        element = _parse(_unwrapped(array[1])[0], is_bytes)
-        type_ = element and replace(types.parse(f"{element.native}[]"), element=element)
+    array = re.fullmatch(r"Array\((.*)\)", plain)
+    if array and not short_range(array[1]):
+        plain_element, _ = _unwrapped(array[1])
+        element = _parse(plain_element, is_bytes)
+        if element is None:
+            return None
+        type_ = replace(types.parse(f"{element.native}[]"), element=element)
     return Column(name, type_, nullable) if type_ else None
 
 
 def short_range(declaration: str) -> tuple[datetime, datetime] | None:
     """The range of Date or DateTime, or None for other types. An INSERT wraps a date outside it around."""
-    return _SHORT_RANGES.get(_unwrapped(declaration)[0].partition("(")[0])
+    plain, _ = _unwrapped(declaration)
+    return _SHORT_RANGES.get(plain.partition("(")[0])
 
 
 def _unwrapped(declaration: str) -> tuple[str, bool]:
-    found = re.fullmatch(r"LowCardinality\((.*)\)", declaration)
-    declaration = found[1] if found else declaration
-    found = re.fullmatch(r"Nullable\((.*)\)", declaration)
-    return (found[1], True) if found else (declaration, False)
+    """The type without its LowCardinality and Nullable, and whether it is nullable."""
+    if wrapped := re.fullmatch(r"LowCardinality\((.*)\)", declaration):
+        declaration = wrapped[1]
+    if wrapped := re.fullmatch(r"Nullable\((.*)\)", declaration):
+        return wrapped[1], True
+    return declaration, False
 
 
 def _parse(plain: str, is_bytes: bool) -> ColumnType | None:

@@ -77,7 +77,8 @@ class ClickHouse(Warehouse):
         return [by_place.get(place, 0) for place in range(len(filters))]
 
     def read(self, table: StoredTable, read: Read) -> Iterator[pa.RecordBatch]:
-        keys, result = (self.scratch / f"{new_id()}.parquet" for _ in range(2))
+        keys = self.scratch / f"{new_id()}.parquet"
+        result = self.scratch / f"{new_id()}.parquet"
         values = [f"{SQL.readable(column)} AS _incload_{place}" for place, column in enumerate(read.columns)]
         query = f"SELECT {', '.join(values)} FROM {self._quoted(table.name)} WHERE {SQL.condition(read.where)}"
         upload = None

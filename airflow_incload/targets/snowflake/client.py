@@ -98,8 +98,9 @@ class SnowflakeClient:
         self._run.check()
         text = ";\n".join(statements)
         self._log(text)
-        with self._converting_errors():
-            self._connection = self._connection or self._connect()
+        if not self._connection:
+            with self._converting_errors():
+                self._connection = self._connect()
         with self._converting_errors(), closing(self._connection.cursor()) as cursor:
             is_version_5 = "statement_parameters" in inspect.signature(cursor.execute).parameters
             keyword = "statement_parameters" if is_version_5 else "_statement_params"

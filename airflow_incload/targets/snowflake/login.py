@@ -70,7 +70,8 @@ class SnowflakeLogin:
     def session_parameters(self) -> dict[str, Any]:
         given = self.options.get("session_parameters", {})
         try:
-            given = json.loads(given) if isinstance(given, str) else given
+            if isinstance(given, str):
+                given = json.loads(given)
             return {name.upper(): value for name, value in given.items()} | SESSION
         except (ValueError, AttributeError):
             raise ConfigError("The Snowflake connection's session_parameters are not a JSON object.") from None

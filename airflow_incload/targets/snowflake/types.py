@@ -65,7 +65,9 @@ def parse(data_type: str, comment: str) -> ColumnType | None:
     if name in _WITH_SECONDS and facts["scale"] <= 6:
         return replace(types.parse(_WITH_SECONDS[name]), scale=facts["scale"])
     if name == "ARRAY" and "elementType" not in facts:
-        return next((types.parse(f"{each}[]") for each, mark in _ELEMENTS.items() if comment.startswith(mark)), None)
+        for element, mark in _ELEMENTS.items():
+            if comment.startswith(mark):
+                return types.parse(f"{element}[]")
     return None
 
 

@@ -75,7 +75,9 @@ class Snowflake(TransactionalWarehouse):
     def listing(self, names: Sequence[str] | None, ledger_query: str | None) -> SchemaListing:
         """The ledger is read first. A commit in between then makes the revision too old, and never too new."""
         schema = self.sql.schema
-        statements = [*filter(None, [ledger_query]), f"SHOW TABLES IN SCHEMA {schema}"]
+        statements = [f"SHOW TABLES IN SCHEMA {schema}"]
+        if ledger_query:
+            statements.insert(0, ledger_query)
         columns = None
         try:
             *answers, columns = self._with_stage([*statements, f"SHOW COLUMNS IN SCHEMA {schema}"])
@@ -107,8 +109,10 @@ class Snowflake(TransactionalWarehouse):
         return self.client.execute(statements)
 
     def _columns_of(self, tables: Sequence[str]) -> list[dict[str, Any]]:
+        if not tables:
+            return []
         statements = [f"SHOW COLUMNS IN TABLE {self.sql.table(name)}" for name in tables]
-        return [column for columns in self.client.execute(statements) for column in columns] if tables else []
+        return [column for columns in self.client.execute(statements) for column in columns]
 
     def download(self, query: str, read: Read, uploads: Sequence[UploadedTable]) -> Iterator[pa.RecordBatch]:
         try:

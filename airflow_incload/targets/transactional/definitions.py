@@ -34,8 +34,11 @@ def definitions(sql: ScriptSql, change: TableChange) -> list[str]:
             retypes.append(f"ALTER COLUMN {sql.quote(new.name)} SET DATA TYPE {sql.declared(new.type)}")
         if new.nullable and not old.nullable:
             relaxations.append(f"ALTER COLUMN {sql.quote(new.name)} DROP NOT NULL")
-    kinds = filter(None, [renames, retypes, relaxations, additions])
-    return [statement for actions in kinds for statement in sql.alter(table, actions)]
+    statements = []
+    for actions in (renames, retypes, relaxations, additions):
+        if actions:
+            statements += sql.alter(table, actions)
+    return statements
 
 
 def _how_to_retype(sql: ScriptSql, table: StoredTable, old: Column, new: Column) -> str:

@@ -26,7 +26,8 @@ def explained(
         return ConflictError(f"{service}: another writer committed first; nothing was changed.")
     if Halt.INCOMPLETE in text:
         return TransientError(f"{service}: the upload does not have the rows that were sent; nothing was changed.")
-    kind = next((kind for pattern, kind in kinds.items() if re.search(pattern, text, re.IGNORECASE)), otherwise)
+    matching = (kind for pattern, kind in kinds.items() if re.search(pattern, text, re.IGNORECASE))
+    kind = next(matching, otherwise)
     for secret in filter(None, secrets):
         text = text.replace(secret, MASK)
     without_queries = re.sub(r"(https?://[^\s?]*|url: [^\s?]*)\?\S*", r"\1", text)  # a signed URL is a credential

@@ -94,11 +94,10 @@ class LedgerSql:
         """Each text replaces any that has its key."""
         key = self.columns[:3]
         keys = parcel.add_rows(key, _as_arrow([*texts, *forgotten], key))
-        parts = [
-            (*entry, place, text[start : start + PART_CHARACTERS])
-            for entry, text in texts.items()
-            for place, start in enumerate(range(0, len(text), PART_CHARACTERS))
-        ]
+        parts = []
+        for entry, text in texts.items():
+            for place, start in enumerate(range(0, len(text), PART_CHARACTERS)):
+                parts.append((*entry, place, text[start : start + PART_CHARACTERS]))
         rows = parcel.add_rows(self.columns, _as_arrow(parts, self.columns))
         kinds = sorted({entry.kind for entry in (*texts, *forgotten)})
         return [

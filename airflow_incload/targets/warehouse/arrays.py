@@ -21,8 +21,13 @@ _FLAG_PREFIX = "_incload_has_"
 def without_flags(table: StoredTable) -> list[Column]:
     """The table's columns as loads see them."""
     names = {column.name for column in table.columns}
-    shown = [column for column in table.columns if not column.name.startswith(_FLAG_PREFIX)]
-    return [replace(each, nullable=True) if _FLAG_PREFIX + each.name in names else each for each in shown]
+    shown = []
+    for column in table.columns:
+        if column.name.startswith(_FLAG_PREFIX):
+            continue
+        has_flag = _FLAG_PREFIX + column.name in names
+        shown.append(replace(column, nullable=True) if has_flag else column)
+    return shown
 
 
 def as_stored(column: Column, warehouse: Warehouse) -> list[Column]:

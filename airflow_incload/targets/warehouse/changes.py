@@ -41,7 +41,7 @@ class ChangeBuilder:
         ledger = copy.ledger.changes([column.name for column in copy.columns])
         change = TableChange(
             table=copy.table,
-            columns=[each for column in copy.columns for each in self._as_stored(column)],
+            columns=copy.stored_columns(copy.columns),
             ledger=ledger.text,
             archived=ledger.archived,
             forgotten=ledger.forgotten,
@@ -58,9 +58,6 @@ class ChangeBuilder:
         first_files = copy.first_rows.paths if copy.first_rows else []
         return replace(change, added=added + copy.first_row_count, files=[*self.files.finish(), *first_files])
 
-    def _as_stored(self, column: Column) -> list[Column]:
-        return arrays.as_stored(self.copy.stored(column), self.copy.warehouse)
-
     def _arrangement(self) -> Arrangement:
         copy = self.copy
         asked = self.arrangement
@@ -74,7 +71,7 @@ class ChangeBuilder:
 
         key = [name for name in copy.key if copy.column(name).type.kind in COMPARABLE]
         return Arrangement(
-            [each._replace(column=stored(each.column, "partition_by")) for each in asked.partition_by],
+            [field._replace(column=stored(field.column, "partition_by")) for field in asked.partition_by],
             [stored(name, "cluster_by") for name in asked.cluster_by or key],
             is_by_key=not asked.cluster_by,
         )
@@ -87,7 +84,7 @@ class ChangeBuilder:
         for column in dict.fromkeys([*renamed, *copy.columns]):
             origin = copy.origins.get(column.name)
             before = arrays.as_stored(origin, copy.warehouse) if origin else []
-            pairs = zip_longest(before, self._as_stored(column))
+            pairs = zip_longest(before, copy.stored_columns([column]))
             alterations += [Alteration(old, new) for old, new in pairs if new and old != new]
         return alterations
 
@@ -104,7 +101,8 @@ class ChangeBuilder:
             copy.hold(EVERYTHING)
             return replace(change, dropped=EVERYTHING), "true"
         afterwards = {origin.name: copy.stored(copy.column(name)) for name, origin in copy.origins.items()}
-        change = replace(change, dropped=filters.with_columns(copy.fetched.dropped, lambda each: afterwards[each.name]))
+        dropped = filters.with_columns(copy.fetched.dropped, lambda origin: afterwards[origin.name])
+        change = replace(change, dropped=dropped)
         if not marked:
             return change, "false"
         keys = self._removed_keys(match)

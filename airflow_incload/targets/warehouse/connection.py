@@ -114,10 +114,11 @@ class WarehouseConnection(CopyConnection):
             for gap, need in gaps.needs.items():
                 is_loads_batch = self.in_transaction and need.lookup is not None
                 rows[gap] = copy.rows_for(need, names, may_change=FILE in sql or is_loads_batch)
-        return re.sub(r"gap_\w+", lambda found: rows.get(found[0], found[0]), sql), values
+        return re.sub(r"gap_\w+", lambda match: rows.get(match[0], match[0]), sql), values
 
     def _read_alone(self, query: Statement) -> Answer[list[Any]]:
-        for need in self._with_gaps(query)[2].needs.values():
+        _, _, gaps = self._with_gaps(query)
+        for need in gaps.needs.values():
             if need.is_count:
                 self.copy.fetched.queue_count(need.where)
         return super()._read_alone(query)

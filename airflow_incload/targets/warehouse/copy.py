@@ -37,7 +37,7 @@ class WarehouseCopy(WorkingCopy):
         """A new table's key, or else its first index."""
         self.first_rows: wire.ChangeFiles | None = None
         self.first_row_count = 0
-        spellings = {self.warehouse.stored_name(each): each for each in self.ledger.column_names}
+        spellings = {self.warehouse.stored_name(spelling): spelling for spelling in self.ledger.column_names}
         self.origins = {
             spellings.get(column.name) or self.warehouse.usual_name(column.name): column
             for column in arrays.without_flags(self.table)
@@ -52,12 +52,12 @@ class WarehouseCopy(WorkingCopy):
     @property
     def comparable(self) -> dict[str, Column]:
         """The columns that a filter sent to the warehouse may use, each with its stored definition."""
-        found = {}
+        comparable = {}
         for column in self.columns:
             origin = self.origins.get(column.name)
             if origin and not self.is_rewritten(column) and not column.type.element:
-                found[column.name] = origin
-        return found
+                comparable[column.name] = origin
+        return comparable
 
     def is_rewritten(self, column: Column) -> bool:
         """Whether its stored values must be converted here, since engines would not all cast them alike."""
@@ -106,7 +106,8 @@ class WarehouseCopy(WorkingCopy):
     def _condition(self, where: Filter) -> str:
         """The filter as a condition on the view."""
         names = {origin.name: name for name, origin in self.origins.items()}
-        return SqlWriter().condition(filters.with_columns(where, lambda each: replace(each, name=names[each.name])))
+        on_view = filters.with_columns(where, lambda origin: replace(origin, name=names[origin.name]))
+        return SqlWriter().condition(on_view)
 
     def _with_peek(self, need: Need, names: Collection[str]) -> str:
         columns = [column for column in self.columns if column.name in names] or self.columns[:1]
@@ -147,8 +148,7 @@ class WarehouseCopy(WorkingCopy):
         return f"SELECT {', '.join(values)}, {places} FROM read_parquet([{paths}]) first_rows({names})"
 
     def new_files(self) -> wire.ChangeFiles:
-        stored = [arrays.as_stored(self.stored(column), self.warehouse) for column in self.columns]
-        return wire.ChangeFiles([each for parts in stored for each in parts], self.warehouse.scratch)
+        return wire.ChangeFiles(self.stored_columns(self.columns), self.warehouse.scratch)
 
     def add_to(self, files: wire.ChangeFiles, chunks: Chunks) -> int:
         """Write whole rows as added ones, and count them."""
@@ -156,8 +156,10 @@ class WarehouseCopy(WorkingCopy):
         count = 0
         for chunk in chunks:
             self.warehouse.run.check()
-            pairs = zip(chunk.columns, stored, strict=True)
-            count += files.write([each for values, parts in pairs for each in arrays.split_values(values, parts)], ADD)
+            sent = []
+            for values, parts in zip(chunk.columns, stored, strict=True):
+                sent += arrays.split_values(values, parts)
+            count += files.write(sent, ADD)
         return count
 
     def write_directly(self, chunks: Chunks) -> int:
@@ -174,6 +176,10 @@ class WarehouseCopy(WorkingCopy):
         if origin and column.name not in self.renamed:
             return replace(column, name=origin.name)
         return replace(column, name=self.warehouse.stored_name(column.name))
+
+    def stored_columns(self, columns: Sequence[Column]) -> list[Column]:
+        """The warehouse's columns that hold these after the commit. An array may take two."""
+        return [part for column in columns for part in arrays.as_stored(self.stored(column), self.warehouse)]
 
     def drop(self, where: Filter) -> None:
         """Delete rows by a condition, which the warehouse then applies itself."""

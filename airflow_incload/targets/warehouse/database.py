@@ -59,7 +59,8 @@ def _has_null_element(lists: pa.Array) -> pa.BooleanArray:
 
 
 def _is_outside(moments: pa.Array, first: datetime, last: datetime) -> pa.BooleanArray:
-    ticks = [(end.replace(tzinfo=None) - datetime(1970, 1, 1)) // timedelta(microseconds=1) for end in (first, last)]
+    epoch = datetime(1970, 1, 1)
+    ticks = [(end.replace(tzinfo=None) - epoch) // timedelta(microseconds=1) for end in (first, last)]
     ends = plain_arrays.integers(ticks).cast(pa.timestamp("us", "UTC")).cast(moments.type, safe=False)
     return pc.or_(pc.less(moments, ends[0]), pc.greater(moments, ends[1]))
 

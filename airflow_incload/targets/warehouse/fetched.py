@@ -58,9 +58,10 @@ class FetchedRows:
         if self._remaining(where) == NOTHING:
             return True
         parts = set(filters.conjuncts(where))
-        if any(each.where is not None and parts >= set(filters.conjuncts(each.where)) for each in self.fetches):
-            return True
-        equalities = {each.column: each for each in parts if isinstance(each, Test) and each.operator == "="}
+        for fetch in self.fetches:
+            if fetch.where is not None and parts >= set(filters.conjuncts(fetch.where)):
+                return True
+        equalities = {part.column: part for part in parts if isinstance(part, Test) and part.operator == "="}
         for key, looked_up in self._looked_up.items():
             if equalities.keys() >= set(key):
                 is_key = _DUCKDB.condition(filters.all_of(equalities[column] for column in key))
@@ -98,7 +99,7 @@ class FetchedRows:
             f"TRY_CAST({quote(name)} AS {column.type.native}) AS {quote(column.name)}"
             for column, name in zip(key, lookup.names, strict=True)
         ]
-        held = [each.where for each in self.fetches if each.where is not None and each.chosen_by <= set(key)]
+        held = [fetch.where for fetch in self.fetches if fetch.where is not None and fetch.chosen_by <= set(key)]
         unwanted = filters.any_of([*held, *(Test(column, "IS NULL") for column in key)])
         keys = (
             f"SELECT DISTINCT * FROM (SELECT {', '.join(values)} FROM {quote(lookup.table)}) "
@@ -113,10 +114,11 @@ class FetchedRows:
     def _by_keys(self, read: Read, key: tuple[Column, ...], table: str) -> Read:
         """The read, for only the keys in that table."""
         sent = ", ".join(wire.wire_value(quote(column.name), column.type) for column in key)
-        found = self.connection.sql(f"SELECT {sent} FROM {table} ORDER BY ALL").to_arrow_table()
-        if not found.num_rows:
+        keys = self.connection.sql(f"SELECT {sent} FROM {table} ORDER BY ALL").to_arrow_table()
+        if not keys.num_rows:
             return replace(read, where=NOTHING)
-        key_values = found.rename_columns(wire.wire_schema(key).names).cast(wire.wire_schema(key))
+        schema = wire.wire_schema(key)
+        key_values = keys.rename_columns(schema.names).cast(schema)
         where = filters.all_of([read.where, range_of(key, key_values)])
         return replace(read, where=where, key=key, key_values=key_values)
 

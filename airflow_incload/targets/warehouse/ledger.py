@@ -100,7 +100,8 @@ class WarehouseLedger:
         for which in _LOGS:
             self._load(which)
             recorded = set(map(_id_of, self._recorded(which)))
-            self._insert(which, [each for each in entries if which.key[0] in each and _id_of(each) not in recorded])
+            of_this_log = [entry for entry in entries if which.key[0] in entry]
+            self._insert(which, [entry for entry in of_this_log if _id_of(entry) not in recorded])
 
     def _rows(self, which: LedgerTable) -> list[Entry]:
         if which not in self._loaded:
@@ -114,7 +115,8 @@ class WarehouseLedger:
 
     def key_columns(self) -> set[str]:
         """The columns by which any stream identifies its rows."""
-        return {name for row in self._rows(STREAMS) for name in stored.parse(StreamState, row["state"]).schema.keys}
+        states = [stored.parse(StreamState, row["state"]) for row in self._rows(STREAMS)]
+        return {name for state in states for name in state.schema.keys}
 
     def text(self) -> str:
         """The document, with no entry moved to the archive."""
@@ -145,5 +147,7 @@ def _id_of(entry: Entry) -> str:
 
 def _newest(entries: Sequence[Entry]) -> set[str]:
     """The ids of each stream's last entry of each kind, which is all that its status needs."""
-    in_order = sorted(entries, key=lambda entry: entry["finished_at"])
-    return set({(entry["stream"], entry.get("kind")): _id_of(entry) for entry in in_order}.values())
+    newest = {}
+    for entry in sorted(entries, key=lambda entry: entry["finished_at"]):
+        newest[entry["stream"], entry.get("kind")] = _id_of(entry)
+    return set(newest.values())

@@ -103,9 +103,12 @@ class NeedFinder:
 
     def _whole_condition(self, select: Any) -> Filter | None:
         """The query's filter, if it reads the table alone, without grouping."""
-        tables = [*select._from_obj, *(table for each in select.selected_columns for table in each._from_objects)]
+        tables = list(select._from_obj)
+        for value in select.selected_columns:
+            tables += value._from_objects
+        reads_table_alone = tables and all(map(self.is_target, tables)) and not select._setup_joins
         is_grouped = select._group_by_clauses or select._having_criteria or select._distinct
-        if is_grouped or select._setup_joins or not (tables and all(map(self.is_target, tables))):
+        if is_grouped or not reads_table_alone:
             return None
         return self.exact(select.whereclause)
 
@@ -150,28 +153,33 @@ class NeedFinder:
         """Yield (subquery, value, value) for each pair of values that must be equal for the condition to be true."""
         if isinstance(condition, sa.Exists):
             inner: Any = _ungrouped(condition.element)
-            is_correlated = inner._auto_correlate or any(map(self.is_target, inner._correlate))
-            lists_rows = all(map(_is_plain_value, inner.selected_columns))
-            if is_correlated and lists_rows and inner._from_obj and all(map(_is_scratch, inner._from_obj)):
-                for each in _conjuncts(inner.whereclause):
-                    yield from self._equated(each, inner)
-        elif isinstance(condition, sa.BinaryExpression) and condition.operator is operators.eq:
+            if self._lists_scratch_rows(inner):
+                for part in _conjuncts(inner.whereclause):
+                    yield from self._equated(part, inner)
+        elif _has_operator(condition, operators.eq):
             yield subquery, condition.left, condition.right
             yield subquery, condition.right, condition.left
-        elif isinstance(condition, sa.BinaryExpression) and condition.operator is operators.in_op:
+        elif _has_operator(condition, operators.in_op):
             listed = _ungrouped(condition.right)
             if isinstance(listed, sa.Select):
                 yield listed, condition.left, listed.selected_columns[0]
+
+    def _lists_scratch_rows(self, subquery: Any) -> bool:
+        """Whether the subquery is correlated with the table, and lists rows of scratch tables with no aggregate."""
+        is_correlated = subquery._auto_correlate or any(map(self.is_target, subquery._correlate))
+        lists_rows = all(map(_is_plain_value, subquery.selected_columns))
+        reads_only_scratch = subquery._from_obj and all(map(_is_scratch, subquery._from_obj))
+        return bool(is_correlated and lists_rows and reads_only_scratch)
 
     def _superset(self, condition: Any) -> Filter:
         condition = _ungrouped(condition)
         if isinstance(condition, sa.BooleanClauseList):
             combined = filters.all_of if condition.operator is operators.and_ else filters.any_of
             return combined(map(self._superset, condition.clauses))
-        if isinstance(condition, sa.BinaryExpression) and condition.operator is operators.ilike_op:
+        if _has_operator(condition, operators.ilike_op):
             with suppress(_UntranslatableError):
                 return self._search(condition)
-        if isinstance(condition, sa.BinaryExpression) and condition.operator is operators.eq:
+        if _has_operator(condition, operators.eq):
             with suppress(_UntranslatableError):
                 return self._search_for_value(condition)
         exact = self.exact(condition)
@@ -295,8 +303,9 @@ def _is_exact_moment(value: date, type_: ColumnType, moments: tuple[datetime, da
     moment = value if isinstance(value, datetime) else datetime.combine(value, time())
     if moment.tzinfo:
         moment = moment.astimezone(UTC).replace(tzinfo=None)
-    is_too_fine = moment.microsecond % 10 ** max(6 - (type_.scale or 0), 0)
-    return moments[0] <= moment <= moments[1] and not is_too_fine
+    smallest_step = 10 ** max(6 - (type_.scale or 0), 0)  # in microseconds
+    first, last = moments
+    return first <= moment <= last and moment.microsecond % smallest_step == 0
 
 
 def _bound(value: Any) -> Any:
@@ -310,6 +319,10 @@ def _bound(value: Any) -> Any:
 def _without_is_true(filter_: Filter) -> Filter:
     """Remove an outer ``IsTrue``, which WHERE does not need. A warehouse prunes only by plain conditions."""
     return filter_.part if isinstance(filter_, IsTrue) else filter_
+
+
+def _has_operator(condition: Any, operator: object) -> bool:
+    return isinstance(condition, sa.BinaryExpression) and condition.operator is operator
 
 
 def _is_scratch(table: object) -> bool:

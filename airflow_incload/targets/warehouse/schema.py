@@ -97,8 +97,8 @@ class OpenSchema:
             others = list(self._queued)[: _COUNTS_IN_A_REQUEST - 1]
             for key in others:
                 del self._queued[key]
-            with suppress(PermanentError):  # another table may be at fault, and will fail when it is counted
-                if others:
+            if others:
+                with suppress(PermanentError):  # another table may be at fault, and will fail when it is counted
                     self._ask([wanted, *others])
         if wanted not in self._counts:
             self._ask([wanted])

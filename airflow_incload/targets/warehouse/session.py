@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import ParamSpec, TypeVar, cast
@@ -14,9 +15,11 @@ from airflow_incload.core.stream import Stream
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.core.summary import Summary
 from airflow_incload.targets.sql.summaries import summaries_in
+from airflow_incload.targets.warehouse.connection import WarehouseConnection
 from airflow_incload.targets.warehouse.database import WarehouseDatabase
 from airflow_incload.targets.warehouse.renaming import rename_table
 from airflow_incload.targets.warehouse.requests import StoredTable
+from airflow_incload.targets.warehouse.schema import OpenSchema
 from airflow_incload.targets.working_copy.session import CopySession
 from airflow_incload.write.sentinels import SentinelCheck
 from airflow_incload.write.state import frees_no_log
@@ -47,7 +50,10 @@ class WarehouseSession(CopySession):
         return False
 
     def status(self, stream: Stream) -> StreamStatus:
-        return self._confirmed(stream, super().status(stream))
+        status = super().status(stream)
+        while status.loss and self._has_moved():
+            status = super().status(stream)
+        return status
 
     def statuses(self, streams: Sequence[tuple[Destination, Stream]]) -> Iterator[StreamStatus]:
         ours = [(cast("WarehouseSession", session), stream) for session, stream in streams]
@@ -56,11 +62,6 @@ class WarehouseSession(CopySession):
                 session.expect_sentinels(stream.name)
         for session, stream in ours:
             yield session.status(stream)
-
-    def _confirmed(self, stream: Stream, status: StreamStatus) -> StreamStatus:
-        while status.loss and self._has_moved():
-            status = super().status(stream)
-        return status
 
     def expect_sentinels(self, stream: str) -> None:
         """Queue the check for the stream's sentinels, so that it shares a request with other tables' checks."""
@@ -100,9 +101,12 @@ class WarehouseCommit(CommitOfOneTable):
         return opened.ledger.save(state, before)
 
     def apply(self, turn_of: Turn, done_reading: Callable[[], None]) -> list[LoadResult]:
-        for schema in {session.db.sql.schema for session in self._moved}:
+        by_schema = defaultdict[OpenSchema, list[WarehouseConnection]](list)
+        for session in self._moved:
+            by_schema[session.db.sql.schema].append(session.db.sql)
+        for schema, connections in by_schema.items():
             ledgers: list[tuple[StoredTable, str]] = []
-            for sql in (session.db.sql for session in self._moved if session.db.sql.schema is schema):
+            for sql in connections:
                 ledgers.append((sql.copy.table, sql.copy.ledger.text()))
                 sql.start_over()
             try:

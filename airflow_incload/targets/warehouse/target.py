@@ -74,9 +74,8 @@ class WarehouseTarget(InWarehouse):
         url = declared.endpoint_url(run)
         if not (writable or self._exists(run)):
             raise ConfigError(f"There is no folder {url.database}. Check the target's URL, or run a load first.")
-        arrangement = Arrangement(
-            list(map(partition_fields.parse, names(declared.partition_by))), names(declared.cluster_by)
-        )
+        partition_by = [partition_fields.parse(text) for text in names(declared.partition_by)]
+        arrangement = Arrangement(partition_by, names(declared.cluster_by))
         with (
             self._open_schema(run) as schema,
             closing(WarehouseConnection(schema, self.name.name, arrangement)) as sql,
@@ -89,7 +88,8 @@ class WarehouseTarget(InWarehouse):
     @contextmanager
     def inspecting(self, run: Run, others: Sequence[Connector]) -> Iterator[None]:
         by_schema = defaultdict[str | None, list[WarehouseTarget]](list)
-        for target in (self, *(self._like(each) for each in others if isinstance(each, SqlTarget))):
+        like_this = [self._like(other) for other in others if isinstance(other, SqlTarget)]
+        for target in (self, *like_this):
             by_schema[target.name.schema].append(target)
         with shared_connections(run):
             for targets in by_schema.values():

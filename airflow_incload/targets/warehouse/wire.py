@@ -54,7 +54,8 @@ class ChangeFiles:
     def write(self, arrays: Sequence[pa.Array], operation: int) -> int:
         """Returns the number of rows."""
         count = len(arrays[0])
-        rows = as_wire_rows([*arrays, pa.repeat(plain_arrays.integers([operation])[0], count)], self.schema)
+        operations = pa.repeat(plain_arrays.integers([operation])[0], count)
+        rows = as_wire_rows([*arrays, operations], self.schema)
         self._group.append(rows)
         self._group_bytes += rows.nbytes
         if self._group_bytes >= CHUNK_BYTES:
