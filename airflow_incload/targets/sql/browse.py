@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import json
-import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
-from itertools import product
 from typing import cast
 
 import sqlalchemy as sa
@@ -18,12 +15,12 @@ from airflow_incload.core import stored
 from airflow_incload.core.corrections import Correction
 from airflow_incload.core.destination import Target
 from airflow_incload.core.edits import SavedEdit
-from airflow_incload.core.errors import ConfigError, DataError
+from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.run import Run
-from airflow_incload.core.schema import MOMENTS, TEXT, Column, ColumnType, Kind, Schema
+from airflow_incload.core.schema import TEXT, Column, Kind, Schema
 from airflow_incload.core.summary import Record
-from airflow_incload.core.values import cells_to_text, convert, from_text, misfits, to_python
+from airflow_incload.core.values import cells_to_text
 from airflow_incload.corrections.edits import is_editable, row_key
 from airflow_incload.corrections.masks import Masks
 from airflow_incload.engines import statements
@@ -31,6 +28,7 @@ from airflow_incload.engines.statements import Expr, Query, Table, bind
 from airflow_incload.ledger.edits import saved_correction, saved_edit
 from airflow_incload.ledger.ledger import Ledger, as_stored
 from airflow_incload.ledger.tables import EDITS, EVENTS, LOADS, PARTITIONS, REJECTS, LedgerTable
+from airflow_incload.targets.sql.search import RowSearch
 from airflow_incload.targets.sql.session import SqlSession
 
 REJECT_FIELDS = (
@@ -45,9 +43,6 @@ REJECT_FIELDS = (
     "reject_id",
 )
 UNSORTED = (Kind.JSON, Kind.OTHER, Kind.BINARY)
-_MOST_ACCENTS = 5
-_NUMBER = re.compile(r"(?P<sign>-?)(?=\.?[0-9])(?P<whole>[0-9]*)\.?(?P<fraction>[0-9]*)")
-_TRUTHS = {"true": sa.true(), "false": sa.false()}
 
 
 @dataclass(frozen=True)
@@ -88,30 +83,6 @@ def records(ledger: Ledger, which: LedgerTable, query: Query) -> list[Record]:
         return []
     rows = [ledger.decode(which, row) for row in ledger.db.sql.rows(query)]
     return [{**row, "detail": json.loads(row["detail"])} if "detail" in row else row for row in rows]
-
-
-def _spellings(text: str) -> set[str]:
-    """The letter cases to search for, since some databases ignore the case of ASCII letters only.
-
-    A text with many other letters is tried only in the usual cases.
-    """
-    cases = [{letter} if letter.isascii() else {letter, letter.lower(), letter.upper()} for letter in text]
-    if sum(len(each) > 1 for each in cases) <= _MOST_ACCENTS:
-        return set(map("".join, product(*cases)))
-    return {text, text.lower(), text.upper(), text.title(), text.capitalize()}
-
-
-def _as_number(text: str, type_: ColumnType) -> str | None:
-    """The number without needless zeros, or None if the text is no number that the type has digits for."""
-    number = _NUMBER.fullmatch(text)
-    if not number:
-        return None
-    whole = number["whole"].lstrip("0")
-    fraction = number["fraction"].rstrip("0")
-    is_bounded = type_.kind is Kind.INTEGER or type_.size
-    if is_bounded and (len(whole) > type_.whole_digits or len(fraction) > max(type_.scale or 0, 0)):
-        return None
-    return f"{number['sign']}{whole or 0}.{fraction}".removesuffix(".")
 
 
 class Browser:
@@ -227,7 +198,8 @@ class Browser:
         order = self._order(table, schema, view, keys or [states[self.stream].schema.cursor])
         query = sa.select(table).order_by(*order)
         if view.search:
-            query = query.where(self._matches(table, schema, view))
+            search = RowSearch(self.db.dialect, view.search, view.column)
+            query = query.where(search.condition(table, schema))
         page = self._as_text(query.limit(limit).offset(offset), schema.columns)
         rows = [GridRow(cells, {name: cells[name] for name in keys}, {}) for cells in page]
         self._mark_edits(rows)
@@ -254,51 +226,6 @@ class Browser:
             order.append(self.db.dialect.ordered(value, column.type, column.type.kind))
         order += [table.c[name] for name in then if name and name in table.c and name != view.sort]
         return [each.desc() for each in order] if view.descending else order
-
-    def _matches(self, table: Table, schema: Schema, view: View) -> Expr:
-        tests: list[Expr] = []
-        searched = [schema.get(view.column, "The column to search")] if view.column else schema.columns
-        for column in searched:
-            tests += self._tests(table.c[column.name], column.type, view)
-        return sa.or_(sa.false(), *tests)
-
-    def _tests(self, value: Expr, type_: ColumnType, view: View) -> list[Expr]:
-        """The SQL conditions under which a cell of this type matches the search."""
-        kind = type_.kind
-        text = view.search
-        if kind is Kind.BOOLEAN:
-            return [value == truth for word, truth in _TRUTHS.items() if word == text.lower()]
-        if kind in (Kind.INTEGER, Kind.DECIMAL):
-            # As a literal, a number takes the column's type on every engine.
-            number = _as_number(text, type_)
-            return [self.db.dialect.ordered(value, type_, kind) == sa.literal_column(number)] if number else []
-        tests = self._as_shown(value, type_, text)
-        if kind in (Kind.TEXT, Kind.UUID) or (view.column and kind is not Kind.FLOAT):
-            written = self.db.dialect.as_text(value, type_) if kind is Kind.BINARY else sa.cast(value, sa.Text)
-            literal = text.replace("/", "//").replace("%", "/%").replace("_", "/_")
-            tests += (written.ilike(bind(f"%{spelling}%"), escape="/") for spelling in _spellings(literal))
-        return tests
-
-    def _as_shown(self, value: Expr, type_: ColumnType, text: str) -> list[Expr]:
-        """Match a whole value as the page shows it, for the types that the database prints in another way."""
-        dialect = self.db.dialect
-        if type_.kind not in (Kind.FLOAT, Kind.BINARY, Kind.TIME, *MOMENTS):
-            return []
-        unfit: tuple[type[Exception], ...] = (DataError, *misfits())
-        is_zoned = type_.kind is Kind.TIMESTAMPTZ
-        read_as = replace(type_, kind=Kind.TIMESTAMP) if is_zoned else type_  # MySQL's are shown without an offset
-        try:
-            [parsed] = to_python(convert(from_text([text], type_), read_as))
-        except unfit:
-            return []
-        if is_zoned:
-            parsed = stored.in_utc(parsed)
-        if type_.kind is Kind.BINARY:
-            return [value == bind(parsed)]
-        if type_.kind is Kind.FLOAT:
-            return [value == dialect.constant(parsed, type_)] if math.isfinite(parsed) else []
-        as_typed = type_.keeps_spelling or (type_.scale or 0) > 6  # a driver would drop the nanoseconds
-        return [value == (bind(text) if as_typed else dialect.constant(parsed, type_))]
 
     def _mark_edits(self, rows: Sequence[GridRow]) -> None:
         by_key = {json.dumps(row.key): row for row in rows if row.key}
