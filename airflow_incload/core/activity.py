@@ -57,17 +57,19 @@ class Activity:
     @property
     def last(self) -> Attempt | None:
         """The latest attempt that ended. A successful backfill counts only if no regular run has ended."""
-        ended = [each for each in self.attempts if each.has_ended]
-        usual = [each for each in ended if each.failed or not each.is_backfill]
-        return max(usual or ended, key=lambda each: each.ended, default=None)
+        ended = [attempt for attempt in self.attempts if attempt.has_ended]
+        usual = [attempt for attempt in ended if attempt.failed or not attempt.is_backfill]
+        return max(usual or ended, key=lambda attempt: attempt.ended, default=None)
 
     @property
     def under_way(self) -> list[Attempt]:
-        return [each for each in self.attempts if not each.has_ended]
+        return [attempt for attempt in self.attempts if not attempt.has_ended]
 
     @property
     def due(self) -> datetime | None:
         """When the earliest run that has not ended was due to start."""
         last = self.last
-        waiting = [each.run_after for each in self.under_way if not last or each.run_after > last.run_after]
-        return min([*waiting, *filter(None, [self.next_run])], default=None)
+        times = [attempt.run_after for attempt in self.under_way if not last or attempt.run_after > last.run_after]
+        if self.next_run:
+            times.append(self.next_run)
+        return min(times, default=None)

@@ -61,16 +61,18 @@ def _leaves_no_gap(header: Header, state: StreamState) -> bool:
     """Whether the batch starts at or before the saved position, leaving no gap."""
     start = header.start.position
     saved = state.position
-    misses_rewind = saved.rewound and not start.rewound
-    reaches = (
-        start.log.time <= saved.log.time
-        if start.log and saved.log
-        else _is_at_or_before(start.watermark, saved.watermark)
-    )
-    return header.definition == state.definition and not misses_rewind and reaches
+    if header.definition != state.definition:
+        return False
+    if saved.rewound and not start.rewound:
+        return False
+    if start.log and saved.log:
+        return start.log.time <= saved.log.time
+    return _is_at_or_before(start.watermark, saved.watermark)
 
 
 def _is_at_or_before(start: Any, wanted: Any) -> bool:
     if start is None or type(start) is not type(wanted):
         return False
-    return bool(start == wanted if isinstance(start, str) else start <= wanted)  # only the source knows text's order
+    if isinstance(start, str):  # only the source knows the order of text
+        return bool(start == wanted)
+    return bool(start <= wanted)

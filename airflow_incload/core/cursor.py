@@ -27,6 +27,7 @@ _SECONDS = {
     **dict.fromkeys(["mo", "month", "months"], 31 * 86_400),  # the longest, so that retention never keeps too little
     **dict.fromkeys(["y", "yr", "yrs", "year", "years"], 365 * 86_400),
 }
+_LONGEST_SECONDS = 1000 * _SECONDS["years"]
 
 
 def parse_duration(value: object, what: str, ambiguous: Collection[str] = ("M",)) -> timedelta:
@@ -44,8 +45,10 @@ def parse_duration(value: object, what: str, ambiguous: Collection[str] = ("M",)
             raise ConfigError(
                 f"{what} is {value!r}, which could be minutes or months. Write '{number} minutes' or '{number} months'."
             )
-        if unit.lower() in _SECONDS and (seconds := float(number) * _SECONDS[unit.lower()]) <= 1000 * _SECONDS["y"]:
-            return timedelta(seconds=seconds)
+        if unit.lower() in _SECONDS:
+            seconds = float(number) * _SECONDS[unit.lower()]
+            if seconds <= _LONGEST_SECONDS:
+                return timedelta(seconds=seconds)
     raise ConfigError(f"{what} is {value!r}, which is not a duration such as '90s', '12 hours', '365d' or '6 months'.")
 
 
@@ -80,7 +83,11 @@ class Window:
 
 def backfill_label(cursor: str, start: object, end: object) -> str:
     """A backfill's range as the log shows it."""
-    sides = (f"{cursor} {sign} {bound}" for sign, bound in ((">=", start), ("<", end)) if bound is not None)
+    sides = []
+    if start is not None:
+        sides.append(f"{cursor} >= {start}")
+    if end is not None:
+        sides.append(f"{cursor} < {end}")
     return f"backfill of {' and '.join(sides)}"
 
 

@@ -10,7 +10,7 @@ from airflow_incload.core.facts import Delivered, FingerprintPage
 from airflow_incload.core.fingerprints import FetchPage, Multiset, fingerprints, is_ordered, order, order_of, with_page
 from airflow_incload.core.format_1_fingerprints import Format1Fingerprints
 from airflow_incload.core.lazy import np, pa
-from airflow_incload.core.schema import TEXT, Column
+from airflow_incload.core.schema import TEXT, Column, Kind
 from airflow_incload.core.stream import digest
 
 
@@ -26,13 +26,17 @@ class Deliveries:
 
     def __init__(self, header: Header, columns: Sequence[Column], before: Delivered | None, fetch: FetchPage) -> None:
         reading = header.reading
-        cursor = header.reading.cursor
+        cursor = reading.cursor
         self.columns = columns
         self.before = before or Delivered("")
         self._is_keyed = bool(header.schema.key)
+        self._cursor: Column | None = None
+        self._kind: Kind | None = None
         # Files come in no order, and their watermark is known only after the last row.
-        self._cursor = header.schema.get(cursor.name, "The cursor") if cursor and reading.files is None else None
-        self._kind = cursor.kind if cursor and self._cursor and is_ordered(cursor.kind) else None
+        if cursor and reading.files is None:
+            self._cursor = header.schema.get(cursor.name, "The cursor")
+            if is_ordered(cursor.kind):
+                self._kind = cursor.kind
         self.cursor = cursor
         self.next_start = None
         self.since = None
@@ -86,8 +90,8 @@ class Deliveries:
     def record(self) -> Delivered:
         """The record for the next read. Call it after every chunk has been through ``classify``."""
         pages = tuple(page for page in self.before.pages if not self._is_obsolete(page))
-        for parts, highest in ((self._ordered, float(self._highest)), (self._unordered, None)):
-            pages = with_page(pages, np.concatenate([np.empty(0, "<u8"), *parts]), highest)
+        pages = with_page(pages, _joined(self._ordered), float(self._highest))
+        pages = with_page(pages, _joined(self._unordered), None)
         # The pages are sorted, so that an unchanged record compares equal to the last one.
         return Delivered(basis_of(self.columns), self.since, tuple(sorted(pages, key=repr)))
 
@@ -95,6 +99,10 @@ class Deliveries:
         if page.highest is None:
             return self._keeps_only_this_batch
         return self._starts_over or page.highest < _bound(self.since)
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, "<u8"), *parts])
 
 
 def _bound(since: float | None) -> float:

@@ -60,7 +60,8 @@ def typed_type(type_: ColumnType) -> ColumnType:
 
 
 def without_engine(type_: ColumnType) -> ColumnType:
-    return replace(type_, engine="", element=type_.element and without_engine(type_.element))
+    element = without_engine(type_.element) if type_.element else None
+    return replace(type_, engine="", element=element)
 
 
 def typed_array(texts: Sequence[str | None], type_: ColumnType) -> pa.Array:
@@ -111,8 +112,10 @@ class Edit:
     def key_values(self, keys: Sequence[str]) -> list[Any]:
         if isinstance(self.key, Mapping):
             values = [self.key[name] for name in keys if name in self.key]
+        elif isinstance(self.key, list | tuple):
+            values = list(self.key)
         else:
-            values = list(self.key) if isinstance(self.key, list | tuple) else [self.key]
+            values = [self.key]
         if len(values) != len(keys):
             raise ConfigError(f"An edit's key must have one value for each of: {', '.join(keys)}.")
         return values

@@ -51,9 +51,9 @@ def _canonical(array: pa.Array, type_: ColumnType) -> pa.Array:
 def _moments(array: pa.Array, type_: ColumnType) -> pa.Array:
     if is_text(array):
         return convert_or_null(array, replace(TIMESTAMP, scale=max(type_.scale or 0, 6)))
-    return (
-        array.view(pa.timestamp(array.type.unit)) if pa.types.is_timestamp(array.type) else array.cast("timestamp[us]")
-    )
+    if pa.types.is_timestamp(array.type):
+        return array.view(pa.timestamp(array.type.unit))
+    return array.cast("timestamp[us]")
 
 
 def is_ordered(kind: Kind | None) -> bool:
@@ -107,7 +107,8 @@ class Multiset:
 
         If three wanted fingerprints are equal and only two are here, the first two are marked.
         """
-        firsts, ends = (np.searchsorted(self._sorted, wanted, side) for side in ("left", "right"))
+        firsts = np.searchsorted(self._sorted, wanted, "left")
+        ends = np.searchsorted(self._sorted, wanted, "right")
         found = np.zeros(len(wanted), bool)
         following: dict[int, int] = {}
         for row in np.flatnonzero(firsts < ends).tolist():
@@ -127,12 +128,13 @@ def with_page(
     """Return the pages with ``added`` included. They join an inline page of the same kind, if there is one."""
     if not len(added):
         return tuple(pages)
-    small = next(
-        (page for page in pages if page.text and (page.highest is None) == (highest is None)), FingerprintPage(highest)
-    )
-    joined = np.sort(np.concatenate([_decode(small.text), added]))
-    highest = None if highest is None or small.highest is None else max(highest, small.highest)
-    return (*(page for page in pages if page is not small), FingerprintPage(highest, _encode(joined)))
+    of_same_kind = (page for page in pages if page.text and (page.highest is None) == (highest is None))
+    inline = next(of_same_kind, FingerprintPage(highest))
+    joined = np.sort(np.concatenate([_decode(inline.text), added]))
+    if highest is not None and inline.highest is not None:
+        highest = max(highest, inline.highest)
+    others = [page for page in pages if page is not inline]
+    return (*others, FingerprintPage(highest, _encode(joined)))
 
 
 def is_large(page: FingerprintPage) -> bool:

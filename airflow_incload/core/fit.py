@@ -57,27 +57,28 @@ def fit(
     :param may_omit: Required columns that a record may leave out, since a stored row has a value for them.
     """
     arrays = []
-    found = []
+    failures = []
     for source, target in pairs:
         original = chunk.column(source.name)
         array, misfits = _fit_array(original, source.type, target.type, limits)
         misfits += too_large(original)
         if not target.nullable and original.null_count:
-            excused = source.sparse and target.name in may_omit
-            nulls = pc.and_not(original.is_null(), chunk[absent(source.name)]) if excused else original.is_null()
+            nulls = original.is_null()
+            if source.sparse and target.name in may_omit:
+                nulls = pc.and_not(nulls, chunk[absent(source.name)])
             misfits.append((nulls, REQUIRED))
         if refused(source.name) in chunk.schema.names:
             reasons = chunk[refused(source.name)]
             misfits += [(pc.equal(reasons, reason), reason) for reason in reasons.drop_null().unique().to_pylist()]
-        found += [(target.name, mask, reason) for mask, reason in misfits]
+        failures += [(target.name, mask, reason) for mask, reason in misfits]
         arrays.append(array)
     fitted = pa.RecordBatch.from_arrays(arrays, [target.name for _, target in pairs])
     originals = {target.name: chunk.column(source.name) for source, target in pairs}
-    rejects = [
-        Reject(row, name, f"{_show(originals[name], row)} {reason}")
-        for name, mask, reason in (*found, *limits.refusals(fitted, [target for _, target in pairs]))
-        for row in pc.indices_nonzero(mask).to_pylist()
-    ]
+    failures += limits.refusals(fitted, [target for _, target in pairs])
+    rejects = []
+    for name, mask, reason in failures:
+        for row in pc.indices_nonzero(mask).to_pylist():
+            rejects.append(Reject(row, name, f"{_show(originals[name], row)} {reason}"))
     return fitted, sorted(rejects, key=lambda reject: reject.row)
 
 
@@ -144,6 +145,8 @@ def _too_big(array: pa.Array, type_: ColumnType) -> Misfits:
 def _show(array: pa.Array, row: int) -> str:
     if not array[row].is_valid:
         return "NULL"
-    one = array[row : row + 1]
-    shown = repr((one if pa.types.is_binary(one.type) else as_text(one))[0].as_py()[:100])
+    cell = array[row : row + 1]
+    if not pa.types.is_binary(cell.type):
+        cell = as_text(cell)
+    shown = repr(cell[0].as_py()[:100])
     return shown if len(shown) <= 60 else f"{shown[:57]}..."

@@ -40,7 +40,9 @@ def _for_arithmetic(values: pa.ChunkedArray) -> pa.ChunkedArray:
     if is_text(values):
         with suppress(*misfits()):
             numbers = pa.array([None if text is None else Decimal(text) for text in values.to_pylist()])
-            values = pa.chunked_array([numbers.cast(pa.decimal128(1)) if pa.types.is_null(numbers.type) else numbers])
+            if pa.types.is_null(numbers.type):
+                numbers = numbers.cast(pa.decimal128(1))
+            values = pa.chunked_array([numbers])
     if pa.types.is_decimal(values.type) and values.type.precision > _MOST_DIGITS_TO_MULTIPLY:
         return values.cast(pa.decimal256(values.type.precision, values.type.scale))
     return values

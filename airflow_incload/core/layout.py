@@ -96,7 +96,8 @@ def choose_keys(table: str, declared: Sequence[str], source: Schema, existing: S
     """
     if not declared and existing and existing.key and all(map(source.find, existing.key)):
         declared = [source.get(name, "").name for name in existing.key]
-        declared = () if source.unique_on(declared) and len(source.key) < len(declared) else declared
+        if source.unique_on(declared) and len(source.key) < len(declared):
+            declared = ()
     return [source.get(name, f"{table}: the key").name for name in declared or source.key]
 
 
@@ -125,15 +126,14 @@ def plan_layout(
         )
     for column in source.columns:
         is_key = column.name in keys
-        is_cursor = column.name == cursor and not keys_required
-        index_width = len(keys) if is_key else int(is_cursor)
-        wanted = store(column.type, index_width)
-        if column.type.amount and wanted.kind is Kind.TEXT:
-            wanted = store(column.type.amount, index_width)
+        index_width = 0
+        if is_key:
+            index_width = len(keys)
+        elif column.name == cursor and not keys_required:
+            index_width = 1
+        wanted = _wanted_type(column.type, index_width, store)
         target = existing.find(column.name) if existing else None
-        before = previous.get(column.name, column.type)
-        if (column.type.amount or column.type.folds_case) and before.same_as(column.type):
-            before = column.type  # format 1 did not record money types or case folding
+        before = _previous_type(column, previous)
         if target is None and column.blank and not is_key and column.name != cursor:
             continue
         if target is None:
@@ -152,7 +152,9 @@ def plan_layout(
             layout.widened.append(target)
         elif before != column.type and not (column.type.inferred or before.inferred):
             layout.changes.append(f"{column.name} changed from {before} to {column.type} in the source")
-        layout.pairs.append((column, replace(target, nullable=False) if is_key and keys_required else target))
+        if is_key and keys_required:
+            target = replace(target, nullable=False)
+        layout.pairs.append((column, target))
     names = layout.stored_as
     layout.keys = [names[key] for key in keys]
     layout.cursor = names.get(cursor or "")
@@ -161,6 +163,21 @@ def plan_layout(
     if layout.changes and on_change == "fail":
         refuse_changes(table, layout.changes)
     return layout
+
+
+def _wanted_type(type_: ColumnType, index_width: int, store: StoreType) -> ColumnType:
+    """The type to store a source's type in. Money becomes a decimal if the engine would store it as text."""
+    wanted = store(type_, index_width)
+    if type_.amount and wanted.kind is Kind.TEXT:
+        return store(type_.amount, index_width)
+    return wanted
+
+
+def _previous_type(column: Column, previous: Mapping[str, ColumnType]) -> ColumnType:
+    before = previous.get(column.name, column.type)
+    if (column.type.amount or column.type.folds_case) and before.same_as(column.type):
+        return column.type  # format 1 did not record money types or case folding
+    return before
 
 
 def refuse_changes(table: str, changes: Sequence[str]) -> NoReturn:

@@ -51,10 +51,11 @@ class LoadOptions:
         if not isinstance(self.mode, Mode):
             raise ConfigError(f"mode is {self.mode!r}. Give a mode such as Upsert() or Append().")
         check_choice("on_schema_change", self.on_schema_change, OnSchemaChange)
-        if (share := self.max_delete_share) is not None and not (_is_number(share) and 0 <= share <= 1):
-            raise ConfigError(f"max_delete_share is {self.max_delete_share!r}. Give a share from 0 to 1.")
+        share = self.max_delete_share
+        if share is not None and not (_is_number(share) and 0 <= share <= 1):
+            raise ConfigError(f"max_delete_share is {share!r}. Give a share from 0 to 1.")
         limit = self.max_rejects
-        if not (_is_number(limit) and (0 <= limit < 1 or (limit > 0 and limit % 1 == 0))) or repr(limit) == "1.0":
+        if not _is_count_or_share(limit):
             raise ConfigError(
                 f"max_rejects is {limit!r}. Give a count such as 1 or 100, or a share below 1 such as 0.01. "
                 "It is not templated."
@@ -89,6 +90,13 @@ class LoadOptions:
     @property
     def ignore_case(self) -> bool:
         return self.mode.ignore_case
+
+
+def _is_count_or_share(limit: float) -> bool:
+    if not _is_number(limit) or repr(limit) == "1.0":  # that could mean one row or all of them
+        return False
+    is_share = 0 <= limit < 1
+    return is_share or (limit > 0 and limit % 1 == 0)
 
 
 def _is_number(value: object) -> bool:

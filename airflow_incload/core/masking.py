@@ -28,8 +28,12 @@ def key_fingerprint(key: bytes) -> str:
 
 def treated_column(column: Column, treatment: Treatment, converts: bool) -> Column:
     """The column after the rules. ``converts`` is False if the source already read it as the declared type."""
-    type_ = treatment.type if converts and treatment.type else column.type
-    return replace(column, name=treatment.name or "", type=_MASKED[treatment.mask] if treatment.mask else type_)
+    type_ = column.type
+    if treatment.mask:
+        type_ = _MASKED[treatment.mask]
+    elif converts and treatment.type:
+        type_ = treatment.type
+    return replace(column, name=treatment.name or "", type=type_)
 
 
 def treated(array: pa.Array, type_: ColumnType, treatment: Treatment, converts: bool, key: bytes) -> pa.Array:
@@ -45,7 +49,8 @@ def _converted(array: pa.Array, source: ColumnType, wanted: ColumnType) -> pa.Ar
     """Convert to the declared type. A value that the conversion would change stays text, for the target to reject."""
     if wanted.kind is Kind.TEXT:
         return array_to_text(array)
-    array = money.as_number(array, source.scale or 0) if source.amount else array
+    if source.amount:
+        array = money.as_number(array, source.scale or 0)
     converted = convert_or_null(array, wanted)
     is_whole = converted.null_count == array.null_count
     return converted if is_whole else pc.coalesce(as_text(converted), array_to_text(array))
@@ -88,7 +93,9 @@ def _number(text: str) -> str:
 
 def _moment(text: str) -> str:
     text = text.removesuffix("+00:00").removesuffix("Z").replace("T", " ")
-    return (text.rstrip("0").rstrip(".") if "." in text else text).removesuffix(" 00:00:00")
+    if "." in text:
+        text = text.rstrip("0").rstrip(".")
+    return text.removesuffix(" 00:00:00")
 
 
 def _document(text: str) -> str:

@@ -17,7 +17,9 @@ def snake_case(name: str) -> str:
         after_word = before.islower() or before.isdigit() or (before.isupper() and after.islower())
         starts_word = letter.isupper() and after_word
         marked += f"_{letter}" if starts_word else letter
-    return re.sub(r"_*\W[\W_]*", "_", re.sub(r"^\W+|\W+$", "", marked)).lower() or name
+    trimmed = re.sub(r"^\W+|\W+$", "", marked)
+    joined = re.sub(r"_*\W[\W_]*", "_", trimmed)
+    return joined.lower() or name
 
 
 def is_pattern(name: str) -> bool:

@@ -44,16 +44,24 @@ class Ownership:
             return overlaps(other) and bool(whole_rows or follows(header, caller, other))
 
         same = [other for other in others if is_same(other)]
-        owners_so_far = (state.sharing.owner for state in (own, *same) if state)
-        owner = next(filter(None, owners_so_far), header.stream.name)
+        owners_so_far = (state.sharing.owner for state in (own, *same) if state and state.sharing.owner)
+        owner = next(owners_so_far, header.stream.name)
         same = [other for other in others if other in same or other.sharing.owner == owner]
         apart = tuple(other for other in others if other not in same and other.sentinels)
-        owners = {other.owner_name for other in apart}
-        owners |= {owner for state in (own, *same) if state and state.sentinels}
-        is_sole = len(owners) == 1 and not any(state.sharing.found_rows for state in (own, *others) if state)
-        live = tuple(other for other in same if not other.retired)
-        later = any(follows(header, caller, other) and other.read_at > header.reading.read_at for other in same)
-        return cls(owner, live, apart, tuple(filter(overlaps, apart)), owners.pop() if is_sole else None, later)
+        owners_with_rows = {other.owner_name for other in apart}
+        if any(state.sentinels for state in (own, *same) if state):
+            owners_with_rows.add(owner)
+        has_unknown_rows = any(state.sharing.found_rows for state in (own, *others) if state)
+        has_one_owner = len(owners_with_rows) == 1 and not has_unknown_rows
+        read_since = any(follows(header, caller, other) and other.read_at > header.reading.read_at for other in same)
+        return cls(
+            owner=owner,
+            same_source=tuple(other for other in same if not other.retired),
+            other_sources=apart,
+            uncertain=tuple(filter(overlaps, apart)),
+            first_owner=owners_with_rows.pop() if has_one_owner else None,
+            read_since=read_since,
+        )
 
 
 def follows(header: Header, caller: Caller, other: StreamState) -> bool:

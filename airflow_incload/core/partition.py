@@ -33,7 +33,9 @@ class Slice:
     end: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.value is None) == (self.start is None or self.end is None):
+        has_value = self.value is not None
+        has_range = self.start is not None and self.end is not None
+        if has_value == has_range:
             raise ConfigError(f"A partition by {self.column} needs either a value or a range with both its ends.")
 
     @classmethod
@@ -44,8 +46,9 @@ class Slice:
             return None
         if range_ is not None and (isinstance(range_, str) or len(range_) != 2):
             raise ConfigError(f"A partition's range is {range_!r}. Give (start, end).")
+        start, end = range_ or (None, None)
         # As text, so that the same slice is equal however it was typed.
-        return cls(column, *(None if each is None else str(each) for each in (value, *(range_ or ()))))
+        return cls(column, *(None if given is None else str(given) for given in (value, start, end)))
 
     def __str__(self) -> str:
         if self.value is None:
@@ -97,9 +100,9 @@ class IntoPartition(Mode):
         def text(template: str | None) -> str | None:
             return None if template is None else str(render(template))
 
-        slice_ = self.slice and Slice(
-            self.slice.column, *map(text, (self.slice.value, self.slice.start, self.slice.end))
-        )
+        slice_ = self.slice
+        if slice_:
+            slice_ = Slice(slice_.column, text(slice_.value), text(slice_.start), text(slice_.end))
         return replace(self, partition=text(self.partition), slice=slice_)
 
     @property
@@ -139,8 +142,10 @@ class Partition:
 
 
 def choose_name(mode: IntoPartition, run_time: datetime, latest: str | None) -> str:
-    if name := mode.partition or (mode.slice and str(mode.slice)):
-        return name[:LONGEST_NAME]
+    if mode.partition:
+        return mode.partition[:LONGEST_NAME]
+    if mode.slice:
+        return str(mode.slice)[:LONGEST_NAME]
     if mode.action != "new" and latest:
         return latest
     return run_time.isoformat().replace("+00:00", "Z")
@@ -148,7 +153,8 @@ def choose_name(mode: IntoPartition, run_time: datetime, latest: str | None) -> 
 
 def check_entry(table: str, mode: IntoPartition, header: Header, existing: Partition | None) -> None:
     """Refuse a load that must not go into the partition."""
-    if mode.action == "overwrite" and not ((header.reading.complete and not header.reading.deduped) or header.window):
+    has_all_rows = header.reading.complete and not header.reading.deduped
+    if mode.action == "overwrite" and not (has_all_rows or header.window):
         raise RefusedError(
             f"{table}: this batch has only what changed ({header.reading.range}), so overwriting a partition with it "
             "would lose rows. Extract with full=True or a backfill range, and no dedupe; nothing was loaded."
@@ -177,7 +183,14 @@ def expired(partitions: Sequence[Partition], keep: int | datetime) -> list[Parti
     """The partitions to delete: all but the latest ``keep`` or, if ``keep`` is a time, those last loaded before it."""
     if isinstance(keep, datetime):
         return [partition for partition in partitions if partition.updated_at < keep]
-    starts = {each.name: each.slice and (each.slice.start or each.slice.value) for each in partitions}
-    if all(re.match(r"\d{4}-\d\d-\d\d", start or "") for start in starts.values()):  # a backfilled day is still old
-        return sorted(partitions, key=lambda partition: starts[partition.name] or "", reverse=True)[keep:]
+    are_dated = all(re.match(r"\d{4}-\d\d-\d\d", _first_value(partition)) for partition in partitions)
+    if are_dated:  # a backfilled day is still old
+        return sorted(partitions, key=_first_value, reverse=True)[keep:]
     return sorted(partitions, key=lambda partition: partition.created_at, reverse=True)[keep:]
+
+
+def _first_value(partition: Partition) -> str:
+    """The start of the partition's range, or its one value. Empty if it has only a name."""
+    if partition.slice is None:
+        return ""
+    return partition.slice.start or partition.slice.value or ""

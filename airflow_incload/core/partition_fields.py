@@ -18,10 +18,12 @@ class PartitionField(NamedTuple):
 
 
 def parse(text: str) -> PartitionField:
-    if found := _BY_TIME.fullmatch(text.strip()):
-        return PartitionField(found[2].strip(), found[1].lower())
-    if found := _BY_NUMBER.fullmatch(text.strip()):
-        return PartitionField(found[3].strip(), f"{found[1].lower()}[{found[2]}]")
+    if match := _BY_TIME.fullmatch(text.strip()):
+        unit, column = match.groups()
+        return PartitionField(column.strip(), unit.lower())
+    if match := _BY_NUMBER.fullmatch(text.strip()):
+        transform, number, column = match.groups()
+        return PartitionField(column.strip(), f"{transform.lower()}[{number}]")
     if "(" in text:
         raise ConfigError(
             f"partition_by has {text!r}. Give a column, or one of year(column), month(column), day(column), "

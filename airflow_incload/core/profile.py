@@ -37,11 +37,12 @@ class Profiler:
         for name, tally in self.tallies.items():
             tally.add(chunk[name])
         first = chunk.select(list(self.tallies))[: SAMPLE_ROWS - len(self.sample)]
-        self.sample += [{k: v and v[:_LONGEST] for k, v in row.items()} for row in cells_to_text(first).to_pylist()]
+        for row in cells_to_text(first).to_pylist():
+            self.sample.append({name: None if text is None else text[:_LONGEST] for name, text in row.items()})
 
     def partition(self) -> Partition:
         profile = {**self.start.profile, **{name: tally.profile() for name, tally in self.tallies.items()}}
-        rows = max((each.rows for each in self.start.profile.values()), default=0) + self.rows
+        rows = max((column.rows for column in self.start.profile.values()), default=0) + self.rows
         for name, column in profile.items():  # a column that some loads lacked is NULL in their rows
             profile[name] = replace(column, rows=rows, nulls=column.nulls + rows - column.rows)
         return replace(self.start, rows=self.start.rows + self.rows, profile=profile, sample=tuple(self.sample))
@@ -50,7 +51,8 @@ class Profiler:
 class _Tally:
     def __init__(self, column: Column, start: ColumnProfile | None) -> None:
         self.type = column.type
-        self.rows, self.nulls = (start.rows, start.nulls) if start else (0, 0)
+        self.rows = start.rows if start else 0
+        self.nulls = start.nulls if start else 0
         self.ends: list[Any] = [start.min, start.max] if start and start.min is not None else []
         packed = zlib.decompress(base64.b64decode(start.sketch)) if start else bytes(2**_BITS)
         self.registers = np.frombuffer(packed, np.uint8).copy()
@@ -66,8 +68,9 @@ class _Tally:
             self.ends = [min(ends), max(ends)]
 
     def _count(self, values: pa.Array) -> None:
-        simple = pa.types.is_integer(values.type) or pa.types.is_binary(values.type)
-        hashes = hash_array((values if simple else as_text(values)).to_numpy(zero_copy_only=False), categorize=False)
+        if not (pa.types.is_integer(values.type) or pa.types.is_binary(values.type)):
+            values = as_text(values)
+        hashes = hash_array(values.to_numpy(zero_copy_only=False), categorize=False)
         rest = hashes & np.uint64(2 ** (64 - _BITS) - 1)
         first_one = 64 - _BITS + 1 - np.frexp(rest.astype(np.float64))[1]
         np.maximum.at(self.registers, hashes >> np.uint64(64 - _BITS), first_one.astype(np.uint8))

@@ -61,7 +61,7 @@ class RangePair:
 
     @property
     def is_whole(self) -> bool:
-        return all(each is not None and each.is_whole for each in (self.source, self.target))
+        return all(side is not None and side.is_whole for side in (self.source, self.target))
 
 
 WHOLE_TABLE = RangePair(KeyRange(), KeyRange())

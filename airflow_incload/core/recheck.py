@@ -37,7 +37,8 @@ def can_compare(state: StreamState) -> bool:
 def rescheduled(checked: Watched, now: datetime, horizon: timedelta) -> Watched:
     """Schedule a range's next check. After its second check, a range is kept only if it is the latest one."""
     stays = checked.checks == 0 or checked.latest
-    return replace(checked, checks=checked.checks + 1, due=now + horizon if stays else _DONE.replace(tzinfo=now.tzinfo))
+    due = now + horizon if stays else _DONE.replace(tzinfo=now.tzinfo)
+    return replace(checked, checks=checked.checks + 1, due=due)
 
 
 def with_full_recheck(position: Position) -> Position:
@@ -51,34 +52,43 @@ def with_full_recheck(position: Position) -> Position:
 def settled(reading: Reading, found_late: bool) -> tuple[Watched, ...]:
     """The ranges that the next run must watch. If this load found late rows, the suspect ranges start over."""
     ranges = []
-    for each in reading.position.watched:
-        if each.due and each.suspect and found_late:
-            each = replace(each, checks=0, due=reading.read_at + SOON)
-        if each.due is None or each.due.year > _DONE.year:
-            ranges.append(replace(each, suspect=False))
+    for watched in reading.position.watched:
+        if watched.due and watched.suspect and found_late:
+            watched = replace(watched, checks=0, due=reading.read_at + SOON)
+        if watched.due is None or watched.due.year > _DONE.year:
+            ranges.append(replace(watched, suspect=False))
     return tuple(ranges)
 
 
 def joined(ranges: Sequence[Watched], horizon: timedelta) -> list[Watched]:
     """Merge adjacent ranges that are due at about the same time, so that frequent runs keep the list short."""
     result: list[Watched] = []
-    for each in ranges:
-        last = result[-1] if result else None
-        if (
-            not (last and last.due and each.due and last.span.end == each.span.start and last.checks == each.checks)
-            or last.suspect
-            or each.suspect
-            or _time_bucket(last.due, each.checks, horizon) != _time_bucket(each.due, each.checks, horizon)
-        ):
-            result.append(each)
+    for watched in ranges:
+        if result and _can_merge(result[-1], watched, horizon):
+            result[-1] = _merged(result[-1], watched)
         else:
-            count = str(int(last.summary) + int(each.summary)) if last.summary and each.summary else ""
-            result[-1] = replace(each, span=Span(last.span.start, each.span.end), summary=count)
+            result.append(watched)
     return result
 
 
+def _can_merge(lower: Watched, upper: Watched, horizon: timedelta) -> bool:
+    if lower.due is None or upper.due is None or lower.suspect or upper.suspect:
+        return False
+    if lower.span.end != upper.span.start or lower.checks != upper.checks:
+        return False
+    return _time_bucket(lower.due, lower.checks, horizon) == _time_bucket(upper.due, upper.checks, horizon)
+
+
+def _merged(lower: Watched, upper: Watched) -> Watched:
+    count = ""
+    if lower.summary and upper.summary:
+        count = str(int(lower.summary) + int(upper.summary))
+    return replace(upper, span=Span(lower.span.start, upper.span.end), summary=count)
+
+
 def _time_bucket(due: datetime, checks: int, horizon: timedelta) -> float:
-    return due.timestamp() // (horizon / 24 if checks else min(SOON, horizon) / 2).total_seconds()
+    width = horizon / 24 if checks else min(SOON, horizon) / 2
+    return due.timestamp() // width.total_seconds()
 
 
 def likely_cause(kind: Kind | None) -> str:

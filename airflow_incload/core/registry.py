@@ -87,11 +87,12 @@ def arguments_of(connector: object) -> dict[str, Any]:
         return {}
     parameters = parameters_of(listed)
     unknown = _unknown_parameters(listed)
-    return {
-        name: MASK if name in unknown and not isinstance(value, bool) else value
-        for name, value in vars(connector).items()
-        if name in parameters and not _is_default(value, parameters[name].default)
-    }
+    arguments = {}
+    for name, value in vars(connector).items():
+        if name in parameters and not _is_default(value, parameters[name].default):
+            may_be_secret = name in unknown and not isinstance(value, bool)
+            arguments[name] = MASK if may_be_secret else value
+    return arguments
 
 
 def parameters_of(cls: type) -> Mapping[str, inspect.Parameter]:
@@ -101,16 +102,17 @@ def parameters_of(cls: type) -> Mapping[str, inspect.Parameter]:
 
 @cache
 def _parameters_of(cls: type) -> dict[str, inspect.Parameter]:
-    found: dict[str, inspect.Parameter] = {}
+    by_name: dict[str, inspect.Parameter] = {}
     for owner in cls.__mro__[:-1]:
         if "__init__" not in vars(owner):
             continue
         _, *parameters = inspect.signature(vars(owner)["__init__"]).parameters.values()
-        named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
-        found |= {name: each for name, each in named.items() if name not in found}
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+        for parameter in parameters:
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                by_name.setdefault(parameter.name, parameter)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
-    return found
+    return by_name
 
 
 def _unknown_parameters(cls: type[Any]) -> set[str]:
@@ -152,7 +154,9 @@ def _name_of(cls: type) -> str | None:
 
 def _is_default(value: Any, default: Any) -> bool:
     """An empty list or dict counts as the default, since constructors turn None into one."""
-    return not value if isinstance(value, list | dict) else bool(value == default)
+    if isinstance(value, list | dict):
+        return not value
+    return bool(value == default)
 
 
 def _as_json(value: Any) -> Any:

@@ -42,18 +42,28 @@ def rejected_rows(
     broken = pc.indices_nonzero(chunk[BROKEN].is_valid()).to_pylist() if BROKEN in chunk.schema.names else []
     if not (rows := sorted({*reasons, *broken})):
         return {}
-    found = {}
+    rejected = {}
     paths = [path for path, _ in lists_in(chunk)]
     for row, cells in zip(rows, _as_text(chunk.take(rows)).to_pylist(), strict=True):
         origin = cells.get(ORIGIN) or f"row {rows_before + row + 1:,}"
         if cells.get(BROKEN):
-            found[row] = Rejected("bad", origin, None, cells[BROKEN], cells[RAW] or "", cells.get(FILE))
+            rejected[row] = Rejected("bad", origin, None, cells[BROKEN], cells[RAW] or "", cells.get(FILE))
         else:
-            given = [c.name for c in columns if c.name != FILE and cells.get(absent(c.name)) not in ("true", "1")]
-            children = {path: cells[lists_column(path)] for path in paths if cells[lists_column(path)] is not None}
-            record = json.dumps({name: cells[name] for name in given} | children, ensure_ascii=False)
-            found[row] = Rejected("ugly", origin, reasons[row].column, reasons[row].reason, record, cells.get(FILE))
-    return found
+            record = _as_record(cells, columns, paths)
+            rejected[row] = Rejected("ugly", origin, reasons[row].column, reasons[row].reason, record, cells.get(FILE))
+    return rejected
+
+
+def _as_record(cells: dict[str, Any], columns: Sequence[Column], child_paths: Sequence[str]) -> str:
+    """A row as a JSON object, without the fields and the lists that its record omits."""
+    fields = {}
+    for column in columns:
+        if column.name != FILE and cells.get(absent(column.name)) not in ("true", "1"):
+            fields[column.name] = cells[column.name]
+    for path in child_paths:
+        if (children := cells[lists_column(path)]) is not None:
+            fields[path] = children
+    return json.dumps(fields, ensure_ascii=False)
 
 
 def _as_text(chunk: pa.RecordBatch) -> pa.RecordBatch:

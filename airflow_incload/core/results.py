@@ -89,10 +89,7 @@ class LoadResult:
         return replace(self, counts=counts, state=later.state, load_id=later.load_id or self.load_id, notes=notes)
 
     def as_json(self) -> dict[str, Any]:
-        log = self.state.position.log
-        held_columns = list(self.state.rules.held) if self.state.rules else []
-        children = {child.table: asdict(child.counts) for child in self.children}
-        return {
+        result: dict[str, Any] = {
             "stream": self.state.stream.name,
             "table": self.table,
             "load_id": self.load_id,
@@ -102,11 +99,16 @@ class LoadResult:
             "held": self.state.position.held,
             "notes": list(self.notes),
             "seconds": round(self.seconds, 3),
-            **({"held_columns": held_columns} if held_columns else {}),
-            **({"child_tables": children} if children else {}),
-            **({"log_position": log.at} if log else {}),
-            **(self.lag.as_json() if self.lag else {}),
         }
+        if self.state.rules and self.state.rules.held:
+            result["held_columns"] = list(self.state.rules.held)
+        if self.children:
+            result["child_tables"] = {child.table: asdict(child.counts) for child in self.children}
+        if self.state.position.log:
+            result["log_position"] = self.state.position.log.at
+        if self.lag:
+            result |= self.lag.as_json()
+        return result
 
     def __str__(self) -> str:
         partition = f", partition {self.partition}" if self.partition else ""
@@ -182,11 +184,11 @@ class ReconcileResult:
 
     @property
     def agrees(self) -> bool:
-        return self.repaired or not any(found.rows for found in self.differences.values())
+        return self.repaired or not any(difference.rows for difference in self.differences.values())
 
     def as_json(self) -> dict[str, Any]:
-        counts = {name: found.rows for name, found in self.differences.items()}
-        samples = {name: list(found.keys) for name, found in self.differences.items()}
+        counts = {name: difference.rows for name, difference in self.differences.items()}
+        samples = {name: list(difference.keys) for name, difference in self.differences.items()}
         return {
             "table": self.table,
             **counts,
@@ -200,12 +202,10 @@ class ReconcileResult:
         }
 
     def __str__(self) -> str:
-        def keys(found: Difference) -> str:
-            shown = "; ".join(", ".join(f"{name}={value}" for name, value in key.items()) for key in found.keys[:3])
-            more = "; ..." if found.rows > 3 else ""
-            return f" ({shown}{more})" if shown else ""
-
-        parts = [f"{found.rows:,} {name}{keys(found)}" for name, found in self.differences.items() if found.rows]
+        parts = []
+        for name, difference in self.differences.items():
+            if difference.rows:
+                parts.append(f"{difference.rows:,} {name}{_first_keys(difference)}")
         limits = []
         if self.pending:
             limits.append(f"{self.pending:,} left to the next load")
@@ -216,6 +216,14 @@ class ReconcileResult:
             verb = "repaired " if self.repaired else ""
             return f"{self.table}: {verb}{', '.join([*parts, *limits])}"
         return f"{self.table}: {', '.join(limits)}; the rest agrees" if limits else f"{self.table}: no difference"
+
+
+def _first_keys(difference: Difference) -> str:
+    """Up to three of the rows' keys, in brackets after a space. Empty if none is known."""
+    keys = [", ".join(f"{name}={value}" for name, value in key.items()) for key in difference.keys[:3]]
+    shown = "; ".join(keys)
+    more = "; ..." if difference.rows > 3 else ""
+    return f" ({shown}{more})" if shown else ""
 
 
 @dataclass(frozen=True)

@@ -120,8 +120,11 @@ class Run:
         return self.deadline - time.monotonic()
 
     def show_ranges(self, table: str, progress: Progress) -> None:
-        first = self.ranges if self.ranges and self.ranges.table == table else None
-        self.ranges = first.moved_to(progress) if first else RangeProgress.starting(table, progress)
+        ranges = self.ranges
+        if ranges and ranges.table == table:
+            self.ranges = ranges.moved_to(progress)
+        else:
+            self.ranges = RangeProgress.starting(table, progress)
 
     def end_ranges(self) -> None:
         self.ranges = None

@@ -96,12 +96,9 @@ class ColumnType:
             return (self.engine, self.kind) == (other.engine, other.kind) and set(self.labels) <= set(other.labels)
         if self.engine == other.engine == "postgresql" and self.without_limit == other:
             return True
-        mine = (self.engine, self.native, self.labels)
-        return (
-            bool(self.engine)
-            and other.charset in ("", self.charset)
-            and mine == (other.engine, other.native, other.labels)
-        )
+        if not self.engine or other.charset not in ("", self.charset):
+            return False
+        return (self.engine, self.native, self.labels) == (other.engine, other.native, other.labels)
 
     def holds(self, other: ColumnType) -> bool:
         """Whether every value of ``other`` is, unchanged, a value of this type."""

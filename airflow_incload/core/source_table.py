@@ -69,7 +69,8 @@ class SourceTable:
         They may be the old key under another name, or a cast may have formatted them differently than the source's
         migration did.
         """
-        converted = {each.column for each in changes_between(earlier, self) if each.event is ChangeKind.CONVERTED}
+        changes = changes_between(earlier, self)
+        converted = {change.column for change in changes if change.event is ChangeKind.CONVERTED}
         return [*self._possibly_renamed_keys(earlier), *(name for name in self.key if name in converted)]
 
     def _possibly_renamed_keys(self, earlier: SourceTable) -> list[str]:
@@ -80,7 +81,7 @@ class SourceTable:
 
     def keeping_names(self, stored_as: Mapping[str, str]) -> SourceTable:
         """Ask that these columns keep their names in the target, should the source rename them."""
-        columns = (replace(each, kept_name=stored_as.get(each.name, each.kept_name)) for each in self.columns)
+        columns = (replace(column, kept_name=stored_as.get(column.name, column.kept_name)) for column in self.columns)
         return replace(self, columns=tuple(columns))
 
     def after(self, earlier: SourceTable | None) -> SourceTable:
@@ -154,7 +155,9 @@ def changes_between(old: SourceTable, new: SourceTable) -> list[SchemaChange]:
     elif old.storage != new.storage:
         changes.append(SchemaChange(ChangeKind.REWRITTEN, "the source was rewritten"))
     renamed = {}
-    for column in (column for column in new.columns if column.type):
+    for column in new.columns:
+        if column.type is None:
+            continue
         was = _predecessor(old, new, column)
         if was is None:
             changes.append(SchemaChange(ChangeKind.ADDED, f"the source has a new column {column.name}", column.name))
@@ -162,12 +165,14 @@ def changes_between(old: SourceTable, new: SourceTable) -> list[SchemaChange]:
         if was.type is None:
             text = f"the column {column.name} is copied from now on"
             changes.append(SchemaChange(ChangeKind.INCLUDED, text, column.name))
-            for earlier in (each for each in old.dropped if each.name == column.name):
-                changes += _type_changes(earlier, column)
+            for dropped in old.dropped:
+                if dropped.name == column.name:
+                    changes += _type_changes(dropped, column)
             continue
         renamed[was.name] = column.name
         changes += _changes_of(was, column, old, new)
-    for name in (column.name for column in new.dropped):
+    for dropped in new.dropped:
+        name = dropped.name
         if name in old.by_name and name not in new.by_name:
             changes.append(SchemaChange(ChangeKind.DROPPED, f"{name} is gone from the source", name))
     if new.key and set(new.key) != {renamed.get(name, name) for name in old.key}:
@@ -177,7 +182,7 @@ def changes_between(old: SourceTable, new: SourceTable) -> list[SchemaChange]:
 
 def _predecessor(old: SourceTable, new: SourceTable, column: SourceColumn) -> SourceColumn | None:
     """The earlier column whose values the target table has under this column's name, or will have after a rename."""
-    namesakes = (each for each in old.dropped if each.name == column.name)
+    namesakes = (dropped for dropped in old.dropped if dropped.name == column.name)
     renamed = (old.by_name[name] for name in new.gone_names(column) if name in old.by_name)
     return old.by_name.get(column.name) or next(namesakes, None) or next(renamed, None)
 

@@ -59,7 +59,7 @@ def _correct_call(taker: type, name: str, value: Any) -> str | None:
 def naming_misplaced(init: Callable[..., None]) -> Callable[..., None]:
     """Wrap a constructor so that it says where a misplaced argument belongs. Other unknown arguments fail as usual."""
     parameters = inspect.signature(init).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return init
 
     @wraps(init)

@@ -114,5 +114,5 @@ def with_edit(start: Start, checkpoint: Checkpoint) -> Start:
     saved = start.position
     wanted = checkpoint.watermark
     # An earlier rewind may be there to recover lost rows, so an edit cannot move past it.
-    position = saved.rewound_to(earlier(wanted, saved.watermark) if saved.rewound else wanted)
-    return replace(start, position=position, edited=True, edited_to=wanted, note=note)
+    watermark = earlier(wanted, saved.watermark) if saved.rewound else wanted
+    return replace(start, position=saved.rewound_to(watermark), edited=True, edited_to=wanted, note=note)

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 def in_utc(moment: datetime) -> datetime:
     """The same instant as a plain datetime in UTC. One without a zone is taken as UTC."""
-    moment = moment.astimezone(UTC) if moment.tzinfo else moment
+    if moment.tzinfo:
+        moment = moment.astimezone(UTC)
     return datetime.combine(moment.date(), moment.time(), UTC)
 
 

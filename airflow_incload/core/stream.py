@@ -50,7 +50,8 @@ class Stream:
             words = f"{source.label}.to.{target.label}" if target else source.label
             # Variable keys must be short and safe in URLs. The digest tells apart names that become equal here.
             readable = re.sub(r"[^\w.-]+", "_", words, flags=re.ASCII)[:150]
-            name = f"{readable}-{digest(source.place, source.scope, target and target.place, length=8)}"
+            target_place = target.place if target else None
+            name = f"{readable}-{digest(source.place, source.scope, target_place, length=8)}"
         elif not re.fullmatch(r"[\w.-]{1,180}", name, flags=re.ASCII):
             raise ConfigError(f"stream is {name!r}. Use up to 180 letters, digits, '.', '_' and '-'.")
         return cls(name, source, target)

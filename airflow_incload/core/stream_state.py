@@ -204,7 +204,11 @@ class StreamState:
     @property
     def catching_up(self) -> Progress | None:
         """The progress of the first load or catch-up that is under way, if any."""
-        return self.first_load or (self.sweep if self.sweep and self.sweep.aim is Aim.CATCH_UP else None)
+        if self.first_load:
+            return self.first_load
+        if self.sweep and self.sweep.aim is Aim.CATCH_UP:
+            return self.sweep
+        return None
 
     @property
     def owner_name(self) -> str:

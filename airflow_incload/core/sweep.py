@@ -148,7 +148,9 @@ class Sweep(Progress):
     def unrepaired(self) -> Differences:
         if self.aim is Aim.REPORT:
             return self.found
-        return Differences(extra=self.found.extra - self.deleted if self.refusal else self.spared)
+        if self.refusal:
+            return Differences(extra=self.found.extra - self.deleted)
+        return Differences(extra=self.spared)
 
     def restarted(self, now: datetime) -> Sweep:
         return Sweep(aim=self.aim, reason=self.reason, log_has_no_gap=self.log_has_no_gap, began_at=now)

@@ -77,7 +77,7 @@ class Treatments:
     @property
     def hidden(self) -> set[str]:
         """The columns that a rule masks or excludes."""
-        return {column for column, each in self.columns.items() if each.hides and column not in self.held}
+        return {column for column, treatment in self.columns.items() if treatment.hides and column not in self.held}
 
     @property
     def held_notice(self) -> str | None:
@@ -91,4 +91,4 @@ class Treatments:
     @property
     def source_names(self) -> dict[str, str]:
         """Maps each name that the rules give to the source's name."""
-        return {each.name: column for column, each in self.columns.items() if each.name}
+        return {treatment.name: column for column, treatment in self.columns.items() if treatment.name}

@@ -33,7 +33,8 @@ def arrow_type(type_: ColumnType) -> pa.DataType:
         case Kind.FLOAT:
             return pa.float32() if type_.size == 32 else pa.float64()
         case Kind.DECIMAL if type_.size and 0 <= (type_.scale or 0) <= type_.size <= 76:
-            return (pa.decimal128 if type_.size <= 38 else pa.decimal256)(type_.size, type_.scale or 0)
+            decimal = pa.decimal128 if type_.size <= 38 else pa.decimal256
+            return decimal(type_.size, type_.scale or 0)
         case Kind.BINARY:
             return pa.binary()
         case Kind.DATE:
@@ -65,9 +66,15 @@ def type_of(arrow: pa.DataType) -> ColumnType:
         return ColumnType(Kind.TIMESTAMPTZ if arrow.tz else Kind.TIMESTAMP, scale=scale)
     if types.is_binary(arrow) or types.is_large_binary(arrow) or types.is_fixed_size_binary(arrow):
         return ColumnType(Kind.BINARY)
-    plain = {Kind.BOOLEAN: types.is_boolean, Kind.DATE: types.is_date, Kind.JSON: types.is_nested}
-    plain[Kind.UUID] = pa.uuid().equals
-    return ColumnType(next((kind for kind, matches in plain.items() if matches(arrow)), Kind.TEXT))
+    if types.is_boolean(arrow):
+        return ColumnType(Kind.BOOLEAN)
+    if types.is_date(arrow):
+        return ColumnType(Kind.DATE)
+    if types.is_nested(arrow):
+        return ColumnType(Kind.JSON)
+    if pa.uuid().equals(arrow):
+        return ColumnType(Kind.UUID)
+    return ColumnType(Kind.TEXT)
 
 
 def is_text(array: pa.Array) -> bool:
@@ -78,7 +85,11 @@ def may_have(text: pa.Array, *parts: bytes) -> bool:
     """False only if no value contains any of the parts. Searching the raw buffer is quicker than testing each value."""
     _, offsets, data = text.buffers()
     ends = memoryview(offsets).cast("B").cast("i")
-    content = bytes(memoryview(data)[ends[text.offset] : ends[text.offset + len(text)]]) if len(text) and data else b""
+    content = b""
+    if len(text) and data:
+        start = ends[text.offset]
+        end = ends[text.offset + len(text)]
+        content = bytes(memoryview(data)[start:end])
     return any(part in content for part in parts)
 
 
@@ -187,8 +198,10 @@ def convert(array: pa.Array, type_: ColumnType) -> pa.Array:
         return _by_digits(array, wanted)
     converted = array.cast(wanted)
     back = converted.cast(array.type)
-    if not back.equals(array) and pc.any(pc.and_(pc.not_equal(back, array), pc.equal(array, array))).as_py():
-        raise ValueError("the value would be rounded")
+    if not back.equals(array):
+        is_not_nan = pc.equal(array, array)
+        if pc.any(pc.and_(pc.not_equal(back, array), is_not_nan)).as_py():
+            raise ValueError("the value would be rounded")
     return converted
 
 

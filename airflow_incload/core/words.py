@@ -36,8 +36,10 @@ def number(count: int) -> str:
 
 
 def size(count: int) -> str:
-    units = (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
-    return next((f"{count / each:,.1f} {unit}" for unit, each in units if count >= each), counted(count, "byte"))
+    for unit, unit_bytes in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= unit_bytes:
+            return f"{count / unit_bytes:,.1f} {unit}"
+    return counted(count, "byte")
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
