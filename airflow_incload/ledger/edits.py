@@ -23,9 +23,15 @@ class Decisions(NamedTuple):
 
 
 def saved_edit(row: Mapping[str, Any]) -> SavedEdit:
-    values = (row["edited_value"], row["original_value"], row["source_value"])
     return SavedEdit(
-        json.loads(row["row_key"]), row["column_name"], *values, row["edited_by"], row["edited_at"], row["revision"]
+        key=json.loads(row["row_key"]),
+        column=row["column_name"],
+        value=row["edited_value"],
+        original=row["original_value"],
+        source_value=row["source_value"],
+        by=row["edited_by"],
+        at=row["edited_at"],
+        revision=row["revision"],
     )
 
 
@@ -76,20 +82,20 @@ def write_edits(ledger: Ledger, edits: Sequence[SavedEdit]) -> None:
 
 def write_corrections(ledger: Ledger, corrections: Sequence[Correction]) -> None:
     forget_corrections(ledger, corrections)
-    for each in corrections:
-        listing = {name: value for name, value in vars(each.row).items() if name != "record"}
+    for correction in corrections:
+        listing = {name: value for name, value in vars(correction.row).items() if name != "record"}
         ledger.insert(
             EDITS,
-            edit_id=_id_of_correction(ledger, each),
+            edit_id=_id_of_correction(ledger, correction),
             target_table=ledger.target_table,
-            revision=each.reject_id,
-            row_key=each.stream,
+            revision=correction.reject_id,
+            row_key=correction.stream,
             column_name=None,
-            edited_value=None if each.values is None else json.dumps(each.values, ensure_ascii=False),
-            original_value=each.row.record,
-            source_value=json.dumps({**listing, "partition": each.partition}, ensure_ascii=False),
-            edited_by=each.by,
-            edited_at=each.at,
+            edited_value=None if correction.is_dismissal else json.dumps(correction.values, ensure_ascii=False),
+            original_value=correction.row.record,
+            source_value=json.dumps({**listing, "partition": correction.partition}, ensure_ascii=False),
+            edited_by=correction.by,
+            edited_at=correction.at,
         )
 
 
@@ -98,7 +104,7 @@ def forget_edits(ledger: Ledger, edits: Iterable[SavedEdit]) -> None:
 
 
 def forget_corrections(ledger: Ledger, corrections: Iterable[Correction]) -> None:
-    ledger.delete_each(EDITS, [_id_of_correction(ledger, each) for each in corrections])
+    ledger.delete_each(EDITS, [_id_of_correction(ledger, correction) for correction in corrections])
 
 
 def _id(ledger: Ledger, edit: SavedEdit) -> str:

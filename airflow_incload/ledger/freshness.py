@@ -38,9 +38,9 @@ class Freshness:
         streams = list(tables)
         new: set[str] = set()
         for start in range(0, len(streams), _STREAMS_IN_A_QUERY):
-            some = {stream: tables[stream] for stream in streams[start : start + _STREAMS_IN_A_QUERY]}
-            if self._update(some, at) < len(some):
-                new |= self._insert(some, at)
+            batch = {stream: tables[stream] for stream in streams[start : start + _STREAMS_IN_A_QUERY]}
+            if self._update(batch, at) < len(batch):
+                new |= self._insert(batch, at)
         return new
 
     def _update(self, tables: Mapping[str, str], at: datetime) -> int:

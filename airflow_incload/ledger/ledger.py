@@ -28,6 +28,7 @@ from airflow_incload.ledger.tables import ALL, COUNT_COLUMNS, EVENTS, LOADS, PAG
 
 _PAGE_SIZE = 50_000
 """Fingerprints in one stored page, which come to about half a megabyte."""
+_IDS_IN_A_QUERY = 500
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,12 @@ class TableState:
 
     @property
     def pages(self) -> list[FingerprintPage]:
-        groups = [*(each.pages + each.key_pages for each in self.tombstones), *self.shared_keys.values()]
-        return [page for group in groups for page in group]
+        pages: list[FingerprintPage] = []
+        for tombstones in self.tombstones:
+            pages += tombstones.pages + tombstones.key_pages
+        for key_pages in self.shared_keys.values():
+            pages += key_pages
+        return pages
 
 
 class Ledger:
@@ -65,7 +70,7 @@ class Ledger:
 
     def has(self, which: LedgerTable) -> bool:
         if which.name not in self._present:
-            absent = [each.name for each in ALL if each.name not in self._present]
+            absent = [table.name for table in ALL if table.name not in self._present]
             self._present |= self.db.catalog.existing_tables(self.schema, which.name, absent)
         return which.name in self._present
 
@@ -78,16 +83,16 @@ class Ledger:
         missing = [which for which in ALL if which is not PAGES and not self.has(which)]
         if (missing or expects_pages or any(map(is_large, pages))) and not self.has(PAGES):
             missing.append(PAGES)
-        if missing:
-            self.db.sql.lock(f"the ledger in {self.schema}")
+        if not missing:
+            return
+        self.db.sql.lock(f"the ledger in {self.schema}")
         try:
             for which in missing:
                 if not self.has(which):
                     self.db.catalog.create_table(self.table(which), self.columns(which), which.key)
                     if which.index:
                         self.db.catalog.add_index(self.table(which), which.index)
-            if missing:
-                self.db.sql.flush()
+            self.db.sql.flush()
         except PrivilegeError as error:
             raise PrivilegeError(f"Cannot create the ledger. {error} Or set ledger_schema.") from None
 
@@ -106,25 +111,28 @@ class Ledger:
             return Answer.of([])
         table = self.table(which)
         query = sa.select(table).where(*self._where(table, equal)).limit(limit)
-        rows = self.db.sql.queue_rows(query.order_by(table.c[newest].desc()) if newest else query)
+        if newest:
+            query = query.order_by(table.c[newest].desc())
+        rows = self.db.sql.queue_rows(query)
         return rows.then(lambda rows: [self.decode(which, row) for row in rows])
 
     def decode(self, which: LedgerTable, row: Any) -> dict[str, Any]:
         *cells, format_ = row
         stored.check_format(format_)
-        readers: dict[Kind, Any] = {
-            Kind.TIMESTAMP: lambda cell: stored.in_utc(datetime.fromisoformat(str(cell))),
-            Kind.FLOAT: float,
-        }
-        pairs = zip(which.columns.items(), cells, strict=True)
-        return {
-            name: readers[type_.kind](cell) if cell is not None and type_.kind in readers else cell
-            for (name, type_), cell in pairs
-        }
+        decoded = {}
+        for (name, type_), cell in zip(which.columns.items(), cells, strict=True):
+            if cell is not None and type_.kind is Kind.TIMESTAMP:
+                cell = stored.in_utc(datetime.fromisoformat(str(cell)))
+            elif cell is not None and type_.kind is Kind.FLOAT:
+                cell = float(cell)
+            decoded[name] = cell
+        return decoded
 
     def count(self, which: LedgerTable, **equal: Any) -> int:
+        if not self.has(which):
+            return 0
         table = self.table(which)
-        return int(self.db.sql.scalar(statements.count(table, *self._where(table, equal)))) if self.has(which) else 0
+        return int(self.db.sql.scalar(statements.count(table, *self._where(table, equal))))
 
     def insert(self, which: LedgerTable, **values: Any) -> None:
         self.db.sql.execute(self._insertion(which, values))
@@ -140,13 +148,16 @@ class Ledger:
         return sa.update(table).where(*self._where(table, equal)).values(_cells({**values, "format": stored.FORMAT}))
 
     def delete(self, which: LedgerTable, **equal: Any) -> int:
+        if not self.has(which):
+            return 0
         table = self.table(which)
-        return self.db.sql.execute(sa.delete(table).where(*self._where(table, equal))) if self.has(which) else 0
+        return self.db.sql.execute(sa.delete(table).where(*self._where(table, equal)))
 
     def delete_each(self, which: LedgerTable, ids: Sequence[str]) -> None:
         table = self.table(which)
-        for start in range(0, len(ids), 500):
-            self.db.sql.execute(sa.delete(table).where(table.c[which.key[0]].in_(ids[start : start + 500])))
+        id_column = table.c[which.key[0]]
+        for start in range(0, len(ids), _IDS_IN_A_QUERY):
+            self.db.sql.execute(sa.delete(table).where(id_column.in_(ids[start : start + _IDS_IN_A_QUERY])))
 
     def page(self, page_id: str) -> str:
         """The page's fingerprints, or an empty string if someone has deleted it."""
@@ -163,8 +174,9 @@ class Ledger:
         Returns the new list.
         """
         kept = {page.id for page in pages}
-        if dropped := [page.id for page in replacing if page.id and page.id not in kept]:
-            self.delete_each(PAGES, dropped if self.has(PAGES) else [])
+        dropped = [page.id for page in replacing if page.id and page.id not in kept]
+        if dropped and self.has(PAGES):
+            self.delete_each(PAGES, dropped)
 
         def store(page_id: str, text: str) -> None:
             self.insert(PAGES, page_id=page_id, target_table=self.target_table, fingerprints=text)
@@ -198,13 +210,16 @@ class Ledger:
 
     def queue_save(self, state: StreamState, replacing: StreamState | None) -> tuple[StreamState, Answer[None]]:
         """Like ``save``. Get the answer before the commit: it raises if another writer got there first."""
-        pages, earlier = (each.delivered.pages if each and each.delivered else () for each in (state, replacing))
-        pages = self.store_pages(pages, earlier)
-        state = replace(state, revision=new_id(), delivered=state.delivered and replace(state.delivered, pages=pages))
-        watermark = state.position.watermark
+        pages = self.store_pages(_delivered_pages(state), replacing=_delivered_pages(replacing))
+        delivered = replace(state.delivered, pages=pages) if state.delivered else None
+        state = replace(state, revision=new_id(), delivered=delivered)
         name = state.stream.name
-        values = {"revision": state.revision, "state": stored.dump(state), "updated_at": now()}
-        values["watermark"] = None if watermark is None else str(watermark)
+        values = {
+            "revision": state.revision,
+            "state": stored.dump(state),
+            "updated_at": now(),
+            "watermark": _watermark_text(state),
+        }
         if replacing is None:
             self.db.sql.flush()  # so that no earlier statement's error is taken for a duplicate
             try:
@@ -258,7 +273,7 @@ class Ledger:
             stream=state.stream.name,
             mode=mode,
             seconds=result.seconds,
-            watermark=None if state.position.watermark is None else str(state.position.watermark),
+            watermark=_watermark_text(state),
             partition_name=result.partition,
             **{column: counts[name] for name, column in COUNT_COLUMNS.items()},
         )
@@ -277,9 +292,7 @@ class Ledger:
         A stream's last reconcile is kept if it found differences, since those are still in the table.
         """
         pruned = 0
-        ours = {"target_table": self.target_table, "kind": "reconciliation"}
-        last = [self.select(EVENTS, newest="finished_at", limit=1, stream=name, **ours) for name in self.states()]
-        kept = [row["event_id"] for rows in last for row in rows if not json.loads(row["detail"])["agrees"]]
+        kept = self._disagreeing_reconciliations()
         for table in [self.table(which) for which in (LOADS, EVENTS) if self.has(which)]:
             old = [table.c.target_table == self.target_table, table.c.finished_at < as_stored(before)]
             if kept and table.name == EVENTS.name:
@@ -289,6 +302,25 @@ class Ledger:
             else:
                 pruned += self.db.sql.execute(sa.delete(table).where(*old))
         return pruned
+
+    def _disagreeing_reconciliations(self) -> list[str]:
+        """The event id of each stream's last reconcile, if it found differences."""
+        ours = {"target_table": self.target_table, "kind": "reconciliation"}
+        event_ids = []
+        for name in self.states():
+            for last in self.select(EVENTS, newest="finished_at", limit=1, stream=name, **ours):
+                if not json.loads(last["detail"])["agrees"]:
+                    event_ids.append(last["event_id"])
+        return event_ids
+
+
+def _delivered_pages(state: StreamState | None) -> tuple[FingerprintPage, ...]:
+    return state.delivered.pages if state and state.delivered else ()
+
+
+def _watermark_text(state: StreamState) -> str | None:
+    watermark = state.position.watermark
+    return None if watermark is None else str(watermark)
 
 
 def _lost_race(state: StreamState) -> TransientError:
@@ -308,8 +340,11 @@ def as_stored(moment: datetime) -> datetime:
 
 
 def _cells(values: Mapping[str, Any]) -> dict[str, Any]:
-    present = {name: sa.null() if value is None else value for name, value in values.items()}
-    return {
-        name: statements.bind(as_stored(value)) if isinstance(value, datetime) else value
-        for name, value in present.items()
-    }
+    cells = {}
+    for name, value in values.items():
+        if value is None:
+            value = sa.null()
+        elif isinstance(value, datetime):
+            value = statements.bind(as_stored(value))
+        cells[name] = value
+    return cells

@@ -37,8 +37,10 @@ def entries_of(ledgers: Sequence[Ledger]) -> list[TableEntry]:
     by_schema: dict[str | None, list[Ledger]] = {}
     for ledger in ledgers:
         by_schema.setdefault(ledger.schema, []).append(ledger)
-    found = {schema: _read(some[0], [each.target_table for each in some]) for schema, some in by_schema.items()}
-    return [found[ledger.schema].get(ledger.target_table, TableEntry()) for ledger in ledgers]
+    entries = {}
+    for schema, in_schema in by_schema.items():
+        entries[schema] = _read(in_schema[0], [ledger.target_table for ledger in in_schema])
+    return [entries[ledger.schema].get(ledger.target_table, TableEntry()) for ledger in ledgers]
 
 
 def _read(ledger: Ledger, tables: Sequence[str]) -> dict[str, TableEntry]:

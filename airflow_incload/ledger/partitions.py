@@ -34,7 +34,8 @@ class Partitions:
 
     def save(self, partition: Partition) -> None:
         which = {**self.ours, "partition_name": partition.name}
-        bad, ugly = (self.ledger.count(REJECTS, kind=kind, **which) for kind in ("bad", "ugly"))
+        bad = self.ledger.count(REJECTS, kind="bad", **which)
+        ugly = self.ledger.count(REJECTS, kind="ugly", **which)
         values = {"record_count": partition.rows, "state": stored.dump(replace(partition, bad=bad, ugly=ugly))}
         if not self.ledger.update(PARTITIONS, values, **which):
             self.ledger.insert(PARTITIONS, created_at=partition.created_at, **which, **values)
@@ -45,14 +46,16 @@ class Partitions:
 
     def miscounted(self, table: Table, schema: Schema | None) -> Sequence[tuple[Partition, int]]:
         """The partitions whose recorded count differs from the table's, each with its actual count."""
-        counted = []
-        for each in self.list():
-            if each.level == "managed":
-                rows = (
-                    self.db.sql.scalar(statements.count(table, member(self.db, table, schema, each))) if schema else 0
-                )
-                counted.append((each, int(rows)))
-        return [(each, rows) for each, rows in counted if rows != each.rows]
+        miscounted = []
+        for partition in self.list():
+            if partition.level != "managed":
+                continue
+            rows = 0
+            if schema:
+                rows = int(self.db.sql.scalar(statements.count(table, member(self.db, table, schema, partition))))
+            if rows != partition.rows:
+                miscounted.append((partition, rows))
+        return miscounted
 
     def shrink(self, partition: Partition, heir: str | None) -> None:
         """Save a partition that lost rows.
@@ -81,7 +84,10 @@ def within(db: Database, table: sa.FromClause, schema: Schema, part: Slice) -> E
     if part.value is not None and kind in (Kind.TEXT, Kind.UUID):
         return sa.and_(value == bind(str(part.value)), db.dialect.exact(value, column.type) == bind(str(part.value)))
     cursor = Cursor(column.name, db.dialect.cursor_kind(table, column))
-    start, end = cursor.bounds(Window(part.start, part.end)) if part.value is None else cursor.span(part.value)
+    if part.value is None:
+        start, end = cursor.bounds(Window(part.start, part.end))
+    else:
+        start, end = cursor.span(part.value)
     if end is None:
         return value == bind(start)
     return sa.and_(db.dialect.at_least(value, cursor.kind, start), db.dialect.below(value, cursor.kind, end))
