@@ -42,24 +42,27 @@ class Expiry:
         target.lock()
         listed = self.partitions.list()
         self.dropped = [] if retention.partitions is None else expired(listed, retention.partitions)
-        aged: tuple[str | None, Expr] = self._aged(schema) if schema else (None, sa.false())
-        self.aged_by, self.is_aged = aged
+        self.aged_by, self.is_aged = self._aged()
         self.in_dropped = sa.or_(sa.false(), *map(self._member, self.dropped))
         self.is_expired = statements.flag(sa.or_(self.in_dropped, self.is_aged)) == 1
-        if schema:
-            self.empties = self.db.sql.exists(self.table, self.is_expired) and not self.db.sql.exists(
-                self.table, ~self.is_expired
-            )
-        else:
-            self.empties = bool(self.dropped) and self.dropped == listed
+        self.empties = self._would_empty(listed)
+
+    def _would_empty(self, partitions: list[Partition]) -> bool:
+        if self.schema is None:
+            return bool(self.dropped) and self.dropped == partitions
+        if not self.db.sql.exists(self.table, self.is_expired):
+            return False
+        return not self.db.sql.exists(self.table, ~self.is_expired)
 
     def _member(self, partition: Partition) -> Expr:
-        has_rows = self.schema and partition.level == "managed"
-        return member(self.db, self.table, self.schema, partition) if self.schema and has_rows else sa.false()
+        if self.schema and partition.level == "managed":
+            return member(self.db, self.table, self.schema, partition)
+        return sa.false()
 
-    def _aged(self, schema: Schema) -> tuple[str | None, Expr]:
+    def _aged(self) -> tuple[str | None, Expr]:
         """The column that gives a row's age, and the condition for expiry. A current version never expires."""
-        if self.retention.column is None or self.retention.cutoff is None:
+        schema = self.schema
+        if schema is None or self.retention.column is None or self.retention.cutoff is None:
             return None, sa.false()
         column = schema.get(self.retention.column, f"{self.table.name}: the retention column")
         value = self.table.c[column.name]
@@ -87,36 +90,48 @@ class Expiry:
                 "Set allow_empty=True if you intend that; nothing was deleted."
             )
         if retention.dry_run:
-            return self._result(db.sql.scalar(statements.count(self.table, self.is_expired)) if self.schema else 0)
+            rows = db.sql.scalar(statements.count(self.table, self.is_expired)) if self.schema else 0
+            return self._result(rows)
         self.ledger.ensure()
         if self.schema:
             self._record(self.schema)
             expire_children(self.target, self.table, self.is_expired)
         db.run.doing(f"deleting expired rows of {name}")
-        for partition in self.dropped:  # one transaction each, so that no reader sees a partial partition
-            if self.schema:
-                db.run.advance(db.sql.execute(sa.delete(self.table).where(self._member(partition))))
-            self.partitions.forget(partition.name)
-            self._commit_chunk()
-        column = self.aged_by
-        limit = retention.chunk_rows
-        while column and (deleted := db.catalog.delete_some(self.table, self.table.c[column], self.is_aged, limit)):
-            db.run.advance(deleted)
-            self._commit_chunk()
-        if column and db.run.rows:
-            for partition, rows in self.partitions.miscounted(self.table, self.schema):
-                if rows:
-                    self.partitions.save(replace(partition, rows=rows))
-                else:
-                    self.partitions.forget(partition.name)
+        self._delete_partitions()
+        if self.aged_by:
+            self._delete_aged_rows(self.aged_by)
+            if db.run.rows:
+                self._recount_partitions()
         result = self._result(db.run.rows)
         self.ledger.event("retention", None, result.as_json())
         db.sql.commit()
         return result
 
+    def _delete_partitions(self) -> None:
+        """Delete each in one transaction, so that no reader sees a partial partition."""
+        for partition in self.dropped:
+            if self.schema:
+                deleted = self.db.sql.execute(sa.delete(self.table).where(self._member(partition)))
+                self.db.run.advance(deleted)
+            self.partitions.forget(partition.name)
+            self._commit_chunk()
+
+    def _delete_aged_rows(self, column: str) -> None:
+        limit = self.retention.chunk_rows
+        while deleted := self.db.catalog.delete_some(self.table, self.table.c[column], self.is_aged, limit):
+            self.db.run.advance(deleted)
+            self._commit_chunk()
+
+    def _recount_partitions(self) -> None:
+        for partition, rows in self.partitions.miscounted(self.table, self.schema):
+            if rows:
+                self.partitions.save(replace(partition, rows=rows))
+            else:
+                self.partitions.forget(partition.name)
+
     def _result(self, rows: int) -> RetentionResult:
         retention = self.retention
-        names = tuple(each.name for each in self.dropped)
+        names = tuple(partition.name for partition in self.dropped)
         pruned = self.ledger.prune_log(retention.log_cutoff, retention.dry_run) if retention.log_cutoff else 0
         return RetentionResult(self.table.name, str(retention), retention.dry_run, rows, names, pruned)
 

@@ -44,7 +44,7 @@ def rename_table(target: TargetTable, old_name: str, old_stream: str, stream: St
     states = old.ledger.states()
     is_free = not (ledger.states() or db.catalog.has_table(target.name))
     state = states.get(old_stream)
-    if not (is_free and state and (state.first_load or db.catalog.has_table(old_table))):
+    if not is_free or state is None or not (state.first_load or db.catalog.has_table(old_table)):
         db.sql.rollback()
         return False
 
@@ -65,7 +65,7 @@ def move_ledger(old: Ledger, ledger: Ledger, old_stream: str, stream: Stream) ->
     forget_edits(old, edits)
     write_edits(ledger, edits)
     forget_corrections(old, corrections)
-    write_corrections(ledger, [replace(each, stream=stream.name) for each in corrections])
+    write_corrections(ledger, [replace(correction, stream=stream.name) for correction in corrections])
     # A rejected row's id includes the stream's name, so these are deleted. The stream's next read lists them again.
     ledger.delete(REJECTS, stream=old_stream)
     for which in filter(ledger.has, (STREAMS, LOADS, EVENTS, TABLES, REJECTS, PARTITIONS, PAGES, FRESHNESS)):

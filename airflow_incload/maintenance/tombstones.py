@@ -35,7 +35,11 @@ class TombstoneWriter:
 
     def expire(self, column: str, cutoff: datetime, is_aged: Expr) -> None:
         """Record an expiry by age. If the cutoff is earlier than the last one, the rows between them may load again."""
-        kept = [each for each in self.state.tombstones if each.aged_by != column or (each.cutoff or cutoff) <= cutoff]
+        kept = []
+        for tombstones in self.state.tombstones:
+            has_later_cutoff = tombstones.aged_by == column and tombstones.cutoff and tombstones.cutoff > cutoff
+            if not has_later_cutoff:
+                kept.append(tombstones)
         self.state = replace(self.state, cutoffs={**self.state.cutoffs, column: cutoff}, tombstones=tuple(kept))
         need_fingerprints = [state for state in self.streams if column not in self._unchanged_columns(state)]
         self._record(need_fingerprints, is_aged, column, cutoff)
@@ -50,8 +54,8 @@ class TombstoneWriter:
     def _unchanged_columns(self, state: StreamState, names: tuple[str, ...] | None = None) -> list[str]:
         """The table's columns that hold the source's values unchanged."""
         derived = state.transform.derived
-        found = (self.schema.find(name) for name in (names or state.schema.columns) if name not in derived)
-        return [column.name for column in found if column and column.name not in state.computed]
+        columns = (self.schema.find(name) for name in (names or state.schema.columns) if name not in derived)
+        return [column.name for column in columns if column and column.name not in state.computed]
 
     def _identifying_columns(self, state: StreamState) -> tuple[str, ...]:
         version = (*state.schema.keys, state.schema.cursor or "")
@@ -71,20 +75,25 @@ class TombstoneWriter:
     def _record(
         self, streams: list[StreamState], is_expired: Expr, aged_by: str | None, cutoff: datetime | None
     ) -> None:
-        distinct = {(each.sharing.owner, self._identifying_columns(each)): each for each in streams}
+        distinct = {(state.sharing.owner, self._identifying_columns(state)): state for state in streams}
         for (owner, names), state in distinct.items():
             blank = Tombstones(owner, names, aged_by=aged_by, key_columns=self._key_columns(state, names))
-            same = (each for each in self.state.tombstones if _kind(each) == _kind(blank))
-            earlier = next(same, blank)
-            others = [each for each in self.state.tombstones if each is not earlier]
-            removed = self._added(replace(earlier, cutoff=cutoff), state, is_expired) if names else earlier
-            self.state = replace(self.state, tombstones=(*others, removed) if removed.pages else tuple(others))
+            recorded = self.state.tombstones
+            tombstones = next((earlier for earlier in recorded if _kind(earlier) == _kind(blank)), blank)
+            kept = [other for other in recorded if other is not tombstones]
+            if names:
+                tombstones = self._added(replace(tombstones, cutoff=cutoff), state, is_expired)
+            if tombstones.pages:
+                kept.append(tombstones)
+            self.state = replace(self.state, tombstones=tuple(kept))
 
     def _added(self, tombstones: Tombstones, state: StreamState, is_expired: Expr) -> Tombstones:
         table = self.table
         columns = [self.schema.get(name, "The column") for name in tombstones.columns]
         key_columns = [self.schema.get(name, "The column") for name in tombstones.key_columns]
-        conditions = [is_expired, *([table.c[DELETED_AT].is_(None)] if DELETED_AT in table.c else [])]
+        conditions = [is_expired]
+        if DELETED_AT in table.c:
+            conditions.append(table.c[DELETED_AT].is_(None))
         if state.sharing.owner:
             conditions.append(owned_or_unclaimed(table, state.sharing.owner))
         cursor = Schema(tuple(columns)).find(state.schema.cursor or "")
