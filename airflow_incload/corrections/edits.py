@@ -35,7 +35,10 @@ def is_editable(column: Column, keys_and_cursors: Sequence[str]) -> bool:
 
 def row_key(target: TargetTable, schema: Schema, states: Iterable[StreamState]) -> Sequence[str]:
     """The columns that identify a row in an edit."""
-    return next((state.schema.keys for state in states if state.schema.keys), ()) or target.keys or schema.key
+    for state in states:
+        if state.schema.keys:
+            return state.schema.keys
+    return target.keys or schema.key
 
 
 class Editor:
@@ -57,13 +60,17 @@ class Editor:
         if LOAD_NUMBER in table.c:
             self.extra_values[table.c[LOAD_NUMBER]] = next_load_number(self.db, table)
         loaded = {name.lower() for state in self.states for name in state.schema.columns}
-        kept = [table.c[name] for name in self.db.catalog.self_updating(target.name) if name.lower() in loaded]
-        self.extra_values |= {column: column for column in kept}
+        for name in self.db.catalog.self_updating(target.name):
+            if name.lower() in loaded:  # setting it to itself keeps the source's value
+                self.extra_values[table.c[name]] = table.c[name]
 
     def save(self, edits: Sequence[Edit]) -> list[SavedEdit]:
         streams = [state for state in self.states if not state.retired]
-        if other := next((state.mode.label for state in streams if not state.mode_class.keeps_edits), None):
-            raise RefusedError(f"{self.name} is loaded with {other}, which cannot keep edits; nothing was saved.")
+        for state in streams:
+            if not state.mode_class.keeps_edits:
+                raise RefusedError(
+                    f"{self.name} is loaded with {state.mode.label}, which cannot keep edits; nothing was saved."
+                )
         if len(edits) + sum(map(len, self.edits.saved.values())) > MOST_EDITS:
             raise RefusedError(f"{self.name} would have over {MOST_EDITS:,} edits. Fix the source instead.")
         cursors = [state.schema.cursor for state in streams if state.schema.cursor]
@@ -75,9 +82,10 @@ class Editor:
             cells = staged_as_typed(self.edits, column, typed, names_rows=len(edits) > 1)
             plans.append((cells, self._to_save(column, given, cells)))
         self.ledger.ensure()
-        for cells, saved in (plan for plan in plans if plan[1]):
-            cells.set_in(self.table, self.extra_values)
-            write_edits(self.ledger, saved)
+        for cells, saved in plans:
+            if saved:
+                cells.set_in(self.table, self.extra_values)
+                write_edits(self.ledger, saved)
         self.db.sql.commit()
         return [edit for _, saved in plans for edit in saved]
 
@@ -93,10 +101,10 @@ class Editor:
         return masked
 
     def _to_save(self, column: Column, given: dict[Key, Edit], cells: StagedCells) -> list[SavedEdit]:
-        found = list(cells.found_in(self.table))
-        stored = dict(found)
+        matches = list(cells.found_in(self.table))
+        stored = dict(matches)
         saved = []
-        if len(stored) < len(found):
+        if len(stored) < len(matches):
             raise DataError(f"{self.name} has more than one row with an edited key; nothing was saved.")
         for (key, value), edit in zip(cells.as_stored(), given.values(), strict=True):
             if key not in stored:
@@ -107,9 +115,17 @@ class Editor:
                 self._check_unchanged(column, key, source, edit.source_value)
                 if is_same(value, stored[key], column):  # saving it would freeze the cell in all later loads
                     continue
-            names = dict(zip((each.name for each in self.edits.keys), map(str, key), strict=True))
             saved.append(
-                SavedEdit(names, column.name, value, source, source, edit.by, in_utc(edit.at or now()), new_id())
+                SavedEdit(
+                    key={part.name: str(cell) for part, cell in zip(self.edits.keys, key, strict=True)},
+                    column=column.name,
+                    value=value,
+                    original=source,
+                    source_value=source,
+                    by=edit.by,
+                    at=in_utc(edit.at or now()),
+                    revision=new_id(),
+                )
             )
         return saved
 
@@ -122,7 +138,8 @@ class Editor:
 
     def _current(self, column: Column, key: Key, edit: Edit) -> SavedEdit | None:
         before = self.edits.saved[column.name].get(key)
-        if edit.seen is not None and edit.seen != (before.revision if before else ""):
+        revision = before.revision if before else ""
+        if edit.seen is not None and edit.seen != revision:
             what = "reverted"
             if before:
                 what = f"edited by {before.by or 'someone'} to {_shown(before.value)} at {before.at:%Y-%m-%d %H:%M:%SZ}"
@@ -135,20 +152,18 @@ class Editor:
         """Put the source's latest value back into these cells."""
         plans = []
         for column, given in self._by_column(edits, ()).items():
-            found = {}
+            saved = {}
             for key, edit in given.items():
                 if (before := self._current(column, key, edit)) is None:
                     raise DataError(f"{column.name} of {self.edits.show(key)} is not edited; nothing was reverted.")
-                found[key] = before
-            cells = StagedCells(
-                self.edits, column, {key: edit.source_value for key, edit in found.items()}, were_stored=True
-            )
-            plans.append((cells, found))
-        for cells, found in plans:
+                saved[key] = before
+            source_values = {key: edit.source_value for key, edit in saved.items()}
+            plans.append((StagedCells(self.edits, column, source_values, were_stored=True), saved))
+        for cells, saved in plans:
             cells.set_in(self.table, self.extra_values)
-            forget_edits(self.ledger, found.values())
+            forget_edits(self.ledger, saved.values())
         self.db.sql.commit()
-        return [edit for _, found in plans for edit in found.values()]
+        return [edit for _, saved in plans for edit in saved.values()]
 
     def _by_column(self, edits: Sequence[Edit], fixed: Sequence[str]) -> dict[Column, dict[Key, Edit]]:
         """Group the edits by column, and then by key as the table stores it.
@@ -156,9 +171,13 @@ class Editor:
         Of several edits of one cell, the last wins.
         """
         names = [key.name for key in self.edits.keys]
-        keys = [tuple(map(self.masks.masked_if_clear, names, map(to_text, edit.key_values(names)))) for edit in edits]
+        typed_keys = []
+        for edit in edits:
+            texts = map(to_text, edit.key_values(names))
+            typed_keys.append(tuple(map(self.masks.masked_if_clear, names, texts)))
+        stored_keys = self.edits.stored_keys(typed_keys) if typed_keys else ()
         grouped: dict[Column, dict[Key, Edit]] = defaultdict(dict)
-        for key, edit in zip(self.edits.stored_keys(keys) if keys else (), edits, strict=True):
+        for key, edit in zip(stored_keys, edits, strict=True):
             column = self.edits.schema.get(edit.column, f"{self.name}: the edited column")
             if not is_editable(column, (*names, *fixed)):
                 raise RefusedError(

@@ -117,14 +117,15 @@ def reopen(target: TargetTable, stream: Stream, reject_id: str, by: str) -> None
     target.lock()
     ledger = target.ledger
     state = ledger.states().get(stream.name)
-    found = [each for each in saved_corrections(ledger, stream.name) if each.reject_id == reject_id]
-    if not (state and found):
+    corrections = saved_corrections(ledger, stream.name)
+    correction = next((saved for saved in corrections if saved.reject_id == reject_id), None)
+    if state is None or correction is None:
         raise RefusedError("This row has changed in the source, or was reopened already; nothing was changed.")
-    if not can_reopen(state, found[0]):
+    if not can_reopen(state, correction):
         raise RefusedError("This row cannot be reopened, since another correction would add it to the table again.")
-    forget_corrections(ledger, found)
-    add_rejects(ledger, stream.name, state.load_id, [as_chunk([listed(found[0])])])
-    _finish(target, state, found[0].partition, "reopening", by)
+    forget_corrections(ledger, [correction])
+    add_rejects(ledger, stream.name, state.load_id, [as_chunk([listed(correction)])])
+    _finish(target, state, correction.partition, "reopening", by)
 
 
 def can_reopen(state: StreamState, correction: Correction) -> bool:
@@ -142,7 +143,7 @@ def _as_correction(
 
 def _finish(target: TargetTable, state: StreamState, partition_name: str | None, event: str, by: str) -> None:
     partitions = Partitions(target.ledger)
-    if partition := partition_name and partitions.find(partition_name):
+    if partition_name and (partition := partitions.find(partition_name)):
         partitions.save(partition)  # saving recounts its rejected rows
     target.ledger.event(event, state.stream.name, {"by": by})
     target.ledger.db.sql.commit()
@@ -151,50 +152,63 @@ def _finish(target: TargetTable, state: StreamState, partition_name: str | None,
 def _lock_and_find(target: TargetTable, stream: Stream, reject_id: str) -> tuple[StreamState, ListedReject]:
     target.lock()
     state = target.ledger.states().get(stream.name)
-    found = listed_rejects(target.ledger, stream.name, reject_id)
-    if not (state and found):
+    entries = listed_rejects(target.ledger, stream.name, reject_id)
+    if state is None or not entries:
         raise RefusedError(
             "This row is no longer rejected, or a load has read a newer version of it; nothing was changed."
         )
-    return state, found[0]
+    return state, entries[0]
 
 
 def replays(
     ledger: Ledger, table: TableName, state: StreamState, only: Sequence[ListedReject] = ()
 ) -> Iterator[tuple[Batch, LoadOptions]]:
     """Batches that load rejected rows again, one for each partition. Rows that still do not fit are rejected again."""
-    has_files = FILE in (ledger.db.catalog.describe(table) or Schema(())).names
+    stored = ledger.db.catalog.describe(table)
+    has_file_column = stored is not None and FILE in stored.names
     by_partition: dict[str | None, list[ListedReject]] = defaultdict(list)
     masks = Masks(ledger.db.run, [state])
     for reject in only or listed_rejects(ledger, state.stream.name):
         by_partition[reject.partition].append(_masked(reject, state, masks))
     for partition, rejects in by_partition.items():
-        columns = tuple(
-            Column(name, typed_type(type_), sparse=any(name not in each.fields for each in rejects))
-            for name, type_ in state.schema.columns.items()
-        )
-        key = tuple(name for name in state.schema.keys if name in state.schema.columns)
-        schema = Schema(columns, key, unique=False)
-        cursor = state.schema.typed_cursor
-        has_file_ids = has_files and any(each.row.file for each in rejects)
-        # Only a source with a cursor reads rows twice. For any other, a row that equals a stored one is a new row.
-        rereads = cursor is not None and not any(each.row.file for each in rejects)
-        reading = Reading(
-            ledger.db.sql.now(),
-            cursor=cursor,
-            range="rejected rows",
-            rereads=rereads,
-            file_ids=FileIds.ALL if has_file_ids else FileIds.NONE,
-            nested=Nested(state.schema.children),
-        )
-        start = Start(state.position, state.revision)
-        ids = tuple(each.id for each in rejects)
-        header = Header(new_id(), state.stream, state.definition, start, schema, reading, new_id(), replays=ids)
+        header = _replay_header(ledger, state, rejects, has_file_column)
         options = LoadOptions(mode=_mode(ledger, state, partition), max_rejects=len(rejects))
-        chunk = _chunk(schema, rejects)
+        chunk = _chunk(header.schema, rejects)
         for child in state.schema.children:
             chunk = chunk.append_column(lists_column(child.path), _children(child, rejects))
-        yield Batch(replace(header, origin=state.origin), [chunk]), options
+        yield Batch(header, [chunk]), options
+
+
+def _replay_header(
+    ledger: Ledger, state: StreamState, rejects: Sequence[ListedReject], has_file_column: bool
+) -> Header:
+    columns = []
+    for name, type_ in state.schema.columns.items():
+        is_sparse = any(name not in reject.fields for reject in rejects)
+        columns.append(Column(name, typed_type(type_), sparse=is_sparse))
+    key = tuple(name for name in state.schema.keys if name in state.schema.columns)
+    cursor = state.schema.typed_cursor
+    is_from_files = any(reject.row.file for reject in rejects)
+    reading = Reading(
+        ledger.db.sql.now(),
+        cursor=cursor,
+        range="rejected rows",
+        # Only a source with a cursor reads rows twice. For any other, a row that equals a stored one is a new row.
+        rereads=cursor is not None and not is_from_files,
+        file_ids=FileIds.ALL if has_file_column and is_from_files else FileIds.NONE,
+        nested=Nested(state.schema.children),
+    )
+    return Header(
+        id=new_id(),
+        stream=state.stream,
+        definition=state.definition,
+        start=Start(state.position, state.revision),
+        schema=Schema(tuple(columns), key, unique=False),
+        reading=reading,
+        idempotency_key=new_id(),
+        replays=tuple(reject.id for reject in rejects),
+        origin=state.origin,
+    )
 
 
 def _masked(reject: ListedReject, state: StreamState, masks: Masks) -> ListedReject:
@@ -221,22 +235,28 @@ def _mode(ledger: Ledger, state: StreamState, name: str | None) -> Mode:
 
 
 def _children(child: ChildTable, rejects: Sequence[ListedReject]) -> pa.Array:
-    lists = [json.loads(each.fields.get(child.path) or "null") for each in rejects]
-    items = [item for found in lists for item in found or ()]
+    lists = [json.loads(reject.fields.get(child.path) or "null") for reject in rejects]
+    items = [item for children in lists for item in children or ()]
     columns = child.schema.columns
     arrays = [from_text([to_text(item.get(column.name)) for item in items], column.type) for column in columns]
-    lengths = pa.array([None if found is None else len(found) for found in lists], pa.int32())
+    lengths = pa.array([None if children is None else len(children) for children in lists], pa.int32())
     return as_lists(chunk_of(columns, arrays), lengths)
 
 
 def _chunk(schema: Schema, rejects: Sequence[ListedReject]) -> pa.RecordBatch:
-    arrays = [typed_array([each.fields.get(column.name) for each in rejects], column.type) for column in schema.columns]
+    arrays = []
+    for column in schema.columns:
+        arrays.append(typed_array([reject.fields.get(column.name) for reject in rejects], column.type))
     chunk = chunk_of(schema.columns, arrays)
     for column in schema.columns:
         if column.sparse:
-            chunk = chunk.append_column(absent(column.name), [column.name not in each.fields for each in rejects])
-    rows = [each.row for each in rejects]
-    extras = {ORIGIN: [row.origin for row in rows], RAW: [row.record for row in rows], FILE: [row.file for row in rows]}
-    for name, texts in {**extras, BROKEN: [None if each.is_whole else each.row.reason for each in rejects]}.items():
+            chunk = chunk.append_column(absent(column.name), [column.name not in reject.fields for reject in rejects])
+    notes = {
+        ORIGIN: [reject.row.origin for reject in rejects],
+        RAW: [reject.row.record for reject in rejects],
+        FILE: [reject.row.file for reject in rejects],
+        BROKEN: [None if reject.is_whole else reject.row.reason for reject in rejects],
+    }
+    for name, texts in notes.items():
         chunk = chunk.append_column(name, pa.array(texts, pa.string()))
     return chunk
