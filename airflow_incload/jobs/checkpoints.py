@@ -9,6 +9,7 @@ from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.start import Checkpoint, Start, parse_checkpoint
 from airflow_incload.core.stream import Stream
+from airflow_incload.core.stream_state import StreamState
 
 
 def read(run: Run, stream: Stream) -> Checkpoint | None:
@@ -38,7 +39,7 @@ def publish(run: Run, start: Start, result: LoadResult) -> None:
     before = result.before
     current = read(run, stream)
     wanted = Checkpoint.of(result.state)
-    if current and before and current.load_id == before.load_id and current.watermark != before.position.watermark:
+    if current and before and _was_edited(current, before):
         followed_edit = start.edited and start.edited_to == current.watermark and wanted.load_id != before.load_id
         if not followed_edit:  # someone edited it during this run, so keep the edit for the next
             wanted = replace(wanted, watermark=current.watermark)
@@ -48,3 +49,8 @@ def publish(run: Run, start: Start, result: LoadResult) -> None:
         log.info("Repairing the Variable %s from the ledger", stream.variable)
     if problem := write(run, stream, wanted):
         log.warning("%s Loads continue from the ledger's watermark.", problem)
+
+
+def _was_edited(checkpoint: Checkpoint, state: StreamState) -> bool:
+    """Whether the same load wrote both, and yet their watermarks differ."""
+    return checkpoint.load_id == state.load_id and checkpoint.watermark != state.position.watermark

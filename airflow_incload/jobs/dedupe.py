@@ -27,11 +27,11 @@ def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes
 
     def attempt() -> tuple[DedupeResult, Spool]:
         with target.open(run) as session:
-            found = session.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
-            return found, Spool(found.dropped)
+            result = session.dedupe(Batch(manifest.header, staging.chunks(manifest.parts)), on, ignore_case)
+            return result, Spool(result.dropped)
 
-    found, dropped = with_retries(run, manifest.header.stream.name, attempt)
-    for note in found.notes:
+    result, dropped = with_retries(run, manifest.header.stream.name, attempt)
+    for note in result.notes:
         log.info("%s: %s", target.identity().label, note)
     folder = staging.new_folder()
     read = manifest.rows
@@ -45,7 +45,7 @@ def dedupe(run: Run, manifest: Manifest, target: Target, on: DedupeOn = "changes
                 if on == "changes":
                     unchanged.add(chunk.filter(classes == _UNCHANGED))
         manifest = replace(manifest, parts=tuple(kept.parts), set_aside=(*manifest.set_aside, *unchanged.parts))
-    header = replace(manifest.header, schema=found.schema, reading=replace(manifest.header.reading, deduped=True))
+    header = replace(manifest.header, schema=result.schema, reading=replace(manifest.header.reading, deduped=True))
     counts = {"read": read, "duplicates": totals[_DUPLICATE], "unchanged": totals[_UNCHANGED]}
     staged = staging.publish(folder, replace(manifest, header=header, counts=counts))
     account = ", ".join(f"{name} {count:,}" for name, count in {**counts, "kept": manifest.rows}.items())

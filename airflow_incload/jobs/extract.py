@@ -15,7 +15,7 @@ from airflow_incload.core.cursor import Window
 from airflow_incload.core.destination import Destination, StreamStatus, Target
 from airflow_incload.core.errors import ConfigError, RefusedError
 from airflow_incload.core.facts import Origin
-from airflow_incload.core.ports import Reader, Source
+from airflow_incload.core.ports import Reader, Source, TargetFacts
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log, new_id
@@ -126,27 +126,7 @@ def opened(
     else:
         with nullcontext(session) if session else target.open(run) as current:
             status = current.status(config.stream)
-    state = status.state
-
-    def to_ask() -> AbstractContextManager[Destination]:
-        return nullcontext(session) if session and session.is_free else target.open(run, writable=False)
-
-    def find_late(keys: Extraction) -> list[Any] | None:
-        with to_ask() as current:
-            return current.find_late(state, keys) if state else None
-
-    def may_have_children(column: str, parents: Collection[int]) -> bool:
-        if state is None or status.others or status.target_facts.rejects:  # the target's rows may be out of date
-            return True
-        with to_ask() as current:
-            return current.may_have_children(state, column, parents)
-
-    if state and state.verified_at is None:  # a sweep would also load rows that were skipped with no record of it
-        can_sweep = False
-    recheck = replace(status.target_facts.recheck, can_sweep=can_sweep)
-    if recheck.keys is not None:
-        recheck = replace(recheck, find_late=find_late)
-    facts = replace(status.target_facts, recheck=recheck, may_have_children=may_have_children, **known)
+    facts = replace(_target_facts(run, target, session, status, can_sweep), **known)
     with source_for(config.source, config.stream, status).open(run) as reader:
         reader.target_facts = facts
         recognised = _recognised(reader, status)
@@ -154,9 +134,39 @@ def opened(
             recognised += (moved.stream.name,)
         if not recognised or moved:
             check_same_source(run, config.source, reader, status, moved)
-        start = _restarted_if_invalid(choose_start(state, checkpoint, reader.definition, status.loss), reader)
+        start = choose_start(status.state, checkpoint, reader.definition, status.loss)
+        start = _restarted_if_invalid(start, reader)
         start = after_migrations(start, reader, status, recognised)
         yield OpenStream(config, reader, start, checkpoint, recognised, status, session, is_moved=moved is not None)
+
+
+def _target_facts(
+    run: Run, target: Target, session: Destination | None, status: StreamStatus, can_sweep: bool
+) -> TargetFacts:
+    """What the target has reported, plus the functions by which the source can ask it about rows."""
+    state = status.state
+
+    def free_session() -> AbstractContextManager[Destination]:
+        if session and session.is_free:
+            return nullcontext(session)
+        return target.open(run, writable=False)
+
+    def find_late(keys: Extraction) -> list[Any] | None:
+        with free_session() as current:
+            return current.find_late(state, keys) if state else None
+
+    def may_have_children(column: str, parents: Collection[int]) -> bool:
+        if state is None or status.others or status.target_facts.rejects:  # the target's rows may be out of date
+            return True
+        with free_session() as current:
+            return current.may_have_children(state, column, parents)
+
+    if state and state.verified_at is None:  # a sweep would also load rows that were skipped with no record of it
+        can_sweep = False
+    recheck = replace(status.target_facts.recheck, can_sweep=can_sweep)
+    if recheck.keys is not None:
+        recheck = replace(recheck, find_late=find_late)
+    return replace(status.target_facts, recheck=recheck, may_have_children=may_have_children)
 
 
 def _restarted_if_invalid(start: Start, reader: Reader) -> Start:
@@ -186,7 +196,7 @@ def begin(run: Run, opened: OpenStream, everything: bool = False) -> Batch:
     config = opened.config
     reader = opened.reader
     start = opened.start
-    stream = opened.config.stream
+    stream = config.stream
     run.doing(f"reading {stream.source.label}")
     origin = reader.origin or Origin(stream.source.place)
     if config.window:
@@ -294,8 +304,9 @@ def _extract(run: Run, config: StreamConfig, everything: bool) -> Staged:
             parts = staging.write(folder, chunks)
     header = replace(batch.header, source=config.source.declaration())
     manifest = Manifest(header, parts, delivered=deliveries.record() if deliveries else None)
-    if gone := batch.deleted:
-        manifest = replace(manifest, deleted_keys=gone.schema, deleted=staging.write(folder, gone.chunks, "deleted"))
+    if batch.deleted:
+        deleted = staging.write(folder, batch.deleted.chunks, "deleted")
+        manifest = replace(manifest, deleted_keys=batch.deleted.schema, deleted=deleted)
     staged = staging.publish(folder, manifest)
     nulls = f", NULL cursors {header.reading.null_cursors:,}" if header.reading.null_cursors else ""
     log.info(

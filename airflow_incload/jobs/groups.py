@@ -30,9 +30,9 @@ def groups_of(run: Run, targets: Sequence[Target]) -> list[Group]:
             if target.commits_together(run):
                 by_database[target.connection_key][index] = target
     groups: list[Group] = []
-    for some in by_database.values():
+    for of_one_database in by_database.values():
         with suppress(IncloadError):
-            groups += _joined(run, some)
+            groups += _joined(run, of_one_database)
         run.check()
     grouped = {index for group in groups for index in group.members}
     groups += [Group((index,)) for index in range(len(targets)) if index not in grouped]
@@ -56,14 +56,17 @@ def units_of(groups: Sequence[Group], slots: Sequence[Hashable]) -> list[Unit]:
     alone: list[Unit] = []
     joined: dict[frozenset[Hashable], list[Group]] = {}
     for group in groups:
-        if own := frozenset(filter(None, (slots[index] for index in group.members))):
-            met = [keys for keys in joined if keys & own]
-            members = [each for keys in met for each in joined.pop(keys)]
-            joined[own.union(*met)] = [*members, group]
-        else:
-            alone.append(Unit([group], False))
-    units = [*alone, *(Unit(members, True) for members in joined.values())]
-    return sorted(units, key=lambda unit: min(unit.groups[0].members))
+        own_slots = frozenset(slots[index] for index in group.members if slots[index])
+        if not own_slots:
+            alone.append(Unit([group], is_logged=False))
+            continue
+        overlapping = [slot_keys for slot_keys in joined if slot_keys & own_slots]
+        earlier_groups = []
+        for slot_keys in overlapping:
+            earlier_groups += joined.pop(slot_keys)
+        joined[own_slots.union(*overlapping)] = [*earlier_groups, group]
+    logged = [Unit(sharing, is_logged=True) for sharing in joined.values()]
+    return sorted([*alone, *logged], key=lambda unit: min(unit.groups[0].members))
 
 
 def _joined(run: Run, targets: dict[int, Target]) -> list[Group]:
@@ -83,13 +86,13 @@ def _components(keys: Iterable[ForeignKey]) -> Iterator[list[ForeignKey]]:
         around[key.table].append(key)
         around[key.parent].append(key)
     while around:
-        found: list[ForeignKey] = []
+        component: list[ForeignKey] = []
         reached = [next(iter(around))]
-        for table in reached:
-            own_keys = around.pop(table, [])
-            found += own_keys
-            reached += [end for key in own_keys for end in (key.table, key.parent)]
-        yield list(dict.fromkeys(found))
+        for table in reached:  # the list grows as the keys lead to other tables
+            for key in around.pop(table, []):
+                component.append(key)
+                reached += [key.table, key.parent]
+        yield list(dict.fromkeys(component))
 
 
 def _group(keys: list[ForeignKey], indexes: dict[TableName, list[int]]) -> Group:
@@ -120,7 +123,8 @@ def _parents_first(tables: list[TableName], keys: list[ForeignKey]) -> list[Tabl
 
 def _refusal(cycle: list[TableName], keys: list[ForeignKey]) -> RefusedError:
     names = [key.name for key in keys if key.table != key.parent and {key.table, key.parent} <= {*cycle}]
+    path = " -> ".join(table.name for table in cycle)
     return RefusedError(
-        f"The target's foreign keys {', '.join(names)} form a cycle ({' -> '.join(each.name for each in cycle)}), and "
+        f"The target's foreign keys {', '.join(names)} form a cycle ({path}), and "
         "none can be deferred. Make one DEFERRABLE, or drop it; nothing was loaded."
     )

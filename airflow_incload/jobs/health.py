@@ -132,9 +132,19 @@ class Health:
             return [Finding(Status.GONE, self.gone)]
         if self.hold:
             return [Finding(Status.HELD, self.hold)]
-        found = [*self._of_loads(), *self._of_maintenance(), *self._of_the_table(), *self._of_sweeps()]
-        found += self._of_the_schedule()
-        return sorted(found, key=lambda each: each.status.rank) or [self._fresh_or_waiting()]
+        findings = [
+            *self._of_loads(),
+            *self._of_maintenance(),
+            *self._of_the_table(),
+            *self._of_reconciliation(),
+            *self._of_the_log(),
+            *self._of_holds(),
+            *self._of_sweeps(),
+            *self._of_the_schedule(),
+        ]
+        if not findings:
+            return [self._fresh_or_waiting()]
+        return sorted(findings, key=lambda finding: finding.status.rank)
 
     @property
     def status(self) -> Status:
@@ -153,13 +163,14 @@ class Health:
         return Finding(Status.FRESH, "")
 
     def _of_loads(self) -> Iterator[Finding]:
-        last = self.activity and self.activity.last
+        last = self.activity.last if self.activity else None
         event = self.summary.events.get("failure")
         if event and self.summary.load and event["finished_at"] < self.summary.load["finished_at"]:
             event = None
         if last and last.failed:
-            is_same_task = event and (event["run_id"], event["task_id"]) == (last.run_id, last.task_id)
-            yield self._failed(replace(last, failure=event["detail"]) if event and is_same_task else last)
+            if event and (event["run_id"], event["task_id"]) == (last.run_id, last.task_id):
+                last = replace(last, failure=event["detail"])
+            yield self._failed(last)
         elif event and not (last and last.ended > event["finished_at"]):
             unknown = "" if self.activity else " A later run may have succeeded without finding new rows."
             yield Finding(Status.FAILING, failure_text(event["detail"], self.show_rows) + unknown, event)
@@ -196,34 +207,42 @@ class Health:
 
     def _of_the_table(self) -> Iterator[Finding]:
         summary = self.summary
-        position = self.position
         if self.read_error:
             yield Finding(Status.UNREACHABLE, self.read_error)
         elif self.pending:
             yield Finding(Status.CHECKING, "Waiting for the target to answer.")
-        elif self.checkpoint and position is None:
+        elif self.checkpoint and self.position is None:
             lost = "This stream was loaded, but the target has no record of it. It may have been replaced or restored"
             yield Finding(Status.MISSING, f"{lost}. The next run reads everything again.")
         if summary.has_lost_rows and not (summary.state and summary.state.first_load):
             what = "has lost rows that were loaded" if summary.has_table else "is gone"
             yield Finding(Status.MISSING, f"The table {what}. The next run reads its rows again.")
-        if (found := summary.events.get("reconciliation")) and self._still_differs(found):
-            result = found["detail"]
+
+    def _of_reconciliation(self) -> Iterator[Finding]:
+        reconciliation = self.summary.events.get("reconciliation")
+        if reconciliation and self._still_differs(reconciliation):
+            result = reconciliation["detail"]
             counts = ", ".join(f"{result[name]:,} {name}" for name in ("missing", "extra", "different") if result[name])
             reason = f"The last reconciliation found rows that disagree with the source: {counts}."
-            yield Finding(Status.DIFFERS, reason, found)
+            yield Finding(Status.DIFFERS, reason, reconciliation)
+
+    def _of_the_log(self) -> Iterator[Finding]:
         if self.log_error:
             yield Finding(Status.UNREACHABLE, f"The source could not be asked about its change log. {self.log_error}")
         if self.log_lag and self.log_lag.gap:
             yield Finding(Status.STALE, f"The next run compares in full, since {self.log_lag.gap}.")
+
+    def _of_holds(self) -> Iterator[Finding]:
+        position = self.position
         if position and position.held:
             since = f" for {span(now() - position.held_since)}" if position.held_since else ""
             reason = f"The watermark has been held{since}: {position.held}. New rows are loaded all the same."
             yield Finding(Status.HELD, reason)
-        if summary.state:
-            for change in summary.state.blocked_changes:
-                yield Finding(Status.HELD, change)
-        if summary.state and summary.state.rules and (notice := summary.state.rules.held_notice):
+        if (state := self.summary.state) is None:
+            return
+        for change in state.blocked_changes:
+            yield Finding(Status.HELD, change)
+        if state.rules and (notice := state.rules.held_notice):
             yield Finding(Status.HELD, notice)
 
     def _still_differs(self, reconciliation: Record) -> bool:
@@ -233,8 +252,10 @@ class Health:
         """
         result = reconciliation["detail"]
         state = self.summary.state
-        if result["agrees"] or not (state and state.verified_at):
-            return not result["agrees"]
+        if result["agrees"]:
+            return False
+        if state is None or state.verified_at is None:
+            return True
         keeps_extra_rows = bool(result["extra"]) and not state.deletes.how
         return keeps_extra_rows or state.verified_at < reconciliation["finished_at"]
 
@@ -259,12 +280,13 @@ class Health:
         if (activity := self.activity) is None:
             return
         last = activity.last
-        late = activity.due and now() - activity.due
+        due = activity.due
+        late = now() - due if due else timedelta(0)
         if activity.broken:
             yield Finding(Status.STALE, "The DAG's file does not import, so no run can start.")
-        elif late and late >= GRACE and activity.paused:
+        elif late >= GRACE and activity.paused:
             yield Finding(Status.STALE, f"The DAG is paused. A run was due {span(late)} ago.")
-        elif late and late >= GRACE:
+        elif late >= GRACE:
             yield Finding(Status.STALE, f"A run was due {span(late)} ago, and has not loaded this stream yet.")
         elif activity.paused and activity.follows_assets:
             yield Finding(Status.STALE, "The DAG is paused, so asset events do not start it.")

@@ -69,9 +69,10 @@ class _Inspection:
     def _cache_catalogs(self, stack: ExitStack) -> None:
         """Read each database's catalog once, for all of these tables."""
         by_connection = defaultdict[Hashable, list[Connector]](list)
-        for end in (end for load in self.loads for end in (load.target, load.config.source)):
-            if end.connection_key:
-                by_connection[end.connection_key].append(end)
+        for load in self.loads:
+            for connector in (load.target, load.config.source):
+                if connector.connection_key:
+                    by_connection[connector.connection_key].append(connector)
         for first, *others in by_connection.values():
             stack.enter_context(first.inspecting(self.run, others))
 

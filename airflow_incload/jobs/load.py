@@ -38,8 +38,9 @@ def load_staged(
     run: Run, manifest: Manifest, target: Target, options: LoadOptions, source: Source | None = None
 ) -> LoadResult:
     header = manifest.header
-    if header.stream.target is None or header.stream.target.place != target.identity().place:
-        meant_for = f"for {header.stream.target.label}" if header.stream.target else "without a target"
+    intended = header.stream.target
+    if intended is None or intended.place != target.identity().place:
+        meant_for = f"for {intended.label}" if intended else "without a target"
         raise ConfigError(
             f"This batch was extracted {meant_for}, so its watermark does not apply to {target.identity().label}. "
             "Give the extract and the load the same target; nothing was loaded."

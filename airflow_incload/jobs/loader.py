@@ -99,11 +99,15 @@ class Loader:
         failed = [(table.load.target, table.load.config.stream, table.error) for table in unit.tables if table.error]
         if failed:
             record_failures(self.run, failed, self.supply.failure_kind)
+        return self._outcomes()
+
+    def _outcomes(self) -> list[Outcome]:
         outcomes = []
-        for table in (table for members in unit.groups.values() for table in reversed(members)):
-            outcome = table.error or table.result
-            assert outcome
-            outcomes.append((table.load, outcome))
+        for members in self.unit.groups.values():
+            for table in reversed(members):
+                outcome = table.error or table.result
+                assert outcome
+                outcomes.append((table.load, outcome))
         return outcomes
 
     def _attempt(self) -> None:
@@ -118,14 +122,18 @@ class Loader:
             if all(table.load.target.commits_together(self.run) for table in parts):
                 unit.size.written = [table for table, part in parts.items() if not part.is_idle]
                 self._commit(parts, snapshots)
-                return
-            for table, part in parts.items():  # the snapshot stays open for the tables that follow
-                if not part.is_idle:
-                    with unit.turn_of(table):
-                        self._commit({table: part}, ExitStack())
-            if idle := {table: part for table, part in parts.items() if part.is_idle}:
-                unit.suspects = list(idle)
-                self._commit(idle, snapshots)
+            else:
+                self._commit_one_by_one(parts, snapshots)
+
+    def _commit_one_by_one(self, parts: dict[Member, CommitPart], snapshots: ExitStack) -> None:
+        """Give each table that has rows a commit of its own, and then move the idle tables' positions in one."""
+        for table, part in parts.items():
+            if not part.is_idle:
+                with self.unit.turn_of(table):
+                    self._commit({table: part}, ExitStack())  # the snapshot stays open for the tables that follow
+        if idle := {table: part for table, part in parts.items() if part.is_idle}:
+            self.unit.suspects = list(idle)
+            self._commit(idle, snapshots)
 
     def _commit(self, parts: dict[Member, CommitPart], snapshots: ExitStack) -> None:
         """Read, stage and plan each table's changes, and apply them all in one commit."""
@@ -146,13 +154,15 @@ class Loader:
                 with unit.turn_of(table):
                     if part.is_idle:
                         stream = inspected[table]
-                        advanced.append((table, stream.start, self._advance(commit, sessions[table], table, stream)))
+                        result = self._advance(commit, sessions[table], table, stream)
+                        advanced.append((table, stream.start, result))
                     else:
                         reads[table] = part.plan(commit, sessions[table])
             planned = list(reads)
             unit.share_out_time()
             results = commit.apply(lambda place: unit.turn_of(planned[place]), snapshots.close)
-        for table, read, result in (*zip(planned, reads.values(), results, strict=True), *advanced):
+        written = list(zip(planned, reads.values(), results, strict=True))
+        for table, read, result in written + advanced:
             unit.note_commit(table, read, result)
             table.commits += 1
             table.has_postponed_deletes = commit.has_postponed_deletes

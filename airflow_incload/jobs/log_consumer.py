@@ -140,7 +140,7 @@ class LogConsumer:
         finally:
             self._made_slot |= self._change_log.is_new
         self.changes = {
-            each: self._change_log.changes(name, self.positions.get(each)) for each, name in self._names.items()
+            stream: self._change_log.changes(table, self.positions.get(stream)) for stream, table in self._names.items()
         }
         self._change_log.get_ready(list(self.changes.values()))
 
@@ -170,7 +170,9 @@ class LogConsumer:
         """Read the change log up to the snapshot into ``changes``."""
         self._change_log.read(list(self.changes.values()))
         self._incomplete = {stream for stream, changes in self.changes.items() if not changes.is_complete}
-        self.positions |= {each: self.changes[each].since for each in self.positions.keys() & self.changes.keys()}
+        for stream, changes in self.changes.items():
+            if stream in self.positions:
+                self.positions[stream] = changes.since
 
     def attach(self, stream: str, reader: Reader, start: Start) -> Start:
         """Give the reader its table's changes, and return where its read starts.
@@ -225,19 +227,19 @@ class LogConsumer:
                 if unknown and change_log.slot_names():
                     holds = dict.fromkeys(unknown, _holding("as its ledger cannot be read"))
                 self._use_own_slot(run, change_log)
-                positions = {
-                    name: at for name, at in self.positions.items() if at and not change_log.position_mismatch(at)
-                }
+                positions = self._positions_in(change_log)
                 stalled = [*failed, *self._first_loads]
                 if self.has_all_tables and positions.keys() - set(stalled):  # there are tables to protect
-                    for name in (name for name in stalled if name in positions or name in unknown):
-                        self._leave_behind(change_log, name)
+                    for name in stalled:
+                        if name in positions or name in unknown:
+                            self._leave_behind(change_log, name)
                 unknown -= self._left_behind
                 kept = {name: at for name, at in positions.items() if name not in self._left_behind}
-                if not positions and (self._made_slot or (self.has_all_tables and not unknown)):
+                knows_all_positions = self.has_all_tables and not unknown
+                if not positions and (self._made_slot or knows_all_positions):
                     change_log.drop()
                     holds = {}
-                elif self.has_all_tables and not unknown:
+                elif knows_all_positions:
                     change_log.acknowledge(list(kept.values()))
                 lags = {name: change_log.lag(kept[name]) for name in failed if name in kept}
                 holds |= {name: _holding(f"now by {lag}") for name, lag in lags.items() if not lag.gap}
@@ -248,6 +250,10 @@ class LogConsumer:
                     "Could not release the change log of %s. The next run tries again: %s", self.settings.slot, error
                 )
         return holds
+
+    def _positions_in(self, change_log: ChangeLog) -> dict[str, LogPosition]:
+        """By stream, the committed positions that belong to this log."""
+        return {name: at for name, at in self.positions.items() if at and not change_log.position_mismatch(at)}
 
     @contextmanager
     def _cleanup_run(self) -> Iterator[Run]:

@@ -54,11 +54,16 @@ def retention(
         keep_partitions = int(keep_partitions)
     if isinstance(keep_partitions, int) and keep_partitions < 0:
         raise ConfigError(f"keep_partitions is {keep_partitions}, but it must be 0 or more.")
-    by_count = keep_partitions is None or isinstance(keep_partitions, int)
+    row_cutoff = None if keep is None else cutoff(keep, "keep")
+    partitions: int | datetime | None
+    if keep_partitions is None or isinstance(keep_partitions, int):
+        partitions = keep_partitions
+    else:
+        partitions = cutoff(keep_partitions, "keep_partitions")
     return Retention(
         column=column,
-        cutoff=None if keep is None else cutoff(keep, "keep"),
-        partitions=keep_partitions if by_count else cutoff(keep_partitions, "keep_partitions"),  # type: ignore[arg-type]
+        cutoff=row_cutoff,
+        partitions=partitions,
         log_cutoff=None if keep_log is None else cutoff(keep_log, "keep_log"),
         **options,
     )

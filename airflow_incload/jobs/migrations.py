@@ -33,18 +33,22 @@ def moved_from(run: Run, source: Source, status: StreamStatus, origin: Origin | 
     if latest is None:
         return None
     is_on_another_server = origin and latest.origin and latest.origin.database != origin.database
-    return latest if is_on_another_server or latest.stream.source.place != source.identity().place else None
+    if is_on_another_server or latest.stream.source.place != source.identity().place:
+        return latest
+    return None
 
 
 def check_same_source(
     run: Run, source: Source, reader: Reader, status: StreamStatus, moved: StreamState | None
 ) -> None:
     """Refuse a source that is now a different table or database, and has none of the most recently loaded rows."""
-    state = moved
     own = status.state
-    if not state and own and own.was_loaded_by(run.caller) and own.stream.source.place == source.identity().place:
+    state = moved
+    if state is None and own and own.was_loaded_by(run.caller) and own.stream.source.place == source.identity().place:
         state = own
-    if not (state and state.origin and reader.origin) or state.origin.overlaps(reader.origin):
+    if state is None or state.origin is None or reader.origin is None:
+        return
+    if state.origin.overlaps(reader.origin):
         return
     if state.position.is_resync or (own and own.position.is_resync) or reader.may_have_any(state):
         return
@@ -62,11 +66,12 @@ def after_migrations(start: Start, reader: Reader, status: StreamStatus, recogni
     if table is None or state is None or not state.mode.stores_rows or not status.target_facts.columns:
         return start
     changes = changes_between(state.recorded_table(table), table)
-    reasons = [each for each in changes if _needs_sweep(each, table, state, reader)]
-    wanting_all = [each for each in changes if _needs_all_rows(each, table, state, reader)]
+    wanting_sweep = [change for change in changes if _needs_sweep(change, table, state, reader)]
+    wanting_all = [change for change in changes if _needs_all_rows(change, table, state, reader)]
     if state.position.is_resync and _had_missed_a_new_key(table, state, reader):
         start = replace(start, needs_all_rows=True)
-    notes = [*map(str, [*reasons, *wanting_all]), *_lost_columns(reader, state)]
+    notes = [change.text for change in wanting_sweep + wanting_all]
+    notes += _lost_columns(reader, state)
     if not notes:
         return start
     note = "; ".join(dict.fromkeys(notes))
@@ -134,7 +139,9 @@ def _needs_all_rows(change: SchemaChange, table: SourceTable, state: StreamState
 def _may_strand_rows(change: SchemaChange, table: SourceTable, state: StreamState) -> bool:
     """Whether a migration may have changed key values, in a target that would keep the rows with the old keys."""
     column = table.by_name.get(change.column)
-    if not (column and change.may_change_values and state.mode_class.follows_changes) or state.deletes.how:
+    if column is None or not change.may_change_values:
+        return False
+    if not state.mode_class.follows_changes or state.deletes.how:
         return False
     return any(state.stored_name(name) in state.schema.keys for name in (column.name, *table.gone_names(column)))
 

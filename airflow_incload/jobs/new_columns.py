@@ -31,7 +31,8 @@ def source_for(source: Source, stream: Stream, status: StreamStatus) -> Source:
     named = list(status.target_facts.keys)
     if not (status.state and status.state.rules and status.state.rules.seen):
         named += status.target_facts.columns  # nothing recorded which fields the records before the last load had
-    return source_after(source, replace(earlier, seen=tuple(dict.fromkeys([*earlier.seen, *named]))), table)
+    seen = tuple(dict.fromkeys([*earlier.seen, *named]))
+    return source_after(source, replace(earlier, seen=seen), table)
 
 
 def _earlier_table(stream: Stream, states: Sequence[StreamState]) -> SourceTable | None:

@@ -31,14 +31,14 @@ def health(run: Run, config: StreamConfig) -> Health:
     name = config.stream.name
     run.subject = name
     summary = config.target.summary(run, name)
-    found = Health(summary=summary, show_rows=True)
-    position = summary.state and summary.state.position.log
+    stream_health = Health(summary=summary, show_rows=True)
+    position = summary.state.position.log if summary.state else None
     if position and isinstance(config.source, ChangeLogSource):
         try:
-            found.log_lag = log_status(run, config.source, config.default_slot, position).lag
+            stream_health.log_lag = log_status(run, config.source, config.default_slot, position).lag
         except IncloadError as error:
-            found.log_error = str(error)
-    return found
+            stream_health.log_error = str(error)
+    return stream_health
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,10 @@ class Provenance:
         self._result_groups = np.zeros(max(map(len, result.values()), default=0), np.int64)
         self.sources: dict[str, str] = {}
         """The unchanged output columns, each with its name in the input."""
+        renamed = []
+        if len(self._result_groups):  # an empty result cannot show which column a new name came from
+            renamed = [new for new in result if new not in given.column_names]
         for name in dict.fromkeys([*first, *given.column_names]):
-            # An empty result cannot show which column a new name came from.
-            renamed = [new for new in result if new not in given.column_names and len(self._result_groups)]
             candidates = [name] if name in result else renamed
             for new in candidates:
                 if new in self.sources:

@@ -28,5 +28,8 @@ def _recorded(session: TargetSession, stream: Stream) -> Stream:
     status = session.status(stream)
     if status.state:
         return stream
-    earlier = [each for each in status.others if each.stream.source.place == stream.source.place and not each.retired]
-    return max(earlier, key=lambda each: each.read_at).stream if earlier else stream
+    place = stream.source.place
+    earlier = [other for other in status.others if other.stream.source.place == place and not other.retired]
+    if not earlier:
+        return stream
+    return max(earlier, key=lambda other: other.read_at).stream

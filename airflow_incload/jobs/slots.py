@@ -36,8 +36,9 @@ def review_slots(run: Run, sources: Iterable[Source], default_slot: str) -> list
                     readers[place].add(source.address)
                 else:
                     made[place] = changes.slot_names()
-    if shared := next((name for (_, name), addresses in readers.items() if len(addresses) > 1), None):
-        raise ConfigError(f"Two connections would read the slot {shared}. Use one, or give one source its own slot.")
+    for (_, slot), addresses in readers.items():
+        if len(addresses) > 1:
+            raise ConfigError(f"Two connections would read the slot {slot}. Use one, or give one source its own slot.")
     unread = sorted(name for place, names in made.items() if not readers[place] for name in names)
     advice = "It keeps the source's WAL. incload drop removes it, if it is this target's."
     return [f"No table reads the slot {name}. {advice}" for name in unread]
@@ -92,9 +93,12 @@ def drop_abandoned(
     """Drop the slot through which this task used to read the table, if none of its tables uses that slot now."""
     if not isinstance(source, ChangeLogSource):
         return
-    earlier = [*filter(None, [status.state]), *(other for other in status.others if other.retired)]
-    slots = {each.position.log.slot for each in earlier if each.position.log and each.was_loaded_by(run.caller)}
-    for slot in (slot for slot in slots if (source.address, slot) not in in_use):
+    earlier = [status.state] if status.state else []
+    earlier += [other for other in status.others if other.retired]
+    slots = {state.position.log.slot for state in earlier if state.position.log and state.was_loaded_by(run.caller)}
+    for slot in slots:
+        if (source.address, slot) in in_use:
+            continue
         try:
             with run.briefly(CLEANUP_SECONDS) as brief, source.change_log(brief, LogSettings(slot)) as changes:
                 changes.use_slot_of(target.instance(brief), positions_in(status, target))

@@ -112,19 +112,20 @@ class SourceReads(Supply):
         """Take one snapshot of each source, and read the change logs up to it. Returns the streams to load from it."""
         if not self._shares_snapshot:
             return streams
-        consumers = [
-            consumer for consumer in self.unit.consumers if any(table.consumer is consumer for table in streams)
-        ]
+        in_use = {table.consumer for table in streams}
+        consumers = [consumer for consumer in self.unit.consumers if consumer in in_use]
         for consumer in consumers:
             consumer.get_ready()
-        for table in (table for table in streams if table.consumer is None):
-            with self.unit.turn_of(table):
-                streams[table].reader.wait_for_writers()
+        for table, stream in streams.items():
+            if table.consumer is None:
+                with self.unit.turn_of(table):
+                    stream.reader.wait_for_writers()
         for consumer in consumers:
             snapshots.enter_context(consumer.snapshot())
-            for table in (table for table in streams if table.consumer is consumer):
-                with self.unit.turn_of(table):
-                    consumer.pin(table.name)
+            for table in streams:
+                if table.consumer is consumer:
+                    with self.unit.turn_of(table):
+                        consumer.pin(table.name)
             consumer.read()
         self._hold_back(list(streams))
         attached = {}
@@ -137,9 +138,11 @@ class SourceReads(Supply):
         """Fail the tables that the source changed in one transaction with a table that has failed."""
         failed = self.unit.failed
         for culprit in failed:  # the list grows, as each table that waits may hold back others
-            names = culprit.consumer.changed_with(culprit.name) if culprit.consumer else set()
+            if culprit.consumer is None:
+                continue
+            names = culprit.consumer.changed_with(culprit.name)
             changed = {table.group for table in tables if table.is_pending and table.name in names}
-            if changed and culprit.consumer and culprit.consumer.leave_behind(culprit.name):
+            if not changed or culprit.consumer.leave_behind(culprit.name):
                 continue
             waiting = [table for table in tables if table.group in changed]
             label = culprit.load.name or culprit.load.config.stream.source.label
@@ -175,7 +178,9 @@ class SourceReads(Supply):
         failed = self.unit.failed
         for consumer in self.unit.consumers:
             holds = consumer.acknowledge([table.name for table in failed])
-            for table in (table for table in failed if table.name in holds):
+            for table in failed:
+                if table.name not in holds:
+                    continue
                 log.warning("%s has failed. %s", table.load.config.stream.source.label, holds[table.name])
                 if isinstance(table.error, IncloadError):
                     gap = "\n" if "\n" in str(table.error) else " "  # its last line may be a statement to run

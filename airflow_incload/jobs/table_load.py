@@ -66,7 +66,7 @@ class TableLoad:
         untyped: dict[str, Any] = {"text_columns": frozenset(), "loaded": {}} if self.transform else {}
         with opened(run, self.config, session, stored, self.can_sweep, mode=self.options.mode, **untyped) as stream:
             self.config.drop_old_slots(run, stream.status)
-            state = stream.status and stream.status.state
+            state = stream.status.state if stream.status else None
             if state and self._gives_up_sweep(run, state):
                 note = "a sweep is unfinished, and this load cannot go on with it"
                 start = replace(stream.start, position=stream.start.position.read_again(), note=note)
@@ -85,7 +85,7 @@ class TableLoad:
 
     def result_if_skipped(self, stream: OpenStream) -> LoadResult | None:
         """The result for a table that is not to be read, as while its first load goes on in ranges."""
-        state = stream.status and stream.status.state
+        state = stream.status.state if stream.status else None
         if not state or self.config.window:
             return None
         if not (self.sits_out or (state.first_load and self.can_sweep)):
@@ -102,7 +102,9 @@ class TableLoad:
 
         def checked() -> OpenStream:
             idle = idle_result()
-            return replace(stream, idle=idle and replace(idle, source=stream.reader.dataset))
+            if idle:
+                idle = replace(idle, source=stream.reader.dataset)
+            return replace(stream, idle=idle)
 
         return checked
 
@@ -158,7 +160,7 @@ def publish_result(run: Run, read: Header | Start, result: LoadResult) -> LoadRe
 
 
 def log_result(result: LoadResult) -> None:
-    for each in (result, *result.children):
-        log.info("%s", each)
-        for note in each.notes:
-            log.info("%s: %s", each.table, note)
+    for table_result in (result, *result.children):
+        log.info("%s", table_result)
+        for note in table_result.notes:
+            log.info("%s: %s", table_result.table, note)

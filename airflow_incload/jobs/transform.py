@@ -16,7 +16,7 @@ from airflow_incload.core.children import lists_column, lists_in
 from airflow_incload.core.chunks import split
 from airflow_incload.core.errors import DataError, RefusedError
 from airflow_incload.core.frames import to_table
-from airflow_incload.core.reading import TransformResult
+from airflow_incload.core.reading import Reading, TransformResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Column, ColumnType, Kind, Schema
 from airflow_incload.core.values import convert, is_text, misfits
@@ -94,16 +94,17 @@ class _Results:
         first = [cursor.name] if cursor else []
         first += self.schema.key
         first += (self.sources or {}).values()
-        found = Provenance(table, {name: column.array for name, column in columns.items()}, first)
-        so_far = found.sources if self.sources is None else self.sources
-        self.sources = dict(found.sources.items() & so_far.items())
-        self.repeats_rows |= found.repeats_rows
+        provenance = Provenance(table, {name: column.array for name, column in columns.items()}, first)
+        unchanged = provenance.sources
+        so_far = unchanged if self.sources is None else self.sources
+        self.sources = dict(unchanged.items() & so_far.items())
+        self.repeats_rows |= provenance.repeats_rows
         self._check_cursor(self.sources)
-        given = chunk.take(found.rows(frame.index))
+        given = chunk.take(provenance.rows(frame.index))
         for name, column in columns.items():
-            if source := self.schema.find(found.sources.get(name, name)):
-                columns[name] = _with_source(column, source, given, name in found.sources)
-        notes = [ORIGIN, FILE] if found.sources else [FILE]
+            if source := self.schema.find(unchanged.get(name, name)):
+                columns[name] = _with_source(column, source, given, name in unchanged)
+        notes = [ORIGIN, FILE] if unchanged else [FILE]
         notes += [lists_column(path) for path, _ in lists_in(chunk)]
         self.records.add_columns(columns, {name: given[name] for name in notes if name in chunk.schema.names})
 
@@ -117,28 +118,31 @@ class _Results:
 
     def header(self) -> Header:
         sources = self._without_rows() if self.sources is None else self.sources
+        schema = self._result_schema(sources)
+        return replace(self.given, schema=schema, reading=self._result_reading(schema, sources))
+
+    def _result_schema(self, sources: dict[str, str]) -> Schema:
+        now_named = {old: new for new, old in sources.items()}
+        columns = tuple(self._as_given(column, sources.get(column.name)) for column in self.records.schema.columns)
+        key = tuple(now_named.get(name, name) for name in self.schema.key)
+        if not set(key) <= {column.name for column in columns}:
+            key = ()
+        unique = self.schema.unique and not self.repeats_rows and set(self.schema.key) <= set(now_named)
+        return Schema(columns, key, unique)
+
+    def _result_reading(self, schema: Schema, sources: dict[str, str]) -> Reading:
         reading = self.given.reading
         now_named = {old: new for new, old in sources.items()}
-        schema = Schema(tuple(self._as_given(c, sources.get(c.name)) for c in self.records.schema.columns))
-        cursor = reading.cursor if reading.cursor and reading.cursor.name in now_named else None
-        key = tuple(now_named.get(name, name) for name in self.schema.key)
-        unique = self.schema.unique and not self.repeats_rows and set(self.schema.key) <= set(now_named)
+        cursor = None
+        if reading.cursor and reading.cursor.name in now_named:
+            cursor = replace(reading.cursor, name=now_named[reading.cursor.name])
         derived = [name for name in schema.names if name not in sources or sources[name] in reading.derived]
-        reading = replace(
-            reading,
-            cursor=cursor and replace(cursor, name=now_named[cursor.name]),
-            transform=TransformResult(tuple(derived), had_no_rows=self.sources is None),
-            renamed={
-                new: reading.renamed.get(old, old)
-                for new, old in sources.items()
-                if new != old or old in reading.renamed
-            },
-        )
-        return replace(
-            self.given,
-            schema=Schema(schema.columns, key if set(key) <= set(schema.names) else (), unique),
-            reading=reading,
-        )
+        transform = TransformResult(tuple(derived), had_no_rows=self.sources is None)
+        renamed = {}
+        for new, old in sources.items():
+            if new != old or old in reading.renamed:
+                renamed[new] = reading.renamed.get(old, old)
+        return replace(reading, cursor=cursor, transform=transform, renamed=renamed)
 
     def _as_given(self, column: Column, source: str | None) -> Column:
         if source is None:

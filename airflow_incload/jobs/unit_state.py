@@ -116,7 +116,9 @@ class UnitState:
 
         Their log positions are read too, since a consumer needs them to know how much log to keep.
         """
-        for table in (table for table in tables if table.is_pending):
+        for table in tables:
+            if not table.is_pending:
+                continue
             table.is_pending = False
             table.error = error
             if table.consumer and table.name not in table.consumer.positions:

@@ -32,6 +32,10 @@ def _key_fingerprint(checkpoint: Checkpoint | None) -> str:
     return checkpoint.key_fingerprint if isinstance(checkpoint, StandaloneCheckpoint) else ""
 
 
+def _delivered(checkpoint: Checkpoint | None) -> Delivered | None:
+    return checkpoint.delivered if isinstance(checkpoint, StandaloneCheckpoint) else None
+
+
 def rules_of(checkpoint: Checkpoint | None) -> Treatments | None:
     return checkpoint.rules if isinstance(checkpoint, StandaloneCheckpoint) else None
 
@@ -60,17 +64,18 @@ def commit_watermark(run: Run, manifest: Manifest) -> Checkpoint | None:
         return current
     position = reading.position
     cursor = reading.cursor.name if reading.cursor else None
+    key_fingerprint = reading.rules.key if reading.rules else ""
     checkpoint = StandaloneCheckpoint(
-        position.watermark,
-        header.id,
-        cursor,
-        position.held,
-        header.definition,
-        reading.read_at,
-        position,
-        _with_pages_stored(run, stream, manifest.delivered),
-        (reading.rules and reading.rules.key) or _key_fingerprint(current),
-        reading.rules,
+        watermark=position.watermark,
+        load_id=header.id,
+        cursor=cursor,
+        held=position.held,
+        definition=header.definition,
+        read_at=reading.read_at,
+        saved=position,
+        delivered=_with_pages_stored(run, stream, manifest.delivered),
+        key_fingerprint=key_fingerprint or _key_fingerprint(current),
+        rules=reading.rules,
     )
     if problem := checkpoints.write(run, stream, checkpoint):
         raise ConfigError(problem)
@@ -98,7 +103,7 @@ def deliveries(run: Run, header: Header, checkpoint: Checkpoint | None) -> Deliv
     """Tracks the rows that earlier runs delivered. A rewind forgets them, so that they are delivered again."""
     if header.window or not header.reading.rereads or not header.schema.columns:
         return None
-    before = checkpoint.delivered if isinstance(checkpoint, StandaloneCheckpoint) and not header.start.note else None
+    before = None if header.start.note else _delivered(checkpoint)
 
     def fetch(page_id: str) -> str:
         key = _page_variable(header.stream, page_id)
@@ -115,10 +120,11 @@ def _with_pages_stored(run: Run, stream: Stream, delivered: Delivered | None) ->
     variables = run.services.variables
     if not (delivered and variables):
         return delivered
-    pages = stored_apart(
-        delivered.pages, _PAGE_SIZE, lambda id_, text: variables.set(_page_variable(stream, id_), text)
-    )
-    return replace(delivered, pages=pages)
+
+    def store(page_id: str, text: str) -> None:
+        variables.set(_page_variable(stream, page_id), text)
+
+    return replace(delivered, pages=stored_apart(delivered.pages, _PAGE_SIZE, store))
 
 
 def _page_variable(stream: Stream, page_id: str) -> str:
@@ -126,5 +132,5 @@ def _page_variable(stream: Stream, page_id: str) -> str:
 
 
 def _page_ids(checkpoint: Checkpoint | None) -> set[str]:
-    delivered = checkpoint.delivered if isinstance(checkpoint, StandaloneCheckpoint) else None
+    delivered = _delivered(checkpoint)
     return {page.id for page in delivered.pages if page.id} if delivered else set()
