@@ -46,7 +46,8 @@ def dedupe(target: TargetTable, batch: Batch, on: DedupeOn, ignore_case: bool) -
     staged = stage_rows(ctx, stager, batch.chunks, [ROW])
     plan = Plan(staging=StageResult(Counts()), rows=staged)
     # Sparse records for one key are combined, so the load needs all of them. Child rows are compared only by the load.
-    if sparse := bool(header.reading.nested.children) or any(column.sparse for column in schema.columns):
+    sparse = bool(header.reading.nested.children) or any(column.sparse for column in schema.columns)
+    if sparse:
         plan = replace(plan, rows=ctx.compare.normalised(staged))
     else:
         plan = with_edits(ctx, latest_per_key(ctx, plan))

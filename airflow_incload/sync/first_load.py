@@ -144,9 +144,8 @@ class FirstLoadStep:
         log_read = LogRead(has_no_gap=False) if state.position.log else None
         reading = replace(header.reading, position=state.position, complete=True, log=log_read)
         start = Start(revision=state.revision, load_id=state.load_id)
-        ctx = read_context(
-            self.target, replace(header, reading=reading, start=start, repairs=False), self.request.options
-        )
+        header = replace(header, reading=reading, start=start, repairs=False)
+        ctx = read_context(self.target, header, self.request.options)
         _check_rejects(ctx, progress)
         counts = Counts(read=progress.rows, inserted=progress.inserted, rejected=progress.rejected)
         plan = _planned(ctx, Batch(ctx.header, ()))

@@ -149,16 +149,18 @@ class Reconciliation:
         self.rejects = RejectList(ctx)
         self.rejected = 0
         part = self.comparison.part
-        chunks = () if step.sweep.is_deleting or self.comparison.is_equal else self.comparison.theirs.rows(part).chunks
+        fetches_rows = not (step.sweep.is_deleting or self.comparison.is_equal)
+        chunks = self.comparison.theirs.rows(part).chunks if fetches_rows else ()
         stager = Stager(self.db, ctx.layout, self._see_rejected, correct=self.rejects.corrections.apply_to)
         rows = stage_rows(ctx, stager, chunks, [PENDING])
         staging = StageResult(Counts(read=stager.read, rejected=stager.rejected))
         plan = Plan(staging=staging, rows=rows, ended_at=end_mark(ctx))
         self.merged = self._merged_by_key(rows)
         """The source's rows that have no row of their own in the table, because another row has the same keys."""
-        plan = with_edits(ctx, latest_per_key(ctx, plan)) if self.mode.needs_keys else plan
-        pending = self._differences(self._part(plan, 1)).rows.count
-        plan = self._with_extras(self._differences(self._part(plan, 0)))
+        if self.mode.needs_keys:
+            plan = with_edits(ctx, latest_per_key(ctx, plan))
+        pending = self._differences(self._part(plan, pending=1)).rows.count
+        plan = self._with_extras(self._differences(self._part(plan, pending=0)))
         self.misfits = self.rejects.changes(stager.read).new
         """The rows that the table cannot hold, and that nobody has set aside, corrected or dismissed."""
         self.result = self._result(plan, pending, stager.read)
@@ -289,7 +291,8 @@ class Reconciliation:
         return tuple(parts)
 
     def _difference(self, rows: sa.FromClause, *conditions: Expr) -> Difference:
-        if not (count := self.db.sql.scalar(statements.count(rows, *conditions))):
+        count = self.db.sql.scalar(statements.count(rows, *conditions))
+        if not count:
             return Difference()
         layout = self.ctx.layout
         shown = [layout.column(name) for name in self.comparison.keys] or layout.columns[:1]

@@ -58,13 +58,15 @@ def sweep_range(target: TargetTable, request: RangeRequest, audit: Aim | None) -
         return RangeResult(state)
     theirs = source.compared_rows()
     ctx = _context(target, request, state, theirs, sweep)
-    plan = None if ctx.loss or ctx.layout.changes or ctx.existing is None else _plan(ctx, source, theirs, sweep)
+    table_needs_a_load = ctx.loss or ctx.layout.changes or ctx.existing is None
+    plan = None if table_needs_a_load else _plan(ctx, source, theirs, sweep)
     theirs.close()
     if plan is None:
         sql.rollback()
         return RangeResult(state)
     # A range that broke a constraint is tried again with the whole table, and then parents must come first.
-    result = commit(ctx, plan, () if ctx.db.run.try_to_split() else keys_to_itself(ctx))
+    foreign_keys = [] if ctx.db.run.try_to_split() else keys_to_itself(ctx)
+    result = commit(ctx, plan, foreign_keys)
     return RangeResult(result.state, plan.sweep, result)
 
 

@@ -33,13 +33,17 @@ def without_blocked(layout: Layout, catalog: Catalog, table: Table, existing: Sc
         views = catalog.blocking_views(table, column.name)
         if not views:
             continue
-        has = existing.get(column.name, "The column").type
+        stored_type = existing.get(column.name, "The column").type
         notice = (
-            f"{table.name}.{column.name} stays {has}, since the view {views[0].name} reads it. Rows that fit are "
-            f"loaded. To make it {column.type}, run:{statements_to_retype(catalog, table, column, views)}"
+            f"{table.name}.{column.name} stays {stored_type}, since the view {views[0].name} reads it. Rows that fit "
+            f"are loaded. To make it {column.type}, run:{statements_to_retype(catalog, table, column, views)}"
         )
         [source] = layout.source_names([column.name])
-        pairs = [(ours, replace(its, type=has) if ours.name == source else its) for ours, its in layout.pairs]
+        pairs = []
+        for incoming, stored in layout.pairs:
+            if incoming.name == source:
+                stored = replace(stored, type=stored_type)
+            pairs.append((incoming, stored))
         layout = replace(
             layout,
             pairs=pairs,

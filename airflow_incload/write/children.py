@@ -105,7 +105,9 @@ class ChildLoads:
     def _plans(self, plan: Plan) -> Iterator[tuple[Context, Plan]]:
         parent = self.parent
         if not parent.layout.pairs:
-            yield from (child.emptied() for child in self._children if plan.deletes and child.ctx.existing)
+            for child in self._children:
+                if plan.deletes and child.ctx.existing:
+                    yield child.emptied()
             return
         if parent.options.mode.replaces_table:
             self._check_no_repeats(plan.rows)
@@ -185,7 +187,10 @@ def _spared_by(deletes: Deletes | None) -> list[Expr]:
 
 
 def _by_keys_and_cursor(parent: Context) -> Comparer:
-    layout = parent.layout.only(list(dict.fromkeys(filter(None, [*parent.layout.keys, parent.layout.cursor]))))
+    names = list(parent.layout.keys)
+    if parent.layout.cursor and parent.layout.cursor not in names:
+        names.append(parent.layout.cursor)
+    layout = parent.layout.only(names)
     pairs = [(replace(source, sparse=False), target) for source, target in layout.pairs]
     return replace(parent.compare, layout=replace(layout, pairs=pairs))
 
@@ -262,14 +267,11 @@ class _Child:
         arrays = dict(zip(keys.schema.names, keys.take(owners).columns, strict=True))
         arrays |= zip((source.name for source, _ in pairs), fitted.columns, strict=True)
         self._rows.add(pa.record_batch({**arrays, ROW: owners + rows_before}))
-        return {
-            int(owners[each.row]): f"has a child that does not fit: {self._place(items, each.row)}.{each.column}, "
-            f"where {each.reason}"
-            for each in reversed(misfits)
-        }
-
-    def _place(self, items: pa.RecordBatch, row: int) -> str:
-        return f"{self.table.path}[{items[INDEX][row].as_py()}]"
+        reasons: dict[int, str] = {}
+        for misfit in reversed(misfits):  # so that each row names its first
+            field = f"{self.table.path}[{items[INDEX][misfit.row].as_py()}].{misfit.column}"
+            reasons[int(owners[misfit.row])] = f"has a child that does not fit: {field}, where {misfit.reason}"
+        return reasons
 
     def planned(self, parents: Rows, is_counted: np.ndarray, parents_gone: Deletes | None) -> tuple[Context, Plan]:
         ctx = self.ctx
@@ -306,5 +308,4 @@ class _Child:
             deleted = sa.select(*(parent.table.c[name] for name in parent.layout.keys)).where(*gone.condition)
             ctx.db.bulk.insert_from(keys, names, deleted)
         ctx.db.catalog.add_index(keys, names)
-        stored, listed = ([table.c[name] for name in names] for table in (ctx.table, keys))
-        return [ctx.db.dialect.key_prefilter(stored, listed), by_parent.has_key(keys, ctx.table)]
+        return by_parent.listed_in(keys, names)

@@ -43,6 +43,14 @@ class _Change:
     """Empty if the stream has not loaded it."""
     new_name: str
 
+    @property
+    def keeps_name(self) -> bool:
+        return self.old_name.lower() == self.new_name.lower()
+
+    @property
+    def keeps_mask(self) -> bool:
+        return self.new.masks_like(self.old)
+
 
 @dataclass(frozen=True)
 class _Finding:
@@ -111,13 +119,15 @@ class RuleCheck:
     def _check_edits(self, changes: Sequence[_Change]) -> None:
         """Refuse a changed rule for a column that edits depend on. They store its name and values."""
         changed = {
-            each.old_name.lower()
-            for each in changes
-            if each.old_name and not (each.old_name.lower() == each.new_name.lower() and each.new.masks_like(each.old))
+            change.old_name.lower()
+            for change in changes
+            if change.old_name and not (change.keeps_name and change.keeps_mask)
         }
-        if changed and self.existing:
-            for edit in saved_edits(self.ledger):
-                if name := next((name for name in (edit.column, *edit.key) if name.lower() in changed), None):
+        if not (changed and self.existing):
+            return
+        for edit in saved_edits(self.ledger):
+            for name in (edit.column, *edit.key):
+                if name.lower() in changed:
                     raise RefusedError(
                         f"{self.table.name}: the rule for {name} has changed, and edited cells depend on that column. "
                         "Revert them first; nothing was loaded."
@@ -132,10 +142,10 @@ class RuleCheck:
         was = state.rules or _NONE
         now = self.rules
         moved = {each.old_name: each.new_name for each in changes if each.old_name and each.new_name}
-        remasked = {each.old_name for each in changes if not each.new.masks_like(each.old)}
+        remasked = {each.old_name for each in changes if not each.keeps_mask}
         rehashed = {each.old_name for each in changes if each.new.mask == "hash" and was.key != now.key}
         lost = {old for old, new in moved.items() if old != new and not (self.existing and self.existing.find(new))}
-        anew = remasked | rehashed | lost
+        to_refill = remasked | rehashed | lost
         met = {each.column.lower() for each in changes}
         met |= {name.lower() for name in was.held}
         columns = {column: each for column, each in was.columns.items() if column.lower() not in met} | now.columns
@@ -143,16 +153,15 @@ class RuleCheck:
         schema = replace(
             saved,
             columns={moved.get(name, name): type_ for name, type_ in saved.columns.items() if name not in remasked},
-            first_columns=tuple(moved.get(name, name) for name in saved.first_columns if name not in anew),
+            first_columns=tuple(moved.get(name, name) for name in saved.first_columns if name not in to_refill),
             keys=tuple(moved.get(name, name) for name in saved.keys),
             cursor=saved.cursor and moved.get(saved.cursor, saved.cursor),
         )
-        return replace(
-            state,
-            rules=replace(now, columns=columns, key=now.key or was.key) if columns or now.seen or now.inner else None,
-            schema=schema,
-            computed=tuple(moved.get(name, name) for name in state.computed),
-        )
+        rules = None
+        if columns or now.seen or now.inner:
+            rules = replace(now, columns=columns, key=now.key or was.key)
+        computed = tuple(moved.get(name, name) for name in state.computed)
+        return replace(state, rules=rules, schema=schema, computed=computed)
 
     def _changes(self, state: StreamState | None) -> list[_Change]:
         renamed = self.header.reading.renamed
@@ -169,8 +178,11 @@ class RuleCheck:
             old = was.columns.get(column) or earlier.get(column.lower())
             old = old or Treatment(None if column in taken else column)
             old_name = _stored(old, state.schema.renamed) if state else ""
-            old_name = old_name if column in was.columns and old.mask else loaded.get(old_name.lower(), "")
-            changes.append(_Change(column, old, now.of(column), old_name, _stored(now.of(column), renamed)))
+            was_masked = column in was.columns and old.mask
+            if not was_masked:
+                old_name = loaded.get(old_name.lower(), "")
+            new = now.of(column)
+            changes.append(_Change(column, old, new, old_name, _stored(new, renamed)))
         return changes
 
     def _finding(self, change: _Change, own: StreamState | None, others: Sequence[StreamState]) -> _Finding | None:
@@ -178,7 +190,7 @@ class RuleCheck:
         key = own.rules.key if own and own.rules else ""
         if not change.old_name:
             old, key = _as_masked_by(others, change.new_name) or (old, key)
-        if change.old_name.lower() == change.new_name.lower() or not self._has_values(change.old_name):
+        if change.keeps_name or not self._has_values(change.old_name):
             reason = self._mismatch(change, old, key)
             return _Finding(change.new_name, reason) if reason and self._has_values(change.new_name) else None
         place = f"{self.table.name}.{change.old_name}"
@@ -226,7 +238,7 @@ class RuleCheck:
             return f"run DROP TABLE {table}"
         drops = [f"DROP COLUMN {quote(each.name)}" for each in found if not each.new_name]
         renames = [f"RENAME COLUMN {quote(each.name)} TO {quote(each.new_name)}" for each in found if each.new_name]
-        return f"run {'; '.join(f'ALTER TABLE {table} {action}' for action in (*drops, *renames))}"
+        return "run " + "; ".join(f"ALTER TABLE {table} {action}" for action in (*drops, *renames))
 
 
 def _in_words(found: Sequence[_Finding]) -> str:

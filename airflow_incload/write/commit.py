@@ -102,15 +102,10 @@ def _record(writer: TableWriter) -> LoadResult:
             state = with_inherited_sentinels(state, other, check)
     confirmed = min(plan.set_aside, plan.counts.unchanged)  # the dedupe has counted these
     counts = plan.counts.plus(read=-confirmed, unchanged=-confirmed)
-    notes = (*filter(None, [ctx.header.start.note, ctx.conflict.note]), *plan.notes, *ctx.layout.changes)
-    notes += tuple(ctx.layout.blocked.values())
-    result = LoadResult(
-        ctx.name, ctx.header.reading.range, counts, state, 0, load_id, notes, before, lag=ctx.header.reading.lag
-    )
+    reading = ctx.header.reading
+    result = LoadResult(ctx.name, reading.range, counts, state, 0, load_id, _notes(ctx, plan), before, lag=reading.lag)
 
-    entries: list[object] = [plan.staging.rejects.any, plan.edits, plan.dropped_edits]
-    entries += [plan.partition, plan.lost_partitions, plan.table_state]
-    is_worth_logging = counts.changed or any(entries) or others or ctx.header.start.note or writer.altered
+    is_worth_logging = counts.changed or _changes_lists(plan) or others or ctx.header.start.note or writer.altered
     if before and not (is_worth_logging or has_changed(before, state, for_log=True)):
         quiet = replace(state, load_id=before.load_id)
         can_wait = ctx.db.can.keeps_versions and frees_no_log(before, quiet)
@@ -129,6 +124,18 @@ def _record(writer: TableWriter) -> LoadResult:
     mode = "repair" if ctx.header.repairs else ctx.options.mode.label
     ctx.ledger.log(result, mode, ctx.layout.changes, **_about_rejects(ctx, plan))
     return result
+
+
+def _notes(ctx: Context, plan: Plan) -> tuple[str, ...]:
+    about_start = filter(None, [ctx.header.start.note, ctx.conflict.note])
+    return (*about_start, *plan.notes, *ctx.layout.changes, *ctx.layout.blocked.values())
+
+
+def _changes_lists(plan: Plan) -> bool:
+    """Whether the plan changes the ledger's rejects, edits, partitions or state of the table."""
+    changes_edits = plan.edits or plan.dropped_edits
+    changes_partitions = plan.partition or plan.lost_partitions
+    return bool(plan.staging.rejects.any or changes_edits or changes_partitions or plan.table_state)
 
 
 def _about_rejects(ctx: Context, plan: Plan) -> dict[str, object]:
@@ -166,8 +173,10 @@ def write_lists(ctx: Context, plan: Plan, load_id: str) -> None:
     for lost in plan.lost_partitions:
         partitions.shrink(lost, heir=ctx.partition)
     recounted = {entry.partition for entry in rejects.dropped if not plan.partition or entry.partition != ctx.partition}
-    for partition in filter(None, [*map(partitions.find, filter(None, recounted)), plan.partition]):
-        partitions.save(partition)
+    changed = [partitions.find(name) for name in recounted if name]
+    for partition in [*changed, plan.partition]:
+        if partition:
+            partitions.save(partition)
     if plan.idempotency_key and plan.counts.read:
         ledger.delete(RECEIPTS, receipt=plan.idempotency_key)
         ledger.insert(RECEIPTS, receipt=plan.idempotency_key, stream=stream)

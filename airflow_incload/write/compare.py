@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
@@ -89,8 +88,10 @@ class Comparer:
         return self.rows(table, self.db.bulk.insert_from(table, [column.name for column in columns], query), extra)
 
     def rows(self, table: Table, count: int, extra: Sequence[Column]) -> Rows:
-        inserts = self.db.sql.scalar(sa.select(sa.func.sum(table.c[NEW]))) if count and NEW in table.c else count
-        return Rows(table, count, extra, count - int(inserts))
+        if not (count and NEW in table.c):
+            return Rows(table, count, extra)
+        inserts = self.db.sql.scalar(sa.select(sa.func.sum(table.c[NEW])))
+        return Rows(table, count, extra, updates=count - int(inserts))
 
     def subset(self, rows: Rows, *conditions: Expr) -> Rows:
         return self.derive(sa.select(*self.values(rows.table, rows.extra)).where(*conditions), rows.extra)
@@ -108,14 +109,15 @@ class Comparer:
     def same_key(self, left: sa.FromClause, right: sa.FromClause, keys: Sequence[str] | None = None) -> Expr:
         """Match on the keys. Text is compared twice: plainly, so that an index is used, and exactly, to decide."""
         conditions = []
-        for column in map(self.layout.column, self.layout.keys if keys is None else keys):
+        exact = self.db.dialect.exact
+        if keys is None:
+            keys = self.layout.keys
+        for column in map(self.layout.column, keys):
             ours = left.c[column.name]
             theirs = right.c[column.name]
             conditions.append(ours == theirs)
             if column.type.kind is Kind.TEXT and column.name not in self.layout.loose_text_keys:
-                conditions.append(
-                    self.db.dialect.exact(ours, column.type) == self.db.dialect.exact(theirs, column.type)
-                )
+                conditions.append(exact(ours, column.type) == exact(theirs, column.type))
         return sa.and_(sa.true(), *conditions)
 
     @property
@@ -134,6 +136,12 @@ class Comparer:
     def has_key(self, among: Table, row: sa.FromClause) -> Expr:
         return sa.exists(sa.select(Sql("1")).select_from(among).where(self.same_key(among, row)).correlate(row))
 
+    def listed_in(self, keys: Table, names: Sequence[str]) -> list[Expr]:
+        """The conditions for the stored rows whose keys are in ``keys``. The first only lets an index be used."""
+        stored = [self.target.c[name] for name in names]
+        listed = [keys.c[name] for name in names]
+        return [self.db.dialect.key_prefilter(stored, listed), self.has_key(keys, self.target)]
+
     def order(self, value: Expr) -> Expr:
         """A cursor value in a form that sorts correctly."""
         assert self.cursor and self.layout.cursor
@@ -146,7 +154,8 @@ class Comparer:
         repeats = sa.select(Sql("1")).select_from(table).group_by(*self._key(table)).having(sa.func.count() > 1)
         if not self.db.sql.rows(repeats.limit(1)):
             return rows
-        if not (words := list(self.omissions.words)):
+        words = list(self.omissions.words)
+        if not words:
             return self.derive(self._last(rows, None), extra)
         # Each sparse column costs a sort, so only the repeated keys take part, and a few columns at a time.
         counted = sa.select(*table.c, sa.func.count().over(partition_by=self._key(table)).label(_RANK)).subquery()
@@ -213,7 +222,12 @@ class Comparer:
         others = [name for name in self.layout.keys if name not in text_keys]
         alike = sa.and_(spellings.c[FOLD] == table.c[FOLD], self.same_key(spellings, table, others))
         best = [flag(self.same_key(spellings, table)).desc(), *(self._grouped(spellings, name) for name in text_keys)]
-        values = [sa.func.coalesce(spellings.c[c.name], c).label(c.name) if c.name in text_keys else c for c in table.c]
+        values: list[Expr] = []
+        for value in table.c:
+            if value.name in text_keys:
+                values.append(sa.func.coalesce(spellings.c[value.name], value).label(value.name))
+            else:
+                values.append(value)
         rank = sa.func.row_number().over(partition_by=table.c[ROW], order_by=best).label(_RANK)
         ranked = sa.select(*values, rank).select_from(table.outerjoin(spellings, alike)).subquery("ranked")
         return self.derive(sa.select(*self.values(ranked, rows.extra)).where(ranked.c[_RANK] == 1), rows.extra)
@@ -229,10 +243,14 @@ class Comparer:
                 continue
             incoming = rows.c[column.name]
             stored = self.stored(column.name)
-            missing = isinstance(stored, sa.Null)
-            differs = incoming.is_not(None) if missing else self.db.dialect.differs(incoming, stored, column.type)
-            has_it = [self.omissions.of(rows, column.name) == 0] if self.omissions.covers(rows, column.name) else []
-            conditions.append(sa.and_(*has_it, differs))
+            differs: Expr
+            if isinstance(stored, sa.Null):
+                differs = incoming.is_not(None)
+            else:
+                differs = self.db.dialect.differs(incoming, stored, column.type)
+            if self.omissions.covers(rows, column.name):
+                differs = sa.and_(self.omissions.of(rows, column.name) == 0, differs)
+            conditions.append(differs)
         return nested(conditions, lambda group: sa.or_(*group)) if conditions else sa.false()
 
     def count_matches(self, rows: Rows, *conditions: Expr) -> int:
@@ -286,24 +304,27 @@ class Comparer:
         """The rows that the table lacks. If there are three identical rows and the table has one, it lacks two."""
         if not (compared and rows.count and self.existing):
             return rows
-        held = [self.derive(query) for query in self._maybe_equal(rows.table, compared, among)]
-        if not any(part.count for part in held):
+        stored = [self.derive(query) for query in self._maybe_equal(rows.table, compared, among)]
+        if not any(part.count for part in stored):
             return rows
-        return self.derive(self._surplus_query(rows.table, [part.table for part in held], compared))
+        return self.derive(self._surplus_query(rows.table, [part.table for part in stored], compared))
 
     def has_surplus(self, rows: Rows, compared: Sequence[str], *among: Expr) -> bool:
         """Whether ``surplus`` would find rows. It creates no ordinary table, which could commit the load's writes."""
         if self.db.can.temporary_tables:  # scratch copies, since MySQL cannot open a temporary table twice in a query
             return bool(self.surplus(rows, compared, *among).count)
-        held = [query.subquery() for query in self._maybe_equal(rows.table, compared, among)]
-        return not (compared and held) or self.db.sql.exists(self._surplus_query(rows.table, held, compared).subquery())
+        stored = [query.subquery() for query in self._maybe_equal(rows.table, compared, among)]
+        if not (compared and stored):
+            return True
+        return self.db.sql.exists(self._surplus_query(rows.table, stored, compared).subquery())
 
     def _maybe_equal(self, rows: Table, compared: Sequence[str], among: Sequence[Expr]) -> list[Query]:
         """Queries for the stored rows that might equal these. They search by file, cursor or key, to use an index."""
         searches: list[Expr] = [sa.true()]
         search_columns = [each for each in (FILE, self.layout.cursor, *self.layout.keys) if each and each in compared]
         if search_columns:
-            name = max(search_columns, key=self.db.catalog.indexed_columns(self.target).__contains__)
+            indexed = self.db.catalog.indexed_columns(self.target)
+            name = next((name for name in search_columns if name in indexed), search_columns[0])
             self.db.catalog.expect_joins(self.target, [name])
             stored = self.stored(name)
             searches = []
@@ -314,8 +335,8 @@ class Comparer:
         values = [self.stored(name).label(name) for name in self.layout.names]
         return [sa.select(*values).select_from(self.target).where(search, *among) for search in searches]
 
-    def _surplus_query(self, rows: Table, held: Sequence[sa.FromClause], compared: Sequence[str]) -> Query:
-        sides = [sa.select(*self.values(part), Sql("0").label(NEW)) for part in held]
+    def _surplus_query(self, rows: Table, stored: Sequence[sa.FromClause], compared: Sequence[str]) -> Query:
+        sides = [sa.select(*self.values(part), Sql("0").label(NEW)) for part in stored]
         both = sa.union_all(sa.select(*self.values(rows), Sql("1").label(NEW)), *sides).subquery("sides")
         # If several rows are equal in the compared columns, match first those that are equal in every column.
         ranked = self._with_running_balance(both, self.layout.names)
@@ -375,7 +396,12 @@ class Comparer:
 
     def parse(self, value: Any) -> Any:
         """Convert a stored cursor value to the source's type. None if it does not sort, as with NaN."""
-        with suppress(ConfigError):
-            parsed = Cursor(self.cursor.name, self.cursor.kind).parse(value, "") if self.cursor else None
-            return None if isinstance(parsed, float | Decimal) and not math.isfinite(parsed) else parsed
-        return None
+        if self.cursor is None:
+            return None
+        try:
+            parsed = Cursor(self.cursor.name, self.cursor.kind).parse(value, "")
+        except ConfigError:
+            return None
+        if isinstance(parsed, float | Decimal) and not math.isfinite(parsed):
+            return None
+        return parsed

@@ -95,10 +95,22 @@ class Context:
     def own_column(self, name: str, type_: ColumnType) -> Column:
         return (self.existing and self.existing.find(name)) or Column(name, self.db.dialect.store_type(type_))
 
+    @property
+    def states_of_source(self) -> list[StreamState]:
+        """This stream's state, and those of the same source under another filter or name."""
+        return [state for state in (self.state, *self.ownership.same_source) if state]
+
+    @property
+    def earlier_states(self) -> list[StreamState]:
+        """This stream's state or, if it is new, those of the same source under another filter or name."""
+        return [self.state] if self.state else list(self.ownership.same_source)
+
     @cached_property
     def computed(self) -> tuple[str, ...]:
         """The columns that the target is known to set by itself."""
-        states = [*filter(None, [self.state]), *self.others] if self.existing else []
+        if self.existing is None:
+            return ()
+        states = [state for state in (self.state, *self.others) if state]
         return tuple(dict.fromkeys(name for state in states for name in state.computed))
 
     @property
@@ -136,9 +148,10 @@ class Context:
     @property
     def moment(self) -> datetime:
         """The time at which this load begins and ends versions. For a stale batch, it is the latest loaded read's."""
-        return max(
-            [self.header.reading.read_at, *(state.read_at for state in self.states.values() if self.conflict.stale)]
-        )
+        times = [self.header.reading.read_at]
+        if self.conflict.stale:
+            times += [state.read_at for state in self.states.values()]
+        return max(times)
 
     @property
     def max_delete_share(self) -> float:
@@ -163,13 +176,15 @@ class Context:
         """Whether the column rules hide something that this stream's earlier loads let through."""
         before = self.states.get(self.header.stream.name)
         now = self.header.reading.rules
-        return bool(before and now and now.hidden - (before.rules.hidden if before.rules else set()))
+        if not (before and now):
+            return False
+        hidden_before = before.rules.hidden if before.rules else set()
+        return bool(now.hidden - hidden_before)
 
     @property
     def may_hold_left_rows(self) -> bool:
         """See ``StreamState.may_hold_left_rows``. A new stream inherits that from the other filters on its source."""
-        earlier = [self.state] if self.state else self.ownership.same_source
-        return any(state.may_hold_left_rows for state in earlier)
+        return any(state.may_hold_left_rows for state in self.earlier_states)
 
     @property
     def has_one_filter(self) -> bool:
@@ -213,7 +228,7 @@ class Context:
         """
         if self.existing is None or self.options.mode.reads_everything:
             return tuple(self.header.schema.names)
-        known = [state.schema.first_columns for state in (self.state, *self.ownership.same_source) if state]
+        known = [state.schema.first_columns for state in self.states_of_source]
         names = [name for name in self.header.schema.names if all(name in each for each in known if each)]
         return tuple(name for name in names if name not in self._unmatchable_keys)
 
@@ -221,10 +236,9 @@ class Context:
     def _unmatchable_keys(self) -> set[str]:
         """The key columns of an append in which stored rows may have other values than the source has for them."""
         table = self.header.source_table
-        states = (self.state, *self.ownership.same_source)
         if not (table and self.options.mode.appends):
             return set()
-        earlier = [state.source_table for state in states if state and state.source_table]
+        earlier = [state.source_table for state in self.states_of_source if state.source_table]
         return {stored_name(self.header, name) for each in earlier for name in table.unmatchable_keys(each)}
 
     @cached_property

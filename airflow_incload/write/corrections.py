@@ -119,7 +119,9 @@ class Corrections:
                 found[place] = correction
         dismissed = {place for place, each in found.items() if self._leaves_out(each)}
         mendable = {place: each for place, each in found.items() if place not in dismissed}
-        rows, mended = self._mended(rows, mendable) if mendable else (rows, set())
+        mended: set[int] = set()
+        if mendable:
+            rows, mended = self._mended(rows, mendable)
         for place, each in found.items():
             if place in dismissed or place in mended:
                 self._honoured.add(each.reject_id)

@@ -53,13 +53,13 @@ def with_deleted_keys(ctx: Context, plan: Plan, deleted: DeletedKeys, staged: Ta
         _refuse_if_more_have_left(ctx, _outside_rows(ctx, source).that_left(plan), left)
     if not (absent.rows or (left and left.count)):
         return replace(plan, deletes=Deletes(0))
-    gone = stage_keys(ctx, DeletedKeys(Schema(tuple(deleted.schema.get(name, "") for name in names)), absent))
+    key_columns = tuple(deleted.schema.get(name, "") for name in names)
+    gone = stage_keys(ctx, DeletedKeys(Schema(key_columns), absent))
     gone = _without_respelt_keys(ctx, gone, staged)
     _add_keys(ctx, gone, left)
     plan = shared_keys.without_claims_on(ctx, plan, gone)
     ours = [ctx.is_ours, *ctx.live(plan.ended_at)]
-    stored, listed = ([table.c[name] for name in ctx.layout.keys] for table in (ctx.table, gone))
-    deletes = deleting(ctx, *ours, ctx.db.dialect.key_prefilter(stored, listed), ctx.compare.has_key(gone, ctx.table))
+    deletes = deleting(ctx, *ours, *ctx.compare.listed_in(gone, ctx.layout.keys))
     if deletes.count and ctx.max_delete_share < 1:
         deletes = replace(deletes, among=ctx.db.sql.scalar(statements.count(ctx.table, *ours)))
     return _removing(ctx, plan, deletes)
@@ -89,8 +89,12 @@ def _outside_rows(ctx: Context, source: Reader) -> OutsideRows:
 
 def _refuse_if_more_have_left(ctx: Context, left: Rows, since_last_load: Rows | None) -> None:
     """Refuse to delete rows that left the filter before the last load, when an older release still kept such rows."""
-    is_older = [~ctx.compare.has_key(since_last_load.table, left.table)] if since_last_load else []
-    if left.count and (older := ctx.db.sql.scalar(statements.count(left.table, *is_older))):
+    if not left.count:
+        return
+    is_older = []
+    if since_last_load:
+        is_older.append(~ctx.compare.has_key(since_last_load.table, left.table))
+    if older := ctx.db.sql.scalar(statements.count(left.table, *is_older)):
         raise refusal_to_delete(ctx, older)
 
 
@@ -205,9 +209,7 @@ def without_keys_missing_from(
         return replace(plan, deletes=Deletes(0))
     _add_keys(ctx, gone.table, left)
     ctx.db.catalog.add_index(gone.table, ctx.layout.keys)
-    stored, listed = ([table.c[name] for name in ctx.layout.keys] for table in (ctx.table, gone.table))
-    is_gone = [ctx.db.dialect.key_prefilter(stored, listed), ctx.compare.has_key(gone.table, ctx.table)]
-    deletes = deleting(ctx, *ours, *is_gone)
+    deletes = deleting(ctx, *ours, *ctx.compare.listed_in(gone.table, ctx.layout.keys))
     if not is_judged:
         return _removing(ctx, plan, replace(deletes, source_is_empty=source_is_empty))
     among = ctx.db.sql.scalar(statements.count(ctx.table, *ours)) - spared

@@ -13,10 +13,13 @@ def identifying_columns(ctx: Context) -> list[Column]:
     """The batch's columns by which an append recognises a row that is read again."""
     columns = [source for source, _ in ctx.layout.pairs if source.name != FILE]
     stable = [column for column in columns if column.name not in ctx.derived] or columns
-    if (cursor := ctx.header.reading.cursor) and (key := ctx.header.schema.key):
-        version = [column for column in stable if column.name in (*key, cursor.name)]
-        return version if len(version) == len({*key, cursor.name}) else stable
-    return stable
+    cursor = ctx.header.reading.cursor
+    key = ctx.header.schema.key
+    if not (cursor and key):
+        return stable
+    names = {*key, cursor.name}
+    version = [column for column in stable if column.name in names]
+    return version if len(version) == len(names) else stable
 
 
 def _keeps_record(ctx: Context) -> bool:
@@ -36,9 +39,8 @@ def usable_record(ctx: Context) -> Delivered | None:
     if not ctx.options.mode.stores_rows:
         return state.delivered
     goes_on = start.load_id == state.load_id and not (ctx.loss or ctx.conflict.fixed or ctx.ownership.same_source)
-    is_usable = state.delivered.basis == basis_of(identifying_columns(ctx)) and ctx.ledger.has_pages(
-        state.delivered.pages
-    )
+    has_same_columns = state.delivered.basis == basis_of(identifying_columns(ctx))
+    is_usable = has_same_columns and ctx.ledger.has_pages(state.delivered.pages)
     can_place = not ctx.header.reading.look_back.late or _has_exact_bound(ctx, state.delivered)
     return state.delivered if goes_on and is_usable and can_place else None
 

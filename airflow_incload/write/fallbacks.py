@@ -19,7 +19,7 @@ def changed_mode(ctx: Context) -> str | None:
     fallback = ctx.options.fallback
     if not (fallback and ctx.options.mode.replaces_table and ctx.existing):
         return None
-    for state in _earlier_states(ctx):
+    for state in ctx.earlier_states:
         if not _removed_deleted_rows(state):
             return (
                 f"{ctx.name} was loaded with {state.mode.label}, but now {fallback.reason}. A replace would remove "
@@ -58,14 +58,9 @@ def guards_kept_rows(ctx: Context) -> bool:
 def _was_exact_copy(ctx: Context) -> bool:
     """Whether every earlier load of this source removed deleted rows. Another query may have selected other rows."""
     source = ctx.header.stream.source
-    earlier = [state for state in (ctx.state, *ctx.ownership.same_source) if state]
+    earlier = ctx.states_of_source
     has_other_query = source.is_query and any(state.stream.source.scope != source.scope for state in earlier)
     return bool(earlier) and all(map(_removed_deleted_rows, earlier)) and not has_other_query
-
-
-def _earlier_states(ctx: Context) -> list[StreamState]:
-    """This stream's state or, if it is new, those of the same source under another filter or name."""
-    return [ctx.state] if ctx.state else list(ctx.ownership.same_source)
 
 
 def _removed_deleted_rows(state: StreamState) -> bool:

@@ -19,11 +19,22 @@ from airflow_incload.write.plan import Deletes, Plan
 
 def check_request(ctx: Context) -> None:
     """The checks that can run before any row is read."""
-    if ctx.layout.pairs or ctx.options.mode.replaces_table:
-        guards = (fallbacks.changed_mode, _mode, _edits, _mode_refusal, _own_columns, _redacted_key, _sharing, _deletes)
-        for guard in guards:
-            if refusal := guard(ctx):
-                raise RefusedError(f"{refusal}; nothing was loaded.")
+    if not (ctx.layout.pairs or ctx.options.mode.replaces_table):
+        return
+    guards = (
+        fallbacks.changed_mode,
+        _mode,
+        _edits,
+        _mode_refusal,
+        _own_columns,
+        _redacted_key,
+        _second_source,
+        _taken_stream_name,
+        _deletes,
+    )
+    for guard in guards:
+        if refusal := guard(ctx):
+            raise RefusedError(f"{refusal}; nothing was loaded.")
 
 
 def _mode(ctx: Context) -> str | None:
@@ -79,10 +90,17 @@ def _mode_refusal(ctx: Context) -> str | None:
 def _own_columns(ctx: Context) -> str | None:
     schema = ctx.header.schema
     stores_file_ids = ctx.header.reading.file_ids is not FileIds.NONE
-    needed = {LOAD_NUMBER: ctx.target.track_changes, STREAM: ctx.is_shared, FILE: stores_file_ids}
-    needed[LOADED_AT] = ctx.target.loaded_at
-    if name := next((name for name, is_needed in needed.items() if is_needed and schema.find(name)), None):
-        return f"{ctx.name} needs a column {name} of its own, but its source has one too. Leave that out of the source"
+    needed = {
+        LOAD_NUMBER: ctx.target.track_changes,
+        STREAM: ctx.is_shared,
+        FILE: stores_file_ids,
+        LOADED_AT: ctx.target.loaded_at,
+    }
+    for name, is_needed in needed.items():
+        if is_needed and schema.find(name):
+            return (
+                f"{ctx.name} needs a column {name} of its own, but its source has one too. Leave that out of the source"
+            )
     return None
 
 
@@ -96,34 +114,44 @@ def _redacted_key(ctx: Context) -> str | None:
     return None
 
 
-def _sharing(ctx: Context) -> str | None:
-    state = ctx.state
-    origin = ctx.header.origin
-    others = ctx.ownership.other_sources if state is None else ()
-    if other := next((other for other in others if other.sharing.exclusive or ctx.target.exclusive), None):
-        return (
-            f"{ctx.name} is loaded from {other.stream.source.label}, and this stream would merge "
-            f"{ctx.header.stream.source.label} into it. Load another table or, to merge them, "
-            "set this table as the target of both"
-        )
-    moved = state and state.origin and origin and not state.origin.overlaps(origin)
-    moved = moved and ctx.header.stream.name not in ctx.header.recognised
-    if state and moved and not (state.was_loaded_by(ctx.db.run.caller) or state.position.rewound):
-        return (
-            f"{ctx.name}: the task {state.loaded_by.task_id} loads the stream {state.stream.name} from another source. "
-            "Give each source its own stream name or, if the source has moved, reset the stream"
-        )
+def _second_source(ctx: Context) -> str | None:
+    if ctx.state:
+        return None
+    for other in ctx.ownership.other_sources:
+        if other.sharing.exclusive or ctx.target.exclusive:
+            return (
+                f"{ctx.name} is loaded from {other.stream.source.label}, and this stream would merge "
+                f"{ctx.header.stream.source.label} into it. Load another table or, to merge them, "
+                "set this table as the target of both"
+            )
     return None
 
 
+def _taken_stream_name(ctx: Context) -> str | None:
+    state = ctx.state
+    header = ctx.header
+    if not (state and state.origin and header.origin):
+        return None
+    if state.origin.overlaps(header.origin) or header.stream.name in header.recognised:
+        return None
+    if state.was_loaded_by(ctx.db.run.caller) or state.position.rewound:
+        return None
+    return (
+        f"{ctx.name}: the task {state.loaded_by.task_id} loads the stream {state.stream.name} from another source. "
+        "Give each source its own stream name or, if the source has moved, reset the stream"
+    )
+
+
 def _deletes(ctx: Context) -> str | None:
-    keys = ctx.layout.source_names(ctx.layout.keys)
-    if ctx.options.deletes and (changed := next((name for name in keys if name in ctx.derived), None)):
-        return (
-            f"{ctx.name}: the transform changes the key {changed}, so deletes would not find the table's rows in the "
-            "source. Change the key in the source's query instead"
-        )
-    if ctx.options.deletes and ctx.state and not (ctx.state.transform.knows_derived or ctx.header.reading.complete):
+    if not ctx.options.deletes:
+        return None
+    for name in ctx.layout.source_names(ctx.layout.keys):
+        if name in ctx.derived:
+            return (
+                f"{ctx.name}: the transform changes the key {name}, so deletes would not find the table's rows in the "
+                "source. Change the key in the source's query instead"
+            )
+    if ctx.state and not (ctx.state.transform.knows_derived or ctx.header.reading.complete):
         return (
             f"{ctx.name}: the ledger does not record whether the transform changed the stored keys, so deletes might "
             "remove the wrong rows. Reset the stream once"
@@ -192,11 +220,15 @@ def _check_narrowed_key(ctx: Context, plan: Plan, existing: Schema) -> None:
     Its rows may come from another source, which the extra key columns tell apart.
     """
     keys = ctx.layout.keys
-    if ctx.state or ctx.others or ctx.target.keys or not (keys and set(keys) < set(existing.key)):
+    if ctx.state or ctx.others or ctx.target.keys:
+        return
+    if not (keys and set(keys) < set(existing.key)):
         return
     unmatched = ctx.db.sql.scalar(statements.count(ctx.table)) > plan.counts.matched
-    for name in (name for name in existing.key if name in ctx.layout.names and name not in keys):
-        if (unmatched and ctx.layout.column(name).type.kind not in MOMENTS) or is_changed(ctx, plan, name):
+    added_keys = [name for name in existing.key if name in ctx.layout.names and name not in keys]
+    for name in added_keys:
+        may_mark_a_source = unmatched and ctx.layout.column(name).type.kind not in MOMENTS
+        if may_mark_a_source or is_changed(ctx, plan, name):
             raise RefusedError(
                 f"{ctx.name} has rows already, and its primary key adds {name} to the source's. Set keys to "
                 f"{', '.join(keys)} if a row may change its {name}, or to {', '.join(existing.key)} if that tells rows "
@@ -215,7 +247,8 @@ def _check_time_keys(ctx: Context, plan: Plan) -> None:
         incoming = plan.rows.table.c[name]
         if type_.kind in MOMENTS and not isinstance(stored, sa.Null):
             alike = ctx.db.dialect.among(stored, incoming, type_)
-            if other := ctx.db.sql.scalar(sa.select(stored).where(alike, stored.not_in(sa.select(incoming))).limit(1)):
+            spelt_otherwise = sa.select(stored).where(alike, stored.not_in(sa.select(incoming)))
+            if other := ctx.db.sql.scalar(spelt_otherwise.limit(1)):
                 raise DataError(
                     f"{ctx.name}.{name} is a key, and stores its times as {other!r}, which the source's would not "
                     "match. Convert them to the form that a load writes into a new table; nothing was loaded."

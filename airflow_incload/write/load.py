@@ -54,13 +54,15 @@ def plan_load(target: TargetTable, batch: Batch, options: LoadOptions, source: R
     if source and strategy.reads is Reads.DIFFERENCES:
         return plan_catching_up(ctx, source)
     ctx, plan = _plan_batch(ctx, strategy, batch, source)
-    return ctx, with_sweep_to_follow(ctx, plan, strategy.sweep) if strategy.sweep else plan
+    if strategy.sweep:
+        plan = with_sweep_to_follow(ctx, plan, strategy.sweep)
+    return ctx, plan
 
 
 def _drop_hidden_tables(ctx: Context) -> None:
     """This load takes the place of any first load in ranges that its source has left unfinished."""
-    for state in (ctx.state, *ctx.ownership.same_source):
-        if state and state.first_load and ctx.conflict.fixed is None:
+    for state in ctx.states_of_source:
+        if state.first_load and ctx.conflict.fixed is None:
             ctx.db.catalog.drop_table(statements.table(ctx.target.hidden_name(state.stream.name)))
 
 

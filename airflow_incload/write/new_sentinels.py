@@ -56,7 +56,9 @@ def with_sentinels(
         top = candidates.top.get()
         if top and is_ordered(ctx.cursor_kind) and top[0].cursor is not None:
             highest = ctx.compare.parse(state.highest)
-            state = replace(state, highest=top[0].cursor if highest is None else max(highest, top[0].cursor))
+            if highest is None or top[0].cursor > highest:
+                highest = top[0].cursor
+            state = replace(state, highest=highest)
             top = _below_ceiling(ctx, candidates.rows, top)
         latest = _sentinels(ctx, state, check, candidates, top)
         state = replace(state, sentinels=_capped([*latest, *state.sentinels]))
@@ -97,19 +99,24 @@ def _sentinels(
     picks = [pick for pick in (*top, *lowest) if _is_conclusive(ctx, pick)]
     if not picks:
         anything = candidates.any_new.get() or candidates.any_rows.get()
-        picks = [pick for pick in anything if _is_conclusive(ctx, pick)] or (top or anything)[:1]
+        picks = [pick for pick in anything if _is_conclusive(ctx, pick)]
+        if not picks:
+            picks = (top or anything)[:1]
     if not state.sentinels:
         others = [pick for pick in candidates.any_rows.get() if pick not in picks]
         picks += others[: max(0, FIRST_SENTINELS - len(picks))]
     picks = [pick for place, pick in enumerate(picks) if pick not in picks[:place]]
-    last = _resume(ctx, state, lowest)
-    resumes = [pick.cursor if is_ordered(ctx.cursor_kind) and not ctx.header.window else last for pick in picks[1:]]
-    return [
-        replace(
-            check.sentinel(state, _as_stored(ctx, state, pick)), resume=resume, conclusive=_is_conclusive(ctx, pick)
-        )
-        for pick, resume in zip(picks, [*resumes, last], strict=True)
-    ]
+
+    # If a sentinel is lost, the stream restarts from the next one's cursor, or else from the start of the load.
+    load_start = _resume(ctx, state, lowest)
+    has_order = is_ordered(ctx.cursor_kind) and not ctx.header.window
+    resumes = [pick.cursor if has_order else load_start for pick in picks[1:]]
+    resumes.append(load_start)
+    sentinels = []
+    for pick, resume in zip(picks, resumes, strict=True):
+        sentinel = check.sentinel(state, _as_stored(ctx, state, pick))
+        sentinels.append(replace(sentinel, resume=resume, conclusive=_is_conclusive(ctx, pick)))
+    return sentinels
 
 
 def _resume(ctx: Context, state: StreamState, lowest: list[RowIdentity]) -> Any:
@@ -143,7 +150,8 @@ def _is_conclusive(ctx: Context, pick: RowIdentity) -> bool:
 def _as_stored(ctx: Context, state: StreamState, pick: RowIdentity) -> dict[str, Any]:
     columns = usable([ctx.layout.column(name) for name in pick.row])
     row = {column.name: pick.row[column.name] for column in columns if column.name not in state.computed}
-    if (cursor := ctx.layout.cursor) and cursor in state.computed and row and not state.appends:
+    cursor = ctx.layout.cursor
+    if cursor and cursor in state.computed and row and not state.appends:
         same_row = [ctx.table.c[name] == bind(value) for name, value in row.items()]
         for stored in ctx.compare.extremes(ctx.table, 1, *same_row).get():
             row[cursor] = stored.row[cursor]

@@ -43,7 +43,9 @@ def with_predecessors(ctx: Context, rows: Rows) -> Context:
 def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) -> None:
     of_this_task = [other for other in ctx.others if other.was_loaded_by(ctx.db.run.caller)]
     previous = max(of_this_task, key=lambda other: other.read_at, default=None)
-    for other in (other for other in ctx.ownership.other_sources if other in (*suspects, previous)):
+    for other in ctx.ownership.other_sources:
+        if other not in (*suspects, previous):
+            continue
         equal, is_most = _overlap(ctx, rows, other)
         if equal and (other in suspects or (is_most and equal >= _SUSPICIOUS_OVERLAP)):
             raise RefusedError(
@@ -58,8 +60,10 @@ def _overlap(ctx: Context, rows: Rows, other: StreamState) -> _Overlap:
     theirs = owned_or_unclaimed(ctx.table, other.owner_name) if ctx.has(STREAM) else sa.true()
     pairs = [(name, stored) for name, stored in ctx.layout.stored_as.items() if name in other.schema.first_columns]
     names = [stored for name, stored in pairs if name not in (FILE, *ctx.derived) and stored not in ctx.computed]
-    compare = ctx.compare
-    by_key = ctx.options.mode.needs_keys
-    equal = rows.count - (compare.unseen(rows, theirs) if by_key else compare.surplus(rows, names, theirs)).count
+    if ctx.options.mode.needs_keys:
+        lacking = ctx.compare.unseen(rows, theirs)
+    else:
+        lacking = ctx.compare.surplus(rows, names, theirs)
+    equal = rows.count - lacking.count
     stored = int(ctx.db.sql.scalar(statements.count(ctx.table, theirs)))
     return _Overlap(equal, equal * 2 >= min(stored, rows.count))

@@ -77,7 +77,8 @@ class RangeStep:
         sweep = self.sweep
         fetches_rows = not (sweep.aim is Aim.DELETES or sweep.is_deleting or self.comparison.is_equal)
         chunks = self.comparison.theirs.settled_rows(self.comparison.part).chunks if fetches_rows else ()
-        earlier = Earlier(sweep.rejected, max(sweep.estimate, sweep.rows + (self.comparison.source_rows or 0)))
+        rows_so_far = sweep.rows + (self.comparison.source_rows or 0)
+        earlier = Earlier(sweep.rejected, max(sweep.estimate, rows_so_far))
         with explaining_misfits(ctx.layout):
             plan = stage(ctx, Batch(ctx.header, chunks, earlier=earlier))
         plan = MODES[ctx.options.mode.name].plan(ctx, self._without_rows_left_alone(plan))
@@ -117,7 +118,8 @@ class RangeStep:
     def _without_extras(self, plan: Plan) -> Plan:
         plan = self.comparison.without_extras(plan)
         extras = plan.deletes.count if plan.deletes else 0
-        if not (extras and self.sweep.aim is Aim.AUDIT and not self._counts_first and plan.ended_at is None):
+        audit_deletes_now = self.sweep.aim is Aim.AUDIT and not self._counts_first
+        if not (extras and audit_deletes_now and plan.ended_at is None):
             return plan
         plan = sparing(self.ctx, plan, *unreferenced(self.ctx))  # a cascade could remove rows that are meant to stay
         assert plan.deletes

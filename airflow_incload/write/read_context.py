@@ -17,6 +17,7 @@ from airflow_incload.core.reading import FileIds, TransformResult
 from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind, Schema
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.engines import statements
+from airflow_incload.engines.dialect import Dialect
 from airflow_incload.ledger.edits import queue_decisions
 from airflow_incload.ledger.ledger import TableState
 from airflow_incload.ledger.rejects import ListedReject, queue_listed_rejects
@@ -76,7 +77,10 @@ def read_context(
 
     sentinels = SentinelCheck(db, target.name, existing)
     others = [state for name, state in renamed.items() if name != stream]
-    state, loss = sentinels.check(renamed[stream]) if stream in states else (None, None)
+    state = renamed.get(stream)
+    loss = None
+    if state:
+        state, loss = sentinels.check(state)
     # Check the other streams now. After this load, its rows could be mistaken for their sentinels.
     if loss or (others and sentinels.is_empty()):
         others = list(map(sentinels.rewound, others))
@@ -90,7 +94,8 @@ def read_context(
         before = [other for other in ownership.same_source if other.retired or not state]
         rules.check(state or max(before, key=lambda other: other.read_at, default=None), others)
         target = replace(target, keys=keys_in(header, target.keys))
-        state = state and rules.carried_over(state)
+        if state:
+            state = rules.carried_over(state)
         others = [rules.carried_over(other) if other in before else other for other in others]
         ownership = Ownership.of(header, db.run.caller, state, others)
 
@@ -139,11 +144,12 @@ def _as_last_loaded(header: Header, state: StreamState) -> Header:
 def _previous_types(header: Header, state: StreamState | None, ownership: Ownership) -> dict[str, ColumnType]:
     """The types that the batch's columns were last loaded with, and those of the columns that it has lost."""
     latest = state or max(ownership.same_source, key=lambda other: other.read_at, default=None)
+    own = state.schema.columns if state else {}
     if latest is None or latest.source_table is None:
-        return state.schema.columns if state else {}
+        return own
     dropped = {latest.stored_name(each.name): each.type for each in latest.source_table.dropped if each.type}
     earlier = {name: type_ for name, type_ in (dropped | latest.schema.columns).items() if header.schema.find(name)}
-    return earlier | (state.schema.columns if state else {})
+    return earlier | own
 
 
 def _layout(
@@ -181,8 +187,14 @@ def _layout(
         roomier = dialect.within_row_limit(layout.columns, {*layout.keys, layout.cursor})
         layout = replace(layout, pairs=[(source, new) for (source, _), new in zip(layout.pairs, roomier, strict=True)])
     if options.mode.appends and options.mode.stores_rows and header.reading.file_ids is not FileIds.NONE:
-        stored = existing.find(FILE) if existing else None
-        column = stored or Column(FILE, dialect.store_type(ColumnType(Kind.TEXT, 16)))
-        added = [column] if existing and not stored else []
-        layout = replace(layout, pairs=[*layout.pairs, (Column(FILE, TEXT), column)], added=[*layout.added, *added])
+        layout = _with_file_column(layout, existing, dialect)
     return layout
+
+
+def _with_file_column(layout: Layout, existing: Schema | None, dialect: Dialect) -> Layout:
+    column = existing.find(FILE) if existing else None
+    if column is None:
+        column = Column(FILE, dialect.store_type(ColumnType(Kind.TEXT, 16)))
+        if existing:
+            layout = replace(layout, added=[*layout.added, column])
+    return replace(layout, pairs=[*layout.pairs, (Column(FILE, TEXT), column)])

@@ -58,15 +58,11 @@ class RejectList:
         self._by_key: dict[Hashable, list[tuple[str, str | None]]] = defaultdict(list)
         self._by_values: dict[Hashable, list[str]] = defaultdict(list)
         for entry in self.listed.values():
-            self._dropped |= {entry.id} if ctx.hides_more or self._is_read_whole(entry) else set()
-            if key := self._key(entry.fields):
-                self._by_key[key].append((entry.id, self._cursor(entry.fields)))
-            if self._may_recur(entry):
-                for match_key in self._match_keys(entry):
-                    self._by_values[match_key].append(entry.id)
+            self._index(entry)
         self._matched: set[str] = set()
-        may_recur = ctx.state and self.reading.rereads and not ctx.header.replays
-        self._corrected = Counter(ctx.state.corrected if ctx.state and may_recur and not ctx.loss else ())
+        self._corrected: Counter[str] = Counter()
+        if ctx.state and self.reading.rereads and not (ctx.header.replays or ctx.loss):
+            self._corrected.update(ctx.state.corrected)
         self._added = Spool()
         self._turns: Counter[str] = Counter()
         self._new = 0
@@ -75,6 +71,16 @@ class RejectList:
         self._replayed_records: list[str] = []
         """The replayed records as the replay read them, with any value that was typed in clear already masked."""
         self._corrected_ids = {each.reject_id for each in ctx.corrections}
+
+    def _index(self, entry: ListedReject) -> None:
+        """Make an entry findable by the batch's rows. One that the batch must have is dropped, unless it is met."""
+        if self.ctx.hides_more or self._is_read_whole(entry):
+            self._dropped.add(entry.id)
+        if key := self._key(entry.fields):
+            self._by_key[key].append((entry.id, self._cursor(entry.fields)))
+        if self._may_recur(entry):
+            for match_key in self._match_keys(entry):
+                self._by_values[match_key].append(entry.id)
 
     def _is_read_whole(self, entry: ListedReject) -> bool:
         """Whether this batch has the entry's row, if the source still has it."""
@@ -105,21 +111,24 @@ class RejectList:
         The digest survives a manual correction, and the values survive a new column.
         """
         values = tuple(entry.fields.get(name) for name in self.ctx.first_columns if name not in self.ctx.derived)
-        return [entry.digest, *([values] if any(values) else [])]
+        return [entry.digest, values] if any(values) else [entry.digest]
 
     def see(self, chunk: pa.RecordBatch, rejected: dict[int, Rejected]) -> None:
         if self.ctx.header.replays and RAW in chunk.schema.names:
             self._replayed_records += chunk[RAW].to_pylist()
         entries = {row: self._entry(each) for row, each in rejected.items()}
         added = []
-        for row, fields in sorted({**self._with_listed_keys(chunk, entries), **dict.fromkeys(entries)}.items()):
-            if fields is not None:
-                self._supersede(fields)
+        versions = self._with_listed_keys(chunk, entries)
+        for row in sorted(versions.keys() | entries.keys()):
+            if row not in entries:
+                self._supersede(versions[row])
             elif self._should_list(entries[row]):
                 added.append(entries[row])
         if added:
             self._added.add(as_chunk(added))
-        if self._earlier.rejected + self._new > (limit := self.ctx.options.max_rejects) and not 0 < limit < 1:
+        limit = self.ctx.options.max_rejects
+        is_share = 0 < limit < 1
+        if not is_share and self._earlier.rejected + self._new > limit:
             raise self._refusal()
 
     def _as_listed(self, row: Rejected) -> Rejected:
@@ -130,9 +139,10 @@ class RejectList:
     def _entry(self, row: Rejected) -> ListedReject:
         row = self._as_listed(row)
         digest = record_digest(self.ctx.header.stream.name, row.record)
+        in_file = f"@{row.file}" if row.file else ""
         while True:
             self._turns[digest] += 1
-            id_ = f"{digest}-{self._turns[digest]}{f'@{row.file}' if row.file else ''}"
+            id_ = f"{digest}-{self._turns[digest]}{in_file}"
             if id_ not in self.listed and id_ not in self._corrected_ids:
                 return ListedReject(id_, row, self.partition)
 
@@ -148,8 +158,11 @@ class RejectList:
         if not keys:
             return {}
         rows = pc.indices_nonzero(pc.is_in(array_to_text(chunk[self._keys[0]]), pa.array([key[0] for key in keys])))
-        names = dict.fromkeys([*self._keys, *([self.reading.cursor.name] if self.reading.cursor else [])])
-        return dict(zip(rows.to_pylist(), cells_to_text(chunk.select(list(names)).take(rows)).to_pylist(), strict=True))
+        names = list(self._keys)
+        if self.reading.cursor and self.reading.cursor.name not in names:
+            names.append(self.reading.cursor.name)
+        fields = cells_to_text(chunk.select(names).take(rows)).to_pylist()
+        return dict(zip(rows.to_pylist(), fields, strict=True))
 
     def _supersede(self, fields: Fields) -> list[str]:
         """Drop the entries for earlier versions of this row, so that a replay cannot overwrite it.
@@ -177,12 +190,7 @@ class RejectList:
         if self._corrected[entry.original] > 0:  # it was corrected or dismissed before format 3
             self._corrected[entry.original] -= 1
             return False
-        earlier = [id_ for id_ in self._supersede(entry.fields) if id_ in self.listed]
-        earlier += [id_ for match_key in self._match_keys(entry) for id_ in self._by_values.get(match_key, ())]
-        earlier = [
-            id_ for id_ in earlier if id_ not in self._matched and self.listed[id_].row.file in (None, entry.row.file)
-        ]
-        match = self.listed[min(earlier, key=lambda id_: self.listed[id_].digest != entry.digest)] if earlier else None
+        match = self._listed_version(entry, superseded=self._supersede(entry.fields))
         stays = match is not None and match.digest == entry.digest
         if match is None:
             self._new += 1
@@ -196,6 +204,15 @@ class RejectList:
         if key := self._key(entry.fields):
             self._by_key[key].append((match.id if match and stays else entry.id, self._cursor(entry.fields)))
         return not stays
+
+    def _listed_version(self, entry: ListedReject, superseded: list[str]) -> ListedReject | None:
+        """The entry of the same source row that no other row has matched yet. An identical one is preferred."""
+        ids = [id_ for id_ in superseded if id_ in self.listed]
+        for match_key in self._match_keys(entry):
+            ids += self._by_values.get(match_key, ())
+        unmatched = [self.listed[id_] for id_ in ids if id_ not in self._matched]
+        candidates = [listed for listed in unmatched if listed.row.file in (None, entry.row.file)]
+        return min(candidates, key=lambda listed: listed.digest != entry.digest, default=None)
 
     def changes(self, read: int) -> RejectChanges:
         """The changes to the list.

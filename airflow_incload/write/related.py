@@ -98,13 +98,13 @@ class OrderedWrites:
                     f"{key.table.name} refers to rows that this load would delete and insert again. Set the keys of "
                     f"{key.parent.name} to {', '.join(key.parent_columns)}, and upsert it; nothing was loaded."
                 )
-            return writer.finish_deletes()
+            writer.finish_deletes()
+            return
         free = [~_has_row(key, key.table, key.columns, writer.table, key.parent_columns) for key in keys]
         can = self.db.can
         in_waves = not (can.checks_keys_late or can.eager_keys) and any(key.table == key.parent for key in keys)
         while writer.delete(*free) and in_waves:
             pass  # each round may leave more parents unreferenced
-        return None
 
     def _delete_the_rest(self, writer: TableWriter) -> None:
         self._delete_unreferenced(writer)
@@ -136,14 +136,19 @@ class OrderedWrites:
         own = [key for key in self.keys if key.table == key.parent == writer.ctx.target.name and not key.deferrable]
         own = [key for key in own if {*key.columns, *key.parent_columns} <= {*writer.ctx.layout.names}]
         if own and not writer.plan.keeps_versions:  # an updated row may refer to a new one
-            writer.insert(*(() if self.db.can.checks_keys_late else (_has_parent(key, writer) for key in own)))
-        writer.write(leaving=self._unchanged_keys(writer) if self.db.can.eager_keys and self.keys else ())
+            if self.db.can.checks_keys_late:
+                writer.insert()
+            else:
+                writer.insert(*(_has_parent(key, writer) for key in own))
+        unchanged = self._unchanged_keys(writer) if self.db.can.eager_keys and self.keys else []
+        writer.write(leaving=unchanged)
 
     def _unchanged_keys(self, writer: TableWriter) -> list[str]:
         ctx = writer.ctx
-        rows = writer.plan.rows
-        indexes = self.db.catalog.unique_indexes(ctx.target.name, ctx.layout.names) if rows.updates else []
-        named = {name for key in self.keys if key.table == ctx.target.name for name in key.columns if rows.updates}
+        if not writer.plan.rows.updates:
+            return []
+        indexes = self.db.catalog.unique_indexes(ctx.target.name, ctx.layout.names)
+        named = {name for key in self.keys if key.table == ctx.target.name for name in key.columns}
         named |= {name for index in indexes for name in index.columns}
         return [name for name in named & {*ctx.layout.names} if not is_changed(ctx, writer.plan, name)]
 

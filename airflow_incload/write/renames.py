@@ -49,7 +49,9 @@ def renames_since(state: StreamState, header: Header, existing: Schema | None) -
         now = rules.of(column.name)
         old_stored = state.stored_name(old)
         new_stored = stored_name(header, column.name)
-        if old_stored.lower() == new_stored.lower() or not (before.mask or now.masks_like(before)) or now.name is None:
+        is_newly_masked = not (before.mask or now.masks_like(before))
+        is_excluded = now.name is None
+        if old_stored.lower() == new_stored.lower() or is_newly_masked or is_excluded:
             renames.append(Rename(old, column.name, old_stored, old_stored, before))
         elif now.masks_like(before) and _can_take_name(header.schema, existing, old_stored, new_stored):
             renames.append(Rename(old, column.name, old_stored, new_stored, replace(before, name=now.name)))

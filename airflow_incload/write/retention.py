@@ -60,7 +60,8 @@ def without_tombstoned(ctx: Context, plan: Plan) -> Plan:
         for columns in sorted(forms, key=len, reverse=True):
             if {*columns} <= {*ctx.layout.names} and plan.rows.inserts:
                 removed = _fingerprints_to_match(ctx, plan.rows, tombstones.pages)
-                plan = plan.keeping(_not_among(ctx, plan.rows, removed, columns)[0], "skipped")
+                kept, _ = _not_among(ctx, plan.rows, removed, columns)
+                plan = plan.keeping(kept, "skipped")
     return plan
 
 
@@ -92,7 +93,9 @@ def _after_dropped_columns(ctx: Context, plan: Plan, tombstones: Tombstones, dro
     before = plan.table_state or ctx.table_state
     others = [each for each in before.tombstones if each is not tombstones]
     after = (*others, *(each for each in renewed if each.key_pages))
-    return plan if after == before.tombstones else replace(plan, table_state=replace(before, tombstones=after))
+    if after == before.tombstones:
+        return plan
+    return replace(plan, table_state=replace(before, tombstones=after))
 
 
 def _refuse_unless_reset(ctx: Context, dropped: Sequence[str]) -> None:
@@ -114,7 +117,8 @@ def _of_remaining_columns(ctx: Context, tombstones: Tombstones, rows: Chunks) ->
     stored_as = ctx.layout.stored_as
     as_read = [stored_as[name] for name in ctx.first_columns if name in stored_as and name not in ctx.derived]
     names = tuple(name for name in dict.fromkeys([*tombstones.key_columns, *as_read]) if name not in ctx.computed)
-    columns, key_columns = (list(map(ctx.layout.column, each)) for each in (names, tombstones.key_columns))
+    columns = list(map(ctx.layout.column, names))
+    key_columns = list(map(ctx.layout.column, tombstones.key_columns))
     pages: tuple[FingerprintPage, ...] = ()
     key_pages: tuple[FingerprintPage, ...] = ()
     for chunk in rows:

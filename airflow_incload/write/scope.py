@@ -30,8 +30,10 @@ def key_names(ctx: Context) -> list[str]:
 def in_scope(ctx: Context, ended_at: Column | None, source: Reader) -> list[Expr]:
     """The conditions for the live rows at or above the stream's initial value."""
     conditions = ctx.live(ended_at)
-    if (name := ctx.ordering_cursor) and ctx.cursor_kind and (floor := source.scope.floor) is not None:
-        stored = ctx.compare.stored(name)
+    if not (ctx.ordering_cursor and ctx.cursor_kind):
+        return conditions
+    if (floor := source.scope.floor) is not None:
+        stored = ctx.compare.stored(ctx.ordering_cursor)
         conditions.append(sa.or_(stored.is_(None), ctx.compare.order(stored) >= ctx.compare.order(bind(floor))))
     return conditions
 

@@ -29,22 +29,23 @@ They identify a source that has moved, so one delete must not remove them all.
 
 def usable(columns: Sequence[Column]) -> list[Column]:
     """The columns whose values survive a round trip through Python unchanged."""
-    finer = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
-    return [
-        c for c in columns if c.type.kind is not Kind.JSON and not (c.type.kind in finer and (c.type.scale or 0) > 6)
-    ]
+    return [column for column in columns if not (column.type.kind is Kind.JSON or _has_nanoseconds(column.type))]
+
+
+def _has_nanoseconds(type_: ColumnType) -> bool:
+    return type_.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and (type_.scale or 0) > 6
 
 
 def _was_converted(loaded: ColumnType | None, column: Column, value: object) -> bool:
     """Whether the column can no longer be compared with a value that it had."""
-    has = column.type
-    if loaded is None or value is None or loaded.kind is has.kind or has.inferred:
+    stored = column.type
+    if loaded is None or value is None or loaded.kind is stored.kind or stored.inferred:
         return False
-    if has.kind is Kind.TEXT:
-        return has.engine != "sqlite" and not isinstance(value, str)
-    return not (has.accepts(loaded) or loaded.inferred) or (
-        isinstance(value, str) and has.kind is Kind.UUID and len(value) != 36
-    )
+    if stored.kind is Kind.TEXT:
+        return stored.engine != "sqlite" and not isinstance(value, str)
+    if stored.kind is Kind.UUID and isinstance(value, str) and len(value) != 36:
+        return True
+    return not (stored.accepts(loaded) or loaded.inferred)
 
 
 def _as_written(sentinel: Sentinel) -> Sentinel:
@@ -84,7 +85,8 @@ class SentinelCheck:
         if not state.mode.stores_rows:
             return state, None
         if self.schema is None:
-            return replace(state, sentinels=()), Loss() if state.schema.columns else None
+            loss = Loss() if state.schema.columns else None
+            return replace(state, sentinels=()), loss
         gone: list[Sentinel] = []
         doubtful: list[Sentinel] = []
         for sentinel in state.sentinels:
@@ -97,9 +99,8 @@ class SentinelCheck:
         if not gone:
             return state, None
         left = tuple(sentinel for sentinel in state.sentinels if sentinel not in gone)
-        return replace(state, sentinels=left), Loss(
-            reduce(earlier, (each.resume for each in reversed(gone + doubtful)))
-        )
+        resume = reduce(earlier, (sentinel.resume for sentinel in reversed(gone + doubtful)))
+        return replace(state, sentinels=left), Loss(resume)
 
     def _is_there(self, state: StreamState, sentinel: Sentinel) -> bool:
         return self.count(state, sentinel, sentinel.copies) >= sentinel.copies
@@ -178,16 +179,17 @@ class SentinelCheck:
             return state
         stand_in = replace(top[0], resume=loss.resume if loss and state.sentinels else None)
         keys = [each.key for each in state.sentinels]
-        spares = [each for each in top[1:] if each.key not in keys][: max(0, FIRST_SENTINELS - 1 - len(keys))]
-        return replace(state, sentinels=(stand_in, *state.sentinels, *spares))
+        spares = [sentinel for sentinel in top[1:] if sentinel.key not in keys]
+        wanted = max(0, FIRST_SENTINELS - 1 - len(keys))
+        return replace(state, sentinels=(stand_in, *state.sentinels, *spares[:wanted]))
 
     def _top(self, state: StreamState) -> list[Sentinel]:
         if self.schema is None:
             return []
         saved = state.schema
         owner = state.sharing.owner
-        found = (self.schema.find(name) for name in dict.fromkeys([*saved.keys, *filter(None, [saved.cursor])]))
-        columns = usable(list(filter(None, found)))
+        names = [name for name in dict.fromkeys([*saved.keys, saved.cursor]) if name]
+        columns = usable([column for column in map(self.schema.find, names) if column])
         is_own = [self.table.c[STREAM] == bind(owner)] if owner and STREAM in self.table.c else []
         if not columns:
             return [Sentinel()] if self.db.sql.exists(self.table, *is_own) else []
@@ -196,15 +198,20 @@ class SentinelCheck:
         if (cursor := self.schema.find(saved.cursor or "")) and saved.cursor_kind:
             queries.insert(0, self.db.dialect.top(query, self.table.c[cursor.name], cursor.type, saved.cursor_kind))
         count = FIRST_SENTINELS if saved.keys else 1
-        rows = next(filter(None, (self.db.bulk.records(each.limit(count), columns) for each in queries)), [])
-        return [self.sentinel(state, row) for row in rows]
+        for query in queries:
+            if rows := self.db.bulk.records(query.limit(count), columns):
+                return [self.sentinel(state, row) for row in rows]
+        return []
 
     def sentinel(self, state: StreamState, row: dict[str, object]) -> Sentinel:
         """Make a sentinel from a stored row's keys and cursor."""
         is_keyed = bool(state.schema.keys) and not state.appends
         key = {name: value for name, value in row.items() if name in state.schema.keys or not is_keyed}
-        found = Sentinel(key, {name: value for name, value in row.items() if name not in key and value is not None})
-        return found if state.schema.keys or not key else replace(found, copies=self.count(state, found))
+        at_least = {name: value for name, value in row.items() if name not in key and value is not None}
+        sentinel = Sentinel(key, at_least)
+        if key and not state.schema.keys:  # other rows may have the same cursor
+            return replace(sentinel, copies=self.count(state, sentinel))
+        return sentinel
 
 
 class SentinelLookup(NamedTuple):

@@ -117,7 +117,7 @@ def _without_incomplete(ctx: Context, rows: Rows, required: Sequence[str], rejec
         found = chunk.to_pylist()
         origins = [row[ORIGIN] or f"row {row[ROW] + 1:,}" for row in found]
         chunk = chunk.set_column(chunk.schema.get_field_index(ORIGIN), ORIGIN, pa.array(origins))
-        omitted = [max(required, key=lambda name: row[flags[name]]) for row in found]
+        omitted = [max(required, key=lambda name: row[flags[name]]) for row in found]  # each row's first
         ugly = [Reject(row, name, f"NULL {REQUIRED}") for row, name in enumerate(omitted)]
         rejects.see(chunk, rejected_rows(chunk, sources, ugly, 0))
     return compare.subset(rows, ~is_lacking)

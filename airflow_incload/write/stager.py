@@ -110,15 +110,18 @@ class Stager:
         if nulls and rows.db.sql.exists(query.where(sa.or_(*nulls)).subquery("nulls")):
             return None
         rows.done()  # otherwise this session could queue behind an ALTER TABLE that waits for the snapshot
-        query = query.add_columns(sa.func.row_number().over()) if extra else query
+        if extra:
+            query = query.add_columns(sa.func.row_number().over())
         return self.db.bulk.insert_from(table, [*self.layout.names, *extra], query)
 
     def _pipe(self, rows: QueryRows, table: Table) -> int | None:
         rows.begin()
-        if (moved := self.db.bulk.pipe(rows.db.bulk, rows.query, table, self.layout.columns)) is None:
+        moved = self.db.bulk.pipe(rows.db.bulk, rows.query, table, self.layout.columns)
+        if moved is None:
             return None
         if self.deliveries:  # nothing to look up, so fetch only the rows that the next read sees again
-            for chunk in replace(rows.from_cursor(self.deliveries.cursor, self.deliveries.next_start), last=False):
+            read_again = rows.from_cursor(self.deliveries.cursor, self.deliveries.next_start)
+            for chunk in replace(read_again, last=False):
                 self.deliveries.classify(chunk)
         rows.done()
         return moved
@@ -147,7 +150,8 @@ class Stager:
         if self.deliveries:
             delivered, unsure = self.deliveries.classify(chunk)
             self.delivered += int(delivered.sum())
-            fitted = fitted.append_column(UNSURE, pa.array(unsure.astype("i8"))) if UNSURE in extra else fitted
+            if UNSURE in extra:
+                fitted = fitted.append_column(UNSURE, pa.array(unsure.astype("i8")))
             fitted = fitted.filter(~delivered)
         return fitted
 

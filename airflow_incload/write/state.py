@@ -216,11 +216,8 @@ def _may_have_unrecorded_claims(ctx: Context, other: StreamState) -> bool:
 def other_states(ctx: Context, plan: Plan, load_id: str) -> list[StreamState]:
     """The other streams' states that this load changes."""
     counts = plan.counts
-    state = ctx.state
     changed = []
-    met_its_rows = counts.updated + counts.unchanged if state is None else state.retired and counts.updated
-    has_same_rows = met_its_rows or plan.sweep or ctx.header.is_moved
-    takes_over = has_same_rows and ctx.header.start.at_beginning and not ctx.conflict.stale
+    takes_over = _takes_over_rows(ctx, plan)
     for other in ctx.others:
         if ctx.replaces_all_rows and other.sentinels:
             other = replace(other, retired=True, sentinels=())
@@ -231,6 +228,20 @@ def other_states(ctx: Context, plan: Plan, load_id: str) -> list[StreamState]:
         elif counts.deleted and _may_have_unrecorded_claims(ctx, other):
             position = other.position
             other = replace(other, position=position.read_again() if position.log else with_full_recheck(position))
-        if other != (stored := ctx.states[other.stream.name]):
-            changed.append(other if other.position == stored.position else replace(other, load_id=load_id))
+        stored = ctx.states[other.stream.name]
+        if other.position != stored.position:
+            other = replace(other, load_id=load_id)
+        if other != stored:
+            changed.append(other)
     return changed
+
+
+def _takes_over_rows(ctx: Context, plan: Plan) -> bool:
+    """Whether this load reads from the beginning, and meets rows that an earlier stream has loaded."""
+    if ctx.conflict.stale or not ctx.header.start.at_beginning:
+        return False
+    if plan.sweep or ctx.header.is_moved:
+        return True
+    if ctx.state is None:
+        return bool(plan.counts.updated + plan.counts.unchanged)
+    return bool(ctx.state.retired and plan.counts.updated)

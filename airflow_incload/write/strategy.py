@@ -21,8 +21,10 @@ def choose_strategy(ctx: Context, batch: Batch, source: Reader | None) -> Strate
     ranges = source.key_ranges if source and batch.may_take_several_commits and _can_sweep(ctx) else None
     reads = _reads(ctx, ranges) if ranges else Reads.BATCH
     deletes = _deletes(ctx, batch, source)
-    if deletes is DeletesBy.ALL_KEYS and ranges and (reads is Reads.DIFFERENCES or _is_large(ctx, ranges)):
-        deletes = DeletesBy.SWEEP if ctx.db.run.try_to_split() else deletes
+    if deletes is DeletesBy.ALL_KEYS and ranges:
+        needs_ranges = reads is Reads.DIFFERENCES or _is_large(ctx, ranges)
+        if needs_ranges and ctx.db.run.try_to_split():
+            deletes = DeletesBy.SWEEP
     mode = ctx.options.mode
     return Strategy(
         schema_changes=_schema_changes(ctx),
@@ -83,7 +85,10 @@ def _reads(ctx: Context, ranges: KeyRanges) -> Reads:
 def _is_large(ctx: Context, ranges: KeyRanges) -> bool:
     """Whether the source has ranges, and does not fit in one."""
     whole = whole_source(ctx, ranges)
-    return bool(whole.columns and ranges.bound(whole, ctx.db.run.limit_range(ranges.size().range_rows)))
+    if not whole.columns:
+        return False
+    range_rows = ctx.db.run.limit_range(ranges.size().range_rows)
+    return bool(ranges.bound(whole, range_rows))
 
 
 def _deletes(ctx: Context, batch: Batch, source: Reader | None) -> DeletesBy:

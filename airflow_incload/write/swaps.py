@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import count
+from itertools import count, repeat
 from typing import Any
 
 import sqlalchemy as sa
@@ -59,16 +59,16 @@ def values_for_deletes(
 
 def _for_index(ctx: Context, rows: Rows, index: UniqueIndex, existing: Schema) -> Iterator[TemporaryValues]:
     layout = ctx.layout
-    if not (columns := [layout.column(name) for name in index.columns if name in layout.names]):
+    columns = [layout.column(name) for name in index.columns if name in layout.names]
+    if not columns:
         return
     if index.where and set(names_in(index.where, existing.names)) <= set(layout.names):
         is_inside = flag(Sql("(", index.where, "\n)"))
         leaving = ctx.compare.subset(rows, ~rows.is_insert, is_inside == 0)
         rows = ctx.compare.subset(rows, ~rows.is_insert, is_inside == 1)
         if _blockers(ctx, rows, leaving, index).count:  # these leave the partial index, so update them first
-            yield TemporaryValues(
-                [each.name for each in layout.columns if each.name not in layout.keys and not each.fixed], leaving.table
-            )
+            updated = [column.name for column in layout.columns if column.name not in layout.keys and not column.fixed]
+            yield TemporaryValues(updated, leaving.table)
     free = [column for column in reversed(columns) if column.name not in layout.keys and _has_unused_values(column)]
     if not free:
         return
@@ -115,13 +115,18 @@ def _with_unused_values(ctx: Context, rows: Rows, blockers: Rows, column: Column
 def _unused(ctx: Context, rows: Rows, column: Column) -> Iterator[Any]:
     kind = column.type.kind
     size = min(column.type.size or 32, 32)
-    if column.nullable or kind not in (*NUMBERS, *MOMENTS):
-        makers: dict[Kind, Any] = {Kind.UUID: lambda: str(uuid.uuid4()), Kind.BINARY: lambda: secrets.token_bytes(size)}
-        make = makers.get(kind, lambda: secrets.token_hex(size)[:size])
-        return (None if column.nullable else make() for _ in count())
+    if column.nullable:
+        return repeat(None)
+    if kind is Kind.UUID:
+        return (str(uuid.uuid4()) for _ in count())
+    if kind is Kind.BINARY:
+        return (secrets.token_bytes(size) for _ in count())
+    if kind not in (*NUMBERS, *MOMENTS):
+        return (secrets.token_hex(size)[:size] for _ in count())
     tops = (sa.select(sa.func.max(table.c[column.name])) for table in (ctx.table, rows.table))
     highest = max(_typed(ctx.db.bulk.records(top, [column])[0][column.name], column) for top in tops)
-    return (highest + (timedelta(days=step) if kind in MOMENTS else step) for step in count(1))
+    unit = timedelta(days=1) if kind in MOMENTS else 1
+    return (highest + unit * steps for steps in count(1))
 
 
 def _typed(value: Any, column: Column) -> Any:

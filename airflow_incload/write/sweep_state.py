@@ -43,9 +43,12 @@ def _after_load(ctx: Context, plan: Plan, state: StreamState) -> StreamState:
         return state
     if not reading.complete:
         return _after_incremental_load(ctx, state, before) if before else state
-    began_at = before.first_load.began_at if before and before.first_load and plan.adopts is not None else None
     state = _without_findings(state)
-    return state if reading.transformed else replace(state, verified_at=began_at or reading.read_at)
+    if reading.transformed:
+        return state
+    if before and before.first_load and plan.adopts is not None:
+        return replace(state, verified_at=before.first_load.began_at)
+    return replace(state, verified_at=reading.read_at)
 
 
 def _after_incremental_load(ctx: Context, state: StreamState, before: StreamState) -> StreamState:

@@ -44,11 +44,9 @@ def computed_columns(ctx: Context, plan: Plan, schema: Schema) -> list[str]:
         return _by_values(ctx, plan, compare, causes, ours) if causes else []
     computed = _by_key(ctx, plan, compare, causes, ours)
     cursor = ctx.layout.cursor
-    if (
-        plan.keeps_versions
-        and (others := [name for name in computed if name != cursor])
-        and cursor in (None, *computed, *ctx.computed)
-    ):
+    others = [name for name in computed if name != cursor]
+    lacks_usable_cursor = cursor in (None, *computed, *ctx.computed)
+    if plan.keeps_versions and others and lacks_usable_cursor:
         raise RefusedError(
             f"{ctx.name} changes {others[0]} as it is written, and no cursor shows when the source changes it, so "
             "history cannot tell a new version from an old one. Drop that trigger; nothing was loaded."
@@ -64,14 +62,19 @@ def _by_key(ctx: Context, plan: Plan, compare: Comparer, causes: Sequence[str], 
     if plan.keeps_versions and plan.ended_at:
         among = [*among, ctx.table.c[plan.ended_at.name].is_(None)]
     rows = sa.select(*compare.values(plan.rows.table)).limit(None if causes else _SAMPLE).subquery("written")
-    tests = {
-        name: ctx.db.dialect.differs(rows.c[name], ctx.table.c[name], ctx.layout.column(name).type) for name in names
-    }
-    tests = {name: test for name, test in tests.items() if test is not sa.true()}  # where the engine cannot tell
-    sums = [sa.func.sum(flag(test)) for test in (ctx.table.c[ctx.layout.keys[0]].is_(None), *tests.values())]
+    tests = {}
+    for name in names:
+        differs = ctx.db.dialect.differs(rows.c[name], ctx.table.c[name], ctx.layout.column(name).type)
+        if differs is not sa.true():  # which means that the engine cannot tell
+            tests[name] = differs
+    is_missing = ctx.table.c[ctx.layout.keys[0]].is_(None)
+    sums = [sa.func.sum(flag(test)) for test in (is_missing, *tests.values())]
     joined = rows.outerjoin(ctx.table, sa.and_(compare.same_key(ctx.table, rows), *among))
-    groups = (sa.select(*sums[at : at + _AT_ONCE]).select_from(joined) for at in range(0, len(sums), _AT_ONCE))
-    missing, *differing = (int(total) for group in groups for total in ctx.db.sql.rows(group)[0])
+    totals: list[int] = []
+    for at in range(0, len(sums), _AT_ONCE):
+        [row] = ctx.db.sql.rows(sa.select(*sums[at : at + _AT_ONCE]).select_from(joined))
+        totals += map(int, row)
+    missing, *differing = totals
     if missing:
         _refuse(ctx, causes)
     return [name for name, count in zip(tests, differing, strict=True) if count]
@@ -94,7 +97,8 @@ def _by_values(ctx: Context, plan: Plan, compare: Comparer, causes: Sequence[str
 
 
 def _refuse(ctx: Context, causes: Sequence[str]) -> NoReturn:
+    cause = " or ".join(causes) or "a trigger"
     raise RefusedError(
         f"{ctx.name}: rows that were just written cannot be found again, so later loads would add them once more. "
-        f"{(' or '.join(causes) or 'a trigger').capitalize()} changes their keys or hides them; nothing was loaded."
+        f"{cause.capitalize()} changes their keys or hides them; nothing was loaded."
     )

@@ -24,11 +24,27 @@ from airflow_incload.write.one_statement import queue_merge
 from airflow_incload.write.plan import Plan
 from airflow_incload.write.swaps import TemporaryValues, values_for_swaps
 
+_INDEXED = (FILE, LOAD_NUMBER)
+"""The bookkeeping columns that get an index."""
+
 
 def next_load_number(db: Database, table: Table | None) -> int:
     """Call it under the table's lock. The number is a time in microseconds, so it rises even in a recreated table."""
     last = None if table is None else db.sql.scalar(sa.select(sa.func.max(table.c[LOAD_NUMBER])))
     return max(int(db.sql.now().timestamp() * 1e6), (last or 0) + 1)
+
+
+def _stamps(ctx: Context) -> dict[Column, Any]:
+    """The bookkeeping columns that are set in every row that is written, with their values."""
+    stamps: dict[Column, Any] = {}
+    if ctx.is_shared:
+        stamps[ctx.own_column(STREAM, NAME)] = ctx.ownership.owner
+    if ctx.target.track_changes or ctx.has(LOAD_NUMBER):
+        number = next_load_number(ctx.db, ctx.table if ctx.has(LOAD_NUMBER) else None)
+        stamps[ctx.own_column(LOAD_NUMBER, BIGINT)] = number
+    if ctx.target.loaded_at or ctx.has(LOADED_AT):
+        stamps[ctx.own_column(LOADED_AT, TIMESTAMPTZ)] = ctx.db.sql.now()
+    return stamps
 
 
 class TableWriter:
@@ -39,19 +55,19 @@ class TableWriter:
         self.plan = plan
         self.db = ctx.db
         self.table = ctx.table
-        self.on_every_write: dict[Column, Any] = {}
-        if ctx.is_shared:
-            self.on_every_write[ctx.own_column(STREAM, NAME)] = ctx.ownership.owner
-        if ctx.target.track_changes or ctx.has(LOAD_NUMBER):
-            number = next_load_number(ctx.db, ctx.table if ctx.has(LOAD_NUMBER) else None)
-            self.on_every_write[ctx.own_column(LOAD_NUMBER, BIGINT)] = number
-        if ctx.target.loaded_at or ctx.has(LOADED_AT):
-            self.on_every_write[ctx.own_column(LOADED_AT, TIMESTAMPTZ)] = ctx.db.sql.now()
-        own = [*plan.constants, *filter(None, [plan.ended_at]), *self.on_every_write]
-        self.added = [*ctx.layout.added, *(each for each in own if not (ctx.existing and ctx.existing.find(each.name)))]
-        known = (*(ctx.existing.columns if ctx.existing else ()), *ctx.layout.columns, *own)
-        self.schema = Schema(tuple({column.name: column for column in known}.values()))
-        self.writes = bool(ctx.layout.pairs or plan.deletes) and ctx.options.mode.stores_rows and not plan.first_load
+        self.on_every_write = _stamps(ctx)
+
+        own = list(plan.constants)
+        if plan.ended_at:
+            own.append(plan.ended_at)
+        own += self.on_every_write
+        stored = ctx.existing or Schema(())
+        self.added = [*ctx.layout.added, *(column for column in own if not stored.find(column.name))]
+        by_name = {column.name: column for column in (*stored.columns, *ctx.layout.columns, *own)}
+        self.schema = Schema(tuple(by_name.values()))
+
+        has_work = bool(ctx.layout.pairs or plan.deletes)
+        self.writes = has_work and ctx.options.mode.stores_rows and not plan.first_load
         self.altered = self.writes and bool(ctx.existing is None or self.added)
         self.pages = plan.staging.delivered.pages if plan.staging.delivered else ()
         if plan.table_state:
@@ -71,8 +87,10 @@ class TableWriter:
         plan = self.plan
         if not self.writes:
             return
-        self.temporary_values += () if plan.keeps_versions else values_for_swaps(ctx, plan.rows)
-        if not self.db.can.transactional_ddl and (self.altered or plan.counts.changed or ctx.layout.widened):
+        if not plan.keeps_versions:
+            self.temporary_values += values_for_swaps(ctx, plan.rows)
+        changes_table = self.altered or plan.counts.changed or ctx.layout.widened
+        if changes_table and not self.db.can.transactional_ddl:
             ctx.ledger.ensure(self.pages, expects_pages=bool(plan.direct))
         if ctx.existing:
             self._alter()
@@ -88,7 +106,9 @@ class TableWriter:
     def fill_hidden(self) -> Plan:
         """Insert one range. Returns the plan with its final counts."""
         self.insert()
-        return replace(self.plan, staging=self.plan.direct(self.table)) if self.plan.direct else self.plan
+        if self.plan.direct:
+            return replace(self.plan, staging=self.plan.direct(self.table))
+        return self.plan
 
     def _adopt(self, hidden: Table) -> None:
         self.db.catalog.reveal_table(hidden, self.ctx.name)
@@ -151,8 +171,12 @@ class TableWriter:
     def _index(self, key: Sequence[str]) -> None:
         if key:
             self.db.catalog.add_key(self.table, key)
-        for names in filter(None, [*self.plan.indexes, *([name] for name in (FILE, LOAD_NUMBER) if self._owns(name))]):
-            self.db.catalog.add_index(self.table, names)
+        for names in self.plan.indexes:
+            if names:
+                self.db.catalog.add_index(self.table, names)
+        for name in _INDEXED:
+            if self._owns(name):
+                self.db.catalog.add_index(self.table, [name])
 
     def _owns(self, name: str) -> bool:
         return name in self.schema.names and not self.ctx.header.schema.find(name)
@@ -160,26 +184,27 @@ class TableWriter:
     def _alter(self) -> None:
         catalog = self.db.catalog
         for column in self.added:
+            in_stored_rows = self.ctx.ownership.first_owner if column.name == STREAM else None
             try:
-                catalog.add_column(
-                    self.table, column, self.ctx.ownership.first_owner if column.name == STREAM else None
-                )
+                catalog.add_column(self.table, column, in_stored_rows)
             except PrivilegeError as error:
                 raise PrivilegeError(
                     f"{self.ctx.name} needs a new column {column.name} {column.type}. {error}"
                 ) from None
-            if column.name in (FILE, LOAD_NUMBER) and self._owns(column.name):
+            if column.name in _INDEXED and self._owns(column.name):
                 catalog.add_index(self.table, [column.name])
         for column in self.ctx.layout.widened:
             catalog.widen_column(self.table, column)
-        if number := next((each for each in self.added if each.name == LOAD_NUMBER and self._owns(each.name)), None):
-            self._set(self._bound({number: self.on_every_write[number]}))
+        for column in self.added:
+            if column.name == LOAD_NUMBER and self._owns(LOAD_NUMBER):  # the stored rows count as this load's
+                self._set(self._bound({column: self.on_every_write[column]}))
 
     def _set(self, values: dict[Any, Any], *conditions: Expr) -> int:
         """Run an UPDATE. Loaded columns that it does not set keep their values, even if they are declared ON UPDATE."""
         written = [*self.ctx.layout.names, *(column.name for column in self.plan.constants)]
-        kept = [self.table.c[name] for name in self.db.catalog.self_updating(self.ctx.target.name) if name in written]
-        return self.db.sql.execute(sa.update(self.table).where(*conditions).values({c: c for c in kept} | values))
+        self_updating = self.db.catalog.self_updating(self.ctx.target.name)
+        kept = {self.table.c[name]: self.table.c[name] for name in self_updating if name in written}
+        return self.db.sql.execute(sa.update(self.table).where(*conditions).values(kept | values))
 
     def _bound(self, values: dict[Column, Any]) -> dict[Any, Any]:
         return {self.table.c[column.name]: bind(value) for column, value in values.items()}
@@ -256,17 +281,22 @@ class TableWriter:
 
     def insert(self, *is_ready: Expr) -> None:
         """Insert the new rows. With ``is_ready``, first insert those that meet it, repeatedly, until no more do."""
-        if not (self.writes and (planned := self._to_insert)):
+        planned = self._to_insert
+        if not (self.writes and planned):
             return
         rows = self.plan.rows
         own = self._bound({**self.plan.constants, **self.on_every_write})
         query = sa.select(*self.ctx.compare.values(rows.table), *own.values())
-        query = query if planned == rows.count else query.where(rows.is_insert)
+        if planned != rows.count:
+            query = query.where(rows.is_insert)
         names = [*self.ctx.layout.names, *(column.name for column in own)]
         inserted = 0
         if is_ready and self.ctx.layout.keys:
             query = query.where(~self.ctx.compare.has_key(self.table, rows.table))
-            while inserted < planned and (wave := self.db.bulk.insert_from(self.table, names, query.where(*is_ready))):
+            while inserted < planned:
+                wave = self.db.bulk.insert_from(self.table, names, query.where(*is_ready))
+                if not wave:
+                    break
                 inserted += wave
         if inserted < planned:
             with merging.explaining_collisions(self.ctx):

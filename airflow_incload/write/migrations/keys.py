@@ -104,7 +104,9 @@ def _fill(rows: TableRows, old: Sequence[str], new: Sequence[str]) -> Expr:
     staged = rows.stage(compare)
     # Under a wider key, another value means another row. A version in a history has the values of its own time.
     keeps_values = set(old) < set(new) or rows.pending.options.mode.keeps_history
-    for name in (name for name in new if name not in old):
+    for name in new:
+        if name in old:
+            continue
         is_unknown = [rows.table.c[name].is_(None)] if keeps_values else []
         rows.fill(compare, staged, [name], *is_unknown)
     return rows.is_in(compare, staged.table)

@@ -129,33 +129,33 @@ class Pending:
         if stored is None or stored.generated or stored.type.inferred or incoming.type.inferred:
             return None
         loaded = {self.new_names.get(name, name): type_ for name, type_ in self.state.schema.columns.items()}
-        has = stored.type
+        in_table = stored.type
         now = incoming.type
         before = loaded.get(incoming.name, stored.type)
         wanted = self.store_type(incoming, len(self.old_keys) if stored.name in self.old_keys else 0)
-        if before == now or has.holds(wanted) or has.holds(now) or before.holds(now):
+        if before == now or in_table.holds(wanted) or in_table.holds(now) or before.holds(now):
             return None
-        is_owners_choice = has.kind is not self.target.ledger.db.dialect.store_type(before).kind
-        if is_owners_choice and has.accepts(now):
+        is_owners_choice = in_table.kind is not self.target.ledger.db.dialect.store_type(before).kind
+        if is_owners_choice and in_table.accepts(now):
             return None
         if not now.holds(before):
             return Conversion(stored, replace(stored, type=wanted), is_lossless=False)
-        if has.holds(TEXT) and has.accepts(now):  # it keeps such values as text, whatever their size
+        if in_table.holds(TEXT) and in_table.accepts(now):  # it keeps such values as text, whatever their size
             return None
-        if wanted.holds(has):  # the load itself widens it
+        if wanted.holds(in_table):  # the load itself widens it
             return None
-        return Conversion(stored, replace(stored, type=self._covering(has, wanted)), is_lossless=True)
+        return Conversion(stored, replace(stored, type=self._covering(in_table, wanted)), is_lossless=True)
 
-    def _covering(self, has: ColumnType, wanted: ColumnType) -> ColumnType:
+    def _covering(self, in_table: ColumnType, wanted: ColumnType) -> ColumnType:
         """A type that holds both, for a column that is wider than the source's in one way and narrower in another."""
-        if has.element and wanted.element and not wanted.element.holds(has.element):
-            both = ColumnType(Kind.OTHER, element=self._covering(has.element, wanted.element))
+        if in_table.element and wanted.element and not wanted.element.holds(in_table.element):
+            both = ColumnType(Kind.OTHER, element=self._covering(in_table.element, wanted.element))
             stored = self.target.ledger.db.dialect.store_type(both)
             return stored if stored.element else wanted
-        if not (has.kind is wanted.kind is Kind.DECIMAL and has.size and wanted.size):
+        if not (in_table.kind is wanted.kind is Kind.DECIMAL and in_table.size and wanted.size):
             return wanted
-        scale = max(has.scale or 0, wanted.scale or 0)
-        both = ColumnType(Kind.DECIMAL, max(has.whole_digits, wanted.whole_digits) + scale, scale)
+        scale = max(in_table.scale or 0, wanted.scale or 0)
+        both = ColumnType(Kind.DECIMAL, max(in_table.whole_digits, wanted.whole_digits) + scale, scale)
         return self.target.ledger.db.dialect.store_type(both)
 
     @cached_property

@@ -80,10 +80,10 @@ class TableRows:
         self.db.catalog.add_index(single, layout.keys)
         kept = (self.table.c[name] for name in self.db.catalog.self_updating(self.pending.target.name))
         values: dict[Expr, Expr] = {column: column for column in kept}
-        values |= {self.table.c[name]: single.c[name] for name in (self.column(name).name for name in names)}
-        self.db.sql.execute(
-            sa.update(self.table).where(compare.same_key(self.table, single), *conditions).values(values)
-        )
+        for column in map(self.column, names):
+            values[self.table.c[column.name]] = single.c[column.name]
+        matches = compare.same_key(self.table, single)
+        self.db.sql.execute(sa.update(self.table).where(matches, *conditions).values(values))
 
     def count(self, *conditions: Expr) -> int:
         return int(self.db.sql.scalar(statements.count(self.table, *conditions)))

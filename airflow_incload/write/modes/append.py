@@ -14,7 +14,7 @@ from airflow_incload.core.reading import FileIds
 from airflow_incload.core.schema import Kind
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.core.watermark import Position
-from airflow_incload.engines.statements import Expr, Sql, bind
+from airflow_incload.engines.statements import Expr, Sql, Table, bind
 from airflow_incload.ledger.tables import RECEIPTS
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
@@ -59,9 +59,12 @@ def not_yet_appended(ctx: Context, plan: Plan) -> Plan:
         plan = plan.noting("this stream stores no rows, so rows that it read before are counted again")
     # A table that Replace or someone else filled may have any of the rows.
     takes_over = not any(state.appends and not state.retired for state in ctx.states.values())
-    if not (mode.stores_rows and plan.rows.count and (header.reading.rereads or takes_over or is_retry)):
+    may_be_stored = header.reading.rereads or takes_over or is_retry
+    if not (mode.stores_rows and plan.rows.count and may_be_stored):
         return plan
-    return _with_unsure_rows_checked(ctx, plan) if UNSURE in plan.rows.table.c else _missing_from_table(ctx, plan)
+    if UNSURE in plan.rows.table.c:
+        return _with_unsure_rows_checked(ctx, plan)
+    return _missing_from_table(ctx, plan)
 
 
 def _with_unsure_rows_checked(ctx: Context, plan: Plan) -> Plan:
@@ -177,7 +180,9 @@ def compared_columns(ctx: Context, every_value: bool = False) -> list[str]:
         known = [name for name in stored_as if name not in ctx.derived]
     names = [stored_as[name] for name in known if name in ctx.first_columns and stored_as[name] not in ctx.computed]
     names = [name for name in names if ctx.existing and ctx.existing.find(name)]
-    return [*names, FILE] if ctx.header.reading.file_ids is FileIds.ALL and FILE in stored_as else names
+    if ctx.header.reading.file_ids is FileIds.ALL and FILE in stored_as:
+        names.append(FILE)
+    return names
 
 
 def _may_be_delivered(ctx: Context) -> Expr:
@@ -203,9 +208,8 @@ def _without_edited(ctx: Context, rows: Rows, fresh: Rows, names: list[str]) -> 
         return fresh
     short = ctx.compare.surplus(rows, counted, _may_be_delivered(ctx)).table
     ctx.db.catalog.add_index(short, counted)
-    is_short = sa.exists(
-        sa.select(Sql("1")).where(ctx.compare.same_key(short, fresh.table, counted)).correlate(fresh.table)
-    )
+    is_same = ctx.compare.same_key(short, fresh.table, counted)
+    is_short = sa.exists(sa.select(Sql("1")).where(is_same).correlate(fresh.table))
     has_keys = [fresh.table.c[name].is_not(None) for name in counted]
     return ctx.compare.without(fresh, sa.and_(ctx.is_late(fresh.table), *has_keys, ~is_short))
 
@@ -228,15 +232,22 @@ def append_higher(ctx: Context, plan: Plan) -> Plan:
     fields = [ctx.header.schema.get(name, f"{ctx.name}: the field") for name in names]
     stored_as = ctx.layout.stored_as
     above = [_above_maximum(ctx, plan.rows, stored_as.get(each.name, each.name), each.type.kind) for each in fields]
-    plan = replace(plan, indexes=[[stored_as[each.name] for each in fields[:1] if each.name in stored_as]])
+    if indexed := stored_as.get(fields[0].name):
+        plan = replace(plan, indexes=[[indexed]])
     return without_expired(ctx, plan.keeping(ctx.compare.subset(plan.rows, *above), "skipped"))
+
+
+def _has_values(ctx: Context, table: Table, column: Expr) -> bool:
+    return ctx.db.sql.exists(table, column.is_not(None))
 
 
 def _above_maximum(ctx: Context, rows: Rows, name: str, kind: Kind) -> Expr:
     dialect = ctx.db.dialect
     stored = ctx.compare.stored(name)
-    if name not in rows.table.c or isinstance(stored, sa.Null) or not ctx.db.sql.exists(ctx.table, stored.is_not(None)):
-        if rows.count and not (name in rows.table.c and ctx.db.sql.exists(rows.table, rows.table.c[name].is_not(None))):
+    is_staged = name in rows.table.c
+    is_comparable = is_staged and not isinstance(stored, sa.Null)
+    if not (is_comparable and _has_values(ctx, ctx.table, stored)):
+        if rows.count and not (is_staged and _has_values(ctx, rows.table, rows.table.c[name])):
             raise DataError(
                 f"{ctx.name}: the field {name} is NULL in every row, so append_higher cannot tell which rows are "
                 "new. Choose a field that has values; nothing was loaded."
@@ -247,6 +258,7 @@ def _above_maximum(ctx: Context, rows: Rows, name: str, kind: Kind) -> Expr:
     if kind is Kind.TEXT:  # by code point, on every engine
         highest = sa.select(sa.func.max(dialect.exact(stored, column.type))).scalar_subquery()
         return dialect.exact(incoming, column.type) > highest
-    if not (top := ctx.db.bulk.records(dialect.top(sa.select(stored), stored, column.type, kind), [column])):
+    top = ctx.db.bulk.records(dialect.top(sa.select(stored), stored, column.type, kind), [column])
+    if not top:
         return sa.true()
     return dialect.ordered(incoming, column.type, kind) > dialect.ordered(bind(top[0][name]), column.type, kind)

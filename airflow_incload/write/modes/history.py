@@ -49,5 +49,6 @@ def new_versions(ctx: Context, plan: Plan, mode: Mode) -> Plan:
     if ctx.computed and ctx.ordering_cursor and not ctx.header.repairs:
         others = [name for name in ctx.layout.names if name != cursor]
         differs = sa.or_(differs, sa.and_(compare.differs(rows, but=[cursor]), compare.differs(rows, but=others)))
-    differs = sa.or_(differs, ~ctx.may_be_ours) if ctx.is_shared and not ctx.header.repairs else differs
+    if ctx.is_shared and not ctx.header.repairs:
+        differs = sa.or_(differs, ~ctx.may_be_ours)
     return changes_only(ctx, plan, differs, compare.stored(valid_to.name).is_(None))

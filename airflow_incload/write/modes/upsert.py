@@ -64,7 +64,9 @@ def latest_per_key(ctx: Context, plan: Plan) -> Plan:
             f"{folded:,} distinct rows of the source were folded into others, because the keys ({keys}) are not "
             f"its primary key ({', '.join(ctx.header.schema.key)})"
         )
-    if ctx.existing and ctx.is_shared and (shared := compare.count_matches(plan.rows, ~ctx.may_be_ours, ctx.matches)):
+    if not (ctx.existing and ctx.is_shared):
+        return plan
+    if shared := compare.count_matches(plan.rows, ~ctx.may_be_ours, ctx.matches):
         plan = with_claims(ctx, replace(plan, left_out=plan.left_out.plus(shared=shared)))
         plan = plan.noting(f"{shared:,} of the keys ({keys}) were delivered by another source too, and share one row")
     return plan
@@ -77,8 +79,10 @@ def _has_other_key(ctx: Context) -> bool:
 
 def _takeovers(ctx: Context, plan: Plan) -> int:
     """How many rows would overwrite a different source row that has the same keys."""
+    if ctx.existing is None:
+        return 0
     others = [target.name for source, target in ctx.layout.pairs if source.name not in ctx.header.schema.key]
-    return ctx.compare.count_matches(plan.rows, ctx.compare.differs(plan.rows.table, but=others)) if ctx.existing else 0
+    return ctx.compare.count_matches(plan.rows, ctx.compare.differs(plan.rows.table, but=others))
 
 
 def with_edits(ctx: Context, plan: Plan) -> Plan:
