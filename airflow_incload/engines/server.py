@@ -35,7 +35,8 @@ class ServerConnection(Connection):
     """The server times out each lock wait. A watcher thread asks, on a second connection, who holds the lock."""
 
     def __init__(self, endpoint: Endpoint, run: Run, writable: bool) -> None:
-        self._next_look: float | None = None
+        self._statement_began: float | None = None
+        """When the running statement began. The watcher only reads it."""
         self._closed = threading.Event()
         super().__init__(endpoint, run, writable)
         self._socket = _with_keepalives(self._fileno())
@@ -60,27 +61,31 @@ class ServerConnection(Connection):
 
     @contextmanager
     def statement(self, sql: str) -> Iterator[None]:
-        self._next_look = time.monotonic() + _FIRST_LOOK_SECONDS
+        self._statement_began = time.monotonic()
         try:
             with super().statement(sql):
                 yield
         finally:
-            self._next_look = None
+            self._statement_began = None
 
     def _watch(self) -> None:
+        watched = None
+        next_look = 0.0
         while not self._closed.wait(0.25):
+            began = self._statement_began
+            if began is not None and began != watched:
+                watched = began
+                next_look = began + _FIRST_LOOK_SECONDS
             with suppress(Exception):  # if the server is full or gone, the statement itself reports that
-                due = self._next_look
-                if due is None:
+                if began is None:
                     self._while_idle()
-                elif due <= time.monotonic():
-                    self._look_for_holder()
+                elif next_look <= time.monotonic():
+                    next_look = time.monotonic() + _NEXT_LOOK_SECONDS
+                    self._look_for_holder(began)
 
-    def _look_for_holder(self) -> None:
-        next_look = time.monotonic() + _NEXT_LOOK_SECONDS
-        self._next_look = next_look
+    def _look_for_holder(self, began: float) -> None:
         holder = self._find_holder()
-        is_same_statement = self._next_look == next_look
+        is_same_statement = self._statement_began == began
         if holder and is_same_statement:
             self.waits_for(holder)
 
