@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -242,3 +243,8 @@ class StreamState:
         if tagged := stored.tag(self.position.watermark):
             return Kind(tagged["type"])
         return self.schema.cursor_kind
+
+
+def last_read(states: Iterable[StreamState]) -> StreamState | None:
+    """The state of the stream that has read its source most recently."""
+    return max(states, key=lambda state: state.read_at, default=None)

@@ -12,7 +12,7 @@ from airflow_incload.core.ports import Reader, Source
 from airflow_incload.core.run import Run
 from airflow_incload.core.source_table import ChangeKind, SchemaChange, SourceTable, changes_between
 from airflow_incload.core.start import Start
-from airflow_incload.core.stream_state import StreamState
+from airflow_incload.core.stream_state import StreamState, last_read
 from airflow_incload.core.watermark import Position
 
 _SEEN_BY_A_LOG = (ChangeKind.ADDED, ChangeKind.WIDENED, ChangeKind.NARROWED, ChangeKind.REWRITTEN, ChangeKind.SWAPPED)
@@ -29,7 +29,7 @@ def moved_from(run: Run, source: Source, status: StreamStatus, origin: Origin | 
     if not source.replaces_earlier_source:
         return None
     ours = [other for other in status.others if other.was_loaded_by(run.caller) and not other.retired]
-    latest = max(ours, key=lambda other: other.read_at, default=None)
+    latest = last_read(ours)
     if latest is None:
         return None
     is_on_another_server = origin and latest.origin and latest.origin.database != origin.database
@@ -89,7 +89,7 @@ def _state_to_compare(reader: Reader, status: StreamStatus, recognised: Sequence
         for other in status.others
         if other.stream.name in recognised or (origin and other.origin and other.origin.overlaps(origin))
     ]
-    return max(same_source, key=lambda other: other.read_at, default=None)
+    return last_read(same_source)
 
 
 def _needs_sweep(change: SchemaChange, table: SourceTable, state: StreamState, reader: Reader) -> bool:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from airflow_incload.core.batch import FILE
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.ownership import STREAM, Ownership
-from airflow_incload.core.stream_state import StreamState
+from airflow_incload.core.stream_state import StreamState, last_read
 from airflow_incload.engines import statements
 from airflow_incload.write.compare import Rows, owned_or_unclaimed
 from airflow_incload.write.context import Context
@@ -42,7 +42,7 @@ def with_predecessors(ctx: Context, rows: Rows) -> Context:
 
 def _refuse_if_uncertain(ctx: Context, rows: Rows, suspects: list[StreamState]) -> None:
     of_this_task = [other for other in ctx.others if other.was_loaded_by(ctx.db.run.caller)]
-    previous = max(of_this_task, key=lambda other: other.read_at, default=None)
+    previous = last_read(of_this_task)
     for other in ctx.ownership.other_sources:
         if other not in (*suspects, previous):
             continue

@@ -15,7 +15,7 @@ from airflow_incload.core.load_options import LoadOptions
 from airflow_incload.core.ownership import Ownership
 from airflow_incload.core.reading import FileIds, TransformResult
 from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind, Schema
-from airflow_incload.core.stream_state import StreamState
+from airflow_incload.core.stream_state import StreamState, last_read
 from airflow_incload.engines import statements
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.ledger.edits import queue_decisions
@@ -92,7 +92,7 @@ def read_context(
     rules = RuleCheck(ledger, target.name, records.earlier_table, header, options.mode)
     if rules.applies(list(states.values())):
         before = [other for other in ownership.same_source if other.retired or not state]
-        rules.check(state or max(before, key=lambda other: other.read_at, default=None), others)
+        rules.check(state or last_read(before), others)
         target = replace(target, keys=keys_in(header, target.keys))
         if state:
             state = rules.carried_over(state)
@@ -143,7 +143,7 @@ def _as_last_loaded(header: Header, state: StreamState) -> Header:
 
 def _previous_types(header: Header, state: StreamState | None, ownership: Ownership) -> dict[str, ColumnType]:
     """The types that the batch's columns were last loaded with, and those of the columns that it has lost."""
-    latest = state or max(ownership.same_source, key=lambda other: other.read_at, default=None)
+    latest = state or last_read(ownership.same_source)
     own = state.schema.columns if state else {}
     if latest is None or latest.source_table is None:
         return own

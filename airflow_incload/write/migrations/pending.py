@@ -13,7 +13,7 @@ from airflow_incload.core.load_options import LoadOptions
 from airflow_incload.core.ownership import Ownership
 from airflow_incload.core.schema import TEXT, Column, ColumnType, Kind, Schema
 from airflow_incload.core.source_table import ChangeKind, SchemaChange, changes_between
-from airflow_incload.core.stream_state import StreamState
+from airflow_incload.core.stream_state import StreamState, last_read
 from airflow_incload.engines import statements
 from airflow_incload.write.blocked import to_run
 from airflow_incload.write.read_context import TableRecords
@@ -56,7 +56,7 @@ class Pending:
             return None
         others = [state for state in states.values() if state is not own]
         ownership = Ownership.of(header, target.ledger.db.run.caller, own, others)
-        state = own or max(ownership.same_source, key=lambda other: other.read_at, default=None)
+        state = own or last_read(ownership.same_source)
         if state is None or state.source_table == table:
             return None
         recorded = state.recorded_table(table)

@@ -12,7 +12,7 @@ from airflow_incload.core.errors import DataError, RefusedError, TransientError
 from airflow_incload.core.modes import AppendHigher
 from airflow_incload.core.reading import FileIds
 from airflow_incload.core.schema import Kind
-from airflow_incload.core.stream_state import StreamState
+from airflow_incload.core.stream_state import StreamState, last_read
 from airflow_incload.core.watermark import Position
 from airflow_incload.engines.statements import Expr, Sql, Table, bind
 from airflow_incload.ledger.tables import RECEIPTS
@@ -127,7 +127,7 @@ def _last_state(ctx: Context) -> StreamState | None:
     """The stream's state or, if its filter was just edited, that of the earlier filter."""
     place = ctx.header.stream.source.place
     earlier = [other for other in ctx.ownership.same_source if other.stream.source.place == place]
-    return ctx.state or max(earlier, key=lambda other: other.read_at, default=None)
+    return ctx.state or last_read(earlier)
 
 
 def _with_reused_ids(ctx: Context, rows: Rows, fresh: Rows, names: list[str]) -> Rows:
