@@ -213,7 +213,10 @@ class TableOptions(Block):
     recheck: bool | str | None = None
     """How long to go on looking for late rows, such as `3d`, or false. The default is a day."""
     audit: bool | str | None = None
-    """How often each row is compared with the source and corrected, such as `7d`, or false. The default is a day."""
+    """How often each row is compared with the source and corrected, such as `7d`, or false.
+
+    The default is a day, or a week in a warehouse.
+    """
     audit_share: float | None = Field(default=None, ge=0, le=1)
     """The share of the time since the last run that a run may spend on the audit. The default is 0.01."""
     cursor_timezone: str | None = None

@@ -49,7 +49,8 @@ class SqlSource(SqlConnector, RuledSource, ChangeLogSource):
         numeric cursor. The default is one minute for times, and otherwise nothing.
     :param recheck: How long to go on looking for late rows below the watermark. True is a day, and False turns it off.
     :param audit: How often runs compare each row with the target and correct it, such as ``"7 days"``. The default is a
-        day, and False turns it off. Setting it also lets the audit overwrite rows of a table that was taken over.
+        day, or a week in a warehouse, and False turns it off. Setting it also lets the audit overwrite rows of a table
+        that was taken over.
     :param audit_share: The share of the time since the last run that a run may spend on the audit.
     :param cursor_timezone: The zone of a cursor that stores local time. Clock changes are allowed for.
     :param primary_conn_id: The primary, when ``conn_id`` is a PostgreSQL replica.
