@@ -10,7 +10,8 @@ from airflow_incload.engines import statements
 from airflow_incload.ledger.edits import (
     forget_corrections,
     forget_edits,
-    queue_decisions,
+    saved_corrections,
+    saved_edits,
     write_corrections,
     write_edits,
 )
@@ -61,11 +62,14 @@ def rename_table(target: TargetTable, old_name: str, old_stream: str, stream: St
 def move_ledger(old: Ledger, ledger: Ledger, old_stream: str, stream: Stream) -> None:
     """Move a table's records from its old name to its new one. Both ledgers must be in the same database."""
     states = old.states()
-    edits, corrections = queue_decisions(old, old_stream).get()
+    edits = saved_edits(old)
     forget_edits(old, edits)
     write_edits(ledger, edits)
-    forget_corrections(old, corrections)
-    write_corrections(ledger, [replace(correction, stream=stream.name) for correction in corrections])
+    for name in states:
+        corrections = saved_corrections(old, name)
+        new_name = stream.name if name == old_stream else name
+        forget_corrections(old, corrections)
+        write_corrections(ledger, [replace(correction, stream=new_name) for correction in corrections])
     # A rejected row's id includes the stream's name, so these are deleted. The stream's next read lists them again.
     ledger.delete(REJECTS, stream=old_stream)
     for which in filter(ledger.has, (STREAMS, LOADS, EVENTS, TABLES, REJECTS, PARTITIONS, PAGES, FRESHNESS)):

@@ -4,6 +4,7 @@ import pytest
 
 from airflow_incload.core.edits import Edit
 from airflow_incload.jobs import repair
+from airflow_incload.jobs.extract import StreamConfig
 from tests.support.databases import IMITATIONS, at
 from tests.write.migrations.conftest import LATER, statuses
 
@@ -26,6 +27,20 @@ def test_a_renamed_table_takes_its_copy_along(jobs, incload, write_file, shop, n
     assert (report["warnings"], copies(warehouse)) == ([], {"sales"})
     assert warehouse.rows("sales", "id, status") == [(1, "new"), (2, "edited"), (3, "paid")]
     assert statuses(incload, file) == {"sales": "fresh"}
+
+
+def test_a_renamed_table_keeps_what_was_dismissed_under_an_earlier_filter(jobs, incload, write_file, shop, warehouse):
+    incload("run", write_file(max_rejects=1))
+    warehouse.sql("alter table orders alter status set not null")
+    shop.insert("orders", (4, None, at(200)))
+    incload("run", write_file(max_rejects=1))
+    stream = StreamConfig(shop.source(cursor="updated_at"), warehouse.target()).stream
+    reject_id = warehouse.one("select reject_id from _incload_rejects")
+    repair.dismiss_reject(jobs.run(), warehouse.target(), stream, reject_id, "ada")
+    incload("run", file := write_file(where="id < 4"))
+    shop.sql("alter table orders rename to sales")
+    incload("run", file)
+    assert warehouse.sql("select target_table from _incload_edits") == [("sales",)]
 
 
 def test_a_renamed_table_whose_load_failed_can_be_swapped(incload, write_file, shop, warehouse):
