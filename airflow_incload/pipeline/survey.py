@@ -279,7 +279,8 @@ def gone_tables(
     current = {target.identity().place for target in targets}
     not_loaded = {}
     for target in _other_ledgers(run, [*targets, *others], current):
-        for state in ledgers.all_states(target):
+        # The latest comes last, so that it replaces the stream of an earlier filter.
+        for state in sorted(ledgers.all_states(target), key=lambda state: state.read_at):
             stream = state.stream
             if state.loaded_by.dag_id != run.caller.dag_id or stream.source.is_query:
                 continue

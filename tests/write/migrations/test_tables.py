@@ -29,7 +29,7 @@ def test_a_renamed_table_takes_its_copy_along(jobs, incload, write_file, shop, n
     assert statuses(incload, file) == {"sales": "fresh"}
 
 
-def test_a_renamed_table_keeps_what_was_dismissed_under_an_earlier_filter(jobs, incload, write_file, shop, warehouse):
+def test_a_rename_is_followed_after_an_edit_of_the_filter(jobs, incload, write_file, shop, warehouse):
     incload("run", write_file(max_rejects=1))
     warehouse.sql("alter table orders alter status set not null")
     shop.insert("orders", (4, None, at(200)))
@@ -40,6 +40,7 @@ def test_a_renamed_table_keeps_what_was_dismissed_under_an_earlier_filter(jobs, 
     incload("run", file := write_file(where="id < 4"))
     shop.sql("alter table orders rename to sales")
     incload("run", file)
+    assert copies(warehouse) == {"sales"}
     assert warehouse.sql("select target_table from _incload_edits") == [("sales",)]
 
 
