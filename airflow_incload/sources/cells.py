@@ -64,6 +64,7 @@ _OBJECTS = (dict, Mapping)
 """A dict comes first, since the test for any mapping is slow."""
 _NESTED = (dict, list, tuple, np.ndarray, Mapping)
 _AS_TEXT = {Json: Kind.JSON, UUID: Kind.UUID, Decimal: Kind.DECIMAL, Digits: Kind.DECIMAL}
+_ROWS_PER_DECODE = 64
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ def to_json(value: Any, levels: int = MOST_LEVELS) -> str:
         return str(value) if Decimal(value).is_finite() else f'"{value}"'
     if isinstance(value, bytes):
         value = value.hex()
-    return json.dumps(value.isoformat() if isinstance(value, date | time) else value, ensure_ascii=False, default=str)
+    if isinstance(value, date | time):
+        value = value.isoformat()
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def plain(value: Any) -> Any:
@@ -138,21 +141,21 @@ def plain(value: Any) -> Any:
     raise DataError(f"A value of type {type(value).__name__} has no column type. Turn it into text or a number.")
 
 
-def copied(value: Any, found: list[str], levels: int = MOST_LEVELS) -> Any:
-    """A deep copy, so that later changes by the caller have no effect. All text in it is added to ``found``."""
+def copied(value: Any, texts_seen: list[str], levels: int = MOST_LEVELS) -> Any:
+    """A deep copy, so that later changes by the caller have no effect. All text in it is added to ``texts_seen``."""
     if type(value) not in _PLAIN:
         if not isinstance(value, _NESTED):
-            return copied(plain(value), found)
+            return copied(plain(value), texts_seen)
         if not levels:
             raise TooDeepError
         if not isinstance(value, _OBJECTS):
-            return [copied(item, found, levels - 1) for item in value]
-        found += map(str, value)
-        return {str(name): copied(item, found, levels - 1) for name, item in value.items()}
+            return [copied(item, texts_seen, levels - 1) for item in value]
+        texts_seen += map(str, value)
+        return {str(name): copied(item, texts_seen, levels - 1) for name, item in value.items()}
     if isinstance(value, str):
-        found.append(value)
+        texts_seen.append(value)
     elif isinstance(value, bytes):
-        found.append(value.hex())
+        texts_seen.append(value.hex())
     return value
 
 
@@ -165,10 +168,10 @@ def of_values(values: Sequence[Any], strings: Written = Written.TYPED) -> Cells:
     if len(classes) == 1 and not issubclass(next(iter(classes)), datetime | time):
         return _of_one_sort(values, strings)
     sorts = list(map(_sort, values))
-    parts = [
-        _of_one_sort([value if sort == wanted else None for value, sort in zip(values, sorts, strict=True)], strings)
-        for wanted in dict.fromkeys(filter(None, sorts))
-    ]
+    parts = []
+    for wanted in dict.fromkeys(filter(None, sorts)):
+        of_this_sort = [value if sort == wanted else None for value, sort in zip(values, sorts, strict=True)]
+        parts.append(_of_one_sort(of_this_sort, strings))
     if len(parts) == 1:
         return parts[0]
     return Cells(pc.coalesce(*(array_to_text(part.array) for part in parts)), guessed(Kind.TEXT), parts=parts)
@@ -192,7 +195,7 @@ def _of_one_sort(values: Sequence[Any], strings: Written) -> Cells:
     wanted = None
     if isinstance(sample, datetime):
         has_nanoseconds = any(getattr(value, "nanosecond", 0) for value in values)
-        wanted = pa.timestamp("ns" if has_nanoseconds else "us", sample.tzinfo and "UTC")
+        wanted = pa.timestamp("ns" if has_nanoseconds else "us", "UTC" if sample.tzinfo else None)
     try:
         cells = of_array(pa.array(values, wanted), inferred=True)
     except OverflowError:
@@ -203,7 +206,8 @@ def _of_one_sort(values: Sequence[Any], strings: Written) -> Cells:
 
 
 def of_array(array: pa.Array | pa.ChunkedArray, *, inferred: bool) -> Cells:
-    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
     if pa.types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
     if pa.types.is_null(array.type):
@@ -212,8 +216,11 @@ def of_array(array: pa.Array | pa.ChunkedArray, *, inferred: bool) -> Cells:
         array = each(array, str, pa.string())
     type_ = replace(type_of(array.type), inferred=inferred)
     if type_.kind is Kind.JSON:
-        return Cells(pa.array([to_json(_nested(v)) if v.is_valid else None for v in array], pa.string()), type_)
-    return Cells(each(array, str, pa.string()) if type_.kind is Kind.UUID else array.cast(arrow_type(type_)), type_)
+        documents = [to_json(_nested(value)) if value.is_valid else None for value in array]
+        return Cells(pa.array(documents, pa.string()), type_)
+    if type_.kind is Kind.UUID:
+        return Cells(each(array, str, pa.string()), type_)
+    return Cells(array.cast(arrow_type(type_)), type_)
 
 
 def _nested(value: pa.Scalar) -> Any:
@@ -233,11 +240,12 @@ def of_frame(frame: pd.DataFrame) -> dict[str, Cells]:
     """A frame's columns, including a named index. Outside Arrow-backed types, NaN means NULL, as in pandas."""
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
-    check_names(list(map(str, frame.columns)))
+    names = list(map(str, frame.columns))
+    check_names(names)
     columns = {}
-    for name, series in zip(map(str, frame.columns), (series for _, series in frame.items()), strict=True):
+    for name, (_, series) in zip(names, frame.items(), strict=True):
         if series.dtype == object:
-            values = [None if missing else plain(v) for v, missing in zip(series, series.isna(), strict=True)]
+            values = [None if missing else plain(value) for value, missing in zip(series, series.isna(), strict=True)]
             columns[name] = of_values(values)
         else:
             columns[name] = of_array(pa.array(series), inferred=True)
@@ -246,19 +254,34 @@ def of_frame(frame: pd.DataFrame) -> dict[str, Cells]:
 
 def split_frame(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """Halve the frame until each part is about one chunk. Categories do not count, as halving keeps them all."""
-    size, categories = (part.memory_usage(deep=True).sum() for part in (frame, frame.iloc[:0]))
+    size = frame.memory_usage(deep=True).sum()
+    categories = frame.iloc[:0].memory_usage(deep=True).sum()
     if len(frame) <= 1 or size - categories <= 2 * CHUNK_BYTES:
         yield frame
-    else:
-        yield from chain(split_frame(frame.iloc[: len(frame) // 2]), split_frame(frame.iloc[len(frame) // 2 :]))
+        return
+    middle = len(frame) // 2
+    yield from split_frame(frame.iloc[:middle])
+    yield from split_frame(frame.iloc[middle:])
 
 
 def in_chunks(schema: pa.Schema, batches: Chunks) -> Iterator[pa.RecordBatch]:
     """The batches, resized to chunks and with dictionaries decoded. Even without rows, one chunk gives the columns."""
-    decoded = pa.schema(f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in schema)
-    if decoded != schema:  # decode a few rows at a time, because the decoded size is not known
-        batches = (b[at : at + 64].cast(decoded) for b in batches for at in range(0, len(b), 64))
-    return split(joined(chain([pa.record_batch([pa.nulls(0, f.type) for f in decoded], schema=decoded)], batches)))
+    decoded = pa.schema(map(_without_dictionary, schema))
+    if decoded != schema:
+        batches = _decoded(batches, decoded)
+    empty = pa.record_batch([pa.nulls(0, field.type) for field in decoded], schema=decoded)
+    return split(joined(chain([empty], batches)))
+
+
+def _without_dictionary(field: pa.Field) -> pa.Field:
+    return field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+
+
+def _decoded(batches: Chunks, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Decode a few rows at a time, because the decoded size is not known."""
+    for batch in batches:
+        for start in range(0, len(batch), _ROWS_PER_DECODE):
+            yield batch[start : start + _ROWS_PER_DECODE].cast(schema)
 
 
 def check_names(names: Sequence[str]) -> None:

@@ -50,17 +50,18 @@ class ChildRows:
     ) -> None:
         self.field = field
         self.path = field.path
-        self.indexes = [Column(name, _INDEX_TYPE) for name in (*(each.index_column for each in around), INDEX)]
+        index_names = [*(outer.index_column for outer in around), INDEX]
+        self.indexes = [Column(name, _INDEX_TYPE) for name in index_names]
         self.was_seen = False
         self.table = new_table(_rules_for(field.path, rules))
-        self._inside = [ChildRows(each, [*around, field], rules, new_table) for each in field.inside]
+        self._inside = [ChildRows(inner, [*around, field], rules, new_table) for inner in field.inside]
         flatten = rules.nesting.flatten
         self._flatten = Flattener(flatten) if flatten else None
 
     @property
     def family(self) -> list[ChildRows]:
         """This list, and those inside it at any depth."""
-        return [self, *chain.from_iterable(each.family for each in self._inside)]
+        return [self, *chain.from_iterable(inner.family for inner in self._inside)]
 
     def add(
         self, lists: Sequence[list[Any] | None], owners: np.ndarray, notes: Mapping[str, pa.Array]
@@ -70,10 +71,11 @@ class ChildRows:
         :param owners: For each list, the number of the record that it is in.
         :param notes: For each list, its ``ORIGIN`` and its place in the lists around it.
         """
-        self.was_seen = self.was_seen or any(each is not None for each in lists)
-        lengths = np.array([len(each) if each else 0 for each in lists], "i8")
-        sources = np.repeat(np.arange(len(lists)), lengths)
-        places = pa.array(np.arange(len(sources)) - (np.cumsum(lengths) - lengths)[sources], pa.int32())
+        self.was_seen = self.was_seen or any(items is not None for items in lists)
+        lengths = np.array([len(items) if items else 0 for items in lists], "i8")
+        sources = np.repeat(np.arange(len(lists)), lengths)  # for each item, the number of its list
+        starts = np.cumsum(lengths) - lengths
+        places = pa.array(np.arange(len(sources)) - starts[sources], pa.int32())
         notes = {name: array.take(sources) for name, array in notes.items()}
         items = list(chain.from_iterable(filter(None, lists)))
         if set(map(type, items)) - {dict}:
@@ -105,7 +107,7 @@ class ChildRows:
 
     def fingerprints(self) -> Portions:
         """A fingerprint of each item's position in its list and of its values, as far as the column rules show them."""
-        chunks = (pa.record_batch({"fingerprint": each}) for each in self.table.fingerprints(self.indexes))
+        chunks = (pa.record_batch({"fingerprint": values}) for values in self.table.fingerprints(self.indexes))
         return Portions(chunks, pa.schema({"fingerprint": pa.uint64()}))
 
 
@@ -118,7 +120,9 @@ def _as_object(item: Any) -> dict[str, Any]:
 def _rules_for(path: str, parent: Rules) -> Rules:
     """The rules for a child table. It keeps the columns of earlier loads, so that an item which lacks one clears it."""
     known: dict[str, ColumnType | None] = {}
-    for earlier in (each for each in parent.nesting.earlier if each.path == path):
+    for earlier in parent.nesting.earlier:
+        if earlier.path != path:
+            continue
         for name in earlier.fields:
             source_name = earlier.rules.source_names.get(name, name) if earlier.rules else name
             is_masked = earlier.rules and earlier.rules.of(source_name).hides

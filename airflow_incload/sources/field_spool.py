@@ -54,19 +54,22 @@ class FieldSpool:
     ) -> None:
         arrays = {name: array for name, array in notes.items() if array.null_count < rows}
         for name, column in columns.items():
-            found = self.fields.setdefault(name, SpooledField())
+            spooled = self.fields.setdefault(name, SpooledField())
             omitted = 0 if column.absent is None else column.absent.true_count
-            found.rows += rows - omitted
-            found.hint = found.hint or column.type
-            arrays |= {f"absent {name}": column.absent} if omitted else {f"present {name}": pa.nulls(rows)}
+            spooled.rows += rows - omitted
+            spooled.hint = spooled.hint or column.type
+            if omitted:
+                arrays[f"absent {name}"] = column.absent
+            else:
+                arrays[f"present {name}"] = pa.nulls(rows)
             for part in column.parts or [column]:
                 if part.type is None:
                     continue
                 array = keep(name, part.type, part.array)
                 if array is not None:
-                    key = found.sorts.setdefault((part.type, part.written), f"{len(found.sorts)} {name}")
+                    key = spooled.sorts.setdefault((part.type, part.written), f"{len(spooled.sorts)} {name}")
                     arrays[key] = array
-                    found.values += rows - array.null_count
+                    spooled.values += rows - array.null_count
         check_width(len(self.fields))
         self._note_case_clashes(columns, rows)
         if rows:
@@ -74,11 +77,14 @@ class FieldSpool:
             self._files.append(file)
 
     def _note_case_clashes(self, columns: Mapping[str, Cells], rows: int) -> None:
-        if len({name.lower() for name in columns}) < len(columns):
-            counts: dict[str, Any] = defaultdict(int)
-            for name, column in columns.items():
-                counts[name.lower()] += np.ones(rows + 1) if column.absent is None else ~np.append(column.absent, True)
-            self.case_clashes.update(name for name, count in counts.items() if count.max() > 1)
+        if len({name.lower() for name in columns}) == len(columns):
+            return
+        # For each name, how many spellings of it each record has. The extra row lets a header without rows clash.
+        counts: dict[str, Any] = defaultdict(int)
+        for name, column in columns.items():
+            is_present = np.ones(rows + 1) if column.absent is None else ~np.append(column.absent, True)
+            counts[name.lower()] += is_present
+        self.case_clashes.update(name for name, count in counts.items() if count.max() > 1)
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, pa.Array]]]:
         for file, piece in zip(self._files, self._spool, strict=True):
@@ -92,16 +98,17 @@ class FieldSpool:
     def texts(self, arrays: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
         """A chunk's values as text, by spelling."""
         texts = {}
-        for spelling, found in self.fields.items():
-            if parts := [array_to_text(arrays[key]) for key in found.sorts.values() if key in arrays]:
+        for spelling, spooled in self.fields.items():
+            if parts := [array_to_text(arrays[key]) for key in spooled.sorts.values() if key in arrays]:
                 texts[spelling] = reduce(pc.coalesce, parts)
         return texts
 
     def omitted(self, spellings: Iterable[str], arrays: Mapping[str, pa.Array], rows: int) -> pa.Array:
         """Whether each of a chunk's records lacks the field in all of its spellings."""
-        is_given = any(f"present {name}" in arrays for name in spellings)
+        if any(f"present {name}" in arrays for name in spellings):
+            return pa.repeat(False, rows)
         masks = [arrays[f"absent {name}"] for name in spellings if f"absent {name}" in arrays]
-        return reduce(pc.and_, masks) if masks and not is_given else pa.repeat(not is_given, rows)
+        return reduce(pc.and_, masks) if masks else pa.repeat(True, rows)
 
 
 def columns_of(records: Sequence[Mapping[str, Any]]) -> dict[str, Cells]:

@@ -69,9 +69,9 @@ class Flattener:
         """A record that is flat already may be returned as it is."""
         if self._flat_fields.issuperset(record) and dict not in map(type, record.values()):
             return record
-        found: dict[str, Any] = {}
-        self._collect(record, (), found)
-        return self._blank_row(tuple(record)) | found
+        row: dict[str, Any] = {}
+        self._collect(record, (), row)
+        return self._blank_row(tuple(record)) | row
 
     def all(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Flatten each record. If none contains an object, one quick check of them all is enough."""
@@ -80,16 +80,16 @@ class Flattener:
             return records
         return list(map(self, records))
 
-    def _collect(self, fields: dict[str, Any], path: _Path, found: dict[str, Any]) -> None:
+    def _collect(self, fields: dict[str, Any], path: _Path, row: dict[str, Any]) -> None:
         names = self._names[path]
         may_descend = len(path) < self.options.depth
         for field, value in fields.items():
             if may_descend and type(value) is dict:
-                self._collect(value, (*path, field), found)
+                self._collect(value, (*path, field), row)
                 continue
             if field not in names:
                 names[field] = self._name((*path, field))
-            found[names[field]] = value
+            row[names[field]] = value
 
     def _blank_row(self, fields: _Path) -> dict[str, None]:
         if fields not in self._blank_rows:

@@ -12,6 +12,7 @@ from airflow_incload.core.stream import digest
 
 _LONGEST = 63
 """The longest name, in bytes. This is PostgreSQL's limit, the lowest of any engine."""
+_DIGEST_SUFFIX = len("_0a1b2c")
 _RESERVED_PREFIX = "_incload_"
 _SYSTEM = re.compile(r"tableoid|[xc](min|max)|ctid|db_(row_id|trx_id|roll_ptr)|fts_doc_id", re.IGNORECASE)
 _REFUSED = re.compile(r"[\0\U00010000-\U0010ffff]|\s+$")  # by MySQL
@@ -23,12 +24,20 @@ def header_names(file: str, cells: Sequence[str], places: Collection[int]) -> di
     taken = set(cells)
     for at in sorted(places):
         cell = cells[at]
-        numbered = (f"{cell}_{turn}" if cell else f"column_{at + 1}{'_' * (turn - 2)}" for turn in count(2))
-        names[at] = cell if cell and cells.index(cell) == at else next(name for name in numbered if name not in taken)
+        is_first_use = cell and cells.index(cell) == at
+        names[at] = cell if is_first_use else _unused_name(cell, at, taken)
         taken.add(names[at])
     if renamed := [f"column {at + 1} is {name}" for at, name in names.items() if name != cells[at]]:
         log.info("%s has blank or repeated names: %s", file, ", ".join(renamed))
     return names
+
+
+def _unused_name(cell: str, at: int, taken: Collection[str]) -> str:
+    if cell:
+        candidates = (f"{cell}_{number}" for number in count(2))
+    else:
+        candidates = (f"column_{at + 1}{'_' * padding}" for padding in count())
+    return next(name for name in candidates if name not in taken)
 
 
 def column_names(
@@ -55,15 +64,24 @@ def column_names(
         own = _with_digest(field, "case")
         names[field] = own if own in kept else _valid_name(field, in_use)
         groups[names[field].lower()].append(field)
+
+    def collide(field: str, other: str) -> bool:
+        if field.lower() == other.lower():
+            return field.lower() in case_clashes
+        return field in filled and other in filled
+
     for folded, group in groups.items():
         first = max(group, key=lambda field: (field in kept, field))
-        name = names[first] if names[first] in kept else known_names.get(folded, names[first])
+        shared = names[first] if names[first] in kept else known_names.get(folded, names[first])
         for field in group:
-            collides = (
-                field.lower() in case_clashes if field.lower() == first.lower() else field in filled and first in filled
-            )
-            own = field if field in kept else _with_digest(field, "case")
-            names[field] = own if field != first and (collides or field in kept) else name
+            if field == first:
+                names[field] = shared
+            elif field in kept:
+                names[field] = field
+            elif collide(field, first):
+                names[field] = _with_digest(field, "case")
+            else:
+                names[field] = shared
     if renamed := [f"{field!r} is {name}" for field, name in names.items() if name.lower() != field.lower()]:
         log.info("Some fields were renamed, because not every database accepts their names: %s", ", ".join(renamed))
     return names
@@ -73,7 +91,8 @@ def is_made_from(column: str, field: str) -> bool:
     """Whether ``column_names`` may give that column to the field, in any of its spellings."""
     if column.lower() in (field.lower(), _valid_name(field, ()).lower()):
         return True
-    return column[:-7].lower() == field.lower() and column == _with_digest(column[:-7], "case")
+    start = column[:-_DIGEST_SUFFIX]
+    return start.lower() == field.lower() and column == _with_digest(start, "case")
 
 
 def _valid_name(name: str, in_use: Collection[str]) -> str:
@@ -89,5 +108,5 @@ def _valid_name(name: str, in_use: Collection[str]) -> str:
 
 def _with_digest(name: str, case: str | None) -> str:
     """The start of the name, followed by a digest of the whole name."""
-    start = _REFUSED.sub("", name).lstrip("_").encode()[: _LONGEST - 7].decode(errors="ignore")
+    start = _REFUSED.sub("", name).lstrip("_").encode()[: _LONGEST - _DIGEST_SUFFIX].decode(errors="ignore")
     return f"{start or 'column'}_{digest(name if case else name.lower(), case, length=6)}"

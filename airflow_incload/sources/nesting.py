@@ -72,16 +72,16 @@ def lifted(record: dict[str, Any], lists: Sequence[ListField]) -> dict[str, Any]
 
     ``flatten`` leaves them unchanged there. The record is copied if it must change.
     """
-    for each in lists:
-        if type(record.get(each.name)) is list:
+    for wanted in lists:
+        if type(record.get(wanted.name)) is list:
             continue
-        head, *steps = each.name.split(".")
-        if (name := field_named(each.name, record)) is not None:
+        head, *steps = wanted.name.split(".")
+        if (name := field_named(wanted.name, record)) is not None:
             record = dict(record)
-            record[each.name] = _as_list(record.pop(name))
+            record[wanted.name] = _as_list(record.pop(name))
         elif steps and (name := field_named(head, record)) is not None:
-            rest, value = _without(record[name], steps, each)
-            record = record | {name: rest, each.name: _as_list(value)}
+            rest, value = _without(record[name], steps, wanted)
+            record = record | {name: rest, wanted.name: _as_list(value)}
     return record
 
 
@@ -105,10 +105,10 @@ def _without(value: Any, steps: Sequence[str], wanted: ListField) -> tuple[Any, 
         return value, None
     rest = dict(value)
     if len(steps) == 1:
-        found = rest.pop(name)
+        removed = rest.pop(name)
     else:
-        rest[name], found = _without(rest[name], steps[1:], wanted)
-    return rest, found
+        rest[name], removed = _without(rest[name], steps[1:], wanted)
+    return rest, removed
 
 
 def _as_list(value: Any) -> list[Any]:

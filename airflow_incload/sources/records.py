@@ -61,9 +61,9 @@ class Records:
         self.rules = rules or Rules()
         self.lists = self.rules.nesting.lists
         """The fields whose items go to child tables. Pass a record through ``lifted`` before it is flattened."""
-        self._outermost = [ChildRows(each, (), self.rules, Records) for each in self.lists]
-        self._children = [child for each in self._outermost for child in each.family]
-        self._list_names = {each.name for each in self.lists}
+        self._outermost = [ChildRows(field, (), self.rules, Records) for field in self.lists]
+        self._children = [child for outermost in self._outermost for child in outermost.family]
+        self._list_names = {field.name for field in self.lists}
         self.known = {name: type_ for name, type_ in self.rules.known.items() if name not in self._list_names}
         self._inner = InnerRules(self.rules.columns, self.rules.nesting.mask_key)
         self.rows = 0
@@ -81,7 +81,7 @@ class Records:
     @property
     def names_so_far(self) -> list[str]:
         """The fields of the rows that were added."""
-        return [*self._pending_names, *(name for name, found in self._spool.fields.items() if found.rows)]
+        return [*self._pending_names, *(name for name, field in self._spool.fields.items() if field.rows)]
 
     def begin_file(self, id_: str, constants: dict[str, str], defaults: Mapping[str, str | None] | None = None) -> None:
         """Start a new file. Its number and date formats are inferred separately, and each row gets ``constants``.
@@ -111,7 +111,8 @@ class Records:
         elif isinstance(item, pa.RecordBatch | pa.Table):
             names = item.schema.names
             cells.check_names(names)
-            for batch in cells.in_chunks(item.schema, item.to_batches() if isinstance(item, pa.Table) else [item]):
+            batches = item.to_batches() if isinstance(item, pa.Table) else [item]
+            for batch in cells.in_chunks(item.schema, batches):
                 self.add_columns({name: cells.of_array(batch[name], inferred=False) for name in names})
         elif isinstance(item, list):
             for part in item:
@@ -120,11 +121,11 @@ class Records:
             raise DataError(f"Expected a dict, a DataFrame or an Arrow batch, but got {type(item).__name__}.")
 
     def _add_copy(self, given: dict[str, Any], origin: str | None) -> None:
-        found: list[str] = []
+        texts_in_lists: list[str] = []
         record = {}
         for name, value in lifted(given, self.lists).items():
-            record[name] = cells.copied(value, found) if name in self._list_names else cells.plain(value)
-        texts = "".join([*found, *record, *(value for value in record.values() if isinstance(value, str))])
+            record[name] = cells.copied(value, texts_in_lists) if name in self._list_names else cells.plain(value)
+        texts = "".join([*texts_in_lists, *record, *(value for value in record.values() if isinstance(value, str))])
         size = len(texts) + sum(len(value) for value in record.values() if isinstance(value, bytes))
         self.add_parsed(record, origin, size, may_be_malformed=not texts.isascii())
 
@@ -157,20 +158,30 @@ class Records:
         self._pending = []
         self._pending_bytes = 0
         self._pending_names = set()
-        if broken := [(origin, each.reason, each.raw) for each, origin in pending if isinstance(each, Broken)]:
-            self._write({}, dict(zip((ORIGIN, BROKEN, RAW), map(pa.array, zip(*broken, strict=True)), strict=True)))
-        if not (records := [each for each, _ in pending if not isinstance(each, Broken)]):
+        broken = [(record, origin) for record, origin in pending if isinstance(record, Broken)]
+        if broken:
+            self._write_broken(broken)
+        records = [record for record, _ in pending if not isinstance(record, Broken)]
+        if not records:
             return
-        origins = pa.array([origin for each, origin in pending if not isinstance(each, Broken)], pa.string())
+        origins = pa.array([origin for record, origin in pending if not isinstance(record, Broken)], pa.string())
         lengths = self._take_children(records, origins)
         self._write(columns_of(records), {ORIGIN: origins, **lengths})
+
+    def _write_broken(self, broken: Sequence[tuple[Broken, str | None]]) -> None:
+        notes = {
+            ORIGIN: pa.array([origin for _, origin in broken]),
+            BROKEN: pa.array([record.reason for record, _ in broken]),
+            RAW: pa.array([record.raw for record, _ in broken]),
+        }
+        self._write({}, notes)
 
     def _take_children(self, records: Sequence[dict[str, Any]], origins: pa.Array) -> dict[str, pa.Array]:
         """Move the records' lists to the child tables. Returns how many rows of each child table each record has."""
         lengths = {}
         for child in self._outermost:
             lists = [record.pop(child.field.name, None) for record in records]
-            is_omitted = np.array([each is None for each in lists], bool)
+            is_omitted = np.array([items is None for items in lists], bool)
             for path, owners in child.add(lists, np.arange(len(lists)), {ORIGIN: origins}):
                 lengths[lists_column(path)] = pa.array(np.bincount(owners, minlength=len(lists)), mask=is_omitted)
         return lengths
@@ -180,26 +191,30 @@ class Records:
         width = len(set(chain.from_iterable(items)))
         step = _MOST_CELLS // (width + 1) + 1
         for start in range(0, len(items), step):
-            some = slice(start, start + step)
-            self.rows += self._write(columns_of(items[some]), {name: array[some] for name, array in notes.items()})
+            part = slice(start, start + step)
+            self.rows += self._write(columns_of(items[part]), {name: array[part] for name, array in notes.items()})
 
     def add_columns(self, columns: Mapping[str, Cells], notes: Mapping[str, pa.Array] | None = None) -> None:
         """Add up to one chunk of rows. If ``notes`` has the column ``BROKEN``, all of these rows are broken."""
         self.flush()
+        notes = notes or {}
         lengths: dict[str, pa.Array] = {}
         if self.lists and columns:
-            columns, lengths = self._without_lists(columns, (notes or {}).get(ORIGIN))
-        rows = self._write(columns, {**(notes or {}), **lengths})
+            columns, lengths = self._without_lists(columns, notes.get(ORIGIN))
+        rows = self._write(columns, {**notes, **lengths})
         self.rows += rows
-        if notes and BROKEN in notes:
+        if BROKEN in notes:
             self.broken += rows
 
     def _without_lists(
         self, columns: Mapping[str, Cells], origins: pa.Array | None
     ) -> tuple[dict[str, Cells], dict[str, pa.Array]]:
         """Take the children out of a table's JSON columns. Returns the other columns, and each row's child counts."""
-        wanted = (name for each in self.lists for name in (each.name, each.name.partition(".")[0]))
-        heads = {found for name in wanted if (found := field_named(name, columns)) is not None}
+        heads = set()
+        for field in self.lists:
+            for wanted in (field.name, field.name.partition(".")[0]):
+                if (head := field_named(wanted, columns)) is not None:
+                    heads.add(head)
         if not heads:
             return dict(columns), {}
         values = {name: list(map(_parsed, array_to_text(columns[name].array).to_pylist())) for name in heads}
@@ -243,7 +258,9 @@ class Records:
 
     def _apply_null_values(self, array: pa.Array) -> pa.Array:
         words = self.rules.conventions.null_values if self.rules.conventions else ()
-        return pc.if_else(pc.is_in(array, pa.array(words)), None, array) if words and array.type == "string" else array
+        if not words or array.type != "string":
+            return array
+        return pc.if_else(pc.is_in(array, pa.array(words)), None, array)
 
     @cached_property
     def fields(self) -> dict[str, list[str]]:
@@ -253,7 +270,7 @@ class Records:
         columns = {name: list[str]() for name in self.known}
         names = {name: name for name in self._spool.fields}
         if rules.existing is not None:
-            filled = {name for name, found in self._spool.fields.items() if found.values}
+            filled = {name for name, field in self._spool.fields.items() if field.values}
             names = column_names(names, self._spool.case_clashes, filled, self.known, rules.existing)
         for spelling, name in names.items():
             columns.setdefault(name, []).append(spelling)
@@ -287,14 +304,17 @@ class Records:
 
     def _check_found(self, child: ChildRows) -> None:
         """Refuse what looks like a typing mistake, which would leave the real list in the parent's table."""
-        is_known = any(each.path == child.path and each.fields for each in self.rules.nesting.earlier)
+        is_known = any(table.path == child.path and table.fields for table in self.rules.nesting.earlier)
         if child.was_seen or is_known or self.rows == self.broken:
             return
-        sorts = {name: {type_.kind for type_, _ in found.sorts} for name, found in self._spool.fields.items()}
-        nested = {name.lower(): name for name, kinds in sorts.items() if Kind.JSON in kinds}
-        for close in difflib.get_close_matches(child.path.lower(), nested, 1, cutoff=0.8):
+        nested = {}
+        for name, field in self._spool.fields.items():
+            if any(type_.kind is Kind.JSON for type_, _ in field.sorts):
+                nested[name.lower()] = name
+        if close := difflib.get_close_matches(child.path.lower(), nested, 1, cutoff=0.8):
             raise ConfigError(
-                f"child_tables has {child.path}, which no record has. Did you mean {nested[close]}? Nothing was loaded."
+                f"child_tables has {child.path}, which no record has. Did you mean {nested[close[0]]}? "
+                "Nothing was loaded."
             )
         log.warning("child_tables has %s, which no record has had yet.", child.path)
 
@@ -303,8 +323,8 @@ class Records:
             yield InnerField(path, self.column_of(place.removeprefix(self._place(""))), rule, self.rules.within)
 
     def column_of(self, spelling: str) -> str:
-        found = next((name for name, spellings in self.fields.items() if spelling in spellings), None)
-        return found or self.rules.columns.source_name(spelling, self.fields)
+        column = next((name for name, spellings in self.fields.items() if spelling in spellings), None)
+        return column or self.rules.columns.source_name(spelling, self.fields)
 
     def count_values(self, column: str) -> int:
         """How many records have a value in this column."""
@@ -317,8 +337,8 @@ class Records:
         rules = replace(self.rules, cursor=self.rules.cursor and self.column_of(self.rules.cursor))
         for name, spellings in self.fields.items():
             fields = [self._spool.fields[spelling] for spelling in spellings]
-            sorts = {sort for each in fields for sort in each.sorts}
-            hint = next((each.hint for each in fields if each.hint), None)
+            sorts = {sort for field in fields for sort in field.sorts}
+            hint = next((field.hint for field in fields if field.hint), None)
             guesses[name] = Guess(name, sorts, hint, rules, treatments[name])
         with ThreadPoolExecutor(2, "incload-infer") as pool:
             for file, chunks in groupby(self._spool, lambda pair: pair[0]):
@@ -347,7 +367,9 @@ class Records:
             sparse = sum(self._spool.fields[spelling].rows for spelling in self.fields[name]) < self.rows - self.broken
             stand_in = self.guesses[name].hint or cells.guessed(Kind.TEXT)
             columns.append(Column(name, type_ or stand_in, sparse=sparse, blank=type_ is None))
-        return Schema(tuple(columns) if self.rows or not all(column.blank for column in columns) else ())
+        if not self.rows and all(column.blank for column in columns):
+            return Schema(())
+        return Schema(tuple(columns))
 
     def _parts(self, column: str, arrays: Mapping[str, pa.Array]) -> list[Cells]:
         return self._spool.parts(self.fields[column], arrays)
@@ -370,12 +392,15 @@ class Records:
 
     def fingerprints(self, also: Sequence[Column]) -> Iterator[np.ndarray]:
         """For each chunk, fingerprints of the text that the column rules show, and of the notes in ``also``."""
-        treatments = {spelling: self.treatments[name] for name, each in self.fields.items() for spelling in each}
+        treatments: dict[str, Treatment] = {}
+        for name, spellings in self.fields.items():
+            treatments |= dict.fromkeys(spellings, self.treatments[name])
         for _, arrays in self._spool:
             texts = self._spool.texts(arrays)
             columns = {Column(name, TEXT): treatments[name] for name in texts}
             columns |= {column: Treatment(column.name) for column in also}
-            yield visible_fingerprints(pa.record_batch(texts | {c.name: arrays[c.name] for c in also}), columns)
+            notes = {column.name: arrays[column.name] for column in also}
+            yield visible_fingerprints(pa.record_batch(texts | notes), columns)
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         return self.with_children(self.schema.columns)
@@ -397,18 +422,20 @@ class Records:
         for file, arrays in self._spool:
             rows = len(next(iter(arrays.values())))
             for start in range(0, rows, step):
-                some = {key: array[start : start + step] for key, array in arrays.items()} if rows > step else arrays
-                yield self._chunk(columns, some, file, min(step, rows - start))
+                part = {key: array[start : start + step] for key, array in arrays.items()} if rows > step else arrays
+                yield self._chunk(columns, part, file, min(step, rows - start))
 
     def _chunk(self, columns: Collection[Column], arrays: dict[str, pa.Array], file: int, rows: int) -> pa.RecordBatch:
         chunk = {}
         for column in columns:
             guess = self.guesses[column.name]
             parts = [guess.typed(part, file, column.type) for part in self._parts(column.name, arrays)]
-            parts = list(map(as_text, parts)) if len({part.type for part in parts}) > 1 else parts
+            if len({part.type for part in parts}) > 1:
+                parts = list(map(as_text, parts))
             chunk[column.name] = reduce(pc.coalesce, parts) if parts else pa.nulls(rows, arrow_type(column.type))
-        for column in filter(lambda column: column.sparse, columns):
-            chunk[absent(column.name)] = self._spool.omitted(self.fields[column.name], arrays, rows)
+        for column in columns:
+            if column.sparse:
+                chunk[absent(column.name)] = self._spool.omitted(self.fields[column.name], arrays, rows)
         chunk |= {name: array for name, array in arrays.items() if name.startswith(_OWN_PREFIX)}
         if file in self._file_ids:
             chunk[FILE] = pa.repeat(self._file_ids[file], rows)

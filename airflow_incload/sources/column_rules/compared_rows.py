@@ -31,7 +31,8 @@ class _Names:
         return replace(keys, columns=self.of(keys.columns))
 
     def of_part(self, part: Part) -> Part:
-        return replace(part, keys=self.of(part.keys), range=part.range and self.of_range(part.range))
+        keys_range = self.of_range(part.range) if part.range else None
+        return replace(part, keys=self.of(part.keys), range=keys_range)
 
 
 class RuledKeyRanges:

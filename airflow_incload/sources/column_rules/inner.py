@@ -87,8 +87,8 @@ class InnerRules:
             return
         if (column, rule) not in self._counts:
             earlier = self.rules.earlier
-            known = [each for each in (*earlier.seen, *earlier.held) if each.startswith(f"{column}.")]
-            same_rule = [each for each in known if self._verdict(each) == self._verdict(path)]
+            known = [other for other in (*earlier.seen, *earlier.held) if other.startswith(f"{column}.")]
+            same_rule = [other for other in known if self._verdict(other) == self._verdict(path)]
             self.found |= dict.fromkeys(same_rule, (column, rule))
             self._counts[column, rule] = len(same_rule)
         if path not in self.found and self._counts[column, rule] < _MOST_PATHS:

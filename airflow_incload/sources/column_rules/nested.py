@@ -41,7 +41,9 @@ class NestedRules:
         every = self.rules.treatments_within(child.path, child.fields, columns)
         taken: dict[str, str] = {}
         for column, treatment in every.items():
-            other = taken.setdefault(treatment.name.lower(), column) if treatment.name else column
+            if not treatment.name:
+                continue
+            other = taken.setdefault(treatment.name.lower(), column)
             if other != column:
                 raise ConfigError(
                     f"The fields {other} and {column} of {child.path} would both be named {treatment.name}. Rename or "

@@ -72,15 +72,13 @@ class RuledReader(Reader):
 
     def _check_named(self, columns: Collection[str], earlier: Collection[str]) -> None:
         for rule, name in self.rules.unmatched(columns, earlier):
-            inside = [column for column in columns if column.lower().endswith(f".{name.lower()}")]
-            alike = inside[:1] or difflib.get_close_matches(name, columns, 1)
-            close = "".join(f" Did you mean {each}?" for each in alike)
             if rule in ("mask", "exclude_columns") and self.rules.find_hidden(name, self.rules.earlier.hidden):
                 raise ConfigError(
                     f"{self.label}: {rule} names {name}, which the source no longer has. If it was renamed, give the "
                     "rule its new name. If not, remove the rule or list the column in optional_columns; "
                     "nothing was loaded."
                 )
+            close = _did_you_mean(name, columns)
             raise ConfigError(
                 f"{self.label}: {rule} names {name}, which is not among its columns.{close} If the source has it "
                 "only sometimes, list it in optional_columns; nothing was loaded."
@@ -102,36 +100,53 @@ class RuledReader(Reader):
 
     def _resolve(self, schema: Schema, columns: Collection[str]) -> Treatments:
         every = self.rules.treatments(columns)
+        cursor = self._cursor
+        if cursor and cursor in every:
+            every[cursor] = self._treatment_of_cursor(cursor, every[cursor], columns)
+        self._check_new_names(schema, every, columns)
+        read = set(schema.names)
+        ruled = {}
+        for column, treatment in every.items():
+            is_read_or_left_out = column in read or treatment.name is None
+            if treatment != Treatment(column) and is_read_or_left_out:
+                ruled[column] = treatment
+        key = self._fingerprint if any(treatment.mask == "hash" for treatment in ruled.values()) else ""
+        known = self._known(columns)
+        held = self.rules.held(known)
+        seen = [name for name in known if name not in held]
+        if self._source_columns is not None:  # a column that ``columns`` leaves out counts as new once it is selected
+            seen = [name for name in seen if name in read or name in ruled]
+        hashing = self._hashing(schema, ruled) if self._key else None
+        return Treatments(ruled, key, tuple(seen), tuple(held), hashing)
+
+    def _treatment_of_cursor(self, cursor: str, treatment: Treatment, columns: Collection[str]) -> Treatment:
+        """The cursor cannot be hidden, and a type for all columns skips it."""
+        if treatment.hides:
+            raise self._hidden_cursor_error(cursor)
+        has_own_type = any(cursor in self.rules.find(name, columns) for name in self.rules.types)
+        return treatment if has_own_type else replace(treatment, type=None)
+
+    def _check_new_names(self, schema: Schema, every: Mapping[str, Treatment], columns: Collection[str]) -> None:
+        """Refuse rules that give two columns one name, or that leave no column."""
         taken: dict[str, str] = {}
-        if (cursor := self._cursor) and cursor in every:
-            if every[cursor].hides:
-                raise self._hidden_cursor_error(cursor)
-            if not any(cursor in self.rules.find(name, columns) for name in self.rules.types):
-                every[cursor] = replace(every[cursor], type=None)  # a type for all columns skips the cursor
         for column in schema.names:
             if (name := every[column].name) is None:
                 continue
             other = taken.setdefault(name.lower(), column)
-            if other != column and (name, every[other].name) != (column, other):
+            both_keep_names = name == column and every[other].name == other
+            if other != column and not both_keep_names:
                 raise ConfigError(
                     f"{self.label}: the columns {other} and {column} would both be named {name}. Rename or exclude "
                     "one of them; nothing was loaded."
                 )
         if columns and not taken:
             raise ConfigError(f"{self.label}: exclude_columns leaves no column to load.")
-        read = {*schema.names}
-        ruled = {c: each for c, each in every.items() if each != Treatment(c) and (c in read or each.name is None)}
-        key = self._fingerprint if any(each.mask == "hash" for each in ruled.values()) else ""
-        known = self._known(columns)
-        held = self.rules.held(known)
-        seen = [name for name in known if name not in held]
-        if self._source_columns is not None:  # a column that ``columns`` leaves out counts as new once it is selected
-            seen = [name for name in seen if name in read or name in ruled]
-        return Treatments(ruled, key, tuple(seen), tuple(held), self._hashing(schema, ruled) if self._key else None)
 
     def _hashing(self, schema: Schema, ruled: dict[str, Treatment]) -> Hashing:
-        typed = schema.columns if self._source_columns is not None else ()
-        types = {each.name: each.type for each in typed if each.name in ruled and ruled[each.name].mask == "hash"}
+        types = {}
+        if self._source_columns is not None:
+            hashed = {name for name, treatment in ruled.items() if treatment.mask == "hash"}
+            types = {column.name: column.type for column in schema.columns if column.name in hashed}
         return Hashing(self.rules.key_conn_id, types)
 
     def _known(self, columns: Collection[str]) -> list[str]:
@@ -229,19 +244,35 @@ class RuledReader(Reader):
 
         ``types`` counts only if a hash depends on it. A new column in the source does not count.
         """
-        rules = self.rules
-        if self._source_columns is None:
-            parts = [sorted(rules.exclude_columns), sorted(rules.mask.items()), sorted(rules.rename.items())]
-            shape = [*parts, rules.naming, self._fingerprint]
-            if self._key:
-                shape += [sorted(rules.types.items()), rules.default_type]
-        else:
-            ruled = [pair for pair in sorted(self.treatments.columns.items()) if pair[0] not in self.treatments.held]
-            chosen = set(rules.rename.values())
-            named = [(column, each.name, each.mask) for column, each in ruled if each.hides or each.name in chosen]
-            shape = [named, any(each.name != column for column, each in ruled) and rules.naming, self.treatments.key]
-            shape += [(column, each.type) for column, each in ruled if each.mask == "hash"]
+        shape = self._rules_as_written() if self._source_columns is None else self._rules_as_applied()
         return digest(self.inner.definition, shape) if any(shape) else self.inner.definition
+
+    def _rules_as_written(self) -> list[Any]:
+        """The rules' part of the ``definition``, for a source whose columns only a read shows."""
+        rules = self.rules
+        shape: list[Any] = [sorted(rules.exclude_columns), sorted(rules.mask.items()), sorted(rules.rename.items())]
+        shape += [rules.naming, self._fingerprint]
+        if self._key:
+            shape += [sorted(rules.types.items()), rules.default_type]
+        return shape
+
+    def _rules_as_applied(self) -> list[Any]:
+        """The rules' part of the ``definition``, for a source whose columns are known."""
+        chosen_names = set(self.rules.rename.values())
+        named = []
+        hashed_types = []
+        changes_a_name = False
+        for column, treatment in sorted(self.treatments.columns.items()):
+            if column in self.treatments.held:
+                continue
+            if treatment.hides or treatment.name in chosen_names:
+                named.append((column, treatment.name, treatment.mask))
+            if treatment.mask == "hash":
+                hashed_types.append((column, treatment.type))
+            if treatment.name != column:
+                changes_a_name = True
+        naming = self.rules.naming if changes_a_name else False
+        return [named, naming, self.treatments.key, *hashed_types]
 
     @property
     def innermost(self) -> Reader:
@@ -276,19 +307,23 @@ class RuledReader(Reader):
             return f"the column {released[0]} is no longer held, and earlier rows lack it"
         return self.inner.why_cannot_resume(position)
 
+    def _has_same_rules(self, recorded: Treatments) -> bool:
+        ours = self.treatments
+        if (recorded.seen, recorded.held, recorded.hashing) != (ours.seen, ours.held, ours.hashing):
+            return False
+        return all(recorded.of(column.name) == ours.of(column.name) for column in self.inner.columns)
+
     def queue_idle_check(self, state: StreamState) -> Deferred[Reading | None]:
-        recorded = state.rules or Treatments()
-        has_same_rules = all(recorded.of(c.name) == self.treatments.of(c.name) for c in self.inner.columns)
-        has_same_rules &= (recorded.seen, recorded.held) == (self.treatments.seen, self.treatments.held)
-        has_same_rules &= recorded.hashing == self.treatments.hashing
-        if not has_same_rules or state.schema.columns != {column.name: column.type for column in self.columns}:
+        if not self._has_same_rules(state.rules or Treatments()):
+            return lambda: None
+        if state.schema.columns != {column.name: column.type for column in self.columns}:
             return lambda: None
         source_types = {column.name: column.type for column in self.inner.columns}
         unchanged = self.inner.queue_idle_check(replace(state, schema=replace(state.schema, columns=source_types)))
 
         def with_rules() -> Reading | None:
             reading = unchanged()
-            return reading and self.record_rules(reading, self.treatments)
+            return self.record_rules(reading, self.treatments) if reading else None
 
         return with_rules
 
@@ -332,10 +367,10 @@ class RuledReader(Reader):
         scope = self.inner.scope
         read = {column.name for column in self.inner.columns}
         treatments = [self.treatments.of(name) for name in scope.filtered_by]
-        can_ask = read.issuperset(scope.filtered_by) and all(each.keeps_values for each in treatments)
+        can_ask = read.issuperset(scope.filtered_by) and all(treatment.keeps_values for treatment in treatments)
         return replace(
             scope,
-            filtered_by=tuple(each.name or "" for each in treatments) if can_ask else (),
+            filtered_by=tuple(treatment.name or "" for treatment in treatments) if can_ask else (),
             filter_columns=tuple(map(self._delivered_as, scope.filter_columns)),
         )
 
@@ -350,7 +385,7 @@ class RuledReader(Reader):
     @property
     def key_ranges(self) -> KeyRanges | None:
         ranges = self.inner.key_ranges
-        return ranges and RuledKeyRanges(ranges, self.treatments)
+        return RuledKeyRanges(ranges, self.treatments) if ranges else None
 
     def compared_rows(self, loaded: Position | None = None, skipped: Sequence[Span] = ()) -> ComparedRows:
         rows = self.inner.compared_rows(loaded, skipped)
@@ -373,8 +408,16 @@ class RuledReader(Reader):
         from cryptography.fernet import Fernet
 
         cipher = Fernet(base64.urlsafe_b64encode(hmac.digest(self._key, b"\0shards", "sha256")))
-        low, high = (None if bound is None else convert(cipher, bound) for bound in (shard.low, shard.high))
+        low = None if shard.low is None else convert(cipher, shard.low)
+        high = None if shard.high is None else convert(cipher, shard.high)
         return Shard(shard.column, low, high)
+
+
+def _did_you_mean(name: str, columns: Collection[str]) -> str:
+    """A sentence that suggests a nested field of this name, or else a column of a similar one. It may be empty."""
+    nested = [column for column in columns if column.lower().endswith(f".{name.lower()}")]
+    alike = nested or difflib.get_close_matches(name, columns, 1)
+    return f" Did you mean {alike[0]}?" if alike else ""
 
 
 def _encrypt(cipher: Any, value: Any) -> Any:

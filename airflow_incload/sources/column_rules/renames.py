@@ -34,10 +34,9 @@ def following_renames(rules: ColumnRules, table: SourceTable, label: str) -> Col
         new_names |= dict.fromkeys(followed, column.name)
         if any(name in seen for name in column.former_names):
             seen.append(column.name)
-        chosen = (new for name in (column.name, *table.gone_names(column)) for new in _renames_of(rules, name))
-        stored_name = next(chosen, column.kept_name)
-        if stored_name:
-            rename = {old: new for old, new in rename.items() if new != stored_name} | {column.name: stored_name}
+        if stored_name := _stored_name(rules, column, table):
+            rename = {old: new for old, new in rename.items() if new != stored_name}
+            rename[column.name] = stored_name
     return replace(
         rules,
         rename=rename,
@@ -54,10 +53,14 @@ def check_selection(rules: ColumnRules, table: SourceTable, columns: Sequence[st
     if not (columns and earlier and table.is_same_table(earlier)):
         return
     unread = {column.id: column.name for column in earlier.columns if column.type is None}
-    for name in (*columns, *filter(None, [rules.cursor])):
+    names = list(columns)
+    if rules.cursor:
+        names.append(rules.cursor)
+    for name in names:
         was = _meant_by(name, rules, earlier)
         now = _meant_by(name, rules, table)
-        if was and was.type and now and now.id in unread and not _is_named(rules, now, table):
+        was_read = was and was.type
+        if was_read and now and now.id in unread and not _is_named(rules, now, table):
             raise RefusedError(
                 f"{label}: columns left out {unread[now.id]}, which {name} now means. Correct columns or, to copy it, "
                 f"list {now.name} in allow_columns; nothing was loaded."
@@ -69,8 +72,13 @@ def _meant_by(name: str, rules: ColumnRules, table: SourceTable) -> SourceColumn
     return table.by_name.get(replace(rules, new_names=former).source_name(name, table.by_name))
 
 
-def _renames_of(rules: ColumnRules, column: str) -> list[str]:
-    return [new for old, new in rules.rename.items() if old.lower() == column.lower()]
+def _stored_name(rules: ColumnRules, column: SourceColumn, table: SourceTable) -> str | None:
+    """The name that ``rename`` gives the column under its current or a former name, or else the one that it keeps."""
+    for name in (column.name, *table.gone_names(column)):
+        for old, new in rules.rename.items():
+            if old.lower() == name.lower():
+                return new
+    return column.kept_name
 
 
 def _hidden_name(rules: ColumnRules, column: SourceColumn, table: SourceTable) -> str | None:
@@ -87,8 +95,12 @@ def _hidden_name(rules: ColumnRules, column: SourceColumn, table: SourceTable) -
 
 def _is_just_renamed(column: SourceColumn, table: SourceTable, earlier: SourceTable | None) -> bool:
     """Whether the column had another name at the last load."""
-    namesake = earlier.by_name.get(column.name) if earlier else None
-    return earlier is None or namesake is None or (table.is_same_table(earlier) and namesake.id != column.id)
+    if earlier is None:
+        return True
+    namesake = earlier.by_name.get(column.name)
+    if namesake is None:
+        return True
+    return table.is_same_table(earlier) and namesake.id != column.id
 
 
 def _is_named(rules: ColumnRules, column: SourceColumn, table: SourceTable) -> bool:

@@ -28,28 +28,46 @@ class RowRules:
 
     @property
     def schema(self) -> Schema:
-        """The schema after the rules.
+        """The schema after the rules."""
+        columns = []
+        for column in self.given.columns:
+            treatment = self.treatments.of(column.name)
+            if treatment.name:
+                columns.append(treated_column(column, treatment, self.converts))
+        return Schema(tuple(columns), self._new_key(), self.given.unique and not self._parses_text_key())
 
-        A redacted key no longer identifies rows. A text key that is converted may no longer be unique.
-        """
-        given = self.given
-        of = self.treatments.of
-        columns = (treated_column(each, of(each.name), self.converts) for each in given.columns if of(each.name).name)
-        key = [treatment.name for treatment in map(of, given.key) if treatment.name and treatment.mask != "redact"]
-        parsed = (of(each).type for each in given.key if self.converts and given.get(each, "").type.kind is Kind.TEXT)
-        unique = given.unique and all(type_ is None or type_.kind is Kind.TEXT for type_ in parsed)
-        return Schema(tuple(columns), tuple(key) if len(key) == len(given.key) else (), unique)
+    def _new_key(self) -> tuple[str, ...]:
+        """The key's new names. Empty if a part of it is left out or redacted, as it then no longer identifies rows."""
+        names = []
+        for treatment in map(self.treatments.of, self.given.key):
+            if not treatment.name or treatment.mask == "redact":
+                return ()
+            names.append(treatment.name)
+        return tuple(names)
+
+    def _parses_text_key(self) -> bool:
+        """Whether a text column of the key is converted to another type, after which it may no longer be unique."""
+        if not self.converts:
+            return False
+        for name in self.given.key:
+            is_text = self.given.get(name, "").type.kind is Kind.TEXT
+            new_type = self.treatments.of(name).type
+            if is_text and new_type is not None and new_type.kind is not Kind.TEXT:
+                return True
+        return False
 
     def chunks(self, chunks: Chunks) -> Chunks:
         """Apply the rules. If they only rename columns, a query stays a query, which a target may copy undecoded."""
         of = self.treatments.of
         if isinstance(chunks, QueryRows) and all(of(name).keeps_values for name in self.given.names):
-            return replace(chunks, columns=[replace(each, name=of(each.name).name or "") for each in chunks.columns])
+            renamed = [replace(column, name=of(column.name).name or "") for column in chunks.columns]
+            return replace(chunks, columns=renamed)
         treated_chunks = map(self._chunk, chunks)
         return split(treated_chunks) if self.hides else treated_chunks  # a hash may be longer than its value
 
     def _chunk(self, chunk: pa.RecordBatch) -> pa.RecordBatch:
-        return pa.record_batch(dict(self._arrays(dict(zip(chunk.schema.names, chunk.columns, strict=True)))))
+        arrays = dict(zip(chunk.schema.names, chunk.columns, strict=True))
+        return pa.record_batch(dict(self._arrays(arrays)))
 
     def _arrays(self, arrays: dict[str, pa.Array]) -> Iterator[tuple[str, pa.Array]]:
         companions: dict[str, pa.Array] = {}

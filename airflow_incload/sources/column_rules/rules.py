@@ -28,9 +28,10 @@ _TYPES = {
 
 
 def parse_type(text: str) -> ColumnType:
-    digits = re.fullmatch(r"decimal\((\d+), *(\d+)\)", text.lower())
-    if digits and int(digits[2]) <= int(digits[1]) and 0 < int(digits[1]) <= 38:
-        return ColumnType(Kind.DECIMAL, int(digits[1]), int(digits[2]))
+    if digits := re.fullmatch(r"decimal\((\d+), *(\d+)\)", text.lower()):
+        size, scale = map(int, digits.groups())
+        if 0 < size <= 38 and scale <= size:
+            return ColumnType(Kind.DECIMAL, size, scale)
     if text.lower() not in _TYPES:
         raise ConfigError(
             f"types names {text!r}. Choose among: {', '.join(_TYPES)}, or a decimal with a size, such as decimal(12,2)."
@@ -85,20 +86,31 @@ class ColumnRules:
     @property
     def allowed(self) -> list[str]:
         """The names of new columns that are copied instead of held. The cursor is always copied."""
-        return [*self.allow_columns, *filter(None, [self.cursor])]
+        allowed = list(self.allow_columns)
+        if self.cursor:
+            allowed.append(self.cursor)
+        return allowed
 
     def find(self, name: str, columns: Collection[str]) -> list[str]:
         """The columns that have this name in the source or, failing that, after ``naming`` or ``rename``."""
-        renamed = (old for old, new in self.rename.items() if new.lower() == name.lower())
-        return self._matching(name, columns) or [each for old in renamed for each in self._matching(old, columns)]
+        if matching := self._matching(name, columns):
+            return matching
+        return [column for old in self._renamed_to(name) for column in self._matching(old, columns)]
+
+    def _renamed_to(self, name: str) -> list[str]:
+        """The names that ``rename`` turns into this one."""
+        return [old for old, new in self.rename.items() if new.lower() == name.lower()]
 
     def _matching(self, name: str, columns: Collection[str]) -> list[str]:
         if name in columns:
             return [name]
         if self.new_names.get(name) in columns:
             return [self.new_names[name]]
-        own = [column for column in columns if is_made_from(column, name)]
-        return own or [column for column in columns if self.naming and snake_case(column) == name.lower()]
+        if made_from_name := [column for column in columns if is_made_from(column, name)]:
+            return made_from_name
+        if not self.naming:
+            return []
+        return [column for column in columns if snake_case(column) == name.lower()]
 
     def source_name(self, name: str, columns: Collection[str]) -> str:
         found = self.find(name, columns)
@@ -123,27 +135,29 @@ class ColumnRules:
         if any(paths.names(name, place, self.separator) for name in self.allowed):
             return None
         for rule in self.hidden:
-            spellings = [rule, *(old for old, new in self.rename.items() if new.lower() == rule.lower())]
+            spellings = [rule, *self._renamed_to(rule)]
             if any(paths.is_namesake(name, place, self.separator) for name in spellings):
                 return rule
         return None
 
     def _hidden_by_name(self, name: str, columns: Collection[str]) -> list[str]:
         """A name in snake case matches even without ``naming``, so that removing that option exposes nothing."""
-        found = self.find(name, columns) or [column for column in columns if snake_case(column) == name.lower()]
-        if is_pattern(name) and not found:
-            return [column for column in columns if any(fits(name, each) for each in self._names_of(column))]
+        named = self.find(name, columns) or [column for column in columns if snake_case(column) == name.lower()]
+        if is_pattern(name) and not named:
+            return [column for column in columns if any(fits(name, alias) for alias in self._names_of(column))]
         if not self.of_records:
-            return found
-        fields = {name, *found}
-        starts = tuple(f"{each}{self.separator}".lower() for each in fields if self.separator)
-        return [
-            column
-            for column in columns
-            if any(is_made_from(column, each) for each in fields)
-            or column.lower().startswith(starts)
-            or (self.naming and snake_case(column).startswith(starts))
-        ]
+            return named
+        fields = {name, *named}
+        return [column for column in columns if any(self._comes_from(column, field) for field in fields)]
+
+    def _comes_from(self, column: str, field: str) -> bool:
+        """Whether the column is a spelling of a record's field, or was flattened from that field."""
+        if is_made_from(column, field):
+            return True
+        if not self.separator:
+            return False
+        prefix = f"{field}{self.separator}".lower()
+        return column.lower().startswith(prefix) or bool(self.naming and snake_case(column).startswith(prefix))
 
     def _names_of(self, column: str) -> list[str]:
         renamed = (new for old, new in self.rename.items() if self._matching(old, [column]))
@@ -159,9 +173,9 @@ class ColumnRules:
 
     def check_key(self, label: str, schema: Schema) -> None:
         """Refuse a primary key that has gained a held column. Without it, different rows could overwrite each other."""
-        for name in (name for name in self.held(schema.names) if name in schema.key):
+        if held := [name for name in self.held(schema.names) if name in schema.key]:
             raise RefusedError(
-                f"{label}: its primary key has the new column {name}, which is held. List it in allow_columns, or "
+                f"{label}: its primary key has the new column {held[0]}, which is held. List it in allow_columns, or "
                 "mask it with hash; nothing was loaded."
             )
 
@@ -169,12 +183,12 @@ class ColumnRules:
         """The columns that are not copied until the author names them, since they may hold hidden values."""
         namesakes = [column for column in self._nested(columns) if self.rule_of_namesake(column)]
         ruled = self.covered(self.hidden, namesakes)
-        return list(dict.fromkeys([*self._held_as_new(columns), *(name for name in namesakes if name not in ruled)]))
+        held = [name for name in self.once_hidden if name in columns]
+        held += self._held_as_new(columns)
+        held += [name for name in namesakes if name not in ruled]
+        return list(dict.fromkeys(held))
 
     def _held_as_new(self, columns: Collection[str]) -> list[str]:
-        return list(dict.fromkeys([*(name for name in self.once_hidden if name in columns), *self._new(columns)]))
-
-    def _new(self, columns: Collection[str]) -> list[str]:
         if self.new_columns == "add":
             return []
         new = self.unsettled(columns)
@@ -208,8 +222,10 @@ class ColumnRules:
 
     def may_hide(self, field: str) -> bool:
         """Whether a rule may hide a field of this name, at any depth of a record."""
+        if self.hides(field):
+            return True
         ending = f"{self.separator}{field}".lower()
-        if self.hides(field) or (self.separator and any(name.lower().endswith(ending) for name in self.hidden)):
+        if self.separator and any(name.lower().endswith(ending) for name in self.hidden):
             return True
         return any(paths.names(name.rpartition(".")[2], field, None) for name in self.hidden)
 
@@ -252,13 +268,11 @@ class ColumnRules:
         if self.of_records:  # these records may just lack an object or a list that earlier ones had
             columns = [*columns, *(name for name in (*self.earlier.seen, *self.earlier.held) if "." in name)]
         ever = {*columns, *earlier}
-        found = [
-            *(("exclude_columns", name) for name in self.exclude_columns if not self.find_hidden(name, columns)),
-            *(("mask", name) for name in self.mask if not self.find_hidden(name, columns)),
-            *(("rename", name) for name in self.rename if not self._matching(name, ever)),
-            *(("types", name) for name in self.types if not self.find(name, ever)),
-        ]
-        return [(rule, name) for rule, name in found if name not in self.optional and not self._was_renamed(name)]
+        missing = [("exclude_columns", name) for name in self.exclude_columns if not self.find_hidden(name, columns)]
+        missing += [("mask", name) for name in self.mask if not self.find_hidden(name, columns)]
+        missing += [("rename", name) for name in self.rename if not self._matching(name, ever)]
+        missing += [("types", name) for name in self.types if not self.find(name, ever)]
+        return [(rule, name) for rule, name in missing if name not in self.optional and not self._was_renamed(name)]
 
     def _was_renamed(self, name: str) -> bool:
         return bool(self.find_hidden(name, self.explained))

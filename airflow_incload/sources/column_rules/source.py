@@ -135,7 +135,8 @@ class RuledSource(Source):
         for name, mask in self.mask.items():
             check_choice(f"The mask of {name}", mask, Mask)
         for old, new in self.rename.items():
-            if not (isinstance(new, str) and new.strip()) or new.lower().startswith("_incload_"):
+            is_name = isinstance(new, str) and new.strip()
+            if not is_name or new.lower().startswith("_incload_"):
                 raise ConfigError(f"rename gives {old} the name {new!r}. Give one that does not start with _incload_.")
         if self.mask_key is not None and self.mask_conn_id is not None:
             raise ConfigError("Give mask_key or mask_conn_id, and not both.")
@@ -190,7 +191,10 @@ class RuledSource(Source):
         return [self.mask_key] if self.mask_key else []
 
     def shown(self) -> dict[str, Any]:
-        return super().shown() | ({"mask_key": MASK} if self.mask_key else {})
+        shown = super().shown()
+        if self.mask_key:
+            return shown | {"mask_key": MASK}
+        return shown
 
 
 def _checked_key(key: object, what: str) -> bytes:

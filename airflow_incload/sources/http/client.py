@@ -67,8 +67,10 @@ class Client:
         raise ConfigError(f"{what}: the server redirects more than {self.redirects} times.")
 
     def describe(self, response: Response) -> str:
-        said = "" if response.body is MISSING or not response.body else f" ({self.secrets.quoted(response.body)})"
-        return f"the server answered {response.status}{said}"
+        answered = f"the server answered {response.status}"
+        if response.body is MISSING or not response.body:
+            return answered
+        return f"{answered} ({self.secrets.quoted(response.body)})"
 
     def _try(self, request: Request, what: str, find_error: ErrorFinder) -> Response:
         response = self._send(request, what)
@@ -84,7 +86,8 @@ class Client:
         return response
 
     def _send(self, request: Request, what: str) -> Response:
-        headers = CaseInsensitiveDict({name: v if v is None else str(v) for name, v in request.headers.items()})
+        texts = {name: None if value is None else str(value) for name, value in request.headers.items()}
+        headers = CaseInsensitiveDict(texts)
         method = "GET" if request.body is None else "POST"
         data = None if request.body is None else to_json(request.body).encode()
         if data:
@@ -100,7 +103,8 @@ class Client:
     def _check_server(self, url: str, what: str) -> None:
         """Refuse a URL on another server. URLs are compared as they would be sent, since parsers differ on odd ones."""
         try:
-            ours, theirs = (str(requests.Request("GET", each).prepare().url) for each in (self._server, url))
+            ours = _as_sent(self._server)
+            theirs = _as_sent(url)
             is_other = self.session.should_strip_auth(ours, theirs)
         except ValueError as error:
             raise ConfigError(f"{what}: the URL is not valid ({type(error).__name__}).") from None
@@ -112,6 +116,10 @@ class Client:
                 "the API's right address, put it in the connection or in url."
             )
         self._server = theirs  # once a redirect has led to https, http is refused
+
+
+def _as_sent(url: str) -> str:
+    return str(requests.Request("GET", url).prepare().url)
 
 
 def _refuses_token(response: Response, error: str | None) -> bool:

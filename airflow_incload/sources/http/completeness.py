@@ -18,8 +18,11 @@ NUMBERED = "{'type': 'page', 'param': ...} or {'type': 'offset', 'param': ...}"
 
 def asked_size(request: Request) -> EnvelopeField | None:
     """The parameter that sets the page size."""
-    sizes = (EnvelopeField(name, folded(name.rpartition(".")[2]), as_count(value)) for name, value in request.params)
-    return next((size for size in sizes if size.value and PAGE_SIZE.fullmatch(size.name)), None)
+    for path, value in request.params:
+        size = EnvelopeField(path, folded(path.rpartition(".")[2]), as_count(value))
+        if size.value and PAGE_SIZE.fullmatch(size.name):
+            return size
+    return None
 
 
 class Completeness:
@@ -43,7 +46,8 @@ class Completeness:
         # Past the end, some APIs state a total of 0.
         if (page.records or self.pages == 1) and (total := self._total_on(page)):
             self._total = min(total, self._total or total, key=lambda stated: stated.value)
-            self._hashes.extend({hash(repr(r)) for r in page.records if isinstance(r, dict) and "id" in r})
+            with_ids = (record for record in page.records if isinstance(record, dict) and "id" in record)
+            self._hashes.extend({hash(repr(record)) for record in with_ids})
 
     def _total_on(self, page: Page) -> EnvelopeField | None:
         envelope = page.envelope
@@ -54,10 +58,14 @@ class Completeness:
             # Some APIs state the total only on the first page.
             is_stated = envelope.at(path) is not MISSING or (self.pages == 1 and page.records)
             return EnvelopeField(path, "total", self.paging.count(page, path)) if is_stated else None
-        if envelope.total or not (count := envelope.count):
-            return envelope.total
+        if total := envelope.total:
+            return total
+        count = envelope.count
+        if not count:
+            return None
         size = asked_size(page.request)
-        return None if size and (size.name, size.value) == (count.name, count.value) else count
+        repeats_the_request = size and (size.name, size.value) == (count.name, count.value)
+        return None if repeats_the_request else count
 
     def _has_total(self, page: Page) -> bool:
         total = page.envelope.total
@@ -66,11 +74,15 @@ class Completeness:
     def is_known_last(self, page: Page) -> bool:
         """Whether the page's own fields say that it is the last."""
         envelope = page.envelope
-        pages = page.envelope.pages
         if self.firm_sign(page):
             return False
-        reached = self._has_total(page) or (pages is not None and self.pages >= pages.value)
-        return envelope.says_last or (not envelope.pointer and (reached or envelope.has_empty_pointer))
+        if envelope.says_last:
+            return True
+        if envelope.pointer:
+            return False
+        pages = envelope.pages
+        has_all_pages = pages is not None and self.pages >= pages.value
+        return self._has_total(page) or has_all_pages or envelope.has_empty_pointer
 
     def firm_sign(self, page: Page) -> EnvelopeField | None:
         """A flag or a page count that says that more follows."""
@@ -84,13 +96,16 @@ class Completeness:
         pages = envelope.pages
         if paging.total_pages:
             pages = EnvelopeField(paging.total_pages, "pages", paging.count(page, paging.total_pages))
-        if pages and self.pages + paging.skipped < pages.value and not (self._has_total(page) or envelope.says_last):
+        has_pages_left = pages and self.pages + paging.skipped < pages.value
+        if has_pages_left and not self._has_total(page) and not envelope.says_last:
             return envelope.more or pages
         return envelope.more
 
     def sign(self, page: Page) -> EnvelopeField | None:
         """Any sign that more follows: a ``firm_sign``, or a link or token for the next page."""
-        return self.firm_sign(page) or (None if page.envelope.says_last else page.envelope.pointer)
+        if firm := self.firm_sign(page):
+            return firm
+        return None if page.envelope.says_last else page.envelope.pointer
 
     def is_unproven(self, page: Page) -> bool:
         """Whether this is the first page, and nothing shows that it is the last or that the paging fits the API."""
@@ -103,12 +118,18 @@ class Completeness:
         # Some APIs link to a next page from every page, so with numbered pages a link alone proves nothing.
         sign = self.firm_sign(page) if self.paging.is_numbered else self.sign(page)
         if not sign and self.is_unproven(page):
-            size = page.envelope.page_size
-            is_full = size and size.value == len(page.records) > 0 and self.paging.type == "header"
-            sign = page.envelope.token or (size if is_full and not page.envelope.total else None)
+            sign = page.envelope.token or self._filled_size(page)
         if sign:
             found = f"page {self.pages} has {sign.path}, so more pages seem to follow"
             raise self._incomplete(found, sign, page.envelope.pointer or page.envelope.token)
+
+    def _filled_size(self, page: Page) -> EnvelopeField | None:
+        """The stated page size, if the page is full and neither a Link header nor a total shows where the list ends."""
+        if self.paging.type != "header" or page.envelope.total:
+            return None
+        size = page.envelope.page_size
+        is_full = size and page.records and size.value == len(page.records)
+        return size if is_full else None
 
     def check_total(self, shifted: bool) -> None:
         """Fail if fewer records came than the API stated.

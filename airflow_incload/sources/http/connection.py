@@ -76,15 +76,18 @@ def _address_of(source: ClientOptions, run: Run) -> tuple[SplitResult, tuple[str
         host = connection.host or ""
         what = f"The host of the connection {source.conn_id}"
         base = split(host if "://" in host else f"{connection.schema or 'http'}://{host}", what)
-        base = base._replace(netloc=f"{base.netloc}:{connection.port}") if connection.port else base
-        login = (connection.login, connection.password or "") if connection.login else None
+        if connection.port:
+            base = base._replace(netloc=f"{base.netloc}:{connection.port}")
+        if connection.login:
+            login = (connection.login, connection.password or "")
     if base.scheme not in ("http", "https") or not base.hostname:
         raise ConfigError(f"{what} is not an address such as https://api.example.com/v1.")
     if str(extras.get("srv_lookup", False)).lower() == "true":
         raise RefusedError(
             f"The connection {source.conn_id} sets srv_lookup, which HttpSource does not support. Remove it."
         )
-    login = login or ((unquote(base.username), unquote(base.password or "")) if base.username else None)
+    if not login and base.username:
+        login = (unquote(base.username), unquote(base.password or ""))
     return base, login, extras
 
 

@@ -42,8 +42,12 @@ class PageDrift:
 
     def hashes(self, records: Sequence[Any]) -> list[int]:
         """A hash for each record. It covers only the id and the cursor, as other fields may differ in every request."""
-        named = ((r["id"], value_at(r, self.cursor)) if isinstance(r, dict) and "id" in r else r for r in records)
-        return [hash(repr(version)) for version in named]
+        hashes = []
+        for record in records:
+            has_id = isinstance(record, dict) and "id" in record
+            version = (record["id"], value_at(record, self.cursor)) if has_id else record
+            hashes.append(hash(repr(version)))
+        return hashes
 
     def realigned(self, before: Sequence[Any], again: Sequence[Any], following: list[Any], what: str) -> list[Any]:
         """The records not yet yielded, given a page (``before``), its refetch (``again``) and the next page."""
@@ -52,7 +56,8 @@ class PageDrift:
         self._taken.append(Counter(old_hashes))
         # Two shifts can cancel out and leave the page unchanged, so also look for a record on both pages. Only records
         # with an id count, because equal records without one may be real duplicates.
-        pushed = any(isinstance(first, dict) and "id" in first and first in before for first in following[:1])
+        first = following[0] if following else None
+        pushed = isinstance(first, dict) and "id" in first and first in before
         self.seen = self.seen or old_hashes != new_hashes or pushed
         if not self.seen:
             return following
@@ -64,11 +69,11 @@ class PageDrift:
         return self._untaken(again) + self._untaken(following)
 
     def _untaken(self, records: Sequence[Any]) -> list[Any]:
-        found = []
+        untaken = []
         counts: Counter[int] = Counter()
         for record, version in zip(records, self.hashes(records), strict=True):
             counts[version] += 1
             if all(counts[version] > page[version] for page in self._taken):
-                found.append(record)
+                untaken.append(record)
         self._taken[-1] |= counts
-        return found
+        return untaken

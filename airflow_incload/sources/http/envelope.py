@@ -108,7 +108,7 @@ class Envelope:
         self._ignored = tuple(f"{path}.".lower() for path in ignore)
         self._steps = records.split(".")
         in_body = _fields(body, "", self._steps) if isinstance(body, dict) else ()
-        self._fields = [f for f in chain(in_body, self._header_fields()) if self._is_considered(f.path)]
+        self._fields = [field for field in chain(in_body, self._header_fields()) if self._is_considered(field.path)]
 
     def _is_considered(self, path: str) -> bool:
         return not f"{path}.".lower().startswith(self._ignored)
@@ -132,12 +132,20 @@ class Envelope:
         return value_at(value, rest) if rest else value
 
     def _named(self, pattern: re.Pattern[str], *, near: bool = True) -> list[EnvelopeField]:
-        return [f for f in self._fields if pattern.fullmatch(f.name) and (f.is_near or not near)]
+        """The fields whose names fit the pattern. With ``near``, only those that are near the records."""
+        named = [field for field in self._fields if pattern.fullmatch(field.name)]
+        return [field for field in named if field.is_near] if near else named
 
     def _flag(self, more: bool) -> EnvelopeField | None:
-        said = [f for f in self._named(_MORE, near=not more) if as_flag(f.value) is more]
-        said += [f for f in self._named(_LAST) if str(f.value).lower() == str(not more).lower()]
-        return next(iter(said), None)
+        """The first flag that says that more follows or, if ``more`` is false, that nothing does."""
+        for field in self._named(_MORE, near=not more):
+            if as_flag(field.value) is more:
+                return field
+        is_last = "false" if more else "true"
+        for field in self._named(_LAST):
+            if str(field.value).lower() == is_last:
+                return field
+        return None
 
     @property
     def more(self) -> EnvelopeField | None:
@@ -150,13 +158,14 @@ class Envelope:
 
     @property
     def says_not_first(self) -> bool:
-        flags = {f.name: f.value for f in self._fields if f.is_near}
-        return flags.get("first") is False or any(flags.get(n) is True for n in ("hasprevious", "haspreviouspage"))
+        flags = {field.name: field.value for field in self._fields if field.is_near}
+        has_previous = flags.get("hasprevious") is True or flags.get("haspreviouspage") is True
+        return has_previous or flags.get("first") is False
 
     @property
     def pointer(self) -> EnvelopeField | None:
         """A link or token whose name says that it leads to the next page."""
-        return next((f for f in self._named(_NEXT, near=False) if not means_no_next_page(f.value)), None)
+        return next((field for field in self._named(_NEXT, near=False) if not means_no_next_page(field.value)), None)
 
     @property
     def has_empty_pointer(self) -> bool:
@@ -166,14 +175,21 @@ class Envelope:
     @property
     def token(self) -> EnvelopeField | None:
         """A field that looks like a paging token. Unlike a ``pointer``, it may also be set on the last page."""
-        found = [f for f in self._fields if f.is_near and not (means_no_next_page(f.value) or f.value is True)]
-        return next(filter(_is_token, found), None)
+        for field in self._fields:
+            has_value = not means_no_next_page(field.value) and field.value is not True
+            if field.is_near and has_value and _is_token(field):
+                return field
+        return None
 
     def _highest(self, pattern: re.Pattern[str]) -> EnvelopeField | None:
-        counts = [EnvelopeField(f.path, f.name, as_count(f.value)) for f in self._named(pattern)]
-        is_money = bool(self._named(_MONEY))
-        counts = [f for f in counts if f.value is not None and not (is_money and f.name == "total")]
-        return max(counts, key=lambda f: f.value, default=None)
+        is_about_money = bool(self._named(_MONEY))
+        counts = []
+        for field in self._named(pattern):
+            count = as_count(field.value)
+            is_amount = is_about_money and field.name == "total"
+            if count is not None and not is_amount:
+                counts.append(EnvelopeField(field.path, field.name, count))
+        return max(counts, key=lambda field: field.value, default=None)
 
     @property
     def total(self) -> EnvelopeField | None:
@@ -184,7 +200,7 @@ class Envelope:
     @property
     def count(self) -> EnvelopeField | None:
         """A field such as ``count``. Depending on the API it is the total, the page's length or the page size."""
-        is_size = any(f.name == "start" for f in self._fields) and not self.page_size  # as in start=0&count=10
+        is_size = any(field.name == "start" for field in self._fields) and not self.page_size  # as in start=0&count=10
         return None if is_size else self._highest(_COUNT)
 
     @property
@@ -193,8 +209,8 @@ class Envelope:
 
     @property
     def page_size(self) -> EnvelopeField | None:
-        found = self._highest(PAGE_SIZE)
-        return found if found and found.name not in ("count", "size", "first") else None
+        size = self._highest(PAGE_SIZE)
+        return size if size and size.name not in ("count", "size", "first") else None
 
     @property
     def is_about_paging(self) -> bool:
@@ -207,7 +223,15 @@ class Envelope:
 
     @property
     def error(self) -> EnvelopeField | None:
-        """A failure that the body reports, whatever the HTTP status.
+        """A failure that the body reports, whatever the HTTP status."""
+        failures = []
+        for field in self._possible_errors():
+            if field.value is not MISSING and self._is_considered(field.path) and _is_failure(field.name, field.value):
+                failures.append(field)
+        return max(failures, key=lambda field: field.name.startswith("err"), default=None)
+
+    def _possible_errors(self) -> Iterator[EnvelopeField]:
+        """The fields that may report a failure.
 
         A nested ``status`` or ``error`` may describe the object that the records belong to, so nested fields count only
         if the response has no records.
@@ -215,16 +239,14 @@ class Envelope:
         places = [""]
         if value_at(self.body, ".".join(self._steps)) in (None, MISSING, []):
             places += ["meta", *(".".join(self._steps[:depth]) for depth in range(1, len(self._steps)))]
-        said = [EnvelopeField("_shards.failed", "error", value_at(self.body, "_shards.failed"))]
+        yield EnvelopeField("_shards.failed", "error", value_at(self.body, "_shards.failed"))
         for place in places:
             within = value_at(self.body, place) if place else self.body
-            if isinstance(within, dict):
-                names = (name for name in within if name not in self._steps)
-                said += (EnvelopeField(f"{place}.{name}".lstrip("."), folded(name), within[name]) for name in names)
-        found = [
-            f for f in said if f.value is not MISSING and self._is_considered(f.path) and _is_failure(f.name, f.value)
-        ]
-        return max(found, key=lambda f: f.name.startswith("err"), default=None)
+            if not isinstance(within, dict):
+                continue
+            for name, value in within.items():
+                if name not in self._steps:
+                    yield EnvelopeField(f"{place}.{name}".lstrip("."), folded(name), value)
 
 
 def _fields(value: dict[str, Any], above: str, to_records: list[str], is_near: bool = True) -> Iterator[EnvelopeField]:

@@ -15,6 +15,7 @@ from airflow_incload.core.stored import in_utc
 
 _NUMBER = r"\d{1,18}(?:\.\d+)?"
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600}
+_SPELT_OUT = {"r": "remaining", "t": "reset"}
 _EPOCH = 10**9
 """A number this large is a Unix time, and not a number of seconds to wait."""
 
@@ -39,7 +40,10 @@ class RateLimiter:
 
     def note(self, headers: Mapping[str, str]) -> None:
         """If a successful response says that no requests remain, make the next request wait for the reset."""
-        if is_used_up(headers) and 0 < (pause := until_reset(headers) or 0) <= self.max_wait:
+        if not is_used_up(headers):
+            return
+        pause = until_reset(headers) or 0
+        if 0 < pause <= self.max_wait:
             self._reset = time.monotonic() + pause
 
 
@@ -63,15 +67,17 @@ def until_reset(headers: Mapping[str, str]) -> float | None:
 
 def _windows(headers: Mapping[str, str]) -> Iterator[tuple[float | None, str]]:
     """The remaining requests and the reset of each limit. A server may have several, such as per minute and per day."""
-    found: dict[str, dict[str, str]] = {}
+    windows: dict[str, dict[str, str]] = {}
     for name, value in headers.items():
         if match := re.fullmatch(r"(.*rate-?limit.*)-(remaining|reset)(?:-after|-at)?(.*)", name.lower()):
-            is_wait_in_ms = match[3] == "-ms" and re.fullmatch(r"\d{1,9}", value)
-            found.setdefault(match[1] + match[3], {})[match[2]] = f"{value}ms" if is_wait_in_ms else value
+            prefix, what, suffix = match.groups()
+            is_wait_in_ms = suffix == "-ms" and re.fullmatch(r"\d{1,9}", value)
+            window = windows.setdefault(prefix + suffix, {})
+            window[what] = f"{value}ms" if is_wait_in_ms else value
     for number, policy in enumerate(re.split(r',\s*(?=")', headers.get("RateLimit", ""))):  # the IETF's drafts
         pairs = re.findall(r"\b(remaining|reset|r|t)=(\d+)", policy)
-        found[str(number)] = {{"r": "remaining", "t": "reset"}.get(name, name): value for name, value in pairs}
-    for window in found.values():
+        windows[str(number)] = {_SPELT_OUT.get(name, name): value for name, value in pairs}
+    for window in windows.values():
         remaining = re.fullmatch(_NUMBER, window.get("remaining", "").strip())
         yield float(remaining[0]) if remaining else None, window.get("reset", "")
 

@@ -21,7 +21,8 @@ class Secrets:
         """Whether a column rule masks or excludes a field. Even an error response may contain records."""
 
     def add(self, *secrets: Any) -> None:
-        for text in (str(secret) for secret in secrets if secret):
+        for secret in filter(None, secrets):
+            text = str(secret)
             self._known |= {text, quote(text, safe=""), quote_plus(text)}
 
     @contextmanager
@@ -60,6 +61,5 @@ def _as_pairs(value: Any, hides: Callable[[str], bool], name: str = "", depth: i
     elif depth:
         named = value.items() if isinstance(value, dict) else ((name, item) for item in value[:3])
         for key, item in named:
-            yield from _as_pairs(
-                MASK if hides(key) else item, hides, f"{name}.{key}" if name and key != name else key, depth - 1
-            )
+            path = f"{name}.{key}" if name and key != name else key
+            yield from _as_pairs(MASK if hides(key) else item, hides, path, depth - 1)

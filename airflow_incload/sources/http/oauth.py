@@ -44,7 +44,7 @@ class Grant:
     @classmethod
     def of(cls, conn_id: str, given: Any, login: tuple[str, str] | None, api: SplitResult) -> Grant:
         what = f"The connection {conn_id}"
-        names = [each.name for each in fields(cls)[3:]]
+        names = [setting.name for setting in fields(cls)[3:]]  # the first three come from the connection itself
         if not (isinstance(given, dict) and given.get("token_url")):
             raise ConfigError(f'{what} needs a token_url, as in {{"oauth2": {{"token_url": "https://..."}}}}.')
         given = {name: value for name, value in given.items() if value is not None}
@@ -128,7 +128,8 @@ class Tokens:
                 self._methods = [method]
                 return self._accept(given)
         # Report the last refusal that got past client authentication, because it tells the most.
-        raise self._refused(min(refusals[::-1], key=lambda each: each.body.get("error") == "invalid_client"))
+        past_login = [refused for refused in refusals if refused.body.get("error") != "invalid_client"]
+        raise self._refused((past_login or refusals)[-1])
 
     def _request_token(self, method: str) -> dict[str, Any]:
         grant = self.grant
@@ -143,7 +144,9 @@ class Tokens:
         access = given["access_token"]
         refresh = given.get("refresh_token") if self._token.refresh else None
         self.secrets.add(access, refresh)
-        if refresh and refresh != self._token.refresh == self.grant.refresh_token and self._store is None:
+        had_original = self._token.refresh == self.grant.refresh_token
+        is_replaced = refresh and refresh != self._token.refresh
+        if had_original and is_replaced and self._store is None:
             log.warning(
                 "The server has replaced the refresh token of the connection %s, and may refuse the old one in the "
                 "next run. Set oauth2's token_store, so that the new one is kept.",
@@ -156,7 +159,10 @@ class Tokens:
     def _refused(self, refusal: _RefusalError) -> Exception:
         said = {name: refusal.body[name] for name in ("error", "error_description", "message") if name in refusal.body}
         found = f"{self.what}: the server answered {refusal.response.status}"
-        found += f" ({self.secrets.quoted(said)})" if said else " and gave no access token"
+        if said:
+            found += f" ({self.secrets.quoted(said)})"
+        else:
+            found += " and gave no access token"
         if not (self._token.refresh and said.get("error") == "invalid_grant"):
             return ConfigError(f"{found}. Check the login, the password and oauth2's settings; nothing was loaded.")
         if self._store and self._store.read() != self._token:

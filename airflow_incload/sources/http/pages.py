@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-from airflow_incload.core.errors import ConfigError, DataError, TransientError
+from airflow_incload.core.errors import ConfigError, DataError, IncloadError, TransientError
 from airflow_incload.core.stream import digest
 from airflow_incload.sources.http.client import Client
 from airflow_incload.sources.http.completeness import Completeness, asked_size
@@ -50,8 +50,7 @@ class Pages:
             number = self.progress.pages
             before = page
             page = self._next_page(following, page)
-            rechecks = self.paging.recheck and self.paging.type != "scroll"
-            may_shift = rechecks and before.records and following.differs_by_a_number(before.request)
+            may_shift = self._may_shift(before, following)
             again = self._get(before.request, number) if may_shift else before
             hashes = self.drift.hashes
             if page.records and hashes(page.records) == hashes(before.records) == hashes(again.records):
@@ -60,9 +59,17 @@ class Pages:
                 raise self._loop(f"page {number + 1} has the same records as the one before")
             self._check_blank(page, again)
             self._count(page)
-            what = f"{self.label}, page {number}"
-            yield self.drift.realigned(before.records, again.records, page.records, what) if may_shift else page.records
+            if may_shift:
+                yield self.drift.realigned(before.records, again.records, page.records, f"{self.label}, page {number}")
+            else:
+                yield page.records
         self.progress.check_total(self.drift.seen)
+
+    def _may_shift(self, page: Page, following: Request) -> bool:
+        """Whether records may slide between this page and the next, so that this one must be fetched again."""
+        if not self.paging.recheck or self.paging.type == "scroll" or not page.records:
+            return False
+        return following.differs_by_a_number(page.request)
 
     def _count(self, page: Page) -> None:
         self.progress.add(page)
@@ -91,12 +98,7 @@ class Pages:
         progress = self.progress
         if paging.type == "none" or self.query.one_record or paging.is_over(page, progress.pages, progress.records):
             return None
-        if paging.is_numbered:
-            may_be_gap = not page.records and paging.type == "page"
-            goes_on = page.records or (may_be_gap and progress.empty_pages <= self._empty_pages_allowed(page))
-            following = paging.numbered(page.request, progress.pages, progress.records) if goes_on else None
-        else:
-            following = paging.pointed_to(page, url_of(self.client.base, paging.endpoint))
+        following = self._request_after(page)
         is_same_request = following == page.request
         if page.was_repeated and progress.pages > 1 and (paging.type == "scroll" or is_same_request):
             raise self._lost_page()
@@ -112,17 +114,32 @@ class Pages:
             if progress.is_known_last(page):
                 return None
             raise self._loop(f"page {progress.pages} leads back to a page that was read")
-        if self._idle.count > paging.max_idle_pages:
+        self._check_page_limits()
+        return following
+
+    def _request_after(self, page: Page) -> Request | None:
+        """The request that the paging gives after this page, before it is checked for loops."""
+        paging = self.paging
+        progress = self.progress
+        if not paging.is_numbered:
+            return paging.pointed_to(page, url_of(self.client.base, paging.endpoint))
+        if not page.records:
+            may_be_gap = paging.type == "page" and progress.empty_pages <= self._empty_pages_allowed(page)
+            if not may_be_gap:
+                return None
+        return paging.numbered(page.request, progress.pages, progress.records)
+
+    def _check_page_limits(self) -> None:
+        if self._idle.count > self.paging.max_idle_pages:
             raise DataError(
                 f"{self.label}: {self._idle.count:,} pages in a row had no new record, and the API still offers more. "
                 "Check paging: has_more or is_last can end it. If the API really has such gaps, raise paging's "
                 "max_idle_pages; nothing was loaded."
             )
-        if progress.pages >= self.query.max_pages:
+        if self.progress.pages >= self.query.max_pages:
             raise DataError(
-                f"{self.label}: there are more than {progress.pages:,} pages. Raise max_pages if that is expected."
+                f"{self.label}: there are more than {self.progress.pages:,} pages. Raise max_pages if that is expected."
             )
-        return following
 
     def _empty_pages_allowed(self, page: Page) -> int:
         """How many empty pages in a row to read past.
@@ -174,16 +191,20 @@ class Pages:
         A request for a smaller page shows whether this API says when more records follow.
         """
         size = asked_size(page.request)
-        if not (size and size.value == len(page.records) > 1 and self.progress.is_unproven(page)):
+        if size is None or size.value != len(page.records):
+            return
+        if size.value <= 1 or not self.progress.is_unproven(page):
             return
         smaller = page.request.with_param(size.path, size.value - 1)
         response = self._send(smaller, 1)
-        if response.is_ok:
-            probe = self._parse(smaller, response, 1)
-            count = probe.envelope.count
-            points_on = self.paging.pointed_to(probe, "") or self.progress.sign(probe)
-            if len(probe.records) < size.value and not (points_on or (count and count.value == size.value)):
-                raise self.progress.full_page(size)
+        if not response.is_ok:
+            return
+        probe = self._parse(smaller, response, 1)
+        count = probe.envelope.count
+        counts_them_all = count and count.value == size.value
+        points_on = self.paging.pointed_to(probe, "") or self.progress.sign(probe)
+        if len(probe.records) < size.value and not points_on and not counts_them_all:
+            raise self.progress.full_page(size)
 
     def _note_if_unproven(self, page: Page) -> None:
         asked = asked_size(page.request)
@@ -215,8 +236,7 @@ class Pages:
     def _envelope(self, response: Response) -> Envelope:
         """A response that is itself the record has no envelope, unless it holds little more than an error."""
         body = response.body
-        is_error = isinstance(body, dict) and len(body) <= 3 and body.keys() & {"error", "errors"}
-        is_record = self.query.one_record and not self.query.records and not (is_error and "id" not in body)
+        is_record = self.query.one_record and not self.query.records and not _is_only_an_error(body)
         return Envelope(None if is_record else body, response.headers, self.query.records or "", self.paging.ignore)
 
     def _empty_page(self, request: Request, response: Response) -> Page:
@@ -227,30 +247,43 @@ class Pages:
         what = f"{self.label}, page {number}"
         path = self.query.records
         is_later = self.progress.pages > 0
-        if response.is_ok and response.excess:
-            raise DataError(f"{what} {response.excess}. Ask for fewer records or fields in params; nothing was loaded.")
-        if not response.is_ok:
-            advice = "the credentials" if response.status_code in (401, 403) else "the endpoint and the parameters"
-            raise (TransientError if is_later and response.status_code in _GONE else ConfigError)(
-                f"{what}: {self.client.describe(response)}. Check {advice}; nothing was loaded."
-            )
-        if response.body is MISSING:
-            kind = response.headers.get("Content-Type", "no Content-Type")
-            raise (TransientError if is_later else DataError)(f"{what} is not JSON ({kind}); nothing was loaded.")
+        self._check_is_json(response, what, is_later)
         envelope = self._envelope(response)
-        found = value_at(response.body, path) if path else response.body
+        records = value_at(response.body, path) if path else response.body
         # Some APIs leave out a list that would be empty.
         is_left_out = envelope.is_about_paging if is_later else bool(envelope.total and not envelope.total.value)
-        if found is None or response.body in ({}, None) or (found is MISSING and is_left_out):
-            return Page(request, response.url, envelope, [], was_repeated=response.was_repeated)
-        found = [found] if self.query.one_record and isinstance(found, dict) else found
-        if not isinstance(found, list):
+        if records is None or response.body in ({}, None) or (records is MISSING and is_left_out):
+            records = []
+        elif self.query.one_record and isinstance(records, dict):
+            records = [records]
+        if not isinstance(records, list):
             lists = ", ".join(where or "the top" for where, value in leaves(response.body) if isinstance(value, list))
-            raise (TransientError if is_later else ConfigError)(
+            error = TransientError if is_later else ConfigError
+            raise error(
                 f"{what} has no list at {path or 'the top'}. Set records to the path of the records (lists in the "
                 f"response: {lists or 'none'}), or one_record=True for a single object; nothing was loaded."
             )
-        return Page(request, response.url, envelope, found, was_repeated=response.was_repeated)
+        return Page(request, response.url, envelope, records, was_repeated=response.was_repeated)
+
+    def _check_is_json(self, response: Response, what: str, is_later: bool) -> None:
+        """Fail unless the request succeeded and its body is JSON within the limits."""
+        error: type[IncloadError]
+        if not response.is_ok:
+            advice = "the credentials" if response.status_code in (401, 403) else "the endpoint and the parameters"
+            error = TransientError if is_later and response.status_code in _GONE else ConfigError
+            raise error(f"{what}: {self.client.describe(response)}. Check {advice}; nothing was loaded.")
+        if response.excess:
+            raise DataError(f"{what} {response.excess}. Ask for fewer records or fields in params; nothing was loaded.")
+        if response.body is MISSING:
+            kind = response.headers.get("Content-Type", "no Content-Type")
+            error = TransientError if is_later else DataError
+            raise error(f"{what} is not JSON ({kind}); nothing was loaded.")
+
+
+def _is_only_an_error(body: Any) -> bool:
+    if not isinstance(body, dict) or len(body) > 3 or "id" in body:
+        return False
+    return "error" in body or "errors" in body
 
 
 def _digest_of(request: Request) -> str:

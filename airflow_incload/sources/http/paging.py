@@ -74,7 +74,9 @@ class Paging:
     def options(self) -> dict[str, Any]:
         """The options that differ from the defaults, in the form that ``of`` takes."""
         given = {name: value for name, value in vars(self).items() if value != getattr(Paging, name) or name == "type"}
-        return given | ({"ignore": list(self.ignore)} if self.ignore else {})
+        if self.ignore:
+            given["ignore"] = list(self.ignore)
+        return given
 
     @property
     def is_numbered(self) -> bool:

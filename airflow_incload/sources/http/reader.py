@@ -73,7 +73,8 @@ class HttpReader(RecordReader):
 
         for row in self._rows(self.query, since, until, shape):
             records.add(row.fields, f"page {row.page}" if isinstance(row.fields, Broken) else None)
-            snapshot_rows = records.rows if row.page == 1 else snapshot_rows
+            if row.page == 1:
+                snapshot_rows = records.rows
             self.run.advance(1)
         self._unpaged.check()
         self.remembered = {"longest": self._unpaged.longest} if self._unpaged.longest else {}
@@ -88,8 +89,9 @@ class HttpReader(RecordReader):
             if param and bound is not None:
                 request = request.with_param(param, self._as_text(bound))
         pages = Pages(self.client, query, request, query.label)
-        for number, found in enumerate(pages, 1):
-            yield from (_Row(_fields(record, shape, query.cursor), number) for record in found)
+        for number, records in enumerate(pages, 1):
+            for record in records:
+                yield _Row(_fields(record, shape, query.cursor), number)
         self._note(query, pages)
 
     def _note(self, query: Query, pages: Pages) -> None:
@@ -125,10 +127,9 @@ class HttpReader(RecordReader):
             inherited = {query.column_for(name): value for name, value in row.fields.items()}
             with self.client.secrets.temporarily(*(row.fields[name] for name in hidden)):
                 pages = Pages(self.client, query, request, label)
-                for found in pages:
-                    yield from (
-                        replace(row, fields=_with_parent_fields(inherited, _fields(r, shape), label)) for r in found
-                    )
+                for records in pages:
+                    for record in records:
+                        yield replace(row, fields=_with_parent_fields(inherited, _fields(record, shape), label))
             self._note(query, pages)
             if pages.is_missing:
                 missing += 1
@@ -138,15 +139,17 @@ class HttpReader(RecordReader):
     def _parents(self, parent: Query, names: list[str], since: Any, until: Any) -> Iterable[_Row]:
         """One row for each parent in range, with its cursor and the fields that the child request names."""
         cursor = parent.cursor_column
-        found: dict[object, _Row] = {}
+        parents: dict[object, _Row] = {}
         unseen = set(names)
         sample: dict[str, Any] = {}
-        flatten = parent.flatten and Flattener(parent.flatten)
+        flatten = Flattener(parent.flatten) if parent.flatten else None
         for number, row in enumerate(self._rows(parent, since, until)):
             if isinstance(row.fields, Broken):
-                found[number] = row
+                parents[number] = row
                 continue
-            record = row.fields | flatten(row.fields) if flatten else row.fields
+            record = row.fields
+            if flatten:
+                record = record | flatten(record)
             fields = {name: value_at(record, name) for name in names}
             unseen = {name for name in unseen if fields[name] is MISSING}
             sample = record
@@ -155,17 +158,19 @@ class HttpReader(RecordReader):
                 continue
             if bad := next((name for name, value in fields.items() if not is_key(value)), None):
                 reason = f"its parent has no {bad} that can go into a request"
-                found[number] = replace(row, fields=Broken(reason, to_json(self._masked(row.fields, parent.flatten))))
-            else:
-                key = tuple(map(str, fields.values()))
-                found.pop(key, None)  # a repeated parent takes the place of its latest version
-                found[key] = replace(row, fields=fields | ({cursor: cursor_value} if cursor else {}))
+                parents[number] = replace(row, fields=Broken(reason, to_json(self._masked(row.fields, parent.flatten))))
+                continue
+            key = tuple(map(str, fields.values()))
+            if cursor:
+                fields[cursor] = cursor_value
+            parents.pop(key, None)  # a repeated parent takes the place of its latest version
+            parents[key] = replace(row, fields=fields)
         if unseen and sample:
             raise ConfigError(
                 f"{parent.label} has no field {min(unseen)}, which its child endpoint names. Its fields: "
                 f"{', '.join(list(sample)[:50])}; nothing was loaded."
             )
-        return found.values()
+        return parents.values()
 
     def _masked(self, value: Any, flatten: Flatten | None, prefix: str = "") -> Any:
         """A parent's record without the values that its column rules hide. The child's rules do not cover those."""
@@ -183,12 +188,19 @@ class HttpReader(RecordReader):
 
     def _may_be_in_range(self, cursor_value: Any, since: Any, until: Any) -> bool:
         """False only if a parent is certainly out of range, which saves the requests for its children."""
-        for bound, is_lower in ((since, True), (until, False)):
-            if bound is not None and kind_of(parse_text(cursor_value, self.source.cursor_format)) is kind_of(bound):
-                value = None if cursor_value is None else self._cursors_like(bound).of(cursor_value)
-                if value is not None and (value < bound) is is_lower:
-                    return False
-        return True
+        value = self._comparable(cursor_value, since)
+        if value is not None and value < since:
+            return False
+        value = self._comparable(cursor_value, until)
+        return value is None or value < until
+
+    def _comparable(self, cursor_value: Any, bound: Any) -> Any:
+        """The cursor value parsed like the bound. None if either is missing, or if they are of different kinds."""
+        if bound is None or cursor_value is None:
+            return None
+        if kind_of(parse_text(cursor_value, self.source.cursor_format)) is not kind_of(bound):
+            return None
+        return self._cursors_like(bound).of(cursor_value)
 
 
 def _fields(record: Any, shape: _Shape | None, cursor: str | None = None) -> dict[str, Any] | Broken:

@@ -38,10 +38,10 @@ class Request:
     def with_query(self, params: dict[str, Any]) -> Request:
         """Set query parameters. The others keep their exact encoding, because a link may be signed."""
         parts = urlsplit(self.url)
-        kept = [pair for pair in parts.query.split("&") if pair and not dict(parse_qsl(pair)).keys() & params.keys()]
-        values = [(name, one) for name, v in params.items() for one in (v if isinstance(v, list | tuple) else [v])]
-        added = [urlencode({n: str(v).lower() if isinstance(v, bool) else v}) for n, v in values if v is not None]
-        return replace(self, url=parts._replace(query="&".join([*kept, *added])).geturl())
+        pairs = [pair for pair in parts.query.split("&") if pair and params.keys().isdisjoint(dict(parse_qsl(pair)))]
+        for name, value in params.items():
+            pairs += _encoded(name, value)
+        return replace(self, url=parts._replace(query="&".join(pairs)).geturl())
 
     def for_link(self, link: str, found_at: str) -> Request:
         """The request for a link that was found in the response from ``found_at``.
@@ -59,7 +59,9 @@ class Request:
 
     def with_credentials_of(self, other: Request) -> Request:
         """Add the credentials from the other request's query, which a server's links often leave out."""
-        return self.with_query({n: v for n, v in other.query if may_be_credential(n) and n not in dict(self.query)})
+        ours = dict(self.query)
+        lacking = {name: value for name, value in other.query if may_be_credential(name) and name not in ours}
+        return self.with_query(lacking)
 
     def differs_by_a_number(self, other: Request) -> bool:
         """Whether the requests differ in a number. That is probably a page or an offset, so the pages can drift."""
@@ -69,6 +71,18 @@ class Request:
     def _parts(self) -> set[tuple[object, str]]:
         named = ((name, str(value)) for name, value in (*self.params, *self.headers.items()))
         return {*enumerate(urlsplit(self.url).path.split("/")), *named}
+
+
+def _encoded(name: str, given: Any) -> list[str]:
+    """A parameter as ``name=value`` pairs: one for each item of a list, and none for None."""
+    values = given if isinstance(given, list | tuple) else [given]
+    pairs = []
+    for value in values:
+        if isinstance(value, bool):
+            pairs.append(urlencode({name: str(value).lower()}))
+        elif value is not None:
+            pairs.append(urlencode({name: value}))
+    return pairs
 
 
 def split(url: str, what: str) -> SplitResult:

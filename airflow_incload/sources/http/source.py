@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Unpack
 from urllib.parse import SplitResult, parse_qs, parse_qsl, unquote
 
@@ -23,6 +24,7 @@ from airflow_incload.sources.column_rules.rules import ColumnRules
 from airflow_incload.sources.column_rules.source import RuleArguments, takes_column_rules
 from airflow_incload.sources.flatten import Flatten, FlattenOption
 from airflow_incload.sources.http.children import placeholders
+from airflow_incload.sources.http.masking import Secrets
 from airflow_incload.sources.http.options import ClientOptions, Query
 from airflow_incload.sources.http.paging import Paging
 from airflow_incload.sources.http.request import split
@@ -194,9 +196,8 @@ class HttpSource(RecordSource):
         return "&".join(text.partition("?")[2] for text in (self.url or "", self.endpoint))
 
     def identity(self) -> Identity:
-        selection = [
-            without_credentials(o) for o in (parse_qs(self._query_string), self.params, self.headers, self.body or {})
-        ]
+        options = (parse_qs(self._query_string), self.params, self.headers, self.body or {})
+        selection = list(map(without_credentials, options))
         scope = digest(selection, self.records) if any(selection) or self.records else ""
         if self.parent:
             parent = self.parent.identity()
@@ -209,14 +210,18 @@ class HttpSource(RecordSource):
         return replace(super().column_rules(), separator=flatten.separator if flatten else None)
 
     def secrets(self) -> list[str]:
-        return [secret for each in self._lineage for secret in (*each._credentials(), *RecordSource.secrets(each))]
+        secrets = []
+        for source in self._lineage:
+            secrets += source._credentials()
+            secrets += RecordSource.secrets(source)
+        return secrets
 
     def _credentials(self) -> list[str]:
         """The credentials in the arguments. It is called before they are rendered, so ``url`` may be a template."""
         options = (dict(parse_qsl(self._query_string)), self.params, self.headers, self.body or {})
         # A login without a password is a key.
         logins = re.findall(r"^\w+://(?:[^:/@]*:(?!@))?([^/]+?):?@", self.url or "")
-        return [*(secret for each in options for secret in credentials(each)), *logins, *map(unquote, logins)]
+        return [*chain.from_iterable(map(credentials, options)), *logins, *map(unquote, logins)]
 
     def shown(self) -> dict[str, Any]:
         shown = {**super().shown(), "endpoint": self.endpoint.partition("?")[0], "paging": self.paging.options}
@@ -239,20 +244,28 @@ class HttpSource(RecordSource):
         root = self._lineage[0]
         source = copy.copy(self)
         vars(source).update({name: getattr(root, name) for name in CURSOR_ARGUMENTS}, cursor=query.cursor_column)
-        # A child's own setting counts if it has one, and otherwise its parent's.
-        given = {name: value for each in self._lineage for name, value in arguments_of(each).items()}
-        limits = {name: given.get(name, getattr(self, name)) for name in _CLIENT_ARGUMENTS}
-        sent = [secret for each in self._lineage for secret in each._credentials()]
-        options = ClientOptions(
-            conn_id=self.conn_id, address=root.address, secrets=self.secrets(), credentials=sent, **limits
-        )
-        with connect(options, run) as client:
-            rules = [each.column_rules() for each in self._lineage]
-            client.secrets.hides_field = lambda name: any(each.may_hide(name) for each in rules)
-            for each in self._lineage:
-                in_url = (value for _, value in parse_qsl(each._query_string))
-                client.secrets.add_possible(*each.headers.values(), *each.params.values(), *in_url)
+        with connect(self._client_options(), run) as client:
+            self._mask_in_errors(client.secrets)
             yield source._with_rules(HttpReader(source, query, client, run), run)
+
+    def _client_options(self) -> ClientOptions:
+        """A child's own setting counts if it has one, and otherwise its parent's."""
+        given: dict[str, Any] = {}
+        sent = []
+        for source in self._lineage:
+            given |= arguments_of(source)
+            sent += source._credentials()
+        limits = {name: given.get(name, getattr(self, name)) for name in _CLIENT_ARGUMENTS}
+        address = self._lineage[0].address
+        return ClientOptions(conn_id=self.conn_id, address=address, secrets=self.secrets(), credentials=sent, **limits)
+
+    def _mask_in_errors(self, secrets: Secrets) -> None:
+        """Keep the hidden fields and possible credentials of this source and its parents out of quoted responses."""
+        every_rules = [source.column_rules() for source in self._lineage]
+        secrets.hides_field = lambda name: any(rules.may_hide(name) for rules in every_rules)
+        for source in self._lineage:
+            in_url = (value for _, value in parse_qsl(source._query_string))
+            secrets.add_possible(*source.headers.values(), *source.params.values(), *in_url)
 
     def _query(self) -> Query:
         parent = self.parent._query() if self.parent else None

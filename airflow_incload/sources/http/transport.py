@@ -72,6 +72,11 @@ class Response:
             return MISSING
 
     @property
+    def has_result(self) -> bool:
+        """Whether the request succeeded and gave JSON. A 202 without any means that the result is not ready."""
+        return self.is_ok and self.body not in ({}, MISSING)
+
+    @property
     def is_limited(self) -> bool:
         """Whether the request was refused by a rate limit. Some servers report that as 403 instead of 429."""
         if self.status_code != HTTPStatus.FORBIDDEN:
@@ -126,7 +131,9 @@ class Transport:
             else:
                 response.was_repeated = was_repeated
                 return response
-            was_repeated = was_repeated or not (failure.response and failure.response.is_limited)
+            was_only_limited = failure.response and failure.response.is_limited
+            if not was_only_limited:
+                was_repeated = True
             asked = failure.response.asked_wait if failure.response else None
             if asked and asked > self.max_wait:
                 raise TransientError(
@@ -163,7 +170,7 @@ class Transport:
         if response.is_limited:
             advice = ", because of its rate limit. Set rate_limit to send fewer requests"
             raise FailedTryError(f"the server answered {response.status}", response, advice)
-        if response.status_code in _RETRIED and not (response.is_ok and response.body not in ({}, MISSING)):
+        if response.status_code in _RETRIED and not response.has_result:
             raise FailedTryError(f"the server answered {response.status}", response)
         return response
 

@@ -34,8 +34,10 @@ _QUOTED = (Written.TYPED, Written.STRING)
 
 def wider(one: ColumnType, other: ColumnType) -> ColumnType | None:
     """A type that holds the values of both types, or None if there is none."""
-    if one.holds(other) or other.holds(one):
-        return one if one.holds(other) else other
+    if one.holds(other):
+        return one
+    if other.holds(one):
+        return other
     kinds = {one.kind, other.kind}
     scale = max(one.scale or 0, other.scale or 0)
     if kinds <= MOMENTS:
@@ -67,11 +69,12 @@ class Guess:
         self.stated = {type_ for type_, written in sorts if written is Written.TYPED}
         self._has_text = len(self.stated) < len(sorts)
         known = rules.known.get(name) or rules.loaded.get(name)
-        self.known = known and replace(known, inferred=False)
+        self.known = replace(known, inferred=False) if known else None
         """The type from earlier loads. The target has that column, so the type may widen but not change its kind."""
         if rules.conventions is None:  # a record source parses its cursor's text itself
             is_verbatim = self.is_cursor or is_text_in_table
-            self.known = TEXT if is_verbatim and self._has_text else self.known
+            if is_verbatim and self._has_text:
+                self.known = TEXT
         elif is_text_in_table and not self.is_cursor:  # a text cursor would sort 10 before 9
             self.declared = self.declared or TEXT
         if self.is_hidden and self._has_text:  # a hash must not depend on what the other values look like
@@ -81,7 +84,8 @@ class Guess:
         """The scan of the column's text in each file. A settled scan is kept only if it has text to normalise."""
         self._found = {replace(type_, inferred=False) for type_ in self.stated}
         self._measures = not self.declared and self._needs_digits()
-        self._found -= {type_ for type_ in self._found if self._measures and _is_measured(type_)}
+        if self._measures:
+            self._found -= {type_ for type_ in self._found if _is_measured(type_)}
         self._fits_floats = True
         """Whether every typed number so far survives a round trip through a float."""
         self._typed_count = 0
@@ -89,8 +93,10 @@ class Guess:
         self._first_stray = ""
 
     def _needs_digits(self) -> bool:
-        types = {type_ for type_ in (*self._found, self.known) if type_ and type_.kind in NUMBERS}
-        return len(types) > 1 or any(t.inferred and t.kind is Kind.DECIMAL and not t.size for t in self.stated)
+        number_types = {type_ for type_ in (*self._found, self.known) if type_ and type_.kind in NUMBERS}
+        if len(number_types) > 1:
+            return True
+        return any(type_.inferred and _is_unsized_decimal(type_) for type_ in self.stated)
 
     def see(self, cells: Cells, file: int, origins: pa.Array | None) -> None:
         array = cells.array
@@ -147,31 +153,41 @@ class Guess:
             type_ = replace(type_, kind=Kind.TIMESTAMPTZ)
         if BIGINT.holds(type_) and (self._measures or self._has_text):
             type_ = BIGINT
-        if type_ == TEXT and self._typed_count and self._stray_count <= min(self._typed_count, _MOST_STRAYS):
-            stray = self._first_stray
-            why = (
-                f"the value in {stray} has another type than the rest" if stray else "it has text cells or mixed forms"
-            )
-            log.warning("The column %s is text, since %s. Set types to choose another type.", self.name, why)
+        if type_ == TEXT:
+            self._warn_of_strays()
         return replace(type_, inferred=True)
 
+    def _warn_of_strays(self) -> None:
+        """Warn if a few values have made a column text, although most look like numbers, dates or booleans."""
+        if not self._typed_count or self._stray_count > min(self._typed_count, _MOST_STRAYS):
+            return
+        why = "it has text cells or mixed forms"
+        if self._first_stray:
+            why = f"the value in {self._first_stray} has another type than the rest"
+        log.warning("The column %s is text, since %s. Set types to choose another type.", self.name, why)
+
     def _common(self) -> ColumnType:
-        types = [*filter(None, [self.known]), *sorted(self._found, key=repr)]
-        kinds = {type_.kind for type_ in types}
+        types = sorted(self._found, key=repr)
+        if self.known:
+            return reduce(lambda one, other: wider(one, other) or one, types, self.known)
         if not types:  # every value is a placeholder, such as NaN or NA
             return DOUBLE if self.stated else TEXT
-        if self.known:
-            return reduce(lambda one, other: wider(one, other) or one, types)
-        if kinds <= NUMBERS and self._measures and self._fits_floats and not self._has_text:
-            has_floats = any(type_.kind is Kind.FLOAT for type_ in self.stated)
-            is_long = any((t.scale or 0) >= _FLOAT_SCALE or (not t.size and t.kind is Kind.DECIMAL) for t in types)
-            if (has_floats or is_long) and all(map(_is_measured, self.stated)):
-                return DOUBLE
+        kinds = {type_.kind for type_ in types}
+        if kinds <= NUMBERS and self._are_floats(types):
+            return DOUBLE
         if Kind.JSON in kinds and all(written in _QUOTED for _, written in self.sorts):
             return ColumnType(Kind.JSON)
         if Kind.TIMESTAMPTZ in kinds and len(kinds) > 1 and not self.options.timezone:
             return TEXT  # times without a zone cannot be compared with times that have one
         return reduce(lambda one, other: wider(one, other) or TEXT, types)
+
+    def _are_floats(self, types: Collection[ColumnType]) -> bool:
+        """Whether numbers of these types are floats or were printed from floats, and a float holds each exactly."""
+        if not self._measures or not self._fits_floats or self._has_text:
+            return False
+        has_floats = any(type_.kind is Kind.FLOAT for type_ in self.stated)
+        is_long = any((type_.scale or 0) >= _FLOAT_SCALE or _is_unsized_decimal(type_) for type_ in types)
+        return (has_floats or is_long) and all(map(_is_measured, self.stated))
 
     def _count_strays(self, text: pa.Array, scan: TextScan, origins: pa.Array) -> None:
         """Count the values that do and do not look like numbers, dates or booleans, for a warning."""
@@ -180,7 +196,9 @@ class Guess:
         strays = 0 if like is None else like.false_count
         self._typed_count += len(values) - values.null_count - strays
         self._stray_count += strays
-        self._first_stray = self._first_stray or (origins[pc.index(like, False).as_py()].as_py() if strays else "")
+        if strays and not self._first_stray:
+            row = pc.index(like, False).as_py()
+            self._first_stray = origins[row].as_py()
 
     def typed(self, cells: Cells, file: int, type_: ColumnType) -> pa.Array:
         """Convert the values to the type. If some do not fit, they are returned as text for the target to check."""
@@ -192,12 +210,22 @@ class Guess:
             is_json = is_text(array) and (stated.kind in NUMBERS or cells.written not in _QUOTED)
             return array if is_json else each(array, to_json, pa.string())
         if cells.written is not Written.TYPED:
-            array = self.scans[file].normalised(array) if type_.kind is not Kind.TEXT and file in self.scans else array
+            if type_.kind is not Kind.TEXT and file in self.scans:
+                array = self.scans[file].normalised(array)
         elif stated == type_:
             return array
-        elif stated.kind is not type_.kind and not ({stated.kind, type_.kind} <= NUMBERS - {Kind.DECIMAL}):
-            array = as_text(array)  # a cast would take a time without a zone as UTC, and true as 1
+        elif not _can_cast(stated.kind, type_.kind):
+            array = as_text(array)
         return _converted(array, type_, self.options.timezone)
+
+
+def _can_cast(given: Kind, wanted: Kind) -> bool:
+    """False if the values must go through text. A cast would take a time without a zone as UTC, and true as 1."""
+    return given is wanted or {given, wanted} <= NUMBERS - {Kind.DECIMAL}
+
+
+def _is_unsized_decimal(type_: ColumnType) -> bool:
+    return type_.kind is Kind.DECIMAL and not type_.size
 
 
 def _is_measured(type_: ColumnType) -> bool:

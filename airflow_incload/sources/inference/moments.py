@@ -130,7 +130,11 @@ def are_iso(text: pa.Array) -> bool:
 def _moment(text: str, parse_date: Callable[[str], str | None]) -> str | None:
     if ":" not in text:
         return parse_date(text)
-    if not (clock := _CLOCK.search(text)) or not (date := parse_date(text[: clock.start()])):
+    clock = _CLOCK.search(text)
+    if not clock:
+        return None
+    date = parse_date(text[: clock.start()])
+    if not date:
         return None
     hour = int(clock["hour"])
     if hour > (12 if clock["half"] else 23):
@@ -144,10 +148,18 @@ def _moment(text: str, parse_date: Callable[[str], str | None]) -> str | None:
     return f"{date} {hour:02}:{clock['minute']}:{clock['second'] or '00'}{fraction}{zone}"
 
 
+def _match_date(text: str, year_first: bool) -> re.Match[str] | None:
+    patterns = [_YEAR_FIRST, *_DATES] if year_first else _DATES
+    for pattern in patterns:
+        if match := pattern.fullmatch(text):
+            return match
+    return None
+
+
 @lru_cache(8192)
 def _date(text: str, order: str, earliest: int, year_first: bool) -> str | None:
-    patterns = [_YEAR_FIRST, *_DATES] if year_first else _DATES
-    if not (match := next(filter(None, (pattern.fullmatch(text) for pattern in patterns)), None)):
+    match = _match_date(text, year_first)
+    if not match:
         return None
     parts = match.groupdict()
     if "one" in parts:
@@ -181,10 +193,9 @@ def without_padding(moments: pa.Array) -> pa.Array:
 
 def in_zone(moments: pa.Array, name: str) -> pa.Array:
     """Add the zone's offset to times without one. In the hour that repeats in autumn, the earlier time is taken."""
-    local = pc.and_(
-        pc.match_substring_regex(moments, f"^{_ISO_DATE}"), pc.invert(pc.match_substring_regex(moments, _ZONED))
-    )
-    local = local.fill_null(False)
+    is_moment = pc.match_substring_regex(moments, f"^{_ISO_DATE}")
+    has_zone = pc.match_substring_regex(moments, _ZONED)
+    local = pc.and_(is_moment, pc.invert(has_zone)).fill_null(False)
     zone = ZoneInfo(name)
 
     def with_offset(text: str) -> str:
@@ -192,6 +203,7 @@ def in_zone(moments: pa.Array, name: str) -> pa.Array:
             offset = datetime.fromisoformat(text).replace(tzinfo=zone).strftime("%z")
         except ValueError:
             return text
-        return f"{text}{'' if ':' in text else ' 00:00:00'}{offset}"
+        midnight = "" if ":" in text else " 00:00:00"
+        return f"{text}{midnight}{offset}"
 
     return pc.replace_with_mask(moments, local, each(moments.filter(local), with_offset, pa.string()))

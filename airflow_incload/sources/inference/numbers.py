@@ -82,12 +82,16 @@ def measure(numbers: pa.Array) -> set[ColumnType]:
         return set()
     lengths = pc.binary_length(numbers)
     points = pc.find_substring(numbers, ".")
-    whole = pc.less(points, 0)
-    if not whole.false_count and ((longest := pc.max(lengths).as_py()) < 19 or _fit_64_bits(numbers)):
-        # A short integer is reported as 32 bits, so that it widens no column of decimals.
-        return {ColumnType(Kind.INTEGER, 32) if longest < 10 else BIGINT}
-    scale = pc.max(pc.if_else(whole, 0, pc.subtract(lengths, pc.add(points, 1)))).as_py()
-    return {decimal(max(pc.max(pc.if_else(whole, lengths, points)).as_py(), _LEAST_WHOLE_DIGITS), scale)}
+    is_whole = pc.less(points, 0)
+    if not is_whole.false_count:
+        longest = pc.max(lengths).as_py()
+        if longest < 10:  # a short integer is reported as 32 bits, so that it widens no column of decimals
+            return {ColumnType(Kind.INTEGER, 32)}
+        if longest < 19 or _fit_64_bits(numbers):
+            return {BIGINT}
+    scale = pc.max(pc.if_else(is_whole, 0, pc.subtract(lengths, pc.add(points, 1)))).as_py()
+    whole_digits = pc.max(pc.if_else(is_whole, lengths, points)).as_py()
+    return {decimal(max(whole_digits, _LEAST_WHOLE_DIGITS), scale)}
 
 
 def measure_stated(text: pa.Array, floats: bool) -> tuple[set[ColumnType], bool]:
@@ -113,8 +117,14 @@ def _written_out(numbers: pa.Array, where: pa.Array) -> pa.Array:
     where = where.fill_null(False)
     if not where.true_count:
         return numbers
-    plain = each(numbers.filter(where), lambda text: format(Decimal(text) or abs(Decimal(text)), "f"), pa.string())
-    return pc.replace_with_mask(numbers, where, plain)
+    return pc.replace_with_mask(numbers, where, each(numbers.filter(where), _in_plain_digits, pa.string()))
+
+
+def _in_plain_digits(text: str) -> str:
+    number = Decimal(text)
+    if not number:
+        number = abs(number)  # -0 is 0
+    return format(number, "f")
 
 
 def decimal(whole_digits: int, scale: int) -> ColumnType:

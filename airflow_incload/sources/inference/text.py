@@ -10,7 +10,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -90,13 +89,23 @@ def _family_of(value: pa.Array, options: Conventions) -> Family | None:
     text = value[0].as_py()
     if text.lower() in ("true", "false"):
         return BOOLEAN
-    families = (NUMBER, MOMENT) if any(map(str.isdigit, text)) else ()
+    if not any(map(str.isdigit, text)):
+        return None
     # Try the short patterns first, because Arrow compiles the long ones again on every call.
-    plain = (f for f in families if any(re.match(pattern, text) for pattern in f.plain.values()))
-    formatted = (
-        f for f in families if any(not f.normalise(value, convention, options).null_count for convention in f.plain)
-    )
-    return next(chain(plain, formatted), None)
+    for family in (NUMBER, MOMENT):
+        if any(re.match(pattern, text) for pattern in family.plain.values()):
+            return family
+    for family in (NUMBER, MOMENT):
+        if any(not family.normalise(value, convention, options).null_count for convention in family.plain):
+            return family
+    return None
+
+
+def _family_for(type_: ColumnType) -> Family | None:
+    for family in (NUMBER, MOMENT, YES_OR_NO):
+        if type_.kind in family.kinds:
+            return family
+    return None
 
 
 class IsoScan:
@@ -153,7 +162,7 @@ class TextScan:
         """For each kind of ambiguity, a description of the first value that has it."""
         self._versions = numbers.Versions()
         self._short_years = moments.ShortYears(is_new)
-        self._set_family(next((f for f in (NUMBER, MOMENT, YES_OR_NO) if expected and expected.kind in f.kinds), None))
+        self._set_family(_family_for(expected) if expected else None)
 
     def _set_family(self, family: Family | None) -> None:
         day_order = {True: moments.DAY_FIRST, False: moments.MONTH_FIRST, None: None}[self.options.day_first]
@@ -212,38 +221,41 @@ class TextScan:
 
     def _record(self, family: Family, values: pa.Array, readings: dict[str, pa.Array], origins: pa.Array) -> None:
         """Note the types of the values under each convention, and any value that is ambiguous."""
-        one, *others = readings.values()
-        measured = family.measure(one)
+        first = next(iter(readings.values()))
+        measured = family.measure(first)
         for convention, reading in readings.items():
-            self._types[convention] |= measured if reading is one else family.measure(reading)
+            self._types[convention] |= measured if reading is first else family.measure(reading)
+        if family is NUMBER and self.written is Written.CELL and not self.expected:
+            self.is_text |= bool(pc.match_substring_regex(values, numbers.AS_TYPED).true_count)
+        if any(reading is not values for reading in readings.values()):
+            self.is_plain = False
+            self._note_ambiguities(family, values, list(readings.values()), origins)
 
-        def note_ambiguity(sort: str, row: int, meanings: Callable[[str], str]) -> None:
+    def _note_ambiguities(self, family: Family, values: pa.Array, readings: list[pa.Array], origins: pa.Array) -> None:
+        one, *others = readings
+
+        def note(sort: str, row: int, meanings: Callable[[str], str]) -> None:
             if row >= 0 and sort not in self._ambiguities:
                 value = values[row].as_py()
                 reading = one[row].as_py() or ""
                 self._ambiguities[sort] = f"{origins[row]}: {value!r} may mean {meanings(reading)}"
 
-        if family is NUMBER and self.written is Written.CELL and not self.expected:
-            self.is_text |= bool(pc.match_substring_regex(values, numbers.AS_TYPED).true_count)
-        if all(reading is values for reading in readings.values()):
-            return
-        self.is_plain = False
         if others:
             row = pc.index(pc.not_equal(one, others[0]), True).as_py()
-            note_ambiguity("convention", row, lambda reading: f"{reading} or {others[0][row]}")
+            note("convention", row, lambda reading: f"{reading} or {others[0][row]}")
         if family is NUMBER:
             marked = pc.match_substring_regex(values, "[.,]" if self.options.decimal == "," else ",")
             sure = pc.match_substring_regex(values, numbers.NO_LIST)
             self._counts.update(marked=marked.true_count, sure=sure.true_count)
-            note_ambiguity("list", pc.index(marked, True).as_py(), lambda _: "a number with a decimal comma or a list")
+            note("list", pc.index(marked, True).as_py(), lambda _: "a number with a decimal comma or a list")
             row = pc.index(pc.match_substring(values, "."), True).as_py()
-            note_ambiguity("points", row, lambda _: "a number or a code")
+            note("points", row, lambda _: "a number or a code")
         if family is MOMENT and self.options.earliest_year is None:
-            row = max(moments.doubtful_year(values, reading) for reading in readings.values())
-            note_ambiguity("century", row, lambda _: "a year of this century or of the last")
+            row = max(moments.doubtful_year(values, reading) for reading in readings)
+            note("century", row, lambda _: "a year of this century or of the last")
         if family is MOMENT and self.options.day_first is None and self.options.year_first is None:
-            row = self._short_years.see(values, pc.coalesce(*readings.values()))
-            note_ambiguity("year", row, lambda reading: f"{reading[:10]} or a date that begins with its year")
+            row = self._short_years.see(values, pc.coalesce(*readings))
+            note("year", row, lambda reading: f"{reading[:10]} or a date that begins with its year")
 
     @property
     def proven(self) -> str | None:
@@ -252,11 +264,17 @@ class TextScan:
         if self.is_text or len(self._types) != 1:
             return None
         [convention] = self._types
+        if convention == "," and not self._proves_decimal_comma():
+            return None
+        return convention
+
+    def _proves_decimal_comma(self) -> bool:
+        """Whether anything shows that values such as 2,2 are numbers, and not lists."""
         counts = self._counts
         is_usual = self.written is Written.FIELD and counts["marked"] * 2 > counts["values"]
         is_fraction = self.expected and self.expected.kind is not Kind.INTEGER
         is_sure = counts["sure"] or self.options.decimal or self.written is Written.AMID_SEMICOLONS
-        return convention if convention != "," or is_sure or is_usual or is_fraction else None
+        return bool(is_sure or is_usual or is_fraction)
 
     def settle(self, other_columns: Iterable[object]) -> set[ColumnType]:
         """The types of the values. If their convention is ambiguous, the file's other columns may decide it."""
@@ -269,8 +287,7 @@ class TextScan:
         if self._short_years.may_come_first and not any(scan._ends_with_year for scan in scans):
             raise self._ambiguity_error(self._ambiguities["year"], "year_first to true or false")
         convention = self.proven or next(iter(self._types))
-        sorts = ["convention"] if len(self._types) > 1 else ["list", "points"]
-        if not self.proven and (ambiguity := next(filter(None, map(self._ambiguities.get, sorts)), None)):
+        if not self.proven and (ambiguity := self._ambiguity_of_convention()):
             proven = {scan.proven for scan in scans} - {None}
             chosen = proven.pop() if len(proven) == 1 else self._default_convention()
             if not chosen:
@@ -284,6 +301,11 @@ class TextScan:
             raise self._ambiguity_error(f"'{twin}' and '{twin}0' may mean one number or two versions", "decimal to '.'")
         self._convention = convention
         return self._types[convention]
+
+    def _ambiguity_of_convention(self) -> str | None:
+        if len(self._types) > 1:
+            return self._ambiguities.get("convention")
+        return self._ambiguities.get("list") or self._ambiguities.get("points")
 
     @property
     def _ends_with_year(self) -> bool:
@@ -318,4 +340,6 @@ class TextScan:
     def normalised(self, text: pa.Array) -> pa.Array:
         """The normalised text. A value that does not fit the column's type is left for the target to check."""
         values = cleaned(text)
-        return pc.coalesce(self.family.read(values, self._convention, self.options), values) if self.family else values
+        if not self.family:
+            return values
+        return pc.coalesce(self.family.read(values, self._convention, self.options), values)

@@ -73,8 +73,13 @@ def kind_of_texts(source: RecordSource, texts: Iterable[str], before: Kind | Non
             )
     times = [Kind.TIMESTAMPTZ, Kind.TIMESTAMP, Kind.DATE]
     numbers = [Kind.DECIMAL, Kind.FLOAT, Kind.INTEGER]
-    families = [family for family in (times, [Kind.TEXT], numbers) if before is None or before in family]
-    return next((kind for family in families for kind in family if kind in kinds), Kind.TEXT)
+    for family in (times, [Kind.TEXT], numbers):
+        if before is not None and before not in family:
+            continue
+        for kind in family:
+            if kind in kinds:
+                return kind
+    return Kind.TEXT
 
 
 class CursorValues:
@@ -118,9 +123,15 @@ class CursorValues:
             cursor_value = self.parse(value, "")
         except ConfigError:
             return None
-        return cursor_value if not isinstance(cursor_value, float | Decimal) or math.isfinite(cursor_value) else None
+        if isinstance(cursor_value, float | Decimal) and not math.isfinite(cursor_value):
+            return None
+        return cursor_value
 
 
 def _ticks_per_second(numbers: Iterable[Any]) -> int | None:
     latest = (now() + timedelta(days=1)).timestamp()
-    return next((t for number in numbers for t in _TICKS.values() if _EARLIEST * t <= number <= latest * t), None)
+    for number in numbers:
+        for ticks in _TICKS.values():
+            if _EARLIEST * ticks <= number <= latest * ticks:
+                return ticks
+    return None

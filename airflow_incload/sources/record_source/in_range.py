@@ -68,7 +68,7 @@ class RecordsInRange:
         if self._normalises:
             type_ = ColumnType(kind, scale=self._scale(kind), inferred=True)
             self.types[name] = type_
-            columns = (replace(c, type=type_) if c.name == name else c for c in records.schema.columns)
+            columns = [replace(column, type=type_) if column.name == name else column for column in self.schema.columns]
             self.schema = replace(records.schema, columns=tuple(columns))
 
     def _values(self) -> Iterator[Any]:
@@ -79,7 +79,9 @@ class RecordsInRange:
         if kind is Kind.DATE:
             return None
         known = self.records.known.get(self.column.name)
-        return 9 if (known and known.scale == 9) or any(map(_NANOSECONDS.search, self._values())) else 6
+        if known and known.scale == 9:
+            return 9
+        return 9 if any(map(_NANOSECONDS.search, self._values())) else 6
 
     def keep(self, start: Any, end: Any = None, *, null_cursors: bool = True) -> None:
         self._start = start
@@ -106,19 +108,25 @@ class RecordsInRange:
         return list(map(self.cursors.of, chunk[self.column.name].to_pylist()))
 
     def cursor_range(self, ceiling: Any, snapshot_rows: int | None) -> CursorRange:
-        found = CursorRange()
+        covered = CursorRange()
         ascending = True
         cursors = chain.from_iterable(map(self._cursors, self.records.chunks([self.column])))
         for row, cursor_value in enumerate(cursors):
             if cursor_value is None:
-                found.null_cursors += 1
+                covered.null_cursors += 1
             elif self._is_kept(cursor_value) and (ceiling is None or cursor_value < ceiling):
-                found.lowest = cursor_value if found.lowest is None else min(found.lowest, cursor_value)
-                found.highest = cursor_value if found.highest is None else max(found.highest, cursor_value)
-                ascending = ascending and cursor_value == found.highest
-                found.safe = found.highest if snapshot_rows is None or row < snapshot_rows else found.safe
-        found.null_cursors -= self.records.broken
-        return replace(found, safe=found.highest) if ascending or ceiling is not None else found
+                if covered.lowest is None or cursor_value < covered.lowest:
+                    covered.lowest = cursor_value
+                if covered.highest is None or cursor_value > covered.highest:
+                    covered.highest = cursor_value
+                if cursor_value != covered.highest:
+                    ascending = False
+                if snapshot_rows is None or row < snapshot_rows:
+                    covered.safe = covered.highest
+        covered.null_cursors -= self.records.broken
+        if ascending or ceiling is not None:
+            covered.safe = covered.highest
+        return covered
 
     def boundary(self, watermark: Any, key: bytes) -> str:
         """The count and checksum of the records that a read from the watermark sees again. ``key`` is the mask key."""
@@ -152,10 +160,15 @@ class RecordsInRange:
             if self._normalises:
                 chunk = self._with_times(chunk, cursors)
             if bounded:
-                broken = chunk[BROKEN].to_pylist() if BROKEN in chunk.schema.names else [None] * len(cursors)
-                chunk = chunk.filter([bool(why) or self._is_kept(s) for s, why in zip(cursors, broken, strict=True)])
+                chunk = self._filtered(chunk, cursors)
             if chunk.num_rows:
                 yield chunk
+
+    def _filtered(self, chunk: pa.RecordBatch, cursors: list[Any]) -> pa.RecordBatch:
+        """The rows within the bounds, and the broken ones, whose cursors are unknown."""
+        reasons = chunk[BROKEN].to_pylist() if BROKEN in chunk.schema.names else [None] * len(cursors)
+        pairs = zip(cursors, reasons, strict=True)
+        return chunk.filter([bool(why_broken) or self._is_kept(value) for value, why_broken in pairs])
 
     def _with_times(self, chunk: pa.RecordBatch, cursors: list[Any]) -> pa.RecordBatch:
         """Convert the cursor column to times.

@@ -107,10 +107,7 @@ class RecordReader(Reader):
     def _read(self, saved: Position, initial: Any) -> Extraction:
         columns = saved.source_state.get("columns", {})
         self.remembered = saved.source_state.get("remembered", {})
-        if saved.rewound:
-            saved = Position(saved.watermark, source_state=_kept_for_any_position(saved))
-        if saved.source_state.get("boundary") == DISCARDED:  # change the position, so that an idle run stores it
-            saved = replace(saved, source_state=saved.source_state | {"boundary": None})
+        saved = _to_read_from(saved)
         began = now()
         records = self._new_records(_parse_types(columns))
         if self.source.cursor is None:
@@ -127,7 +124,7 @@ class RecordReader(Reader):
             return Extraction(records.schema, records, reading)
         rows = RecordsInRange(self.source, records, saved, since)
         cursors = rows.cursors
-        start = rows.cursors.parse(since, "The watermark")
+        start = cursors.parse(since, "The watermark")
         rows.keep(self._lowest_wanted(start, cursors.parse(initial, "initial_value")))
         saved = replace(saved, watermark=cursors.parse(saved.watermark, "The watermark"))
         if self._may_be_another_account(saved, rows):
@@ -140,17 +137,25 @@ class RecordReader(Reader):
         # Records below the start may be stale versions, which must not replace the stored rows.
         reading.current = start is None or cursor_range.lowest is None or cursor_range.lowest >= start
         position = _advance(saved, cursor_range, fetched.shifted, began)
-        rules = records.rules.columns
-        boundary = saved.source_state.get("boundary")
-        if records.rows:
-            boundary = rows.boundary(position.watermark, rules.key(self.run))
-        known: dict[str, Any] = {"columns": _dump_types(storable_types(rows.types, rules)), "boundary": boundary}
-        optional = {"account": self.account, "remembered": self.remembered, "below": None}
-        if self.may_be_strict and isinstance(position.watermark, str):
-            optional["below"] = rows.highest_below(position.watermark, saved.watermark, saved.source_state.get("below"))
-        known |= {name: value for name, value in optional.items() if value}
-        reading.position = replace(position, source_state=position.source_state | known)
+        reading.position = replace(position, source_state=position.source_state | self._to_store(rows, saved, position))
         return Extraction(rows.schema, rows, reading)
+
+    def _to_store(self, rows: RecordsInRange, saved: Position, position: Position) -> dict[str, Any]:
+        """What the next read must know of this one, for the ``source_state`` of the new ``position``."""
+        rules = rows.records.rules.columns
+        boundary = saved.source_state.get("boundary")
+        if rows.records.rows:
+            boundary = rows.boundary(position.watermark, rules.key(self.run))
+        state: dict[str, Any] = {"columns": _dump_types(storable_types(rows.types, rules)), "boundary": boundary}
+        if self.account:
+            state["account"] = self.account
+        if self.remembered:
+            state["remembered"] = self.remembered
+        if self.may_be_strict and isinstance(position.watermark, str):
+            below = rows.highest_below(position.watermark, saved.watermark, saved.source_state.get("below"))
+            if below:
+                state["below"] = below
+        return state
 
     def _value_to_request(self, since: Any, saved: Position, initial: Any) -> Any:
         """The cursor value to request, so that the records at ``since`` come even if the source compares with ``>``."""
@@ -181,9 +186,9 @@ class RecordReader(Reader):
         """A new record whose cursor equals the watermark changes the position too, through its boundary checksum."""
         extraction = self.read(position)
         rows = sum(chunk.num_rows for chunk in extraction.chunks)
-        return bool(rows) and bool(
-            self.source.cursor is None or position.held or extraction.reading.position != position
-        )
+        if not rows:
+            return False
+        return bool(self.source.cursor is None or position.held or extraction.reading.position != position)
 
     def _lowest_wanted(self, start: Any, floor: Any) -> Any:
         """The cursor value below which records are dropped.
@@ -231,9 +236,14 @@ class RecordReader(Reader):
         return Extraction(rows.schema, rows, reading)
 
 
-def _kept_for_any_position(saved: Position) -> dict[str, Any]:
-    """The parts of the source's state that still hold after a rewind."""
-    return {name: value for name, value in saved.source_state.items() if name in ("columns", "account")}
+def _to_read_from(saved: Position) -> Position:
+    """The saved position, without what a rewind or a migration has made invalid."""
+    if saved.rewound:
+        kept = {name: value for name, value in saved.source_state.items() if name in ("columns", "account")}
+        return Position(saved.watermark, source_state=kept)
+    if saved.source_state.get("boundary") == DISCARDED:  # change the position, so that an idle run stores it
+        return replace(saved, source_state=saved.source_state | {"boundary": None})
+    return saved
 
 
 def _advance(saved: Position, cursor_range: CursorRange, shifted: bool, began: datetime) -> Position:
@@ -257,11 +267,17 @@ def _not_none(*values: Any) -> Iterator[Any]:
 
 def _dump_types(types: dict[str, ColumnType | None]) -> dict[str, list[Any] | None]:
     """The column types, for the position to store, because a later read with few records may not show every column."""
-    return {name: [t.kind.value, t.size, t.scale, t.unsigned, t.inferred] if t else None for name, t in types.items()}
+    dumped: dict[str, list[Any] | None] = dict.fromkeys(types)
+    for name, type_ in types.items():
+        if type_:
+            dumped[name] = [type_.kind.value, type_.size, type_.scale, type_.unsigned, type_.inferred]
+    return dumped
 
 
 def _parse_types(dumped: dict[str, list[Any] | None]) -> dict[str, ColumnType | None]:
-    return {
-        name: ColumnType(Kind(t[0]), t[1], t[2], unsigned=t[3], inferred=t[4]) if t else None
-        for name, t in dumped.items()
-    }
+    types: dict[str, ColumnType | None] = dict.fromkeys(dumped)
+    for name, parts in dumped.items():
+        if parts:
+            kind, size, scale, unsigned, inferred = parts[:5]
+            types[name] = ColumnType(Kind(kind), size, scale, unsigned=unsigned, inferred=inferred)
+    return types

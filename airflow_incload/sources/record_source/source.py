@@ -85,5 +85,10 @@ def without_credentials(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
     A name that only might be a credential is kept. Otherwise two different selections could share a watermark.
     """
-    kept = sorted((name for name in options if not _CREDENTIAL.fullmatch(str(name))), key=str)
-    return [(n, without_credentials(options[n]) if isinstance(options[n], Mapping) else options[n]) for n in kept]
+    kept = []
+    for name in sorted(options, key=str):
+        if _CREDENTIAL.fullmatch(str(name)):
+            continue
+        value = options[name]
+        kept.append((name, without_credentials(value) if isinstance(value, Mapping) else value))
+    return kept

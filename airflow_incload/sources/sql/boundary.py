@@ -20,10 +20,15 @@ class Boundary:
     @classmethod
     def stored_in(cls, source_state: Mapping[str, Any]) -> Boundary | None:
         summary = source_state.get(WHOLE)
-        return None if summary is None else cls(summary, tuple(source_state.get(PARTS, "").split()))
+        if summary is None:
+            return None
+        return cls(summary, tuple(source_state.get(PARTS, "").split()))
 
     def as_stored(self) -> dict[str, str]:
-        return {WHOLE: self.summary, PARTS: " ".join(self.parts)} if self.parts else {WHOLE: self.summary}
+        stored = {WHOLE: self.summary}
+        if self.parts:
+            stored[PARTS] = " ".join(self.parts)
+        return stored
 
     def parts_changed_since(self, earlier: Boundary | None) -> tuple[int, ...] | None:
         """The numbers of the parts that changed. None if that is unknown, or if most of them did."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import sqlalchemy as sa
@@ -59,18 +59,18 @@ class SqlComparedRows:
 
     def keys(self, part: Part) -> Extraction:
         schema = Schema(tuple(self.relation.available.get(name, "The key") for name in part.keys))
-        return self._read(schema, sa.select(*(self.relation.rows.c[name] for name in schema.names)).where, part)
+        return self._read(schema, sa.select(*(self.relation.rows.c[name] for name in schema.names)), part)
 
     def keys_in_filter(self, part: Part) -> Extraction:
         schema = Schema(tuple(self.relation.available.get(name, "The key") for name in part.keys))
-        return self._read(schema, self.relation.select(schema.names).where, part)
+        return self._read(schema, self.relation.select(schema.names), part)
 
     def outside(self, part: Part) -> Extraction:
         return self._outside(part)
 
     def _outside(self, part: Part, *conditions: Expr) -> Extraction:
         schema, query = row_filter.outside(self.relation, part.keys, *conditions)
-        return self._read(schema, query.where, part)
+        return self._read(schema, query, part)
 
     def is_empty(self) -> bool:
         return not self.db.sql.exists(self.relation.rows)
@@ -81,9 +81,9 @@ class SqlComparedRows:
     def _select(self, names: Sequence[str], part: Part) -> Query:
         return self.relation.select(names, *self._in_scope, self._within(part))
 
-    def _read(self, schema: Schema, where: Callable[[Expr], Query], part: Part) -> Extraction:
+    def _read(self, schema: Schema, query: Query, part: Part) -> Extraction:
         def rows(condition: Expr) -> QueryRows:
-            return QueryRows(self.db, where(condition), schema.columns, last=False)
+            return QueryRows(self.db, query.where(condition), schema.columns, last=False)
 
         if part.listed is None:
             return Extraction(schema, rows(self._within(part)), self.reading)

@@ -56,7 +56,8 @@ class CursorColumn:
             query = query.where(*self.relation.filters, self.read_from(bound)).limit(MOST_LOCATED + 1)
             places = [place for (place,) in self.db.sql.rows(query)]
             if len(places) <= MOST_LOCATED:
-                self._located = bound, locator.among(places) if places else sa.false()
+                condition = locator.among(places) if places else sa.false()
+                self._located = bound, condition
         try:
             yield
         finally:
@@ -115,8 +116,10 @@ class CursorColumn:
 
         None if the engine must run it inside the snapshot.
         """
-        rows = self.db.queue_candidate(self._top(query), self.column)
-        return rows and rows.then(lambda rows: self._finite(query, self._first_of(rows)))
+        answer = self.db.queue_candidate(self._top(query), self.column)
+        if answer is None:
+            return None
+        return answer.then(lambda rows: self._finite(query, self._first_of(rows)))
 
     def highest(self, query: Query) -> Any:
         return self._finite(query, self.first(self._top(query)))
@@ -125,9 +128,12 @@ class CursorColumn:
         return self.db.dialect.top(query, self.value, self.column.type, self.kind)
 
     def _finite(self, query: Query, top: Any) -> Any:
-        if top is not None and self.kind in NUMBERS and not Decimal(top).is_finite():  # NaN sorts above every number
+        if self._is_nan_or_infinite(top):  # NaN sorts above every number
             return self.highest(query.where(self.value < bind(top)))
         return top
+
+    def _is_nan_or_infinite(self, value: Any) -> bool:
+        return value is not None and self.kind in NUMBERS and not Decimal(value).is_finite()
 
     def first(self, query: Query) -> Any:
         return self._first_of(self.db.bulk.records(query.limit(1), [self.column]))
@@ -138,8 +144,9 @@ class CursorColumn:
 
     def _first_of(self, rows: list[dict[str, Any]]) -> Any:
         value = rows[0][self.column.name] if rows else None
-        is_finite = value is None or self.kind not in NUMBERS or Decimal(value).is_finite()
-        return self.cursor.parse(value, f"A value of {self.column.name}") if is_finite else value
+        if self._is_nan_or_infinite(value):
+            return value
+        return self.cursor.parse(value, f"A value of {self.column.name}")
 
     def queue_null_count(self) -> Answer[int]:
         return self.db.sql.queue_rows(self.counting_nulls()).then(lambda rows: int(rows[0][0]))

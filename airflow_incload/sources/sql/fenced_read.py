@@ -37,10 +37,14 @@ class PreparedRead:
 
 def _lowest_to_look_at(column: CursorColumn, saved: Position, floor: Any) -> Any:
     """If the cursor has no index, the lowest cursor value that this run's queries will need. Otherwise None."""
-    bounds = [column.start(saved.watermark, floor), *(each.span.start for each in saved.watched[-1:])]
+    bounds = [column.start(saved.watermark, floor)]
+    if saved.watched:
+        bounds.append(saved.watched[-1].span.start)
     if not saved.lacks_index or saved.watermark is None or None in bounds:
         return None
-    return None if isinstance(saved.watermark, str) else min(bounds)  # only the source knows how its text sorts
+    if isinstance(saved.watermark, str):  # only the source knows how its text sorts
+        return None
+    return min(bounds)
 
 
 def reading_up_to(fence: Fence, saved: Position, name: str, start: Any, now: datetime) -> Reading:
@@ -48,8 +52,10 @@ def reading_up_to(fence: Fence, saved: Position, name: str, start: Any, now: dat
 
     ``name`` is the cursor's name in the task log.
     """
-    still_held = saved.held_since if fence.watermark == saved.watermark else None
-    held_since = (still_held or now) if fence.held else None
+    held_since = None
+    if fence.held:
+        was_held_here = saved.held_since is not None and fence.watermark == saved.watermark
+        held_since = saved.held_since if was_held_here else now
     position = Position(fence.watermark, fence.held, held_since, fence.source_state)
     range_ = "all rows" if start is None else f"{name} >= {start}"
     return Reading(now, position, range=range_, complete=start is None, current=True)
@@ -105,7 +111,9 @@ class FencedReader:
             top = queued_top.get() if queued_top else column.highest(candidates)
             if top is None and saved.watermark is not None and not relation.uses_last_run:
                 top = column.highest(column.candidates(floor, began))
-            return next((each for each in (top, saved.watermark) if each is not None), floor)
+            if top is not None:
+                return top
+            return floor if saved.watermark is None else saved.watermark
 
         key = [relation.rows.c[name] for name in relation.available.key]
         scan = self._scan(saved, highest, CursorScan(cursor, column.column, candidates, key))
@@ -166,11 +174,15 @@ class FencedReader:
             if fence.overdue and start is not None:
                 overdue = Span(column.start(fence.overdue.start, floor), start)
                 reading.look_back = replace(reading.look_back, late=(*reading.look_back.late, overdue))
-            watched = reading.position.watched
-            may_be_large = not watched or watched[-1].span.start is not None
-            if may_be_large and self.db.can.checksums:
-                reading.position = replace(reading.position, lacks_index=column.lacks_index())
+            reading.position = self._with_index_noted(column, reading.position)
         return reading, _rows_to_read(column, saved, reading, fence)
+
+    def _with_index_noted(self, column: CursorColumn, position: Position) -> Position:
+        """Record whether the cursor lacks an index. For a small table that does not matter, so it is not asked."""
+        may_be_large = not position.watched or position.watched[-1].span.start is not None
+        if may_be_large and self.db.can.checksums:
+            return replace(position, lacks_index=column.lacks_index())
+        return position
 
     def _is_above(self, column: CursorColumn, one: Any, other: Any) -> bool:
         if isinstance(one, str):  # only the source knows how its text sorts

@@ -18,6 +18,10 @@ from airflow_incload.sources.sql.recheck import summarised_columns
 _EXACT_AS_TEXT = (Kind.INTEGER, Kind.DECIMAL, Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 
 
+def _any_row_meets(condition: Expr) -> Sql:
+    return Sql("count(CASE WHEN ", condition, " THEN 1 END) > 0")
+
+
 class IdleCheck:
     """One table's idle check. Creating it queues the query. The database must be able to compute checksums."""
 
@@ -56,13 +60,12 @@ class IdleCheck:
         totals = [summaries.total_of(Sql("1"), column.is_null)]
         totals += summaries.as_aggregates(column.relation.schema.names, column.at_boundary(self.watermark))
         wanted = [column.read_from(column.start(self.watermark, column.floor))]
-        for latest in self.position.watched[-1:]:
+        if self.position.watched:
+            latest = self.position.watched[-1]
             totals += summaries.as_aggregates(self._rechecked_columns, column.within(latest.span))
             wanted.append(column.within(latest.span))
-        passed, reached = (
-            Sql("count(CASE WHEN ", condition, " THEN 1 END) > 0")
-            for condition in (column.above(self.watermark), column.at_least(self.watermark))
-        )
+        passed = _any_row_meets(column.above(self.watermark))
+        reached = _any_row_meets(column.at_least(self.watermark))
         text = Sql("CASE WHEN ", passed, " THEN NULL WHEN ", reached, " THEN ", dialect.joined(totals), " END")
         top: Expr = Sql("NULL")
         if column.column.type.kind is column.kind and column.kind in _EXACT_AS_TEXT:
@@ -73,16 +76,18 @@ class IdleCheck:
     def highest(self, now: datetime) -> Any:
         """The candidate for the watermark, or None if the check did not find a usable one."""
         cursor = self.column.cursor
-        [(_, *found)] = self._answer.get()
-        if not (found and found[0] and found[0][-1].isdigit()):  # such as NaN, infinity or a year BC
+        [row] = self._answer.get()
+        text = row[1] if len(row) > 1 else None  # only ``_scan`` selects it
+        if not text or not text[-1].isdigit():  # such as NaN, infinity or a year BC
             return None
         try:
-            value = in_utc(datetime.fromisoformat(found[0])) if cursor.kind is Kind.TIMESTAMPTZ else found[0]
+            value = in_utc(datetime.fromisoformat(text)) if cursor.kind is Kind.TIMESTAMPTZ else text
             top = cursor.parse(value, "A cursor")
             ceiling = cursor.ceiling(now)
         except ValueError:
             return None
-        return top if top >= self.watermark and (ceiling is None or top < ceiling) else None
+        is_in_future = ceiling is not None and top >= ceiling
+        return None if top < self.watermark or is_in_future else top
 
     def _totals(self) -> list[Expr]:
         column = self.column

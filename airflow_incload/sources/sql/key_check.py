@@ -18,9 +18,9 @@ def key_columns(relation: Relation, assumed: Sequence[str]) -> list[str]:
     """The source's names for the assumed keys. If the source lacks any of them, its primary key is returned instead."""
     rules = relation.request.column_rules
     schema = relation.schema
-    found = [schema.find(rules.source_name(name, relation.available.names)) for name in assumed]
-    if found and all(found):
-        return [column.name for column in found if column]
+    columns = [schema.find(rules.source_name(name, relation.available.names)) for name in assumed]
+    if columns and all(columns):
+        return [column.name for column in columns if column]
     return list(schema.key)
 
 

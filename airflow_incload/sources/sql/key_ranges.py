@@ -22,7 +22,9 @@ class SqlKeyRanges:
     def __init__(self, relation: Relation, column: CursorColumn | None) -> None:
         self.relation = relation
         self.db = relation.db
-        self._in_scope = [*relation.filters, *([column.read_from(column.floor)] if column else [])]
+        self._in_scope = list(relation.filters)
+        if column:
+            self._in_scope.append(column.read_from(column.floor))
 
     def whole(self, keys: Sequence[str]) -> KeyRange:
         return KeyRange(self._columns(keys))
@@ -40,7 +42,10 @@ class SqlKeyRanges:
             has_nulls = any(relation.available.get(name, "").nullable for name in primary)
             return primary[:1] if has_nulls else primary
         indexed = {*primary[:1], *self.db.catalog.indexed_columns(relation.table)}
-        return tuple(name for name in names if name in indexed)[:1]
+        for name in names:
+            if name in indexed:
+                return (name,)
+        return ()
 
     def bound(self, keys: KeyRange, rows: int) -> Bound:
         return order_of(self.relation, keys.columns).bound(keys, rows, *self._in_scope)

@@ -25,12 +25,18 @@ _ANY_OTHER_USE = r"(?P<above>(?<!<)>\s*)? \$LastRun(?P<unit>Date|Time)\b (?P<bel
 def _uses(db: Database, text: str) -> list[re.Match[str]]:
     """Each use of either variable that is not in a string or a comment."""
     pattern = f"{_PLAIN_COMPARISON}|{db.dialect.syntax_for(text).opaque}|{_ANY_OTHER_USE}"
-    found = re.finditer(pattern, text, re.VERBOSE | re.IGNORECASE)
-    return [match for match in found if match["plain"] or match["unit"]]
+    matches = re.finditer(pattern, text, re.VERBOSE | re.IGNORECASE)
+    return [match for match in matches if match["plain"] or match["unit"]]
 
 
 def mentioned(db: Database, text: str | None) -> bool:
     return bool(text and _uses(db, text))
+
+
+def _kind_of(unit: str, timezone: str | None) -> Kind:
+    if unit.lower() == "date":
+        return Kind.DATE
+    return Kind.TIMESTAMP if timezone else Kind.TIMESTAMPTZ
 
 
 def bound(db: Database, text: str, moment: datetime, timezone: str | None) -> Sql:
@@ -44,12 +50,7 @@ def bound(db: Database, text: str, moment: datetime, timezone: str | None) -> Sq
     done = 0
     for match in _uses(db, text):
         unit = match["plain"] or match["unit"]
-        if unit.lower() == "date":
-            kind = Kind.DATE
-        elif timezone:
-            kind = Kind.TIMESTAMP
-        else:
-            kind = Kind.TIMESTAMPTZ
+        kind = _kind_of(unit, timezone)
         value = Cursor(unit, kind, timezone=timezone).parse(moment, unit)
         parts.append(text[done : match.start()])
         if column := match["column"]:

@@ -68,7 +68,8 @@ class LogReader(SqlReader):
         """The changes from ``follow``, or else from a read of the log that creates no slot and acknowledges nothing."""
         if self._changes:
             return self._changes
-        if not (position and (since := position.log)):
+        since = position.log if position else None
+        if not since:
             self.db.sql.begin_read()
             return self._log.changes(self.table, None)
         self._log = ChangeLog.of(self.db, self._log.settings.following(since))
@@ -85,8 +86,11 @@ class LogReader(SqlReader):
         return digest("log", sorted(self.request.columns), identity.place, identity.scope, self.table)
 
     def _why_log_is_unusable(self, changes: Changes) -> str | None:
-        is_excluded = any(map(self.relation.is_excluded, changes.table.key))
-        return changes.table.unsupported_reason or ("its key is excluded" if is_excluded else None)
+        if changes.table.unsupported_reason:
+            return changes.table.unsupported_reason
+        if any(map(self.relation.is_excluded, changes.table.key)):
+            return "its key is excluded"
+        return None
 
     def _has_all_changes(self, changes: Changes) -> bool:
         return changes.is_complete and not self._why_log_is_unusable(changes)
@@ -95,8 +99,8 @@ class LogReader(SqlReader):
         now = self.db.sql.now()
         since = (saved.held_since or now) if changes.held else None
         position = Position(held=changes.held, held_since=since, log=changes.position)
-        found = LogRead(has_no_gap=changes.since is not None, lag=changes.lag)
-        return Reading(now, position, range=range_, current=True, log=found)
+        log_read = LogRead(has_no_gap=changes.since is not None, lag=changes.lag)
+        return Reading(now, position, range=range_, current=True, log=log_read)
 
     def _range(self, changes: Changes) -> str:
         return f"changes up to {changes.position.at}" if changes.position else "changes"
@@ -106,12 +110,13 @@ class LogReader(SqlReader):
 
     def _empty_reading(self, state: StreamState) -> Reading | None:
         changes = self._changes
-        if not (changes and self._has_all_changes(changes)) or changes.touched or changes.removed or state.transformed:
+        if not changes or not self._has_all_changes(changes):
             return None
-        if state.position.rewound:
+        if changes.touched or changes.removed or state.transformed or state.position.rewound:
             return None
-        is_same = self._is_same_source(state) and state.position.held == changes.held
-        return self._log_reading(changes, state.position, self._range(changes)) if is_same else None
+        if not self._is_same_source(state) or state.position.held != changes.held:
+            return None
+        return self._log_reading(changes, state.position, self._range(changes))
 
     def has_new_rows(self, position: Position) -> bool:
         changes = self._changes_since(position)
@@ -120,10 +125,13 @@ class LogReader(SqlReader):
     def read(self, position: Position) -> Extraction:
         changes = self._changes_since(position)
         self._pin()
-        if position.rewound or not (position.log and self._has_all_changes(changes)):
+        if position.rewound or not position.log or not self._has_all_changes(changes):
             why = self._why_log_is_unusable(changes)
             range_ = f"all rows, without the log, as {why}" if why else "all rows"
             return self._extraction(replace(self._log_reading(changes, position, range_), complete=True))
+        return self._changed_rows(changes, position)
+
+    def _changed_rows(self, changes: Changes, position: Position) -> Extraction:
         key = self._key(changes)
         deleted = self._deleted(key, changes)
         if self.request.where:
@@ -134,8 +142,8 @@ class LogReader(SqlReader):
         chunks: Chunks = self._chunks(chain(first, queries), self.schema.columns)
         if len(first) == 1:  # a target of the same engine can copy one query's rows without decoding them
             chunks = QueryRows(self.db, first[0], self.schema.columns, begin=self._pin)
-        is_read = {*deleted.schema.names} <= {*self.schema.names}
-        return replace(whole, chunks=chunks, deleted=deleted if is_read else None)
+        reads_key = set(deleted.schema.names) <= set(self.schema.names)
+        return replace(whole, chunks=chunks, deleted=deleted if reads_key else None)
 
     def read_all(self) -> Extraction:
         self.db.sql.begin_read()
@@ -180,13 +188,14 @@ class LogReader(SqlReader):
         def query(keys: list[Key]) -> Query:
             values = self._log.keys_as_relation(key, keys)
             rows = self.relation.rows
-            found = sa.select(Sql("1")).select_from(rows).where(*self._has_key(key, values)).correlate_except(rows)
-            return sa.select(*values).where(~sa.exists(found))
+            present = sa.select(Sql("1")).select_from(rows).where(*self._has_key(key, values)).correlate_except(rows)
+            return sa.select(*values).where(~sa.exists(present))
 
         suspects = [changes.removed]
         if self.relation.may_hide_rows or changes.deleted_parents:
             suspects.append(changes.touched)
-        queries = (query(keys) for each in suspects for keys in each.batches(self._log.batch_bytes))
+        batches = chain.from_iterable(keys.batches(self._log.batch_bytes) for keys in suspects)
+        queries = map(query, batches)
         return DeletedKeys(Schema(tuple(key)), Spool(self._chunks(queries, key)))
 
     def _with_rows_outside(self, key: Sequence[Column], changes: Changes, deleted: DeletedKeys) -> DeletedKeys:

@@ -96,7 +96,8 @@ def having_keys(relation: Relation, names: Sequence[str], listed: ListedKeys) ->
     for chunk in listed.chunks:
         fitted, misfits = fit(chunk, list(zip(listed.columns, columns, strict=True)), relation.db.dialect)
         unfit = {misfit.row for misfit in misfits}
-        keys = [key for row, key in enumerate(zip(*map(to_python, fitted.columns), strict=True)) if row not in unfit]
+        every_key = zip(*map(to_python, fitted.columns), strict=True)
+        keys = [key for row, key in enumerate(every_key) if row not in unfit]
         for start in range(0, len(keys), _KEYS_PER_QUERY):
             yield _is_one_of(values, keys[start : start + _KEYS_PER_QUERY])
 
@@ -104,9 +105,10 @@ def having_keys(relation: Relation, names: Sequence[str], listed: ListedKeys) ->
 def _is_one_of(values: Sequence[Expr], keys: Sequence[tuple[Any, ...]]) -> Expr:
     if len(values) == 1:
         return values[0].in_([statements.untyped(key[0]) for key in keys])
-    tests = [
-        sa.and_(*(value == statements.untyped(part) for value, part in zip(values, key, strict=True))) for key in keys
-    ]
+    tests = []
+    for key in keys:
+        equalities = [value == statements.untyped(part) for value, part in zip(values, key, strict=True)]
+        tests.append(sa.and_(*equalities))
     return Sql("(", nested(tests, lambda group: sa.or_(*group)), ")")
 
 
@@ -118,8 +120,10 @@ def passing(relation: Relation, rows: pa.RecordBatch, stored: Sequence[Column]) 
     unfit = {misfit.row for misfit in misfits}
     distinct = list(dict.fromkeys(row for index, row in enumerate(values) if index not in unfit))
     relation.db.sql.begin_read()
+    passed: set[tuple[Any, ...]] = set()
     try:
-        passed = {some[index] for some in _batches(distinct) for index in _passing(relation, columns, some)}
+        for batch in _batches(distinct):
+            passed.update(batch[index] for index in _passing(relation, columns, batch))
     except PermanentError:  # the filter qualifies the table's name in a way that an alias cannot match
         passed = set(distinct)
     relation.db.sql.rollback()
@@ -130,11 +134,10 @@ def _passing(relation: Relation, columns: Sequence[Column], rows: Sequence[tuple
     """The indexes of the rows that pass. A union with an empty select gives the values the columns' collations."""
     typed = sa.select(Sql("0").label(_ROW), *(relation.rows.c[column.name] for column in columns)).where(Sql("1 = 0"))
     constant = relation.db.dialect.constant
-    given = (
-        sa.select(
-            Sql(f"{index:d}"), *(constant(value, column.type) for value, column in zip(row, columns, strict=True))
-        )
-        for index, row in enumerate(rows)
-    )
-    both = sa.union_all(typed, *given).subquery(sa.quoted_name(relation.name.name if relation.name else "query", True))
+    given = []
+    for index, row in enumerate(rows):
+        constants = [constant(value, column.type) for value, column in zip(row, columns, strict=True)]
+        given.append(sa.select(Sql(f"{index:d}"), *constants))
+    alias = relation.name.name if relation.name else "query"
+    both = sa.union_all(typed, *given).subquery(sa.quoted_name(alias, True))
     return [int(index) for (index,) in relation.db.sql.rows(sa.select(both.c[_ROW]).where(relation.filters[0]))]

@@ -34,7 +34,8 @@ def origin_of(relation: Relation) -> Origin:
 def _existing_tables(db: Database, query: str) -> tuple[str, ...]:
     named = tables_in(query)
     folded = {TableName(name.name.lower(), name.schema and name.schema.lower()) for name in named}
-    return tuple(sorted(filter(None, {_existing_table(db, name) for name in named | folded})))
+    tables = {_existing_table(db, name) for name in named | folded}
+    return tuple(sorted(table for table in tables if table))
 
 
 def _existing_table(db: Database, name: TableName) -> str | None:
@@ -104,12 +105,14 @@ def was_read_in_format_1(relation: Relation, ours: Origin, other: StreamState, s
     theirs = other.stream.source
     db = relation.db
     same_database = theirs.database == relation.request.identity.database
-    if not (theirs.database and (same_database or same_server or other.was_loaded_by(db.run.caller))):
+    if not theirs.database:
+        return False
+    if not (same_database or same_server or other.was_loaded_by(db.run.caller)):
         return False
     table = TableName.parse(theirs.place.removeprefix(f"{theirs.database}/"))
-    tables = (
-        _existing_tables(db, theirs.scope)
-        if theirs.is_query
-        else (_existing_table(db, table) or "".join(ours.tables[:1]),)
-    )
+    if theirs.is_query:
+        tables = _existing_tables(db, theirs.scope)
+    else:
+        our_table = ours.tables[0] if ours.tables else ""
+        tables = (_existing_table(db, table) or our_table,)
     return ours.overlaps(Origin(ours.database, tables))

@@ -50,8 +50,10 @@ def has_rows(column: CursorColumn, target_facts: TargetFacts, position: Position
 def _has_changed_below(column: CursorColumn, target_facts: TargetFacts, position: Position) -> bool:
     if not _has_same_boundary(column, position):
         return True
-    latest = position.watched[-1:]
-    return any(queue_summary(column, target_facts, each.span).get() != each.summary for each in latest)
+    if not position.watched:
+        return False
+    latest = position.watched[-1]
+    return queue_summary(column, target_facts, latest.span).get() != latest.summary
 
 
 def _has_same_boundary(column: CursorColumn, saved: Position) -> bool:

@@ -74,7 +74,9 @@ class SqlReader(Reader):
             return why
         basis = position.source_state.get(_ROW_VERSIONS)
         version = position.watermark
-        return self._versions.why_cannot_resume(version, basis) if basis and isinstance(version, int) else None
+        if basis and isinstance(version, int):
+            return self._versions.why_cannot_resume(version, basis)
+        return None
 
     @property
     def _can_read_again(self) -> bool:
@@ -135,7 +137,7 @@ class SqlReader(Reader):
     def scope(self) -> Scope:
         return Scope(
             filtered_by=row_filter.testable_columns(self.relation),
-            floor=self.column and self.column.floor,
+            floor=self.column.floor if self.column else None,
             has_filter=bool(self.request.where),
             filter_columns=row_filter.named_columns(self.relation),
             is_timeless=row_filter.is_timeless(self.relation),
@@ -162,7 +164,8 @@ class SqlReader(Reader):
         position = state.position
         if position.held or position.rewound or self.relation.uses_last_run or state.transformed:
             return False
-        if not self.db.can.checksums or position.source_state.keys() - {PARTS} != {"boundary"}:
+        has_only_boundary = position.source_state.keys() - {PARTS} == {"boundary"}
+        if not self.db.can.checksums or not has_only_boundary:
             return False
         return bool(position.watched) == bool(self.horizon) and self._is_same_source(state)
 
@@ -173,7 +176,7 @@ class SqlReader(Reader):
         position = check.position
         null_cursors = check.null_cursors_if_idle()
         self._checked_top = check.highest(now)
-        is_recheck_due = any(each.due and each.due <= now for each in position.watched)
+        is_recheck_due = any(watched.due and watched.due <= now for watched in position.watched)
         if null_cursors is None or is_recheck_due:
             return None
         start = column.start(check.watermark, column.floor)
@@ -185,7 +188,7 @@ class SqlReader(Reader):
             return False
         if state.source_table != self.source_table:
             return False
-        types = {each.name: each.type for each in self.schema.columns}
+        types = {column.name: column.type for column in self.schema.columns}
         return state.origin == self.origin and state.schema.columns == types
 
     def queue_look_ahead(self, position: Position | None) -> Deferred[None]:
@@ -225,7 +228,8 @@ class SqlReader(Reader):
 
     def _prepare(self, saved: Position, floor: Any, is_ahead: bool = False) -> PreparedRead | None:
         """Prepare the fence. Returns None for a read that needs none."""
-        if not self.column and (self.request.cursor or not self.relation.uses_last_run):
+        is_by_last_run = self.relation.uses_last_run and not self.request.cursor
+        if not (self.column or is_by_last_run):
             return None
         began = self._checked_at if is_ahead and self._checked_at else self.db.sql.now()
         return self._fenced.prepare(saved, floor, began, is_ahead, self._checked_top)
@@ -256,9 +260,13 @@ class SqlReader(Reader):
 
     def split(self, chunks: Chunks, shards: int) -> list[Shard]:
         """Split by the key if there is one, because a row whose cursor changes then stays in its shard."""
-        if not (names := [*self.schema.key, *([self.cursor.name] if self.cursor else [])]):
+        if self.schema.key:
+            name = self.schema.key[0]
+        elif self.cursor:
+            name = self.cursor.name
+        else:
             raise RefusedError("A source needs a primary key or a cursor column to be split into shards.")
-        return sharding.split(cast("QueryRows", chunks), names[0], shards)
+        return sharding.split(cast("QueryRows", chunks), name, shards)
 
     def narrow(self, chunks: Chunks, shard: Shard) -> Chunks:
         return sharding.narrow(cast("QueryRows", chunks), shard)

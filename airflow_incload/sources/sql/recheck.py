@@ -80,7 +80,10 @@ class Recheck:
     def look_back(self, now: datetime, moves_watermark: bool) -> tuple[Watched, ...]:
         """Recheck the ranges that are due, and return the ranges to watch from now on."""
         self.now = now
-        ranges = [replace(self._check_if_due(each), latest=each.latest and not moves_watermark) for each in self._older]
+        ranges = []
+        for older in self._older:
+            is_latest = older.latest and not moves_watermark
+            ranges.append(replace(self._check_if_due(older), latest=is_latest))
         span = self._extended
         summary = self._summary
         has_changed = summary.get() != self._latest.summary
@@ -99,21 +102,23 @@ class Recheck:
         count = "" if self.has_keys else self._count(span)
         return Watched(span, count, self.now + min(SOON, self.horizon), latest=True)
 
-    def _check_if_due(self, each: Watched) -> Watched:
+    def _check_if_due(self, watched: Watched) -> Watched:
         """Recheck a range if it is due.
 
         Where rows have keys, an equal count proves little: an update may have moved one row out of the range while a
         late row entered it.
         """
-        if each.due is None or each.due > self.now:
-            return each
-        if self._needs_sweep(each.span):
+        if watched.due is None or watched.due > self.now:
+            return watched
+        if self._needs_sweep(watched.span):
             self.is_left_to_a_sweep = True
-            return rescheduled(replace(each, summary="", latest=False), self.now, self.horizon)
-        is_counted = not self.has_keys or (each.latest and each.checks > 0)
-        count = self._count(each.span) if is_counted else ""
-        suspect = (not count or count != each.summary) and self._compare(each.span)
-        return rescheduled(replace(each, summary=count, suspect=suspect), self.now, self.horizon)
+            return rescheduled(replace(watched, summary="", latest=False), self.now, self.horizon)
+        is_counted = not self.has_keys or (watched.latest and watched.checks > 0)
+        count = self._count(watched.span) if is_counted else ""
+        suspect = False
+        if not count or count != watched.summary:
+            suspect = self._compare(watched.span)
+        return rescheduled(replace(watched, summary=count, suspect=suspect), self.now, self.horizon)
 
     def _needs_sweep(self, span: Span) -> bool:
         """Whether the span has more rows than one statement should read."""
@@ -147,10 +152,11 @@ class Recheck:
 
         True if any rows are missing.
         """
-        span = replace(span, start=self.column.floor) if span.start is None else span
+        if span.start is None:
+            span = replace(span, start=self.column.floor)
         self.relation.db.run.doing(f"rechecking {self.relation.request.identity.label}")
         cursors = self._late_cursors(span)
-        spans = [span] if cursors is None else [Span(each, each, inclusive=True) for each in cursors]
+        spans = [span] if cursors is None else [Span(value, value, inclusive=True) for value in cursors]
         self.late += spans
         return bool(spans)
 

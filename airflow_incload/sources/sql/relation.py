@@ -97,19 +97,22 @@ class Relation:
 
     def _describe(self) -> Schema:
         if self.name is None:
-            schema = Schema(tuple(self.db.catalog.describe_query(self._sql(self.request.query, last_run.BEGINNING))))
-            if repeated := {name for name in schema.names if schema.names.count(name) > 1}:
-                raise ConfigError(f"The query has more than one column named {min(repeated)}. Give each an alias.")
-            return schema
+            return self._describe_query()
         with self.db.catalog.cached([self.name]):
-            found = self.db.catalog.describe_source(self.name)
+            schema = self.db.catalog.describe_source(self.name)
             has_row_security = self.db.catalog.has_row_security(self.name)
             self._ids = self.db.catalog.ids(self.name)
-        if found is None:
+        if schema is None:
             raise NoSuchTableError(f"The source has no table {self.name}. Check its spelling, letter case and schema.")
         if has_row_security and not self.request.row_security:  # a run by log may never query the table
             raise row_security.refusal(f"{self.name} has row-level security")
-        return found
+        return schema
+
+    def _describe_query(self) -> Schema:
+        schema = Schema(tuple(self.db.catalog.describe_query(self._sql(self.request.query, last_run.BEGINNING))))
+        if repeated := {name for name in schema.names if schema.names.count(name) > 1}:
+            raise ConfigError(f"The query has more than one column named {min(repeated)}. Give each an alias.")
+        return schema
 
     def _as_in_catalog(self) -> SourceTable:
         ids = self._ids
@@ -124,15 +127,17 @@ class Relation:
         """Add the key and the types of the columns that are read. A masked enum counts as text, to hide its labels."""
         rules = self.request.column_rules
         masked = rules.covered(rules.mask, self.available.names)
-        types = {
-            each.name: TEXT if each.name in masked and each.type.labels else each.type for each in self.schema.columns
-        }
+        types = {}
+        for column in self.schema.columns:
+            is_masked_enum = column.name in masked and column.type.labels
+            types[column.name] = TEXT if is_masked_enum else column.type
         return table.reading(types, self.schema.key)
 
     def check_unmigrated(self) -> None:
         """Make sure that no hidden column has taken the name of one that is read. Call it in the read's snapshot."""
         rules = self.request.column_rules
-        if self.table is None or not self._ids.columns or not (rules.hidden or self._excluded or self.request.columns):
+        hides_columns = rules.hidden or self._excluded or self.request.columns
+        if self.table is None or not self._ids.columns or not hides_columns:
             return
         expected = [self._ids.columns[name] for name in self.schema.names]
         if self.db.catalog.pinned_ids(self.table, self.schema.names) != (self._ids.table, expected):
@@ -155,7 +160,9 @@ class Relation:
             self.rows = self.table
         else:
             self.rows = statements.subquery(self._sql(self.request.query, since), "query", self.available.names)
-        self.filters: list[Expr] = [Sql("(", self._sql(self.request.where, since), "\n)")] if self.request.where else []
+        self.filters: list[Expr] = []
+        if self.request.where:
+            self.filters.append(Sql("(", self._sql(self.request.where, since), "\n)"))
         if self.request.partition is not None:
             self.filters.append(self.rows.c[self.available.get(PARTITION, "The column").name] == self.request.partition)
 
@@ -173,7 +180,9 @@ class Relation:
     def _selected_schema(self) -> Schema:
         """The columns to read. If the source is another load's target, its bookkeeping columns are left out."""
         request = self.request
-        bookkeeping = (STREAM, FILE, LOADED_AT, *([PARTITION] if request.partition is not None else []))
+        bookkeeping = [STREAM, FILE, LOADED_AT]
+        if request.partition is not None:
+            bookkeeping.append(PARTITION)
         wanted = list(request.columns) or [name for name in self.available.names if name not in bookkeeping]
         if request.cursor and not self.by_row_version:
             wanted.append(self.available.get(request.cursor, "The cursor").name)

@@ -13,8 +13,12 @@ from airflow_incload.engines.database import QueryRows
 from airflow_incload.engines.statements import Sql, untyped
 
 
+def _place_of(rows: QueryRows, name: str) -> int:
+    return [column.name for column in rows.columns].index(name)
+
+
 def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
-    number = [column.name for column in rows.columns].index(name)
+    number = _place_of(rows, name)
     value = rows.query.selected_columns[number]
     tile = sa.func.ntile(Sql(f"{shards:d}")).over(order_by=value)
     tiles = (
@@ -38,8 +42,11 @@ def split(rows: QueryRows, name: str, shards: int) -> list[Shard]:
 
 
 def narrow(rows: QueryRows, shard: Shard) -> QueryRows:
-    value = rows.query.selected_columns[[column.name for column in rows.columns].index(shard.column)]
-    query = rows.query if shard.low is None else rows.query.where(value >= untyped(shard.low))
-    if shard.high is not None:  # the first shard has the NULLs
-        query = query.where(sa.or_(value < untyped(shard.high), value.is_(None) if shard.low is None else sa.false()))
+    value = rows.query.selected_columns[_place_of(rows, shard.column)]
+    query = rows.query
+    if shard.low is not None:
+        query = query.where(value >= untyped(shard.low))
+    if shard.high is not None:
+        nulls = value.is_(None) if shard.low is None else sa.false()  # the first shard has the NULLs
+        query = query.where(sa.or_(value < untyped(shard.high), nulls))
     return replace(rows, query=query)

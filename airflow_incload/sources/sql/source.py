@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     from airflow_incload.engines.changelog import ChangeLog
 
 
+def _may_use_last_run(sql: str | None) -> bool:
+    return "$lastrun" in str(sql).lower()
+
+
 class SqlSource(SqlConnector, RuledSource, ChangeLogSource):
     """A table, a view or a query in a SQL database. Reading by a cursor needs only SELECT.
 
@@ -112,9 +116,10 @@ class SqlSource(SqlConnector, RuledSource, ChangeLogSource):
             initial_value = None
             lookback = None
             cursor_timezone = None
-        if self.is_log_based and (query or partition or primary_conn_id or "$lastrun" in (where or "").lower()):
+        if self.is_log_based and (query or partition or primary_conn_id or _may_use_last_run(where)):
             raise ConfigError("LOG_BASED follows a table, and takes no query, partition, primary_conn_id or $LastRun.")
-        if self.replication_method == "INCREMENTAL" and not (cursor or "$lastrun" in f"{where}{query}".lower()):
+        has_cursor = cursor or _may_use_last_run(where) or _may_use_last_run(query)
+        if self.replication_method == "INCREMENTAL" and not has_cursor:
             raise ConfigError("INCREMENTAL needs a replication_key, which is cursor in Python.")
         if not isinstance(allow_unlimited_wal, bool):
             raise ConfigError(f"allow_unlimited_wal is {allow_unlimited_wal!r}. Give true or false.")
@@ -153,7 +158,7 @@ class SqlSource(SqlConnector, RuledSource, ChangeLogSource):
     def _why_no_audit(self, settings: AuditSettings) -> str | None:
         if self.query:
             return "the source is a query"
-        if "$lastrun" in (self.where or "").lower():
+        if _may_use_last_run(self.where):
             return "the source's filter depends on the last run"
         if parse_horizon(self.recheck) is None and not settings.is_asked_for:
             return NO_RECHECK
@@ -198,7 +203,7 @@ class SqlSource(SqlConnector, RuledSource, ChangeLogSource):
         from airflow_incload.sources.sql.reader import SqlReader
         from airflow_incload.sources.sql.relation import SqlRequest
 
-        given = {each.name: getattr(self, each.name) for each in fields(SqlRequest)}
+        given = {field.name: getattr(self, field.name) for field in fields(SqlRequest)}
         request = replace(SqlRequest(**given), identity=self.identity(), column_rules=self.column_rules())
         with self.connect(run, writable=False) as db:
             db.sql.hides_values |= bool(request.column_rules.hidden)

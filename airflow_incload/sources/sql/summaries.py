@@ -36,7 +36,8 @@ class Summaries:
 
     @cached_property
     def _masks(self) -> dict[str, Mask | None]:
-        return {name: each.mask for name, each in self.rules.treatments(self.relation.available.names).items()}
+        treatments = self.rules.treatments(self.relation.available.names)
+        return {name: treatment.mask for name, treatment in treatments.items()}
 
     @cached_property
     def _key(self) -> bytes:
@@ -60,10 +61,12 @@ class Summaries:
         query = sa.select(part, sa.func.count(), sa.func.sum(marks.c.mark)).select_from(marks).group_by(Sql("1"))
 
         def summarised(rows: list[Any]) -> tuple[str, list[str]]:
-            found = {int(number): (int(count), int(total)) for number, count, total in rows}
-            count, total = (sum(each[place] for each in found.values()) for place in (0, 1))
-            numbers = range(PARTS) if count >= ROWS_TO_SPLIT else ()
-            parts = [self._from_totals([number, *found.get(number, ())], names) for number in numbers]
+            by_part = {int(number): (int(count), int(total)) for number, count, total in rows}
+            count = sum(part_count for part_count, _ in by_part.values())
+            total = sum(part_total for _, part_total in by_part.values())
+            parts = []
+            if count >= ROWS_TO_SPLIT:
+                parts = [self._from_totals([number, *by_part.get(number, ())], names) for number in range(PARTS)]
             return self._from_totals([count, total], names), parts
 
         return self.db.sql.queue_rows(query).then(summarised)
@@ -73,7 +76,7 @@ class Summaries:
 
     def as_aggregates(self, names: Sequence[str], condition: Expr) -> list[Expr]:
         """The count and the checksum of the rows that meet the condition, for a query that selects others too."""
-        return [self.total_of(each, condition) for each in (Sql("1"), self._checksum(names))]
+        return [self.total_of(Sql("1"), condition), self.total_of(self._checksum(names), condition)]
 
     def total_of(self, value: Expr, condition: Expr) -> Expr:
         return self.db.dialect.as_text(Sql("coalesce(sum(", case(condition, value, Sql("0")), "), 0)"), BIGINT)
