@@ -25,7 +25,7 @@ from airflow_incload.core.stored import in_utc
 from airflow_incload.core.stream import digest
 from airflow_incload.engines.answers import Answer
 from airflow_incload.engines.sql_log import sql_log, without_values
-from airflow_incload.engines.sql_syntax import syntax_of
+from airflow_incload.engines.sql_syntax import Syntax, syntax_of
 from airflow_incload.engines.statements import Expr, Query, Sql, compiled
 from airflow_incload.engines.urls import secrets_in
 
@@ -154,11 +154,16 @@ class Connection(ABC):
     def _adapt(self, value: Any) -> Any:
         return value
 
+    @property
+    def syntax(self) -> Syntax:
+        """The rules by which the server reads strings, names and comments."""
+        return syntax_of(self.compiler.name)
+
     def log(self, sql: str) -> None:
         """Log a statement without its values, if the run asks for that. Call it for each one that is sent."""
         if self.run.logs_sql:
             role = "writer" if self.writable else "reader"
-            sql_log.info("%s %s: %s", self.name, role, without_values(sql, syntax_of(self.compiler.name)))
+            sql_log.info("%s %s: %s", self.name, role, without_values(sql, self.syntax))
 
     def cursor(self, statement: Statement) -> Any:
         sql, parameters = self.compile(statement)

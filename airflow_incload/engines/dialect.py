@@ -16,7 +16,6 @@ from airflow_incload.core.lazy import pa
 from airflow_incload.core.schema import MOMENTS, NUMBERS, Column, ColumnType, Kind, TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.connection import Connection
-from airflow_incload.engines.sql_syntax import Syntax, syntax_of
 from airflow_incload.engines.statements import Expr, Query, Sql, Table, bind, case, separated
 
 
@@ -28,10 +27,6 @@ class Dialect(ABC):
 
     def __init__(self, sql: Connection) -> None:
         self.sql = sql
-
-    def syntax_for(self, text: str) -> Syntax:
-        """The rules by which the server will read this SQL of an author's."""
-        return syntax_of(self.sql.compiler.name)
 
     @abstractmethod
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import re
 
-from airflow_incload.engines.sql_syntax import Syntax
+from airflow_incload.engines.sql_syntax import OPENING, Syntax
 
 sql_log = logging.getLogger("airflow_incload.sql")
 sql_log.setLevel(logging.INFO)
@@ -18,6 +18,7 @@ _LONGEST = 4000
 _NUMBER = r"(?<![\w$])\d[\w.]*"
 _NESTED_COMMENT = r"(?P<nested>(?s:/\*(?:(?!\*/).)*?/\*.*))"
 """Dialects differ on where a comment with another in it ends, so it hides the rest of the statement too."""
+_NEVER_ENDS = rf"(?s:(?:{OPENING}).*)"
 
 
 def without_values(sql: str, syntax: Syntax) -> str:
@@ -26,7 +27,7 @@ def without_values(sql: str, syntax: Syntax) -> str:
             return " "
         return found["quoted_name"] or "?"
 
-    text = re.sub(f"{_NESTED_COMMENT}|{syntax.opaque}|{_NUMBER}", hidden, sql)
+    text = re.sub(f"{_NESTED_COMMENT}|{syntax.opaque}|{_NEVER_ENDS}|{_NUMBER}", hidden, sql)
     text = " ".join(text.split())
     text = re.sub(r"(\?|%s)(?:, ?\1){3,}", r"\1, ...", text)
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]} ..."

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Syntax:
-    """Regular expressions. A string or a block comment that never ends takes the rest of the text."""
+    """Regular expressions. Each matches only a part that ends, so a stray quote hides no code."""
 
     string: str
     quoted_name: str
@@ -25,20 +25,23 @@ class Syntax:
             rf"(?P<string>(?s:{self.string}))"
             rf"|(?P<quoted_name>{self.quoted_name})"
             rf"|(?P<line_comment>{self.line_comment})"
-            r"|(?P<block_comment>(?s:/\*.*?(?:\*/|\Z)))"
+            r"|(?P<block_comment>(?s:/\*.*?\*/))"
         )
 
 
 def _in_quotes(quote: str) -> str:
-    return f"{quote}(?:[^{quote}]|{quote}{quote})*+{quote}?"
+    return f"{quote}(?:[^{quote}]|{quote}{quote})*+{quote}"
 
 
 def _in_quotes_with_escapes(quote: str) -> str:
-    return rf"{quote}(?:[^{quote}\\]|\\.|{quote}{quote})*+{quote}?"
+    return rf"{quote}(?:[^{quote}\\]|\\.|{quote}{quote})*+{quote}"
 
 
 _ESCAPE_STRING = r"(?<!\w)[eE]" + _in_quotes_with_escapes("'")
-_DOLLAR_QUOTED = r"(?<![\w$])(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z)"
+_DOLLAR_TAG = r"(?<![\w$])\$(?:[^\W\d]\w*)?\$"
+_DOLLAR_QUOTED = rf"(?-i:(?P<tag>{_DOLLAR_TAG}).*?(?P=tag))"
+OPENING = rf"""(?<!\w)[eE]'|['"]|{_DOLLAR_TAG}|/\*"""
+"""What begins a string or a block comment in any dialect."""
 
 STANDARD = Syntax(
     string="|".join([_in_quotes("'"), _ESCAPE_STRING, _DOLLAR_QUOTED]),
@@ -53,8 +56,17 @@ MYSQL = Syntax(
 """Double quotes count as a string's here, although they are a name's under ANSI_QUOTES."""
 MYSQL_WITHOUT_ESCAPES = replace(MYSQL, string="|".join(map(_in_quotes, "'\"")))
 SNOWFLAKE = replace(STANDARD, string="|".join([_in_quotes_with_escapes("'"), _DOLLAR_QUOTED]))
+WITH_BRACKETS = replace(STANDARD, string=_in_quotes("'"), quoted_name=rf"{STANDARD.quoted_name}|\[[^\]]*\]")
+
+_BY_DIALECT = {
+    "mysql": MYSQL,
+    "mariadb": MYSQL,
+    "snowflake": SNOWFLAKE,
+    "sqlite": WITH_BRACKETS,
+    "mssql": WITH_BRACKETS,
+}
 
 
 def syntax_of(dialect: str) -> Syntax:
     """The syntax of a dialect, by SQLAlchemy's name for it."""
-    return MYSQL if dialect in ("mysql", "mariadb") else STANDARD
+    return _BY_DIALECT.get(dialect, STANDARD)

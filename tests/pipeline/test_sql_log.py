@@ -26,6 +26,16 @@ def test_statements_are_logged_without_values(incload, pipeline, shop, warehouse
     assert "SELECT" in incload("run", path)
 
 
+@pytest.mark.parametrize("engine", ["mysql"])
+def test_the_log_reads_strings_as_the_servers_sql_mode_does(incload, pipeline, shop, warehouse):
+    table = {"name": "orders", "where": r"status <> 'C:\' and status <> 'hunter2'"}
+    url = f"{shop.url}{'&' if '?' in shop.url else '?'}sql_mode=NO_BACKSLASH_ESCAPES"
+    path = pipeline(f"- {json.dumps(table)}", json.dumps({"url": url}), json.dumps({"url": warehouse.url}))
+    said = incload("run", path, "--log-sql")
+    assert "status <> ? and status <> ?" in said
+    assert "hunter2" not in said
+
+
 @pytest.mark.parametrize(
     ("syntax", "sql", "shown"),
     [
@@ -34,6 +44,10 @@ def test_statements_are_logged_without_values(incload, pipeline, shop, warehouse
         (STANDARD, "do $x$ a $$ b $x$; select $$c$$, 1.5e3", "do ?; select ?, ?"),
         (STANDARD, "select /* a */ x -- it's\n, 'd' /* e /* f */ g */", "select x , ?"),
         (STANDARD, "select x in (1, 2, 3, 4, 5), 'never ends", "select x in (?, ...), ?"),
+        (STANDARD, r"select x, E'never \' ends", "select x, ?"),
+        (STANDARD, "select x, $a$ never ends $A$ here", "select x, ?"),
+        (STANDARD, "select x /* never ends", "select x ?"),
+        (MYSQL, 'select x, "never ends', "select x, ?"),
         (SNOWFLAKE, r"""select "it's", 'a\'b', $$c$$""", """select "it's", ?, ?"""),
         (MYSQL, r"""select `it's`, 'a\'b', "c", 0x1F # d""", "select `it's`, ?, ?, ?"),
     ],

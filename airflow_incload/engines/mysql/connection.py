@@ -15,6 +15,7 @@ from typing import Any
 import pymysql
 import sqlalchemy as sa
 from pymysql.constants import CLIENT, FIELD_TYPE
+from pymysql.constants.SERVER_STATUS import SERVER_STATUS_NO_BACKSLASH_ESCAPES
 from pymysql.converters import encoders
 from sqlalchemy.dialects.mysql.base import MySQLDialect
 
@@ -32,6 +33,7 @@ from airflow_incload.engines.mysql.driver import Driver
 from airflow_incload.engines.mysql.errors import explain
 from airflow_incload.engines.reads import PendingReads
 from airflow_incload.engines.server import ServerConnection
+from airflow_incload.engines.sql_syntax import MYSQL, MYSQL_WITHOUT_ESCAPES, Syntax
 from airflow_incload.engines.statements import Query
 
 IDLE_SECONDS = 300
@@ -100,6 +102,12 @@ class MySQLConnection(ServerConnection):
         if self.writable:
             session.append("sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES'")
         return session
+
+    @property
+    def syntax(self) -> Syntax:
+        if self.driver.server_status & SERVER_STATUS_NO_BACKSLASH_ESCAPES:
+            return MYSQL_WITHOUT_ESCAPES
+        return MYSQL
 
     def close(self) -> None:
         # An unfinished streaming result would otherwise be read to its end.

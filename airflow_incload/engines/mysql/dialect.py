@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from functools import cached_property
 
 import sqlalchemy as sa
 
@@ -14,7 +13,6 @@ from airflow_incload.core.schema import NUMBERS, Column, ColumnType, Kind
 from airflow_incload.engines.dialect import Dialect
 from airflow_incload.engines.mysql import inserts, types
 from airflow_incload.engines.mysql.connection import MySQLConnection
-from airflow_incload.engines.sql_syntax import MYSQL, MYSQL_WITHOUT_ESCAPES, Syntax
 from airflow_incload.engines.statements import Expr, Sql, Table, case, separated
 
 STRINGS = (Kind.TEXT, Kind.JSON, Kind.OTHER)
@@ -27,15 +25,6 @@ class MySQLDialect(Dialect):
         super().__init__(sql)
         if sql.writable:  # asked now, since the connection is busy while rows are checked
             self.largest_row = sql.scalar("SELECT @@max_allowed_packet") - inserts.STATEMENT_START_BYTES
-
-    def syntax_for(self, text: str) -> Syntax:
-        if "\\" in text and not self._has_backslash_escapes:
-            return MYSQL_WITHOUT_ESCAPES
-        return MYSQL
-
-    @cached_property
-    def _has_backslash_escapes(self) -> bool:
-        return "NO_BACKSLASH_ESCAPES" not in self.sql.scalar("SELECT @@sql_mode")
 
     def store_type(self, type_: ColumnType, index_width: int = 0) -> ColumnType:
         native = types.store(type_, index_width, self.sql.driver.get_server_info())

@@ -24,7 +24,7 @@ _ANY_OTHER_USE = r"(?P<above>(?<!<)>\s*)? \$LastRun(?P<unit>Date|Time)\b (?P<bel
 
 def _uses(db: Database, text: str) -> list[re.Match[str]]:
     """Each use of either variable that is not in a string or a comment."""
-    pattern = f"{_PLAIN_COMPARISON}|{db.dialect.syntax_for(text).opaque}|{_ANY_OTHER_USE}"
+    pattern = f"{_PLAIN_COMPARISON}|{db.sql.syntax.opaque}|{_ANY_OTHER_USE}"
     matches = re.finditer(pattern, text, re.VERBOSE | re.IGNORECASE)
     return [match for match in matches if match["plain"] or match["unit"]]
 

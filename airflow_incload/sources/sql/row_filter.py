@@ -21,7 +21,7 @@ _TIMELESS_WORDS = {
 
 def _filter_code(relation: Relation) -> str:
     where = relation.request.where
-    return code_in(where, relation.db.dialect.syntax_for(where)) if where else ""
+    return code_in(where, relation.db.sql.syntax) if where else ""
 
 
 def named_columns(relation: Relation) -> tuple[str, ...]:

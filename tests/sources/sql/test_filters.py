@@ -202,6 +202,7 @@ def test_a_row_that_leaves_is_marked_or_closed_once(jobs, shop, warehouse, targe
         ("postgres", None, "status <> $$it's$$"),
         ("postgres", None, r"status <> E'it\'s'"),
         ("postgres", None, "id # 8 > 0"),
+        ("sqlite", None, "exists (select 1 as [Owner's id])"),
         ("mysql", None, r"status <> 'it\'s'"),
         ("mysql", None, "id > 0 # it's any order\n"),
         ("mysql", None, "id > 0--0"),
