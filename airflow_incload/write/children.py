@@ -187,7 +187,7 @@ def _spared_by(deletes: Deletes | None) -> list[Expr]:
 
 
 def _by_keys_and_cursor(parent: Context) -> Comparer:
-    names = list(parent.layout.keys)
+    names = list(dict.fromkeys(parent.layout.keys))
     if parent.layout.cursor and parent.layout.cursor not in names:
         names.append(parent.layout.cursor)
     layout = parent.layout.only(names)

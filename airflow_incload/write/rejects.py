@@ -158,7 +158,7 @@ class RejectList:
         if not keys:
             return {}
         rows = pc.indices_nonzero(pc.is_in(array_to_text(chunk[self._keys[0]]), pa.array([key[0] for key in keys])))
-        names = list(self._keys)
+        names = list(dict.fromkeys(self._keys))
         if self.reading.cursor and self.reading.cursor.name not in names:
             names.append(self.reading.cursor.name)
         fields = cells_to_text(chunk.select(names).take(rows)).to_pylist()
