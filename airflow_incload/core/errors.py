@@ -118,8 +118,11 @@ def data_error(message: str) -> DataError:
 
 def described(error: BaseException) -> dict[str, str]:
     """Describe an error for the ledger and XCom. Other packages' messages are omitted: they may hold credentials."""
-    kind = type(error).__name__
-    return {"error": str(error) if isinstance(error, IncloadError) else kind, "class": kind}
+    if not isinstance(error, IncloadError):
+        return {"error": type(error).__name__, "class": type(error).__name__}
+    # An engine's own subclass is recorded as the class here that it extends, which every reader knows.
+    known = next(class_ for class_ in type(error).__mro__ if class_.__module__ == __name__)
+    return {"error": str(error), "class": known.__name__}
 
 
 def headline_of(kind: str) -> str:
