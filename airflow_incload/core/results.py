@@ -10,6 +10,7 @@ from airflow_incload.core.stored import tag
 from airflow_incload.core.stream import Dataset
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.core.sweep import Progress
+from airflow_incload.core.words import counted
 
 SAMPLE_KEYS = 10
 
@@ -161,8 +162,8 @@ class ReconcileResult:
 
     @property
     def not_compared(self) -> tuple[str, ...]:
-        counted = {"rejected rows": self.rejected, "rows that repeat the declared keys": self.repeats}
-        return (*(f"{count:,} {what}" for what, count in counted.items() if count), *self.left_out)
+        counts = {"rejected rows": self.rejected, "rows that repeat the declared keys": self.repeats}
+        return (*(f"{count:,} {what}" for what, count in counts.items() if count), *self.left_out)
 
     def plus(self, other: ReconcileResult) -> ReconcileResult:
         """The result for this range and the other together."""
@@ -239,10 +240,10 @@ class RetentionResult:
         return {**asdict(self), "partitions": list(self.partitions), "deleted": 0 if self.dry_run else self.expired}
 
     def __str__(self) -> str:
-        partitions = f" in {len(self.partitions):,} partitions" if self.partitions else ""
-        log = f" and {self.log_entries:,} log entries" if self.log_entries else ""
+        partitions = f" in {counted(len(self.partitions), 'partition')}" if self.partitions else ""
+        log = f" and {counted(self.log_entries, 'log entry', 'log entries')}" if self.log_entries else ""
         verb = "would delete" if self.dry_run else "deleted"
-        return f"{self.table}: {self.rule}: {verb} {self.expired:,} rows{partitions}{log}"
+        return f"{self.table}: {self.rule}: {verb} {counted(self.expired, 'row')}{partitions}{log}"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from airflow_incload.core.start import Start
 from airflow_incload.core.stream import Stream
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.core.sweep import Aim, Sweep
+from airflow_incload.core.words import counted
 from airflow_incload.engines import statements
 from airflow_incload.write import guards
 from airflow_incload.write.commit import commit
@@ -166,5 +167,6 @@ def _as_repaired(plan: Plan, state: StreamState) -> Plan:
     in_source = "a write that the change log did not record"
     if state.position.log is None:
         in_source = "an update that left the cursor alone, a backdated row"
-    note = f"the audit repaired {repaired:,} rows, probably because of {in_source}, or a change made in the target"
+    cause = f"probably because of {in_source}, or a change made in the target"
+    note = f"the audit repaired {counted(repaired, 'row')}, {cause}"
     return replace(plan, left_out=plan.left_out.plus(repaired=repaired)).noting(note)

@@ -15,6 +15,7 @@ from airflow_incload.core.partition import IntoPartition
 from airflow_incload.core.rejects import rejected_rows
 from airflow_incload.core.results import Counts
 from airflow_incload.core.spool import Spool
+from airflow_incload.core.words import counted
 from airflow_incload.engines.statements import Table
 from airflow_incload.write.checks import with_violations
 from airflow_incload.write.compare import Rows
@@ -60,7 +61,7 @@ def stage(ctx: Context, batch: Batch) -> Plan:
     if children := ctx.header.reading.nested.children:
         also += [ROW, *(has_list_column(child.path) for child in children)]
     rows = stage_rows(ctx, stager, batch.chunks, also)
-    ctx.db.run.doing(f"merging {stager.read:,} rows into {ctx.name}")
+    ctx.db.run.doing(f"merging {counted(stager.read, 'row')} into {ctx.name}")
     complete = _without_incomplete(ctx, rows, required, rejects) if required else rows
     return Plan(staging=staging(incomplete=rows.count - complete.count), rows=complete, set_aside=batch.set_aside)
 
