@@ -59,7 +59,7 @@ class Mode:
 
     @classmethod
     def skips_rows(cls) -> bool:
-        """Whether the mode leaves some new rows out on purpose, so that a missing row is no sign of a late commit."""
+        """Whether the mode only adds rows, and leaves some out on purpose. A missing row then shows no late commit."""
         return cls.only_adds and not cls.mirrors_rows
 
     @property

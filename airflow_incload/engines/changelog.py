@@ -38,7 +38,11 @@ SHAPE_CHANGES = {
 
 
 class ChangeLog(ABC):
-    """One read of the log. Call ``describe_tables``, then ``get_ready``, start a snapshot, and call ``read``."""
+    """One read of the log.
+
+    Call ``describe_tables``, ``changes`` for each table, and ``get_ready``. Then start a snapshot, and call ``read``.
+    Before ``changes``, a load also calls ``prepare``, which makes the slot.
+    """
 
     batch_bytes: ClassVar[int]
     """The most bytes of keys to put in one query."""
