@@ -30,7 +30,6 @@ from tests.support.harness import Harness, LocalServices
 DAGS, TASKS, RUNS, LOADS, ROWS, TRIES = 50, 10, 200, 100_000, 1_000_000, 7
 DAG_FILE = f"""
 from airflow.sdk import DAG
-import psutil
 
 from airflow_incload import SqlSource, SqlTarget
 from airflow_incload.operators import IncrementalLoadOperator
@@ -103,7 +102,9 @@ def fill_warehouse(loads, warehouse):
             statements.append("checkpoint")
     warehouse.sql(*statements, "create table copies (s varchar(9), t varchar(9), state_text text)")
     streams = [replace(small.stream, name=f"s{n}", target=target(n).identity()) for n in numbers]
-    states = [stored.dump(replace(small, stream=each, owner=each.name)) for each in streams]
+    states = [
+        stored.dump(replace(small, stream=each, sharing=replace(small.sharing, owner=each.name))) for each in streams
+    ]
     warehouse.insert("copies", *((f"s{n}", f"t{n}", state) for n, state in zip(numbers, states, strict=True)))
     names = {"stream": "s", "target_table": "t"}
     copy_rows(warehouse, ledger_tables.STREAMS, "copies where stream = 's1'", **names, state="state_text")
