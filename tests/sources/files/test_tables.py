@@ -126,6 +126,10 @@ def test_a_second_row_that_repeats_an_amount_is_no_total(read):
     assert len(read("day,what,n\n2024-05-02,pears,4\n,plums,4\n,figs,1\n").rows) == 3
 
 
+def test_a_number_too_large_for_a_float_makes_no_row_a_total(read):
+    assert len(read(f"id,name,amount\n1,a,{'9' * 400}\n2,b,5\n3,c,7\n4,d,2\n,,3\n").rows) == 5
+
+
 def test_a_row_below_a_total_stays(read):
     assert read(saved("padded.csv", [*BOOKINGS, ["Total", "", 1351], ["", "Kino", -12]])).rows[3:] == [
         (None, "Kino", -12)

@@ -58,7 +58,8 @@ class _Candidate:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return np.array([float(text or "nan") for text in self.texts]).reshape(self.sums_above.shape)
+        values = np.array([float(text or "nan") for text in self.texts])
+        return _finite(values).reshape(self.sums_above.shape)
 
     @property
     def means_above(self) -> np.ndarray:
@@ -100,7 +101,7 @@ class _RunningSum:
         self._sum = sums[-1]
         self._count = counts[-1]
         texts = plain.take(pa.array(places, pa.int64())).to_pylist()
-        return _SumsAtRows(texts, sums[places], counts[places])
+        return _SumsAtRows(texts, _finite(sums[places]), counts[places])
 
 
 class Totals:
@@ -234,6 +235,11 @@ def _plain(texts: pa.Array, point: str) -> pa.Array:
 def _has_one_digit(value: float) -> bool:
     """Whether the number has one significant digit, as 3 and 500 do."""
     return float(f"{value:.0e}") == value
+
+
+def _finite(floats: np.ndarray) -> np.ndarray:
+    """With NaN for a number too large for a float. As infinity, it would be within rounding of every number."""
+    return np.where(np.isfinite(floats), floats, np.nan)
 
 
 def _rounding(stated: str | None) -> float:
