@@ -187,10 +187,10 @@ def _spared_by(deletes: Deletes | None) -> list[Expr]:
 
 
 def _by_keys_and_cursor(parent: Context) -> Comparer:
-    names = list(dict.fromkeys(parent.layout.keys))
-    if parent.layout.cursor and parent.layout.cursor not in names:
+    names = list(parent.layout.keys)
+    if parent.layout.cursor:
         names.append(parent.layout.cursor)
-    layout = parent.layout.only(names)
+    layout = parent.layout.only(list(dict.fromkeys(names)))
     pairs = [(replace(source, sparse=False), target) for source, target in layout.pairs]
     return replace(parent.compare, layout=replace(layout, pairs=pairs))
 

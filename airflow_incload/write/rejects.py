@@ -158,10 +158,11 @@ class RejectList:
         if not keys:
             return {}
         rows = pc.indices_nonzero(pc.is_in(array_to_text(chunk[self._keys[0]]), pa.array([key[0] for key in keys])))
-        names = list(dict.fromkeys(self._keys))
-        if self.reading.cursor and self.reading.cursor.name not in names:
+        names = list(self._keys)
+        if self.reading.cursor:
             names.append(self.reading.cursor.name)
-        fields = cells_to_text(chunk.select(names).take(rows)).to_pylist()
+        cells = chunk.select(list(dict.fromkeys(names))).take(rows)
+        fields = cells_to_text(cells).to_pylist()
         return dict(zip(rows.to_pylist(), fields, strict=True))
 
     def _supersede(self, fields: Fields) -> list[str]:
