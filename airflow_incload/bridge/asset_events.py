@@ -22,6 +22,7 @@ from airflow_incload.core.destination import Target
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Caller, log
 from airflow_incload.core.stream import digest
+from airflow_incload.core.words import counted
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -137,7 +138,7 @@ class Outbox:
         if self._events:
             tables: list[Any] = sorted({str(event.extra.get("table")) for event in self._events})
             context["outlet_events"][signals.LOADS].add(signals.pipeline_asset(pipeline), extra={"tables": tables})
-        log.info("Sent %s asset events for tables", f"{len(self._events):,}")
+        log.info("Sent %s for tables", counted(len(self._events), "asset event"))
 
     def clear(self) -> None:
         self._announced.add(self._events)

@@ -27,6 +27,7 @@ from airflow_incload.core.stream import Stream
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.core.summary import Summary
 from airflow_incload.core.sweep import Aim, Sweep
+from airflow_incload.core.words import counted
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -50,7 +51,7 @@ class Retention:
         if isinstance(self.partitions, datetime):
             rules.append(f"partitions from before {self.partitions:%Y-%m-%d %H:%M:%SZ}")
         elif self.partitions is not None:
-            rules.append(f"all but the last {self.partitions} partitions")
+            rules.append(f"all but the last {counted(self.partitions, 'partition')}")
         return " and ".join(rules) or "the log"
 
 

@@ -162,8 +162,12 @@ class ReconcileResult:
 
     @property
     def not_compared(self) -> tuple[str, ...]:
-        counts = {"rejected rows": self.rejected, "rows that repeat the declared keys": self.repeats}
-        return (*(f"{count:,} {what}" for what, count in counts.items() if count), *self.left_out)
+        rows = []
+        if self.rejected:
+            rows.append(counted(self.rejected, "rejected row"))
+        if self.repeats:
+            rows.append(f"{counted(self.repeats, 'row that repeats', 'rows that repeat')} the declared keys")
+        return (*rows, *self.left_out)
 
     def plus(self, other: ReconcileResult) -> ReconcileResult:
         """The result for this range and the other together."""

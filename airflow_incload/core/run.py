@@ -18,6 +18,7 @@ from airflow_incload.core.progress import RangeProgress
 from airflow_incload.core.services import Services
 from airflow_incload.core.stopwatch import Stopwatch
 from airflow_incload.core.sweep import Progress
+from airflow_incload.core.words import counted
 
 log = logging.getLogger("airflow_incload")
 _SHORTEST_RANGE = 10
@@ -113,7 +114,7 @@ class Run:
     def progress(self) -> str:
         if self.ranges:
             return str(self.ranges)
-        return f"{self.activity}: {self.rows:,} rows" if self.rows else self.activity
+        return f"{self.activity}: {counted(self.rows, 'row')}" if self.rows else self.activity
 
     @property
     def seconds_left(self) -> float:

@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from airflow_incload.core.facts import Span
 from airflow_incload.core.ranges import KeyRange, RangePair
+from airflow_incload.core.words import counted
 
 _MOST_LISTED_RANGES = 100
 
@@ -85,7 +86,7 @@ class Progress:
 
     def __str__(self) -> str:
         if self.share is None:
-            return f"{self.rows:,} rows so far"
+            return f"{counted(self.rows, 'row')} so far"
         return f"{self.rows:,} of about {self.estimate:,} rows ({int(self.share * 100)}%)"
 
 

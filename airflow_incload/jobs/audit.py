@@ -13,7 +13,7 @@ from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.core.sweep import Sweep
-from airflow_incload.core.words import span
+from airflow_incload.core.words import counted, span
 from airflow_incload.engines.sharing import shared_connections
 from airflow_incload.jobs.failures import record_failures
 from airflow_incload.jobs.sweeping import Sweeper
@@ -96,7 +96,7 @@ def _note_findings(table: Sweeper, sweep: Sweep) -> None:
         log.warning("%s: %s", table.result.table, notice)
         table.result = replace(table.result, notes=(*table.result.notes, notice))
     elif not sweep.refusal:
-        log.info("%s: the audit has compared all %s rows", table.result.table, f"{sweep.rows:,}")
+        log.info("%s: the audit has compared the whole table: %s", table.result.table, counted(sweep.rows, "row"))
 
 
 def _warn_if_too_slow(states: Sequence[StreamState], share: float, horizon: timedelta) -> None:

@@ -20,6 +20,7 @@ from airflow_incload.core.reading import Reading, TransformResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.schema import Column, ColumnType, Kind, Schema
 from airflow_incload.core.values import convert, is_text, misfits
+from airflow_incload.core.words import counted
 from airflow_incload.jobs.provenance import Provenance
 from airflow_incload.jobs.staging import Manifest, Staged, Staging
 from airflow_incload.sources import cells
@@ -51,7 +52,7 @@ def transform_staged(run: Run, manifest: Manifest, transform: Transform) -> Stag
     staged = staging.publish(folder, result)
     label = manifest.header.stream.source.label
     seconds = time.monotonic() - began
-    log.info("%s: transformed %s rows into %s in %.1f s", label, f"{manifest.rows:,}", f"{result.rows:,}", seconds)
+    log.info("%s: transformed %s into %s in %.1f s", label, counted(manifest.rows, "row"), f"{result.rows:,}", seconds)
     return staged
 
 

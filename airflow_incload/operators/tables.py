@@ -18,6 +18,7 @@ from airflow_incload.core.registry import is_template
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Caller, Run, log
 from airflow_incload.core.stream import Dataset
+from airflow_incload.core.words import counted
 from airflow_incload.operators.backfill import Backfill, window
 from airflow_incload.operators.base import JobOperator
 from airflow_incload.pipeline.plan import Pipeline, TablePlan
@@ -129,7 +130,7 @@ def _failure(failed: Mapping[str, Exception], total: int) -> IncloadError:
         by_reason.setdefault(reason, []).append(name)
     kind = PermanentError if all(isinstance(error, PermanentError) for error in failed.values()) else TransientError
     lines = (f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
-    return kind("\n".join([f"{len(failed)} of {total} tables failed.", *lines]))
+    return kind("\n".join([f"{len(failed)} of {counted(total, 'table')} failed.", *lines]))
 
 
 class SendAssetEventsOperator(BaseOperator):

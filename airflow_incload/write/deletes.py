@@ -17,6 +17,7 @@ from airflow_incload.core.ports import Reader
 from airflow_incload.core.reading import Reading
 from airflow_incload.core.schema import Schema
 from airflow_incload.core.spool import Spool
+from airflow_incload.core.words import counted
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Table
 from airflow_incload.write import shared_keys
@@ -141,7 +142,7 @@ def with_deletes(ctx: Context, plan: Plan, source: Reader) -> Plan:
     if left and ctx.may_hold_left_rows:
         _refuse_if_more_have_left(ctx, left, None)
     if ctx.is_shared and (unclaimed := ctx.db.sql.scalar(statements.count(ctx.table, ctx.stored_owner.is_(None)))):
-        plan = plan.noting(f"{unclaimed:,} rows have no recorded source, so deletes leave them alone")
+        plan = plan.noting(f"deletes leave alone {counted(unclaimed, 'row')} with no recorded source")
     return without_keys_missing_from(ctx, plan, present, left, source, not ctx.db.sql.exists(present))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from airflow_incload.core.errors import RefusedError
 from airflow_incload.core.stream_state import StreamState
+from airflow_incload.core.words import counted
 from airflow_incload.write.context import Context
 from airflow_incload.write.plan import Plan
 
@@ -45,8 +46,8 @@ def check_no_kept_row_goes(ctx: Context, plan: Plan) -> None:
     despite = f", in spite of {overrules}" if overrules else ""
     ways_out = _INSTEAD_OF_A_REPLACE if is_replace else _INSTEAD_OF_DELETES
     raise RefusedError(
-        f"{ctx.name} has {lost:,} rows that are not in the source. Since {fallback.reason}, this load would remove "
-        f"them{despite}. {ways_out}; nothing was loaded."
+        f"{ctx.name} has {counted(lost, 'row')} that the source lacks. Since {fallback.reason}, this load would "
+        f"remove such rows{despite}. {ways_out}; nothing was loaded."
     )
 
 

@@ -15,6 +15,7 @@ from airflow_incload.core.ports import Reader
 from airflow_incload.core.rejects import Rejected
 from airflow_incload.core.schema import Column, Schema
 from airflow_incload.core.spool import Spool
+from airflow_incload.core.words import counted
 from airflow_incload.engines.statements import Expr, Table, bind, flag
 from airflow_incload.write.compare import Rows
 from airflow_incload.write.context import Context
@@ -182,8 +183,9 @@ def refusal_to_delete(ctx: Context, rows: int) -> RefusedError:
         delete = "run incload check --repair, or ReconcileOperator with repair=True"
     else:
         delete = "load it once with deletes set to keep, and then set deletes back"
+    found = counted(rows, "row that no longer matches", "rows that no longer match")
     return RefusedError(
-        f"{ctx.name} has {rows:,} rows that no longer match where in the source. Earlier releases kept them, and "
-        f"they now count as deleted. To delete them, {delete}. To keep them, widen where to match them, or set deletes "
-        "to keep, which follows no deletes at all; nothing was loaded."
+        f"{ctx.name} has {found} where in the source. Earlier releases kept such rows, and they now count as deleted. "
+        f"To delete them, {delete}. To keep them, widen where to match them, or set deletes to keep, which follows no "
+        "deletes at all; nothing was loaded."
     )

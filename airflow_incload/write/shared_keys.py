@@ -14,6 +14,7 @@ from airflow_incload.core.fingerprints import Multiset, fingerprints, with_page
 from airflow_incload.core.lazy import np, pa
 from airflow_incload.core.schema import Column
 from airflow_incload.core.spool import Spool
+from airflow_incload.core.words import counted
 from airflow_incload.engines import statements
 from airflow_incload.engines.statements import Expr, Table, bind
 from airflow_incload.write.context import Context
@@ -72,7 +73,7 @@ def handing_over(ctx: Context, plan: Plan) -> Plan:
         rest = [*deletes.condition, ~ctx.compare.has_key(table, ctx.table)]
         deletes = replace(deletes, count=ctx.db.sql.scalar(statements.count(ctx.table, *rest)), condition=rest)
         plan = replace(plan, deletes=deletes, handovers={**plan.handovers, other: table})
-        plan = plan.noting(f"{claimed.rows:,} deleted keys stay, since {other} has delivered them too")
+        plan = plan.noting(f"kept {counted(claimed.rows, 'deleted key')} that {other} has delivered too")
     return plan
 
 

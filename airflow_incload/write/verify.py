@@ -12,6 +12,7 @@ from airflow_incload.core.batch import FILE
 from airflow_incload.core.errors import RefusedError, TransientError
 from airflow_incload.core.ownership import STREAM
 from airflow_incload.core.schema import Schema
+from airflow_incload.core.words import counted
 from airflow_incload.engines.catalog import POLICY
 from airflow_incload.engines.statements import Expr, bind, flag
 from airflow_incload.write.compare import Comparer
@@ -27,7 +28,7 @@ _AT_ONCE = 500
 def expect(ctx: Context, verb: str, planned: int, written: int) -> None:
     if written == planned:
         return
-    found = f"{ctx.name}: {planned:,} rows were to be {verb}, but the database {verb} {written:,}"
+    found = f"{ctx.name}: the database {verb} {counted(written, 'row')}, but the load planned {planned:,}"
     if causes := ctx.db.catalog.interceptors(ctx.target.name):
         raise RefusedError(f"{found}. Check {' and '.join(causes)} on the table; nothing was loaded.")
     raise TransientError(f"{found}. Another program changed them meanwhile; nothing was loaded.")

@@ -64,4 +64,4 @@ def test_a_check_counts_the_rows_that_the_keys_would_merge(jobs, shop, warehouse
     with pytest.raises(RefusedError, match="the source's primary key is sku, currency"):
         jobs.load(source, target)  # although it has nothing new
     found = jobs.reconcile(source, declared)
-    assert (found.agrees, found.not_compared) == (True, ("1 rows that repeat the declared keys",))
+    assert (found.agrees, found.not_compared) == (True, ("1 row that repeats the declared keys",))

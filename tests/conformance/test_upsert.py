@@ -190,4 +190,4 @@ def test_the_sources_key_identifies_a_row_under_a_wider_primary_key(jobs, shop, 
 
 def test_keys_that_fold_distinct_rows_are_reported(jobs, warehouse, source):
     [note] = jobs.load(source, warehouse.target(keys=["status"])).notes
-    assert note.startswith("2 distinct rows of the source were folded into others, because the keys (status)")
+    assert note.startswith("folded 2 distinct rows of the source into others, because the keys (status)")

@@ -39,7 +39,7 @@ def test_a_stream_that_already_holds_such_rows_asks_once(jobs, shop, warehouse, 
     jobs.load(source, target)
     warehouse.insert("orders", (1, "new"))
     as_released(warehouse)
-    with pytest.raises(RefusedError, match="has 1 rows that no longer match where"):
+    with pytest.raises(RefusedError, match="has 1 row that no longer matches where"):
         jobs.load(source, target)
     shop.sql("update orders set status = 'lost' where id = 2")
     assert jobs.reconcile(source, target, repair=True).extra.keys == ({"id": "1"},)

@@ -52,7 +52,7 @@ def test_a_replaced_table_loses_no_row_where_the_author_keeps_them(incload, pipe
     incload("run", file)
     shop.sql("delete from hits where rowid = 1")
     said = incload("run", file, status=1)
-    assert "hits has 1 rows that are not in the source" in said
+    assert "hits has 1 row that the source lacks" in said
     assert f"in spite of {choice}" in said
     assert warehouse.rows("hits") == [("/a",), ("/a",), ("/b",)]
 
@@ -62,7 +62,7 @@ def test_a_table_that_was_taken_over_is_replaced_only_if_it_loses_nothing(incloa
     shop.sql("create table hits (page text)", "insert into hits values ('/a'), ('/b')")
     warehouse.sql("create table hits (page text)", "insert into hits values ('/a'), ('/old')")
     file = pipeline('- "*"')
-    assert "hits has 1 rows that are not in the source" in incload("run", file, status=1)
+    assert "hits has 1 row that the source lacks" in incload("run", file, status=1)
     warehouse.sql("delete from hits where page = '/old'")
     incload("run", file)
     shop.sql("delete from hits where page = '/a'")
@@ -74,7 +74,7 @@ def test_two_tables_without_keys_do_not_replace_each_other(incload, pipeline, sh
     for name in ("eu", "us"):
         shop.sql(f"create table {name} (page text)", f"insert into {name} values ('{name}')")
     file = pipeline("- {name: eu, target_table: hits}\n- {name: us, target_table: hits}")
-    assert "us failed: hits has 1 rows that are not in the source" in incload("run", file, status=1)
+    assert "us failed: hits has 1 row that the source lacks" in incload("run", file, status=1)
     assert warehouse.rows("hits", "page") == [("eu",)]
 
 

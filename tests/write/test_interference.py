@@ -66,7 +66,7 @@ def test_a_policy_that_forbids_deletes_fails_for_good(jobs, shop, warehouse, sou
     target = under_policies(warehouse, "for select using (true)", "for insert with check (true)")
     jobs.load(source, target, deletes="hard")
     shop.sql("delete from orders where id = 1")
-    with pytest.raises(PermanentError, match="1 rows were to be deleted, but the database deleted 0"):
+    with pytest.raises(PermanentError, match="the database deleted 0 rows, but the load planned 1"):
         jobs.load(source, target, deletes="hard")
 
 

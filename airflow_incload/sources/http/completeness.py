@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from airflow_incload.core.errors import ConfigError, IncloadError, TransientError
+from airflow_incload.core.words import counted
 from airflow_incload.sources.http.envelope import PAGE_SIZE, EnvelopeField, as_count, folded
 from airflow_incload.sources.http.paging import Page, Paging
 from airflow_incload.sources.http.paths import MISSING
@@ -140,7 +141,7 @@ class Completeness:
             return
         repeats = 0 if shifted else len(self._hashes) - len(np.unique(self._hashes))
         if (distinct := self.records - repeats) < self._total.value:
-            found = f"{self._total.path} states {self._total.value:,} records, but {distinct:,} came"
+            found = f"{self._total.path} states {counted(self._total.value, 'record')}, but {distinct:,} came"
             if repeats:
                 found += f" and {repeats:,} came twice (ask the API to sort by a unique field)"
             raise self._incomplete(found, self._total, None)

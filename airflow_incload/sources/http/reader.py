@@ -12,6 +12,7 @@ from airflow_incload.core.facts import Origin
 from airflow_incload.core.registry import MASK
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.stream import digest
+from airflow_incload.core.words import counted
 from airflow_incload.sources.cells import to_json
 from airflow_incload.sources.flatten import Flatten, Flattener
 from airflow_incload.sources.http.children import child_request, is_key, placeholders
@@ -116,7 +117,7 @@ class HttpReader(RecordReader):
         hidden = [name for name in names if self.source.column_rules().hides(query.column_for(name))]
         template = Request(self._url_of(query), query.body, query.headers)
         root = Request(self._url_of(query.root)).with_query(query.root.params)
-        log.info("%s: reading the children of %s parents.", query.label, f"{len(parents):,}")
+        log.info("%s: reading the children of %s.", query.label, counted(len(parents), "parent"))
         for row in parents:
             if isinstance(row.fields, Broken):
                 yield row
@@ -134,7 +135,7 @@ class HttpReader(RecordReader):
             if pages.is_missing:
                 missing += 1
         if missing:
-            log.warning("%s: not found for %s of %s parents.", query.label, f"{missing:,}", f"{len(parents):,}")
+            log.warning("%s: not found for %s of %s.", query.label, f"{missing:,}", counted(len(parents), "parent"))
 
     def _parents(self, parent: Query, names: list[str], since: Any, until: Any) -> Iterable[_Row]:
         """One row for each parent in range, with its cursor and the fields that the child request names."""

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from airflow_incload.core.fit import Refusals
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import Column, ColumnType
+from airflow_incload.core.words import counted
 from airflow_incload.engines.capabilities import Capabilities
 from airflow_incload.engines.duckdb.types import as_key
 from airflow_incload.engines.statements import Table
@@ -51,7 +52,7 @@ class LakeCatalog(CopyCatalog):
             files_before = len(version.files())
             files_after = len(lake.latest().files())
         self.sql.forget_copy()
-        return f"OPTIMIZE from {files_before:,} to {files_after:,} files"
+        return f"OPTIMIZE from {files_before:,} to {counted(files_after, 'file')}"
 
 
 class LakeDatabase(CopyDatabase):

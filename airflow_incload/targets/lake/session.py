@@ -8,6 +8,7 @@ from airflow_incload.core.load_options import LoadOptions
 from airflow_incload.core.ports import Deferred, Reader
 from airflow_incload.core.results import CompactResult, LoadResult, RetentionResult
 from airflow_incload.core.run import log
+from airflow_incload.core.words import counted
 from airflow_incload.targets.lake.database import LakeDatabase
 from airflow_incload.targets.working_copy.session import CopySession
 
@@ -48,4 +49,4 @@ class LakeSession(CopySession):
         self.db.run.doing(f"vacuuming {self.name}")
         with self.db.sql.table.errors():
             deleted = self._retrying(self.db.sql.table.vacuum)
-        log.info("%s: vacuumed %s files", self.name, f"{deleted:,}")
+        log.info("%s: vacuumed %s", self.name, counted(deleted, "file"))

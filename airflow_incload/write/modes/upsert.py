@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from airflow_incload.core.modes import DELETED_AT
 from airflow_incload.core.schema import TIMESTAMPTZ
 from airflow_incload.core.strategy import VersionRule
+from airflow_incload.core.words import counted
 from airflow_incload.engines.statements import Expr, Sql, Table, flag
 from airflow_incload.write import merging
 from airflow_incload.write.compare import Rows
@@ -61,7 +62,7 @@ def latest_per_key(ctx: Context, plan: Plan) -> Plan:
     plan = plan.keeping(compare.normalised(latest), "duplicates")
     if _has_other_key(ctx) and (folded := plan.left_out.duplicates + _takeovers(ctx, plan)):
         plan = plan.noting(
-            f"{folded:,} distinct rows of the source were folded into others, because the keys ({keys}) are not "
+            f"folded {counted(folded, 'distinct row')} of the source into others, because the keys ({keys}) are not "
             f"its primary key ({', '.join(ctx.header.schema.key)})"
         )
     if not (ctx.existing and ctx.is_shared):

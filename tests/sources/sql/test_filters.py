@@ -137,7 +137,7 @@ def test_a_stream_that_already_holds_such_rows_asks_once(jobs, shop, warehouse, 
     jobs.load(source, target, deletes="hard")
     shop.sql(REFUND)
     as_released(warehouse)
-    with pytest.raises(RefusedError, match=r"has 1 rows that no longer match where.*check --repair"):
+    with pytest.raises(RefusedError, match=r"has 1 row that no longer matches where.*check --repair"):
         jobs.load(source, target, deletes="hard")
     assert (ids(warehouse), jobs.reconcile(source, target).extra.rows) == ([1, 2, 3], 1)
 

@@ -41,7 +41,7 @@ def test_load_change_compact_and_expire(jobs, shop, source, target):
     jobs.in_steps(source, target)
     shop.sql(f"update orders set status = 'paid', updated_at = '{at(201)}' where id = 1")
     assert counts(jobs.load(source, target)) == {"read": 1, "updated": 1}
-    assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 files"
+    assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 file"
     assert jobs.expire(target, "updated_at", at(61)).expired == 1
     assert jobs.load(source, target).load_id is None
     assert ids(target) == [1, 3, 4]

@@ -86,7 +86,7 @@ def test_on_s3_with_a_catalog_in_postgres(jobs, shop, source, new_db, s3_port):
     jobs.in_steps(source, target)
     shop.sql(f"update orders set status = 'paid', updated_at = '{at(201)}' where id = 1")
     assert counts(jobs.load(source, target)) == {"read": 1, "updated": 1}
-    assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 files"
+    assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 file"
     assert jobs.expire(target, "updated_at", at(61)).expired == 1
     with load_catalog("default", **catalog) as theirs:
         assert sorted(theirs.load_table("my.raw.orders").scan().to_arrow()["id"].to_pylist()) == [1, 3, 4]

@@ -121,7 +121,7 @@ def test_an_upsert_during_a_compaction(jobs, change, shop, warehouse, source, ta
     two_files(jobs, shop, source, target)
     shop.sql("update orders set status = 'paid' where id = 4")
     just_before(change, "_commit", lambda: jobs.load(source, target))
-    assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 files"
+    assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 file"
     assert warehouse.rows("orders", "id, status") == shop.rows("orders", "id, status")
 
 

@@ -123,7 +123,7 @@ def test_awkward_values_get_true_bounds_or_none_in_a_load_and_in_a_compaction(jo
     assert misdescribed(warehouse) == set()
     assert set(ORDINARY) <= bounded(warehouse)
     jobs.load(duck.source("t"), target, mode=Append())
-    assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 files"
+    assert maintain.compact(jobs.run(), target).method == "OPTIMIZE from 2 to 1 file"
     assert misdescribed(warehouse) == set()
     assert set(ORDINARY) <= bounded(warehouse)
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 from airflow_incload.core.batch import CHUNK_BYTES, ORIGIN
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.run import log
+from airflow_incload.core.words import counted
 from airflow_incload.sources.cells import Cells
 from airflow_incload.sources.field_spool import check_width
 from airflow_incload.sources.files.content import Content
@@ -99,7 +100,7 @@ class FileTable:
             while len(waiting) > 1 and self._is_above_footer(waiting):
                 self._add(self._without_totals(waiting.popleft(), totals), records)
         if beside:
-            log.info("%s: left out %s rows that have values only beside the table", self.file, f"{beside:,}")
+            log.info("%s: left out %s with values only beside the table", self.file, counted(beside, "row"))
         footer = self._footer(waiting, totals)
         self._log("below the table", footer)
         if not footer and waiting:
