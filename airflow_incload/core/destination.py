@@ -58,6 +58,8 @@ class Retention:
 class Target(Connector):
     show_rows = False
     """Whether the UI may show the table's row values."""
+    exclusive = False
+    """Whether a second source for the table is refused."""
     keys_are_inferred = False
     """Whether ``keys`` come from a default or a unique index, and were not declared for this table.
 

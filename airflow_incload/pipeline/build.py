@@ -183,12 +183,17 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def build_target(block: TargetBlock, table: TableBlock) -> Target:
     name = _target_name(block, table)
+    target = _named_target(name, block, table)
+    if name not in (table.target_table, table.name):  # two sources may come to this name by chance
+        target.exclusive = True
+    return target
+
+
+def _named_target(name: str, block: TargetBlock, table: TableBlock) -> Target:
     own = table.values("track_changes", "indexes", "show_rows", "loaded_at")
     shared = {key.removesuffix("_"): value for key, value in block.values().items()}
     arguments = _given(**shared, **own, partition_by=table.partition_by or None, cluster_by=table.cluster_by or None)
     arguments |= {"table": name, "keys": table.keys}
-    if name not in (table.target_table, table.name):
-        arguments["exclusive"] = True
     if isinstance(block, InstalledTargetBlock):
         arguments |= {"type": None, **(block.model_extra or {})}
         return _make_target(block.type, f"a target of type {block.type}", arguments)

@@ -18,6 +18,8 @@ from airflow_incload.core import entry_points
 from airflow_incload.core.errors import ConfigError
 from airflow_incload.core.registry import MASK, lookup, rebuild
 from airflow_incload.extending import Identity, WholeTableTarget
+from airflow_incload.pipeline.build import build_target
+from airflow_incload.pipeline.model import InstalledTargetBlock, TableBlock
 from airflow_incload.pipeline.parse import json_schema
 from tests.pipeline.conftest import incload  # noqa: F401
 from tests.support.airflow import EXAMPLES
@@ -176,6 +178,18 @@ def test_an_argument_that_is_not_templated_is_masked(declare):
     target = Vault(table="t", login="hush", is_fast=True)
     assert target.serialize() == {"type": "vault", "arguments": {"table": "t", "login": MASK, "is_fast": True}}
     assert "hush" not in repr(target)
+
+
+class Plain(Vault):
+    def __init__(self, *, table, keys=None):
+        super().__init__(login=None, table=table, keys=keys)
+
+
+def test_a_target_needs_no_argument_that_the_file_does_not_give(declare):
+    declare(plain=f"{__name__}:Plain")
+    block = InstalledTargetBlock(type="plain")
+    target = build_target(block, TableBlock(name="OrderLines", naming="snake_case"))
+    assert (target.table, target.exclusive) == ("order_lines", True)
 
 
 def test_bad_entry_points_are_explained_and_cannot_replace_our_types(declare):
