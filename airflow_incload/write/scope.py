@@ -161,7 +161,8 @@ class OutsideRows:
             conditions.append(self._differs(plan))
         if plan.rows.updates:
             conditions.append(~compare.has_key(plan.rows.table, self.table))
-        return within_filter(ctx, self.source, *conditions)[0]
+        # Joined here, so that a condition that is always false takes the staged rows out of the query.
+        return within_filter(ctx, self.source, sa.and_(*conditions))[0]
 
     def _differs(self, plan: Plan) -> Expr:
         """Whether a stored row differs from the source's or, if the source repeats its key, from all of them."""
