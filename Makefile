@@ -62,6 +62,7 @@ bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.nested --peers .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.json_limits
 	$(BIN)/python -m benchmarks.files
+	for engine in postgres mysql sqlite duckdb; do $(BIN)/python -m benchmarks.ui $$engine || exit; done
 
 fuzz: .venv/installed
 	$(BIN)/python -m tests.sources.files.fuzz
@@ -86,7 +87,7 @@ lake-proof: .venv/installed .venv-lakes/installed
 .venv-lakes/installed: benchmarks/lake-requirements.txt
 	$(FROM_CONDA) --prefix $(CURDIR)/.venv-lakes/trino trino-server=434
 	$(FROM_CONDA) --prefix $(CURDIR)/.venv-lakes/seaweedfs seaweedfs=4.18 sysroot_linux-64=2.28
-	$(PYTHON) -m venv .venv-lakes/spark
+	$(PYTHON) -m venv --clear .venv-lakes/spark
 	.venv-lakes/spark/bin/pip install --quiet --no-compile --no-deps --requirement $<
 	@touch $@
 
@@ -98,7 +99,7 @@ warehouse-proof: .venv-warehouses/installed
 
 # Each imitation needs its own versions of DuckDB and sqlglot.
 .venv-warehouses/installed: tests/support/imitations/constraints.txt pyproject.toml constraints.txt
-	for name in clients fakesnow bqemulator; do $(PYTHON) -m venv .venv-warehouses/$$name; done
+	for name in clients fakesnow bqemulator; do $(PYTHON) -m venv --clear .venv-warehouses/$$name; done
 	.venv-warehouses/clients/bin/$(INSTALL) --constraint $< --constraint constraints.txt --editable '.[test,snowflake,bigquery]'
 	.venv-warehouses/fakesnow/bin/$(INSTALL) --constraint $< 'fakesnow[server]'
 	.venv-warehouses/bqemulator/bin/$(INSTALL) --constraint $< bqemulator duckdb==1.5.5 numpy
@@ -108,17 +109,17 @@ dbt-proof: .venv/installed .venv-dbt/installed
 	PATH="$$PATH:$(CURDIR)/.venv-dbt/bin" $(BIN)/pytest tests/docs/proof_dbt.py
 
 .venv-dbt/installed:
-	$(PYTHON) -m venv .venv-dbt
+	$(PYTHON) -m venv --clear .venv-dbt
 	.venv-dbt/bin/$(INSTALL) dbt-core==1.12.0 dbt-postgres==1.11.0
 	@touch $@
 
 .venv-peers/installed: benchmarks/peer-requirements.txt
-	$(PYTHON) -m venv .venv-peers
+	$(PYTHON) -m venv --clear .venv-peers
 	.venv-peers/bin/$(INSTALL) --requirement $<
 	@touch $@
 
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
-	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) -m venv --clear .venv-oldest
 	.venv-oldest/bin/$(INSTALL) --constraint constraints-oldest.txt --editable '.[test]' apache-airflow-providers-fab
 	@touch $@
 
@@ -129,13 +130,13 @@ dbt-proof: .venv/installed .venv-dbt/installed
 	@touch $@
 
 .venv-celery/installed: benchmarks/celery-requirements.txt pyproject.toml
-	$(PYTHON) -m venv .venv-celery
+	$(PYTHON) -m venv --clear .venv-celery
 	.venv-celery/bin/$(INSTALL) --requirement $< --editable '.[postgres]'
 	@touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -q airflow_incload
 	@touch $@
