@@ -125,20 +125,26 @@ def trino(installed, home, jdbc, store):
     command = ["java", "-Xmx3G", *_BRIEF_JVM, "-Djdk.attach.allowAttachSelf=true", "-cp", f"{server}/lib/*"]
     command += ["-Dconfig=etc/config.properties", "io.trino.server.TrinoServer"]
 
-    def run(sql):
+    def answer(sql):
+        """The last page with all rows. None while Trino, just started, has no node for the catalog."""
         headers = {"X-Trino-User": "proof", "X-Trino-Time-Zone": "UTC"}
         headers["X-Trino-Client-Capabilities"] = "PARAMETRIC_DATETIME"
         page, rows = client.post(f"{address}/v1/statement", content=sql, headers=headers).json(), []
         while "nextUri" in page:
             page = client.get(page["nextUri"], headers=headers).json()
             rows += page.get("data", [])
+        if page.get("error", {}).get("errorName") == "NO_NODES_AVAILABLE":
+            return None
+        return page | {"data": rows}
+
+    def run(sql):
+        page = wait_until(lambda: answer(sql), "Trino's node")
         if "error" in page:
             raise EngineError(f"{sql}: {page['error']['message']}")
-        return rows
+        return page["data"]
 
     with started(command, home) as process, httpx.Client(timeout=300) as client:
         wait_for(process, home, lambda: "SERVER STARTED" in (home / "output.log").read_text())
-        wait_until(lambda: run("select 1 from system.runtime.nodes where state = 'active'"), "Trino's node")
         yield run
 
 
