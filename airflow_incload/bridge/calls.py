@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from airflow_incload.bridge.services import AirflowServices
 from airflow_incload.core.destination import Target
 from airflow_incload.core.edits import SavedEdit
+from airflow_incload.core.errors import NoDatabaseError
 from airflow_incload.core.partition import Partition
 from airflow_incload.core.run import Run
 from airflow_incload.jobs import repair
@@ -27,11 +30,13 @@ def revert_edits(target: Target, edits: repair.Edits) -> list[SavedEdit]:
 
 def list_edits(target: Target) -> list[SavedEdit]:
     """List a table's edits, the latest first. Each has ``value``, ``source_value``, ``by``, ``at`` and ``conflict``."""
-    with target.open(Run(AirflowServices())) as session:
+    with suppress(NoDatabaseError), target.open(Run(AirflowServices()), writable=False) as session:
         return session.edits()
+    return []
 
 
 def list_partitions(target: Target) -> list[Partition]:
     """List a table's partitions, the latest first, each with its counts, profile and sample."""
-    with target.open(Run(AirflowServices())) as session:
+    with suppress(NoDatabaseError), target.open(Run(AirflowServices()), writable=False) as session:
         return session.partitions()
+    return []

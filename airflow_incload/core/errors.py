@@ -62,6 +62,10 @@ class NoSuchTableError(ConfigError):
     """The table does not exist. The message holds only names, never row values."""
 
 
+class NoDatabaseError(ConfigError):
+    """An embedded database that was opened to be read does not exist. The first load into it would create it."""
+
+
 class CannotOpenError(ConfigError):
     """The source could not be opened to list its tables. The pipeline file itself may be right."""
 

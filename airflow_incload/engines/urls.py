@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import ConfigError, NoDatabaseError
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
@@ -53,8 +53,8 @@ def database_file(url: URL, must_exist: bool) -> Path:
     if not url.database or url.database.startswith(":memory:"):
         raise ConfigError(f"The {url.get_backend_name()} connection names no file, so its rows would be lost.")
     path = Path(url.database.removeprefix("file:")).expanduser().absolute()
-    if must_exist and not path.exists():
-        raise ConfigError(f"There is no database file {path}.")
-    if not must_exist and not path.parent.exists():
+    if not path.parent.exists():
         raise ConfigError(f"There is no folder for the file {path}.")
+    if must_exist and not path.exists():
+        raise NoDatabaseError(f"There is no database file {path}.")
     return path

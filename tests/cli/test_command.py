@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import duckdb
 import pytest
 
 from tests.support import airflow as airflow_support
@@ -129,6 +130,36 @@ def test_the_demo():
     rows = [line[15:].split()[:4] for line in done.stdout.splitlines()[3:6]]
     assert rows == [["1,000", "1,000", "0", "0"], ["50", "20", "30", "0"], ["0", "0", "0", "0"]]
     assert done.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "{url: 'sqlite:///FOLDER/new'}",
+        "{url: 'duckdb:///FOLDER/new'}",
+        "{url: 'chdb:///FOLDER/new', schema: raw}",
+        "{delta: 'FOLDER/new'}",
+        "{iceberg: {uri: 'sqlite:///FOLDER/new', warehouse: 'file://FOLDER'}, schema: raw}",
+    ],
+)
+def test_status_creates_no_target(incload, pipeline, tmp_path, target):
+    (folder := tmp_path / "empty").mkdir()
+    [table] = incload("status", pipeline(target=target.replace("FOLDER", str(folder))), "--json")["tables"]
+    assert (table["status"], list(folder.iterdir())) == ("waiting", [])
+
+
+def test_status_tells_of_a_mistyped_folder(incload, pipeline, tmp_path):
+    file = pipeline(target=f"{{url: 'sqlite:///{tmp_path}/typo/new'}}")
+    assert "There is no folder for the file" in incload("status", file, status=1)
+
+
+@pytest.mark.parametrize("engine", ["duckdb"])
+def test_status_does_not_wait_for_a_reader(incload, pipeline, warehouse):
+    incload("run", file := pipeline())
+    with duckdb.connect(warehouse.path, read_only=True):
+        command = [sys.executable, "-m", "airflow_incload", "status", file]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("orders: fresh")
 
 
 def test_status_tells_of_a_lost_table(incload, pipeline, warehouse):

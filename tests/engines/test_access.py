@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from airflow_incload import Append, FileSource, SqlSource, SqlTarget
+from airflow_incload import Append, FileSource, SqlSource, SqlTarget, list_edits, list_partitions
 from airflow_incload.core.errors import CancelledError, ConfigError, PrivilegeError, RefusedError, TransientError
 from airflow_incload.core.load_options import LoadOptions
 from airflow_incload.jobs import maintain
@@ -81,6 +81,13 @@ def test_a_missing_source_file_is_not_created(jobs, new_db, tmp_path, scheme):
     with pytest.raises(ConfigError, match="no database file"):
         jobs.load(SqlSource(url=f"{scheme}:///{tmp_path}/typo.db", table="t"), new_db("sqlite").target())
     assert not (tmp_path / "typo.db").exists()
+
+
+@pytest.mark.parametrize("scheme", ["sqlite", "duckdb", "chdb"])
+def test_listing_creates_no_target(tmp_path, scheme):
+    target = SqlTarget(url=f"{scheme}:///{tmp_path}/new", table="raw.t" if scheme == "chdb" else "t")
+    assert (list_edits(target), list_partitions(target)) == ([], [])
+    assert not (tmp_path / "new").exists()
 
 
 @pytest.mark.parametrize("engine", ["mysql"])

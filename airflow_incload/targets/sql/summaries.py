@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import cast
 
 import sqlalchemy as sa
 
 from airflow_incload.core import stored
 from airflow_incload.core.destination import Target, TargetSession
-from airflow_incload.core.errors import PermanentError
+from airflow_incload.core.errors import NoDatabaseError, PermanentError
 from airflow_incload.core.run import Run
 from airflow_incload.core.schema import TableName
 from airflow_incload.core.stream_state import StreamState
@@ -31,8 +32,9 @@ _states: dict[str, tuple[str, StreamState]] = {}
 
 
 def summary_of(run: Run, target: Target, stream: str) -> Summary:
-    with target.open(run) as session:
+    with suppress(NoDatabaseError), target.open(run, writable=False) as session:
         return summaries_in(session, {stream: target}).get(stream, Summary())
+    return Summary()
 
 
 def summaries_in(session: TargetSession, targets: Mapping[str, Target]) -> dict[str, Summary]:

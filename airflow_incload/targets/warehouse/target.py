@@ -12,7 +12,7 @@ import pyarrow as pa
 from airflow_incload.core import partition_fields
 from airflow_incload.core.arguments import names
 from airflow_incload.core.destination import Target
-from airflow_incload.core.errors import ConfigError
+from airflow_incload.core.errors import ConfigError, NoDatabaseError
 from airflow_incload.core.instances import Instance
 from airflow_incload.core.ports import Connector
 from airflow_incload.core.registry import lookup
@@ -73,7 +73,7 @@ class WarehouseTarget(InWarehouse):
         declared = self.declared
         url = declared.endpoint_url(run)
         if not (writable or self._exists(run)):
-            raise ConfigError(f"There is no folder {url.database}. Check the target's URL, or run a load first.")
+            raise NoDatabaseError(f"There is no folder {url.database}. Check the target's URL, or run a load first.")
         partition_by = [partition_fields.parse(text) for text in names(declared.partition_by)]
         arrangement = Arrangement(partition_by, names(declared.cluster_by))
         with (
