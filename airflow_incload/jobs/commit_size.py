@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
 from airflow_incload.core.run import log
+from airflow_incload.core.words import counted
 from airflow_incload.jobs.groups import Group
 
 MOST_FULL_READS = 200
@@ -56,7 +57,7 @@ class CommitSize(Generic[T]):
         full_reads = len(_full_reads(written))
         if full_reads > 1:
             self._most = full_reads // 2
-            log.warning("The server ran out of locks. Starting over with %s tables in a commit.", self._most)
+            log.warning("The server ran out of locks. Starting over with %s in a commit.", counted(self._most, "table"))
             return ()
         groups = list(dict.fromkeys(table.group for table in written))
         dropped = set(groups[len(groups) // 2 :])

@@ -10,6 +10,7 @@ from airflow_incload.core.edits import Edit, SavedEdit
 from airflow_incload.core.results import LoadResult
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.stream import Stream
+from airflow_incload.core.words import counted
 from airflow_incload.jobs.retries import on_target
 
 Edits = Iterable[Edit | Mapping[str, Any]]
@@ -23,7 +24,7 @@ def save_edits(
         return []
     with target.open(run) as session:
         saved = session.save_edits(wanted, mask_key)
-    log.info("%s: saved %s edits", target.identity().label, len(saved))
+    log.info("%s: saved %s", target.identity().label, counted(len(saved), "edit"))
     return saved
 
 
@@ -31,7 +32,7 @@ def revert_edits(run: Run, target: Target, edits: Edits) -> list[SavedEdit]:
     cells = [edit if isinstance(edit, Edit) else Edit.of({"value": None, **edit}) for edit in edits]
     with target.open(run) as session:
         reverted = session.revert_edits(cells)
-    log.info("%s: reverted %s edits", target.identity().label, len(reverted))
+    log.info("%s: reverted %s", target.identity().label, counted(len(reverted), "edit"))
     return reverted
 
 

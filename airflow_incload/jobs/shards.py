@@ -15,6 +15,7 @@ from airflow_incload.core.errors import ConfigError, TransientError
 from airflow_incload.core.ports import TargetFacts
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.run import Run, log
+from airflow_incload.core.words import counted
 from airflow_incload.jobs.extract import OpenStream, StreamConfig, begin, log_hold, opened
 from airflow_incload.jobs.new_columns import source_after
 from airflow_incload.jobs.retries import with_retries
@@ -33,7 +34,7 @@ def plan(run: Run, config: StreamConfig, shards: int, everything: bool = False) 
 
     header, pieces = with_retries(run, config.stream.name, attempt)
     header = replace(header, source=config.source.declaration())
-    log.info("%s: %s, in %s shards", config.stream.source.label, header.reading.range, len(pieces))
+    log.info("%s: %s, in %s", config.stream.source.label, header.reading.range, counted(len(pieces), "shard"))
     log_hold(header)
     staged = staging.publish(staging.new_folder(), Manifest(header, (), shards=tuple(pieces)))
     staging.sweep()

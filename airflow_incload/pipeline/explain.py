@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from airflow_incload.core.modes import Mode
+from airflow_incload.core.words import counted
 from airflow_incload.pipeline.layers import COLUMN_RULES, TableSettings
 from airflow_incload.pipeline.model import TableOptions
 
@@ -50,7 +51,7 @@ def _parts(settings: TableSettings, key: str) -> Iterator[Setting]:
 
 def _shown(key: str, value: Any) -> Any:
     if key in ("pre_sql", "post_sql"):  # a statement may hold a credential from the environment
-        return f"{len(value)} statements"
+        return counted(len(value), "statement")
     if isinstance(value, BaseModel):
         return value.model_dump(exclude_defaults=True)
     if isinstance(value, Mode):

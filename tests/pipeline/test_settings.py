@@ -92,7 +92,7 @@ def test_the_dry_run_shows_each_setting_and_its_layer(incload, pipeline, shop, m
         "source.url": ("set", "its entry"),
         "exclude_columns.ip": (True, "source"),
         "mask.status": ("redact", "the pattern ord*"),
-        "post_sql": ("1 statements", "its entry"),
+        "post_sql": ("1 statement", "its entry"),
         "lookback": ("5m", "the pattern ord*"),
     }
     said = incload("run", file, "--dry-run")
