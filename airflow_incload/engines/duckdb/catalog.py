@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import duckdb
 import sqlalchemy as sa
 
 from airflow_incload.core.errors import SchemaError
@@ -15,12 +14,11 @@ from airflow_incload.core.schema import Column, Kind, Schema, TableName
 from airflow_incload.engines import statements
 from airflow_incload.engines.catalog import TRIGGER, Catalog, UniqueIndex
 from airflow_incload.engines.duckdb import types
+from airflow_incload.engines.duckdb.version import SINCE_2
 from airflow_incload.engines.rebuild import rebuild
 from airflow_incload.engines.sql_text import names_in
 from airflow_incload.engines.statements import Expr, Sql, Table, bind, literal
 
-_SINCE_2 = not duckdb.__version__.startswith("1.")
-"""DuckDB 2 brought triggers and ``setval``."""
 _MOST_STEPS = 10**9  # about half a minute of nextval
 
 
@@ -73,7 +71,7 @@ class DuckDBCatalog(Catalog):
         return [value for (value,) in self.sql.rows(Sql(listed, where))]
 
     def interceptors(self, name: TableName) -> list[str]:
-        has_triggers = _SINCE_2 and self._listed("1", "duckdb_triggers()", name)
+        has_triggers = SINCE_2 and self._listed("1", "duckdb_triggers()", name)
         return [TRIGGER] if has_triggers else []
 
     def is_referenced(self, name: TableName) -> bool:
@@ -101,7 +99,7 @@ class DuckDBCatalog(Catalog):
         return []
 
     def _advance(self, sequence: str, value: int, top: int) -> None:
-        if _SINCE_2:
+        if SINCE_2:
             self.sql.rows(f"SELECT setval({sequence}, {top:d})")
             return
         step = self.sql.scalar(f"SELECT nextval({sequence})") - value
@@ -192,7 +190,7 @@ class DuckDBCatalog(Catalog):
         columns = (self.describe(name) or Schema(())).columns
         stored = self.dialect.quote(*(column.name for column in columns if not column.generated))
         self.sql.execute(Sql(f"CREATE TEMPORARY TABLE _incload_copy AS SELECT {stored} FROM ", table))
-        emptying = [sa.delete(table)] if _SINCE_2 else self._recreate_statements(name)
+        emptying = [sa.delete(table)] if SINCE_2 else self._recreate_statements(name)
         for statement in emptying:
             self.sql.execute(statement)
         self.sql.execute(Sql("INSERT INTO ", table, f" ({stored}) FROM _incload_copy"))

@@ -23,10 +23,17 @@ from airflow_incload.core.services import Endpoint
 from airflow_incload.engines.connection import Connection, Statement
 from airflow_incload.engines.duckdb import sizes, updates
 from airflow_incload.engines.duckdb.settings import Settings
+from airflow_incload.engines.duckdb.version import SINCE_2
 from airflow_incload.engines.urls import database_file
 
 T = TypeVar("T")
 _FEW_ROWS = 64
+_STREAM_ERRORS: dict[str, type[duckdb.Error]] = {
+    "IO Error": duckdb.IOException,
+    "Invalid Error": duckdb.Error,
+    "INTERRUPT Error": duckdb.InterruptException,  # DuckDB 1 may report another thread's error so
+}
+"""Arrow passes on only the text of DuckDB's errors. These prefixes mean that no value of a row is the cause."""
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded|failed to offload data block")
 _OUT_OF_MEMORY = re.compile("Out of Memory Error|failed to (pin block|allocate data)|could not allocate block")
 # DuckDB's file lock keeps other processes out. These locks make this process's threads take turns.
@@ -144,16 +151,27 @@ class DuckDBConnection(Connection):
         with self.errors(sql):
             return self.driver.execute(sql, parameters)
 
+    def arrow_result(self, sql: str, parameters: Any) -> Any:
+        """A query's result, to be fetched as Arrow. Each version of DuckDB streams it through only one method.
+
+        Given parameters, DuckDB 1's ``sql`` fetches every row while it holds the GIL. That deadlocks with the threads
+        that read a lake's files through Python. DuckDB 2's ``execute`` makes a copy of the rows.
+        """
+        if SINCE_2:
+            return self.driver.sql(sql, params=parameters)
+        return self.driver.execute(sql, parameters)
+
     def batches(self, sql: str, parameters: Any = None) -> Iterator[pa.RecordBatch]:
         """Stream a query's result. Batches are small once wide rows have changed the memory limit."""
         rows = sizes.VECTOR_ROWS if self._memory in (None, self.default_memory) else _FEW_ROWS
         self.log(sql)
         with self.errors(sql):
-            reader = self.driver.sql(sql, params=parameters).to_arrow_reader(rows)
+            reader = self.arrow_result(sql, parameters).to_arrow_reader(rows)
             try:
                 yield from reader
-            except (OSError, pa.ArrowException) as error:  # DuckDB's errors, as Arrow passes them on
-                raise duckdb.DataError(str(error)) from None
+            except (OSError, pa.ArrowException) as error:
+                kind = _STREAM_ERRORS.get(str(error).partition(":")[0], duckdb.DataError)
+                raise kind(str(error)) from None
 
     def _adapt(self, value: Any) -> Any:
         return datetime.fromisoformat(value.isoformat()) if isinstance(value, datetime) else value

@@ -105,4 +105,4 @@ class Slices:
         sql, parameters = self.sql.compile(query.where(Sql(f"rowid >= {start:d} AND rowid < {end:d}")))
         self.sql.log(sql)
         with self.sql.errors(sql):
-            return self.sql.driver.sql(sql, params=parameters).to_arrow_table()
+            return self.sql.arrow_result(sql, parameters).to_arrow_table()

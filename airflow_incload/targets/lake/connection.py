@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -22,6 +23,9 @@ from airflow_incload.targets.lake.table import DataFile, LakeTable
 from airflow_incload.targets.working_copy import types
 from airflow_incload.targets.working_copy.connection import CopyConnection, start_duckdb
 
+_TRACEBACK = re.compile(r"\n\nAt:(?s:.*)|Traceback \(most recent call last\):\n(  .*\n)*")
+"""DuckDB 1 puts Python's traceback after the message of an error, and DuckDB 2 before it."""
+
 
 class LakeConnection(CopyConnection):
     def __init__(self, table: LakeTable, run: Run, scratch: Path) -> None:
@@ -39,7 +43,7 @@ class LakeConnection(CopyConnection):
 
     def _explain(self, error: duckdb.Error, sql: str) -> errors.IncloadError:
         if type(error) is duckdb.Error:  # it came from our file system, while DuckDB was reading a data file
-            return self.table.explain(OSError(str(error).partition("\n\nAt:")[0]))
+            return self.table.explain(OSError(_TRACEBACK.sub("", str(error))))
         return super()._explain(error, sql)
 
     @contextmanager

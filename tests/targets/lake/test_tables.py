@@ -1,14 +1,17 @@
 """Values and names."""
 
+import math
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 
 from airflow_incload import PythonSource, list_partitions
 from airflow_incload.core.errors import DataError, RefusedError, TransientError
 from airflow_incload.core.partition import IntoPartition
+from airflow_incload.engines import statements
 from airflow_incload.jobs import maintain
 from airflow_incload.targets.lake import scan
 from tests.support.databases import at
@@ -122,12 +125,44 @@ def test_a_source_that_has_had_no_record_makes_no_table_and_fails_no_task(jobs, 
     assert warehouse.rows("orders") == [(1,)]
 
 
-def test_a_small_change_reads_a_small_part_of_a_large_table(jobs, duck, warehouse, monkeypatch):
-    target = warehouse.target("[read] through python")
+@pytest.fixture
+def large(jobs, duck, warehouse):
+    """A loaded source and target. For the brackets in its name, the table is read as one in a bucket is."""
     duck.sql("create table t (id int primary key, digest text)")
     duck.sql("insert into t select range, md5(range::text) from range(600000)")
-    source, sizes = duck.source("t", cursor="id"), []
-    jobs.load(source, target)
+    jobs.load(source := duck.source("t", cursor="id"), target := warehouse.target("[read] through python"))
+    return source, target
+
+
+def filtered_rows(session):
+    """The rows of a query that has a parameter."""
+    schema = session.db.catalog.describe(session.name)
+    table = statements.table(session.name, schema.names)
+    return session.db.bulk.read(sa.select(table).where(table.c.id >= statements.bind(1)), schema.columns)
+
+
+def test_a_large_read_ends_and_may_be_retried_if_the_store_breaks_off(jobs, large, monkeypatch):
+    def count_rows():
+        with large[1].open(jobs.run(), writable=False) as session:
+            return sum(map(len, filtered_rows(session)))
+
+    def limited(file, size, read=scan._SharedFile.read):
+        sizes.append(size)
+        if sum(sizes) > most:
+            raise OSError("the store is down")
+        return read(file, size)
+
+    sizes, most = [], math.inf
+    monkeypatch.setattr(scan._SharedFile, "read", limited)
+    assert count_rows() == 599_999
+    sizes, most = [], sum(sizes) * 0.9
+    with pytest.raises(TransientError, match=r"the store is down|Interrupted") as raised:
+        count_rows()
+    assert __file__ not in str(raised.value)
+
+
+def test_a_small_change_reads_a_small_part_of_a_large_table(jobs, duck, large, monkeypatch):
+    (source, target), sizes = large, []
     duck.sql("insert into t values (600000, 'new')")
 
     def counted(file, size, read=scan._SharedFile.read):
