@@ -65,9 +65,11 @@ class ProxiedPipeline:
 
     def trips_of_a_run(self):
         before = sum(proxy.trips for proxy in self.proxies)
-        self.incload("run", self.file)
+        said = self.incload("run", self.file, "--log-sql")
         wait_until(lambda: all(proxy.is_quiet for proxy in self.proxies), "the connections to close")
-        return sum(proxy.trips for proxy in self.proxies) - before
+        trips = sum(proxy.trips for proxy in self.proxies) - before
+        self.last_run = f"{trips} round trips:\n{said}"
+        return trips
 
 
 @pytest.fixture
@@ -86,10 +88,10 @@ def test_a_run_takes_few_round_trips(proxied, shop, warehouse, engine, method, t
     proxied.trips_of_a_run()
 
     idle_runs = (proxied.trips_of_a_run() for _ in range(3))  # a slow server sends more status messages
-    assert any(trips <= idle_limit for trips in idle_runs)
+    assert any(trips <= idle_limit for trips in idle_runs), proxied.last_run
 
     proxied.change(changed)
-    assert proxied.trips_of_a_run() <= changed_limit
+    assert proxied.trips_of_a_run() <= changed_limit, proxied.last_run
     for table in {"t0", f"t{changed - 1}", f"t{tables - 1}"}:
         assert warehouse.rows(table) == shop.rows(table)
 
