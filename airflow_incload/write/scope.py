@@ -47,7 +47,8 @@ def within_filter(ctx: Context, source: Reader, *conditions: Expr) -> tuple[Rows
     db = ctx.db
     tested = _testable_columns(ctx, source)
     compare = ctx.compare.only(list(dict.fromkeys([*ctx.layout.keys, *tested])))
-    candidates = compare.derive(sa.select(*compare.values(ctx.table)).where(*conditions))
+    is_wanted = sa.and_(*conditions)  # if one is always false, this also drops the tables that the others name
+    candidates = compare.derive(sa.select(*compare.values(ctx.table)).where(is_wanted))
     if not (candidates.count and tested):
         return candidates, 0
     layout = compare.layout
@@ -161,8 +162,7 @@ class OutsideRows:
             conditions.append(self._differs(plan))
         if plan.rows.updates:
             conditions.append(~compare.has_key(plan.rows.table, self.table))
-        # Joined here, so that a condition that is always false takes the staged rows out of the query.
-        return within_filter(ctx, self.source, sa.and_(*conditions))[0]
+        return within_filter(ctx, self.source, *conditions)[0]
 
     def _differs(self, plan: Plan) -> Expr:
         """Whether a stored row differs from the source's or, if the source repeats its key, from all of them."""
