@@ -230,7 +230,7 @@ class FileReader(Reader):
             "names do not give the order, set cursor, or set file_order to arrival.",
             unread[0].file.name,
             later[-1].file.name,
-            "1 file is" if len(later) == 1 else f"{len(later):,} files are",
+            counted(len(later), "file is", "files are"),
         )
         reading.rereads = True
         return [*unread, *(each for each in later if each.state == "loaded")]
