@@ -120,8 +120,8 @@ class Server:
 class Throwaway(Server):
     """No server runs as root, so root runs them as nobody."""
 
-    def __init__(self, home):
-        super().__init__(make_url(self.pattern.format(port=free_port())))
+    def __init__(self, home, port=None):
+        super().__init__(make_url(self.pattern.format(port=port or free_port())))
         self.home, self.process = Path(home), None
         nobody = pwd.getpwnam("nobody")
         self.account = {"user": nobody.pw_uid, "group": nobody.pw_gid} if os.geteuid() == 0 else {}
@@ -262,9 +262,9 @@ def under_test(kind):
 
 
 @contextmanager
-def running(kind, **options):
+def running(kind, port=None, **options):
     with tempfile.TemporaryDirectory(prefix="incload-") as home:
-        server = kind(home)
+        server = kind(home, port)
         try:
             server.start(**options)
             yield server

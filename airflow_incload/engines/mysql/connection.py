@@ -41,7 +41,8 @@ IDLE_SECONDS = 300
 _GREETING_SECONDS = 60
 # Only integers are decoded by the driver. It would turn a zero date into None and 25:30 into a timedelta.
 _INTEGER_FIELDS = (FIELD_TYPE.TINY, FIELD_TYPE.SHORT, FIELD_TYPE.INT24, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG)
-_IDENTITY = "SHOW VARIABLES WHERE Variable_name IN ('server_uuid', 'server_uid', 'server_id', 'gtid_current_pos')"
+_IDENTITY = """SHOW VARIABLES
+    WHERE Variable_name IN ('server_uuid', 'server_uid', 'server_id', 'gtid_current_pos', 'hostname', 'port')"""
 # Without the PROCESS privilege, a user sees only its own sessions.
 _SESSION = "SELECT state, user, host, command, time FROM information_schema.processlist WHERE id = %s"
 _ROW_LOCK_WAIT = """SELECT 1 FROM information_schema.innodb_trx
@@ -242,10 +243,19 @@ class MySQLConnection(ServerConnection):
     def database(self) -> str | None:
         return self.scalar("SELECT database()")  # type: ignore[no-any-return]
 
+    @property
+    def _uid(self) -> str:
+        """MySQL's ``server_uuid``, or MariaDB's ``server_uid``. An older MariaDB has neither."""
+        return self._identity.get("server_uuid") or self._identity.get("server_uid", "")
+
+    @property
+    def short_uid(self) -> str:
+        """The part of the uid that ledgers hold. MariaDB's is in base 64, and is cut at a slash, so it may be empty."""
+        return self._uid.partition("/")[0]
+
     @cached_property
     def fingerprint(self) -> str:
-        server = self._identity.get("server_uuid") or self._identity.get("server_uid", "")
-        return f"{server}/{self.database}"
+        return f"{self._uid}/{self.database}"
 
     def mark(self, is_fresh: bool = False) -> ServerMark:
         """MariaDB counts the transactions of each domain, if it has a binlog or is a replica."""
@@ -256,7 +266,10 @@ class MySQLConnection(ServerConnection):
 
     def database_id(self) -> str:
         """Identifies the server alone, since a table's full name includes its database."""
-        return digest(self.fingerprint.partition("/")[0] or self.rows("SELECT @@hostname, @@port"))
+        if self.short_uid:
+            return digest(self.short_uid)
+        address = (self._identity["hostname"], int(self._identity["port"]))
+        return digest([address])
 
     def stream(self, query: Query) -> Any:
         cursor = self.driver.cursor(pymysql.cursors.SSCursor)

@@ -52,7 +52,7 @@ class Server:
     @property
     def id(self) -> str:
         """Unique among the servers of a cluster."""
-        return f"{self.variables['server_id']}/{self.sql.fingerprint.partition('/')[0]}"
+        return f"{self.variables['server_id']}/{self.sql.short_uid}"
 
     @property
     def has_gtids(self) -> bool:
