@@ -86,10 +86,10 @@ def test_every_step_can_be_mapped(airflow, warehouse):
     assert len(run.asset_events()) == 4
 
 
-@pytest.mark.parametrize(("port", "tries"), [(None, 1), (servers.free_port(), 2)], ids=["permanent", "transient"])
-def test_only_errors_that_may_pass_are_retried(airflow, port, tries):
-    if port:
-        airflow.connect("shop", conn_type="postgres", host="127.0.0.1", port=port)
+@pytest.mark.parametrize(("is_down", "tries"), [(False, 1), (True, 2)], ids=["permanent", "transient"])
+def test_only_errors_that_may_pass_are_retried(airflow, is_down, tries):
+    if is_down:
+        airflow.connect("shop", conn_type="postgres", host="127.0.0.1", port=servers.free_port())
     source = 'SqlSource(conn_id="shop", table="nope")'
     dag = airflow.dag(
         f'IncrementalLoadOperator(task_id="load", source={source}, target={TARGET}, retries=1, retry_delay=0)'
