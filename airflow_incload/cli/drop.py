@@ -13,6 +13,7 @@ from airflow_incload.cli.progress import ProgressBar
 from airflow_incload.cli.runs import new_run, warnings_to
 from airflow_incload.core.errors import IncloadError
 from airflow_incload.core.run import Run
+from airflow_incload.engines.stand_ins import using_stand_ins
 from airflow_incload.jobs.slots import drop_slots
 from airflow_incload.pipeline.plan import Pipeline, TablePlan, load_pipeline
 from airflow_incload.pipeline.resolve import resolve
@@ -23,7 +24,7 @@ def drop(arguments: argparse.Namespace) -> int:
     pipeline = load_pipeline(arguments.file)
     name = pipeline.file.name
     run = new_run(arguments, name, pipeline.file)
-    with warnings_to(ProgressBar()), redirect_stdout(sys.stderr):  # Airflow logs to stdout
+    with using_stand_ins(run), warnings_to(ProgressBar()), redirect_stdout(sys.stderr):  # Airflow logs to stdout
         result = drop_slots(run, [(plan.source, plan.target) for plan in _tables(run, pipeline)], name)
     ok = not (result.errors and result.kept)
     if arguments.json:

@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from typing import Any, TextIO
@@ -17,6 +17,7 @@ from airflow_incload.core.cursor import Window
 from airflow_incload.core.run import Run, log
 from airflow_incload.core.stream_state import StreamState
 from airflow_incload.engines.sharing import shared_connections
+from airflow_incload.engines.stand_ins import using_stand_ins
 from airflow_incload.jobs.health import Status
 from airflow_incload.jobs.supervise import supervise
 from airflow_incload.pipeline import runner, steps
@@ -35,7 +36,7 @@ def for_each_table(arguments: argparse.Namespace) -> int:
     run = new_run(arguments, pipeline.file.name, pipeline.file)
 
     def job() -> dict[str, Any]:
-        with shared_connections(run):
+        with nullcontext() if _may_load(arguments) else using_stand_ins(run), shared_connections(run):
             resolution = _tables(run, pipeline, arguments)
             bar.tables = len(resolution.tables) + len(resolution.held)
             for warning in resolution.warnings:
@@ -61,6 +62,10 @@ def for_each_table(arguments: argparse.Namespace) -> int:
         if failed and total > 1:
             bar.say(f"{len(failed)} of {total} tables need attention: {', '.join(failed)}", sys.stderr)
     return 0 if outcome["ok"] else 1
+
+
+def _may_load(arguments: argparse.Namespace) -> bool:
+    return arguments.command == "resync" or (arguments.command == "run" and not arguments.dry_run)
 
 
 def _gone(state: StreamState, bar: ProgressBar, out: TextIO | None) -> dict[str, Any]:

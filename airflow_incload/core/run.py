@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from airflow_incload.core.errors import CancelledError
@@ -78,6 +79,8 @@ class Run:
         self.stopwatch: Stopwatch | None = None
         """When several tables commit together, the stopwatch of the table that is being worked on."""
         self.logs_sql = False
+        self.stand_in_folder: Path | None = None
+        """If set, an embedded database that does not exist is not created. An empty one is opened in this folder."""
         self.memory_factor = 1
         """An engine in this process may take this multiple of its default memory."""
         self.contested: set[object] = set()
@@ -174,13 +177,19 @@ class Run:
             except Exception as error:  # a dead connection must not stop the others from being cancelled
                 log.warning("Could not cancel a statement: %s", type(error).__name__)
 
+    def _twin(self) -> Run:
+        """A new run for the same task."""
+        twin = Run(self.services, self.caller, self.started_at)
+        twin.subject = self.subject
+        twin.task = self.task
+        twin.logs_sql = self.logs_sql
+        twin.stand_in_folder = self.stand_in_folder
+        return twin
+
     @contextmanager
     def briefly(self, seconds: float = 5) -> Iterator[Run]:
         """A separate run for minor work, which is cancelled after ``seconds``. Cancelling this run does not stop it."""
-        brief = Run(self.services, self.caller)
-        brief.subject = self.subject
-        brief.task = self.task
-        brief.logs_sql = self.logs_sql
+        brief = self._twin()
         timer = threading.Timer(seconds, brief.cancel)
         timer.start()
         try:
@@ -191,11 +200,8 @@ class Run:
     @contextmanager
     def branch(self, seconds: float | None = None) -> Iterator[Run]:
         """A run with connections of its own, which is cancelled with this one, or after ``seconds``."""
-        branch = Run(self.services, self.caller, self.started_at)
-        branch.subject = self.subject
-        branch.task = self.task
+        branch = self._twin()
         branch.memory_factor = self.memory_factor
-        branch.logs_sql = self.logs_sql
         branch._range_limits = self._range_limits
         timer = threading.Timer(seconds or 0, branch.cancel)
         if seconds is not None:

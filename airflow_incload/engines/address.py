@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.core.services import Endpoint, Services
 from airflow_incload.core.stream import Dataset, Identity
 from airflow_incload.engines.sharing import shared_or_new
+from airflow_incload.engines.stand_ins import url_to_write
 from airflow_incload.engines.urls import FILE_BACKENDS, is_file, parse_url, secrets_in
 
 if TYPE_CHECKING:
@@ -73,7 +75,7 @@ class SqlConnector(Connector):
         from airflow_incload.engines.registry import connect, connect_through
 
         def open_new() -> AbstractContextManager[Database]:
-            endpoint = self.endpoint(run.services)
+            endpoint = self.endpoint_to_write(run) if writable else self.endpoint(run.services)
             if not self.ssh_conn_id:
                 return connect(endpoint, run, writable=writable, portable=self.portable)
             if is_file(endpoint.url):
@@ -105,6 +107,10 @@ class SqlConnector(Connector):
 
     def endpoint(self, services: Services) -> Endpoint:
         return services.database(self.conn_id) if self.conn_id else Endpoint(parse_url(self.url or ""))
+
+    def endpoint_to_write(self, run: Run) -> Endpoint:
+        endpoint = self.endpoint(run.services)
+        return replace(endpoint, url=url_to_write(run, endpoint.url))
 
     def endpoint_url(self, run: Run) -> URL:
         """The database's URL, which is looked up once for a run. Do not connect with it."""

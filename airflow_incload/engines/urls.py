@@ -48,11 +48,16 @@ def secrets_in(url: str) -> list[str]:
     return [*found, *map(unquote, found)]
 
 
-def database_file(url: URL, must_exist: bool) -> Path:
-    """The file of an embedded database. It is checked here because the driver would silently open an empty one."""
+def path_of(url: URL) -> Path:
+    """The file or folder of an embedded database."""
     if not url.database or url.database.startswith(":memory:"):
         raise ConfigError(f"The {url.get_backend_name()} connection names no file, so its rows would be lost.")
-    path = Path(url.database.removeprefix("file:")).expanduser().absolute()
+    return Path(url.database.removeprefix("file:")).expanduser().absolute()
+
+
+def database_file(url: URL, must_exist: bool) -> Path:
+    """The file of an embedded database. It is checked here because the driver would silently open an empty one."""
+    path = path_of(url)
     if not path.parent.exists():
         raise ConfigError(f"There is no folder for the file {path}.")
     if must_exist and not path.exists():

@@ -132,6 +132,16 @@ def test_the_demo():
     assert done.stderr == ""
 
 
+def outputs_elsewhere(commands):
+    """What each command prints, when one other process runs them all."""
+    calls = [f"main({list(map(str, command))}); print(end='\\0')" for command in commands]
+    code = "\n".join(["from airflow_incload.cli.main import main", *calls])
+    done = subprocess.run(
+        [sys.executable, "-u", "-c", code], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
+    )
+    return done.stdout.split("\0")[:-1]
+
+
 @pytest.mark.parametrize(
     "target",
     [
@@ -142,15 +152,30 @@ def test_the_demo():
         "{iceberg: {uri: 'sqlite:///FOLDER/new', warehouse: 'file://FOLDER'}, schema: raw}",
     ],
 )
-def test_status_creates_no_target(incload, pipeline, tmp_path, target):
+def test_only_a_load_creates_the_target(pipeline, tmp_path, target):
     (folder := tmp_path / "empty").mkdir()
-    [table] = incload("status", pipeline(target=target.replace("FOLDER", str(folder))), "--json")["tables"]
-    assert (table["status"], list(folder.iterdir())) == ("waiting", [])
+    file = pipeline(target=target.replace("FOLDER", str(folder)))
+    answers = [
+        (["status", file], "orders: waiting"),
+        (["run", file, "--dry-run"], "orders: would read all rows"),
+        (["check", file], "The target has no table"),
+        (["check", file, "--repair"], "The target has no table"),
+        (["reset", file, "orders"], "there is nothing to reset"),
+        (["replay", file], "orders: no rejected rows"),
+        (["drop", file], "The source has nothing"),
+    ]
+
+    outputs = outputs_elsewhere([command for command, _ in answers])  # this process may have chdb's one folder open
+
+    for (_, answer), output in zip(answers, outputs, strict=True):
+        assert answer in output
+    assert list(folder.iterdir()) == []
 
 
-def test_status_tells_of_a_mistyped_folder(incload, pipeline, tmp_path):
+@pytest.mark.parametrize("command", [["status"], ["run", "--dry-run"]], ids=" ".join)
+def test_a_mistyped_folder_is_named(incload, pipeline, tmp_path, command):
     file = pipeline(target=f"{{url: 'sqlite:///{tmp_path}/typo/new'}}")
-    assert "There is no folder for the file" in incload("status", file, status=1)
+    assert f"There is no folder for the file {tmp_path}/typo/new" in incload(*command, file, status=1)
 
 
 @pytest.mark.parametrize("engine", ["duckdb"])

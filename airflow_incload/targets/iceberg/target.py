@@ -17,6 +17,8 @@ from airflow_incload.core.schema import TableName
 from airflow_incload.core.scratch import tables_like
 from airflow_incload.core.services import Services
 from airflow_incload.core.stream import Dataset, Identity
+from airflow_incload.engines.stand_ins import url_to_write
+from airflow_incload.engines.urls import parse_url
 from airflow_incload.targets.iceberg import properties
 from airflow_incload.targets.lake.secrets import secret_values
 from airflow_incload.targets.lake.target import LakeTarget
@@ -112,22 +114,24 @@ class IcebergTarget(LakeTarget):
     def secrets(self) -> list[str]:
         return secret_values(self.catalog)
 
-    def _lake(self, run: Run) -> IcebergLake:
+    def _lake(self, run: Run, writable: bool) -> IcebergLake:
         require("pyiceberg", "iceberg")
         from airflow_incload.targets.iceberg.table import IcebergLake
 
         given = self._properties(run)
+        if writable and run.stand_in_folder and given.get("uri", "").startswith("sqlite"):
+            given["uri"] = str(url_to_write(run, parse_url(given["uri"])))
         return IcebergLake(self._name(), given, self._partition_fields)
 
     @contextmanager
     def _table(self, run: Run, writable: bool) -> Iterator[LakeTable]:
-        table = self._lake(run)
+        table = self._lake(run, writable)
         with table.connected(writable):
             yield table
 
     @contextmanager
     def scratch(self, run: Run, name: str) -> Iterator[Callable[[str], Target]]:
-        lake = self._lake(run)
+        lake = self._lake(run, writable=True)
         from airflow_incload.targets.iceberg.scratch import scratch_namespace
 
         with scratch_namespace(lake, name):

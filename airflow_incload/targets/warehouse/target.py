@@ -59,7 +59,7 @@ class WarehouseTarget(InWarehouse):
             for option in _UNSUPPORTED:
                 if getattr(self.declared, option):
                     raise ConfigError(f"A target in {kind.name} takes no {option}. Remove it; nothing was changed.")
-            return open_schema(kind, self.declared.endpoint(run.services), self.name.schema, run)
+            return open_schema(kind, self.declared.endpoint_to_write(run), self.name.schema, run)
 
         return shared_or_new(run, (self.declared.schema_key, self.declared.indexes), connect)
 
