@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard, TypeVar
 
 from airflow_incload.core.destination import StreamStatus, Target
-from airflow_incload.core.errors import CannotOpenError, ConfigError, IncloadError, PermanentError
+from airflow_incload.core.errors import CannotOpenError, ConfigError, IncloadError, NoDatabaseError, PermanentError
 from airflow_incload.core.naming import is_pattern
 from airflow_incload.core.ports import Source
 from airflow_incload.core.run import Run
@@ -172,9 +172,11 @@ def may_have_key(run: Run, target: Target, source: Schema) -> bool:
         with target.open(run, writable=_opens_for_load(run, target)) as session:
             keys = session.keys()
             return bool(keys) and all(map(source.find, keys))
-    except IncloadError as error:
+    except NoDatabaseError:
+        return False
+    except IncloadError:
         run.check()
-        return not isinstance(error, ConfigError)  # its database file does not exist yet
+        return True
 
 
 def unique_key(run: Run, source: Source, schema: Schema) -> list[str]:

@@ -18,6 +18,7 @@ from pyarrow import csv as arrow_csv
 from airflow_incload.core.errors import DataError
 from airflow_incload.core.prefetch import prefetched
 from airflow_incload.core.schema import Kind
+from airflow_incload.core.words import counted
 from airflow_incload.sources.cells import Cells, Written, guessed
 from airflow_incload.sources.files.content import LONGEST_RECORD, Content, count_lines, numbered
 from airflow_incload.sources.files.formats.dialect import DELIMITERS, find_delimiter, sample_rows
@@ -262,7 +263,7 @@ class _Parser:
                 records.good.append(self._joined([*cells[: self.width], *missing]))
                 records.numbers.append(line)
                 return match
-            reason = f"has {len(cells)} field{'s' if len(cells) > 1 else ''} where the header has {self.width}"
+            reason = f"has {counted(len(cells), 'field')} where the header has {self.width:,}"
         else:
             match = _line_at(block, at)
             reason = "has a quote that is not closed, or text after a closing quote"
