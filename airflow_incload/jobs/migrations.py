@@ -74,6 +74,8 @@ def after_migrations(start: Start, reader: Reader, status: StreamStatus, recogni
     notes += _lost_columns(reader, state)
     if not notes:
         return start
+    if start.note:  # such as a restore, after which the table looks rewritten too
+        notes.insert(0, start.note)
     note = "; ".join(dict.fromkeys(notes))
     needs_all_rows = start.needs_all_rows or bool(wanting_all)
     return replace(start, position=Position(), note=note, needs_all_rows=needs_all_rows)

@@ -1,6 +1,7 @@
 """A source by cursor that has lost changes which were loaded, and has made others under the same cursors."""
 
 import shutil
+import time
 from contextlib import closing
 
 import pytest
@@ -68,6 +69,8 @@ def test_restored_files_are_read_from_the_beginning(jobs, new_server, new_db, tm
     server = new_server(kind, logged=True)
     copies, data = Copies(jobs, shop := Db(engine, tmp_path, server), new_db("sqlite")), server.home / "data"
     server.stop(cleanly=True)
+    if engine == "mysql":
+        time.sleep(1)  # a table's creation time is that of its file, to the second, so a restored table looks rewritten
     server.run("cp", "-a", data, server.home / "copy")
     server.restart()
     shop.sql("create table other (n int)", *["insert into other values (1)"] * 5)
