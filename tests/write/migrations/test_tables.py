@@ -180,3 +180,17 @@ def test_a_resync_settles_a_migration_that_came_with_a_new_filter(incload, write
     assert "run incload resync" in incload("run", file, status=1)
     incload("resync", file, "orders")
     assert warehouse.rows("orders", "id, status, status_before_1") == [(1, None, "new"), (2, 2, "new"), (3, 3, "new")]
+
+
+@pytest.mark.parametrize("engine", ["mysql"])
+def test_a_mysql_table_that_is_swapped_in_is_swept(jobs, shop, new_db):
+    source, warehouse = shop.source(cursor="updated_at"), new_db("sqlite")
+    jobs.load(source, warehouse.target())
+    shop.sql(
+        "do sleep(1)",  # only its creation time, to the second, tells it from the old table
+        "create table migrated like orders",
+        "insert into migrated select id, upper(status), updated_at from orders",
+        "rename table orders to retired, migrated to orders",
+    )
+    assert jobs.load(source, warehouse.target()).notes == ("the source was rewritten",)
+    assert warehouse.rows("orders", "status") == [("NEW",)] * 3
