@@ -152,11 +152,13 @@ def outputs_elsewhere(commands):
         "{iceberg: {uri: 'sqlite:///FOLDER/new', warehouse: 'file://FOLDER'}, schema: raw}",
     ],
 )
-def test_only_a_load_creates_the_target(pipeline, tmp_path, target):
+def test_only_a_load_creates_the_target(incload, pipeline, tmp_path, target):
     (folder := tmp_path / "empty").mkdir()
     file = pipeline(target=target.replace("FOLDER", str(folder)))
+    [table] = incload("status", file, "--json")["tables"]
+    assert (table["status"], list(folder.iterdir())) == ("waiting", [])
+
     answers = [
-        (["status", file], "orders: waiting"),
         (["run", file, "--dry-run"], "orders: would read all rows"),
         (["check", file], "The target has no table"),
         (["check", file, "--repair"], "The target has no table"),

@@ -188,9 +188,9 @@ def test_a_mysql_table_that_is_swapped_in_is_swept(jobs, shop, new_db):
     jobs.load(source, warehouse.target())
     shop.sql(
         "do sleep(1)",  # only its creation time, to the second, tells it from the old table
-        "create table migrated like orders",
-        "insert into migrated select id, upper(status), updated_at from orders",
-        "rename table orders to retired, migrated to orders",
+        "create table orders_new like orders",
+        "insert into orders_new select id, upper(status), updated_at from orders",
+        *SWAP,
     )
     assert jobs.load(source, warehouse.target()).notes == ("the source was rewritten",)
     assert warehouse.rows("orders", "status") == [("NEW",)] * 3
